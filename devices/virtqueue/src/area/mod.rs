@@ -1,0 +1,107 @@
+//! Atomic access to the parts of a ring, translated once.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
+
+use crate::{Error, Memory};
+
+#[cfg(loom)]
+mod shadow;
+#[cfg(loom)]
+pub(crate) use shadow::Shadow;
+
+/// Orders earlier stores before later loads.
+///
+/// Both ends of a ring write what they did, then read what the other wants. Without this between
+/// the two, each could miss the other's write, and a notification would be lost.
+#[inline]
+pub fn full_barrier() {
+    #[cfg(loom)]
+    loom::sync::atomic::fence(Ordering::SeqCst);
+    #[cfg(not(loom))]
+    std::sync::atomic::fence(Ordering::SeqCst);
+}
+
+/// A range of guest memory that the other end of a ring may change at any time.
+///
+/// Accessors panic on an offset that is out of range or misaligned. Offsets come from the ring's
+/// own cursors, never from the other end.
+pub struct Area {
+    host: usize,
+    len: usize,
+    memory: Memory,
+}
+
+macro_rules! accessors {
+    ($load:ident, $store:ident, $integer:ty, $atomic:ty) => {
+        /// Loads the integer at `offset`.
+        #[inline]
+        pub fn $load(&self, offset: usize, order: Ordering) -> $integer {
+            let pointer = self.pointer::<$integer>(offset);
+            #[cfg(loom)]
+            return shadow::cell(&self.memory, pointer).load(order) as $integer;
+            #[cfg(not(loom))]
+            // SAFETY: `pointer` checked bounds and alignment, and `self.memory` keeps it mapped.
+            unsafe { <$atomic>::from_ptr(pointer) }.load(order)
+        }
+
+        /// Stores an integer at `offset`.
+        #[inline]
+        pub fn $store(&self, offset: usize, value: $integer, order: Ordering) {
+            let pointer = self.pointer::<$integer>(offset);
+            // SAFETY: `pointer` checked bounds and alignment, and `self.memory` keeps it mapped.
+            unsafe { <$atomic>::from_ptr(pointer) }.store(value, order);
+            #[cfg(loom)]
+            shadow::cell(&self.memory, pointer).store(value.into(), order);
+        }
+    };
+}
+
+impl Area {
+    /// Checks that `len` bytes at `address` lie in one region and start on a multiple of `align`.
+    pub fn new(memory: &Memory, address: u64, len: usize, align: usize) -> Result<Self, Error> {
+        let host = memory.translate(address, len as u64)?;
+        if !host.is_multiple_of(align) {
+            return Err(Error::Misaligned(address));
+        }
+        Ok(Self { host, len, memory: memory.clone() })
+    }
+
+    #[inline]
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    #[inline]
+    fn pointer<T>(&self, offset: usize) -> *mut T {
+        assert!(offset < self.len && size_of::<T>() <= self.len - offset);
+        let pointer = std::ptr::with_exposed_provenance_mut::<T>(self.host + offset);
+        assert!(pointer.is_aligned());
+        pointer
+    }
+
+    accessors!(load_u16, store_u16, u16, AtomicU16);
+    accessors!(load_u32, store_u32, u32, AtomicU32);
+    accessors!(load_u64, store_u64, u64, AtomicU64);
+}
+
+/// Reads an indirect table of 16-byte descriptors, which need not be aligned, as pairs of words.
+#[inline]
+pub(crate) fn read_table(
+    memory: &Memory,
+    address: u64,
+    entries: usize,
+) -> Result<impl Iterator<Item = (u64, u64)>, Error> {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Unaligned(u64);
+
+    let host = memory.translate(address, (entries as u64).saturating_mul(16))?;
+    let table = std::ptr::with_exposed_provenance::<Unaligned>(host);
+    Ok((0..entries).map(move |index| {
+        // SAFETY: the whole table is in `memory`, which the iterator borrows.
+        unsafe {
+            (table.add(2 * index).read_volatile().0, table.add(2 * index + 1).read_volatile().0)
+        }
+    }))
+}

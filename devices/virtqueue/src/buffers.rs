@@ -1,0 +1,259 @@
+//! Views of a request's buffers, which copy small headers and hand the rest to system calls.
+//!
+//! The guest may change these bytes at any time, so no reference to them is ever formed.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The most buffers that one vectored system call takes.
+const IOV_MAX: usize = libc::UIO_MAXIOV as usize;
+
+/// A buffer in guest memory, by host address.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment {
+    pub(crate) host: usize,
+    pub(crate) len: usize,
+}
+
+/// `len` bytes of `segments`, from `skip` bytes in. The borrow of the chain keeps them mapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Window<'a> {
+    segments: &'a [Segment],
+    skip: usize,
+    len: usize,
+}
+
+impl<'a> Window<'a> {
+    #[inline]
+    pub(crate) fn new(segments: &'a [Segment], len: usize) -> Self {
+        Self { segments, skip: 0, len }
+    }
+
+    #[inline]
+    fn split_at(self, middle: usize) -> Option<(Self, Self)> {
+        let len = self.len.checked_sub(middle)?;
+        let mut tail = Self { skip: self.skip + middle, len, ..self };
+        while let [first, rest @ ..] = tail.segments
+            && first.len <= tail.skip
+        {
+            (tail.segments, tail.skip) = (rest, tail.skip - first.len);
+        }
+        Some((Self { len: middle, ..self }, tail))
+    }
+
+    #[inline]
+    fn limit(self, len: usize) -> Self {
+        Self { len: self.len.min(len), ..self }
+    }
+
+    /// The start and length of each contiguous piece.
+    #[inline]
+    fn pieces(self) -> impl Iterator<Item = (*mut u8, usize)> {
+        let (mut skip, mut left) = (self.skip, self.len);
+        self.segments.iter().map_while(move |segment| {
+            (left > 0).then(|| {
+                let start = ptr::with_exposed_provenance_mut(segment.host + skip);
+                let len = (segment.len - skip).min(left);
+                (skip, left) = (0, left - len);
+                (start, len)
+            })
+        })
+    }
+
+    /// Runs a vectored system call on the first [`IOV_MAX`] pieces that hold anything.
+    fn call(self, call: impl Fn(*mut libc::iovec, libc::c_int) -> isize) -> io::Result<usize> {
+        let mut vectors = [const { MaybeUninit::<libc::iovec>::uninit() }; IOV_MAX];
+        let mut count = 0;
+        let pieces = self.pieces().filter(|&(_, len)| len > 0);
+        for (vector, (start, len)) in vectors.iter_mut().zip(pieces) {
+            vector.write(libc::iovec { iov_base: start.cast(), iov_len: len });
+            count += 1;
+        }
+        loop {
+            match usize::try_from(call(vectors.as_mut_ptr().cast(), count)) {
+                Ok(moved) => return Ok(moved),
+                Err(_) => match io::Error::last_os_error() {
+                    error if error.kind() == io::ErrorKind::Interrupted => {}
+                    error => return Err(error),
+                },
+            }
+        }
+    }
+
+    /// Repeats a positioned transfer until the window is done or `step` moves nothing. An error
+    /// after some progress is left for the next request to meet, as `write(2)` does.
+    fn transfer(
+        self,
+        offset: u64,
+        step: impl Fn(Self, libc::off_t) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let mut done = 0;
+        while let Some((_, rest)) = self.split_at(done).filter(|(_, rest)| rest.len > 0) {
+            let position = offset.checked_add(done as u64).and_then(|at| at.try_into().ok());
+            match step(rest, position.ok_or(io::Error::from_raw_os_error(libc::EINVAL))?) {
+                Ok(0) => break,
+                Ok(moved) => done += moved,
+                Err(error) if done == 0 => return Err(error),
+                Err(_) => break,
+            }
+        }
+        Ok(done)
+    }
+}
+
+macro_rules! view {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub struct $name<'a>(pub(crate) Window<'a>);
+
+        impl $name<'_> {
+            /// The number of bytes.
+            #[inline]
+            pub fn len(&self) -> usize {
+                self.0.len
+            }
+
+            /// Whether there are no bytes.
+            #[inline]
+            pub fn is_empty(&self) -> bool {
+                self.0.len == 0
+            }
+
+            /// The bytes before and from `middle`, if there are that many.
+            #[inline]
+            pub fn split_at(self, middle: usize) -> Option<(Self, Self)> {
+                self.0.split_at(middle).map(|(head, tail)| (Self(head), Self(tail)))
+            }
+
+            /// At most the first `len` bytes.
+            #[inline]
+            pub fn limit(self, len: usize) -> Self {
+                Self(self.0.limit(len))
+            }
+
+            /// What remains after `len` bytes, which may be nothing.
+            #[inline]
+            pub fn skip(self, len: usize) -> Self {
+                self.split_at(len).map_or(self.limit(0), |(_, tail)| tail)
+            }
+        }
+    };
+}
+
+view! {
+    /// Bytes from the driver, however it spread them over descriptors.
+    Readable
+}
+view! {
+    /// Room for the device's bytes, however the driver spread it over descriptors.
+    Writable
+}
+
+impl Readable<'_> {
+    /// Copies as many bytes as fit, and returns that number.
+    #[inline]
+    pub fn copy_to(self, target: &mut [u8]) -> usize {
+        let mut done = 0;
+        for (start, len) in self.0.limit(target.len()).pieces() {
+            // SAFETY: the piece is mapped, and `target` is checked to have room. Any bytes are
+            // valid, so a guest that writes meanwhile only garbles its own request.
+            unsafe { ptr::copy_nonoverlapping(start, target[done..][..len].as_mut_ptr(), len) };
+            done += len;
+        }
+        done
+    }
+
+    /// Takes a value off the front, if it is all there.
+    #[inline]
+    pub fn take<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
+        let (head, tail) = self.split_at(size_of::<T>())?;
+        let mut value = T::new_zeroed();
+        head.copy_to(value.as_mut_bytes());
+        *self = tail;
+        Some(value)
+    }
+
+    /// One `writev`.
+    pub fn write_to(self, file: impl AsFd) -> io::Result<usize> {
+        let fd = file.as_fd().as_raw_fd();
+        // SAFETY: `call` passes `count` vectors of mapped memory.
+        self.0.call(|vectors, count| unsafe { libc::writev(fd, vectors, count) })
+    }
+
+    /// One `sendmsg` that neither blocks nor raises SIGPIPE.
+    pub fn send_to(self, socket: impl AsFd) -> io::Result<usize> {
+        let fd = socket.as_fd().as_raw_fd();
+        self.0.call(|vectors, count| {
+            // SAFETY: zero is a valid `msghdr`, and `call` passes `count` vectors of mapped memory.
+            unsafe {
+                let mut message: libc::msghdr = std::mem::zeroed();
+                (message.msg_iov, message.msg_iovlen) = (vectors, count as _);
+                libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT)
+            }
+        })
+    }
+
+    /// Writes everything at `offset`. The count is short only if an error stopped it part-way.
+    pub fn write_at(self, file: impl AsFd, offset: u64) -> io::Result<usize> {
+        self.write_with_flags(file, offset, 0)
+    }
+
+    /// Like [`write_at`](Self::write_at), at the end of the file.
+    pub fn append_to(self, file: impl AsFd) -> io::Result<usize> {
+        self.write_with_flags(file, 0, libc::RWF_APPEND)
+    }
+
+    fn write_with_flags(self, file: impl AsFd, offset: u64, flags: i32) -> io::Result<usize> {
+        let fd = file.as_fd().as_raw_fd();
+        self.0.transfer(offset, |rest, at| {
+            // SAFETY: `call` passes `count` vectors of mapped memory.
+            rest.call(|vectors, count| unsafe { libc::pwritev2(fd, vectors, count, at, flags) })
+        })
+    }
+}
+
+impl Writable<'_> {
+    /// Copies as many bytes as fit, and returns that number.
+    #[inline]
+    pub fn copy_from(self, source: &[u8]) -> usize {
+        let mut done = 0;
+        for (start, len) in self.0.limit(source.len()).pieces() {
+            // SAFETY: the piece is mapped, and `source` is checked to hold that much.
+            unsafe { ptr::copy_nonoverlapping(source[done..][..len].as_ptr(), start, len) };
+            done += len;
+        }
+        done
+    }
+
+    /// Puts a value at the front and moves past it, if it fits.
+    #[inline]
+    pub fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> Option<()> {
+        let (head, tail) = self.split_at(size_of_val(value))?;
+        head.copy_from(value.as_bytes());
+        *self = tail;
+        Some(())
+    }
+
+    /// One `readv`.
+    pub fn read_from(self, file: impl AsFd) -> io::Result<usize> {
+        let fd = file.as_fd().as_raw_fd();
+        // SAFETY: `call` passes `count` vectors of mapped memory that no reference points to.
+        self.0.call(|vectors, count| unsafe { libc::readv(fd, vectors, count) })
+    }
+
+    /// Fills the buffers from `offset`. The count is short at the end of the file, or if an error
+    /// stopped it part-way.
+    pub fn read_at(self, file: impl AsFd, offset: u64) -> io::Result<usize> {
+        let fd = file.as_fd().as_raw_fd();
+        self.0.transfer(offset, |rest, at| {
+            // SAFETY: `call` passes `count` vectors of mapped memory that no reference points to.
+            rest.call(|vectors, count| unsafe { libc::preadv(fd, vectors, count, at) })
+        })
+    }
+}

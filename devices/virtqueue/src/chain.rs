@@ -1,0 +1,131 @@
+//! A request, as the host addresses of its buffers.
+
+use crate::buffers::{Segment, Window};
+use crate::memory::Region;
+use crate::{Error, Memory, Readable, Writable};
+
+/// Drivers put more descriptors in an indirect table than a small ring has. They get this many.
+const MIN_DESCRIPTOR_LIMIT: usize = 1024;
+
+/// The most descriptors that one request may have in a ring of `size`.
+#[inline]
+pub(crate) fn descriptor_limit(size: u16) -> usize {
+    usize::from(size).max(MIN_DESCRIPTOR_LIMIT)
+}
+
+/// What a ring needs to complete a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket {
+    pub(crate) id: u16,
+    /// How far the ring advances for this request.
+    pub(crate) slots: u16,
+    pub(crate) writable_len: u32,
+}
+
+impl Ticket {
+    /// The driver's name for the request.
+    pub fn id(&self) -> u16 {
+        self.id
+    }
+}
+
+/// A request: bytes for the device to read, then room for it to write.
+///
+/// Pop into the same chain again and again, and nothing is allocated per request.
+#[derive(Default)]
+pub struct Chain {
+    segments: Vec<Segment>,
+    readable_segments: usize,
+    readable_len: u32,
+    ticket: Ticket,
+    /// Keeps `segments` mapped.
+    memory: Option<Memory>,
+    /// The region of `memory` that held the last buffer, and most likely holds the next.
+    region: Region,
+}
+
+impl Chain {
+    /// What [`Ring::complete`](crate::Ring::complete) takes.
+    #[inline]
+    pub fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    /// The device-readable buffers, as one run of bytes.
+    #[inline]
+    pub fn readable(&self) -> Readable<'_> {
+        let segments = &self.segments[..self.readable_segments];
+        Readable(Window::new(segments, self.readable_len as usize))
+    }
+
+    /// The device-writable buffers, as one run of bytes.
+    #[inline]
+    pub fn writable(&self) -> Writable<'_> {
+        let segments = &self.segments[self.readable_segments..];
+        Writable(Window::new(segments, self.ticket.writable_len as usize))
+    }
+
+    /// Empties the chain. It stays empty unless the builder finishes.
+    #[inline]
+    pub(crate) fn build<'a>(&'a mut self, memory: &'a Memory) -> ChainBuilder<'a> {
+        self.segments.clear();
+        (self.readable_segments, self.readable_len, self.ticket) = (0, 0, Ticket::default());
+        if !self.memory.as_ref().is_some_and(|held| held.is(memory)) {
+            (self.memory, self.region) = (Some(memory.clone()), Region::default());
+        }
+        ChainBuilder { chain: self, memory, readable_segments: 0, readable_len: 0, writable_len: 0 }
+    }
+
+    #[cold]
+    fn push_elsewhere(&mut self, memory: &Memory, address: u64, len: u64) -> Result<(), Error> {
+        let unmapped = Error::Unmapped { address, len };
+        let end = address.checked_add(len).ok_or(unmapped)?;
+        let mut next = address;
+        while next < end {
+            self.region = memory.region_of(next).ok_or(unmapped)?;
+            let len = self.region.bytes_from(next).min(end - next);
+            let host = self.region.translate(next, len).ok_or(unmapped)?;
+            self.segments.push(Segment { host, len: len as usize });
+            next += len;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct ChainBuilder<'a> {
+    chain: &'a mut Chain,
+    memory: &'a Memory,
+    readable_segments: usize,
+    readable_len: u64,
+    writable_len: u64,
+}
+
+impl ChainBuilder<'_> {
+    #[inline(always)]
+    pub(crate) fn push(&mut self, address: u64, len: u32, writable: bool) -> Result<(), Error> {
+        match self.chain.region.translate(address, len.into()) {
+            Some(host) => self.chain.segments.push(Segment { host, len: len as usize }),
+            None => self.chain.push_elsewhere(self.memory, address, len.into())?,
+        }
+        if writable {
+            self.writable_len += u64::from(len);
+        } else if self.writable_len == 0 {
+            self.readable_len += u64::from(len);
+            self.readable_segments = self.chain.segments.len();
+        } else {
+            return Err(Error::Order);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish(self, id: u16, slots: u16) -> Result<(), Error> {
+        if self.readable_len + self.writable_len > u32::MAX.into() {
+            return Err(Error::Chain);
+        }
+        self.chain.readable_segments = self.readable_segments;
+        self.chain.readable_len = self.readable_len as u32;
+        self.chain.ticket = Ticket { id, slots, writable_len: self.writable_len as u32 };
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! Translation of guest addresses.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use crate::Error;
+
+/// A guest's memory. Clones share it, and it stays mapped until the last one is dropped.
+#[derive(Clone)]
+pub struct Memory(Arc<Shared>);
+
+struct Shared {
+    regions: Box<[Region]>,
+    mapping: GuestMemoryMmap,
+    _owner: Box<dyn Any + Send + Sync>,
+    #[cfg(loom)]
+    shadow: crate::area::Shadow,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Region {
+    guest_start: u64,
+    len: u64,
+    host_start: usize,
+}
+
+impl Region {
+    /// The host address of a range that lies wholly in this region.
+    #[inline]
+    pub(crate) fn translate(&self, address: u64, len: u64) -> Option<usize> {
+        let offset = address.wrapping_sub(self.guest_start);
+        (offset < self.len && len <= self.len - offset).then(|| self.host_start + offset as usize)
+    }
+
+    pub(crate) fn bytes_from(&self, address: u64) -> u64 {
+        self.len - (address - self.guest_start)
+    }
+}
+
+impl Memory {
+    /// Wraps memory that owns its mappings.
+    pub fn new(mapping: GuestMemoryMmap) -> Self {
+        Self::with_owner(mapping, ())
+    }
+
+    /// Wraps memory whose mappings last only as long as `owner`.
+    pub fn with_owner(mapping: GuestMemoryMmap, owner: impl Any + Send + Sync) -> Self {
+        let regions = mapping.iter().map(|region| Region {
+            guest_start: region.start_addr().0,
+            len: region.len(),
+            host_start: region.as_ptr().expose_provenance(),
+        });
+        Self(Arc::new(Shared {
+            regions: regions.collect(),
+            mapping,
+            _owner: Box::new(owner),
+            #[cfg(loom)]
+            shadow: Default::default(),
+        }))
+    }
+
+    /// The same memory, for the crates that build on `vm-memory`.
+    #[inline]
+    pub fn mapping(&self) -> &GuestMemoryMmap {
+        &self.0.mapping
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// A guest has a handful of regions, so a scan beats a search.
+    #[inline]
+    pub(crate) fn region_of(&self, address: u64) -> Option<Region> {
+        let mut regions = self.0.regions.iter();
+        regions.find(|region| address.wrapping_sub(region.guest_start) < region.len).copied()
+    }
+
+    /// The host address of a range that lies in one region.
+    #[inline]
+    pub(crate) fn translate(&self, address: u64, len: u64) -> Result<usize, Error> {
+        self.region_of(address)
+            .and_then(|region| region.translate(address, len))
+            .ok_or(Error::Unmapped { address, len })
+    }
+
+    #[cfg(loom)]
+    pub(crate) fn shadow(&self) -> &crate::area::Shadow {
+        &self.0.shadow
+    }
+}

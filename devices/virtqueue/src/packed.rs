@@ -1,0 +1,292 @@
+//! The packed ring (virtio 1.2, section 2.8).
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::area::read_table;
+use crate::chain::{ChainBuilder, descriptor_limit};
+use crate::{
+    Area, Chain, Error, MAX_RING_SIZE, Memory, Position, Ring, RingConfig, Ticket, features,
+    full_barrier,
+};
+
+const DESCRIPTOR_SIZE: usize = 16;
+
+const NEXT: u16 = 1 << 0;
+const WRITE: u16 = 1 << 1;
+const INDIRECT: u16 = 1 << 2;
+const AVAILABLE: u16 = 1 << 7;
+const USED: u16 = 1 << 15;
+
+const EVENTS_ENABLED: u32 = 0;
+const EVENTS_DISABLED: u32 = 1;
+const EVENT_AT_POSITION: u32 = 2;
+
+/// The second half of a descriptor. It is one aligned word, so it is read and written whole.
+#[derive(Clone, Copy)]
+struct Control(u64);
+
+impl Control {
+    #[inline]
+    fn new(len: u32, id: u16, flags: u16) -> Self {
+        Self(u64::from(len) | u64::from(id) << 32 | u64::from(flags) << 48)
+    }
+
+    #[inline]
+    fn len(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline]
+    fn id(self) -> u16 {
+        (self.0 >> 32) as u16
+    }
+
+    #[inline]
+    fn flags(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    #[inline]
+    fn has(self, flag: u16) -> bool {
+        self.flags() & flag != 0
+    }
+}
+
+/// A slot and the wrap counter of the lap.
+#[derive(Clone, Copy, PartialEq)]
+struct Cursor {
+    slot: u16,
+    wrap: bool,
+}
+
+impl Cursor {
+    const START: Self = Self { slot: 0, wrap: true };
+
+    #[inline]
+    fn decode(word: u16, size: u16) -> Option<Self> {
+        let slot = word & !(1 << 15);
+        (slot < size).then_some(Self { slot, wrap: word != slot })
+    }
+
+    #[inline]
+    fn encode(self) -> u16 {
+        self.slot | u16::from(self.wrap) << 15
+    }
+
+    /// Moves on by at most one lap.
+    #[inline]
+    fn advanced(self, slots: u16, size: u16) -> Self {
+        match self.slot + slots {
+            slot if slot < size => Self { slot, ..self },
+            slot => Self { slot: slot - size, wrap: !self.wrap },
+        }
+    }
+
+    /// How many slots this lies ahead of `earlier`, up to two laps.
+    #[inline]
+    fn since(self, earlier: Self, size: u16) -> u32 {
+        let laps = match (self.wrap == earlier.wrap, self.slot >= earlier.slot) {
+            (true, true) => 0,
+            (false, _) => 1,
+            (true, false) => 2,
+        };
+        laps * u32::from(size) + u32::from(self.slot) - u32::from(earlier.slot)
+    }
+
+    #[inline]
+    fn offset(self) -> usize {
+        usize::from(self.slot) * DESCRIPTOR_SIZE
+    }
+}
+
+/// The device's end of a packed virtqueue.
+pub struct PackedRing {
+    descriptors: Area,
+    driver_events: Area,
+    device_events: Area,
+    size: u16,
+    features: u64,
+    next_available: Cursor,
+    next_used: Cursor,
+    /// Slots that the driver can't have refilled: popped, and not yet published.
+    held_slots: u32,
+    /// The first completion since the last publish. The driver reads in order, so holding this
+    /// one back hides the whole batch.
+    batch_head: Option<(Cursor, Control)>,
+    /// The last used descriptor, while the next completion may stand in for it.
+    mergeable: Option<Cursor>,
+}
+
+impl PackedRing {
+    #[inline]
+    fn available_control(&self) -> Option<Control> {
+        // Acquire: the driver writes a chain's first flags last, so they vouch for the rest.
+        let control = Control(self.descriptors.load_u64(self.next_available.offset() + 8, Acquire));
+        let expected = if self.next_available.wrap { AVAILABLE } else { USED };
+        (control.flags() & (AVAILABLE | USED) == expected).then_some(control)
+    }
+
+    #[inline]
+    fn push_table(&self, chain: &mut ChainBuilder, address: u64, len: u32) -> Result<(), Error> {
+        let entries = len as usize / DESCRIPTOR_SIZE;
+        if self.features & features::INDIRECT == 0
+            || !(len as usize).is_multiple_of(DESCRIPTOR_SIZE)
+            || !(1..=descriptor_limit(self.size)).contains(&entries)
+        {
+            return Err(Error::Indirect);
+        }
+        // In a table, WRITE is the only flag with a meaning.
+        for (address, word) in read_table(self.descriptors.memory(), address, entries)? {
+            chain.push(address, Control(word).len(), Control(word).has(WRITE))?;
+        }
+        Ok(())
+    }
+
+    fn set_kick_mode(&self, mode: u32) {
+        let word = u32::from(self.next_available.encode()) | mode << 16;
+        self.device_events.store_u32(0, word, Relaxed);
+    }
+}
+
+impl Ring for PackedRing {
+    fn new(
+        memory: &Memory,
+        config: &RingConfig,
+        features: u64,
+        position: Option<Position>,
+    ) -> Result<Self, Error> {
+        let size = config.size;
+        if !(1..=MAX_RING_SIZE).contains(&size) {
+            return Err(Error::Size(size));
+        }
+        let cursor = |word| Cursor::decode(word, size).ok_or(Error::Position);
+        let (next_available, next_used) = match position {
+            Some(position) => (cursor(position.next_available)?, cursor(position.next_used)?),
+            None => (Cursor::START, Cursor::START),
+        };
+        let held_slots = next_available.since(next_used, size);
+        if held_slots > size.into() {
+            return Err(Error::Position);
+        }
+        let ring_len = usize::from(size) * DESCRIPTOR_SIZE;
+        Ok(Self {
+            descriptors: Area::new(memory, config.descriptors, ring_len, 16)?,
+            driver_events: Area::new(memory, config.driver_area, 4, 4)?,
+            device_events: Area::new(memory, config.device_area, 4, 4)?,
+            size,
+            features,
+            next_available,
+            next_used,
+            held_slots,
+            batch_head: None,
+            mergeable: None,
+        })
+    }
+
+    #[inline]
+    fn has_available(&self) -> bool {
+        self.available_control().is_some()
+    }
+
+    #[inline]
+    fn pop(&mut self, chain: &mut Chain) -> Result<bool, Error> {
+        let Some(mut control) = self.available_control() else {
+            return Ok(false);
+        };
+        let mut chain = chain.build(self.descriptors.memory());
+        let free_slots = u32::from(self.size) - self.held_slots;
+        let mut cursor = self.next_available;
+        let mut slots = 0;
+        loop {
+            if u32::from(slots) == free_slots {
+                return Err(if slots == 0 { Error::Overrun } else { Error::Chain });
+            }
+            let address = self.descriptors.load_u64(cursor.offset(), Relaxed);
+            cursor = cursor.advanced(1, self.size);
+            slots += 1;
+            if control.has(INDIRECT) {
+                if slots > 1 || control.has(NEXT) {
+                    return Err(Error::Indirect);
+                }
+                self.push_table(&mut chain, address, control.len())?;
+                break;
+            }
+            chain.push(address, control.len(), control.has(WRITE))?;
+            if !control.has(NEXT) {
+                break;
+            }
+            control = Control(self.descriptors.load_u64(cursor.offset() + 8, Relaxed));
+        }
+        chain.finish(control.id(), slots)?;
+        self.next_available = cursor;
+        self.held_slots += u32::from(slots);
+        Ok(true)
+    }
+
+    #[inline]
+    fn unpop(&mut self, ticket: Ticket) {
+        // A lap forward, less the request's slots, is the same slot with the other wrap counter.
+        let ahead = self.next_available.advanced(self.size - ticket.slots, self.size);
+        self.next_available = Cursor { wrap: !ahead.wrap, ..ahead };
+        self.held_slots -= u32::from(ticket.slots);
+    }
+
+    #[inline]
+    fn complete(&mut self, ticket: Ticket, written: u32) {
+        let at = self.mergeable.unwrap_or(self.next_used);
+        let lap = if at.wrap { AVAILABLE | USED } else { 0 };
+        let control = Control::new(written, ticket.id, if written > 0 { lap | WRITE } else { lap });
+        match self.batch_head {
+            Some((head, _)) if head != at => {
+                self.descriptors.store_u64(at.offset() + 8, control.0, Relaxed);
+            }
+            _ => self.batch_head = Some((at, control)),
+        }
+        // The driver takes a request without a descriptor of its own as used in full.
+        let in_order = self.features & features::IN_ORDER != 0;
+        self.mergeable = (in_order && written == ticket.writable_len).then_some(at);
+        self.next_used = self.next_used.advanced(ticket.slots, self.size);
+    }
+
+    #[inline]
+    fn publish(&mut self) -> bool {
+        let Some((head, control)) = self.batch_head.take() else {
+            return false;
+        };
+        // Release: the batch's data and its other descriptors become visible with this one.
+        self.descriptors.store_u64(head.offset() + 8, control.0, Release);
+        let published = self.next_used.since(head, self.size);
+        self.held_slots -= published;
+        self.mergeable = None;
+
+        full_barrier();
+        // One load, or the position and the mode could belong to different requests.
+        let word = self.driver_events.load_u32(0, Relaxed);
+        match word >> 16 & 3 {
+            EVENTS_DISABLED => false,
+            EVENT_AT_POSITION if self.features & features::EVENT_INDEX != 0 => {
+                Cursor::decode(word as u16, self.size)
+                    .is_none_or(|event| event.since(head, self.size) < published)
+            }
+            _ => true,
+        }
+    }
+
+    fn enable_kicks(&mut self) -> bool {
+        let by_position = self.features & features::EVENT_INDEX != 0;
+        self.set_kick_mode(if by_position { EVENT_AT_POSITION } else { EVENTS_ENABLED });
+        full_barrier();
+        self.has_available()
+    }
+
+    fn disable_kicks(&mut self) {
+        self.set_kick_mode(EVENTS_DISABLED);
+    }
+
+    fn position(&self) -> Position {
+        Position {
+            next_available: self.next_available.encode(),
+            next_used: self.next_used.encode(),
+        }
+    }
+}
