@@ -1,0 +1,71 @@
+//! A filter that shows only chosen parts of a directory tree.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use rustix::fs::{FileType, Mode};
+
+/// The paths that a guest sees, starting from none. Even among them it sees only what every user
+/// of the host may read.
+#[derive(Clone, Default)]
+pub struct View {
+    /// Names with a rule of their own. `None` hides one.
+    rules: HashMap<OsString, Option<Arc<View>>>,
+    shows_the_rest: bool,
+}
+
+impl View {
+    /// Shows `path`, everything below it, and the directories that lead to it.
+    pub fn show(&mut self, path: &Path) {
+        let mut view = self;
+        for name in names(path) {
+            let whole = Self { shows_the_rest: view.shows_the_rest, ..Self::default() };
+            let rule = view.rules.entry(name.into()).or_default();
+            view = Arc::make_mut(rule.get_or_insert_with(|| Arc::new(whole)));
+        }
+        view.shows_the_rest = true;
+    }
+
+    /// Hides `path`, which an earlier [`show`](Self::show) may have covered.
+    pub fn hide(&mut self, path: &Path) {
+        let mut view = self;
+        let mut names = names(path).peekable();
+        while let Some(name) = names.next() {
+            let whole = Self { shows_the_rest: true, ..Self::default() };
+            let unnamed = view.shows_the_rest.then(|| Arc::new(whole));
+            let rule = view.rules.entry(name.into()).or_insert(unnamed);
+            if names.peek().is_none() {
+                *rule = None;
+            }
+            let Some(below) = rule else { return };
+            view = Arc::make_mut(below);
+        }
+    }
+
+    /// The view of the entry `name` with `mode`, unless it is hidden.
+    pub(super) fn enter(self: &Arc<Self>, name: &CStr, mode: u32) -> Option<Arc<Self>> {
+        let needed = match FileType::from_raw_mode(mode) {
+            FileType::Directory => Mode::ROTH | Mode::XOTH,
+            _ => Mode::ROTH,
+        };
+        if !Mode::from_raw_mode(mode).contains(needed) {
+            return None;
+        }
+        match self.rules.get(OsStr::from_bytes(name.to_bytes())) {
+            Some(rule) => rule.clone(),
+            None if !self.shows_the_rest => None,
+            None if self.rules.is_empty() => Some(self.clone()),
+            None => Some(Arc::new(Self { shows_the_rest: true, ..Self::default() })),
+        }
+    }
+}
+
+fn names(path: &Path) -> impl Iterator<Item = &OsStr> {
+    path.components().filter_map(|component| match component {
+        Component::Normal(name) => Some(name),
+        _ => None,
+    })
+}

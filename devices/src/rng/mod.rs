@@ -1,0 +1,83 @@
+//! The entropy device (virtio 1.2, section 5.4).
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use ringlet_virtqueue::{Chain, Ring, features};
+use rustix::event::PollFlags;
+use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
+
+use crate::{Device, Fault, Handler, Poller, Queue, Worker};
+
+/// A request may be answered in part, so one can't occupy the thread for long.
+const MAX_REPLY: usize = 64 << 10;
+
+/// Gives the guest bytes from a host file.
+pub struct Rng {
+    source: Arc<File>,
+}
+
+impl Rng {
+    /// Draws from `source`, such as `/dev/urandom`.
+    pub fn open(source: &Path) -> io::Result<Self> {
+        let source = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(source)?;
+        if source.metadata()?.is_dir() {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        Ok(Self { source: Arc::new(source) })
+    }
+}
+
+impl Device for Rng {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_RNG
+    }
+
+    fn features(&self) -> u64 {
+        features::IN_ORDER
+    }
+
+    fn queue_sizes(&self) -> &[u16] {
+        &[64]
+    }
+
+    fn workers(&self, _features: u64) -> Vec<Worker> {
+        let handler = Requests { source: self.source.clone(), chain: Chain::default() };
+        vec![Worker::new("virtio-rng", [0], handler)]
+    }
+}
+
+struct Requests {
+    source: Arc<File>,
+    chain: Chain,
+}
+
+impl Handler<1> for Requests {
+    fn process<R: Ring>(
+        &mut self,
+        [queue]: &mut [Queue<R>; 1],
+        poller: &Poller,
+    ) -> Result<(), Fault> {
+        while queue.pop(&mut self.chain)? {
+            let room = self.chain.writable().limit(MAX_REPLY);
+            match room.read_from(&self.source) {
+                // An empty reply would only make the driver ask again, for ever.
+                Ok(0) if !room.is_empty() => {
+                    return Err(io::Error::other("the entropy source has run out").into());
+                }
+                Ok(len) => queue.complete(&self.chain, len),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    queue.unpop(&self.chain);
+                    if !poller.is_ready(&self.source, PollFlags::IN)? {
+                        break;
+                    }
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+}
