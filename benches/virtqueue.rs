@@ -1,0 +1,276 @@
+//! What a request costs the device: Ringlet's rings beside plain `virtio-queue`.
+//!
+//! Each contender does the same job on batches of up to [`BATCH`] requests: take each one, turn
+//! every descriptor into a checked host buffer, complete it, and decide once on an interrupt.
+
+use std::hint::{black_box, spin_loop};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use criterion::{BenchmarkId, Criterion, Throughput};
+use ringlet_test_driver::ring::{self, Buffer, DriverRing};
+use ringlet_virtqueue::{Chain, Layout, Memory, PackedRing, Ring, RingConfig, SplitRing};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+
+const RING_SIZE: u16 = 1024;
+const BATCH: u64 = 32;
+const CHAIN_LENGTHS: [u64; 3] = [1, 3, 17];
+
+trait Contender {
+    const NAME: &str;
+    const LAYOUT: Layout;
+
+    fn new(memory: &Memory, config: &RingConfig) -> Self;
+
+    /// Serves a batch, and returns its size.
+    fn serve(&mut self) -> u64;
+}
+
+struct Ringlet<R>(R, Chain);
+
+macro_rules! ringlet_contender {
+    ($ring:ty, $name:literal, $layout:expr) => {
+        impl Contender for Ringlet<$ring> {
+            const NAME: &str = $name;
+            const LAYOUT: Layout = $layout;
+
+            fn new(memory: &Memory, config: &RingConfig) -> Self {
+                let ring = <$ring>::new(memory, config, $layout.offered_features(), None);
+                Self(ring.unwrap(), Chain::default())
+            }
+
+            fn serve(&mut self) -> u64 {
+                let Self(ring, chain) = self;
+                let mut served = 0;
+                while served < BATCH && ring.pop(chain).unwrap() {
+                    ring.complete(chain.ticket(), black_box(&*chain).writable().len() as u32);
+                    served += 1;
+                }
+                black_box(ring.publish());
+                served
+            }
+        }
+    };
+}
+
+ringlet_contender!(PackedRing, "packed", Layout::Packed);
+ringlet_contender!(SplitRing, "split", Layout::Split);
+
+/// The crate at its best: one read of the available index for a whole batch.
+struct VirtioQueue {
+    memory: GuestMemoryMmap,
+    queue: Queue,
+    done: Vec<(u16, u32)>,
+}
+
+impl Contender for VirtioQueue {
+    const NAME: &str = "virtio-queue";
+    const LAYOUT: Layout = Layout::Split;
+
+    fn new(memory: &Memory, config: &RingConfig) -> Self {
+        let state = QueueState {
+            max_size: config.size,
+            size: config.size,
+            ready: true,
+            event_idx_enabled: true,
+            desc_table: config.descriptors,
+            avail_ring: config.driver_area,
+            used_ring: config.device_area,
+            ..QueueState::default()
+        };
+        Self { memory: memory.mapping().clone(), queue: state.try_into().unwrap(), done: vec![] }
+    }
+
+    fn serve(&mut self) -> u64 {
+        for chain in self.queue.iter(&self.memory).unwrap().take(BATCH as usize) {
+            let (head, mut written) = (chain.head_index(), 0);
+            for descriptor in chain {
+                let len = descriptor.len();
+                black_box(self.memory.get_slice(descriptor.addr(), len as usize).unwrap());
+                written += if descriptor.is_write_only() { len } else { 0 };
+            }
+            self.done.push((head, written));
+        }
+        let served = self.done.len() as u64;
+        for (head, written) in self.done.drain(..) {
+            self.queue.add_used(&self.memory, head, written).unwrap();
+        }
+        black_box(served > 0 && self.queue.needs_notification(&self.memory).unwrap());
+        served
+    }
+}
+
+struct Load {
+    ring: Box<dyn DriverRing>,
+    request: Vec<Buffer>,
+}
+
+impl Load {
+    /// Collects completions, then adds up to `limit` requests. Returns how many it added.
+    fn refill(&mut self, limit: u64) -> u64 {
+        while self.ring.take_used().is_some() {}
+        (0..limit).map_while(|_| self.ring.add(&self.request, None)).count() as u64
+    }
+}
+
+fn set_up<C: Contender>(descriptors: u64) -> (C, Load) {
+    // Two regions, like a guest with memory on both sides of the PCI hole.
+    let regions = [0, 1 << 32].map(|start| (GuestAddress(start), 1 << 20));
+    let memory = Memory::new(GuestMemoryMmap::from_ranges(&regions).unwrap());
+    let (config, _) = ring::place(4096, RING_SIZE, 4096);
+    let buffer = |index| Buffer {
+        address: (1 << 32) + 4096 * index,
+        len: 4096,
+        writable: index >= descriptors / 2,
+    };
+    let ring = ring::new(&memory, &config, C::LAYOUT.offered_features());
+    (C::new(&memory, &config), Load { ring, request: (0..descriptors).map(buffer).collect() })
+}
+
+/// Serves `count` requests, and returns how long that took.
+fn time_device(device: &mut impl Contender, count: u64) -> Duration {
+    let (start, mut served) = (Instant::now(), 0);
+    while served < count {
+        served += device.serve();
+    }
+    start.elapsed()
+}
+
+/// The driver fills the ring and the device drains it, in turns. Only the device is timed.
+fn one_thread<C: Contender>(descriptors: u64, requests: u64) -> Duration {
+    let (mut device, mut load) = set_up::<C>(descriptors);
+    let (mut left, mut time) = (requests, Duration::ZERO);
+    while left > 0 {
+        let added = load.refill(left);
+        time += time_device(&mut device, added);
+        left -= added;
+    }
+    time
+}
+
+/// Runs `driver` and `device` on a processor each.
+fn side_by_side(
+    driver: impl FnOnce() + Send,
+    device: impl FnOnce() -> Duration + Send,
+) -> Duration {
+    let allowed = sched_getaffinity(None).unwrap();
+    let pin = |nth| {
+        let cpu = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(nth);
+        let mut only = CpuSet::new();
+        only.set(cpu.expect("this benchmark needs two processors"));
+        sched_setaffinity(None, &only).unwrap();
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| (pin(0), driver()));
+        scope.spawn(|| (pin(1), device()).1).join().unwrap()
+    })
+}
+
+/// The same turns with the driver on another processor, so the device pays for each cache line.
+fn two_threads<C: Contender + Send>(descriptors: u64, requests: u64) -> Duration {
+    let (mut device, mut load) = set_up::<C>(descriptors);
+    let filled = AtomicU64::new(0);
+    let await_turn = |device_has_it: bool| loop {
+        match filled.load(Ordering::Acquire) {
+            count if (count > 0) == device_has_it => break count,
+            _ => spin_loop(),
+        }
+    };
+    let driver = || {
+        let mut left = requests;
+        while left > 0 {
+            await_turn(false);
+            let added = load.refill(left);
+            filled.store(added, Ordering::Release);
+            left -= added;
+        }
+    };
+    side_by_side(driver, || {
+        let (mut left, mut time) = (requests, Duration::ZERO);
+        while left > 0 {
+            let count = await_turn(true);
+            time += time_device(&mut device, count);
+            filled.store(0, Ordering::Release);
+            left -= count;
+        }
+        time
+    })
+}
+
+/// Both ends run freely, so this is the rate of the pair, the driver's work included.
+fn streaming<C: Contender + Send>(descriptors: u64, requests: u64) -> Duration {
+    let (mut device, mut load) = set_up::<C>(descriptors);
+    let driver = move || {
+        let mut left = requests;
+        while left > 0 {
+            left -= load.refill(left.min(BATCH));
+        }
+    };
+    side_by_side(driver, move || time_device(&mut device, requests))
+}
+
+type Run = fn(descriptors: u64, requests: u64) -> Duration;
+
+macro_rules! contenders {
+    ($run:ident) => {
+        [
+            (Ringlet::<PackedRing>::NAME, $run::<Ringlet<PackedRing>> as Run),
+            (Ringlet::<SplitRing>::NAME, $run::<Ringlet<SplitRing>>),
+            (VirtioQueue::NAME, $run::<VirtioQueue>),
+        ]
+    };
+}
+
+/// Criterion compares a benchmark only with its own past, so set the contenders side by side.
+/// They take turns, so that a drifting machine affects them alike.
+fn print_comparison(mode: &str, contenders: &[(&str, Run); 3], descriptors: u64) {
+    const REQUESTS: u64 = 400_000;
+    const SAMPLES: usize = 31;
+    let mut samples = [const { Vec::new() }; 3];
+    for _ in 0..SAMPLES {
+        for (times, (_, run)) in samples.iter_mut().zip(contenders) {
+            times.push(run(descriptors, REQUESTS));
+        }
+    }
+    let [packed, split, plain] = samples.map(|mut times| {
+        times.sort();
+        times[SAMPLES / 2].as_nanos() as f64 / REQUESTS as f64
+    });
+    let ratio = plain / packed;
+    println!("| {mode} | {descriptors} | {packed:.1} | {split:.1} | {plain:.1} | {ratio:.1}x |");
+}
+
+fn main() {
+    let modes = [
+        ("one thread", contenders!(one_thread)),
+        ("two threads", contenders!(two_threads)),
+        ("streaming", contenders!(streaming)),
+    ];
+    let mut criterion = Criterion::default()
+        .warm_up_time(Duration::from_millis(300))
+        .measurement_time(Duration::from_secs(1))
+        .configure_from_args();
+    for (mode, contenders) in &modes {
+        let mut group = criterion.benchmark_group(*mode);
+        group.throughput(Throughput::Elements(1));
+        for descriptors in CHAIN_LENGTHS {
+            for (name, run) in contenders {
+                group.bench_function(BenchmarkId::new(*name, descriptors), |bencher| {
+                    bencher.iter_custom(|requests| run(descriptors, requests));
+                });
+            }
+        }
+    }
+    criterion.final_summary();
+
+    println!("\nNanoseconds a request, native, medians. The target for device time is 2x.\n");
+    println!("| Mode | Descriptors | packed | split | virtio-queue | packed's rate |");
+    println!("| --- | --- | --- | --- | --- | --- |");
+    for (mode, contenders) in &modes {
+        for descriptors in CHAIN_LENGTHS {
+            print_comparison(mode, contenders, descriptors);
+        }
+    }
+}

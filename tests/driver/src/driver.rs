@@ -1,0 +1,166 @@
+//! Plays the guest and the transport for one device.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringlet_devices::{Activation, Device, QueueSetup, Running, event};
+use ringlet_virtqueue::{Memory, features};
+use rustix::event::{PollFd, PollFlags, poll};
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::ring::{self, Buffer, DriverRing};
+
+/// A device that takes this long is stuck.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Each request has a block of memory this large, for its table and its buffers.
+const BLOCK_SIZE: u64 = 2 << 20;
+const BLOCKS: u64 = 2048;
+
+/// A request that the device is done with.
+pub struct Completion {
+    /// What [`Driver::submit`] returned.
+    pub id: u16,
+    /// The bytes that the device says it wrote.
+    pub data: Vec<u8>,
+}
+
+struct Queue {
+    ring: Box<dyn DriverRing>,
+    setup: QueueSetup,
+    /// By id: the request's block, and its writable buffers.
+    requests: HashMap<u16, (u64, Vec<Buffer>)>,
+}
+
+/// A running device and its queues. Dropping it resets the device.
+///
+/// It kicks only when the device asks, and sleeps until it is interrupted, so a lost notification
+/// shows as a stuck device.
+pub struct Driver {
+    _running: Running,
+    memory: Memory,
+    features: u64,
+    queues: Vec<Queue>,
+    free_blocks: Vec<u64>,
+    fault: Arc<OwnedFd>,
+}
+
+fn wait_for(event: &OwnedFd, timeout: Duration) -> bool {
+    let timeout = timeout.try_into().unwrap();
+    poll(&mut [PollFd::new(event, PollFlags::IN)], Some(&timeout)).unwrap();
+    event::take(event)
+}
+
+impl Driver {
+    /// Starts `device` with all of its own features, and with `ring_features`.
+    pub fn start(device: &dyn Device, ring_features: u64) -> Self {
+        let in_order = device.features() & ring_features & features::IN_ORDER;
+        Self::with_features(
+            device,
+            (device.features() | ring_features) & !features::IN_ORDER | in_order,
+        )
+    }
+
+    /// Starts `device` with exactly these features.
+    pub fn with_features(device: &dyn Device, features: u64) -> Self {
+        let memory = crate::memory(((BLOCKS + 1) * BLOCK_SIZE) as usize);
+        let mut next_ring = 4096;
+        let mut new_queue = |&size| {
+            let config;
+            (config, next_ring) = ring::place(next_ring, size, 64);
+            let (kick, interrupt) = (event::new().unwrap(), event::new().unwrap());
+            Queue {
+                ring: ring::new(&memory, &config, features),
+                setup: QueueSetup { ring: config, kick, interrupt },
+                requests: HashMap::new(),
+            }
+        };
+        let queues: Vec<_> = device.queue_sizes().iter().map(&mut new_queue).collect();
+        let fault = event::new().unwrap();
+        let on_fault = fault.clone();
+        let activation = Activation {
+            memory: memory.clone(),
+            features,
+            queues: queues.iter().map(|queue| Some(queue.setup.clone())).collect(),
+            on_fault: Arc::new(move || event::signal(&on_fault).unwrap()),
+        };
+        Self {
+            _running: Running::start(device, activation).unwrap(),
+            memory,
+            features,
+            queues,
+            free_blocks: (1..=BLOCKS).map(|block| block * BLOCK_SIZE).collect(),
+            fault,
+        }
+    }
+
+    /// Makes a request of one descriptor for each of `readable`, then one of each length in
+    /// `writable`. Returns its id.
+    pub fn submit(&mut self, queue: usize, readable: &[&[u8]], writable: &[u32]) -> u16 {
+        let block = self.free_blocks.pop().expect("too many requests are outstanding");
+        let count = readable.len() + writable.len();
+        let mut next = block + 16 * count as u64;
+        let mut place = |bytes: &[u8], writable| {
+            self.memory.mapping().write_slice(bytes, GuestAddress(next)).unwrap();
+            let buffer = Buffer { address: next, len: bytes.len() as u32, writable };
+            // A gap, so that a device can't get away with treating the buffers as one.
+            next += u64::from(buffer.len) + 3;
+            buffer
+        };
+        let mut buffers: Vec<_> = readable.iter().map(|bytes| place(bytes, false)).collect();
+        buffers.extend(writable.iter().map(|&len| place(&vec![0xaa; len as usize], true)));
+        assert!(next <= block + BLOCK_SIZE, "the request is too large");
+
+        let table = (count > 1 && self.features & features::INDIRECT != 0).then_some(block);
+        let queue = &mut self.queues[queue];
+        let id = queue.ring.add(&buffers, table).expect("the ring is full");
+        queue.requests.insert(id, (block, buffers.split_off(readable.len())));
+        if queue.ring.needs_kick() {
+            event::signal(&queue.setup.kick).unwrap();
+        }
+        id
+    }
+
+    /// The next completion, unless none comes within `timeout`.
+    pub fn wait_within(&mut self, queue: usize, timeout: Duration) -> Option<Completion> {
+        let queue = &mut self.queues[queue];
+        let used = loop {
+            if let Some(used) = queue.ring.take_used() {
+                break used;
+            }
+            if !queue.ring.enable_interrupts(0) && !wait_for(&queue.setup.interrupt, timeout) {
+                return None;
+            }
+            queue.ring.disable_interrupts();
+        };
+        let (block, buffers) = queue.requests.remove(&used.id).unwrap();
+        self.free_blocks.push(block);
+        let mut data = Vec::new();
+        for buffer in buffers {
+            let len = (buffer.len as usize).min(used.len as usize - data.len());
+            let at = GuestAddress(buffer.address);
+            self.memory.mapping().write_all_volatile_to(at, &mut data, len).unwrap();
+        }
+        assert_eq!(data.len(), used.len as usize, "the used length exceeds the buffers");
+        Some(Completion { id: used.id, data })
+    }
+
+    /// The next completion.
+    pub fn wait(&mut self, queue: usize) -> Completion {
+        self.wait_within(queue, PATIENCE).expect("the device completed nothing")
+    }
+
+    /// Makes a request on an idle queue, and returns what the device wrote.
+    pub fn request(&mut self, queue: usize, readable: &[&[u8]], writable: &[u32]) -> Vec<u8> {
+        let id = self.submit(queue, readable, writable);
+        let completion = self.wait(queue);
+        assert_eq!(completion.id, id);
+        completion.data
+    }
+
+    /// Waits until the device says that it needs a reset.
+    pub fn expect_fault(&self) {
+        assert!(wait_for(&self.fault, PATIENCE), "the device reported no fault");
+    }
+}

@@ -1,0 +1,11 @@
+//! The device side of both ring layouts, against the test driver.
+
+mod malformed;
+mod model;
+mod threads;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
