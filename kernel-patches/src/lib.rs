@@ -1,0 +1,69 @@
+//! Kernels for Ringlet's guests: its own, built from the config and patches beside this crate, and
+//! a distribution's, with the modules that it needs. Nothing is installed into the system.
+
+mod cache;
+mod debian;
+mod distribution;
+mod modules;
+mod recipe;
+mod source;
+mod tool;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use cache::directory as cache_directory;
+pub use distribution::{distribution, distribution_at_hand};
+pub use modules::modules;
+pub use recipe::{Progress, build, built};
+
+/// Why a kernel could not be found or built.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Error {
+    #[error("there is nowhere to keep kernels; set HOME or RINGLET_CACHE_DIR")]
+    NoCache,
+    #[error("{}", path.display())]
+    #[non_exhaustive]
+    File { path: PathBuf, source: io::Error },
+    #[error("`{tool}` is not installed; on Debian it is in the package {package}")]
+    #[non_exhaustive]
+    MissingTool { tool: &'static str, package: &'static str },
+    #[error("{task} failed:\n{output}")]
+    #[non_exhaustive]
+    Tool { task: String, output: String },
+    #[error("can't get the Debian package {package}; run `apt-get update`, or {alternative}")]
+    #[non_exhaustive]
+    Package { package: String, alternative: &'static str, source: Box<Error> },
+    #[error("{found} is not the source of Linux 6.12.y; give that with --source")]
+    #[non_exhaustive]
+    WrongSource { found: String },
+    #[error("this source does not take these lines of Ringlet's config: {}", lines.join(", "))]
+    #[non_exhaustive]
+    ConfigDropped { lines: Vec<String> },
+    #[error("the kernel {} has no `{name}` driver; use another kernel", kernel.display())]
+    #[non_exhaustive]
+    MissingModule { kernel: PathBuf, name: String },
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// Names the file in an I/O error.
+trait At<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|source| Error::File { path: path.into(), source })
+    }
+}
+
+/// The paths in `directory`, sorted, or none if it can't be read.
+fn entries(directory: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}

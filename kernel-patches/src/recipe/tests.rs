@@ -1,0 +1,75 @@
+//! The build's steps and its cache, on a toy tree. The real kernel is built for the guest tests.
+
+use std::process::Command;
+
+use super::*;
+
+const MAKEFILE: &str = "VERSION = 6
+PATCHLEVEL = 12
+tinyconfig:\n\techo CONFIG_TINY=y > .config
+olddefconfig:\n\tsed -i /UNKNOWN/d .config
+vmlinux:\n\t@echo '  CC      main.o'; cp main.c vmlinux
+";
+
+const RECIPE: Recipe = Recipe {
+    config: "# A comment\nCONFIG_A=y\n# CONFIG_B is not set\n",
+    patches: &[("one.patch", "--- a/main.c\n+++ b/main.c\n@@ -1 +1 @@\n-stock\n+patched\n")],
+};
+
+fn toy_tree() -> (tempfile::TempDir, PathBuf) {
+    let directory = tempfile::tempdir().unwrap();
+    let tree = directory.path().join("-a: tree");
+    fs::create_dir(&tree).unwrap();
+    fs::write(tree.join("Makefile"), MAKEFILE).unwrap();
+    fs::write(tree.join("main.c"), "stock\n").unwrap();
+    (directory, tree)
+}
+
+/// Returns the image's contents, and the files compiled.
+fn build(recipe: &Recipe, source: &Path) -> Result<(String, Vec<String>)> {
+    let mut compiled = Vec::new();
+    let cache = source.with_file_name("cache");
+    let image = recipe.build(&Source::new(Some(source))?, &cache, &mut |progress| {
+        if let Progress::Compiling(file) = progress {
+            compiled.push(file.to_owned());
+        }
+    })?;
+    assert!(!cache.join("build.partial").exists());
+    Ok((fs::read_to_string(image).unwrap(), compiled))
+}
+
+#[test]
+fn patches_a_copy_and_rebuilds_only_when_an_input_changes() {
+    let (_directory, tree) = toy_tree();
+    assert_eq!(build(&RECIPE, &tree).unwrap(), ("patched\n".into(), vec!["main.o".into()]));
+    assert_eq!(fs::read_to_string(tree.join("main.c")).unwrap(), "stock\n");
+    assert_eq!(build(&RECIPE, &tree).unwrap(), ("patched\n".into(), vec![]));
+
+    assert_eq!(build(&Recipe { patches: &[], ..RECIPE }, &tree).unwrap().0, "stock\n");
+    fs::write(tree.join("new.c"), "").unwrap();
+    assert_eq!(build(&RECIPE, &tree).unwrap().1, ["main.o"]);
+}
+
+#[test]
+fn builds_from_a_tarball() {
+    let (directory, _) = toy_tree();
+    let mut tar = Command::new("tar");
+    tar.args(["-czf", "source", "--", "-a: tree"]).current_dir(&directory);
+    assert!(tar.status().unwrap().success());
+    assert_eq!(build(&RECIPE, &directory.path().join("source")).unwrap().0, "patched\n");
+}
+
+#[test]
+fn says_what_does_not_fit() {
+    let (_directory, tree) = toy_tree();
+    let message = |recipe| build(recipe, &tree).unwrap_err().to_string();
+    let config = "CONFIG_A=y\nCONFIG_UNKNOWN=y\n# CONFIG_TINY is not set\n";
+    let dropped = Recipe { config, ..RECIPE };
+    assert!(message(&dropped).ends_with("config: CONFIG_UNKNOWN=y, # CONFIG_TINY is not set"));
+
+    fs::write(tree.join("main.c"), "changed upstream\n").unwrap();
+    assert!(message(&RECIPE).starts_with("applying one.patch failed"));
+
+    fs::write(tree.join("Makefile"), MAKEFILE.replace("12", "1")).unwrap();
+    assert!(message(&RECIPE).contains("(Linux 6.1) is not the source of Linux 6.12.y"));
+}
