@@ -1,0 +1,107 @@
+//! From the initramfs to a root that programs can run in.
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
+use std::path::Path;
+
+use ringlet_agent::protocol::{MODULES_PATH, Mount, Setup};
+use rustix::mount::{MountFlags, mount_move};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::{Doing, sys};
+
+const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
+    [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
+/// What programs expect of a root, with the modes.
+const USUAL_DIRECTORIES: [(&str, u32); 6] = [
+    ("/etc", 0o755),
+    ("/root", 0o700),
+    ("/run", 0o755),
+    ("/tmp", 0o1777),
+    ("/var", 0o755),
+    ("/var/tmp", 0o1777),
+];
+/// The flag of `finit_module` for a compressed file.
+const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
+
+fn mount(what: &Mount, target: impl AsRef<Path>) -> io::Result<()> {
+    let target = target.as_ref();
+    let flags = if what.read_only { MountFlags::RDONLY } else { MountFlags::empty() };
+    let options = CString::new(what.options.as_str())?;
+    fs::create_dir_all(target).doing(format_args!("make the directory {}", target.display()))?;
+    rustix::mount::mount(&what.source, target, &what.fs_type, flags, &*options).doing(format_args!(
+        "mount {} at {}",
+        what.fs_type,
+        target.display()
+    ))
+}
+
+fn mount_new(fs_type: &str, options: &str, target: &str) -> io::Result<()> {
+    let (source, fs_type, options) = (fs_type.into(), fs_type.into(), options.into());
+    mount(&Mount { source, fs_type, options, read_only: false }, target)
+}
+
+pub fn mount_kernel_file_systems() -> io::Result<()> {
+    KERNEL_FILE_SYSTEMS.iter().try_for_each(|(fs_type, target)| mount_new(fs_type, "", target))
+}
+
+pub fn load_modules() -> io::Result<()> {
+    let mut modules: Vec<_> = fs::read_dir(MODULES_PATH)?.flatten().map(|it| it.path()).collect();
+    modules.sort();
+    for module in modules {
+        let compressed = module.extension().is_some_and(|extension| extension != "ko");
+        let flags = if compressed { MODULE_INIT_COMPRESSED_FILE } else { 0 };
+        rustix::system::finit_module(File::open(&module)?, c"", flags)
+            .doing(format_args!("load {}", module.display()))?;
+        // The initramfs is memory that nothing else would free.
+        fs::remove_file(module)?;
+    }
+    Ok(())
+}
+
+pub fn enter_root(setup: &Setup) -> io::Result<()> {
+    if setup.root.read_only {
+        mount(&setup.root, "/image")?;
+        mount_new("tmpfs", "", "/changes")?;
+        fs::create_dir("/changes/files")?;
+        fs::create_dir("/changes/work")?;
+        let layers = "lowerdir=/image,upperdir=/changes/files,workdir=/changes/work";
+        mount_new("overlay", layers, "/next")?;
+    } else {
+        mount(&setup.root, "/next")?;
+    }
+    // From here on, the root's symbolic links resolve within it.
+    std::env::set_current_dir("/next")?;
+    mount_move(".", "/")?;
+    chroot(".")?;
+
+    mount_kernel_file_systems()?;
+    mount_new("devpts", "gid=5,mode=620,ptmxmode=666", "/dev/pts")?;
+    mount_new("tmpfs", "size=90%", "/dev/shm")?;
+    symlink("/proc/self/fd", "/dev/fd")?;
+    for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
+        symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
+    }
+    if setup.root.read_only {
+        furnish(setup)?;
+    }
+    setup.mounts.iter().try_for_each(|(what, target)| mount(what, target))?;
+
+    rustix::system::sethostname(b"ringlet")?;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
+    // A kernel without networking has no loopback, and is none the worse.
+    let _ = sys::bring_up_loopback();
+    Ok(())
+}
+
+fn furnish(setup: &Setup) -> io::Result<()> {
+    for (directory, mode) in USUAL_DIRECTORIES {
+        if fs::create_dir(directory).is_ok() {
+            fs::set_permissions(directory, Permissions::from_mode(mode))?;
+        }
+    }
+    (setup.files.iter())
+        .try_for_each(|(path, text)| fs::write(path, text).doing(format_args!("write {path}")))
+}

@@ -1,0 +1,68 @@
+//! The calls that no safe wrapper offers.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+type Attach =
+    unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
+
+fn vsock(attach: Attach, cid: u32, port: u32) -> io::Result<OwnedFd> {
+    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let address = libc::sockaddr_vm {
+        svm_family: libc::AF_VSOCK as _,
+        svm_reserved1: 0,
+        svm_port: port,
+        svm_cid: cid,
+        svm_zero: [0; 4],
+    };
+    let len = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: `bind` and `connect` only read the `len` bytes of `address`.
+    check(unsafe { attach(socket.as_raw_fd(), (&raw const address).cast(), len) })?;
+    Ok(socket)
+}
+
+pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
+    vsock(libc::connect, libc::VMADDR_CID_HOST, port)
+}
+
+pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
+    let socket = vsock(libc::bind, libc::VMADDR_CID_ANY, port)?;
+    rustix::net::listen(&socket, 1024)?;
+    Ok(socket)
+}
+
+pub fn bring_up_loopback() -> io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
+    };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as _));
+    // SAFETY: SIOCSIFFLAGS only reads the `ifreq`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
+}
+
+/// Signals as `kill(2)` does, real-time signals and the negative ids included.
+pub fn kill(target: i32, signal: i32) {
+    // SAFETY: `kill` takes no pointers.
+    unsafe { libc::kill(target, signal) };
+}
+
+/// Has the command lead a session, controlled by `terminal` if given.
+pub fn start_session(command: &mut Command, terminal: Option<OwnedFd>) {
+    let in_child = move || {
+        rustix::process::setsid()?;
+        Ok(terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?)
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(in_child) };
+}

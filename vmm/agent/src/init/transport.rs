@@ -1,0 +1,62 @@
+//! The agent's connections with the host.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::Duration;
+use std::{io, iter, thread};
+
+use ringlet_agent::protocol::{PORT, SERIAL_PORTS, Transport};
+use rustix::net::{SocketFlags, accept_with};
+
+use crate::sys;
+
+const PAUSE: Duration = Duration::from_millis(5);
+const PORT_ATTEMPTS: u32 = 4000;
+
+/// A connection for each command.
+pub type Commands = Box<dyn Iterator<Item = File> + Send>;
+
+/// Returns the control connection, and those of the commands to come.
+pub fn open(transport: Transport) -> io::Result<(File, Commands)> {
+    match transport {
+        Transport::Vsock => {
+            let listener = sys::listen_for_host(PORT)?;
+            // A failed accept means a shortage of memory or descriptors, which passes.
+            let accept = move || accept_with(&listener, SocketFlags::CLOEXEC);
+            let commands = iter::repeat_with(accept)
+                .filter_map(|accepted| accepted.inspect_err(|_| thread::sleep(PAUSE)).ok());
+            Ok((sys::connect_to_host(PORT)?.into(), Box::new(commands.map(File::from))))
+        }
+        Transport::SerialPorts => {
+            let [control, command] = SERIAL_PORTS.map(serial_port);
+            Ok((control?, Box::new(iter::once(command?))))
+        }
+    }
+}
+
+/// The driver learns of ports and their names some time after it has started.
+fn serial_port(name: &str) -> io::Result<File> {
+    for _ in 0..PORT_ATTEMPTS {
+        for port in fs::read_dir("/sys/class/virtio-ports")?.flatten() {
+            if fs::read_to_string(port.path().join("name")).is_ok_and(|it| it.trim() == name) {
+                let device = Path::new("/dev").join(port.file_name());
+                let port = File::options().read(true).write(true).open(device)?;
+                // A port reads as closed until the host's end is known to be there, and only then
+                // becomes writable.
+                while !is_writable(&port)? {
+                    thread::sleep(PAUSE);
+                }
+                return Ok(port);
+            }
+        }
+        thread::sleep(PAUSE);
+    }
+    Err(io::Error::other(format!("there is no port named {name}")))
+}
+
+fn is_writable(port: &File) -> io::Result<bool> {
+    use rustix::event::{PollFd, PollFlags, poll};
+    let mut fds = [PollFd::new(port, PollFlags::OUT)];
+    poll(&mut fds, None)?;
+    Ok(fds[0].revents() == PollFlags::OUT)
+}

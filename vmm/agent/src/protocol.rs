@@ -1,0 +1,159 @@
+//! Messages between the host and the agent, each a 32-bit length and a postcard encoding.
+//!
+//! The agent reads its [`Setup`] from the initramfs and reports on a control connection. Each
+//! command has a connection of its own, which carries [`Message`]s.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Where the initramfs has the [`Setup`].
+pub const SETUP_PATH: &str = "/setup";
+/// Where the initramfs has modules, to be loaded in the order of their names.
+pub const MODULES_PATH: &str = "/modules";
+/// The host's vsock port for the control connection, and the guest's for commands. Only root can
+/// bind a port this low.
+pub const PORT: u32 = 1023;
+/// The names of the virtio-serial ports for the control connection and for a command.
+pub const SERIAL_PORTS: [&str; 2] = ["ringlet.control", "ringlet.command"];
+/// The longest message. It holds more arguments than Linux lets a program have.
+pub const MAX_MESSAGE: usize = 8 << 20;
+
+/// What the agent does before it takes commands.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Setup {
+    /// How it reaches the host.
+    pub transport: Transport,
+    /// The root file system. If it is read-only, a tmpfs is laid over it.
+    pub root: Mount,
+    /// Paths and contents of files to put in that tmpfs.
+    pub files: Vec<(String, String)>,
+    /// Further file systems, and where they go.
+    pub mounts: Vec<(Mount, OsString)>,
+}
+
+/// How the agent reaches the host.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Transport {
+    /// Any number of commands, over vsock.
+    Vsock,
+    /// One command, over [`SERIAL_PORTS`].
+    SerialPorts,
+}
+
+/// The arguments of `mount(2)`.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Mount {
+    pub source: String,
+    pub fs_type: String,
+    pub options: String,
+    pub read_only: bool,
+}
+
+/// The agent's first word on the control connection: that it is ready, or why not.
+pub type Greeting = Result<(), String>;
+
+/// Asks the agent to end all processes and write out their data. It echoes this when done.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Quiesce;
+
+/// A command's standard stream.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Stream {
+    Stdin,
+    Stdout,
+    Stderr,
+}
+
+/// What a standard stream is connected to in the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Wiring {
+    /// `/dev/null`.
+    Null,
+    /// A pipe to or from the host.
+    Pipe,
+    /// The pseudo-terminal, whose output travels as stdout.
+    Terminal,
+    /// Wherever stdout goes, so that the two keep their order.
+    Stdout,
+}
+
+/// The first message on a command's connection.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Exec {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    pub directory: OsString,
+    /// By [`Stream`].
+    pub wiring: [Wiring; 3],
+    /// The rows and columns of the pseudo-terminal, if there is to be one.
+    pub terminal: Option<(u16, u16)>,
+}
+
+/// The reply to [`Exec`].
+pub type Spawned = Result<(), SpawnError>;
+
+/// What kept a command from starting, with the errno.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum SpawnError {
+    /// The working directory can't be entered.
+    Directory(i32),
+    /// The program can't be executed.
+    Program(i32),
+    /// The guest is out of pipes, terminals or the like.
+    Resources(i32),
+}
+
+/// Everything after [`Spawned`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Message {
+    /// Bytes of a stream.
+    Data(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
+    /// The stream has no more bytes.
+    End(Stream),
+    /// The receiver has passed on this many bytes, and has room for as many more.
+    Delivered(Stream, u32),
+    /// Nobody reads the stream any more.
+    Abandoned(Stream),
+    /// Send a signal to the command, or to its whole process group.
+    Signal {
+        /// The signal's number.
+        signal: i32,
+        /// Whether the group gets it.
+        group: bool,
+    },
+    /// The terminal now has these rows and columns.
+    Resize(u16, u16),
+    /// The command ended with this wait status. Its last output may follow.
+    Exited(i32),
+}
+
+/// Writes one message.
+pub fn send(mut writer: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
+    let len = frame.len() - 4;
+    if len > MAX_MESSAGE {
+        return Err(io::ErrorKind::ArgumentListTooLong.into());
+    }
+    frame[..4].copy_from_slice(&(len as u32).to_le_bytes());
+    writer.write_all(&frame)
+}
+
+/// Reads one message, and nothing after it.
+pub fn receive<T: DeserializeOwned>(mut reader: impl Read) -> io::Result<T> {
+    let mut len = [0; 4];
+    reader.read_exact(&mut len)?;
+    let len = u32::from_le_bytes(len) as usize;
+    if len > MAX_MESSAGE {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut frame = vec![0; len];
+    reader.read_exact(&mut frame)?;
+    postcard::from_bytes(&frame).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
