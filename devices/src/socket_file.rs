@@ -20,11 +20,14 @@ impl SocketFile {
     pub fn bind(path: &Path) -> io::Result<Self> {
         if let Ok(existing) = fs::symlink_metadata(path) {
             if !existing.file_type().is_socket() {
-                return Err(io::ErrorKind::AlreadyExists.into());
+                let advice = "a file that is no socket is in the way; choose another path";
+                return Err(io::Error::new(io::ErrorKind::AlreadyExists, advice));
             }
-            if connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
-                fs::remove_file(path)?;
+            if !connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+                let advice = "it is in use; stop its listener, or choose another path";
+                return Err(io::Error::new(io::ErrorKind::AddrInUse, advice));
             }
+            fs::remove_file(path)?;
         }
         let socket = Self { path: std::path::absolute(path)?, listener: UnixListener::bind(path)? };
         socket.listener.set_nonblocking(true)?;

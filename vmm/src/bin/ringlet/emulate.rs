@@ -1,0 +1,44 @@
+//! `ringlet emulate`.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::{env, process};
+
+use anyhow::{Context, Result};
+use ringlet::Emulator;
+
+use crate::{foreground, options};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Count a nanosecond for each instruction; this emulates even where KVM works
+    #[arg(long)]
+    instruction_time: bool,
+    /// The emulated host's memory
+    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = options::size)]
+    memory: u64,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(Arguments { instruction_time, memory, command }: Arguments) -> Result<u8> {
+    if instruction_time || ringlet::host::check_kvm().is_err() {
+        crate::raise_descriptor_limit();
+        let emulator = Emulator::new().memory(memory).instruction_time(instruction_time);
+        return on_emulated_host(&emulator, &command);
+    }
+    let error = process::Command::new(&command[0]).args(&command[1..]).exec();
+    tracing::error!("can't run {}: {error}", command[0].display());
+    Ok(crate::spawn_status(&error))
+}
+
+/// Runs a command with this process's environment and working directory.
+pub fn on_emulated_host(emulator: &Emulator, words: &[OsString]) -> Result<u8> {
+    let directory = env::current_dir().context("can't find the working directory")?;
+    let mut command = foreground::command(words);
+    command.env_clear().envs(env::vars_os()).current_dir(directory);
+    let (host, status) = foreground::run(|| Ok(emulator.spawn(&command)?))?;
+    host.shutdown()?;
+    Ok(status)
+}

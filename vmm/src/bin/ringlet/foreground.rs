@@ -1,0 +1,71 @@
+//! Makes a command in a guest behave like this process: its terminal, signals and exit status.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::sync::{Arc, OnceLock};
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use libc::{SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use ringlet::{Child, Command, Remote, Stdio};
+use signal_hook::iterator::Signals;
+
+use crate::terminal::{self, RawMode};
+
+/// The signals that are sent to end a process, and that it can catch.
+pub const ENDING_SIGNALS: [i32; 8] =
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGPWR];
+
+pub fn status_for(signal: i32) -> u8 {
+    128 + signal as u8
+}
+
+/// A command on this process's streams, with a terminal if its output is one.
+pub fn command(words: &[OsString]) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    if let Some((rows, columns)) = terminal::size() {
+        command.terminal(rows, columns).envs(env::var_os("TERM").map(|term| ("TERM", term)));
+    }
+    if terminal::is_in_background() {
+        command.stdin(Stdio::null());
+    }
+    command
+}
+
+/// Starts a command and waits for it. Returns what it ran on, and the status to exit with.
+///
+/// Signals go to the command. Before it has started and after it has exited, they end this process.
+pub fn run<T>(start: impl FnOnce() -> Result<(T, Child)>) -> Result<(T, u8)> {
+    let target = Arc::new(OnceLock::new());
+    let mut signals =
+        Signals::new(ENDING_SIGNALS.iter().chain(&[SIGWINCH])).context("can't catch signals")?;
+    let receiver = target.clone();
+    thread::spawn(move || signals.forever().for_each(|signal| forward(signal, receiver.get())));
+
+    let (host, mut child) = start()?;
+    let _raw =
+        terminal::size().map(|_| RawMode::enter()).transpose().context("can't use the terminal")?;
+    // A resize during the boot had nobody to go to.
+    forward(SIGWINCH, Some(target.get_or_init(|| child.remote())));
+    let status = child.wait()?;
+    let code = status.code().map(|code| code as u8).or(status.signal().map(status_for));
+    Ok((host, code.unwrap_or(crate::OWN_FAILURE)))
+}
+
+fn forward(signal: i32, command: Option<&Remote>) {
+    match (signal, command.filter(|command| !command.has_exited())) {
+        (SIGWINCH, command) => {
+            if let Some((command, (rows, columns))) = command.zip(terminal::size()) {
+                command.resize(rows, columns);
+            }
+        }
+        // These come from the keyboard, which signals a whole job.
+        (SIGINT | SIGQUIT, Some(command)) => command.signal_group(signal),
+        (_, Some(command)) => command.signal(signal),
+        (_, None) => {
+            terminal::restore();
+            std::process::exit(status_for(signal).into());
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Shows the library's notices and warnings on standard error.
+
+use std::fmt;
+
+use tracing::{Event, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+struct Line;
+
+impl<S, N> FormatEvent<S, N> for Line
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<S, N>,
+        mut line: Writer,
+        event: &Event,
+    ) -> fmt::Result {
+        line.write_str("ringlet: ")?;
+        context.format_fields(line.by_ref(), event)?;
+        line.write_str(if crate::terminal::is_raw() { "\r\n" } else { "\n" })
+    }
+}
+
+pub fn start() {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).event_format(Line).init();
+}

@@ -1,0 +1,84 @@
+//! The `ringlet` command.
+
+mod doctor;
+mod emulate;
+mod foreground;
+mod kernel;
+mod log;
+mod options;
+mod run;
+mod terminal;
+mod vm;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+// The statuses of container runtimes, for the subcommands that otherwise return a command's.
+const OWN_FAILURE: u8 = 125;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Runs commands in microVMs.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a command in a new microVM, as if it were a local process
+    Run(run::Arguments),
+    /// Boot a guest with its own init, taking Cloud Hypervisor's flags
+    Vm(vm::Arguments),
+    /// Run a command where KVM works: here if it does, else on an emulated host
+    Emulate(emulate::Arguments),
+    /// Build or find a guest kernel
+    #[command(subcommand)]
+    Kernel(kernel::Action),
+    /// Say what this host can do, and how to get the rest
+    Doctor,
+}
+
+/// The status for a command that could not be executed.
+fn spawn_status(error: &io::Error) -> u8 {
+    if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }
+}
+
+/// Guests' open files and connections are this process's descriptors.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+fn main() -> ExitCode {
+    let wraps_command = std::env::args_os().nth(1).is_some_and(|it| it == "run" || it == "emulate");
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) if error.use_stderr() && wraps_command => {
+            let _ = error.print();
+            return OWN_FAILURE.into();
+        }
+        Err(error) => error.exit(),
+    };
+    log::start();
+    let outcome = match arguments.action {
+        Action::Run(arguments) => run::run(arguments),
+        Action::Vm(arguments) => vm::run(arguments),
+        Action::Emulate(arguments) => emulate::run(arguments),
+        Action::Kernel(action) => kernel::run(action),
+        Action::Doctor => doctor::run(),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "ringlet: {error:#}");
+        match error.downcast_ref() {
+            Some(ringlet::Error::Spawn { source, .. }) => spawn_status(source),
+            _ if wraps_command => OWN_FAILURE,
+            _ => 1,
+        }
+    }))
+}

@@ -1,0 +1,124 @@
+//! The syntax of sizes and of `key=value,...` lists.
+
+use std::str::FromStr;
+
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Ring {
+    #[default]
+    Packed,
+    Split,
+}
+
+impl From<Ring> for ringlet::Ring {
+    fn from(ring: Ring) -> Self {
+        match ring {
+            Ring::Packed => Self::Packed,
+            Ring::Split => Self::Split,
+        }
+    }
+}
+
+/// A number of bytes, with K, M, G or T for powers of 1024.
+pub fn size(text: &str) -> Result<u64, String> {
+    let (number, unit) =
+        text.split_at(text.find(|it: char| !it.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.to_ascii_uppercase().as_str() {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(10),
+        "M" | "MB" | "MIB" => Some(20),
+        "G" | "GB" | "GIB" => Some(30),
+        "T" | "TB" | "TIB" => Some(40),
+        _ => None,
+    };
+    (shift.zip(number.parse::<u64>().ok()))
+        .and_then(|(shift, number)| number.checked_mul(1 << shift))
+        .ok_or_else(|| {
+            format!("`{text}` is not a size; write a whole number and a unit, like 512M or 2G")
+        })
+}
+
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "true" => Ok(true),
+        "off" | "false" => Ok(false),
+        _ => Err(format!("`{text}` is neither on nor off")),
+    }
+}
+
+pub fn parsed<T: FromStr>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|_| format!("`{text}` is not a whole number in range"))
+}
+
+/// A list such as `path=a.img,readonly=on`. Double quotes keep commas in a value.
+pub struct List(Vec<(String, String)>);
+
+impl List {
+    /// Refuses by name any key that is not among the `known`.
+    pub fn parse(text: &str, known: &[&str]) -> Result<Self, String> {
+        let mut quoted = false;
+        let mut pairs: Vec<(String, String)> = Vec::new();
+        let items = text.split(|it| {
+            quoted ^= it == '"';
+            it == ',' && !quoted
+        });
+        for item in items.filter(|item| !item.is_empty()) {
+            let (key, value) = item.split_once('=').unwrap_or((item, ""));
+            let value =
+                value.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(value);
+            if !known.contains(&key) {
+                return Err(format!(
+                    "`{key}` is not supported; the options are {}",
+                    known.join(", ")
+                ));
+            } else if value.is_empty() {
+                return Err(format!("`{key}` needs a value, as in {key}=..."));
+            } else if pairs.iter().any(|(earlier, _)| earlier == key) {
+                return Err(format!("`{key}` is given twice"));
+            }
+            pairs.push((key.into(), value.into()));
+        }
+        if quoted { Err("a double quote is not closed".into()) } else { Ok(Self(pairs)) }
+    }
+
+    pub fn get<T>(
+        &self,
+        key: &str,
+        parse: fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        let value = self.0.iter().find(|(name, _)| name == key);
+        value.map(|(_, value)| parse(value).map_err(|why| format!("{key}: {why}"))).transpose()
+    }
+
+    pub fn require<T>(&self, key: &str, parse: fn(&str) -> Result<T, String>) -> Result<T, String> {
+        self.get(key, parse)?.ok_or_else(|| format!("`{key}=` is missing"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for text in ["2G", "2g", "2GiB", "2gb", "2048M", "2097152K", "2147483648"] {
+            assert_eq!(size(text), Ok(2 << 30), "{text}");
+        }
+        for text in ["", "G", "1.5G", "-1G", "512 M", "512Q", "5l2M", "99999999999T", "５M"] {
+            assert!(size(text).unwrap_err().contains("like 512M"), "{text}");
+        }
+    }
+
+    #[test]
+    fn lists() {
+        let path =
+            |text| List::parse(text, &["path", "readonly"])?.require("path", parsed::<String>);
+        assert_eq!(path("readonly=on,path=a=b.img,").unwrap(), "a=b.img");
+        assert_eq!(path(r#"path="a,b.img",readonly=on"#).unwrap(), "a,b.img");
+        assert_eq!(path("readonly=on").unwrap_err(), "`path=` is missing");
+        assert_eq!(path("path=a,path=b").unwrap_err(), "`path` is given twice");
+        assert_eq!(path(r#"path="a"#).unwrap_err(), "a double quote is not closed");
+        assert!(path("path=a,iommu=on").unwrap_err().starts_with("`iommu` is not supported"));
+    }
+}

@@ -1,0 +1,105 @@
+//! `ringlet run`.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use ringlet::{Emulator, Root, Share, Vm};
+
+use crate::{emulate, foreground, options};
+
+/// What an emulated host needs beyond its guest's memory.
+const EMULATED_HOST_MEMORY: u64 = 1 << 30;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The number of vCPUs, from 1 to 254
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    cpus: u32,
+    /// The size of memory
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = options::size)]
+    memory: u64,
+    /// A directory or file system image to run in; it is never changed [default: the host's programs]
+    #[arg(long, value_name = "DIR|IMAGE")]
+    root: Option<PathBuf>,
+    /// Mount a host directory in the guest
+    #[arg(long, value_name = "HOST:GUEST[:ro]", value_parser = OsStringValueParser::new().try_map(share))]
+    share: Vec<Share>,
+    /// Set a variable; a name alone passes on the host's value
+    #[arg(long, short, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(variable))]
+    env: Vec<(OsString, Option<OsString>)>,
+    /// The working directory in the guest
+    #[arg(long, short, value_name = "DIR", default_value = "/")]
+    workdir: PathBuf,
+    /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
+    #[arg(long, value_name = "PATH")]
+    kernel: Option<PathBuf>,
+    /// The layout of virtqueues
+    #[arg(long, value_enum, default_value_t)]
+    ring: options::Ring,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+/// The guest's path is absolute, so the last `:/` divides the two, and the host's may have colons.
+fn share(text: OsString) -> Result<Share, String> {
+    let text = text.as_bytes();
+    let divider = text.windows(2).rposition(|pair| pair == b":/").filter(|&at| at > 0);
+    let (host, rest) =
+        text.split_at(divider.ok_or("write HOST:GUEST, with an absolute path for GUEST")?);
+    let mut parts = rest[1..].splitn(2, |&byte| byte == b':');
+    let share =
+        Share::new(OsStr::from_bytes(host), OsStr::from_bytes(parts.next().unwrap_or_default()));
+    match parts.next() {
+        None | Some(b"rw") => Ok(share),
+        Some(b"ro") => Ok(share.read_only(true)),
+        Some(other) => {
+            Err(format!("`{}` is not an option of a share; ro is", other.escape_ascii()))
+        }
+    }
+}
+
+fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    let name = parts.next().filter(|name| !name.is_empty()).ok_or("write NAME=VALUE, or NAME")?;
+    Ok((name.into(), parts.next().map(Into::into).or_else(|| env::var_os(name))))
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    crate::raise_descriptor_limit();
+    let root = match arguments.root {
+        None => Root::Host,
+        Some(path) if path.is_dir() => Root::Directory(path),
+        Some(path) => Root::Image(path),
+    };
+    let mut builder = Vm::builder().cpus(arguments.cpus).memory(arguments.memory).root(root);
+    builder = arguments.share.into_iter().fold(builder, |builder, share| builder.share(share));
+    if let Some(kernel) = arguments.kernel {
+        builder = builder.kernel(kernel);
+    }
+    // Bad input is refused here, before any emulation. Locks too must be taken here, since those
+    // in an emulated host exclude nobody outside it.
+    let prepared = builder.ring(arguments.ring.into()).prepare()?;
+    if let Err(reason) = ringlet::host::check_kvm() {
+        tracing::info!("using an emulated host, which is slow, because {reason}");
+        let program = env::current_exe().context("can't find this program")?;
+        let words: Vec<_> = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
+        let emulator = Emulator::new().memory(arguments.memory + EMULATED_HOST_MEMORY);
+        return emulate::on_emulated_host(&emulator, &words);
+    }
+
+    let mut command = foreground::command(&arguments.command);
+    command.current_dir(arguments.workdir);
+    command.envs(arguments.env.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    let (vm, status) = foreground::run(|| {
+        let vm = prepared.start()?;
+        let child = command.spawn(&vm)?;
+        Ok((vm, child))
+    })?;
+    vm.shutdown()?;
+    Ok(status)
+}

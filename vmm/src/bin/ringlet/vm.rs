@@ -1,0 +1,157 @@
+//! `ringlet vm`, with the flags and syntax of Cloud Hypervisor.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::thread;
+
+use anyhow::{Context, Result, bail};
+use ringlet::{Console, Disk, Exit, HugePages, Share, Vm, VmBuilder};
+use signal_hook::iterator::Signals;
+
+use crate::foreground::{ENDING_SIGNALS, status_for};
+use crate::options::{self, List, parsed, size, switch};
+use crate::terminal::RawMode;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
+    #[arg(long, value_name = "PATH")]
+    kernel: Option<PathBuf>,
+    /// The initial RAM file system
+    #[arg(long, value_name = "PATH")]
+    initramfs: Option<PathBuf>,
+    /// The kernel's command line
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    cmdline: String,
+    /// The number of vCPUs
+    #[arg(long, value_name = "boot=N", default_value = "boot=1", value_parser = cpus)]
+    cpus: u32,
+    /// size=SIZE,shared=on|off,hugepages=on|off,thp=on|off
+    #[arg(long, value_name = "OPTIONS", default_value = "size=512M", value_parser = memory)]
+    memory: (u64, bool, HugePages),
+    /// path=PATH,readonly=on|off
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = disk)]
+    disk: Vec<Disk>,
+    /// tag=TAG,path=DIR,readonly=on|off
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = fs)]
+    fs: Vec<Share>,
+    /// cid=N,socket=PATH
+    #[arg(long, value_name = "OPTIONS", value_parser = vsock)]
+    vsock: Option<(u32, PathBuf)>,
+    /// The source of entropy
+    #[arg(long, value_name = "src=PATH", num_args = 0..=1, default_missing_value = "", value_parser = rng)]
+    rng: Option<PathBuf>,
+    /// The serial port, ttyS0
+    #[arg(long, value_name = "off|null|tty|file=PATH", default_value = "null", value_parser = console)]
+    serial: Console,
+    /// The virtio console, hvc0
+    #[arg(long, value_name = "off|null|tty|file=PATH", default_value = "tty", value_parser = console)]
+    console: Console,
+    /// The layout of virtqueues
+    #[arg(long, value_enum, default_value_t)]
+    ring: options::Ring,
+}
+
+fn cpus(text: &str) -> Result<u32, String> {
+    List::parse(text, &["boot"])?.require("boot", parsed)
+}
+
+fn memory(text: &str) -> Result<(u64, bool, HugePages), String> {
+    let list = List::parse(text, &["size", "shared", "hugepages", "thp"])?;
+    let pages = match (list.get("hugepages", switch)?, list.get("thp", switch)?) {
+        (Some(true), _) => HugePages::Reserved,
+        (_, Some(false)) => HugePages::Off,
+        _ => HugePages::Transparent,
+    };
+    let shared = list.get("shared", switch)?.unwrap_or(false);
+    Ok((list.get("size", size)?.unwrap_or(512 << 20), shared, pages))
+}
+
+fn disk(text: &str) -> Result<Disk, String> {
+    let list = List::parse(text, &["path", "readonly"])?;
+    let disk = Disk::new(list.require("path", parsed::<PathBuf>)?);
+    Ok(disk.read_only(list.get("readonly", switch)?.unwrap_or(false)))
+}
+
+fn fs(text: &str) -> Result<Share, String> {
+    let list = List::parse(text, &["tag", "path", "readonly"])?;
+    let share = Share::tagged(
+        list.require("path", parsed::<PathBuf>)?,
+        list.require("tag", parsed::<String>)?,
+    );
+    Ok(share.read_only(list.get("readonly", switch)?.unwrap_or(false)))
+}
+
+fn vsock(text: &str) -> Result<(u32, PathBuf), String> {
+    let list = List::parse(text, &["cid", "socket"])?;
+    Ok((list.require("cid", parsed)?, list.require("socket", parsed)?))
+}
+
+fn rng(text: &str) -> Result<PathBuf, String> {
+    Ok(List::parse(text, &["src"])?.get("src", parsed)?.unwrap_or("/dev/urandom".into()))
+}
+
+fn console(text: &str) -> Result<Console, String> {
+    match text {
+        "off" => Ok(Console::Off),
+        "null" => Ok(Console::Null),
+        "tty" => Ok(Console::Stdio),
+        _ => List::parse(text, &["off", "null", "tty", "file"])?
+            .require("file", parsed)
+            .map(Console::File),
+    }
+}
+
+impl Arguments {
+    fn into_builder(self) -> VmBuilder {
+        let (size, shared, pages) = self.memory;
+        let mut builder = (Vm::builder().own_init(self.initramfs).command_line(self.cmdline))
+            .cpus(self.cpus)
+            .memory(size)
+            .shared_memory(shared)
+            .huge_pages(pages)
+            .serial(self.serial)
+            .console(self.console)
+            .ring(self.ring.into());
+        builder = self.kernel.into_iter().fold(builder, VmBuilder::kernel);
+        builder = self.rng.into_iter().fold(builder, VmBuilder::entropy_source);
+        builder = self.disk.into_iter().fold(builder, VmBuilder::disk);
+        builder = self.fs.into_iter().fold(builder, VmBuilder::share);
+        self.vsock.into_iter().fold(builder, |builder, (cid, socket)| builder.vsock(cid, socket))
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    crate::raise_descriptor_limit();
+    let shows_serial = arguments.serial == Console::Stdio;
+    let uses_terminal = shows_serial || arguments.console == Console::Stdio;
+    let prepared = arguments.into_builder().prepare()?;
+    if let Err(reason) = ringlet::host::check_kvm() {
+        bail!(
+            "KVM is not usable: {reason}. To do without, use `ringlet emulate -- ringlet vm ...`"
+        );
+    }
+    let mut signals = Signals::new(ENDING_SIGNALS).context("can't catch signals")?;
+    let _raw = uses_terminal.then(RawMode::enter).transpose().context("can't use the terminal")?;
+    let vm = Arc::new(prepared.start()?);
+
+    let stopped_by = Arc::new(AtomicI32::new(0));
+    let (target, last_signal) = (vm.clone(), stopped_by.clone());
+    thread::spawn(move || {
+        for signal in &mut signals {
+            if signal == libc::SIGPWR {
+                target.press_power_button();
+            } else {
+                last_signal.store(signal, SeqCst);
+                target.stop();
+            }
+        }
+    });
+    match (vm.wait()?, vm.kernel_log()) {
+        (Exit::PowerOff, _) => Ok(0),
+        (Exit::Stopped, _) => Ok(status_for(stopped_by.load(SeqCst))),
+        (exit, log) if shows_serial || log.is_empty() => bail!("{exit}"),
+        (exit, log) => bail!("{exit}; its kernel log ends:\n{log}"),
+    }
+}

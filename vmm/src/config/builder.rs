@@ -1,0 +1,124 @@
+//! The library's way to describe a VM.
+
+use std::path::PathBuf;
+
+use super::{Console, Disk, HugePages, Init, Ring, Root, Share, VmConfig};
+use crate::{PreparedVm, Result, Vm};
+
+/// Describes a VM. Nothing is checked or opened until it is prepared or started.
+///
+/// By default the VM has one vCPU and 512 MiB, and runs [`Command`](crate::Command)s in
+/// [`Root::Host`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct VmBuilder(VmConfig);
+
+impl VmBuilder {
+    /// The number of vCPUs, from 1 to 254.
+    pub fn cpus(mut self, count: u32) -> Self {
+        self.0.cpus = count;
+        self
+    }
+
+    /// The size of memory in bytes: whole MiB, from 64 MiB to 1 TiB. The host gives pages only as
+    /// the guest touches them.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.0.memory.size = bytes;
+        self
+    }
+
+    /// Backs memory with a file that other processes could map, instead of private pages.
+    pub fn shared_memory(mut self, shared: bool) -> Self {
+        self.0.memory.shared = shared;
+        self
+    }
+
+    /// The pages behind memory.
+    pub fn huge_pages(mut self, pages: HugePages) -> Self {
+        self.0.memory.huge_pages = pages;
+        self
+    }
+
+    /// The layout of virtqueues.
+    pub fn ring(mut self, ring: Ring) -> Self {
+        self.0.ring = ring;
+        self
+    }
+
+    /// A vmlinux or bzImage. The default is Ringlet's kernel if it is
+    /// [built](crate::kernel::built), and else a [distribution's](crate::kernel::distribution).
+    pub fn kernel(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.kernel = Some(path.into());
+        self
+    }
+
+    /// Parameters for the kernel. They follow Ringlet's own, and so override them.
+    pub fn command_line(mut self, parameters: impl Into<String>) -> Self {
+        self.0.command_line = parameters.into();
+        self
+    }
+
+    /// Runs commands in `root`. This undoes [`own_init`](Self::own_init).
+    pub fn root(mut self, root: Root) -> Self {
+        self.0.init = Init::Agent(root);
+        self
+    }
+
+    /// Boots the guest's own init, from `initramfs` or from a disk that the command line names.
+    /// Such a VM takes no commands, and boots again when the guest resets.
+    pub fn own_init(mut self, initramfs: Option<PathBuf>) -> Self {
+        self.0.init = Init::Own { initramfs };
+        self
+    }
+
+    /// Adds a disk. The guest numbers disks in this order, after a [`Root::Image`].
+    pub fn disk(mut self, disk: Disk) -> Self {
+        self.0.disks.push(disk);
+        self
+    }
+
+    /// Adds a shared directory.
+    pub fn share(mut self, share: Share) -> Self {
+        self.0.shares.push(share);
+        self
+    }
+
+    /// Gives the guest the vsock address `cid`, from 3 up, and listens at the Unix `socket`.
+    ///
+    /// A client sends `CONNECT <port>\n` and reads `OK <n>\n`. A guest's connection to the host's
+    /// port `n` goes to the Unix socket `<socket>_<n>`.
+    pub fn vsock(mut self, cid: u32, socket: impl Into<PathBuf>) -> Self {
+        self.0.vsock = Some((cid, socket.into()));
+        self
+    }
+
+    /// The file behind the entropy device, by default `/dev/urandom`.
+    pub fn entropy_source(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.entropy_source = path.into();
+        self
+    }
+
+    /// Where the serial port, `ttyS0`, leads.
+    pub fn serial(mut self, serial: Console) -> Self {
+        self.0.serial = serial;
+        self
+    }
+
+    /// Where the virtio console, `hvc0`, leads. If both lead to [`Console::Stdio`], input goes to
+    /// the one that the command line's last `console=` names, or else to the serial port.
+    pub fn console(mut self, console: Console) -> Self {
+        self.0.console = console;
+        self
+    }
+
+    /// Does all that needs no KVM: checks the description, opens and locks the files, and loads
+    /// the kernel.
+    pub fn prepare(self) -> Result<PreparedVm> {
+        PreparedVm::new(self.0)
+    }
+
+    /// Prepares and starts the VM. One that takes commands is ready for them on return.
+    pub fn start(self) -> Result<Vm> {
+        self.prepare()?.start()
+    }
+}

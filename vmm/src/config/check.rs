@@ -1,0 +1,101 @@
+//! Everything that can be found wrong with a configuration without opening a file.
+
+use std::path::Component;
+
+use ringlet_devices::fs::MAX_TAG_LEN;
+
+use super::{Console, HugePages, Init, Target, VmConfig};
+use crate::Result;
+use crate::error::invalid;
+use crate::guest::TAG_PREFIX;
+use crate::machine::HUGE_PAGE_SIZE;
+use crate::machine::layout::MIB;
+use crate::pci::MAX_DEVICES;
+
+/// APIC ids have 8 bits, and 255 is the broadcast.
+const MAX_CPUS: u32 = 254;
+const MIN_MEMORY: u64 = 64 * MIB;
+const MAX_MEMORY: u64 = 1 << 40;
+
+impl VmConfig {
+    pub(crate) fn check(&self) -> Result<()> {
+        if !(1..=MAX_CPUS).contains(&self.cpus) {
+            invalid!("a VM has 1 to {MAX_CPUS} vCPUs, not {}", self.cpus);
+        }
+        if let Some((cid @ (0..=2 | u32::MAX), _)) = self.vsock {
+            invalid!("the vsock CID {cid} is reserved; choose one from 3 to {}", u32::MAX - 1);
+        }
+        self.check_memory()?;
+        self.check_device_count()?;
+        self.check_shares()
+    }
+
+    fn check_memory(&self) -> Result<()> {
+        let size = self.memory.size;
+        let shown = match size % MIB {
+            0 => format!("{} MiB", size / MIB),
+            _ => format!("{size} bytes"),
+        };
+        if size < MIN_MEMORY {
+            invalid!("{shown} of memory is too little; a VM needs at least 64 MiB (64M)");
+        }
+        if size > MAX_MEMORY {
+            invalid!("{shown} of memory is too much; a VM has at most 1 TiB");
+        }
+        let unit = if self.memory.huge_pages == HugePages::Reserved { HUGE_PAGE_SIZE } else { MIB };
+        if !size.is_multiple_of(unit) {
+            let (unit, next) = (unit / MIB, size.next_multiple_of(unit) / MIB);
+            invalid!("{shown} of memory is no multiple of {unit} MiB; {next} MiB would do");
+        }
+        Ok(())
+    }
+
+    fn check_device_count(&self) -> Result<()> {
+        let has_agent = matches!(self.init, Init::Agent(_));
+        let others =
+            [true, has_agent, has_agent || self.vsock.is_some(), self.console != Console::Off];
+        let room = MAX_DEVICES - others.into_iter().filter(|&present| present).count();
+        let wanted = self.disks.len() + self.shares.len();
+        if wanted > room {
+            invalid!("this VM has room for {room} disks and shares together, not {wanted}");
+        }
+        Ok(())
+    }
+
+    fn check_shares(&self) -> Result<()> {
+        for (index, share) in self.shares.iter().enumerate() {
+            let repeated = self.shares[..index].iter().any(|other| other.target == share.target);
+            match &share.target {
+                Target::Tag(tag) if repeated => invalid!("two shares have the tag {tag:?}"),
+                Target::Tag(tag)
+                    if !(1..=MAX_TAG_LEN).contains(&tag.len()) || tag.contains('\0') =>
+                {
+                    invalid!("a tag has 1 to {MAX_TAG_LEN} bytes and no NUL, unlike {tag:?}");
+                }
+                Target::Tag(tag) if tag.starts_with(TAG_PREFIX) => {
+                    invalid!(
+                        "tags that begin with {TAG_PREFIX:?} are Ringlet's own; rename {tag:?}"
+                    );
+                }
+                Target::Tag(_) => {}
+                Target::MountPoint(path) if repeated => {
+                    invalid!("two shares are mounted at {path:?}")
+                }
+                Target::MountPoint(path) if matches!(self.init, Init::Own { .. }) => {
+                    invalid!("a guest with its own init mounts shares itself; give {path:?} a tag");
+                }
+                Target::MountPoint(path)
+                    if !path.is_absolute()
+                        || path.components().any(|it| it == Component::ParentDir) =>
+                {
+                    invalid!("the mount point {path:?} must be an absolute path without `..`");
+                }
+                Target::MountPoint(path) if path.parent().is_none() => {
+                    invalid!("a share can't be mounted at /; make that directory the root instead");
+                }
+                Target::MountPoint(_) => {}
+            }
+        }
+        Ok(())
+    }
+}

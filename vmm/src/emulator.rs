@@ -1,0 +1,206 @@
+//! A KVM host that QEMU emulates, for machines without hardware virtualization.
+//!
+//! QEMU stands in for an AMD processor with SVM. A distribution's kernel runs on that with its
+//! ordinary `kvm_amd`, Ringlet's agent as init, and this machine's files as its root.
+
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{self, Stdio};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use command_fds::{CommandFdExt, FdMapping};
+use ringlet_agent::protocol::{Mount, SERIAL_PORTS, Setup, Transport};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::ending::Ending;
+use crate::error::{Doing, invalid};
+use crate::guest::{self, Control};
+use crate::machine::layout::MIB;
+use crate::{Child, Command, Error, Exit, Result, host};
+
+const QEMU: &str = "qemu-system-x86_64";
+const DRIVERS: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd"];
+const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0 no_timer_check";
+const MIN_MEMORY: u64 = 256 * MIB;
+
+/// Describes an emulated KVM host, on which any command can use Ringlet or another VMM.
+///
+/// The host has one processor, no network, and this machine's files apart from `/dev`, `/proc` and
+/// `/sys`. Commands are root there, but have only this process's access to the files.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Emulator {
+    memory: u64,
+    instruction_time: bool,
+}
+
+impl Default for Emulator {
+    fn default() -> Self {
+        Self { memory: 4096 * MIB, instruction_time: false }
+    }
+}
+
+impl Emulator {
+    /// An emulated host with 4 GiB.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The host's memory in bytes, from 256 MiB up.
+    pub fn memory(self, bytes: u64) -> Self {
+        Self { memory: bytes, ..self }
+    }
+
+    /// Makes the host's clocks count one nanosecond for each instruction, for measurements that
+    /// repeat. Time that the host spends idle is skipped.
+    pub fn instruction_time(self, instruction_time: bool) -> Self {
+        Self { instruction_time, ..self }
+    }
+
+    /// QEMU's version, if it is installed.
+    pub fn version() -> Result<String> {
+        let output = process::Command::new(QEMU).arg("--version").output().map_err(no_qemu)?;
+        Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().into())
+    }
+
+    /// Boots the host and starts `command` on it. The command lasts no longer than the host.
+    pub fn spawn(&self, command: &Command) -> Result<(EmulatedHost, Child)> {
+        if self.memory < MIN_MEMORY {
+            invalid!("an emulated host needs at least 256 MiB of memory");
+        }
+        let kernel = ringlet_kernel::distribution(DRIVERS)?;
+        let root = Mount {
+            source: "root".into(),
+            fs_type: "9p".into(),
+            // Shared mappings need a cache, and this one holds no names or attributes.
+            options: "trans=virtio,version=9p2000.L,msize=512000,cache=mmap".into(),
+            read_only: false,
+        };
+        let setup =
+            Setup { transport: Transport::SerialPorts, root, files: vec![], mounts: vec![] };
+        let initramfs = guest::initramfs(&setup, &kernel, DRIVERS)?;
+        let pair = || UnixStream::pair().doing("connect to the emulator");
+        let ((control, their_control), (connection, their_connection)) = (pair()?, pair()?);
+
+        let files = [initramfs.into(), their_control.into(), their_connection.into()];
+        let ending = Arc::<Ending>::default();
+        let process = Process::start(self.qemu(&kernel, files), ending.clone())?;
+        let host = EmulatedHost {
+            control: Control::await_ready(control, 1, ending.clone())?,
+            _process: process,
+        };
+        // Whatever kept us from KVM here doesn't hold there.
+        let child =
+            Child::start(command.clone().env_remove(host::OVERRIDE), false, connection, ending)?;
+        Ok((host, child))
+    }
+
+    /// `files` are the initramfs and the two ports' sockets.
+    fn qemu(&self, kernel: &Path, files: [OwnedFd; 3]) -> process::Command {
+        let mut qemu = process::Command::new(QEMU);
+        // One processor, since nested guests fail on more. Without ERMS, copies are cheap to emulate.
+        qemu.args([
+            "-machine",
+            "q35,sata=off,smbus=off",
+            "-accel",
+            "tcg,thread=single",
+            "-smp",
+            "1",
+        ]);
+        qemu.args(["-cpu", "max,-erms", "-m", &(self.memory / MIB).to_string()]);
+        qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
+        qemu.args(["-serial", "stdio", "-initrd", "/proc/self/fd/3", "-kernel"]).arg(kernel);
+        qemu.args(["-append", &format!("{} {PARAMETERS}", guest::PARAMETERS)]);
+        qemu.args(["-virtfs", "local,path=/,mount_tag=root,security_model=none,multidevs=remap"]);
+        qemu.args(["-device", "virtio-serial-pci"]);
+        for (fd, name) in (4..).zip(SERIAL_PORTS) {
+            qemu.args(["-chardev", &format!("socket,id={name},fd={fd}")]);
+            qemu.args(["-device", &format!("virtserialport,chardev={name},name={name}")]);
+        }
+        if self.instruction_time {
+            qemu.args(["-icount", "shift=0,sleep=off"]);
+        }
+        let files = (3..).zip(files).map(|(child_fd, parent_fd)| FdMapping { parent_fd, child_fd });
+        qemu.fd_mappings(files.collect()).expect("the numbers differ");
+        qemu
+    }
+}
+
+fn no_qemu(source: io::Error) -> Error {
+    match source.kind() {
+        io::ErrorKind::NotFound => Error::NoEmulator,
+        _ => Error::System { task: "start QEMU", source },
+    }
+}
+
+/// A running emulated host. Dropping it is like pulling the plug.
+pub struct EmulatedHost {
+    control: Control,
+    _process: Process,
+}
+
+impl EmulatedHost {
+    /// Kills the host's processes, writes out their files, and ends it.
+    pub fn shutdown(self) -> Result<()> {
+        self.control.quiesce()
+    }
+}
+
+/// QEMU, killed on drop.
+struct Process {
+    pidfd: OwnedFd,
+    watcher: Option<JoinHandle<()>>,
+}
+
+impl Process {
+    fn start(qemu: process::Command, ending: Arc<Ending>) -> Result<Self> {
+        let (started, outcome) = mpsc::channel();
+        // QEMU dies with the thread that starts it, so that thread must be one that stays with it.
+        let watcher = thread::Builder::new().name("ringlet-qemu".into()).spawn(move || {
+            let (mut child, mut output) = match Self::spawn(qemu) {
+                Ok(spawned) => spawned,
+                Err(error) => return drop(started.send(Err(error))),
+            };
+            let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
+            let _ = started.send(pidfd.inspect_err(|_| drop(child.kill())).map_err(Into::into));
+            let mut buffer = [0; 4096];
+            while let Ok(len @ 1..) = output.read(&mut buffer) {
+                ending.log(&buffer[..len]);
+            }
+            ending.end(
+                match child.wait() {
+                    Ok(status) if status.success() => Ok(Exit::PowerOff),
+                    Ok(status) => Err(io::Error::other(format!("{status}\n{}", ending.log_tail()))),
+                    Err(error) => Err(error),
+                }
+                .doing("keep QEMU running"),
+            );
+        });
+        let watcher = Some(watcher.doing("start QEMU's thread")?);
+        let pidfd = outcome.recv().expect("the thread answers").map_err(no_qemu)?;
+        Ok(Self { pidfd, watcher })
+    }
+
+    #[allow(unsafe_code)]
+    fn spawn(mut qemu: process::Command) -> io::Result<(process::Child, io::PipeReader)> {
+        let (output, writer) = io::pipe()?;
+        // A group of its own keeps the terminal's Ctrl-C for the command.
+        qemu.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+        let die_with_parent =
+            || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { qemu.pre_exec(die_with_parent) };
+        Ok((qemu.spawn()?, output))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        let _ = self.watcher.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,105 @@
+//! What can go wrong.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::Exit;
+
+/// The result of the library's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Print the chain of [`source`](std::error::Error::source)s for the whole story.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's documentation covers its fields")]
+pub enum Error {
+    /// The configuration can't work, for the reason given.
+    #[error("{0}")]
+    Config(String),
+
+    /// The file at `path` can't serve as `role`, such as "the kernel".
+    #[error("can't use {} as {role}", path.display())]
+    #[non_exhaustive]
+    File { role: &'static str, path: PathBuf, source: io::Error },
+
+    /// This host can't run guests. An [`Emulator`](crate::Emulator) can.
+    #[error(transparent)]
+    Kvm(#[from] crate::host::KvmError),
+
+    /// No kernel could be found, or the kernel lacks a driver.
+    #[error(transparent)]
+    Kernel(#[from] crate::kernel::Error),
+
+    /// The host's pool doesn't have this many huge `pages`.
+    #[error("the host lacks {pages} free huge pages of 2 MiB; add them to vm.nr_hugepages")]
+    #[non_exhaustive]
+    HugePages { pages: u64, source: io::Error },
+
+    /// QEMU, which emulates a KVM host, is not installed.
+    #[error("emulating a KVM host takes qemu-system-x86_64; on Debian, install qemu-system-x86")]
+    NoEmulator,
+
+    /// A system call failed during `task`.
+    #[error("can't {task}")]
+    #[non_exhaustive]
+    System { task: &'static str, source: io::Error },
+
+    /// KVM could not go on running the vCPU `index` at the instruction `address`.
+    #[error("vCPU {index} stopped at {address:#x}: {reason}")]
+    #[non_exhaustive]
+    Vcpu { index: u8, address: u64, reason: String },
+
+    /// The VM had failed earlier, with this error.
+    #[error(transparent)]
+    Failed(Arc<Error>),
+
+    /// The guest ended while it had work to do. `log` is the end of its kernel's log.
+    #[error("{exit}{}", show_log(log))]
+    #[non_exhaustive]
+    GuestEnded { exit: Exit, log: String },
+
+    /// The guest's init stopped answering. `log` is the end of the kernel's log.
+    #[error("the guest's init doesn't answer{}", show_log(log))]
+    #[non_exhaustive]
+    GuestSilent { log: String },
+
+    /// The guest could not do something, such as mount a share, for the reason given.
+    #[error("in the guest: {0}")]
+    Guest(String),
+
+    /// The guest can't execute `program`. The `source` is `NotFound` if there is none.
+    #[error("can't run {}", program.display())]
+    #[non_exhaustive]
+    Spawn { program: OsString, source: io::Error },
+}
+
+fn show_log(log: &str) -> String {
+    if log.is_empty() { String::new() } else { format!("; its kernel log ends:\n{log}") }
+}
+
+impl Error {
+    pub(crate) fn unusable(role: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::File { role, path: path.into(), source }
+    }
+}
+
+/// Says what was being done when a system call failed.
+pub(crate) trait Doing<T> {
+    fn doing(self, task: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, task: &'static str) -> Result<T> {
+        self.map_err(|source| Error::System { task, source: source.into() })
+    }
+}
+
+/// Returns an [`Error::Config`] with a formatted message.
+macro_rules! invalid {
+    ($($message:tt)*) => {
+        return Err($crate::Error::Config(format!($($message)*)))
+    };
+}
+pub(crate) use invalid;

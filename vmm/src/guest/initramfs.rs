@@ -1,0 +1,41 @@
+//! Packs the agent, its instructions and the kernel's modules.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use ringlet_agent::protocol::{self, MODULES_PATH, SETUP_PATH, Setup};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::error::Doing;
+use crate::{Error, Result};
+
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+
+/// An initramfs, in memory, that has `kernel` carry out `setup`.
+pub fn initramfs(setup: &Setup, kernel: &Path, drivers: &[&str]) -> Result<File> {
+    let mut modules = Vec::new();
+    for (index, path) in ringlet_kernel::modules(kernel, drivers)?.iter().flatten().enumerate() {
+        let name = path.file_name().unwrap_or_default().display();
+        let contents = fs::read(path).map_err(Error::unusable("a kernel module", path))?;
+        modules.push((format!("{MODULES_PATH}/{index:03}-{name}"), contents));
+    }
+    pack(setup, &modules).doing("make the initramfs")
+}
+
+fn pack(setup: &Setup, modules: &[(String, Vec<u8>)]) -> io::Result<File> {
+    let mut archive = BufWriter::new(File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?));
+    let mut add = |path: &str, mode, contents: &[u8]| {
+        let header = cpio::NewcBuilder::new(path.trim_start_matches('/')).mode(mode);
+        let mut entry = header.write(&mut archive, contents.len() as u32);
+        entry.write_all(contents)?;
+        entry.finish().map(drop)
+    };
+    let mut instructions = Vec::new();
+    protocol::send(&mut instructions, setup)?;
+    add("/init", libc::S_IFREG | 0o755, AGENT)?;
+    add(SETUP_PATH, libc::S_IFREG | 0o644, &instructions)?;
+    add(MODULES_PATH, libc::S_IFDIR | 0o755, &[])?;
+    modules.iter().try_for_each(|(path, module)| add(path, libc::S_IFREG | 0o644, module))?;
+    Ok(cpio::newc::trailer(archive)?.into_inner()?)
+}

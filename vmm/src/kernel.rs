@@ -1,0 +1,16 @@
+//! Kernels for guests: Ringlet's own, and a distribution's.
+
+use std::path::PathBuf;
+
+pub use ringlet_kernel::{Error, Progress, build, built};
+
+/// The path of a distribution's kernel that can run commands. If none is installed, Debian's is
+/// downloaded into Ringlet's cache.
+pub fn distribution() -> Result<PathBuf, Error> {
+    ringlet_kernel::distribution(crate::guest::DRIVERS)
+}
+
+/// The kernel that a VM gets by default, if that needs no download.
+pub fn at_hand() -> Option<PathBuf> {
+    built().or_else(|| ringlet_kernel::distribution_at_hand(crate::guest::DRIVERS))
+}

@@ -1,0 +1,38 @@
+//! Runs commands in microVMs on KVM.
+//!
+//! ```no_run
+//! use ringlet::{Command, Share, Vm};
+//!
+//! let vm = Vm::builder().cpus(2).share(Share::new("/srv/job", "/job")).start()?;
+//! let output = Command::new("ls").arg("/job").output(&vm)?;
+//! assert!(output.status.success());
+//! vm.shutdown()?;
+//! # Ok::<(), ringlet::Error>(())
+//! ```
+//!
+//! A process may run many VMs, and dropping one frees its threads, descriptors and memory. The
+//! library never exits, prints or installs a signal handler. It logs through `tracing`.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("Ringlet runs on x86-64 Linux");
+
+mod config;
+mod emulator;
+mod ending;
+mod error;
+mod guest;
+pub mod host;
+pub mod kernel;
+mod machine;
+mod pci;
+mod prepare;
+mod process;
+mod vm;
+
+pub use config::{Console, Disk, HugePages, Ring, Root, Share, VmBuilder};
+pub use emulator::{EmulatedHost, Emulator};
+pub use ending::Exit;
+pub use error::{Error, Result};
+pub use prepare::PreparedVm;
+pub use process::{Child, Command, Remote, Stdio};
+pub use vm::Vm;

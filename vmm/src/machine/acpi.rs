@@ -1,0 +1,101 @@
+//! The ACPI tables of a hardware-reduced platform.
+
+use acpi_tables::aml::{self, AddressSpace, AddressSpaceCacheable, Device, EISAName, Name};
+use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::gas::{self, GAS};
+use acpi_tables::madt::{self, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
+use acpi_tables::{Aml, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
+
+use super::layout::*;
+
+const OEM: [u8; 6] = *b"RNGLET";
+const OEM_TABLE: [u8; 8] = *b"RINGLET ";
+
+/// The sleep type that `\_S5_` names.
+pub const SLEEP_TYPE_OFF: u8 = 5;
+pub const RESET_VALUE: u8 = 1;
+
+const NO_VGA: u16 = 1 << 2;
+const NO_CMOS_CLOCK: u16 = 1 << 5;
+const NOTIFY_BUTTON_PRESSED: u8 = 0x80;
+
+/// All tables, to be placed at [`ACPI`]. The root pointer comes first.
+pub fn tables(cpus: u8) -> Vec<u8> {
+    let mut bytes = vec![0; Rsdp::len()];
+    let mut append = |table: &dyn Aml| {
+        bytes.resize(bytes.len().next_multiple_of(16), 0);
+        let address = ACPI + bytes.len() as u64;
+        table.to_aml_bytes(&mut bytes);
+        address
+    };
+    let dsdt = append(&dsdt());
+    let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
+    xsdt.add_entry(append(&fadt(dsdt).finalize()));
+    xsdt.add_entry(append(&madt(cpus)));
+    let mut root = Vec::new();
+    Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root);
+    bytes[..root.len()].copy_from_slice(&root);
+    bytes
+}
+
+fn fadt(dsdt: u64) -> FADTBuilder {
+    let port = |port: u16| {
+        GAS::new(gas::AddressSpace::SystemIo, 8, 0, gas::AccessSize::ByteAccess, port.into())
+    };
+    let mut fadt = FADTBuilder::new(OEM, OEM_TABLE, 1)
+        .dsdt_64(dsdt)
+        .flag(Flags::HwReducedAcpi)
+        .flag(Flags::ResetRegSup)
+        .flag(Flags::PwrButton)
+        .flag(Flags::SlpButton);
+    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    (fadt.reset_reg, fadt.reset_value) = (port(RESET_PORT), RESET_VALUE);
+    (fadt.sleep_control_reg, fadt.sleep_status_reg) = (port(SLEEP_PORT), port(SLEEP_PORT));
+    fadt
+}
+
+fn madt(cpus: u8) -> MADT {
+    let mut madt = MADT::new(OEM, OEM_TABLE, 1, LocalInterruptController::Address(LOCAL_APIC));
+    for cpu in 0..cpus {
+        madt.add_structure(ProcessorLocalApic::new(cpu, cpu, madt::EnabledStatus::Enabled));
+    }
+    madt.add_structure(IoApic::new(0, IO_APIC, 0));
+    madt
+}
+
+fn dsdt() -> Sdt {
+    let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
+    let mut body = Vec::new();
+    let mut device =
+        |path: &str, id: &dyn Aml, resources: Vec<&dyn Aml>, method: Option<&dyn Aml>| {
+            let id = Name::new("_HID".into(), id);
+            let resources = Name::new("_CRS".into(), &aml::ResourceTemplate::new(resources));
+            let children = [&id as &dyn Aml, &resources].into_iter().chain(method).collect();
+            Device::new(path.into(), children).to_aml_bytes(&mut body);
+        };
+    let ports = |start: u16, len: usize| aml::IO::new(start, start, 1, len as u8);
+    let irq = |line| aml::Interrupt::new(true, true, false, false, line);
+
+    let buses = AddressSpace::new_bus_number(0u16, 0);
+    let config_ports = ports(PCI_CONFIG_PORTS.start, PCI_CONFIG_PORTS.len());
+    let uncached = AddressSpaceCacheable::NotCacheable;
+    let window =
+        AddressSpace::new_memory(uncached, true, PCI_WINDOW.start, PCI_WINDOW.end - 1, None);
+    device("_SB_.PCI0", &EISAName::new("PNP0A03"), vec![&buses, &config_ports, &window], None);
+
+    let serial_ports = ports(SERIAL_PORTS.start, SERIAL_PORTS.len());
+    device("_SB_.COM1", &EISAName::new("PNP0501"), vec![&serial_ports, &irq(SERIAL_IRQ)], None);
+    device("_SB_.PANC", &"QEMU0001", vec![&ports(PANIC_PORT, 1)], None);
+
+    // The generic event device turns its interrupt into a press of the button.
+    let button = aml::Path::new("\\_SB_.PWRB");
+    let press = aml::Notify::new(&button, &NOTIFY_BUTTON_PRESSED);
+    let on_event = aml::Method::new("_EVT".into(), 1, false, vec![&press]);
+    device("_SB_.GED0", &"ACPI0013", vec![&irq(POWER_BUTTON_IRQ)], Some(&on_event));
+    let button_id = Name::new("_HID".into(), &EISAName::new("PNP0C0C"));
+    Device::new("_SB_.PWRB".into(), vec![&button_id]).to_aml_bytes(&mut body);
+
+    Name::new("_S5_".into(), &aml::Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut body);
+    dsdt.append_slice(&body);
+    dsdt
+}

@@ -1,0 +1,129 @@
+//! Fills a guest's memory with all that it needs to boot. None of this needs KVM.
+
+mod info;
+mod kernel;
+mod registers;
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use kernel::Entry;
+pub use kernel::Kernel;
+use kvm_ioctls::VcpuFd;
+use ringlet_virtqueue::Memory;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryResult};
+
+use super::layout::{ACPI, COMMAND_LINE, MIB};
+use super::platform::PANIC_PARAMETERS;
+use super::{acpi, memory};
+use crate::config::{HugePages, MemoryConfig};
+use crate::error::{Doing, invalid};
+use crate::{Error, Result};
+
+/// Linux on x86 reads this much of its command line, with the final NUL.
+const COMMAND_LINE_SIZE: usize = 2048;
+/// Every kernel can reach an initramfs below this.
+const INITRAMFS_LIMIT: u64 = 2048 * MIB;
+/// What a kernel allocates before it runs init, at the least.
+const WORKING_MEMORY: u64 = 24 * MIB;
+const WORKING_MEMORY_PER_CPU: u64 = MIB / 2;
+
+/// Opens a regular file, and returns its length.
+pub fn open_file(path: &Path) -> io::Result<(File, u64)> {
+    // O_NONBLOCK keeps a FIFO from hanging the open.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    match file.metadata()? {
+        metadata if metadata.is_file() => Ok((file, metadata.len())),
+        _ => Err(io::Error::other("it is not a regular file")),
+    }
+}
+
+/// What a guest boots.
+pub struct Software {
+    pub kernel: Kernel,
+    pub initramfs: Option<File>,
+    pub command_line: String,
+}
+
+/// Memory in which a kernel is ready to be entered.
+pub struct Loaded {
+    pub(super) memory: Memory,
+    entry: Entry,
+}
+
+impl Software {
+    pub fn load(&self, config: &MemoryConfig, cpus: u8) -> Result<Loaded> {
+        // Ours come first, so that the user's override them.
+        let command_line = format!("{PANIC_PARAMETERS} {}\0", self.command_line);
+        if let excess @ 1.. = command_line.len().saturating_sub(COMMAND_LINE_SIZE) {
+            invalid!("the kernel command line is too long for Linux; shorten it by {excess} bytes");
+        }
+        if self.command_line.contains('\0') {
+            invalid!("the kernel command line has a NUL byte in it");
+        }
+        let metadata = self.initramfs.as_ref().map(File::metadata).transpose();
+        let initramfs_len = metadata.doing("read the initramfs")?.map_or(0, |it| it.len());
+        self.check_fit(config.size, initramfs_len, cpus)?;
+
+        let memory = memory::allocate(config).map_err(|source| match config.huge_pages {
+            HugePages::Reserved => {
+                Error::HugePages { pages: config.size / memory::HUGE_PAGE_SIZE, source }
+            }
+            _ => Error::System { task: "allocate the guest's memory", source },
+        })?;
+        let ram = memory.mapping();
+        let entry = self.kernel.load(ram)?;
+        let start = (config.size.min(INITRAMFS_LIMIT) - initramfs_len) & !0xfff;
+        if let Some(mut file) = self.initramfs.as_ref() {
+            file.rewind().doing("read the initramfs")?;
+            ram.read_exact_volatile_from(GuestAddress(start), &mut file, initramfs_len as usize)
+                .map_err(io::Error::other)
+                .doing("read the initramfs")?;
+        }
+        let write_tables = || -> GuestMemoryResult<()> {
+            ram.write_slice(command_line.as_bytes(), GuestAddress(COMMAND_LINE))?;
+            ram.write_slice(&acpi::tables(cpus), GuestAddress(ACPI))?;
+            registers::write_tables(ram)?;
+            info::write(ram, config.size, &entry, start..start + initramfs_len)
+        };
+        write_tables().expect("every guest has its first MiB");
+        Ok(Loaded { memory, entry })
+    }
+
+    fn check_fit(&self, size: u64, initramfs_len: u64, cpus: u8) -> Result<()> {
+        let kernel = self.kernel.path().display();
+        let images = self.kernel.end.saturating_add(initramfs_len + MIB);
+        if images > INITRAMFS_LIMIT {
+            invalid!(
+                "the kernel {kernel} and the initramfs must fit in 2 GiB; put files on a disk"
+            );
+        }
+        // The initramfs is in memory twice while it is unpacked.
+        let needed =
+            images + initramfs_len + WORKING_MEMORY + WORKING_MEMORY_PER_CPU * u64::from(cpus);
+        if needed > size {
+            let (has, needs) = (size / MIB, needed.div_ceil(MIB).next_multiple_of(8));
+            invalid!(
+                "{has} MiB of memory is too little to boot {kernel}; give it at least {needs} MiB"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Loaded {
+    pub(super) fn end_of_ram(&self) -> u64 {
+        self.memory.mapping().last_addr().0 + 1
+    }
+
+    /// The other processors wait until the boot processor starts them.
+    pub(super) fn set_up(&self, vcpu: &VcpuFd, boots: bool) -> io::Result<()> {
+        registers::set_model_specific(vcpu)?;
+        if boots {
+            registers::enter(vcpu, &self.entry)?;
+        }
+        Ok(())
+    }
+}

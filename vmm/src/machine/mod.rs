@@ -1,0 +1,121 @@
+//! One boot of a guest on KVM, from its first instruction to its power-off or reset.
+
+mod acpi;
+pub mod boot;
+mod cpuid;
+pub mod layout;
+mod memory;
+mod platform;
+mod serial;
+mod signals;
+mod vcpu;
+mod wiring;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use boot::Loaded;
+pub use cpuid::has_virtualization;
+use kvm_ioctls::Kvm;
+pub use memory::HUGE_PAGE_SIZE;
+use memory::VmWithMemory;
+use platform::Platform;
+use ringlet_devices::{Device, event};
+use ringlet_virtqueue::Layout;
+pub use serial::Ends;
+use serial::SerialLine;
+pub use vcpu::OnExit;
+use vcpu::Vcpus;
+use wiring::KvmWiring;
+
+use crate::Result;
+use crate::ending::Ending;
+use crate::error::{Doing, invalid};
+use crate::pci::{PciBus, VirtioPci};
+
+/// What a machine is made of. It outlasts a reset.
+pub struct Hardware {
+    pub cpus: u8,
+    pub ring: Layout,
+    pub devices: Vec<Arc<dyn Device>>,
+    pub serial: Ends,
+}
+
+/// A running guest. Dropping it stops the guest and frees its memory.
+pub struct Machine {
+    // Dropped in this order: the serial line may be holding up a vCPU.
+    _serial: SerialLine,
+    vcpus: Vcpus,
+    power_button: Arc<OwnedFd>,
+}
+
+impl Machine {
+    pub fn start(
+        kvm: &Kvm,
+        hardware: &Hardware,
+        guest: Loaded,
+        ending: &Arc<Ending>,
+        on_exit: &OnExit,
+    ) -> Result<Self> {
+        let supported = kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES);
+        let supported = supported.doing("ask KVM for its processor features")?;
+        let reach = 1 << cpuid::address_bits(&supported).min(63);
+        if guest.end_of_ram() > reach {
+            invalid!(
+                "this host's guests can address only {} GiB; ask for less memory",
+                reach >> 30
+            );
+        }
+
+        let vm = Arc::new(create_vm(kvm, &guest).doing("create a KVM VM")?);
+        let wiring = Arc::new(KvmWiring::new(vm.clone()).doing("route interrupts")?);
+        let pin = |pin| wiring.pin(pin).doing("connect an interrupt");
+        let serial =
+            SerialLine::new(hardware.serial.clone(), pin(layout::SERIAL_IRQ)?, ending.clone());
+        let serial = serial.doing("create the serial port")?;
+        let mut pci = PciBus::new(layout::PCI_WINDOW.start.into());
+        for device in &hardware.devices {
+            let function =
+                VirtioPci::new(device.clone(), hardware.ring, &vm.memory, wiring.clone());
+            pci.add(function.doing("create a virtio device")?);
+        }
+        let platform = Arc::new(Platform::new(pci, serial.port.clone(), vm.clone()));
+
+        let vcpus = (0..hardware.cpus).map(|index| {
+            let vcpu = vm.fd.create_vcpu(index.into())?;
+            vcpu.set_cpuid2(&cpuid::for_vcpu(&supported, index, hardware.cpus))?;
+            guest.set_up(&vcpu, index == 0)?;
+            Ok((index, vcpu))
+        });
+        let vcpus: std::io::Result<Vec<_>> = vcpus.collect();
+        let mut machine = Self {
+            _serial: serial,
+            vcpus: Vcpus::default(),
+            power_button: pin(layout::POWER_BUTTON_IRQ)?,
+        };
+        // The boot processor goes last, so that nothing runs unless all could start.
+        for (index, vcpu) in vcpus.doing("create the vCPUs")?.into_iter().rev() {
+            machine.vcpus.start(index, vcpu, platform.clone(), on_exit.clone())?;
+        }
+        Ok(machine)
+    }
+
+    pub fn press_power_button(&self) {
+        event::signal(&self.power_button).expect("an eventfd of our own takes a write");
+    }
+}
+
+fn create_vm(kvm: &Kvm, guest: &Loaded) -> std::result::Result<VmWithMemory, kvm_ioctls::Error> {
+    // A signal can interrupt this, while it takes the locks of all of the process's mappings.
+    let fd = loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => break result?,
+        }
+    };
+    let vm = VmWithMemory::new(fd, guest.memory.clone())?;
+    vm.fd.set_identity_map_address(layout::KVM_IDENTITY_MAP)?;
+    vm.fd.set_tss_address(layout::KVM_TSS)?;
+    vm.fd.create_irq_chip()?;
+    Ok(vm)
+}

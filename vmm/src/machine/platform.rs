@@ -1,0 +1,87 @@
+//! What a vCPU finds behind the I/O ports, and how the ends of a guest are told apart.
+
+use std::sync::Arc;
+
+use vm_memory::{Bytes, GuestAddress};
+
+use super::acpi::{RESET_VALUE, SLEEP_TYPE_OFF};
+use super::layout::*;
+use super::memory::VmWithMemory;
+use super::serial::SerialPort;
+use crate::Exit;
+use crate::pci::PciBus;
+
+/// Has Linux reset at once after a panic, and ask for a warm reset only then. This detects a panic
+/// in any kernel and at any stage of its boot, where the pvpanic device needs its driver.
+pub const PANIC_PARAMETERS: &str = "panic=-1 reboot=panic_warm";
+
+const WARM_RESET: u16 = 0x1234;
+/// Linux overwrites this before any reset that it means.
+const NO_RESET: u16 = 0xffff;
+
+const SLEEP_ENABLE: u8 = 1 << 5;
+const PULSE_RESET_LINE: u8 = 0xfe;
+const PANICKED: u8 = 1;
+
+pub struct Platform {
+    pub pci: PciBus,
+    serial: Arc<SerialPort>,
+    vm: Arc<VmWithMemory>,
+}
+
+impl Platform {
+    pub fn new(pci: PciBus, serial: Arc<SerialPort>, vm: Arc<VmWithMemory>) -> Self {
+        let flag = vm.memory.mapping().write_obj(NO_RESET, GuestAddress(RESET_FLAG));
+        flag.expect("every guest has its first page");
+        Self { pci, serial, vm }
+    }
+
+    pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        data.fill(0xff);
+        match (port, data) {
+            (_, data) if PCI_CONFIG_PORTS.contains(&port) => {
+                self.pci.read_port(port - PCI_CONFIG_PORTS.start, data);
+            }
+            (_, [byte]) if SERIAL_PORTS.contains(&port) => {
+                *byte = self.serial.read((port - SERIAL_PORTS.start) as u8);
+            }
+            (PANIC_PORT, [supported_events]) => *supported_events = PANICKED,
+            (KEYBOARD_COMMAND_PORT | SLEEP_PORT, [status]) => *status = 0,
+            _ => {}
+        }
+    }
+
+    /// Returns how the guest ended, if this write ends it.
+    pub fn write_port(&self, port: u16, data: &[u8]) -> Option<Exit> {
+        match (port, data) {
+            _ if PCI_CONFIG_PORTS.contains(&port) => {
+                self.pci.write_port(port - PCI_CONFIG_PORTS.start, data);
+            }
+            (_, &[byte]) if SERIAL_PORTS.contains(&port) => {
+                self.serial.write((port - SERIAL_PORTS.start) as u8, byte);
+            }
+            (PANIC_PORT, &[events]) if events & PANICKED != 0 => return Some(Exit::Panic),
+            (SLEEP_PORT, &[value]) if value == SLEEP_ENABLE | SLEEP_TYPE_OFF << 2 => {
+                return Some(Exit::PowerOff);
+            }
+            (RESET_PORT, &[RESET_VALUE]) | (KEYBOARD_COMMAND_PORT, &[PULSE_RESET_LINE]) => {
+                return Some(self.announced_exit().unwrap_or(Exit::Reset));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// A triple fault is a crash, unless Linux provoked it in order to reset.
+    pub fn after_triple_fault(&self) -> Exit {
+        self.announced_exit().unwrap_or(Exit::TripleFault)
+    }
+
+    fn announced_exit(&self) -> Option<Exit> {
+        match self.vm.memory.mapping().read_obj(GuestAddress(RESET_FLAG)).ok()? {
+            NO_RESET => None,
+            WARM_RESET => Some(Exit::Panic),
+            _ => Some(Exit::Reset),
+        }
+    }
+}

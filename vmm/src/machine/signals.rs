@@ -1,0 +1,55 @@
+//! Gets a vCPU out of `KVM_RUN` without a signal handler, which would be the whole process's.
+//!
+//! The thread blocks every signal, and KVM unblocks one while the guest runs. That one interrupts
+//! `KVM_RUN`, is blocked again before it could be delivered, and stays pending, so a kick that
+//! comes early isn't lost.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
+
+use kvm_ioctls::VcpuFd;
+
+/// Ignored by default, so it is harmless to a thread that has yet to block it.
+const KICK: libc::c_int = libc::SIGURG;
+const KVM_SET_SIGNAL_MASK: libc::Ioctl = libc::_IOW::<u32>(kvm_bindings::KVMIO, 0x8b);
+
+#[repr(C)]
+struct KvmSignalMask {
+    len: u32,
+    blocked: [u8; 8],
+}
+
+/// Makes the calling thread kickable while it runs `vcpu`.
+pub fn prepare(vcpu: &VcpuFd) -> io::Result<()> {
+    let mask = KvmSignalMask { len: 8, blocked: (!(1u64 << (KICK - 1))).to_ne_bytes() };
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initializes the set, and the ioctl reads `len` bytes after the length.
+    let result = unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+        libc::ioctl(vcpu.as_raw_fd(), KVM_SET_SIGNAL_MASK, &mask)
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Makes the thread's `KVM_RUN` return, now or as soon as it is called.
+pub fn kick(thread: &JoinHandle<()>) {
+    // SAFETY: a thread's id is valid until it is joined, which would take the handle.
+    unsafe { libc::pthread_kill(thread.as_pthread_t(), KICK) };
+}
+
+/// Takes a pending kick, which would otherwise interrupt every `KVM_RUN` to come.
+pub fn clear_kick() {
+    let mut set = MaybeUninit::uninit();
+    let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `sigemptyset` initializes the set, and the signal's details may be null.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), KICK);
+        libc::sigtimedwait(set.as_ptr(), std::ptr::null_mut(), &at_once);
+    }
+}

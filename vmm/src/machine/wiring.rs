@@ -1,0 +1,111 @@
+//! Connects eventfds to KVM, so that kicks and interrupts bypass the VMM.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use kvm_bindings::*;
+use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use parking_lot::Mutex;
+use ringlet_devices::event;
+use vmm_sys_util::eventfd::EventFd;
+
+use super::memory::VmWithMemory;
+use crate::pci::{MsiMessage, Wiring};
+
+pub struct KvmWiring {
+    vm: Arc<VmWithMemory>,
+    routes: Mutex<Routes>,
+}
+
+/// The interrupt lines after the I/O APIC's, each with the eventfd that uses it and its message.
+type Routes = Vec<(i32, MsiMessage)>;
+
+/// `kvm-ioctls` wants this type, and only reads its number.
+fn borrow(event: &OwnedFd) -> ManuallyDrop<EventFd> {
+    // SAFETY: it is never dropped, and each caller uses it only while `event` is borrowed.
+    ManuallyDrop::new(unsafe { EventFd::from_raw_fd(event.as_raw_fd()) })
+}
+
+fn line(index: usize) -> u32 {
+    KVM_IOAPIC_NUM_PINS + index as u32
+}
+
+impl KvmWiring {
+    pub fn new(vm: Arc<VmWithMemory>) -> io::Result<Self> {
+        let wiring = Self { vm, routes: Mutex::default() };
+        // KVM's default table also leads to the PICs, which this platform doesn't have.
+        wiring.install(&Routes::new())?;
+        Ok(wiring)
+    }
+
+    /// An eventfd that raises a pin of the I/O APIC.
+    pub fn pin(&self, pin: u32) -> io::Result<Arc<OwnedFd>> {
+        let event = event::new()?;
+        self.vm.fd.register_irqfd(&borrow(&event), pin)?;
+        Ok(event)
+    }
+
+    fn install(&self, routes: &Routes) -> io::Result<()> {
+        let pins = (0..KVM_IOAPIC_NUM_PINS).map(|pin| {
+            let mut entry = kvm_irq_routing_entry { gsi: pin, ..Default::default() };
+            entry.type_ = KVM_IRQ_ROUTING_IRQCHIP;
+            entry.u.irqchip = kvm_irq_routing_irqchip { irqchip: KVM_IRQCHIP_IOAPIC, pin };
+            entry
+        });
+        let messages = routes.iter().enumerate().map(|(index, (_, message))| {
+            let mut entry = kvm_irq_routing_entry { gsi: line(index), ..Default::default() };
+            entry.type_ = KVM_IRQ_ROUTING_MSI;
+            entry.u.msi = kvm_irq_routing_msi {
+                address_lo: message.address as u32,
+                address_hi: (message.address >> 32) as u32,
+                data: message.data,
+                ..Default::default()
+            };
+            entry
+        });
+        let entries: Vec<_> = pins.chain(messages).collect();
+        let table = KvmIrqRouting::from_entries(&entries).map_err(io::Error::other)?;
+        Ok(self.vm.fd.set_gsi_routing(&table)?)
+    }
+}
+
+impl Wiring for KvmWiring {
+    fn connect_interrupt(&self, event: &OwnedFd, message: MsiMessage) -> io::Result<()> {
+        let mut routes = self.routes.lock();
+        let route = (event.as_raw_fd(), message);
+        let index = routes.iter().position(|known| known.0 == route.0).unwrap_or(routes.len());
+        if routes.get(index) != Some(&route) {
+            match routes.get_mut(index) {
+                Some(known) => *known = route,
+                None => routes.push(route),
+            }
+            self.install(&routes)?;
+        }
+        Ok(self.vm.fd.register_irqfd(&borrow(event), line(index))?)
+    }
+
+    fn disconnect_interrupt(&self, event: &OwnedFd) -> io::Result<()> {
+        let index = self.routes.lock().iter().position(|known| known.0 == event.as_raw_fd());
+        let index = index.ok_or(io::ErrorKind::NotConnected)?;
+        Ok(self.vm.fd.unregister_irqfd(&borrow(event), line(index))?)
+    }
+
+    fn connect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
+        Ok(self.vm.fd.register_ioevent(
+            &borrow(event),
+            &IoEventAddress::Mmio(address),
+            NoDatamatch,
+        )?)
+    }
+
+    fn disconnect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
+        Ok(self.vm.fd.unregister_ioevent(
+            &borrow(event),
+            &IoEventAddress::Mmio(address),
+            NoDatamatch,
+        )?)
+    }
+}

@@ -1,0 +1,144 @@
+//! MSI-X: the table, and the eventfds that raise its vectors.
+//!
+//! Each source of interrupts has an eventfd, which is connected to the hypervisor while its vector
+//! is unmasked. Otherwise a signal stays in the eventfd, which thus serves as the pending bit.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ringlet_devices::{event, warn_limited};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::config_space::ConfigSpace;
+use super::{Wiring, read_registers};
+
+pub const NO_VECTOR: u16 = 0xffff;
+
+const CAPABILITY_ID: u8 = 0x11;
+const CONTROL_ENABLED: u16 = 1 << 15;
+const CONTROL_ALL_MASKED: u16 = 1 << 14;
+const ENTRY_SIZE: usize = 16;
+/// The address, the data, and a set mask bit.
+const MASKED_ENTRY: u128 = 1 << 96;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MsiMessage {
+    pub address: u64,
+    pub data: u32,
+}
+
+struct Source {
+    event: Arc<OwnedFd>,
+    vector: u16,
+    connected: Option<MsiMessage>,
+}
+
+pub struct Msix {
+    wiring: Arc<dyn Wiring>,
+    capability: usize,
+    control: u16,
+    table: Vec<[u8; ENTRY_SIZE]>,
+    sources: Vec<Source>,
+}
+
+impl Msix {
+    /// Adds the capability for `count` vectors and as many sources. The table and the pending bits
+    /// are at these offsets in the BAR.
+    pub fn new(
+        space: &mut ConfigSpace,
+        count: u16,
+        [table, pending]: [u32; 2],
+        wiring: Arc<dyn Wiring>,
+    ) -> io::Result<Self> {
+        let body = [&(count - 1).to_le_bytes()[..], &table.to_le_bytes(), &pending.to_le_bytes()];
+        let writable = (CONTROL_ENABLED | CONTROL_ALL_MASKED).to_le_bytes();
+        let source = |_| Ok(Source { event: event::new()?, vector: NO_VECTOR, connected: None });
+        Ok(Self {
+            wiring,
+            capability: space.add_capability(CAPABILITY_ID, &body.concat(), &writable),
+            control: 0,
+            table: vec![MASKED_ENTRY.to_le_bytes(); count.into()],
+            sources: (0..count).map(source).collect::<io::Result<_>>()?,
+        })
+    }
+
+    pub fn event(&self, source: usize) -> Arc<OwnedFd> {
+        self.sources[source].event.clone()
+    }
+
+    pub fn vector(&self, source: usize) -> u16 {
+        self.sources[source].vector
+    }
+
+    pub fn set_vector(&mut self, source: usize, vector: u16) {
+        let exists = usize::from(vector) < self.table.len();
+        self.sources[source].vector = if exists { vector } else { NO_VECTOR };
+        self.rewire();
+    }
+
+    /// Takes every source off its vector, and forgets what is pending.
+    pub fn clear_sources(&mut self) {
+        for source in 0..self.sources.len() {
+            self.set_vector(source, NO_VECTOR);
+            event::take(&self.sources[source].event);
+        }
+    }
+
+    /// Follows a write to the configuration space.
+    pub fn update_control(&mut self, space: &ConfigSpace) {
+        self.control = u16::from_le_bytes(space.get(self.capability + 2));
+        self.rewire();
+    }
+
+    pub fn read_table(&self, offset: usize, data: &mut [u8]) {
+        read_registers(self.table.as_flattened(), offset, data);
+    }
+
+    pub fn write_table(&mut self, offset: usize, data: &[u8]) {
+        if let Some(bytes) = self.table.as_flattened_mut().get_mut(offset..offset + data.len()) {
+            bytes.copy_from_slice(data);
+            self.rewire();
+        }
+    }
+
+    pub fn read_pending(&self, offset: usize, data: &mut [u8]) {
+        let mut bits = vec![0; self.table.len().div_ceil(8)];
+        for source in self.sources.iter().filter(|source| source.vector != NO_VECTOR) {
+            let mut signalled = [PollFd::new(&source.event, PollFlags::IN)];
+            if poll(&mut signalled, Some(&Timespec::default())) == Ok(1) {
+                bits[usize::from(source.vector / 8)] |= 1 << (source.vector % 8);
+            }
+        }
+        read_registers(&bits, offset, data);
+    }
+
+    fn rewire(&mut self) {
+        let live = self.control & (CONTROL_ENABLED | CONTROL_ALL_MASKED) == CONTROL_ENABLED;
+        for source in &mut self.sources {
+            let wanted = (self.table.get(usize::from(source.vector)))
+                .map(|entry| u128::from_le_bytes(*entry))
+                .filter(|entry| live && entry & MASKED_ENTRY == 0)
+                .map(|entry| MsiMessage { address: entry as u64, data: (entry >> 64) as u32 });
+            if let Err(error) = source.connect(&*self.wiring, wanted) {
+                warn_limited!("can't route an interrupt: {error}");
+            }
+        }
+    }
+}
+
+impl Source {
+    fn connect(&mut self, wiring: &dyn Wiring, wanted: Option<MsiMessage>) -> io::Result<()> {
+        if self.connected == wanted {
+            return Ok(());
+        }
+        if self.connected.take().is_some() {
+            wiring.disconnect_interrupt(&self.event)?;
+        }
+        if let Some(message) = wanted {
+            wiring.connect_interrupt(&self.event, message)?;
+            self.connected = wanted;
+        }
+        Ok(())
+    }
+}

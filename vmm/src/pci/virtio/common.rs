@@ -1,0 +1,238 @@
+//! The common configuration structure: feature negotiation, queue set-up and the device's status.
+
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use ringlet_devices::{Activation, Device, QueueSetup, Running, event, warn_limited};
+use ringlet_virtqueue::{Layout, Memory, RingConfig, features};
+use virtio_bindings::virtio_config::*;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::pci::msix::Msix;
+use crate::pci::read_registers;
+
+pub const SIZE: usize = size_of::<Registers>();
+
+const DRIVER_OK: u8 = VIRTIO_CONFIG_S_DRIVER_OK as u8;
+const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK as u8;
+const NEEDS_RESET: u8 = VIRTIO_CONFIG_S_NEEDS_RESET as u8;
+const CONFIG_CHANGED: u8 = 1 << 1;
+
+/// The MSI-X source for configuration changes. Those of the queues follow.
+const CONFIG_SOURCE: usize = 0;
+
+#[derive(Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Registers {
+    device_feature_select: u32,
+    device_features: u32,
+    driver_feature_select: u32,
+    driver_features: u32,
+    config_vector: u16,
+    queue_count: u16,
+    status: u8,
+    config_generation: u8,
+    queue_select: u16,
+    queue_size: u16,
+    queue_vector: u16,
+    queue_enabled: u16,
+    queue_kick_offset: u16,
+    queue_descriptors: u64,
+    queue_driver_area: u64,
+    queue_device_area: u64,
+}
+
+/// What a worker's thread reports.
+#[derive(Default)]
+struct Health {
+    needs_reset: AtomicBool,
+    config_changed: AtomicBool,
+}
+
+/// All that a reset clears.
+#[derive(Default)]
+struct State {
+    running: Option<Running>,
+    status: u8,
+    device_feature_select: u32,
+    driver_feature_select: u32,
+    accepted: u64,
+    queue_select: u16,
+    /// Each ring, and whether it is enabled.
+    queues: Vec<(RingConfig, bool)>,
+    health: Arc<Health>,
+}
+
+impl State {
+    fn new(device: &dyn Device) -> Self {
+        let queue = |&size| (RingConfig { size, ..Default::default() }, false);
+        Self { queues: device.queue_sizes().iter().map(queue).collect(), ..Default::default() }
+    }
+}
+
+pub struct Common {
+    state: State,
+    pub device: Arc<dyn Device>,
+    pub msix: Msix,
+    pub kicks: Vec<Arc<OwnedFd>>,
+    offered: u64,
+    memory: Memory,
+}
+
+/// The 32 bits of `features` that `select` stands for, and their position.
+fn shift(select: u32) -> Option<u32> {
+    (select < 2).then(|| 32 * select)
+}
+
+impl Common {
+    pub fn new(
+        device: Arc<dyn Device>,
+        ring: Layout,
+        memory: Memory,
+        msix: Msix,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            state: State::new(&*device),
+            kicks: device.queue_sizes().iter().map(|_| event::new()).collect::<io::Result<_>>()?,
+            offered: device.features() | ring.offered_features(),
+            device,
+            msix,
+            memory,
+        })
+    }
+
+    fn registers(&self) -> Registers {
+        let state = &self.state;
+        let half =
+            |features: u64, select| shift(select).map_or(0, |shift| (features >> shift) as u32);
+        let index = usize::from(state.queue_select);
+        let queue = state.queues.get(index);
+        let (ring, enabled) = queue.copied().unwrap_or_default();
+        let needs_reset = state.health.needs_reset.load(SeqCst);
+        Registers {
+            device_feature_select: state.device_feature_select,
+            device_features: half(self.offered, state.device_feature_select),
+            driver_feature_select: state.driver_feature_select,
+            driver_features: half(state.accepted, state.driver_feature_select),
+            config_vector: self.msix.vector(CONFIG_SOURCE),
+            queue_count: state.queues.len() as u16,
+            status: state.status | if needs_reset { NEEDS_RESET } else { 0 },
+            config_generation: 0,
+            queue_select: state.queue_select,
+            queue_size: ring.size,
+            queue_vector: queue.map_or(0, |_| self.msix.vector(1 + index)),
+            queue_enabled: enabled.into(),
+            queue_kick_offset: state.queue_select,
+            queue_descriptors: ring.descriptors,
+            queue_driver_area: ring.driver_area,
+            queue_device_area: ring.device_area,
+        }
+    }
+
+    pub fn read(&self, offset: usize, data: &mut [u8]) {
+        read_registers(self.registers().as_bytes(), offset, data);
+    }
+
+    pub fn take_interrupt_status(&self) -> u8 {
+        if self.state.health.config_changed.swap(false, SeqCst) { CONFIG_CHANGED } else { 0 }
+    }
+
+    pub fn write(&mut self, offset: usize, data: &[u8]) {
+        let mut new = self.registers();
+        let Some(bytes) = new.as_mut_bytes().get_mut(offset..offset + data.len()) else { return };
+        bytes.copy_from_slice(data);
+        let state = &mut self.state;
+        match offset {
+            _ if offset == offset_of!(Registers, device_feature_select) => {
+                state.device_feature_select = new.device_feature_select;
+            }
+            _ if offset == offset_of!(Registers, driver_feature_select) => {
+                state.driver_feature_select = new.driver_feature_select;
+            }
+            _ if offset == offset_of!(Registers, driver_features) => {
+                self.accept(new.driver_features)
+            }
+            _ if offset == offset_of!(Registers, config_vector) => {
+                self.msix.set_vector(CONFIG_SOURCE, new.config_vector);
+            }
+            _ if offset == offset_of!(Registers, status) => self.set_status(new.status),
+            _ if offset == offset_of!(Registers, queue_select) => {
+                state.queue_select = new.queue_select
+            }
+            _ if offset >= offset_of!(Registers, queue_size) => self.set_queue(&new),
+            _ => {}
+        }
+    }
+
+    fn accept(&mut self, half: u32) {
+        let state = &mut self.state;
+        if let Some(shift) = shift(state.driver_feature_select)
+            && state.status & FEATURES_OK == 0
+        {
+            state.accepted = state.accepted & !(0xffff_ffff << shift) | u64::from(half) << shift;
+        }
+    }
+
+    fn set_queue(&mut self, new: &Registers) {
+        let index = usize::from(self.state.queue_select);
+        let Some((ring, enabled)) = self.state.queues.get_mut(index) else { return };
+        self.msix.set_vector(1 + index, new.queue_vector);
+        if !*enabled {
+            *enabled = new.queue_enabled == 1;
+            *ring = RingConfig {
+                size: new.queue_size.min(self.device.queue_sizes()[index]),
+                descriptors: new.queue_descriptors,
+                driver_area: new.queue_driver_area,
+                device_area: new.queue_device_area,
+            };
+        }
+    }
+
+    fn set_status(&mut self, status: u8) {
+        if status == 0 {
+            self.state = State::new(&*self.device);
+            return self.msix.clear_sources();
+        }
+        let accepted = self.state.accepted;
+        let mut added = status & !self.state.status & !NEEDS_RESET;
+        if accepted & !self.offered != 0 || accepted & features::VERSION_1 == 0 {
+            added &= !FEATURES_OK;
+        }
+        if (self.state.status | added) & FEATURES_OK == 0 {
+            added &= !DRIVER_OK;
+        }
+        self.state.status |= added;
+        if added & DRIVER_OK != 0 {
+            self.activate();
+        }
+    }
+
+    fn activate(&mut self) {
+        let (health, interrupt) = (self.state.health.clone(), self.msix.event(CONFIG_SOURCE));
+        let on_fault = Arc::new(move || {
+            health.needs_reset.store(true, SeqCst);
+            health.config_changed.store(true, SeqCst);
+            let _ = event::signal(&interrupt);
+        });
+        let queues = self.state.queues.iter().enumerate().map(|(index, &(ring, enabled))| {
+            let (kick, interrupt) = (self.kicks[index].clone(), self.msix.event(1 + index));
+            enabled.then_some(QueueSetup { ring, kick, interrupt })
+        });
+        let activation = Activation {
+            memory: self.memory.clone(),
+            features: self.state.accepted,
+            queues: queues.collect(),
+            on_fault: on_fault.clone(),
+        };
+        match Running::start(&*self.device, activation) {
+            Ok(running) => self.state.running = Some(running),
+            Err(fault) => {
+                warn_limited!("a virtio device of type {} can't start: {fault}", self.device.id());
+                on_fault();
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The virtio-pci transport (virtio 1.2, section 4.1), with MSI-X as its only interrupts.
+
+mod common;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::sync::Arc;
+
+use common::Common;
+use ringlet_devices::{Device, event, warn_limited};
+use ringlet_virtqueue::{Layout, Memory};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS};
+
+use super::config_space::{ConfigSpace, Identity};
+use super::msix::Msix;
+use super::{Function, Wiring, read_registers};
+
+// The BAR has a page for each of these.
+const PAGE: u32 = 0x1000;
+const COMMON: u32 = 0;
+const INTERRUPT_STATUS: u32 = PAGE;
+const DEVICE_CONFIG: u32 = 2 * PAGE;
+const KICKS: u32 = 3 * PAGE;
+const MSIX_TABLE: u32 = 4 * PAGE;
+const MSIX_PENDING: u32 = 5 * PAGE;
+const BAR_SIZE: u32 = 8 * PAGE;
+
+const KICK_SPACING: u32 = 4;
+const VENDOR_CAPABILITY: u8 = 0x09;
+
+// Fields of the capability that reaches the BAR through configuration space.
+const WINDOW_BAR: usize = 4;
+const WINDOW_OFFSET: usize = 8;
+const WINDOW_LENGTH: usize = 12;
+const WINDOW_DATA: usize = 16;
+
+#[derive(Clone, Copy)]
+enum Structure {
+    Common = 1,
+    Kicks = 2,
+    InterruptStatus = 3,
+    DeviceConfig = 4,
+    Window = 5,
+}
+
+pub struct VirtioPci {
+    space: ConfigSpace,
+    window: usize,
+    common: Common,
+    wiring: Arc<dyn Wiring>,
+    /// The address of the BAR for which kicks are connected.
+    kicks_at: Option<u64>,
+}
+
+fn describe(
+    space: &mut ConfigSpace,
+    kind: Structure,
+    offset: u32,
+    len: usize,
+    extra: &[u8],
+) -> usize {
+    let header = [16 + extra.len() as u8, kind as u8, 0, 0, 0, 0];
+    let body = [&header[..], &offset.to_le_bytes(), &(len as u32).to_le_bytes(), extra].concat();
+    let writable = match kind {
+        Structure::Window => [&[0, 0, 0xff, 0, 0, 0][..], &[0xff; 12]].concat(),
+        _ => Vec::new(),
+    };
+    space.add_capability(VENDOR_CAPABILITY, &body, &writable)
+}
+
+impl VirtioPci {
+    pub fn new(
+        device: Arc<dyn Device>,
+        ring: Layout,
+        memory: &Memory,
+        wiring: Arc<dyn Wiring>,
+    ) -> io::Result<Self> {
+        // Linux leaves the BARs of a device in class 0 alone, so the rest are "unassigned".
+        let class = match device.id() {
+            VIRTIO_ID_BLOCK | VIRTIO_ID_FS => 0x01_80_00,
+            _ => 0xff_00_00,
+        };
+        let id =
+            Identity { vendor: 0x1af4, device: 0x1040 + device.id() as u16, class, revision: 1 };
+        let mut space = ConfigSpace::new(&id, BAR_SIZE.into());
+        let (queues, config_len) = (device.queue_sizes().len(), device.config().len());
+        describe(&mut space, Structure::Common, COMMON, common::SIZE, &[]);
+        describe(&mut space, Structure::InterruptStatus, INTERRUPT_STATUS, 1, &[]);
+        let kicks_len = queues * KICK_SPACING as usize;
+        describe(&mut space, Structure::Kicks, KICKS, kicks_len, &KICK_SPACING.to_le_bytes());
+        if config_len > 0 {
+            describe(&mut space, Structure::DeviceConfig, DEVICE_CONFIG, config_len, &[]);
+        }
+        let window = describe(&mut space, Structure::Window, 0, 0, &[0; 4]);
+        let msix =
+            Msix::new(&mut space, queues as u16 + 1, [MSIX_TABLE, MSIX_PENDING], wiring.clone())?;
+        let common = Common::new(device, ring, memory.clone(), msix)?;
+        Ok(Self { space, window, common, wiring, kicks_at: None })
+    }
+
+    /// Has the hypervisor take kicks where the BAR is now. Those it misses arrive in `write_bar`.
+    fn rewire_kicks(&mut self) {
+        let wanted = self.space.decoded().map(|bar| bar.start);
+        let previous = std::mem::replace(&mut self.kicks_at, wanted);
+        if previous == wanted {
+            return;
+        }
+        for (offset, kick) in
+            (u64::from(KICKS)..).step_by(KICK_SPACING as usize).zip(&self.common.kicks)
+        {
+            let old =
+                previous.map_or(Ok(()), |bar| self.wiring.disconnect_kick(kick, bar + offset));
+            let new = wanted.map_or(Ok(()), |bar| self.wiring.connect_kick(kick, bar + offset));
+            if let Err(error) = old.and(new) {
+                warn_limited!("can't route a queue's kicks: {error}");
+            }
+        }
+    }
+
+    /// The access to the BAR that touching the configuration space at `offset` stands for.
+    fn through_window(&self, offset: usize) -> Option<(u64, usize)> {
+        let field = |at| u32::from_le_bytes(self.space.get(self.window + at));
+        let len = field(WINDOW_LENGTH) as usize;
+        let valid = self.space.get(self.window + WINDOW_BAR) == [0] && matches!(len, 1 | 2 | 4);
+        (valid && offset & !3 == self.window + WINDOW_DATA)
+            .then(|| (field(WINDOW_OFFSET).into(), len))
+    }
+}
+
+fn page_and_offset(offset: u64) -> (u32, usize) {
+    (offset as u32 & !(PAGE - 1), offset as usize % PAGE as usize)
+}
+
+impl Function for VirtioPci {
+    fn config_space(&mut self) -> &mut ConfigSpace {
+        &mut self.space
+    }
+
+    fn read_config(&mut self, offset: usize, data: &mut [u8]) {
+        if let Some((at, len)) = self.through_window(offset) {
+            let mut value = [0; 4];
+            self.read_bar(at, &mut value[..len]);
+            self.space.set(self.window + WINDOW_DATA, &value);
+        }
+        self.space.read(offset, data);
+    }
+
+    fn write_config(&mut self, offset: usize, data: &[u8]) {
+        self.space.write(offset, data);
+        if let Some((at, len)) = self.through_window(offset) {
+            self.write_bar(at, &self.space.get::<4>(self.window + WINDOW_DATA)[..len]);
+        }
+        self.common.msix.update_control(&self.space);
+        self.rewire_kicks();
+    }
+
+    fn read_bar(&mut self, offset: u64, data: &mut [u8]) {
+        match page_and_offset(offset) {
+            (COMMON, at) => self.common.read(at, data),
+            (INTERRUPT_STATUS, 0) => {
+                read_registers(&[self.common.take_interrupt_status()], 0, data)
+            }
+            (DEVICE_CONFIG, at) => read_registers(&self.common.device.config(), at, data),
+            (MSIX_TABLE, at) => self.common.msix.read_table(at, data),
+            (MSIX_PENDING, at) => self.common.msix.read_pending(at, data),
+            _ => data.fill(0),
+        }
+    }
+
+    fn write_bar(&mut self, offset: u64, data: &[u8]) {
+        match page_and_offset(offset) {
+            (COMMON, at) => self.common.write(at, data),
+            (KICKS, at) => {
+                drop(self.common.kicks.get(at / KICK_SPACING as usize).map(event::signal))
+            }
+            (MSIX_TABLE, at) => self.common.msix.write_table(at, data),
+            _ => {}
+        }
+    }
+}

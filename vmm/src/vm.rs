@@ -1,0 +1,169 @@
+//! The handle of a running VM, and the thread that sees the VM through to its end.
+
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use kvm_ioctls::Kvm;
+use ringlet_agent::protocol::PORT;
+use ringlet_devices::vsock::Connector;
+
+use crate::config::MemoryConfig;
+use crate::ending::Ending;
+use crate::error::{Doing, invalid};
+use crate::guest::Control;
+use crate::machine::boot::Software;
+use crate::machine::{Hardware, Machine, OnExit};
+use crate::{Child, Command, Exit, PreparedVm, Result, VmBuilder, host};
+
+enum Event {
+    Ended(Result<Exit>),
+    Stop,
+    PowerButton,
+}
+
+/// A running VM. All of its methods may be called from any thread.
+///
+/// Dropping it is like pulling the plug, and frees its threads, descriptors and memory.
+pub struct Vm {
+    events: mpsc::Sender<Event>,
+    supervisor: Option<JoinHandle<()>>,
+    ending: Arc<Ending>,
+    agent: Option<(Connector, Control)>,
+}
+
+impl Vm {
+    /// Begins the description of a VM.
+    pub fn builder() -> VmBuilder {
+        VmBuilder::default()
+    }
+
+    pub(crate) fn start(prepared: PreparedVm) -> Result<Self> {
+        let PreparedVm { hardware, software, memory, loaded, agent, logs } = prepared;
+        let kvm = host::open_kvm()?;
+        for log in logs {
+            // Pipes and terminals have nothing to empty, and refuse.
+            let _ = log.set_len(0);
+        }
+        let control = agent.as_ref().map(|connector| connector.expect(PORT)).transpose();
+        let control = control.doing("listen for the guest")?;
+
+        let (events, inbox) = mpsc::channel();
+        let exits = events.clone();
+        let on_exit: OnExit = Arc::new(move |exit| drop(exits.send(Event::Ended(exit))));
+        let (ending, cpus, reboots) = (Arc::<Ending>::default(), hardware.cpus, agent.is_none());
+        let machine = Machine::start(&kvm, &hardware, loaded, &ending, &on_exit)?;
+        let supervisor = Supervisor {
+            kvm,
+            hardware,
+            software,
+            memory,
+            reboots,
+            inbox,
+            on_exit,
+            ending: ending.clone(),
+        };
+        let thread = thread::Builder::new().name("ringlet-vm".into()).spawn(move || {
+            let ending = supervisor.ending.clone();
+            // By the time anyone hears of the end, locks and sockets have been released.
+            ending.end(supervisor.run(machine));
+        });
+        let supervisor = Some(thread.doing("start the VM's thread")?);
+        let mut vm = Self { events, supervisor, ending, agent: None };
+        if let Some((connector, control)) = agent.zip(control) {
+            vm.agent = Some((connector, Control::await_ready(control, cpus, vm.ending.clone())?));
+        }
+        Ok(vm)
+    }
+
+    pub(crate) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {
+        let Some((connector, _)) = &self.agent else {
+            invalid!("a VM with its own init takes no commands");
+        };
+        let connection = connector.connect(PORT).map_err(|_| self.ending.explain())?;
+        Child::start(command, captures, connection, self.ending.clone())
+    }
+
+    /// Waits until the VM has ended and released its files and memory.
+    pub fn wait(&self) -> Result<Exit> {
+        loop {
+            if let Some(outcome) = self.ending.wait_within(Duration::MAX) {
+                return outcome;
+            }
+        }
+    }
+
+    /// How the VM ended, or `None` if it still runs.
+    pub fn try_wait(&self) -> Result<Option<Exit>> {
+        self.ending.wait_within(Duration::ZERO).transpose()
+    }
+
+    /// Presses the ACPI power button. What follows is up to the guest's own init.
+    pub fn press_power_button(&self) {
+        let _ = self.events.send(Event::PowerButton);
+    }
+
+    /// Pulls the plug, without waiting. What the guest has not written out is lost.
+    pub fn stop(&self) {
+        let _ = self.events.send(Event::Stop);
+    }
+
+    /// Ends the VM in order. The guest's processes are killed, and on return everything that they
+    /// wrote to shares and disks is on the host. A VM with its own init is simply stopped.
+    pub fn shutdown(self) -> Result<()> {
+        self.agent.as_ref().map_or(Ok(()), |(_, control)| control.quiesce())
+    }
+
+    /// The last lines that the guest wrote to its serial port, without control characters. In a
+    /// VM that takes commands, these are the kernel's errors.
+    pub fn kernel_log(&self) -> String {
+        self.ending.log_tail()
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.stop();
+        // A panic has been reported by its thread already.
+        let _ = self.supervisor.take().map(JoinHandle::join);
+    }
+}
+
+/// Owns all of a VM that outlasts a reset.
+struct Supervisor {
+    kvm: Kvm,
+    hardware: Hardware,
+    software: Software,
+    memory: MemoryConfig,
+    reboots: bool,
+    inbox: mpsc::Receiver<Event>,
+    on_exit: OnExit,
+    ending: Arc<Ending>,
+}
+
+impl Supervisor {
+    fn run(self, mut machine: Machine) -> Result<Exit> {
+        loop {
+            match self.inbox.recv().unwrap_or(Event::Stop) {
+                Event::PowerButton => machine.press_power_button(),
+                Event::Stop => return Ok(Exit::Stopped),
+                Event::Ended(Ok(Exit::Reset)) if self.reboots => {
+                    drop(machine);
+                    // Other vCPUs of the old machine may have reported its end too.
+                    if self.inbox.try_iter().any(|event| matches!(event, Event::Stop)) {
+                        return Ok(Exit::Stopped);
+                    }
+                    let loaded = self.software.load(&self.memory, self.hardware.cpus)?;
+                    machine = Machine::start(
+                        &self.kvm,
+                        &self.hardware,
+                        loaded,
+                        &self.ending,
+                        &self.on_exit,
+                    )?;
+                }
+                Event::Ended(outcome) => return outcome,
+            }
+        }
+    }
+}
