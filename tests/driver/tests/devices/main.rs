@@ -1,0 +1,12 @@
+//! Each device under the test driver, on both layouts. Real guests use them in `tests/guests`.
+
+mod block;
+mod console;
+mod fs;
+mod rng;
+mod vsock;
+
+/// Bytes in which any shift or repeat shows.
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251 + index / 251 % 5) as u8).collect()
+}
