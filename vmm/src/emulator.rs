@@ -67,8 +67,8 @@ impl Emulator {
         Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().into())
     }
 
-    /// Boots the host and starts `command` on it. The command lasts no longer than the host.
-    pub fn spawn(&self, command: &Command) -> Result<(EmulatedHost, Child)> {
+    /// Boots the host.
+    pub fn start(&self) -> Result<EmulatedHost> {
         if self.memory < MIN_MEMORY {
             invalid!("an emulated host needs at least 256 MiB of memory");
         }
@@ -89,14 +89,8 @@ impl Emulator {
         let files = [initramfs.into(), their_control.into(), their_connection.into()];
         let ending = Arc::<Ending>::default();
         let process = Process::start(self.qemu(&kernel, files), ending.clone())?;
-        let host = EmulatedHost {
-            control: Control::await_ready(control, 1, ending.clone())?,
-            _process: process,
-        };
-        // Whatever kept us from KVM here doesn't hold there.
-        let child =
-            Child::start(command.clone().env_remove(host::OVERRIDE), false, connection, ending)?;
-        Ok((host, child))
+        let control = Control::await_ready(control, 1, ending.clone())?;
+        Ok(EmulatedHost { control, connection: Some(connection), ending, _process: process })
     }
 
     /// `files` are the initramfs and the two ports' sockets.
@@ -140,10 +134,22 @@ fn no_qemu(source: io::Error) -> Error {
 /// A running emulated host. Dropping it is like pulling the plug.
 pub struct EmulatedHost {
     control: Control,
+    connection: Option<UnixStream>,
+    ending: Arc<Ending>,
     _process: Process,
 }
 
 impl EmulatedHost {
+    /// Starts the host's one command. Streams that were not set are inherited.
+    pub fn spawn(&mut self, command: &Command) -> Result<Child> {
+        let Some(connection) = self.connection.take() else {
+            invalid!("an emulated host runs only one command");
+        };
+        // Whatever kept us from KVM here doesn't hold there.
+        let mut command = command.clone();
+        Child::start(command.env_remove(host::OVERRIDE), false, connection, self.ending.clone())
+    }
+
     /// Kills the host's processes, writes out their files, and ends it.
     pub fn shutdown(self) -> Result<()> {
         self.control.quiesce()

@@ -38,7 +38,7 @@ pub fn on_emulated_host(emulator: &Emulator, words: &[OsString]) -> Result<u8> {
     let directory = env::current_dir().context("can't find the working directory")?;
     let mut command = foreground::command(words);
     command.env_clear().envs(env::vars_os()).current_dir(directory);
-    let (host, status) = foreground::run(|| Ok(emulator.spawn(&command)?))?;
+    let (host, status) = foreground::run(|| emulator.start(), |host| host.spawn(&command))?;
     host.shutdown()?;
     Ok(status)
 }

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::{env, thread};
 
 use anyhow::{Context, Result};
 use libc::{SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use parking_lot::Mutex;
 use ringlet::{Child, Command, Remote, Stdio};
 use signal_hook::iterator::Signals;
 
@@ -33,24 +34,34 @@ pub fn command(words: &[OsString]) -> Command {
     command
 }
 
-/// Starts a command and waits for it. Returns what it ran on, and the status to exit with.
+/// Boots a guest, runs a command in it, and returns the guest and the status to exit with.
 ///
 /// Signals go to the command. Before it has started and after it has exited, they end this process.
-pub fn run<T>(start: impl FnOnce() -> Result<(T, Child)>) -> Result<(T, u8)> {
-    let target = Arc::new(OnceLock::new());
+pub fn run<G>(
+    boot: impl FnOnce() -> ringlet::Result<G>,
+    spawn: impl FnOnce(&mut G) -> ringlet::Result<Child>,
+) -> Result<(G, u8)> {
+    let target = Arc::new(Mutex::new(None));
     let mut signals =
         Signals::new(ENDING_SIGNALS.iter().chain(&[SIGWINCH])).context("can't catch signals")?;
     let receiver = target.clone();
-    thread::spawn(move || signals.forever().for_each(|signal| forward(signal, receiver.get())));
+    thread::spawn(move || {
+        signals.forever().for_each(|signal| forward(signal, receiver.lock().as_ref()))
+    });
 
-    let (host, mut child) = start()?;
+    let mut guest = boot()?;
+    // A signal that comes while the command is starting waits for it.
+    let mut starting = target.lock();
     let _raw =
         terminal::size().map(|_| RawMode::enter()).transpose().context("can't use the terminal")?;
+    let mut child = spawn(&mut guest)?;
     // A resize during the boot had nobody to go to.
-    forward(SIGWINCH, Some(target.get_or_init(|| child.remote())));
+    forward(SIGWINCH, Some(starting.insert(child.remote())));
+    drop(starting);
+
     let status = child.wait()?;
     let code = status.code().map(|code| code as u8).or(status.signal().map(status_for));
-    Ok((host, code.unwrap_or(crate::OWN_FAILURE)))
+    Ok((guest, code.unwrap_or(crate::OWN_FAILURE)))
 }
 
 fn forward(signal: i32, command: Option<&Remote>) {

@@ -95,11 +95,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let mut command = foreground::command(&arguments.command);
     command.current_dir(arguments.workdir);
     command.envs(arguments.env.into_iter().filter_map(|(name, value)| Some((name, value?))));
-    let (vm, status) = foreground::run(|| {
-        let vm = prepared.start()?;
-        let child = command.spawn(&vm)?;
-        Ok((vm, child))
-    })?;
+    let (vm, status) = foreground::run(|| prepared.start(), |vm| command.spawn(vm))?;
     vm.shutdown()?;
     Ok(status)
 }

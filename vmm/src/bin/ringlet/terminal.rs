@@ -1,16 +1,12 @@
 //! The terminal that `ringlet` was started on.
 
 use std::io::{self, stdin, stdout};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use rustix::termios::{self, OptionalActions, Termios};
 
 /// The modes to go back to. Global, like the terminal, so that any thread can restore them.
 static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
-
-fn saved() -> MutexGuard<'static, Option<Termios>> {
-    SAVED.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The rows and columns of standard output, if it is a terminal.
 pub fn size() -> Option<(u16, u16)> {
@@ -23,7 +19,7 @@ pub fn is_in_background() -> bool {
 }
 
 pub fn is_raw() -> bool {
-    saved().is_some()
+    SAVED.lock().is_some()
 }
 
 /// Passes every key on standard input through as it is typed, until dropped.
@@ -37,7 +33,7 @@ impl RawMode {
         {
             let mut raw = usual.clone();
             raw.make_raw();
-            *saved() = Some(usual);
+            *SAVED.lock() = Some(usual);
             termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?;
         }
         Ok(Self(()))
@@ -51,7 +47,7 @@ impl Drop for RawMode {
 }
 
 pub fn restore() {
-    if let Some(usual) = saved().take() {
+    if let Some(usual) = SAVED.lock().take() {
         // This fails only if the terminal is gone.
         let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &usual);
     }

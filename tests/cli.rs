@@ -1,0 +1,159 @@
+//! What the command does before a guest starts. None of this needs KVM.
+
+use std::fs::{self, File};
+use std::os::unix::net::UnixListener;
+use std::process::{Command, Output};
+
+use ringlet_devices::block::Image;
+use tempfile::TempDir;
+
+struct Host(TempDir);
+
+impl Host {
+    /// A directory with `kernel`, which has the header of a bzImage that needs 80 MiB.
+    fn new() -> Self {
+        let mut kernel = vec![0; 8192];
+        let mut set =
+            |offset: usize, bytes: &[u8]| kernel[offset..][..bytes.len()].copy_from_slice(bytes);
+        set(0x1f1, &[7, 0, 0, 0, 1]);
+        set(0x202, b"HdrS\x0f\x02");
+        set(0x211, &[1]);
+        set(0x236, &[1]);
+        set(0x258, &[0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 4]);
+        let host = Self(tempfile::tempdir().unwrap());
+        host.write("kernel", &kernel);
+        host.write("short-kernel", &kernel[..5000]);
+        host.write("text", b"not a kernel, nor an image\n");
+        host
+    }
+
+    fn write(&self, name: &str, contents: &[u8]) {
+        fs::write(self.0.path().join(name), contents).unwrap();
+    }
+
+    fn ringlet(&self, line: &str) -> Output {
+        let mut ringlet = Command::new(env!("CARGO_BIN_EXE_ringlet"));
+        ringlet.args(line.split(' ')).current_dir(&self.0).env("RINGLET_KVM", "never");
+        ringlet.env("RINGLET_CACHE_DIR", "cache").env("PATH", "").output().unwrap()
+    }
+
+    /// Expects one message with `words` in it, and nothing else.
+    #[track_caller]
+    fn refuses(&self, line: &str, status: i32, words: &str) {
+        let output = self.ringlet(line);
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(stderr.contains(words), "`{line}` said: {stderr}");
+        assert_eq!(
+            stderr.matches("ringlet: ").count() + stderr.matches("error: ").count(),
+            1,
+            "{stderr}"
+        );
+        assert_eq!((output.status.code(), output.stdout), (Some(status), vec![]), "{line}");
+    }
+}
+
+#[test]
+fn run_refuses_bad_input_before_it_emulates() {
+    let host = Host::new();
+    for (flags, words) in [
+        ("--kernel missing", "can't use missing as the kernel: No such file"),
+        ("--kernel text", "not an x86-64 Linux kernel"),
+        ("--kernel /bin/sh", "not an x86-64 Linux kernel"),
+        ("--kernel .", "not a regular file"),
+        ("--kernel short-kernel", "cut short"),
+        (
+            "--kernel kernel --memory 96M",
+            "96 MiB of memory is too little to boot kernel; give it at least",
+        ),
+        ("--memory 32M", "at least 64 MiB"),
+        ("--memory 512", "512 bytes of memory is too little"),
+        ("--memory 2T", "at most 1 TiB"),
+        ("--memory 100001K", "98 MiB would do"),
+        ("--memory 512Q", "like 512M"),
+        ("--cpus 0", "1 to 254 vCPUs"),
+        ("--cpus 255", "1 to 254 vCPUs"),
+        ("--root missing", "can't use missing as the root: No such file"),
+        ("--root text", "nor a raw ext4, EROFS or SquashFS image"),
+        ("--share missing:/a", "can't use missing as a shared directory: No such file"),
+        ("--share text:/a", "Not a directory"),
+        ("--share .:relative", "an absolute path"),
+        ("--share .:/a:fast", "`fast` is not an option"),
+        ("--share .:/", "can't be mounted at /"),
+        ("--share .:/a --share /:/a/", "two shares"),
+        ("--env =value", "NAME=VALUE"),
+        ("--ring round", "packed, split"),
+        ("--net", "--net"),
+    ] {
+        host.refuses(&format!("run {flags} -- true"), 125, words);
+    }
+    let shares: String = (0..29).map(|index| format!("--share .:/{index} ")).collect();
+    host.refuses(&format!("run {shares}true"), 125, "room for 28 disks and shares");
+}
+
+#[test]
+fn vm_refuses_bad_input_and_unsupported_options_by_name() {
+    let host = Host::new();
+    for (flags, status, words) in [
+        ("--initramfs missing", 1, "can't use missing as the initramfs"),
+        ("--disk path=missing", 1, "can't use missing as a disk"),
+        ("--disk path=/dev/null", 1, "neither a file nor a block device"),
+        ("--vsock cid=2,socket=s", 1, "CID 2 is reserved"),
+        ("--vsock cid=3,socket=text", 1, "no socket is in the way"),
+        ("--fs tag=a,path=. tag=a,path=/", 1, "two shares have the tag"),
+        (&format!("--fs tag={},path=.", "x".repeat(37)), 1, "1 to 36 bytes"),
+        (&format!("--cmdline {}", "x".repeat(2021)), 1, "shorten it by 1 bytes"),
+        ("--rng src=missing", 1, "the entropy source"),
+        ("--serial file=missing/log", 1, "can't use missing/log"),
+        ("--cpus boot=2,max=4", 2, "`max` is not supported"),
+        ("--memory size=1G,hotplug_size=1G", 2, "`hotplug_size` is not supported"),
+        ("--memory size=1G,shared=yes", 2, "neither on nor off"),
+        ("--disk path=text,iommu=on", 2, "`iommu` is not supported"),
+        ("--vsock cid=3", 2, "`socket=` is missing"),
+        ("--serial pty", 2, "`pty` is not supported"),
+        ("--tpm socket=s", 2, "'--tpm'"),
+    ] {
+        host.refuses(&format!("vm --kernel kernel {flags}"), status, words);
+    }
+}
+
+#[test]
+fn what_is_in_use_is_refused_and_left_alone() {
+    let host = Host::new();
+    let _image = Image::open(&host.0.path().join("text"), false).unwrap();
+    host.refuses("vm --kernel kernel --disk path=text", 1, "text as a disk: it is in use");
+    host.refuses("run --kernel kernel --root text true", 125, "text as the root: it is in use");
+
+    let socket = host.0.path().join("socket");
+    let _listener = UnixListener::bind(&socket).unwrap();
+    host.refuses("vm --kernel kernel --vsock cid=3,socket=socket", 1, "it is in use");
+    assert!(socket.exists());
+}
+
+#[test]
+fn without_kvm_vm_stops_with_the_cause_and_the_remedy_and_leaves_nothing_behind() {
+    let host = Host::new();
+    let line = "vm --kernel kernel --vsock cid=3,socket=socket --serial file=text";
+    host.refuses(
+        line,
+        1,
+        "RINGLET_KVM is `never` (unset it to use KVM). To do without, use `ringlet emulate",
+    );
+    assert!(!host.0.path().join("socket").exists());
+    assert_ne!(File::open(host.0.path().join("text")).unwrap().metadata().unwrap().len(), 0);
+}
+
+#[test]
+fn missing_things_come_with_their_remedies() {
+    let host = Host::new();
+    host.refuses("kernel path", 1, "run `ringlet kernel build`");
+    host.refuses("kernel build", 1, "`make` is not installed");
+
+    let doctor = host.ringlet("doctor");
+    let report = String::from_utf8(doctor.stdout).unwrap();
+    for words in
+        ["unset it to use KVM", "install qemu-system-x86", "ringlet kernel build", "can't run here"]
+    {
+        assert!(report.contains(words), "{report}");
+    }
+    assert_eq!(doctor.status.code(), Some(1));
+}

@@ -1,0 +1,206 @@
+//! Runs each scenario in a process of its own, on a host where KVM works.
+//!
+//! This program has three roles. As the test runner it keeps a worker for each of its threads,
+//! started through `ringlet emulate`. A worker takes the names of scenarios on its input, and runs
+//! this program once more for each.
+
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use ringlet::Ring;
+use ringlet_agent::protocol::{receive, send};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::support::Guest;
+
+const WORKER: &str = "--worker";
+const SCENARIO: &str = "--scenario";
+const TIME_LIMIT: Duration = Duration::from_secs(420);
+/// Each emulated host keeps a processor busy and takes gigabytes.
+const MAX_WORKERS: usize = 4;
+
+/// What a scenario is run with, and where.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    /// Both kernels and both layouts.
+    Everything,
+    /// Both kernels, for what has nothing to do with rings.
+    EachKernel,
+    /// Ringlet's kernel.
+    Once,
+    /// Ringlet's kernel, on this very machine.
+    Outside,
+}
+
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub name: &'static str,
+    pub scope: Scope,
+    pub run: fn(&Guest),
+}
+
+/// Lists a module's scenarios.
+#[macro_export]
+macro_rules! scenarios {
+    ($($scope:ident: $name:ident,)*) => {
+        pub const SCENARIOS: &[$crate::harness::Scenario] = &[$($crate::harness::Scenario {
+            name: concat!(module_path!(), "::", stringify!($name)),
+            scope: $crate::harness::Scope::$scope,
+            run: $name,
+        }),*];
+    };
+}
+
+struct Case {
+    name: String,
+    scenario: Scenario,
+    own_kernel: bool,
+    ring: Ring,
+}
+
+fn cases(scenarios: &[Scenario]) -> Vec<Case> {
+    let variants = [
+        ("ringlet::packed", true, Ring::Packed),
+        ("distribution::packed", false, Ring::Packed),
+        ("ringlet::split", true, Ring::Split),
+        ("distribution::split", false, Ring::Split),
+    ];
+    let expand = |&scenario: &Scenario| {
+        let count = match scenario.scope {
+            Scope::Everything => 4,
+            Scope::EachKernel => 2,
+            Scope::Once | Scope::Outside => 1,
+        };
+        variants.into_iter().take(count).map(move |(variant, own_kernel, ring)| {
+            let name = format!("{}::{variant}", scenario.name.trim_start_matches("guests::"));
+            Case { name, scenario, own_kernel, ring }
+        })
+    };
+    scenarios.iter().flat_map(expand).collect()
+}
+
+pub fn main(scenarios: &[Scenario]) -> ExitCode {
+    let (cases, words) = (cases(scenarios), env::args().collect::<Vec<_>>());
+    match &words[1..] {
+        [role] if role == WORKER => work(),
+        [role, name, ringlet] if role == SCENARIO => {
+            let case = cases.iter().find(|case| case.name == *name).unwrap();
+            (case.scenario.run)(&Guest::new(ringlet.into(), case.own_kernel, case.ring));
+        }
+        _ => return run_tests(cases),
+    }
+    ExitCode::SUCCESS
+}
+
+fn run_tests(cases: Vec<Case>) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    let processors = thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(processors.min(MAX_WORKERS));
+    if !arguments.list {
+        for step in [&["kernel", "path", "--distribution"][..], &["kernel", "build"]] {
+            let status = Command::new(ringlet()).args(step).stdout(Stdio::null()).status();
+            assert!(status.unwrap().success(), "`ringlet {}` failed", step.join(" "));
+        }
+    }
+    let idle = Arc::new(Mutex::new(Vec::new()));
+    let trials = cases.into_iter().map(|Case { name, scenario, .. }| {
+        let idle = idle.clone();
+        Trial::test(name.clone(), move || {
+            if scenario.scope == Scope::Outside {
+                return Ok(run_case(&env::current_exe()?, &name, ringlet(), &env::temp_dir())?);
+            }
+            let worker = idle.lock().unwrap().pop();
+            let mut worker = worker.map_or_else(Worker::start, Ok)?;
+            let outcome = worker.run(&name)?;
+            idle.lock().unwrap().push(worker);
+            outcome.map_err(Failed::from)
+        })
+    });
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
+
+fn ringlet() -> &'static Path {
+    env!("CARGO_BIN_EXE_ringlet").as_ref()
+}
+
+struct Worker(Child, BufReader<ChildStdout>);
+
+impl Worker {
+    fn start() -> io::Result<Self> {
+        let mut emulate = Command::new(ringlet());
+        emulate.args(["emulate", "--memory", "6G"]).arg(env::current_exe()?).arg(WORKER);
+        let mut child = emulate.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let replies = BufReader::new(child.stdout.take().unwrap());
+        Ok(Self(child, replies))
+    }
+
+    fn run(&mut self, name: &str) -> io::Result<Result<(), String>> {
+        send(self.0.stdin.as_ref().unwrap(), &name)?;
+        // The worker keeps the time limit itself, unless its whole host is stuck.
+        let pid = Pid::from_child(&self.0);
+        let kill = || _ = rustix::process::kill_process(pid, Signal::KILL);
+        within(2 * TIME_LIMIT, kill, || receive(&mut self.1))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = self.0.wait();
+    }
+}
+
+/// Calls `interrupt` if `task` takes longer than `limit`.
+fn within<T>(limit: Duration, interrupt: impl FnOnce() + Send, task: impl FnOnce() -> T) -> T {
+    thread::scope(|scope| {
+        let (_running, finished) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            if finished.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout) {
+                interrupt();
+            }
+        });
+        task()
+    })
+}
+
+fn work() {
+    // An emulated host's own files are slow and not fully POSIX, so work on a tmpfs.
+    let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
+    let copy = |program: &Path| -> PathBuf {
+        let copy = scratch.path().join(program.file_name().unwrap());
+        fs::copy(program, &copy).unwrap();
+        copy
+    };
+    let (this, ringlet) = (copy(&env::current_exe().unwrap()), copy(ringlet()));
+    while let Ok(name) = receive::<String>(io::stdin()) {
+        let mut reply = io::stdout().lock();
+        send(&mut reply, &run_case(&this, &name, &ringlet, scratch.path())).unwrap();
+        io::Write::flush(&mut reply).unwrap();
+    }
+}
+
+/// Fails with all that the scenario printed.
+fn run_case(this: &Path, name: &str, ringlet: &Path, scratch: &Path) -> Result<(), String> {
+    let (directory, mut log) =
+        (tempfile::tempdir_in(scratch).unwrap(), tempfile::tempfile_in(scratch).unwrap());
+    let mut command = Command::new(this);
+    command.args([SCENARIO, name]).arg(ringlet).current_dir(&directory).env("RUST_BACKTRACE", "0");
+    command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
+    let mut child = command.process_group(0).spawn().unwrap();
+    let group = Pid::from_child(&child);
+    let kill = || _ = kill_process_group(group, Signal::KILL);
+    let status = within(TIME_LIMIT, kill, || child.wait().unwrap());
+    if status.success() {
+        return Ok(());
+    }
+    // VMs that the failure left running.
+    kill();
+    let mut printed = Vec::new();
+    log.rewind().and_then(|()| log.take(1 << 20).read_to_end(&mut printed)).unwrap();
+    Err(format!("{status}\n{}", String::from_utf8_lossy(&printed)))
+}

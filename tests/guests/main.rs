@@ -1,0 +1,25 @@
+//! End-to-end tests with real Linux guests.
+//!
+//! Each scenario runs with a distribution's kernel and with Ringlet's, on packed and on split
+//! rings. Where KVM isn't usable, the scenarios run on emulated hosts.
+
+mod emulate;
+mod harness;
+mod library;
+mod run;
+mod support;
+mod terminal;
+mod vm;
+
+use harness::Scenario;
+
+fn main() -> std::process::ExitCode {
+    let scenarios: [&[Scenario]; 5] = [
+        run::SCENARIOS,
+        terminal::SCENARIOS,
+        vm::SCENARIOS,
+        library::SCENARIOS,
+        emulate::SCENARIOS,
+    ];
+    harness::main(&scenarios.concat())
+}

@@ -1,0 +1,160 @@
+//! What scenarios share. Each runs in an empty directory of its own.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+
+use ringlet::{Ring, Vm, VmBuilder};
+use rustix::process::{Pid, Signal, kill_process};
+
+/// The kernel and the ring layout under test.
+pub struct Guest {
+    pub program: PathBuf,
+    pub kernel: PathBuf,
+    pub ring: Ring,
+}
+
+impl Guest {
+    pub fn new(program: PathBuf, own_kernel: bool, ring: Ring) -> Self {
+        let kernel = match own_kernel {
+            true => ringlet::kernel::built().unwrap(),
+            false => ringlet::kernel::distribution().unwrap(),
+        };
+        Self { program, kernel, ring }
+    }
+
+    /// `ringlet` with the words of `line`, and all streams piped.
+    pub fn ringlet(&self, line: &str) -> Command {
+        let mut command = piped(&self.program);
+        command.args(line.split_whitespace());
+        command
+    }
+
+    /// The same with this guest's kernel and ring. Packed must be the default.
+    pub fn boot(&self, line: &str) -> Command {
+        let mut command = self.ringlet(line);
+        command.arg("--kernel").arg(&self.kernel);
+        if self.ring == Ring::Split {
+            command.args(["--ring", "split"]);
+        }
+        command
+    }
+
+    /// `ringlet run` of a shell script that stops at its first failure.
+    pub fn shell(&self, flags: &str, script: &str) -> Command {
+        let mut command = self.boot(&format!("run {flags}"));
+        command.args(["--", "sh", "-ec", script]);
+        command
+    }
+
+    pub fn builder(&self) -> VmBuilder {
+        Vm::builder().kernel(&self.kernel).ring(self.ring).memory(256 << 20)
+    }
+
+    /// Checks a guest's report of each virtio device's id and features, a line each.
+    pub fn assert_rings(&self, report: &str, ids: &[u32]) {
+        const PACKED_BIT: usize = 34;
+        let expected = if self.ring == Ring::Packed { "1" } else { "0" };
+        let device = |line: &str| {
+            let (id, features) = line.split_once(' ').unwrap();
+            assert_eq!(&features[PACKED_BIT..][..1], expected, "{line}");
+            u32::from_str_radix(&id[2..], 16).unwrap()
+        };
+        let mut found: Vec<_> = report.lines().map(device).collect();
+        found.sort();
+        assert_eq!(found, ids);
+    }
+}
+
+/// Prints what [`Guest::assert_rings`] takes.
+pub const REPORT_RINGS: &str =
+    "for it in /sys/bus/virtio/devices/*; do echo $(cat $it/device $it/features); done";
+
+/// Bytes of every value that neither repeat nor compress.
+pub fn noise(len: usize) -> Vec<u8> {
+    let mut state = len as u64 | 1;
+    let mut next = || {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 56) as u8
+    };
+    (0..len).map(|_| next()).collect()
+}
+
+pub fn text(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap()
+}
+
+pub trait Run {
+    /// Runs with `input`, which the command needn't read to its end.
+    fn feed(&mut self, input: &[u8]) -> Output;
+
+    /// Expects success and silence on standard error, and returns standard output.
+    #[track_caller]
+    fn ok(&mut self) -> String {
+        let Output { status, stdout, stderr } = self.feed(b"");
+        assert!(
+            status.success() && stderr.is_empty(),
+            "{status}\n{}{}",
+            text(&stdout),
+            text(&stderr)
+        );
+        text(&stdout).into()
+    }
+
+    /// Expects `status` and all of `words` on standard error.
+    #[track_caller]
+    fn fails(&mut self, status: i32, words: &[&str]) {
+        let output = self.feed(b"");
+        let stderr = text(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "{stderr}");
+        assert!(words.iter().all(|it| stderr.contains(it)), "{words:?} are not all in: {stderr}");
+    }
+}
+
+impl Run for Command {
+    fn feed(&mut self, input: &[u8]) -> Output {
+        let mut child = self.spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input));
+            child.wait_with_output().unwrap()
+        })
+    }
+}
+
+pub fn piped(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// Runs a script on the host.
+#[track_caller]
+pub fn host(script: &str) -> String {
+    piped("sh").args(["-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")]).ok()
+}
+
+pub fn write_script(path: impl AsRef<Path>, script: &str) {
+    fs::write(&path, script).unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+/// Reads until the output ends with `marker`, and returns it all.
+#[track_caller]
+pub fn read_until(output: &mut impl Read, marker: &str) -> String {
+    let mut seen = Vec::new();
+    // A buffer of one byte, so that nothing after the marker is taken.
+    let mut output = BufReader::with_capacity(1, output);
+    while !seen.ends_with(marker.as_bytes()) {
+        let more = output.read_until(*marker.as_bytes().last().unwrap(), &mut seen).unwrap_or(0);
+        assert!(more > 0, "{marker:?} never came: {}", String::from_utf8_lossy(&seen));
+    }
+    String::from_utf8_lossy(&seen).into()
+}
+
+pub fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_child(child), signal).unwrap();
+}
