@@ -1,0 +1,39 @@
+# Each target installs the Debian packages that it needs. None of them is a kernel.
+RUN_PACKAGES := gcc libc6-dev kmod qemu-system-x86
+KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
+TEST_PACKAGES := busybox-static e2fsprogs erofs-utils socat squashfs-tools
+
+NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
+
+.PHONY: run test lint dist
+
+run:
+	@.ci/install-packages $(RUN_PACKAGES) >&2
+	cargo run --locked --release --bin ringlet -- run -- uname -a
+
+test:
+	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
+	$(LOOM) cargo test --locked --package ringlet-test-driver --test loom
+	cargo test --locked --workspace
+
+lint:
+	@.ci/install-packages $(RUN_PACKAGES) shellcheck
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo check --locked --package ringlet --no-default-features
+	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
+	shellcheck .ci/run .ci/install-packages
+
+# A source package for `cargo install`, and the program ready to run.
+dist:
+	@.ci/install-packages gcc libc6-dev git
+	cargo build --locked --release --bin ringlet
+	rm -rf dist
+	mkdir -p dist/$(NAME)/bin
+	git archive --prefix=$(NAME)-src/ --output=dist/$(NAME)-src.tar.gz HEAD
+	cp '$(TARGET_DIR)/release/ringlet' dist/$(NAME)/bin/
+	cp -R README.md LICENSE kernel-patches/LICENSE-GPL-2.0 docs dist/$(NAME)/
+	tar -C dist --owner=0 --group=0 -czf dist/$(NAME)-x86_64-linux.tar.gz $(NAME)
+	rm -r dist/$(NAME)
