@@ -1,7 +1,10 @@
 # Each target installs the Debian packages that it needs. None of them is a kernel.
-RUN_PACKAGES := gcc libc6-dev kmod qemu-system-x86
+RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
-TEST_PACKAGES := busybox-static e2fsprogs erofs-utils socat squashfs-tools
+TEST_PACKAGES := attr busybox-static dpdk-dev e2fsprogs erofs-utils fio iperf3 iproute2 \
+	libcap-ng-dev libseccomp-dev perl socat squashfs-tools
+# Other people's daemons, for the tests to try the front end with.
+TEST_CRATES := vhost-device-vsock virtiofsd
 
 NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
@@ -15,6 +18,7 @@ run:
 
 test:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
+	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
 	$(LOOM) cargo test --locked --package ringlet-test-driver --test loom
 	cargo test --locked --workspace
 

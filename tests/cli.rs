@@ -1,10 +1,11 @@
 //! What the command does before a guest starts. None of this needs KVM.
 
 use std::fs::{self, File};
+use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 use std::process::{Command, Output};
 
-use ringlet_devices::block::Image;
+use ringlet_devices::block::{Image, ImageOptions};
 use tempfile::TempDir;
 
 struct Host(TempDir);
@@ -23,6 +24,7 @@ impl Host {
         let host = Self(tempfile::tempdir().unwrap());
         host.write("kernel", &kernel);
         host.write("short-kernel", &kernel[..5000]);
+        host.write("qcow2", b"QFI\xfb\0\0\0\x03");
         host.write("text", b"not a kernel, nor an image\n");
         host
     }
@@ -82,12 +84,16 @@ fn run_refuses_bad_input_before_it_emulates() {
         ("--share .:/a --share /:/a/", "two shares"),
         ("--env =value", "NAME=VALUE"),
         ("--ring round", "packed, split"),
-        ("--net", "--net"),
+        ("--net", "on Debian, install passt"),
+        ("--publish 80", "as in 8080:80"),
+        ("--publish 53:53/udp", "two TCP ports"),
+        ("--publish 0:80", "from 1 to 65535"),
+        ("--publish 8080:80 --publish 0.0.0.0:8080:81", "8080 is published twice"),
     ] {
         host.refuses(&format!("run {flags} -- true"), 125, words);
     }
     let shares: String = (0..29).map(|index| format!("--share .:/{index} ")).collect();
-    host.refuses(&format!("run {shares}true"), 125, "room for 28 disks and shares");
+    host.refuses(&format!("run {shares}true"), 125, "room for 28 disks, shares and networks");
 }
 
 #[test]
@@ -110,6 +116,26 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
         ("--disk path=text,iommu=on", 2, "`iommu` is not supported"),
         ("--vsock cid=3", 2, "`socket=` is missing"),
         ("--serial pty", 2, "`pty` is not supported"),
+        ("--disk path=qcow2", 1, "convert it with `qemu-img convert -f qcow2 -O raw '/"),
+        ("--disk path=qcow2,image_type=raw", 1, "KVM is not usable"),
+        ("--disk path=qcow2,image_type=qcow2", 2, "only raw is supported"),
+        ("--disk path=text,num_queues=65", 1, "1 to 64 queues"),
+        ("--disk path=text,serial=123456789012345678901", 1, "at most 20 bytes"),
+        ("--disk socket=s", 2, "goes with vhost_user=on"),
+        ("--disk vhost_user=on,socket=s,path=text", 2, "exclude each other"),
+        ("--disk vhost_user=on,socket=s,readonly=on", 1, "give such options to the daemon"),
+        ("--fs tag=a", 2, "`path=` or `socket=` is missing"),
+        ("--fs tag=a,socket=s", 1, "s as a vhost-user socket: nothing listens there"),
+        ("--fs tag=a,socket=s --memory shared=off", 1, "needs shared memory"),
+        ("--net mac=02:00:00:00:00:01", 2, "`tap=` or `fd=` is missing"),
+        ("--net tap=a,mac=02:00:00", 2, "not an address like"),
+        ("--net tap=a,mac=01:00:00:00:00:01", 1, "first byte is even"),
+        ("--net tap=a,num_queues=3", 2, "must be even"),
+        ("--net tap=a,mtu=67", 1, "from 68 to 65535"),
+        ("--net fd=[0,77]", 2, "descriptor 77 is not open"),
+        ("--net fd=[0,1],num_queues=2", 1, "as many descriptors"),
+        ("--net fd=0", 1, "it is not a tap"),
+        ("--vsock vhost_user=on,socket=s,cid=3", 2, "leave out `cid=`"),
         ("--tpm socket=s", 2, "'--tpm'"),
     ] {
         host.refuses(&format!("vm --kernel kernel {flags}"), status, words);
@@ -119,7 +145,7 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
 #[test]
 fn what_is_in_use_is_refused_and_left_alone() {
     let host = Host::new();
-    let _image = Image::open(&host.0.path().join("text"), false).unwrap();
+    let _image = Image::open(&host.0.path().join("text"), ImageOptions::default()).unwrap();
     host.refuses("vm --kernel kernel --disk path=text", 1, "text as a disk: it is in use");
     host.refuses("run --kernel kernel --root text true", 125, "text as the root: it is in use");
 
@@ -127,6 +153,14 @@ fn what_is_in_use_is_refused_and_left_alone() {
     let _listener = UnixListener::bind(&socket).unwrap();
     host.refuses("vm --kernel kernel --vsock cid=3,socket=socket", 1, "it is in use");
     assert!(socket.exists());
+
+    let port = TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = port.local_addr().unwrap();
+    host.refuses(
+        &format!("run --publish {}:80 true", taken.port()),
+        125,
+        &format!("publish {taken}"),
+    );
 }
 
 #[test]

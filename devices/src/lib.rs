@@ -1,29 +1,35 @@
 //! Virtio devices. A device knows queues, guest memory and interrupts, and nothing of the
 //! transport, so the same code runs in a VMM, in a daemon and under a test driver.
 //!
-//! A transport reads a [`Device`]'s description, negotiates with the driver, and then calls
-//! [`Running::start`].
+//! A device implements [`Device`] and its [`Handler`]s. A transport sees a [`GuestDevice`].
 
 pub mod block;
 pub mod console;
 pub mod fs;
+pub mod net;
 pub mod rng;
 pub mod vsock;
 
 pub mod event;
+mod inherited;
 mod poller;
 mod queue;
 mod rate_limit;
+mod running;
 mod socket_file;
+mod transport;
 mod worker;
 
 use std::io;
 
+pub use inherited::inherited;
 pub use poller::Poller;
 pub use queue::Queue;
 pub use rate_limit::RateLimit;
-pub use socket_file::SocketFile;
-pub use worker::{Activation, Handler, QueueSetup, Running, Worker};
+pub use running::Running;
+pub use socket_file::{SocketFile, connect};
+pub use transport::{Activation, Active, DEFAULT_POLL, Description, GuestDevice, QueueSetup};
+pub use worker::{Handler, Worker};
 
 /// A virtio device. It outlives resets; what a reset clears lives in its [`Worker`]s.
 pub trait Device: Send + Sync {
@@ -34,7 +40,7 @@ pub trait Device: Send + Sync {
     fn features(&self) -> u64;
 
     /// The largest size of each queue.
-    fn queue_sizes(&self) -> &[u16];
+    fn queue_sizes(&self) -> Vec<u16>;
 
     /// The device's configuration space.
     fn config(&self) -> Vec<u8> {

@@ -1,5 +1,6 @@
 //! What a worker sleeps on.
 
+use std::cell::Cell;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,29 +9,42 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
-/// The token of events that only serve to start a round.
-pub(crate) const WAKE: u64 = u64::MAX;
-/// The token of the event that ends a worker.
-pub(crate) const STOP: u64 = u64::MAX - 1;
+/// The token of events that only serve to start a round. No handler's is this large.
+const WAKE: u64 = u64::MAX;
 
 const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// Wakes a worker for its handler's descriptors. Closing a descriptor ends its watch.
-pub struct Poller(OwnedFd);
+pub struct Poller {
+    epoll: OwnedFd,
+    has_watches: Cell<bool>,
+}
 
 impl Poller {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self(epoll::create(CreateFlags::CLOEXEC)?))
+        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, has_watches: Cell::new(false) })
     }
 
     /// Passes each change of `fd`'s state to [`Handler::on_event`](crate::Handler::on_event).
     /// This is edge-triggered: nothing more comes until `fd` would block.
     pub fn watch(&self, fd: impl AsFd, token: u32, interest: EventFlags) -> io::Result<()> {
+        self.has_watches.set(true);
         self.add(fd, token.into(), interest)
     }
 
-    pub(crate) fn add(&self, fd: impl AsFd, token: u64, interest: EventFlags) -> io::Result<()> {
-        Ok(epoll::add(&self.0, fd, EventData::new_u64(token), interest | EventFlags::ET)?)
+    /// Ends the worker's sleep whenever `fd` is signalled, which takes no read to clear. A worker
+    /// that is awake doesn't look: it relies on [`Handler::has_work`](crate::Handler::has_work).
+    pub fn wake_on(&self, fd: impl AsFd) -> io::Result<()> {
+        self.add(fd, WAKE, EventFlags::IN)
+    }
+
+    fn add(&self, fd: impl AsFd, token: u64, interest: EventFlags) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token), interest | EventFlags::ET)?)
+    }
+
+    /// Whether there may be events that only a system call reveals.
+    pub(crate) fn has_watches(&self) -> bool {
+        self.has_watches.get()
     }
 
     /// Whether `fd` is ready. If not, the worker runs a round once it is.
@@ -40,9 +54,10 @@ impl Poller {
         if retry_on_intr(|| poll(&mut [PollFd::new(&fd, interest)], Some(&NO_WAIT)))? > 0 {
             return Ok(true);
         }
+        self.has_watches.set(true);
         let once = EventFlags::from_bits_retain(interest.bits().into()) | EventFlags::ONESHOT;
-        match epoll::modify(&self.0, &fd, EventData::new_u64(WAKE), once) {
-            Err(Errno::NOENT) => epoll::add(&self.0, &fd, EventData::new_u64(WAKE), once)?,
+        match epoll::modify(&self.epoll, &fd, EventData::new_u64(WAKE), once) {
+            Err(Errno::NOENT) => epoll::add(&self.epoll, &fd, EventData::new_u64(WAKE), once)?,
             result => result?,
         }
         Ok(false)
@@ -53,7 +68,7 @@ impl Poller {
         events: &'a mut [MaybeUninit<Event>],
         sleep: bool,
     ) -> io::Result<&'a [Event]> {
-        match epoll::wait(&self.0, events, (!sleep).then_some(&NO_WAIT)) {
+        match epoll::wait(&self.epoll, events, (!sleep).then_some(&NO_WAIT)) {
             Ok((events, _)) => Ok(events),
             Err(Errno::INTR) => Ok(&[]),
             Err(error) => Err(error.into()),

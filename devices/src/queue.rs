@@ -1,12 +1,12 @@
-//! A ring as a handler sees it, with notifications taken care of.
+//! A ring as a handler sees it, with notifications and the journal taken care of.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ringlet_virtqueue::{Chain, Ring};
+use ringlet_virtqueue::{Chain, Memory, Position, Recorder, Ring};
 
-use crate::{Fault, event};
+use crate::{Fault, QueueSetup, event};
 
 /// A virtqueue during a round of [`Handler::process`](crate::Handler::process).
 ///
@@ -14,6 +14,7 @@ use crate::{Fault, event};
 /// handler found the queue empty, so a queue of spare receive buffers wakes nobody.
 pub struct Queue<R> {
     ring: R,
+    recorder: Option<Recorder>,
     interrupt: Arc<OwnedFd>,
     size: u16,
     /// Pops left in this round, so that a busy queue can't starve the others.
@@ -23,7 +24,7 @@ pub struct Queue<R> {
 }
 
 /// What came of the handler's last pop.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Demand {
     Met,
     RingEmpty,
@@ -31,8 +32,31 @@ enum Demand {
 }
 
 impl<R: Ring> Queue<R> {
-    pub(crate) fn new(ring: R, size: u16, interrupt: Arc<OwnedFd>) -> Self {
-        Self { ring, interrupt, size, budget: size, demand: Demand::Met, kicks_enabled: false }
+    pub(crate) fn new(memory: &Memory, features: u64, setup: &QueueSetup) -> Result<Self, Fault> {
+        let QueueSetup { ring: config, position, journal, interrupt, .. } = setup;
+        let (mut ring, recorder) = match journal {
+            Some(journal) => {
+                let (ring, recorder) = journal.attach(memory, config, features, *position)?;
+                (ring, Some(recorder))
+            }
+            None => (R::new(memory, config, features, *position)?, None),
+        };
+        ring.disable_kicks();
+        Ok(Self {
+            ring,
+            recorder,
+            interrupt: interrupt.clone(),
+            size: config.size,
+            budget: config.size,
+            demand: Demand::Met,
+            kicks_enabled: false,
+        })
+    }
+
+    /// Whether these popped requests leave the driver no slots for another like them.
+    pub fn is_exhausted_by<'a>(&self, held: impl Iterator<Item = &'a Chain> + Clone) -> bool {
+        let slots = held.map(|chain| usize::from(chain.ticket().slots()));
+        slots.clone().sum::<usize>() + slots.max().unwrap_or(0) > self.size.into()
     }
 
     /// Takes the next request. After a false, another round comes as soon as there is one.
@@ -42,7 +66,11 @@ impl<R: Ring> Queue<R> {
             self.demand = Demand::BudgetSpent;
             return Ok(false);
         }
-        if !self.ring.pop(chain)? {
+        let popped = match &mut self.recorder {
+            Some(recorder) => recorder.pop(&mut self.ring, chain),
+            None => self.ring.pop(chain),
+        };
+        if !popped? {
             self.demand = Demand::RingEmpty;
             return Ok(false);
         }
@@ -54,31 +82,59 @@ impl<R: Ring> Queue<R> {
         Ok(true)
     }
 
-    /// Hands back the request popped last.
-    #[inline]
+    /// Hands back the last of the requests that are popped.
     pub fn unpop(&mut self, chain: &Chain) {
-        self.ring.unpop(chain.ticket());
+        self.demand = Demand::Met;
+        match &mut self.recorder {
+            Some(recorder) => recorder.unpop(&mut self.ring, chain.ticket()),
+            None => self.ring.unpop(chain.ticket()),
+        }
     }
 
     /// Completes a request, with `written` bytes in its writable buffers.
     #[inline]
     pub fn complete(&mut self, chain: &Chain, written: usize) {
         debug_assert!(written <= chain.writable().len());
-        self.ring.complete(chain.ticket(), written as u32);
+        match &mut self.recorder {
+            Some(recorder) => recorder.complete(&mut self.ring, chain.ticket(), written as u32),
+            None => self.ring.complete(chain.ticket(), written as u32),
+        }
     }
 
-    /// Publishes the round's work, and returns whether another round must follow at once.
-    pub(crate) fn end_round(&mut self) -> io::Result<bool> {
-        if self.ring.publish() {
-            event::signal(&self.interrupt)?;
-        }
-        self.budget = self.size;
-        Ok(match std::mem::replace(&mut self.demand, Demand::Met) {
+    /// Shows the driver the completions so far, so that it can work while the round goes on.
+    #[inline]
+    pub fn publish(&mut self) -> io::Result<()> {
+        let interrupt = match &mut self.recorder {
+            Some(recorder) => recorder.publish(&mut self.ring),
+            None => self.ring.publish(),
+        };
+        if interrupt { event::signal(&self.interrupt) } else { Ok(()) }
+    }
+
+    pub(crate) fn begin_round(&mut self) {
+        (self.budget, self.demand) = (self.size, Demand::Met);
+    }
+
+    /// Whether the handler asked for a request that it could now have.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        match self.demand {
             Demand::Met => false,
             Demand::BudgetSpent => true,
-            Demand::RingEmpty => {
-                !std::mem::replace(&mut self.kicks_enabled, true) && self.ring.enable_kicks()
-            }
-        })
+            Demand::RingEmpty => self.ring.has_available(),
+        }
+    }
+
+    /// Asks for a kick if the handler wants a request. Returns true if one has come meanwhile.
+    pub(crate) fn prepare_to_sleep(&mut self) -> bool {
+        self.demand == Demand::RingEmpty
+            && !std::mem::replace(&mut self.kicks_enabled, true)
+            && self.ring.enable_kicks()
+    }
+
+    /// Leaves the ring as the next device expects to find it.
+    pub(crate) fn detach(mut self) -> Position {
+        let _ = self.ring.enable_kicks();
+        self.ring.position()
     }
 }

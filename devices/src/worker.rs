@@ -1,20 +1,21 @@
-//! The data path: a thread for each group of queues.
+//! The data path: a thread's loop over a group of queues.
 
-use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{hint, io};
 
-use ringlet_virtqueue::{Layout, Memory, PackedRing, Ring, RingConfig, SplitRing};
+use parking_lot::Mutex;
+use ringlet_virtqueue::{Layout, PackedRing, Position, Ring, SplitRing};
 use rustix::event::epoll::EventFlags;
 
-use crate::poller::{STOP, WAKE};
-use crate::{Device, Fault, Poller, Queue, event, warn_limited};
+use crate::{Activation, Fault, Poller, Queue};
 
-/// A device's logic for a group of `N` queues.
+/// A device's logic for a group of `N` queues. It lasts until the device is reset, and may be
+/// stopped and started again meanwhile, on another thread.
 pub trait Handler<const N: usize>: Send + 'static {
-    /// Runs once, on the worker's thread, before the first round.
+    /// Runs before the first round of each start, with a new poller.
     fn start(&mut self, _poller: &Poller) -> io::Result<()> {
         Ok(())
     }
@@ -22,44 +23,33 @@ pub trait Handler<const N: usize>: Send + 'static {
     /// Notes an event on a descriptor given to [`Poller::watch`]. A round follows.
     fn on_event(&mut self, _token: u32, _events: EventFlags) {}
 
-    /// One round: does all the work that can be done without waiting.
+    /// One round: does the work that can be done without waiting.
     fn process<R: Ring>(
         &mut self,
         queues: &mut [Queue<R>; N],
         poller: &Poller,
     ) -> Result<(), Fault>;
+
+    /// Whether a round would get something done even without a new request. The worker spins on
+    /// this, so it makes no system call.
+    fn has_work(&mut self) -> bool {
+        false
+    }
+
+    /// Completes or hands back every request that is popped, before a stop.
+    fn finish<R: Ring>(&mut self, _queues: &mut [Queue<R>; N]) {}
 }
 
-/// A queue that the driver set up.
-#[derive(Clone)]
-pub struct QueueSetup {
-    /// Where the ring is.
-    pub ring: RingConfig,
-    /// The eventfd that the driver's kicks signal.
-    pub kick: Arc<OwnedFd>,
-    /// The eventfd that interrupts the driver.
-    pub interrupt: Arc<OwnedFd>,
-}
-
-/// All that a transport gives a device once the driver is ready.
-pub struct Activation {
-    /// The guest's memory.
-    pub memory: Memory,
-    /// The negotiated features.
-    pub features: u64,
-    /// Each queue by index, unless the driver left it unused.
-    pub queues: Vec<Option<QueueSetup>>,
-    /// Tells the driver that the device needs a reset. Called on a worker's thread.
-    pub on_fault: Arc<dyn Fn() + Send + Sync>,
-}
-
-type Serve = Box<dyn FnOnce(Poller) -> Result<(), Fault> + Send>;
-type Attach = Box<dyn FnOnce(&Activation, &Poller) -> Result<Serve, Fault>>;
+/// Serves until the flag is set and the poller woken. Returns the queues' positions.
+pub(crate) type Serve =
+    Box<dyn FnOnce(&Poller, &AtomicBool) -> (Vec<Position>, Result<(), Fault>) + Send>;
+type Attach = Box<dyn Fn(&Activation) -> Result<Serve, Fault> + Send>;
 
 /// A [`Handler`] and the queues that it serves.
 pub struct Worker {
-    name: &'static str,
-    attach: Attach,
+    pub(crate) name: &'static str,
+    pub(crate) queues: Vec<usize>,
+    pub(crate) attach: Attach,
 }
 
 impl Worker {
@@ -69,97 +59,114 @@ impl Worker {
         queues: [usize; N],
         handler: impl Handler<N>,
     ) -> Self {
+        let handler = Arc::new(Mutex::new(handler));
         // The layout is chosen here, once; everything below is compiled for each.
         let attach: Attach =
-            Box::new(move |activation, poller| match Layout::negotiated(activation.features) {
-                Layout::Packed => attach::<PackedRing, N>(handler, queues, activation, poller),
-                Layout::Split => attach::<SplitRing, N>(handler, queues, activation, poller),
+            Box::new(move |activation| match Layout::negotiated(activation.features) {
+                Layout::Packed => attach::<PackedRing, N>(handler.clone(), queues, activation),
+                Layout::Split => attach::<SplitRing, N>(handler.clone(), queues, activation),
             });
-        Self { name, attach }
+        Self { name, queues: queues.into(), attach }
     }
 }
 
 fn attach<R: Ring + 'static, const N: usize>(
-    handler: impl Handler<N>,
+    handler: Arc<Mutex<impl Handler<N>>>,
     indices: [usize; N],
     activation: &Activation,
-    poller: &Poller,
 ) -> Result<Serve, Fault> {
-    let mut queues = Vec::new();
-    for setup in indices.iter().filter_map(|&index| activation.queues.get(index)?.as_ref()) {
-        let ring = R::new(&activation.memory, &setup.ring, activation.features, None)?;
-        // Edge-triggered, so a kick costs no read to clear it.
-        poller.add(&setup.kick, WAKE, EventFlags::IN)?;
-        queues.push(Queue::new(ring, setup.ring.size, setup.interrupt.clone()));
+    let queues = (indices.iter().filter_map(|&index| activation.queue(index)))
+        .map(|setup| Queue::<R>::new(&activation.memory, activation.features, setup))
+        .collect::<Result<Vec<_>, _>>()?;
+    let mut queues: [_; N] =
+        queues.try_into().map_err(|_| Fault::Driver("a required queue is not set up"))?;
+    let window = PollWindow { limit: activation.poll, current: Duration::ZERO };
+    Ok(Box::new(move |poller, stop| {
+        let mut handler = handler.lock();
+        let outcome = serve(&mut *handler, &mut queues, poller, stop, window);
+        handler.finish(&mut queues);
+        let published = queues.iter_mut().try_for_each(Queue::publish);
+        (queues.map(Queue::detach).into(), outcome.and(published.map_err(Fault::Host)))
+    }))
+}
+
+/// How long to spin before sleeping. It shrinks to nothing when work comes too seldom to gain.
+struct PollWindow {
+    limit: Duration,
+    current: Duration,
+}
+
+impl PollWindow {
+    fn adapt(&mut self, idle: Duration) {
+        self.current = if idle <= self.limit { self.limit } else { self.current / 2 };
     }
-    let queues = queues.try_into().map_err(|_| Fault::Driver("a required queue is not set up"))?;
-    Ok(Box::new(move |poller| serve(handler, queues, &poller)))
 }
 
 fn serve<R: Ring, const N: usize>(
-    mut handler: impl Handler<N>,
-    mut queues: [Queue<R>; N],
+    handler: &mut impl Handler<N>,
+    queues: &mut [Queue<R>; N],
     poller: &Poller,
+    stop: &AtomicBool,
+    mut window: PollWindow,
 ) -> Result<(), Fault> {
-    let mut events = [MaybeUninit::uninit(); 64];
-    let mut stopping = false;
     handler.start(poller)?;
     loop {
-        let outcome = handler.process(&mut queues, poller);
-        let mut more = false;
-        for queue in &mut queues {
-            more |= queue.end_round()?;
-        }
-        outcome?;
         // A stop gets a last round, for what the guest queued just before it powered off.
+        let stopping = stop.load(Relaxed);
+        queues.iter_mut().for_each(Queue::begin_round);
+        handler.process(queues, poller)?;
+        queues.iter_mut().try_for_each(Queue::publish)?;
         if stopping {
             return Ok(());
         }
-        for event in poller.wait(&mut events, !more)? {
-            match event.data.u64() {
-                WAKE => {}
-                STOP => stopping = true,
-                token => handler.on_event(token as u32, event.flags),
+
+        let mut idle_since = None;
+        loop {
+            let woken = poller.has_watches() && dispatch(handler, poller, false)?;
+            if woken || queues.iter().any(Queue::has_work) || handler.has_work() {
+                break;
             }
-        }
-    }
-}
-
-/// A device at work. Dropping this stops its threads, and it touches guest memory no more.
-pub struct Running {
-    stop: Arc<OwnedFd>,
-    threads: Vec<JoinHandle<()>>,
-    /// Closing a kick would end its watch.
-    _queues: Vec<Option<QueueSetup>>,
-}
-
-impl Running {
-    /// Checks the driver's rings and starts the device's threads.
-    pub fn start(device: &dyn Device, activation: Activation) -> Result<Self, Fault> {
-        let mut running =
-            Self { stop: event::new()?, threads: Vec::new(), _queues: activation.queues.clone() };
-        for Worker { name, attach } in device.workers(activation.features) {
-            let poller = Poller::new()?;
-            poller.add(&running.stop, STOP, EventFlags::IN)?;
-            let serve = attach(&activation, &poller)?;
-            let on_fault = activation.on_fault.clone();
-            running.threads.push(thread::Builder::new().name(name.into()).spawn(move || {
-                if let Err(fault) = serve(poller) {
-                    warn_limited!("{name} needs a reset: {fault}");
-                    on_fault();
+            let now = Instant::now();
+            let idle_since = *idle_since.get_or_insert(now);
+            if now - idle_since >= window.current || stop.load(Relaxed) {
+                if !queues.iter_mut().any(Queue::prepare_to_sleep) {
+                    dispatch(handler, poller, true)?;
                 }
-            })?);
+                window.adapt(idle_since.elapsed());
+                break;
+            }
+            hint::spin_loop();
         }
-        Ok(running)
     }
 }
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        event::signal(&self.stop).expect("an eventfd of our own takes a write");
-        for thread in self.threads.drain(..) {
-            // A panic has been reported by its thread already.
-            let _ = thread.join();
+/// Passes on the poller's events, and returns whether there were any.
+fn dispatch<const N: usize>(
+    handler: &mut impl Handler<N>,
+    poller: &Poller,
+    sleep: bool,
+) -> io::Result<bool> {
+    let mut events = [MaybeUninit::uninit(); 64];
+    let events = poller.wait(&mut events, sleep)?;
+    for event in events {
+        if let Ok(token) = event.data.u64().try_into() {
+            handler.on_event(token, event.flags);
         }
+    }
+    Ok(!events.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn polling_ends_when_work_is_rare_and_resumes_when_it_is_not() {
+        let limit = Duration::from_micros(50);
+        let mut window = PollWindow { limit, current: limit };
+        (0..16).for_each(|_| window.adapt(10 * limit));
+        assert_eq!(window.current, Duration::ZERO);
+        window.adapt(limit / 2);
+        assert_eq!(window.current, limit);
     }
 }

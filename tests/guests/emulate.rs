@@ -21,7 +21,7 @@ crate::scenarios! {
 }
 
 /// The same command on a host without KVM.
-fn without_kvm(command: &Command) -> Command {
+pub fn without_kvm(command: &Command) -> Command {
     let mut wrapped = piped("env");
     wrapped.arg("RINGLET_KVM=never").arg(command.get_program()).args(command.get_args());
     wrapped

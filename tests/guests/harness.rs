@@ -32,24 +32,33 @@ pub enum Scope {
     Everything,
     /// Both kernels, for what has nothing to do with rings.
     EachKernel,
+    /// Ringlet's kernel, with both layouts.
+    EachRing,
     /// Ringlet's kernel.
     Once,
     /// Ringlet's kernel, on this very machine.
     Outside,
+    /// The same, with both layouts.
+    OutsideEachRing,
 }
 
 #[derive(Clone, Copy)]
 pub struct Scenario {
     pub name: &'static str,
     pub scope: Scope,
+    /// Whether it runs as root of its own user, mount and network namespaces.
+    pub isolated: bool,
     pub run: fn(&Guest),
 }
 
 /// Lists a module's scenarios.
 #[macro_export]
 macro_rules! scenarios {
-    ($($scope:ident: $name:ident,)*) => {
+    (isolated; $($list:tt)*) => { $crate::scenarios! { @true, $($list)* } };
+    ($($scope:ident: $name:ident,)*) => { $crate::scenarios! { @false, $($scope: $name,)* } };
+    (@$isolated:literal, $($scope:ident: $name:ident,)*) => {
         pub const SCENARIOS: &[$crate::harness::Scenario] = &[$($crate::harness::Scenario {
+            isolated: $isolated,
             name: concat!(module_path!(), "::", stringify!($name)),
             scope: $crate::harness::Scope::$scope,
             run: $name,
@@ -72,12 +81,13 @@ fn cases(scenarios: &[Scenario]) -> Vec<Case> {
         ("distribution::split", false, Ring::Split),
     ];
     let expand = |&scenario: &Scenario| {
-        let count = match scenario.scope {
-            Scope::Everything => 4,
-            Scope::EachKernel => 2,
-            Scope::Once | Scope::Outside => 1,
+        let chosen: &[usize] = match scenario.scope {
+            Scope::Everything => &[0, 1, 2, 3],
+            Scope::EachKernel => &[0, 1],
+            Scope::EachRing | Scope::OutsideEachRing => &[0, 2],
+            Scope::Once | Scope::Outside => &[0],
         };
-        variants.into_iter().take(count).map(move |(variant, own_kernel, ring)| {
+        chosen.iter().map(move |&index| variants[index]).map(move |(variant, own_kernel, ring)| {
             let name = format!("{}::{variant}", scenario.name.trim_start_matches("guests::"));
             Case { name, scenario, own_kernel, ring }
         })
@@ -85,12 +95,19 @@ fn cases(scenarios: &[Scenario]) -> Vec<Case> {
     scenarios.iter().flat_map(expand).collect()
 }
 
+fn find<'a>(cases: &'a [Case], name: &str) -> &'a Case {
+    cases.iter().find(|case| case.name == name).unwrap()
+}
+
 pub fn main(scenarios: &[Scenario]) -> ExitCode {
     let (cases, words) = (cases(scenarios), env::args().collect::<Vec<_>>());
     match &words[1..] {
-        [role] if role == WORKER => work(),
+        [role] if role == WORKER => work(&cases),
         [role, name, ringlet] if role == SCENARIO => {
-            let case = cases.iter().find(|case| case.name == *name).unwrap();
+            let case = find(&cases, name);
+            if case.scenario.isolated {
+                crate::support::host("ip link set lo up");
+            }
             (case.scenario.run)(&Guest::new(ringlet.into(), case.own_kernel, case.ring));
         }
         _ => return run_tests(cases),
@@ -109,15 +126,15 @@ fn run_tests(cases: Vec<Case>) -> ExitCode {
         }
     }
     let idle = Arc::new(Mutex::new(Vec::new()));
-    let trials = cases.into_iter().map(|Case { name, scenario, .. }| {
+    let trials = cases.into_iter().map(|case| {
         let idle = idle.clone();
-        Trial::test(name.clone(), move || {
-            if scenario.scope == Scope::Outside {
-                return Ok(run_case(&env::current_exe()?, &name, ringlet(), &env::temp_dir())?);
+        Trial::test(case.name.clone(), move || {
+            if matches!(case.scenario.scope, Scope::Outside | Scope::OutsideEachRing) {
+                return Ok(run_case(&env::current_exe()?, &case, ringlet(), &env::temp_dir())?);
             }
             let worker = idle.lock().unwrap().pop();
             let mut worker = worker.map_or_else(Worker::start, Ok)?;
-            let outcome = worker.run(&name)?;
+            let outcome = worker.run(&case.name)?;
             idle.lock().unwrap().push(worker);
             outcome.map_err(Failed::from)
         })
@@ -168,7 +185,7 @@ fn within<T>(limit: Duration, interrupt: impl FnOnce() + Send, task: impl FnOnce
     })
 }
 
-fn work() {
+fn work(cases: &[Case]) {
     // An emulated host's own files are slow and not fully POSIX, so work on a tmpfs.
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
     let copy = |program: &Path| -> PathBuf {
@@ -179,17 +196,24 @@ fn work() {
     let (this, ringlet) = (copy(&env::current_exe().unwrap()), copy(ringlet()));
     while let Ok(name) = receive::<String>(io::stdin()) {
         let mut reply = io::stdout().lock();
-        send(&mut reply, &run_case(&this, &name, &ringlet, scratch.path())).unwrap();
+        send(&mut reply, &run_case(&this, find(cases, &name), &ringlet, scratch.path())).unwrap();
         io::Write::flush(&mut reply).unwrap();
     }
 }
 
 /// Fails with all that the scenario printed.
-fn run_case(this: &Path, name: &str, ringlet: &Path, scratch: &Path) -> Result<(), String> {
+fn run_case(this: &Path, case: &Case, ringlet: &Path, scratch: &Path) -> Result<(), String> {
     let (directory, mut log) =
         (tempfile::tempdir_in(scratch).unwrap(), tempfile::tempfile_in(scratch).unwrap());
-    let mut command = Command::new(this);
-    command.args([SCENARIO, name]).arg(ringlet).current_dir(&directory).env("RUST_BACKTRACE", "0");
+    let mut command = Command::new(if case.scenario.isolated { "unshare".as_ref() } else { this });
+    if case.scenario.isolated {
+        command.args(["--map-root-user", "--mount", "--net"]).arg(this);
+    }
+    command
+        .args([SCENARIO, &case.name])
+        .arg(ringlet)
+        .current_dir(&directory)
+        .env("RUST_BACKTRACE", "0");
     command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
     let mut child = command.process_group(0).spawn().unwrap();
     let group = Pid::from_child(&child);

@@ -3,9 +3,13 @@
 //! Each scenario runs with a distribution's kernel and with Ringlet's, on packed and on split
 //! rings. Where KVM isn't usable, the scenarios run on emulated hosts.
 
+mod daemons;
+mod disks;
 mod emulate;
 mod harness;
 mod library;
+mod network;
+mod own_init;
 mod run;
 mod support;
 mod terminal;
@@ -14,10 +18,13 @@ mod vm;
 use harness::Scenario;
 
 fn main() -> std::process::ExitCode {
-    let scenarios: [&[Scenario]; 5] = [
+    let scenarios: [&[Scenario]; 8] = [
         run::SCENARIOS,
         terminal::SCENARIOS,
         vm::SCENARIOS,
+        disks::SCENARIOS,
+        network::SCENARIOS,
+        daemons::SCENARIOS,
         library::SCENARIOS,
         emulate::SCENARIOS,
     ];

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -153,6 +154,20 @@ pub fn read_until(output: &mut impl Read, marker: &str) -> String {
         assert!(more > 0, "{marker:?} never came: {}", String::from_utf8_lossy(&seen));
     }
     String::from_utf8_lossy(&seen).into()
+}
+
+/// Sends `data`, half-closes, and returns all that comes back.
+pub fn exchange(socket: &impl AsFd, data: &[u8]) -> Vec<u8> {
+    let mut stream = &fs::File::from(socket.as_fd().try_clone_to_owned().unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            stream.write_all(data).unwrap();
+            rustix::net::shutdown(stream, rustix::net::Shutdown::Write).unwrap();
+        });
+        let mut reply = Vec::new();
+        stream.read_to_end(&mut reply).unwrap();
+        reply
+    })
 }
 
 pub fn signal(child: &Child, signal: Signal) {

@@ -2,14 +2,13 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::process::{Child, Command};
 use std::thread;
 
 use rustix::process::Signal;
 
+use crate::own_init::*;
 use crate::support::*;
 use crate::terminal::Terminal;
 
@@ -21,68 +20,6 @@ crate::scenarios! {
     Once: every_kind_of_reset_and_crash_is_recognized,
     Once: the_serial_port_is_a_terminal_and_a_signal_stops_the_vm,
     Once: memory_is_shared_and_in_huge_pages_as_asked,
-}
-
-const DRIVERS: &[&str] = &[
-    "virtio_pci",
-    "virtio_console",
-    "virtio_blk",
-    "virtio_rng",
-    "virtiofs",
-    "vmw_vsock_virtio_transport",
-    "button",
-    "evdev",
-];
-
-/// `ringlet vm` of a guest whose init runs `script`, and then powers off. The script's output is
-/// the virtio console's, without carriage returns.
-fn vm(guest: &Guest, flags: &str, parameters: &str, script: &str) -> Command {
-    let modules = ringlet_kernel::modules(&guest.kernel, DRIVERS).unwrap().unwrap_or_default();
-    host(
-        "rm -rf tree; mkdir -p tree/bin tree/dev tree/proc tree/sys tree/mnt; cp /bin/busybox tree/bin",
-    );
-    let mut init = String::from(
-        "#!/bin/busybox sh\nbusybox mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev\n",
-    );
-    for module in modules {
-        let name = module.file_name().unwrap();
-        fs::copy(&module, Path::new("tree").join(name)).unwrap();
-        init += &format!("insmod /{}\n", name.display());
-    }
-    init += "stty -opost -echo; sh -e /script || echo the script failed; poweroff -f\n";
-    write_script("tree/init", &init);
-    write_script("tree/script", script);
-    host("cd tree; find . | busybox cpio -o -H newc > ../initramfs 2> /dev/null");
-
-    let mut command = guest.boot(&format!("vm --initramfs initramfs {flags}"));
-    command.args(["--cmdline", &format!("console=hvc0 loglevel=0 {parameters}")]);
-    command
-}
-
-/// A VM that is spoken to through its standard streams.
-struct Session(Child);
-
-impl Session {
-    #[track_caller]
-    fn expect(&mut self, marker: &str) -> String {
-        let mut output = read_until(self.0.stdout.as_mut().unwrap(), marker);
-        output.truncate(output.len() - marker.len());
-        output
-    }
-
-    fn say(&mut self, line: &str) {
-        self.0.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
-    }
-
-    /// Expects a power-off, and no more output.
-    #[track_caller]
-    fn finish(self) {
-        let output = self.0.wait_with_output().unwrap();
-        assert_eq!(
-            (text(&output.stdout), text(&output.stderr), output.status.code()),
-            ("", "", Some(0))
-        );
-    }
 }
 
 fn every_device_works(guest: &Guest) {
@@ -100,7 +37,7 @@ fn every_device_works(guest: &Guest) {
     );
     let flags = "--cpus boot=2 --memory size=256M,shared=on --rng src=entropy --serial file=serial
         --disk path=data,readonly=on path=blank --fs tag=stuff,path=shared --vsock cid=3,socket=vsock";
-    let mut vm = Session(vm(guest, flags, "", &script).spawn().unwrap());
+    let mut vm = Session::start(vm(guest, flags, "", &script));
     guest.assert_rings(&vm.expect("end\n"), &[2, 2, 3, 4, 19, 26]);
     guest.boot("vm --disk path=blank").fails(1, &["it is in use"]);
     vm.say("you\n");
@@ -114,21 +51,8 @@ fn every_device_works(guest: &Guest) {
     assert_eq!(host("cat shared/random serial; test ! -e vsock"), "rrrrrrrrover serial\r\n");
 }
 
-/// Sends `data`, half-closes, and returns all that comes back.
-fn exchange(mut stream: &UnixStream, data: &[u8]) -> Vec<u8> {
-    thread::scope(|scope| {
-        scope.spawn(move || {
-            stream.write_all(data).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap()
-        });
-        let mut reply = Vec::new();
-        stream.read_to_end(&mut reply).unwrap();
-        reply
-    })
-}
-
 fn vsock_streams_go_both_ways(guest: &Guest) {
-    let script = r#"mount -t virtiofs host /mnt; mount -o bind /dev /mnt/dev
-        socat() { chroot /mnt /usr/bin/socat -t 600 -b 100000 "$@"; }
+    let script = r#"socat() { hosts socat -t 600 -b 100000 "$@"; }
         socat VSOCK-CONNECT:2:7001 - < /dev/null 2> /dev/null || echo refused
         socat VSOCK-CONNECT:2:7000 EXEC:/bin/cat
         socat -d -d VSOCK-LISTEN:52,fork EXEC:/bin/cat 2>&1 | (grep -m 1 listening; cat > /dev/null) &
@@ -137,7 +61,7 @@ fn vsock_streams_go_both_ways(guest: &Guest) {
     // A socket that a crashed VM left behind.
     drop(UnixListener::bind("vsock").unwrap());
     let flags = "--vsock cid=1234,socket=vsock --fs tag=host,path=/,readonly=on";
-    let mut vm = Session(vm(guest, flags, "", script).spawn().unwrap());
+    let mut vm = Session::start(vm(guest, flags, "", &format!("{MOUNT_HOST}; {script}")));
     let data = noise(1_500_000);
     assert_eq!(vm.expect("refused\n"), "");
     assert!(exchange(&listener.accept().unwrap().0, &data) == data);
@@ -171,7 +95,7 @@ fn a_reset_boots_again_and_the_power_button_is_heard(guest: &Guest) {
     let script = format!(
         "{REBOOT_ONCE}; exec 3< /dev/input/event0; echo second; head -c 24 <&3 | od -An -j 16 -d"
     );
-    let mut vm = Session(vm(guest, "--cpus boot=2 --disk path=disk", "", &script).spawn().unwrap());
+    let mut vm = Session::start(vm(guest, "--cpus boot=2 --disk path=disk", "", &script));
     assert_eq!(vm.expect("second\n"), "first\n");
     signal(&vm.0, Signal::POWER);
     let (key, power, pressed) = ("1", "116", "1");
@@ -224,7 +148,7 @@ fn memory_is_shared_and_in_huge_pages_as_asked(guest: &Guest) {
     // The host's own account of the 128 MiB mapping.
     let mapping = |options: &str| {
         let flags = format!("--memory size=128M,{options}");
-        let mut vm = Session(vm(guest, &flags, "", "echo ready; read -r line").spawn().unwrap());
+        let mut vm = Session::start(vm(guest, &flags, "", "echo ready; read -r line"));
         vm.expect("ready\n");
         let maps = fs::read_to_string(format!("/proc/{}/smaps", vm.0.id())).unwrap();
         vm.say("\n");

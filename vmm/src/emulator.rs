@@ -13,17 +13,18 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use command_fds::{CommandFdExt, FdMapping};
-use ringlet_agent::protocol::{Mount, SERIAL_PORTS, Setup, Transport};
+use ringlet_agent::protocol::{Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::ending::Ending;
 use crate::error::{Doing, invalid};
 use crate::guest::{self, Control};
 use crate::machine::layout::MIB;
-use crate::{Child, Command, Error, Exit, Result, host};
+use crate::passt::{Passt, Relay};
+use crate::{Child, Command, Error, Exit, PreparedVm, Result, host};
 
 const QEMU: &str = "qemu-system-x86_64";
-const DRIVERS: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd"];
+const DRIVERS: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd", "tun?"];
 const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0 no_timer_check";
 const MIN_MEMORY: u64 = 256 * MIB;
 
@@ -69,6 +70,16 @@ impl Emulator {
 
     /// Boots the host.
     pub fn start(&self) -> Result<EmulatedHost> {
+        self.boot(None)
+    }
+
+    /// Boots a host on which a VM like `vm` is to run in its stead. If `vm` has a
+    /// [user network](crate::Network::user), that one gets it, with its published ports.
+    pub fn start_for(&self, vm: &PreparedVm) -> Result<EmulatedHost> {
+        self.boot(vm.passt.as_ref())
+    }
+
+    fn boot(&self, passt: Option<&Passt>) -> Result<EmulatedHost> {
         if self.memory < MIN_MEMORY {
             invalid!("an emulated host needs at least 256 MiB of memory");
         }
@@ -80,21 +91,30 @@ impl Emulator {
             options: "trans=virtio,version=9p2000.L,msize=512000,cache=mmap".into(),
             read_only: false,
         };
-        let setup =
-            Setup { transport: Transport::SerialPorts, root, files: vec![], mounts: vec![] };
+        let setup = Setup::new(Transport::SerialPorts { network: passt.is_some() }, root);
         let initramfs = guest::initramfs(&setup, &kernel, DRIVERS)?;
         let pair = || UnixStream::pair().doing("connect to the emulator");
         let ((control, their_control), (connection, their_connection)) = (pair()?, pair()?);
 
-        let files = [initramfs.into(), their_control.into(), their_connection.into()];
+        let network = passt.map(Relay::start).transpose().doing("connect to the emulator")?;
+        let (_relay, their_network) = network.unzip();
+
+        let ports = [their_control, their_connection].into_iter().chain(their_network);
+        let files = [initramfs.into()].into_iter().chain(ports.map(Into::into)).collect();
         let ending = Arc::<Ending>::default();
         let process = Process::start(self.qemu(&kernel, files), ending.clone())?;
         let control = Control::await_ready(control, 1, ending.clone())?;
-        Ok(EmulatedHost { control, connection: Some(connection), ending, _process: process })
+        Ok(EmulatedHost {
+            control,
+            connection: Some(connection),
+            ending,
+            _process: process,
+            _relay,
+        })
     }
 
-    /// `files` are the initramfs and the two ports' sockets.
-    fn qemu(&self, kernel: &Path, files: [OwnedFd; 3]) -> process::Command {
+    /// `files` are the initramfs and the ports' sockets.
+    fn qemu(&self, kernel: &Path, files: Vec<OwnedFd>) -> process::Command {
         let mut qemu = process::Command::new(QEMU);
         // One processor, since nested guests fail on more. Without ERMS, copies are cheap to emulate.
         qemu.args([
@@ -111,7 +131,7 @@ impl Emulator {
         qemu.args(["-append", &format!("{} {PARAMETERS}", guest::PARAMETERS)]);
         qemu.args(["-virtfs", "local,path=/,mount_tag=root,security_model=none,multidevs=remap"]);
         qemu.args(["-device", "virtio-serial-pci"]);
-        for (fd, name) in (4..).zip(SERIAL_PORTS) {
+        for (fd, name) in (4..3 + files.len()).zip(SERIAL_PORTS.into_iter().chain([NETWORK_PORT])) {
             qemu.args(["-chardev", &format!("socket,id={name},fd={fd}")]);
             qemu.args(["-device", &format!("virtserialport,chardev={name},name={name}")]);
         }
@@ -137,6 +157,7 @@ pub struct EmulatedHost {
     connection: Option<UnixStream>,
     ending: Arc<Ending>,
     _process: Process,
+    _relay: Option<Relay>,
 }
 
 impl EmulatedHost {

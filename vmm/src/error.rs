@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::net::SocketAddrV4;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -40,6 +41,25 @@ pub enum Error {
     /// QEMU, which emulates a KVM host, is not installed.
     #[error("emulating a KVM host takes qemu-system-x86_64; on Debian, install qemu-system-x86")]
     NoEmulator,
+
+    /// `passt`, which a user network needs, is not installed.
+    #[error("a network without privilege takes the program passt; on Debian, install passt")]
+    NoPasst,
+
+    /// The host's `address` can't be forwarded to the guest.
+    #[error("can't publish {address}; choose another port or address")]
+    #[non_exhaustive]
+    Publish { address: SocketAddrV4, source: io::Error },
+
+    /// The `tap`, by name or by descriptor, can't be used.
+    #[error("can't use {tap} as a tap")]
+    #[non_exhaustive]
+    Tap { tap: String, source: io::Error },
+
+    /// The VM was stopped, because the vhost-user daemon at `socket` went for good.
+    #[error("stopped the VM, which lost the daemon at {}", socket.display())]
+    #[non_exhaustive]
+    DaemonLost { socket: PathBuf, source: io::Error },
 
     /// A system call failed during `task`.
     #[error("can't {task}")]

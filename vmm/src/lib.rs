@@ -17,6 +17,7 @@
 compile_error!("Ringlet runs on x86-64 Linux");
 
 mod config;
+mod devices;
 mod emulator;
 mod ending;
 mod error;
@@ -24,12 +25,13 @@ mod guest;
 pub mod host;
 pub mod kernel;
 mod machine;
+mod passt;
 mod pci;
 mod prepare;
 mod process;
 mod vm;
 
-pub use config::{Console, Disk, HugePages, Ring, Root, Share, VmBuilder};
+pub use config::{Console, Disk, HugePages, Network, Ring, Root, Share, VmBuilder};
 pub use emulator::{EmulatedHost, Emulator};
 pub use ending::Exit;
 pub use error::{Error, Result};

@@ -14,10 +14,14 @@ use crate::error::{Doing, invalid};
 use crate::guest::Control;
 use crate::machine::boot::Software;
 use crate::machine::{Hardware, Machine, OnExit};
-use crate::{Child, Command, Exit, PreparedVm, Result, VmBuilder, host};
+use crate::passt::Passt;
+use crate::{Child, Command, Error, Exit, PreparedVm, Result, VmBuilder, host};
 
-enum Event {
+pub(crate) enum Event {
+    /// A vCPU ended the machine.
     Ended(Result<Exit>),
+    /// Something that outlasts a reset failed.
+    Failed(Error),
     Stop,
     PowerButton,
 }
@@ -39,7 +43,8 @@ impl Vm {
     }
 
     pub(crate) fn start(prepared: PreparedVm) -> Result<Self> {
-        let PreparedVm { hardware, software, memory, loaded, agent, logs } = prepared;
+        let PreparedVm { hardware, software, memory, loaded, agent, logs, passt, events } =
+            prepared;
         let kvm = host::open_kvm()?;
         for log in logs {
             // Pipes and terminals have nothing to empty, and refuse.
@@ -48,7 +53,7 @@ impl Vm {
         let control = agent.as_ref().map(|connector| connector.expect(PORT)).transpose();
         let control = control.doing("listen for the guest")?;
 
-        let (events, inbox) = mpsc::channel();
+        let (events, inbox) = events;
         let exits = events.clone();
         let on_exit: OnExit = Arc::new(move |exit| drop(exits.send(Event::Ended(exit))));
         let (ending, cpus, reboots) = (Arc::<Ending>::default(), hardware.cpus, agent.is_none());
@@ -62,6 +67,7 @@ impl Vm {
             inbox,
             on_exit,
             ending: ending.clone(),
+            _passt: passt,
         };
         let thread = thread::Builder::new().name("ringlet-vm".into()).spawn(move || {
             let ending = supervisor.ending.clone();
@@ -139,6 +145,7 @@ struct Supervisor {
     inbox: mpsc::Receiver<Event>,
     on_exit: OnExit,
     ending: Arc<Ending>,
+    _passt: Option<Passt>,
 }
 
 impl Supervisor {
@@ -150,8 +157,12 @@ impl Supervisor {
                 Event::Ended(Ok(Exit::Reset)) if self.reboots => {
                     drop(machine);
                     // Other vCPUs of the old machine may have reported its end too.
-                    if self.inbox.try_iter().any(|event| matches!(event, Event::Stop)) {
-                        return Ok(Exit::Stopped);
+                    for event in self.inbox.try_iter() {
+                        match event {
+                            Event::Stop => return Ok(Exit::Stopped),
+                            Event::Failed(error) => return Err(error),
+                            Event::Ended(_) | Event::PowerButton => {}
+                        }
                     }
                     let loaded = self.software.load(&self.memory, self.hardware.cpus)?;
                     machine = Machine::start(
@@ -162,6 +173,7 @@ impl Supervisor {
                         &self.on_exit,
                     )?;
                 }
+                Event::Failed(error) => return Err(error),
                 Event::Ended(outcome) => return outcome,
             }
         }

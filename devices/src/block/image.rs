@@ -4,8 +4,16 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+
+use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
+
+use super::SECTOR_SIZE;
+
+const QCOW_MAGIC: [u8; 4] = *b"QFI\xfb";
+/// Direct I/O in these units suits every disk, for file systems that don't say what they need.
+pub(super) const PAGE_SIZE: u32 = 4096;
 
 /// Why an image can't be used.
 #[derive(Debug, thiserror::Error)]
@@ -16,9 +24,39 @@ pub enum ImageError {
     /// It is a directory, a pipe or the like.
     #[error("it is neither a file nor a block device")]
     NotAnImage,
+    /// It has the header of a qcow2 file. The field is its path, quoted for a shell.
+    #[error(
+        "it is a qcow2 file; convert it with `qemu-img convert -f qcow2 -O raw {0} disk.raw`, or \
+         give image_type=raw if it only begins like one"
+    )]
+    Qcow2(String),
+    /// It can't be opened with `O_DIRECT`.
+    #[error("its file system has no direct I/O; use it without")]
+    NoDirect,
     /// The host refused.
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl From<ImageError> for io::Error {
+    fn from(error: ImageError) -> Self {
+        match error {
+            ImageError::Io(error) => error,
+            ImageError::InUse => Self::new(io::ErrorKind::ResourceBusy, error),
+            _ => Self::new(io::ErrorKind::InvalidInput, error),
+        }
+    }
+}
+
+/// How to open an image.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ImageOptions {
+    /// Refuse writes, and share the image with other readers.
+    pub read_only: bool,
+    /// Bypass the host's page cache.
+    pub direct: bool,
+    /// Take it as raw, whatever it begins with.
+    pub raw: bool,
 }
 
 /// An open image. Many may share a read-only one; a writable one has a single user.
@@ -26,29 +64,46 @@ pub enum ImageError {
 pub struct Image {
     pub(super) file: File,
     pub(super) len: u64,
-    pub(super) read_only: bool,
+    /// The unit of I/O, which only direct I/O makes larger than a sector.
+    pub(super) block_size: u32,
+    pub(super) options: ImageOptions,
 }
 
 impl Image {
     /// Opens and locks the file or block device at `path`.
-    pub fn open(path: &Path, read_only: bool) -> Result<Self, ImageError> {
-        // O_NONBLOCK keeps a FIFO from hanging the open, and means nothing to an image.
-        let mut options = File::options();
-        let mut file =
-            options.read(true).write(!read_only).custom_flags(libc::O_NONBLOCK).open(path)?;
+    pub fn open(path: &Path, options: ImageOptions) -> Result<Self, ImageError> {
+        // O_NONBLOCK keeps a FIFO from hanging the open.
+        let mut file = (File::options().read(true).write(!options.read_only))
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)?;
         let kind = file.metadata()?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             return Err(ImageError::NotAnImage);
         }
-        lock(&file, read_only)?;
-        let len = file.seek(SeekFrom::End(0))?;
-        Ok(Self { file, len, read_only })
+        lock(&file, options.read_only)?;
+        let mut magic = [0; 4];
+        if !options.raw && file.read_exact_at(&mut magic, 0).is_ok() && magic == QCOW_MAGIC {
+            // An absolute path can't be taken for an option or a protocol.
+            let path = std::path::absolute(path)?.display().to_string();
+            return Err(ImageError::Qcow2(format!("'{}'", path.replace('\'', r"'\''"))));
+        }
+        let flags = if options.direct { OFlags::DIRECT } else { OFlags::empty() };
+        fcntl_setfl(&file, flags).map_err(|_| ImageError::NoDirect)?;
+        let block_size = if options.direct { direct_unit(&file)? } else { SECTOR_SIZE };
+        Ok(Self { len: file.seek(SeekFrom::End(0))?, file, block_size, options })
     }
 
     /// The file, for a look at what it holds.
     pub fn file(&self) -> &File {
         &self.file
     }
+}
+
+fn direct_unit(file: &File) -> io::Result<u32> {
+    Ok(match statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)?.stx_dio_offset_align {
+        0 => PAGE_SIZE,
+        unit => unit.max(SECTOR_SIZE),
+    })
 }
 
 /// Takes an open-file-description lock, the kind that QEMU and Cloud Hypervisor take too.

@@ -1,51 +1,89 @@
 //! The block device (virtio 1.2, section 5.2).
+//!
+//! Reads and writes go to io_uring. All that is rarer goes to threads: other requests, transfers
+//! that io_uring left unfinished, and everything on a host that forbids io_uring.
 
+mod disk;
 mod image;
+mod pool;
+mod request;
+mod requests;
+mod uring;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-pub use image::{Image, ImageError};
-use ringlet_virtqueue::{Chain, Readable, Ring, Writable};
+use disk::Disk;
+pub use image::{Image, ImageError, ImageOptions};
+use requests::Requests;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use crate::{Device, Fault, Handler, Poller, Queue, Worker, warn_limited};
+use crate::{Device, Worker};
 
-const SECTOR_SIZE: u64 = 512;
-const QUEUE_SIZE: u16 = 256;
+/// The longest serial number, in bytes.
+pub const MAX_SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
+/// The size of each queue.
+pub const QUEUE_SIZE: u16 = 256;
+/// The size of the configuration space.
+pub const CONFIG_SIZE: usize = size_of::<Config>();
+/// Where the configuration space has the number of queues.
+pub const CONFIG_QUEUES: usize = std::mem::offset_of!(Config, queues);
 
-#[derive(Immutable, IntoBytes)]
-#[repr(C)]
+const SECTOR_SIZE: u32 = 512;
+/// With its header and status, a request then fits the 128 slots that QEMU gives a ring.
+const MAX_SEGMENTS: u32 = 126;
+/// The most that one request discards or zeroes: 1 GiB.
+const MAX_RANGE_SECTORS: u32 = 1 << 21;
+
+#[derive(FromZeros, Immutable, IntoBytes)]
+#[repr(C, packed)]
 struct Config {
     capacity: u64,
-    size_max: u32,
+    _size_max: u32,
     seg_max: u32,
+    _geometry: u32,
+    block_size: u32,
+    _topology_and_writeback: [u8; 10],
+    queues: u16,
+    max_discard_sectors: u32,
+    max_discard_ranges: u32,
+    discard_alignment: u32,
+    max_zeroed_sectors: u32,
+    max_zeroed_ranges: u32,
+    zeroes_may_unmap: u32,
 }
 
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct RequestHeader {
-    kind: u32,
-    _reserved: u32,
-    sector: u64,
+/// How a disk is served.
+#[derive(Clone)]
+pub struct Options {
+    /// The number of queues, each with a thread.
+    pub queues: u16,
+    /// What the guest reads as the serial number: at most [`MAX_SERIAL_LEN`] bytes.
+    pub serial: String,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { queues: 1, serial: String::new() }
+    }
 }
 
 /// A disk backed by a raw [`Image`].
-pub struct Block(Arc<Disk>);
-
-struct Disk {
-    image: Image,
-    /// Linux reports a failed write-back once and drops the data, so later flushes would lie.
-    flush_failed: AtomicBool,
+pub struct Block {
+    disk: Arc<Disk>,
+    queues: u16,
 }
 
 impl Block {
-    /// A disk of the image's size, rounded up to whole sectors.
-    pub fn new(image: Image) -> Self {
-        Self(Arc::new(Disk { image, flush_failed: AtomicBool::new(false) }))
+    /// A disk of the image's size, rounded up to whole blocks.
+    pub fn new(image: Image, Options { queues, serial }: Options) -> io::Result<Self> {
+        let mut padded = [0; MAX_SERIAL_LEN];
+        let too_long = || format!("a serial number has at most {MAX_SERIAL_LEN} bytes");
+        (padded.get_mut(..serial.len()).ok_or_else(|| io::Error::other(too_long()))?)
+            .copy_from_slice(serial.as_bytes());
+        Ok(Self { disk: Arc::new(Disk::new(image, padded)), queues })
     }
 }
 
@@ -55,118 +93,41 @@ impl Device for Block {
     }
 
     fn features(&self) -> u64 {
-        let read_only = u64::from(self.0.image.read_only) << VIRTIO_BLK_F_RO;
-        1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_FLUSH | read_only
+        let access = match self.disk.image.options.read_only {
+            true => 1 << VIRTIO_BLK_F_RO,
+            false => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES,
+        };
+        let geometry = 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE;
+        access | geometry | 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_MQ
     }
 
-    fn queue_sizes(&self) -> &[u16] {
-        &[QUEUE_SIZE]
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![QUEUE_SIZE; self.queues.into()]
     }
 
     fn config(&self) -> Vec<u8> {
-        // The header and the status take a descriptor each.
-        let seg_max = u32::from(QUEUE_SIZE) - 2;
-        Config { capacity: self.0.sectors(), size_max: 0, seg_max }.as_bytes().to_vec()
+        let config = Config {
+            capacity: self.disk.sectors(),
+            seg_max: MAX_SEGMENTS,
+            block_size: self.disk.image.block_size,
+            queues: self.queues,
+            max_discard_sectors: MAX_RANGE_SECTORS,
+            max_discard_ranges: 1,
+            discard_alignment: image::PAGE_SIZE / SECTOR_SIZE,
+            max_zeroed_sectors: MAX_RANGE_SECTORS,
+            max_zeroed_ranges: 1,
+            zeroes_may_unmap: 1,
+            ..Config::new_zeroed()
+        };
+        config.as_bytes().to_vec()
     }
 
     fn workers(&self, features: u64) -> Vec<Worker> {
-        let requests = Requests {
-            disk: self.0.clone(),
-            write_through: features & 1 << VIRTIO_BLK_F_FLUSH == 0,
-            chain: Chain::default(),
-        };
-        vec![Worker::new("virtio-blk", [0], requests)]
-    }
-}
-
-impl Disk {
-    fn sectors(&self) -> u64 {
-        self.image.len.div_ceil(SECTOR_SIZE)
-    }
-
-    fn offset(&self, sector: u64, len: usize) -> io::Result<u64> {
-        let end = sector.checked_add(len as u64 / SECTOR_SIZE);
-        if !(len as u64).is_multiple_of(SECTOR_SIZE) || end.is_none_or(|end| end > self.sectors()) {
-            return Err(io::Error::other("the range is not whole sectors of the disk"));
-        }
-        Ok(sector * SECTOR_SIZE)
-    }
-
-    fn read(&self, sector: u64, room: Writable) -> io::Result<()> {
-        let offset = self.offset(sector, room.len())?;
-        let len = room.read_at(&self.image.file, offset)?;
-        if len < room.len() {
-            if offset + (len as u64) < self.image.len {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            // The image ends inside its last sector.
-            room.skip(len).copy_from(&[0; SECTOR_SIZE as usize]);
-        }
-        Ok(())
-    }
-
-    fn write(&self, sector: u64, data: Readable) -> io::Result<()> {
-        if self.image.read_only {
-            return Err(io::ErrorKind::ReadOnlyFilesystem.into());
-        }
-        if data.write_at(&self.image.file, self.offset(sector, data.len())?)? < data.len() {
-            return Err(io::Error::other("the host took only part of the write"));
-        }
-        Ok(())
-    }
-
-    fn flush(&self) -> io::Result<()> {
-        if self.flush_failed.load(Relaxed) {
-            return Err(io::Error::other("an earlier flush lost data"));
-        }
-        if self.image.read_only {
-            return Ok(());
-        }
-        self.image.file.sync_data().inspect_err(|_| self.flush_failed.store(true, Relaxed))
-    }
-}
-
-struct Requests {
-    disk: Arc<Disk>,
-    /// A driver that can't flush takes every completed write as durable.
-    write_through: bool,
-    chain: Chain,
-}
-
-impl Requests {
-    fn execute(&self, mut request: Readable, room: Writable) -> u32 {
-        let Some(RequestHeader { kind, sector, .. }) = request.take() else {
-            return VIRTIO_BLK_S_IOERR;
-        };
-        let outcome = match kind {
-            VIRTIO_BLK_T_IN => self.disk.read(sector, room),
-            VIRTIO_BLK_T_OUT if self.write_through => {
-                self.disk.write(sector, request).and_then(|()| self.disk.flush())
-            }
-            VIRTIO_BLK_T_OUT => self.disk.write(sector, request),
-            VIRTIO_BLK_T_FLUSH => self.disk.flush(),
-            _ => return VIRTIO_BLK_S_UNSUPP,
-        };
-        match outcome {
-            Ok(()) => VIRTIO_BLK_S_OK,
-            Err(error) => {
-                warn_limited!("a disk request of type {kind} at sector {sector} failed: {error}");
-                VIRTIO_BLK_S_IOERR
-            }
-        }
-    }
-}
-
-impl Handler<1> for Requests {
-    fn process<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1], _: &Poller) -> Result<(), Fault> {
-        while queue.pop(&mut self.chain)? {
-            let writable = self.chain.writable();
-            let (room, status) = (writable.len().checked_sub(1))
-                .and_then(|len| writable.split_at(len))
-                .ok_or(Fault::Driver("a request has no room for its status"))?;
-            status.copy_from(&[self.execute(self.chain.readable(), room) as u8]);
-            queue.complete(&self.chain, writable.len());
-        }
-        Ok(())
+        // A driver that can't flush takes every completed write as durable.
+        let write_through = features & 1 << VIRTIO_BLK_F_FLUSH == 0;
+        let requests = || Requests::new(self.disk.clone(), write_through);
+        (0..self.queues.into())
+            .map(|queue| Worker::new("virtio-blk", [queue], requests()))
+            .collect()
     }
 }

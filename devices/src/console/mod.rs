@@ -32,8 +32,8 @@ impl Device for Console {
         features::IN_ORDER
     }
 
-    fn queue_sizes(&self) -> &[u16] {
-        &[64, 64]
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![64, 64]
     }
 
     fn workers(&self, _features: u64) -> Vec<Worker> {

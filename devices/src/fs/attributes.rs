@@ -7,7 +7,7 @@ use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Statx, Timespec, Ti
 use rustix::io::{Errno, Result};
 
 use super::Cache;
-use super::nodes::{path_of, stat};
+use super::nodes::stat;
 use super::protocol::{Attr, AttrOut, EntryOut, SetattrIn, StatfsOut, setattr};
 use super::server::Server;
 
@@ -43,6 +43,7 @@ pub(super) fn set_owner(fd: &OwnedFd, uid: Option<u32>, gid: Option<u32>) -> Res
 impl Server {
     fn seconds_valid(&self) -> u64 {
         match self.options.cache {
+            Cache::Never => 0,
             Cache::Auto => 1,
             Cache::Always => u32::MAX.into(),
         }
@@ -76,7 +77,7 @@ impl Server {
             if self.nodes.kind(node)? == FileType::Symlink {
                 return Err(Errno::OPNOTSUPP);
             }
-            fs::chmod(path_of(&fd), Mode::from_raw_mode(change.mode))?;
+            fs::chmod(self.path_of(&fd), Mode::from_raw_mode(change.mode))?;
         }
         if has(setattr::SIZE) && has(setattr::FH) {
             fs::ftruncate(self.file(change.fh)?, change.size)?;

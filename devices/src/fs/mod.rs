@@ -11,12 +11,14 @@ mod nodes;
 pub mod protocol;
 mod server;
 mod view;
+mod xattrs;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ringlet_virtqueue::{Chain, Ring};
 use rustix::fs::{Mode, OFlags};
 use server::Server;
@@ -43,6 +45,8 @@ pub enum Access {
 /// How long a guest trusts what it has seen.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Cache {
+    /// Not at all.
+    Never,
     /// Names and attributes for a second, and contents until a file is opened again.
     #[default]
     Auto,
@@ -51,17 +55,52 @@ pub enum Cache {
 }
 
 /// How a directory is served.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Options {
     /// What the guest may do. The host enforces it.
     pub access: Access,
     /// What the guest may cache.
     pub cache: Cache,
+    /// Lets the guest gather writes in its cache. Nobody else should change the files then.
+    pub writeback: bool,
+    /// Passes extended attributes through.
+    pub xattr: bool,
+    /// The number of request queues, each with a thread.
+    pub queues: u16,
+    /// Where this process finds its descriptors, for a sandbox that has no `/proc`.
+    pub descriptor_directory: &'static str,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            access: Access::default(),
+            cache: Cache::default(),
+            writeback: false,
+            xattr: false,
+            queues: 1,
+            descriptor_directory: "/proc/self/fd",
+        }
+    }
+}
+
+/// The sizes of the priority queue, and of request queues with room for a whole write of 1 MiB.
+pub fn queue_sizes(request_queues: u16) -> Vec<u16> {
+    [vec![256], vec![1024; request_queues.into()]].concat()
+}
+
+/// The configuration space. The tag has 1 to [`MAX_TAG_LEN`] bytes.
+pub fn config(tag: &str, request_queues: u16) -> io::Result<Vec<u8>> {
+    if !(1..=MAX_TAG_LEN).contains(&tag.len()) {
+        return Err(io::Error::other(format!("a tag has 1 to {MAX_TAG_LEN} bytes")));
+    }
+    let padding = vec![0; MAX_TAG_LEN - tag.len()];
+    Ok([tag.as_bytes(), &padding, &u32::from(request_queues).to_le_bytes()].concat())
 }
 
 /// A host directory that a guest mounts by its tag.
 pub struct Fs {
-    tag: [u8; MAX_TAG_LEN],
+    config: Vec<u8>,
     root: nodes::Root,
     options: Options,
 }
@@ -69,13 +108,10 @@ pub struct Fs {
 impl Fs {
     /// Opens `directory`. The tag has 1 to [`MAX_TAG_LEN`] bytes.
     pub fn new(tag: &str, directory: &Path, options: Options) -> io::Result<Self> {
-        let mut padded = [0; MAX_TAG_LEN];
-        (padded.get_mut(..tag.len()).filter(|room| !room.is_empty()))
-            .ok_or_else(|| io::Error::other(format!("a tag has 1 to {MAX_TAG_LEN} bytes")))?
-            .copy_from_slice(tag.as_bytes());
+        let config = config(tag, options.queues)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root: OwnedFd = rustix::fs::open(directory, flags, Mode::empty())?;
-        Ok(Self { tag: padded, root: nodes::Root::new(root)?, options })
+        Ok(Self { config, root: nodes::Root::new(root)?, options })
     }
 }
 
@@ -88,33 +124,34 @@ impl Device for Fs {
         0
     }
 
-    fn queue_sizes(&self) -> &[u16] {
-        // The priority queue, and a request queue with room for a whole write of 1 MiB.
-        &[256, 1024]
+    fn queue_sizes(&self) -> Vec<u16> {
+        queue_sizes(self.options.queues)
     }
 
     fn config(&self) -> Vec<u8> {
-        let request_queues = 1u32;
-        [&self.tag[..], &request_queues.to_le_bytes()].concat()
+        self.config.clone()
     }
 
     fn workers(&self, _features: u64) -> Vec<Worker> {
-        let server = Server::new(self.root.clone(), self.options.clone());
-        vec![Worker::new("virtio-fs", [0, 1], Requests { server, chain: Chain::default() })]
+        let server = Arc::new(Mutex::new(Server::new(self.root.clone(), self.options.clone())));
+        let requests = || Requests { server: server.clone(), chain: Chain::default() };
+        let further = (2..=self.options.queues.into())
+            .map(|queue| Worker::new("virtio-fs", [queue], requests()));
+        [Worker::new("virtio-fs", [0, 1], requests())].into_iter().chain(further).collect()
     }
 }
 
 struct Requests {
-    server: Server,
+    server: Arc<Mutex<Server>>,
     chain: Chain,
 }
 
-impl Handler<2> for Requests {
-    fn process<R: Ring>(&mut self, queues: &mut [Queue<R>; 2], _: &Poller) -> Result<(), Fault> {
+impl<const N: usize> Handler<N> for Requests {
+    fn process<R: Ring>(&mut self, queues: &mut [Queue<R>; N], _: &Poller) -> Result<(), Fault> {
         for queue in queues {
             while queue.pop(&mut self.chain)? {
-                let written = self.server.handle(self.chain.readable(), self.chain.writable());
-                queue.complete(&self.chain, written);
+                let (request, room) = (self.chain.readable(), self.chain.writable());
+                queue.complete(&self.chain, server::handle(&self.server, request, room));
             }
         }
         Ok(())

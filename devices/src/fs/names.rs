@@ -7,8 +7,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use super::attributes::set_owner;
-use super::files::host_flags;
-use super::nodes::{kind, open_path, path_of, stat};
+use super::nodes::{kind, open_path, stat};
 use super::protocol::{CreateIn, CreateOut, EntryOut, InHeader, Rename2In};
 use super::server::Server;
 
@@ -59,7 +58,7 @@ impl Server {
         create: &CreateIn,
     ) -> Result<CreateOut> {
         let asked = OFlags::from_bits_retain(create.flags);
-        let flags = host_flags(asked) | OFlags::CREATE | OFlags::EXCL;
+        let flags = self.host_flags(asked) | OFlags::CREATE | OFlags::EXCL;
         let file =
             match fs::openat(self.nodes.fd(caller.nodeid)?, name, flags, initial(create.mode)) {
                 // Someone else made it first. Have the guest look it up and check its permissions.
@@ -94,7 +93,7 @@ impl Server {
         let missing = Mode::from_raw_mode(mode) - has;
         if kind(&new) != FileType::Symlink
             && !missing.is_empty()
-            && fs::chmod(path_of(file), has | missing).is_ok()
+            && fs::chmod(self.path_of(file), has | missing).is_ok()
         {
             new = stat(file, c"")?;
         }
@@ -105,7 +104,7 @@ impl Server {
     pub(super) fn link(&mut self, node: u64, parent: u64, name: &CStr) -> Result<EntryOut> {
         let (file, directory) = (self.nodes.fd(node)?, self.nodes.fd(parent)?);
         // This follows the link in /proc, and stops there even if the file is a symbolic link.
-        fs::linkat(fs::CWD, path_of(&file), directory, name, AtFlags::SYMLINK_FOLLOW)?;
+        fs::linkat(fs::CWD, self.path_of(&file), directory, name, AtFlags::SYMLINK_FOLLOW)?;
         self.lookup(parent, name)
     }
 

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
@@ -220,9 +220,4 @@ pub(super) fn kind(stat: &Statx) -> FileType {
 
 pub(super) fn open_path(directory: impl AsFd, name: &CStr) -> Result<OwnedFd> {
     fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
-}
-
-/// A path to exactly the file behind `fd`, for the calls that take no `O_PATH` descriptor.
-pub(super) fn path_of(fd: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }

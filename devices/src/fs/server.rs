@@ -2,16 +2,17 @@
 
 use std::ffi::CStr;
 
+use parking_lot::Mutex;
 use ringlet_virtqueue::{Readable, Writable};
 use rustix::fs::{AtFlags, OFlags};
 use rustix::io::{Errno, Result};
 use slab::Slab;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::files::OpenFile;
+use super::files::{self, OpenFile};
 use super::nodes::{Nodes, Root};
 use super::protocol::{opcode::*, *};
-use super::{Access, Cache, Options};
+use super::{Access, Cache, Options, xattrs};
 
 const MAX_PAGES: u16 = 256;
 /// Room for a name and the target of a symbolic link.
@@ -26,6 +27,8 @@ pub(super) struct Server {
     pub(super) is_root: bool,
     /// Whether anything has changed since the file system was last synced.
     pub(super) dirty: bool,
+    /// Whether the guest agreed to gather writes.
+    pub(super) writeback: bool,
 }
 
 /// A request's arguments, in order.
@@ -68,6 +71,54 @@ fn reply<T: Immutable + IntoBytes + ?Sized>(mut room: Writable, value: &T) -> Re
     room.put(value).map(|()| size_of_val(value)).ok_or(Errno::INVAL)
 }
 
+/// Serves one request, and returns the length of the reply.
+pub(super) fn handle(server: &Mutex<Server>, mut request: Readable, room: Writable) -> usize {
+    let Some(header) = request.take::<InHeader>() else { return 0 };
+    let len = (header.len as usize).saturating_sub(size_of::<InHeader>());
+    let arguments = Arguments(request.limit(len));
+    if matches!(header.opcode, FORGET | BATCH_FORGET) {
+        // These have no reply in which to report a malformed request.
+        let _ = server.lock().forget(&header, arguments);
+        return 0;
+    }
+    let Some((header_room, room)) = room.split_at(size_of::<OutHeader>()) else { return 0 };
+    let (len, error) = match dispatch(server, &header, arguments, room) {
+        Ok(len) => (size_of::<OutHeader>() + len, 0),
+        Err(errno) => (size_of::<OutHeader>(), -errno.raw_os_error()),
+    };
+    header_room.copy_from(OutHeader { len: len as u32, error, unique: header.unique }.as_bytes());
+    len
+}
+
+/// Requests that move data do so without the lock, so that queues work side by side.
+fn dispatch(
+    server: &Mutex<Server>,
+    header: &InHeader,
+    mut args: Arguments,
+    room: Writable,
+) -> Result<usize> {
+    let file = |handle| server.lock().file(handle);
+    match header.opcode {
+        READ => {
+            let read: IoIn = args.take()?;
+            files::read(&*file(read.fh)?, &read, room)
+        }
+        WRITE => {
+            let write: IoIn = args.take()?;
+            let writeback = {
+                let mut server = server.lock();
+                server.begin_change().map(|()| server.writeback)?
+            };
+            reply(room, &files::write(&*file(write.fh)?, &write, args.0, writeback)?)
+        }
+        FSYNC | FSYNCDIR => {
+            let sync: FsyncIn = args.take()?;
+            files::fsync(&*file(sync.fh)?, &sync).map(|()| 0)
+        }
+        _ => server.lock().dispatch(header, args, room),
+    }
+}
+
 impl Server {
     pub(super) fn new(root: Root, options: Options) -> Self {
         let view = match &options.access {
@@ -81,27 +132,8 @@ impl Server {
             files: Slab::new(),
             is_root: rustix::process::geteuid().is_root(),
             dirty: false,
+            writeback: false,
         }
-    }
-
-    /// Serves one request, and returns the length of the reply.
-    pub(super) fn handle(&mut self, mut request: Readable, room: Writable) -> usize {
-        let Some(header) = request.take::<InHeader>() else { return 0 };
-        let len = (header.len as usize).saturating_sub(size_of::<InHeader>());
-        let arguments = Arguments(request.limit(len));
-        if matches!(header.opcode, FORGET | BATCH_FORGET) {
-            // These have no reply in which to report a malformed request.
-            let _ = self.forget(&header, arguments);
-            return 0;
-        }
-        let Some((header_room, room)) = room.split_at(size_of::<OutHeader>()) else { return 0 };
-        let (len, error) = match self.dispatch(&header, arguments, room) {
-            Ok(len) => (size_of::<OutHeader>() + len, 0),
-            Err(errno) => (size_of::<OutHeader>(), -errno.raw_os_error()),
-        };
-        header_room
-            .copy_from(OutHeader { len: len as u32, error, unique: header.unique }.as_bytes());
-        len
     }
 
     /// The one gate for everything that changes the directory.
@@ -120,7 +152,7 @@ impl Server {
         room: Writable,
     ) -> Result<usize> {
         if let SETATTR | SYMLINK | MKNOD | MKDIR | UNLINK | RMDIR | RENAME | RENAME2 | LINK
-        | WRITE | CREATE | FALLOCATE = header.opcode
+        | CREATE | FALLOCATE | SETXATTR | REMOVEXATTR = header.opcode
         {
             self.begin_change()?;
         }
@@ -142,9 +174,6 @@ impl Server {
                 reply(room, &self.open(node, flags)?)
             }
             RELEASE | RELEASEDIR => self.release(args.take()?).map(|()| 0),
-            READ => self.read(&args.take()?, room),
-            WRITE => reply(room, &self.write(&args.take()?, args.0)?),
-            FSYNC | FSYNCDIR => self.fsync(&args.take()?).map(|()| 0),
             SYNCFS => self.syncfs().map(|()| 0),
             FALLOCATE => self.fallocate(&args.take()?).map(|()| 0),
             LSEEK => reply(room, &self.lseek(&args.take()?)?),
@@ -153,6 +182,9 @@ impl Server {
 
             LOOKUP | SYMLINK | MKNOD | MKDIR | CREATE | LINK | UNLINK | RMDIR | RENAME
             | RENAME2 => self.dispatch_named(header, args, room),
+            GETXATTR | SETXATTR | LISTXATTR | REMOVEXATTR if self.options.xattr => {
+                self.dispatch_xattr(header, args, room)
+            }
             // Linux stops asking, and does without or does it locally.
             _ => Err(Errno::NOSYS),
         }
@@ -204,6 +236,33 @@ impl Server {
         }
     }
 
+    fn dispatch_xattr(
+        &mut self,
+        header: &InHeader,
+        mut args: Arguments,
+        room: Writable,
+    ) -> Result<usize> {
+        let node = header.nodeid;
+        let XattrIn { size, flags } =
+            if header.opcode == REMOVEXATTR { XattrIn::default() } else { args.take()? };
+        let mut buffer = vec![0; args.0.len().min(xattrs::MAX_REQUEST)];
+        let mut strings = args.strings(&mut buffer)?;
+        let found = match header.opcode {
+            GETXATTR => self.get_xattr(node, strings.text()?)?,
+            LISTXATTR => self.list_xattrs(node)?,
+            REMOVEXATTR => return self.remove_xattr(node, strings.text()?).map(|()| 0),
+            _ => {
+                let (name, value) = (strings.text()?, strings.0.get(..size as usize));
+                return self.set_xattr(node, name, value.ok_or(Errno::INVAL)?, flags).map(|()| 0);
+            }
+        };
+        match size as usize {
+            0 => reply(room, &XattrOut { size: found.len() as u32, padding: 0 }),
+            size if size < found.len() => Err(Errno::RANGE),
+            _ => reply(room, &found[..]),
+        }
+    }
+
     fn init(&mut self, guest: InitIn) -> Result<InitOut> {
         if guest.major != MAJOR || guest.minor < OLDEST_MINOR {
             return Err(Errno::PROTO);
@@ -217,14 +276,16 @@ impl Server {
             | init::PARALLEL_DIROPS
             | init::MAX_PAGES;
         let caching = match self.options.cache {
-            Cache::Auto => init::AUTO_INVAL_DATA,
+            Cache::Never | Cache::Auto => init::AUTO_INVAL_DATA,
             Cache::Always => init::CACHE_SYMLINKS,
         };
+        self.writeback = self.options.writeback && guest.flags & init::WRITEBACK_CACHE != 0;
+        let writeback = if self.writeback { init::WRITEBACK_CACHE } else { 0 };
         Ok(InitOut {
             major: MAJOR,
             minor: MINOR,
             max_readahead: guest.max_readahead,
-            flags: guest.flags & (always | caching),
+            flags: guest.flags & (always | caching | writeback),
             max_background: 64,
             congestion_threshold: 48,
             max_write: u32::from(MAX_PAGES) * 4096,

@@ -40,8 +40,8 @@ impl Device for Rng {
         features::IN_ORDER
     }
 
-    fn queue_sizes(&self) -> &[u16] {
-        &[64]
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![64]
     }
 
     fn workers(&self, _features: u64) -> Vec<Worker> {

@@ -21,6 +21,9 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use crate::{Device, Worker};
 
+/// Receive, transmit, and events, of which there are none to report.
+pub const QUEUE_SIZES: [u16; 3] = [256, 256, 8];
+
 /// Stream sockets between a guest and its host.
 pub struct Vsock {
     guest_cid: u32,
@@ -48,9 +51,8 @@ impl Device for Vsock {
         features::IN_ORDER
     }
 
-    fn queue_sizes(&self) -> &[u16] {
-        // Receive, transmit, and events, of which there are none to report.
-        &[256, 256, 8]
+    fn queue_sizes(&self) -> Vec<u16> {
+        QUEUE_SIZES.into()
     }
 
     fn config(&self) -> Vec<u8> {

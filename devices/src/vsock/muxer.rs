@@ -177,6 +177,9 @@ impl Muxer {
 
 impl Handler<2> for Muxer {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
+        for (index, connection) in &self.connections {
+            poller.watch(connection.stream(), index as u32, EventFlags::IN | EventFlags::OUT)?;
+        }
         self.host.watch(poller, CLIENTS)
     }
 

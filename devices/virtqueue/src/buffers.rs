@@ -65,24 +65,14 @@ impl<'a> Window<'a> {
         })
     }
 
-    /// Runs a vectored system call on the first [`IOV_MAX`] pieces that hold anything.
-    fn call(self, call: impl Fn(*mut libc::iovec, libc::c_int) -> isize) -> io::Result<usize> {
-        let mut vectors = [const { MaybeUninit::<libc::iovec>::uninit() }; IOV_MAX];
-        let mut count = 0;
+    #[inline]
+    fn vectors(self) -> impl Iterator<Item = libc::iovec> {
         let pieces = self.pieces().filter(|&(_, len)| len > 0);
-        for (vector, (start, len)) in vectors.iter_mut().zip(pieces) {
-            vector.write(libc::iovec { iov_base: start.cast(), iov_len: len });
-            count += 1;
-        }
-        loop {
-            match usize::try_from(call(vectors.as_mut_ptr().cast(), count)) {
-                Ok(moved) => return Ok(moved),
-                Err(_) => match io::Error::last_os_error() {
-                    error if error.kind() == io::ErrorKind::Interrupted => {}
-                    error => return Err(error),
-                },
-            }
-        }
+        pieces.map(|(start, len)| libc::iovec { iov_base: start.cast(), iov_len: len })
+    }
+
+    fn call(self, call: impl Fn(*mut libc::iovec, libc::c_int) -> isize) -> io::Result<usize> {
+        call_with(self.vectors(), call)
     }
 
     /// Repeats a positioned transfer until the window is done or `step` moves nothing. An error
@@ -104,6 +94,47 @@ impl<'a> Window<'a> {
         }
         Ok(done)
     }
+}
+
+/// Runs a vectored system call on the first [`IOV_MAX`] of `all`.
+fn call_with(
+    all: impl Iterator<Item = libc::iovec>,
+    call: impl Fn(*mut libc::iovec, libc::c_int) -> isize,
+) -> io::Result<usize> {
+    let mut vectors = [const { MaybeUninit::<libc::iovec>::uninit() }; IOV_MAX];
+    let mut count = 0;
+    for (place, vector) in vectors.iter_mut().zip(all) {
+        place.write(vector);
+        count += 1;
+    }
+    loop {
+        match usize::try_from(call(vectors.as_mut_ptr().cast(), count)) {
+            Ok(moved) => return Ok(moved),
+            Err(_) => match io::Error::last_os_error() {
+                error if error.kind() == io::ErrorKind::Interrupted => {}
+                error => return Err(error),
+            },
+        }
+    }
+}
+
+fn vector(bytes: *const [u8]) -> libc::iovec {
+    libc::iovec { iov_base: bytes.cast_mut().cast(), iov_len: bytes.len() }
+}
+
+/// One `readv` into `head`, then the `rooms`, then `tail`.
+pub fn read_scattered<'a>(
+    file: impl AsFd,
+    head: &mut [u8],
+    rooms: impl Iterator<Item = Writable<'a>>,
+    tail: &mut [u8],
+) -> io::Result<usize> {
+    let fd = file.as_fd().as_raw_fd();
+    let rooms = rooms.flat_map(|room| room.0.vectors());
+    let all = [vector(ptr::from_mut(head))].into_iter().chain(rooms);
+    // SAFETY: the vectors are of two slices that are ours to write, and of mapped guest memory.
+    let read = |vectors: *mut libc::iovec, count| unsafe { libc::readv(fd, vectors, count) };
+    call_with(all.chain([vector(ptr::from_mut(tail))]), read)
 }
 
 macro_rules! view {
@@ -135,6 +166,12 @@ macro_rules! view {
             #[inline]
             pub fn limit(self, len: usize) -> Self {
                 Self(self.0.limit(len))
+            }
+
+            /// The contiguous pieces, which stay mapped for as long as the chain is left alone.
+            #[inline]
+            pub fn vectors(self) -> impl Iterator<Item = libc::iovec> {
+                self.0.vectors()
             }
 
             /// What remains after `len` bytes, which may be nothing.
@@ -177,6 +214,19 @@ impl Readable<'_> {
         head.copy_to(value.as_mut_bytes());
         *self = tail;
         Some(value)
+    }
+
+    /// Starts to fetch the first bytes from the driver's processor, for a later copy.
+    #[inline]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        for (start, len) in self.0.limit(128).pieces() {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            for line in [start, start.wrapping_add(len.saturating_sub(1))] {
+                // SAFETY: a prefetch is a hint, and x86-64 always has SSE.
+                unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+            }
+        }
     }
 
     /// One `writev`.

@@ -20,12 +20,19 @@ pub struct Ticket {
     /// How far the ring advances for this request.
     pub(crate) slots: u16,
     pub(crate) writable_len: u32,
+    /// Where the journal has the request, if there is one.
+    pub(crate) record: u16,
 }
 
 impl Ticket {
     /// The driver's name for the request.
     pub fn id(&self) -> u16 {
         self.id
+    }
+
+    /// How far the ring advanced for the request.
+    pub fn slots(&self) -> u16 {
+        self.slots
     }
 }
 
@@ -49,6 +56,11 @@ impl Chain {
     #[inline]
     pub fn ticket(&self) -> Ticket {
         self.ticket
+    }
+
+    #[inline]
+    pub(crate) fn ticket_mut(&mut self) -> &mut Ticket {
+        &mut self.ticket
     }
 
     /// The device-readable buffers, as one run of bytes.
@@ -125,7 +137,7 @@ impl ChainBuilder<'_> {
         }
         self.chain.readable_segments = self.readable_segments;
         self.chain.readable_len = self.readable_len as u32;
-        self.chain.ticket = Ticket { id, slots, writable_len: self.writable_len as u32 };
+        self.chain.ticket = Ticket { id, slots, writable_len: self.writable_len as u32, record: 0 };
         Ok(())
     }
 }

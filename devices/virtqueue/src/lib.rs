@@ -9,13 +9,15 @@ compile_error!("rings are accessed in the host's byte order, which must be littl
 mod area;
 mod buffers;
 mod chain;
+mod journal;
 mod memory;
 mod packed;
 mod split;
 
 pub use area::{Area, full_barrier};
-pub use buffers::{Readable, Writable};
+pub use buffers::{Readable, Writable, read_scattered};
 pub use chain::{Chain, Ticket};
+pub use journal::{Journal, Recorder, Slots};
 pub use memory::Memory;
 pub use packed::PackedRing;
 pub use split::SplitRing;
@@ -37,6 +39,8 @@ pub mod features {
     pub const PACKED: u64 = 1 << config::VIRTIO_F_RING_PACKED;
     /// The device completes requests in the order of their arrival.
     pub const IN_ORDER: u64 = 1 << config::VIRTIO_F_IN_ORDER;
+    /// All of these.
+    pub const ALL: u64 = INDIRECT | EVENT_INDEX | VERSION_1 | PACKED | IN_ORDER;
 }
 
 /// How a ring is laid out in memory.
@@ -109,10 +113,12 @@ pub enum Error {
     Indirect,
     #[error("a device-readable buffer follows a device-writable one")]
     Order,
+    #[error("the journal has no sound record of the requests in flight")]
+    Journal,
 }
 
 /// The device's end of a virtqueue.
-pub trait Ring: Sized + Send {
+pub trait Ring: Slots + Sized + Send {
     /// Attaches to a ring at `position`, or at its beginning.
     fn new(
         memory: &Memory,
@@ -127,7 +133,7 @@ pub trait Ring: Sized + Send {
     /// Takes the next request into `chain`, or returns false if there is none.
     fn pop(&mut self, chain: &mut Chain) -> Result<bool, Error>;
 
-    /// Hands back the request popped last, so that it is popped again.
+    /// Hands back the request popped last, so that it is popped again. This may be repeated.
     fn unpop(&mut self, ticket: Ticket);
 
     /// Completes a request with `written` bytes in its writable buffers. The driver sees it after

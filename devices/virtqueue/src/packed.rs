@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::area::read_table;
 use crate::chain::{ChainBuilder, descriptor_limit};
 use crate::{
-    Area, Chain, Error, MAX_RING_SIZE, Memory, Position, Ring, RingConfig, Ticket, features,
+    Area, Chain, Error, MAX_RING_SIZE, Memory, Position, Ring, RingConfig, Slots, Ticket, features,
     full_barrier,
 };
 
@@ -63,9 +63,19 @@ impl Cursor {
     const START: Self = Self { slot: 0, wrap: true };
 
     #[inline]
+    fn from_index(word: u16) -> Self {
+        Self { slot: word & !(1 << 15), wrap: word & 1 << 15 != 0 }
+    }
+
+    #[inline]
     fn decode(word: u16, size: u16) -> Option<Self> {
-        let slot = word & !(1 << 15);
-        (slot < size).then_some(Self { slot, wrap: word != slot })
+        Some(Self::from_index(word)).filter(|cursor| cursor.slot < size)
+    }
+
+    /// The flags of a descriptor that is available in this lap.
+    #[inline]
+    fn available_flags(self) -> u16 {
+        if self.wrap { AVAILABLE } else { USED }
     }
 
     #[inline]
@@ -119,11 +129,10 @@ pub struct PackedRing {
 
 impl PackedRing {
     #[inline]
-    fn available_control(&self) -> Option<Control> {
+    fn available_control(&self, at: Cursor) -> Option<Control> {
         // Acquire: the driver writes a chain's first flags last, so they vouch for the rest.
-        let control = Control(self.descriptors.load_u64(self.next_available.offset() + 8, Acquire));
-        let expected = if self.next_available.wrap { AVAILABLE } else { USED };
-        (control.flags() & (AVAILABLE | USED) == expected).then_some(control)
+        let control = Control(self.descriptors.load_u64(at.offset() + 8, Acquire));
+        (control.flags() & (AVAILABLE | USED) == at.available_flags()).then_some(control)
     }
 
     #[inline]
@@ -143,8 +152,43 @@ impl PackedRing {
     }
 
     fn set_kick_mode(&self, mode: u32) {
-        let word = u32::from(self.next_available.encode()) | mode << 16;
-        self.device_events.store_u32(0, word, Relaxed);
+        // Where the position means nothing, it keeps the word from being zero, as in a new ring.
+        let position = if mode == EVENT_AT_POSITION { self.next_available } else { Cursor::START };
+        self.device_events.store_u32(0, u32::from(position.encode()) | mode << 16, Relaxed);
+    }
+}
+
+impl Slots for PackedRing {
+    #[inline]
+    fn after(&self, index: u16, slots: u64) -> u16 {
+        let (mut cursor, size) = (Cursor::from_index(index), u64::from(self.size));
+        let mut rest = slots;
+        if slots > size {
+            cursor.wrap ^= slots / size % 2 == 1;
+            rest = slots % size;
+        }
+        cursor.advanced(rest as u16, self.size).encode()
+    }
+
+    #[inline]
+    fn read_slot(&self, index: u16) -> [u64; 2] {
+        [0, 8].map(|at| self.descriptors.load_u64(Cursor::from_index(index).offset() + at, Relaxed))
+    }
+
+    fn rewrite_slot(&self, index: u16, [address, control]: [u64; 2]) {
+        let (at, old) = (Cursor::from_index(index), Control(control));
+        let flags = old.flags() & !(AVAILABLE | USED) | at.available_flags();
+        self.descriptors.store_u64(at.offset(), address, Relaxed);
+        let control = Control::new(old.len(), old.id(), flags);
+        self.descriptors.store_u64(at.offset() + 8, control.0, Release);
+    }
+
+    fn has_shown(&self, index: u16) -> bool {
+        self.available_control(Cursor::from_index(index)).is_none()
+    }
+
+    fn is_pristine(&self) -> bool {
+        self.device_events.load_u32(0, Relaxed) == 0
     }
 }
 
@@ -185,12 +229,12 @@ impl Ring for PackedRing {
 
     #[inline]
     fn has_available(&self) -> bool {
-        self.available_control().is_some()
+        self.available_control(self.next_available).is_some()
     }
 
     #[inline]
     fn pop(&mut self, chain: &mut Chain) -> Result<bool, Error> {
-        let Some(mut control) = self.available_control() else {
+        let Some(mut control) = self.available_control(self.next_available) else {
             return Ok(false);
         };
         let mut chain = chain.build(self.descriptors.memory());

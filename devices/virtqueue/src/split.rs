@@ -11,7 +11,7 @@ use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 
 use crate::chain::descriptor_limit;
 use crate::{
-    Area, Chain, Error, Memory, Position, Ring, RingConfig, Ticket, features, full_barrier,
+    Area, Chain, Error, Memory, Position, Ring, RingConfig, Slots, Ticket, features, full_barrier,
 };
 
 // Both rings are flags, an index, the entries, and the other ring's event index.
@@ -35,6 +35,39 @@ pub struct SplitRing {
 
 fn event_offset(size: u16, entry_size: usize) -> usize {
     ENTRIES + usize::from(size) * entry_size
+}
+
+impl SplitRing {
+    #[inline]
+    fn entry_offset(&self, index: u16, entry_size: usize) -> usize {
+        ENTRIES + usize::from(index & (self.queue.size() - 1)) * entry_size
+    }
+}
+
+impl Slots for SplitRing {
+    #[inline]
+    fn after(&self, index: u16, slots: u64) -> u16 {
+        index.wrapping_add(slots as u16)
+    }
+
+    #[inline]
+    fn read_slot(&self, index: u16) -> [u64; 2] {
+        [self.available.load_u16(self.entry_offset(index, AVAILABLE_ENTRY_SIZE), Relaxed).into(), 0]
+    }
+
+    fn rewrite_slot(&self, index: u16, [head, _]: [u64; 2]) {
+        let offset = self.entry_offset(index, AVAILABLE_ENTRY_SIZE);
+        self.available.store_u16(offset, head as u16, Release);
+    }
+
+    fn has_shown(&self, index: u16) -> bool {
+        self.used.load_u16(INDEX, Relaxed) != index
+    }
+
+    fn is_pristine(&self) -> bool {
+        let mut words = (0..=event_offset(self.queue.size(), USED_ENTRY_SIZE)).step_by(2);
+        words.all(|offset| self.used.load_u16(offset, Relaxed) == 0)
+    }
 }
 
 impl Ring for SplitRing {
@@ -117,7 +150,7 @@ impl Ring for SplitRing {
     #[inline]
     fn complete(&mut self, ticket: Ticket, written: u32) {
         let at = self.mergeable.unwrap_or(self.next_used);
-        let offset = ENTRIES + usize::from(at & (self.queue.size() - 1)) * USED_ENTRY_SIZE;
+        let offset = self.entry_offset(at, USED_ENTRY_SIZE);
         self.used.store_u32(offset, ticket.id.into(), Relaxed);
         self.used.store_u32(offset + 4, written, Relaxed);
         // The driver takes a request without an entry of its own as used in full.

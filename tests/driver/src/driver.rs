@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringlet_devices::{Activation, Device, QueueSetup, Running, event};
-use ringlet_virtqueue::{Memory, features};
+use ringlet_devices::{Activation, Active, DEFAULT_POLL, GuestDevice, QueueSetup, event};
+use ringlet_virtqueue::{Layout, Memory, features};
 use rustix::event::{PollFd, PollFlags, poll};
 use vm_memory::{Bytes, GuestAddress};
 
@@ -38,7 +38,7 @@ struct Queue {
 /// It kicks only when the device asks, and sleeps until it is interrupted, so a lost notification
 /// shows as a stuck device.
 pub struct Driver {
-    _running: Running,
+    active: Box<dyn Active>,
     memory: Memory,
     features: u64,
     queues: Vec<Queue>,
@@ -54,17 +54,14 @@ fn wait_for(event: &OwnedFd, timeout: Duration) -> bool {
 
 impl Driver {
     /// Starts `device` with all of its own features, and with `ring_features`.
-    pub fn start(device: &dyn Device, ring_features: u64) -> Self {
-        let in_order = device.features() & ring_features & features::IN_ORDER;
-        Self::with_features(
-            device,
-            (device.features() | ring_features) & !features::IN_ORDER | in_order,
-        )
+    pub fn start(device: &dyn GuestDevice, ring_features: u64) -> Self {
+        let offered = device.describe(Layout::Packed).features;
+        Self::with_features(device, offered & (ring_features | !features::ALL))
     }
 
     /// Starts `device` with exactly these features.
-    pub fn with_features(device: &dyn Device, features: u64) -> Self {
-        let memory = crate::memory(((BLOCKS + 1) * BLOCK_SIZE) as usize);
+    pub fn with_features(device: &dyn GuestDevice, features: u64) -> Self {
+        let memory = crate::shared_memory(((BLOCKS + 1) * BLOCK_SIZE) as usize);
         let mut next_ring = 4096;
         let mut new_queue = |&size| {
             let config;
@@ -72,21 +69,23 @@ impl Driver {
             let (kick, interrupt) = (event::new().unwrap(), event::new().unwrap());
             Queue {
                 ring: ring::new(&memory, &config, features),
-                setup: QueueSetup { ring: config, kick, interrupt },
+                setup: QueueSetup::new(config, kick, interrupt),
                 requests: HashMap::new(),
             }
         };
-        let queues: Vec<_> = device.queue_sizes().iter().map(&mut new_queue).collect();
+        let queues: Vec<_> =
+            device.describe(Layout::Packed).queue_sizes.iter().map(&mut new_queue).collect();
         let fault = event::new().unwrap();
         let on_fault = fault.clone();
         let activation = Activation {
             memory: memory.clone(),
             features,
             queues: queues.iter().map(|queue| Some(queue.setup.clone())).collect(),
+            poll: *DEFAULT_POLL,
             on_fault: Arc::new(move || event::signal(&on_fault).unwrap()),
         };
         Self {
-            _running: Running::start(device, activation).unwrap(),
+            active: device.activate(activation).unwrap(),
             memory,
             features,
             queues,
@@ -157,6 +156,11 @@ impl Driver {
         let completion = self.wait(queue);
         assert_eq!(completion.id, id);
         completion.data
+    }
+
+    /// Has the device serve only the first `count` queues.
+    pub fn use_queues(&mut self, count: usize) {
+        self.active.use_queues(count).unwrap();
     }
 
     /// Waits until the device says that it needs a reset.

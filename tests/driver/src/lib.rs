@@ -3,16 +3,30 @@
 //! It shares no ring logic with the device side, so that the two can't agree on a mistake. It
 //! panics when a device breaks the protocol or doesn't answer.
 
+pub mod block;
+pub mod daemon;
+pub mod dpdk;
 mod driver;
 pub mod ring;
 
+use std::fs::File;
+
 pub use driver::{Completion, Driver};
 use ringlet_virtqueue::{Layout, Memory, features};
-use vm_memory::{GuestAddress, GuestMemoryMmap};
+use rustix::fs::{MemfdFlags, memfd_create};
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
 /// Zeroed guest memory from address 0.
 pub fn memory(len: usize) -> Memory {
     Memory::new(GuestMemoryMmap::from_ranges(&[(GuestAddress(0), len)]).unwrap())
+}
+
+/// The same in a file, which a daemon can map.
+pub fn shared_memory(len: usize) -> Memory {
+    let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
+    file.set_len(len as u64).unwrap();
+    let range = (GuestAddress(0), len, Some(FileOffset::new(file, 0)));
+    Memory::new(GuestMemoryMmap::from_ranges_with_files([range]).unwrap())
 }
 
 /// Runs `test` with the ring features of a plain driver and of an eager one, for each layout.

@@ -5,6 +5,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
+use std::net::Ipv4Addr;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,10 @@ pub const MODULES_PATH: &str = "/modules";
 pub const PORT: u32 = 1023;
 /// The names of the virtio-serial ports for the control connection and for a command.
 pub const SERIAL_PORTS: [&str; 2] = ["ringlet.control", "ringlet.command"];
+/// The name of the virtio-serial port that leads out of an emulated host, to a user network.
+pub const NETWORK_PORT: &str = "ringlet.network";
+/// Where the agent puts a link to that port.
+pub const NETWORK_PORT_PATH: &str = "/dev/ringlet-network";
 /// The longest message. It holds more arguments than Linux lets a program have.
 pub const MAX_MESSAGE: usize = 8 << 20;
 
@@ -32,6 +37,25 @@ pub struct Setup {
     pub files: Vec<(String, String)>,
     /// Further file systems, and where they go.
     pub mounts: Vec<(Mount, OsString)>,
+    /// A network interface to set up.
+    pub interface: Option<Interface>,
+}
+
+impl Setup {
+    /// Nothing but a root.
+    pub fn new(transport: Transport, root: Mount) -> Self {
+        Self { transport, root, files: Vec::new(), mounts: Vec::new(), interface: None }
+    }
+}
+
+/// The settings of a network interface.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Interface {
+    pub name: String,
+    pub address: Ipv4Addr,
+    pub netmask: Ipv4Addr,
+    pub gateway: Ipv4Addr,
 }
 
 /// How the agent reaches the host.
@@ -40,7 +64,10 @@ pub enum Transport {
     /// Any number of commands, over vsock.
     Vsock,
     /// One command, over [`SERIAL_PORTS`].
-    SerialPorts,
+    SerialPorts {
+        /// Whether there is a [`NETWORK_PORT`] too.
+        network: bool,
+    },
 }
 
 /// The arguments of `mount(2)`.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Console, Disk, HugePages, Init, Ring, Root, Share, VmConfig};
+use super::{Console, Disk, HugePages, Init, Network, Ring, Root, Share, VmConfig, Vsock};
 use crate::{PreparedVm, Result, Vm};
 
 /// Describes a VM. Nothing is checked or opened until it is prepared or started.
@@ -27,9 +27,10 @@ impl VmBuilder {
         self
     }
 
-    /// Backs memory with a file that other processes could map, instead of private pages.
+    /// Backs memory with a file that other processes can map, instead of private pages. By default
+    /// that is done if the VM has a vhost-user daemon.
     pub fn shared_memory(mut self, shared: bool) -> Self {
-        self.0.memory.shared = shared;
+        self.0.memory.shared = Some(shared);
         self
     }
 
@@ -83,12 +84,24 @@ impl VmBuilder {
         self
     }
 
+    /// Adds a network card. Without one, the guest has no network.
+    pub fn network(mut self, network: Network) -> Self {
+        self.0.networks.push(network);
+        self
+    }
+
     /// Gives the guest the vsock address `cid`, from 3 up, and listens at the Unix `socket`.
     ///
     /// A client sends `CONNECT <port>\n` and reads `OK <n>\n`. A guest's connection to the host's
     /// port `n` goes to the Unix socket `<socket>_<n>`.
     pub fn vsock(mut self, cid: u32, socket: impl Into<PathBuf>) -> Self {
-        self.0.vsock = Some((cid, socket.into()));
+        self.0.vsock = Some(Vsock::Local { cid, socket: socket.into() });
+        self
+    }
+
+    /// Has the vhost-user daemon at `socket` serve vsock instead, for a guest with its own init.
+    pub fn vhost_user_vsock(mut self, socket: impl Into<PathBuf>) -> Self {
+        self.0.vsock = Some(Vsock::VhostUser(socket.into()));
         self
     }
 

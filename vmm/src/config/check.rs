@@ -4,7 +4,7 @@ use std::path::Component;
 
 use ringlet_devices::fs::MAX_TAG_LEN;
 
-use super::{Console, HugePages, Init, Target, VmConfig};
+use super::{Console, Disk, HugePages, Init, Network, Target, VmConfig, Vsock};
 use crate::Result;
 use crate::error::invalid;
 use crate::guest::TAG_PREFIX;
@@ -16,21 +16,43 @@ use crate::pci::MAX_DEVICES;
 const MAX_CPUS: u32 = 254;
 const MIN_MEMORY: u64 = 64 * MIB;
 const MAX_MEMORY: u64 = 1 << 40;
+const MAX_QUEUES: usize = 64;
+
+pub(super) fn check_queues(device: &str, queues: usize) -> Result<()> {
+    if !(1..=MAX_QUEUES).contains(&queues) {
+        invalid!("{device} has 1 to {MAX_QUEUES} queues, not {queues}");
+    }
+    Ok(())
+}
 
 impl VmConfig {
     pub(crate) fn check(&self) -> Result<()> {
         if !(1..=MAX_CPUS).contains(&self.cpus) {
             invalid!("a VM has 1 to {MAX_CPUS} vCPUs, not {}", self.cpus);
         }
-        if let Some((cid @ (0..=2 | u32::MAX), _)) = self.vsock {
-            invalid!("the vsock CID {cid} is reserved; choose one from 3 to {}", u32::MAX - 1);
+        match (&self.vsock, &self.init) {
+            (Some(Vsock::Local { cid: cid @ (0..=2 | u32::MAX), .. }), _) => {
+                invalid!("the vsock CID {cid} is reserved; choose one from 3 to {}", u32::MAX - 1);
+            }
+            (Some(Vsock::VhostUser(_)), Init::Agent(_)) => {
+                invalid!("commands travel over vsock, so a VM that takes them serves it itself");
+            }
+            _ => {}
         }
         self.check_memory()?;
         self.check_device_count()?;
+        self.disks.iter().try_for_each(Disk::check)?;
+        self.networks.iter().try_for_each(Network::check)?;
+        if self.networks.iter().filter(|network| network.is_user()).count() > 1 {
+            invalid!("a VM has at most one user network");
+        }
         self.check_shares()
     }
 
     fn check_memory(&self) -> Result<()> {
+        if self.memory.shared == Some(false) && self.uses_daemons() {
+            invalid!("a vhost-user daemon needs shared memory; leave out shared=off");
+        }
         let size = self.memory.size;
         let shown = match size % MIB {
             0 => format!("{} MiB", size / MIB),
@@ -55,15 +77,19 @@ impl VmConfig {
         let others =
             [true, has_agent, has_agent || self.vsock.is_some(), self.console != Console::Off];
         let room = MAX_DEVICES - others.into_iter().filter(|&present| present).count();
-        let wanted = self.disks.len() + self.shares.len();
+        let wanted = self.disks.len() + self.shares.len() + self.networks.len();
         if wanted > room {
-            invalid!("this VM has room for {room} disks and shares together, not {wanted}");
+            invalid!("this VM has room for {room} disks, shares and networks, not {wanted}");
         }
         Ok(())
     }
 
     fn check_shares(&self) -> Result<()> {
         for (index, share) in self.shares.iter().enumerate() {
+            check_queues("a share", share.queues.into())?;
+            if share.vhost_user && share.read_only {
+                invalid!("only its daemon can make a share read-only; give it --readonly");
+            }
             let repeated = self.shares[..index].iter().any(|other| other.target == share.target);
             match &share.target {
                 Target::Tag(tag) if repeated => invalid!("two shares have the tag {tag:?}"),

@@ -2,10 +2,15 @@
 
 mod builder;
 mod check;
+mod disk;
+mod network;
 
 use std::path::PathBuf;
 
 pub use builder::VmBuilder;
+pub use disk::Disk;
+pub(crate) use network::Connection;
+pub use network::Network;
 
 use crate::machine::layout::MIB;
 
@@ -61,31 +66,16 @@ pub enum Console {
     File(PathBuf),
 }
 
-/// A raw disk image or a block device.
-#[derive(Clone, Debug)]
-pub struct Disk {
-    pub(crate) path: PathBuf,
-    pub(crate) read_only: bool,
-}
-
-impl Disk {
-    /// A writable disk, which no other VM can use at the same time.
-    pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), read_only: false }
-    }
-
-    /// Many VMs can share a read-only disk.
-    pub fn read_only(self, read_only: bool) -> Self {
-        Self { read_only, ..self }
-    }
-}
-
 /// A host directory for the guest, over virtio-fs.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Share {
-    pub(crate) directory: PathBuf,
+    /// The directory, or the daemon's socket.
+    pub(crate) path: PathBuf,
+    pub(crate) vhost_user: bool,
     pub(crate) target: Target,
     pub(crate) read_only: bool,
+    pub(crate) queues: u16,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,15 +85,28 @@ pub(crate) enum Target {
 }
 
 impl Share {
+    fn with_target(path: PathBuf, target: Target) -> Self {
+        Self { path, vhost_user: false, target, read_only: false, queues: 1 }
+    }
+
     /// Mounts `directory` at the guest's absolute path `mount_point`.
     pub fn new(directory: impl Into<PathBuf>, mount_point: impl Into<PathBuf>) -> Self {
-        let target = Target::MountPoint(mount_point.into());
-        Self { directory: directory.into(), target, read_only: false }
+        Self::with_target(directory.into(), Target::MountPoint(mount_point.into()))
     }
 
     /// Offers `directory` under a `tag` of 1 to 36 bytes, for the guest to mount by itself.
     pub fn tagged(directory: impl Into<PathBuf>, tag: impl Into<String>) -> Self {
-        Self { directory: directory.into(), target: Target::Tag(tag.into()), read_only: false }
+        Self::with_target(directory.into(), Target::Tag(tag.into()))
+    }
+
+    /// Like [`tagged`](Self::tagged), for the directory of the vhost-user daemon at `socket`.
+    pub fn vhost_user(socket: impl Into<PathBuf>, tag: impl Into<String>) -> Self {
+        Self { vhost_user: true, ..Self::tagged(socket, tag) }
+    }
+
+    /// The number of request queues, from 1 to 64.
+    pub fn queues(self, queues: u16) -> Self {
+        Self { queues, ..self }
     }
 
     /// The host refuses every change to a read-only share, whatever the guest does.
@@ -115,7 +118,8 @@ impl Share {
 #[derive(Clone, Debug)]
 pub(crate) struct MemoryConfig {
     pub size: u64,
-    pub shared: bool,
+    /// If this is not given, memory is shared when a daemon needs that.
+    pub shared: Option<bool>,
     pub huge_pages: HugePages,
 }
 
@@ -129,6 +133,12 @@ pub(crate) enum Init {
 }
 
 #[derive(Clone, Debug)]
+pub(crate) enum Vsock {
+    Local { cid: u32, socket: PathBuf },
+    VhostUser(PathBuf),
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct VmConfig {
     pub cpus: u32,
     pub memory: MemoryConfig,
@@ -138,24 +148,34 @@ pub(crate) struct VmConfig {
     pub init: Init,
     pub disks: Vec<Disk>,
     pub shares: Vec<Share>,
-    /// The guest's CID and the host's socket.
-    pub vsock: Option<(u32, PathBuf)>,
+    pub networks: Vec<Network>,
+    pub vsock: Option<Vsock>,
     pub entropy_source: PathBuf,
     pub serial: Console,
     pub console: Console,
+}
+
+impl VmConfig {
+    pub(crate) fn uses_daemons(&self) -> bool {
+        self.disks.iter().any(|disk| disk.vhost_user)
+            || self.shares.iter().any(|share| share.vhost_user)
+            || self.networks.iter().any(|it| matches!(it.connection, Connection::VhostUser(_)))
+            || matches!(self.vsock, Some(Vsock::VhostUser(_)))
+    }
 }
 
 impl Default for VmConfig {
     fn default() -> Self {
         Self {
             cpus: 1,
-            memory: MemoryConfig { size: 512 * MIB, shared: false, huge_pages: Default::default() },
+            memory: MemoryConfig { size: 512 * MIB, shared: None, huge_pages: Default::default() },
             ring: Ring::default(),
             kernel: None,
             command_line: String::new(),
             init: Init::Agent(Root::default()),
             disks: Vec::new(),
             shares: Vec::new(),
+            networks: Vec::new(),
             vsock: None,
             entropy_source: "/dev/urandom".into(),
             serial: Console::Off,

@@ -6,13 +6,14 @@ mod initramfs;
 
 use std::fs::File;
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 pub use control::Control;
 pub use host_root::view as host_view;
 pub use initramfs::initramfs;
-use ringlet_agent::protocol::{Mount, Setup, Transport};
+use ringlet_agent::protocol::{Interface, Mount, Setup, Transport};
 
 use crate::Result;
 
@@ -22,6 +23,7 @@ pub const PARAMETERS: &str = "console=ttyS0 quiet";
 pub const DRIVERS: &[&str] =
     &["virtio_pci", "vmw_vsock_virtio_transport", "virtiofs", "overlay", "virtio_rng?"];
 pub const DISK_DRIVER: &str = "virtio_blk";
+pub const NETWORK_DRIVER: &str = "virtio_net";
 
 pub const TAG_PREFIX: &str = "ringlet.";
 pub const ROOT_TAG: &str = "ringlet.root";
@@ -45,7 +47,7 @@ fn mount(source: &str, fs_type: &str, read_only: bool) -> Mount {
 
 impl Plan {
     fn new(root: Mount, files: Vec<(String, String)>) -> Self {
-        let setup = Setup { transport: Transport::Vsock, root, files, mounts: Vec::new() };
+        let setup = Setup { files, ..Setup::new(Transport::Vsock, root) };
         Self { setup, drivers: DRIVERS.into() }
     }
 
@@ -71,6 +73,11 @@ impl Plan {
 
     pub fn need(&mut self, driver: &'static str) {
         self.drivers.push(driver);
+    }
+
+    pub fn configure(&mut self, interface: Interface, name_server: Ipv4Addr) {
+        self.setup.interface = Some(interface);
+        self.setup.files.push(("/etc/resolv.conf".into(), format!("nameserver {name_server}\n")));
     }
 
     /// Returns the tag that the share must have.

@@ -29,8 +29,9 @@ pub fn allocate(config: &MemoryConfig) -> io::Result<Memory> {
     let base = reservation.as_ptr().map_addr(|it| it.next_multiple_of(HUGE_PAGE_SIZE as usize));
 
     let reserved = config.huge_pages == HugePages::Reserved;
-    let file =
-        (config.shared || reserved).then(|| memory_file(config.size, reserved)).transpose()?;
+    let file = (config.shared == Some(true) || reserved)
+        .then(|| memory_file(config.size, reserved))
+        .transpose()?;
     if let Some(file) = &file {
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);

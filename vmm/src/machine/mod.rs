@@ -20,7 +20,7 @@ use kvm_ioctls::Kvm;
 pub use memory::HUGE_PAGE_SIZE;
 use memory::VmWithMemory;
 use platform::Platform;
-use ringlet_devices::{Device, event};
+use ringlet_devices::{GuestDevice, event};
 use ringlet_virtqueue::Layout;
 pub use serial::Ends;
 use serial::SerialLine;
@@ -37,7 +37,7 @@ use crate::pci::{PciBus, VirtioPci};
 pub struct Hardware {
     pub cpus: u8,
     pub ring: Layout,
-    pub devices: Vec<Arc<dyn Device>>,
+    pub devices: Vec<Arc<dyn GuestDevice>>,
     pub serial: Ends,
 }
 

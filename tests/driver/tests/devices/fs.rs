@@ -34,7 +34,11 @@ fn text(name: &str) -> Vec<u8> {
 
 impl Guest {
     fn with_ring(directory: &Path, access: Access, ring: u64) -> Self {
-        let device = Fs::new("tag", directory, Options { access, ..Options::default() }).unwrap();
+        Self::with_options(directory, Options { access, ..Options::default() }, ring)
+    }
+
+    fn with_options(directory: &Path, options: Options, ring: u64) -> Self {
+        let device = Fs::new("tag", directory, options).unwrap();
         let mut guest = Self(Driver::start(&device, ring));
         guest
             .call(INIT, 0, &[InitIn { major: 7, minor: 41, ..Default::default() }.as_bytes()])
@@ -284,4 +288,33 @@ proptest! {
         assert_eq!(fs::read(host.path().join("outside")).unwrap(), b"secret");
         assert_eq!(fs::read_dir(&host).unwrap().count(), 2);
     }
+}
+
+#[test]
+fn extended_attributes_pass_only_if_asked_and_within_bounds() {
+    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let start = |access, xattr| {
+        let options = Options { access, xattr, ..Options::default() };
+        Guest::with_options(directory.path(), options, Layout::Packed.offered_features())
+    };
+    let call = |guest: &mut Guest, opcode, size, rest: &[u8]| {
+        guest.call(opcode, ROOT_ID, &[XattrIn { size, flags: 0 }.as_bytes(), rest])
+    };
+    let guest = &mut start(Access::ReadWrite, true);
+    assert_eq!(call(guest, SETXATTR, 3, b"user.a\0b\0c"), Ok(vec![]));
+    assert_eq!(call(guest, SETXATTR, 4, b"user.a\0b\0c"), Err(EINVAL));
+    for name in ["trusted.overlay.opaque", "system.posix_acl_access"] {
+        assert_eq!(call(guest, SETXATTR, 0, &text(name)), Err(libc::EOPNOTSUPP));
+    }
+    assert_eq!(call(guest, GETXATTR, 0, b"user.a\0"), Ok(3u64.to_le_bytes().into()));
+    assert_eq!(call(guest, GETXATTR, 2, b"user.a\0"), Err(libc::ERANGE));
+    assert_eq!(call(guest, GETXATTR, 9, b"user.a\0"), Ok(b"b\0c".into()));
+    assert!(call(guest, LISTXATTR, 999, b"").unwrap().ends_with(b"user.a\0"));
+
+    let reader = &mut start(Access::ReadOnly, true);
+    assert_eq!(call(reader, SETXATTR, 0, b"user.a\0"), Err(EROFS));
+    assert_eq!(reader.call(REMOVEXATTR, ROOT_ID, &[b"user.a\0"]), Err(EROFS));
+    assert_eq!(call(&mut start(Access::ReadWrite, false), LISTXATTR, 0, b""), Err(libc::ENOSYS));
+    assert_eq!(guest.call(REMOVEXATTR, ROOT_ID, &[b"user.a\0"]), Ok(vec![]));
+    assert_eq!(call(guest, GETXATTR, 9, b"user.a\0"), Err(libc::ENODATA));
 }

@@ -3,6 +3,7 @@
 mod block;
 mod console;
 mod fs;
+mod net;
 mod rng;
 mod vsock;
 

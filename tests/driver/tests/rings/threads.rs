@@ -28,8 +28,8 @@ impl Device for EchoDevice {
         features::IN_ORDER
     }
 
-    fn queue_sizes(&self) -> &[u16] {
-        &[16]
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![16]
     }
 
     fn workers(&self, _: u64) -> Vec<Worker> {

@@ -6,11 +6,13 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::path::Path;
 
-use ringlet_agent::protocol::{MODULES_PATH, Mount, Setup};
+use ringlet_agent::protocol::{
+    MODULES_PATH, Mount, NETWORK_PORT, NETWORK_PORT_PATH, Setup, Transport,
+};
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::{Doing, sys};
+use crate::{Doing, sys, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -92,8 +94,11 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     rustix::system::sethostname(b"ringlet")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
     // A kernel without networking has no loopback, and is none the worse.
-    let _ = sys::bring_up_loopback();
-    Ok(())
+    let _ = sys::bring_up("lo");
+    if let Transport::SerialPorts { network: true } = setup.transport {
+        symlink(transport::find_serial_port(NETWORK_PORT)?, NETWORK_PORT_PATH)?;
+    }
+    setup.interface.iter().try_for_each(sys::configure).doing("set up the network")
 }
 
 fn furnish(setup: &Setup) -> io::Result<()> {
@@ -102,6 +107,9 @@ fn furnish(setup: &Setup) -> io::Result<()> {
             fs::set_permissions(directory, Permissions::from_mode(mode))?;
         }
     }
-    (setup.files.iter())
-        .try_for_each(|(path, text)| fs::write(path, text).doing(format_args!("write {path}")))
+    setup.files.iter().try_for_each(|(path, text)| {
+        // It may be a link to something that a real boot would make.
+        let _ = fs::remove_file(path);
+        fs::write(path, text).doing(format_args!("write {path}"))
+    })
 }

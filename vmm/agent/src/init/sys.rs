@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use ringlet_agent::protocol::Interface;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 fn check(result: libc::c_int) -> io::Result<()> {
@@ -40,15 +42,43 @@ pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-pub fn bring_up_loopback() -> io::Result<()> {
+/// # Safety
+///
+/// `code` must be a request that only reads a `T`, and follows no pointer in it.
+unsafe fn network_request<T>(code: libc::c_ulong, argument: &T) -> io::Result<()> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
+    // SAFETY: the caller vouches for the request.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), code as _, argument) })
+}
+
+fn set(name: &str, code: libc::c_ulong, value: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
+    let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru: value };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+    // SAFETY: this module's callers set flags and addresses, which lie within the `ifreq`.
+    unsafe { network_request(code, &request) }
+}
+
+pub fn bring_up(name: &str) -> io::Result<()> {
+    set(name, libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ })
+}
+
+pub fn configure(Interface { name, address, netmask, gateway }: &Interface) -> io::Result<()> {
+    let raw = |address: &Ipv4Addr| {
+        let mut sa_data = [0; 14];
+        // The address follows the port.
+        sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as _));
+        libc::sockaddr { sa_family: libc::AF_INET as _, sa_data }
     };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as _));
-    // SAFETY: SIOCSIFFLAGS only reads the `ifreq`.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
+    for (code, address) in [(libc::SIOCSIFADDR, address), (libc::SIOCSIFNETMASK, netmask)] {
+        set(name, code, libc::__c_anonymous_ifr_ifru { ifru_addr: raw(address) })?;
+    }
+    bring_up(name)?;
+    // SAFETY: zero is a valid `rtentry`.
+    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+    (route.rt_dst, route.rt_genmask) = (raw(&Ipv4Addr::UNSPECIFIED), raw(&Ipv4Addr::UNSPECIFIED));
+    (route.rt_gateway, route.rt_flags) = (raw(gateway), libc::RTF_UP | libc::RTF_GATEWAY);
+    // SAFETY: SIOCADDRT only reads the `rtentry`, whose one pointer is null.
+    unsafe { network_request(libc::SIOCADDRT, &route) }
 }
 
 /// Signals as `kill(2)` does, real-time signals and the negative ids included.

@@ -1,7 +1,7 @@
 //! The agent's connections with the host.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, iter, thread};
 
@@ -27,26 +27,29 @@ pub fn open(transport: Transport) -> io::Result<(File, Commands)> {
                 .filter_map(|accepted| accepted.inspect_err(|_| thread::sleep(PAUSE)).ok());
             Ok((sys::connect_to_host(PORT)?.into(), Box::new(commands.map(File::from))))
         }
-        Transport::SerialPorts => {
+        Transport::SerialPorts { .. } => {
             let [control, command] = SERIAL_PORTS.map(serial_port);
             Ok((control?, Box::new(iter::once(command?))))
         }
     }
 }
 
-/// The driver learns of ports and their names some time after it has started.
 fn serial_port(name: &str) -> io::Result<File> {
+    let port = File::options().read(true).write(true).open(find_serial_port(name)?)?;
+    // A port reads as closed until the host's end is known to be there, and only then becomes
+    // writable.
+    while !is_writable(&port)? {
+        thread::sleep(PAUSE);
+    }
+    Ok(port)
+}
+
+/// The driver learns of ports and their names some time after it has started.
+pub fn find_serial_port(name: &str) -> io::Result<PathBuf> {
     for _ in 0..PORT_ATTEMPTS {
         for port in fs::read_dir("/sys/class/virtio-ports")?.flatten() {
             if fs::read_to_string(port.path().join("name")).is_ok_and(|it| it.trim() == name) {
-                let device = Path::new("/dev").join(port.file_name());
-                let port = File::options().read(true).write(true).open(device)?;
-                // A port reads as closed until the host's end is known to be there, and only then
-                // becomes writable.
-                while !is_writable(&port)? {
-                    thread::sleep(PAUSE);
-                }
-                return Ok(port);
+                return Ok(Path::new("/dev").join(port.file_name()));
             }
         }
         thread::sleep(PAUSE);

@@ -27,6 +27,11 @@ fn own_kernel() -> Finding {
     kernel::built().map(|_| "built".into()).ok_or(format!("guests boot faster with it; {advice}"))
 }
 
+fn user_network() -> Finding {
+    let advice = "`ringlet run --net` takes passt; on Debian, install passt";
+    if on_path("passt") { Ok("through passt".into()) } else { Err(advice.into()) }
+}
+
 /// The file lists the choices, with the current one in brackets.
 fn huge_pages(setting: &str) -> Finding {
     let path = format!("/sys/kernel/mm/transparent_hugepage/{setting}");
@@ -59,6 +64,7 @@ pub fn run() -> Result<u8> {
         ("Emulated host", emulator),
         ("Guest kernel", guest_kernel),
         ("Ringlet's kernel", own_kernel()),
+        ("Rootless network", user_network()),
         ("Huge pages, private", huge_pages("enabled")),
         ("Huge pages, shared", huge_pages("shmem_enabled")),
     ] {

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::{env, process};
 
 use anyhow::{Context, Result};
-use ringlet::Emulator;
+use ringlet::{EmulatedHost, Emulator};
 
 use crate::{foreground, options};
 
@@ -26,7 +26,7 @@ pub fn run(Arguments { instruction_time, memory, command }: Arguments) -> Result
     if instruction_time || ringlet::host::check_kvm().is_err() {
         crate::raise_descriptor_limit();
         let emulator = Emulator::new().memory(memory).instruction_time(instruction_time);
-        return on_emulated_host(&emulator, &command);
+        return on_emulated_host(|| emulator.start(), &command);
     }
     let error = process::Command::new(&command[0]).args(&command[1..]).exec();
     tracing::error!("can't run {}: {error}", command[0].display());
@@ -34,11 +34,14 @@ pub fn run(Arguments { instruction_time, memory, command }: Arguments) -> Result
 }
 
 /// Runs a command with this process's environment and working directory.
-pub fn on_emulated_host(emulator: &Emulator, words: &[OsString]) -> Result<u8> {
+pub fn on_emulated_host(
+    boot: impl FnOnce() -> ringlet::Result<EmulatedHost>,
+    words: &[OsString],
+) -> Result<u8> {
     let directory = env::current_dir().context("can't find the working directory")?;
     let mut command = foreground::command(words);
     command.env_clear().envs(env::vars_os()).current_dir(directory);
-    let (host, status) = foreground::run(|| emulator.start(), |host| host.spawn(&command))?;
+    let (host, status) = foreground::run(boot, |host| host.spawn(&command))?;
     host.shutdown()?;
     Ok(status)
 }

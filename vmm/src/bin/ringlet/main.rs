@@ -1,5 +1,6 @@
 //! The `ringlet` command.
 
+mod devices;
 mod doctor;
 mod emulate;
 mod foreground;

@@ -51,17 +51,20 @@ pub fn parsed<T: FromStr>(text: &str) -> Result<T, String> {
     text.parse().map_err(|_| format!("`{text}` is not a whole number in range"))
 }
 
-/// A list such as `path=a.img,readonly=on`. Double quotes keep commas in a value.
+/// A list such as `path=a.img,readonly=on`. Double quotes keep commas in a value, as do the
+/// brackets of `fd=[3,4]`.
 pub struct List(Vec<(String, String)>);
 
 impl List {
     /// Refuses by name any key that is not among the `known`.
     pub fn parse(text: &str, known: &[&str]) -> Result<Self, String> {
-        let mut quoted = false;
+        let (mut quoted, mut bracketed) = (false, false);
+        let has_brackets = known.contains(&"fd") && text.contains("fd=[");
         let mut pairs: Vec<(String, String)> = Vec::new();
         let items = text.split(|it| {
             quoted ^= it == '"';
-            it == ',' && !quoted
+            bracketed = has_brackets && (it == '[' || bracketed && it != ']');
+            it == ',' && !quoted && !bracketed
         });
         for item in items.filter(|item| !item.is_empty()) {
             let (key, value) = item.split_once('=').unwrap_or((item, ""));
@@ -89,6 +92,27 @@ impl List {
     ) -> Result<Option<T>, String> {
         let value = self.0.iter().find(|(name, _)| name == key);
         value.map(|(_, value)| parse(value).map_err(|why| format!("{key}: {why}"))).transpose()
+    }
+
+    /// Applies the value of `key` to `target` through `set`, if the key is given.
+    pub fn apply<B, T>(
+        &self,
+        target: B,
+        key: &str,
+        parse: fn(&str) -> Result<T, String>,
+        set: fn(B, T) -> B,
+    ) -> Result<B, String> {
+        Ok(self.get(key, parse)?.into_iter().fold(target, set))
+    }
+
+    /// The one of `keys` that is given.
+    pub fn one_of<'a>(&self, keys: &[&'a str]) -> Result<&'a str, String> {
+        let mut given = keys.iter().filter(|key| self.0.iter().any(|(name, _)| name == *key));
+        match (given.next(), given.next()) {
+            (Some(key), None) => Ok(key),
+            (Some(one), Some(other)) => Err(format!("`{one}=` and `{other}=` exclude each other")),
+            (None, _) => Err(format!("`{}=` is missing", keys.join("=` or `"))),
+        }
     }
 
     pub fn require<T>(&self, key: &str, parse: fn(&str) -> Result<T, String>) -> Result<T, String> {

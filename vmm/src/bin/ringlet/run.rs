@@ -2,12 +2,13 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use ringlet::{Emulator, Root, Share, Vm};
+use ringlet::{Emulator, Network, Root, Share, Vm};
 
 use crate::{emulate, foreground, options};
 
@@ -28,6 +29,12 @@ pub struct Arguments {
     /// Mount a host directory in the guest
     #[arg(long, value_name = "HOST:GUEST[:ro]", value_parser = OsStringValueParser::new().try_map(share))]
     share: Vec<Share>,
+    /// Give the guest a network, through passt; it needs no privilege
+    #[arg(long)]
+    net: bool,
+    /// Forward a TCP port of the host, on 127.0.0.1 by default, to the guest; implies --net
+    #[arg(long, short, value_name = "[ADDRESS:]HOST:GUEST", value_parser = ports)]
+    publish: Vec<(SocketAddrV4, u16)>,
     /// Set a variable; a name alone passes on the host's value
     #[arg(long, short, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(variable))]
     env: Vec<(OsString, Option<OsString>)>,
@@ -63,6 +70,15 @@ fn share(text: OsString) -> Result<Share, String> {
     }
 }
 
+fn ports(text: &str) -> Result<(SocketAddrV4, u16), &'static str> {
+    let parse = || {
+        let (host, guest) = text.strip_suffix("/tcp").unwrap_or(text).rsplit_once(':')?;
+        let on_loopback = host.parse().map(|port| SocketAddrV4::new(Ipv4Addr::LOCALHOST, port));
+        Some((on_loopback.or(host.parse()).ok()?, guest.parse().ok()?))
+    };
+    parse().ok_or("write two TCP ports, as in 8080:80, or 0.0.0.0:8080:80 with an IPv4 address")
+}
+
 fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str> {
     let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
     let name = parts.next().filter(|name| !name.is_empty()).ok_or("write NAME=VALUE, or NAME")?;
@@ -81,6 +97,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     if let Some(kernel) = arguments.kernel {
         builder = builder.kernel(kernel);
     }
+    if arguments.net || !arguments.publish.is_empty() {
+        let publish = |network: Network, (host, guest)| network.publish(host, guest);
+        builder = builder.network(arguments.publish.into_iter().fold(Network::user(), publish));
+    }
     // Bad input is refused here, before any emulation. Locks too must be taken here, since those
     // in an emulated host exclude nobody outside it.
     let prepared = builder.ring(arguments.ring.into()).prepare()?;
@@ -89,7 +109,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         let program = env::current_exe().context("can't find this program")?;
         let words: Vec<_> = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
         let emulator = Emulator::new().memory(arguments.memory + EMULATED_HOST_MEMORY);
-        return emulate::on_emulated_host(&emulator, &words);
+        return emulate::on_emulated_host(|| emulator.start_for(&prepared), &words);
     }
 
     let mut command = foreground::command(&arguments.command);

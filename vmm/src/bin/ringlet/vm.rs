@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::thread;
 
 use anyhow::{Context, Result, bail};
-use ringlet::{Console, Disk, Exit, HugePages, Share, Vm, VmBuilder};
+use ringlet::{Console, Disk, Exit, HugePages, Network, Share, Vm, VmBuilder};
 use signal_hook::iterator::Signals;
 
+use crate::devices::{self, Vsock};
 use crate::foreground::{ENDING_SIGNALS, status_for};
 use crate::options::{self, List, parsed, size, switch};
 use crate::terminal::RawMode;
@@ -29,16 +30,21 @@ pub struct Arguments {
     cpus: u32,
     /// size=SIZE,shared=on|off,hugepages=on|off,thp=on|off
     #[arg(long, value_name = "OPTIONS", default_value = "size=512M", value_parser = memory)]
-    memory: (u64, bool, HugePages),
-    /// path=PATH,readonly=on|off
-    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = disk)]
+    memory: (u64, Option<bool>, HugePages),
+    /// path=PATH,readonly=on|off,direct=on|off,image_type=raw,serial=TEXT,num_queues=N, or
+    /// vhost_user=on,socket=PATH,num_queues=N
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::disk)]
     disk: Vec<Disk>,
-    /// tag=TAG,path=DIR,readonly=on|off
-    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = fs)]
+    /// tag=TAG,num_queues=N with path=DIR,readonly=on|off or a daemon's socket=PATH
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::fs)]
     fs: Vec<Share>,
-    /// cid=N,socket=PATH
-    #[arg(long, value_name = "OPTIONS", value_parser = vsock)]
-    vsock: Option<(u32, PathBuf)>,
+    /// tap=NAME, fd=N or vhost_user=on,socket=PATH, with mac=ADDRESS,mtu=N,num_queues=N and
+    /// offload_csum, offload_tso, offload_ufo=on|off
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::net)]
+    net: Vec<Network>,
+    /// cid=N,socket=PATH, or vhost_user=on,socket=PATH
+    #[arg(long, value_name = "OPTIONS", value_parser = devices::vsock)]
+    vsock: Option<Vsock>,
     /// The source of entropy
     #[arg(long, value_name = "src=PATH", num_args = 0..=1, default_missing_value = "", value_parser = rng)]
     rng: Option<PathBuf>,
@@ -57,35 +63,15 @@ fn cpus(text: &str) -> Result<u32, String> {
     List::parse(text, &["boot"])?.require("boot", parsed)
 }
 
-fn memory(text: &str) -> Result<(u64, bool, HugePages), String> {
+fn memory(text: &str) -> Result<(u64, Option<bool>, HugePages), String> {
     let list = List::parse(text, &["size", "shared", "hugepages", "thp"])?;
     let pages = match (list.get("hugepages", switch)?, list.get("thp", switch)?) {
         (Some(true), _) => HugePages::Reserved,
         (_, Some(false)) => HugePages::Off,
         _ => HugePages::Transparent,
     };
-    let shared = list.get("shared", switch)?.unwrap_or(false);
+    let shared = list.get("shared", switch)?;
     Ok((list.get("size", size)?.unwrap_or(512 << 20), shared, pages))
-}
-
-fn disk(text: &str) -> Result<Disk, String> {
-    let list = List::parse(text, &["path", "readonly"])?;
-    let disk = Disk::new(list.require("path", parsed::<PathBuf>)?);
-    Ok(disk.read_only(list.get("readonly", switch)?.unwrap_or(false)))
-}
-
-fn fs(text: &str) -> Result<Share, String> {
-    let list = List::parse(text, &["tag", "path", "readonly"])?;
-    let share = Share::tagged(
-        list.require("path", parsed::<PathBuf>)?,
-        list.require("tag", parsed::<String>)?,
-    );
-    Ok(share.read_only(list.get("readonly", switch)?.unwrap_or(false)))
-}
-
-fn vsock(text: &str) -> Result<(u32, PathBuf), String> {
-    let list = List::parse(text, &["cid", "socket"])?;
-    Ok((list.require("cid", parsed)?, list.require("socket", parsed)?))
 }
 
 fn rng(text: &str) -> Result<PathBuf, String> {
@@ -109,16 +95,21 @@ impl Arguments {
         let mut builder = (Vm::builder().own_init(self.initramfs).command_line(self.cmdline))
             .cpus(self.cpus)
             .memory(size)
-            .shared_memory(shared)
             .huge_pages(pages)
             .serial(self.serial)
             .console(self.console)
             .ring(self.ring.into());
+        builder = shared.into_iter().fold(builder, VmBuilder::shared_memory);
         builder = self.kernel.into_iter().fold(builder, VmBuilder::kernel);
         builder = self.rng.into_iter().fold(builder, VmBuilder::entropy_source);
         builder = self.disk.into_iter().fold(builder, VmBuilder::disk);
         builder = self.fs.into_iter().fold(builder, VmBuilder::share);
-        self.vsock.into_iter().fold(builder, |builder, (cid, socket)| builder.vsock(cid, socket))
+        builder = self.net.into_iter().fold(builder, VmBuilder::network);
+        match self.vsock {
+            Some(Vsock::Local { cid, socket }) => builder.vsock(cid, socket),
+            Some(Vsock::VhostUser(socket)) => builder.vhost_user_vsock(socket),
+            None => builder,
+        }
     }
 }
 

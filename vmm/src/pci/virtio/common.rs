@@ -6,8 +6,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use ringlet_devices::{Activation, Device, QueueSetup, Running, event, warn_limited};
-use ringlet_virtqueue::{Layout, Memory, RingConfig, features};
+use ringlet_devices::{
+    Activation, Active, DEFAULT_POLL, Description, GuestDevice, QueueSetup, event, warn_limited,
+};
+use ringlet_virtqueue::{Memory, RingConfig, features};
 use virtio_bindings::virtio_config::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -55,7 +57,7 @@ struct Health {
 /// All that a reset clears.
 #[derive(Default)]
 struct State {
-    running: Option<Running>,
+    running: Option<Box<dyn Active>>,
     status: u8,
     device_feature_select: u32,
     driver_feature_select: u32,
@@ -67,18 +69,18 @@ struct State {
 }
 
 impl State {
-    fn new(device: &dyn Device) -> Self {
+    fn new(offer: &Description) -> Self {
         let queue = |&size| (RingConfig { size, ..Default::default() }, false);
-        Self { queues: device.queue_sizes().iter().map(queue).collect(), ..Default::default() }
+        Self { queues: offer.queue_sizes.iter().map(queue).collect(), ..Default::default() }
     }
 }
 
 pub struct Common {
     state: State,
-    pub device: Arc<dyn Device>,
+    device: Arc<dyn GuestDevice>,
+    pub offer: Description,
     pub msix: Msix,
     pub kicks: Vec<Arc<OwnedFd>>,
-    offered: u64,
     memory: Memory,
 }
 
@@ -89,15 +91,15 @@ fn shift(select: u32) -> Option<u32> {
 
 impl Common {
     pub fn new(
-        device: Arc<dyn Device>,
-        ring: Layout,
+        device: Arc<dyn GuestDevice>,
+        offer: Description,
         memory: Memory,
         msix: Msix,
     ) -> io::Result<Self> {
         Ok(Self {
-            state: State::new(&*device),
-            kicks: device.queue_sizes().iter().map(|_| event::new()).collect::<io::Result<_>>()?,
-            offered: device.features() | ring.offered_features(),
+            state: State::new(&offer),
+            kicks: offer.queue_sizes.iter().map(|_| event::new()).collect::<io::Result<_>>()?,
+            offer,
             device,
             msix,
             memory,
@@ -114,7 +116,7 @@ impl Common {
         let needs_reset = state.health.needs_reset.load(SeqCst);
         Registers {
             device_feature_select: state.device_feature_select,
-            device_features: half(self.offered, state.device_feature_select),
+            device_features: half(self.offer.features, state.device_feature_select),
             driver_feature_select: state.driver_feature_select,
             driver_features: half(state.accepted, state.driver_feature_select),
             config_vector: self.msix.vector(CONFIG_SOURCE),
@@ -183,7 +185,7 @@ impl Common {
         if !*enabled {
             *enabled = new.queue_enabled == 1;
             *ring = RingConfig {
-                size: new.queue_size.min(self.device.queue_sizes()[index]),
+                size: new.queue_size.min(self.offer.queue_sizes[index]),
                 descriptors: new.queue_descriptors,
                 driver_area: new.queue_driver_area,
                 device_area: new.queue_device_area,
@@ -193,12 +195,12 @@ impl Common {
 
     fn set_status(&mut self, status: u8) {
         if status == 0 {
-            self.state = State::new(&*self.device);
+            self.state = State::new(&self.offer);
             return self.msix.clear_sources();
         }
         let accepted = self.state.accepted;
         let mut added = status & !self.state.status & !NEEDS_RESET;
-        if accepted & !self.offered != 0 || accepted & features::VERSION_1 == 0 {
+        if accepted & !self.offer.features != 0 || accepted & features::VERSION_1 == 0 {
             added &= !FEATURES_OK;
         }
         if (self.state.status | added) & FEATURES_OK == 0 {
@@ -219,18 +221,19 @@ impl Common {
         });
         let queues = self.state.queues.iter().enumerate().map(|(index, &(ring, enabled))| {
             let (kick, interrupt) = (self.kicks[index].clone(), self.msix.event(1 + index));
-            enabled.then_some(QueueSetup { ring, kick, interrupt })
+            enabled.then_some(QueueSetup::new(ring, kick, interrupt))
         });
         let activation = Activation {
             memory: self.memory.clone(),
             features: self.state.accepted,
             queues: queues.collect(),
+            poll: *DEFAULT_POLL,
             on_fault: on_fault.clone(),
         };
-        match Running::start(&*self.device, activation) {
+        match self.device.activate(activation) {
             Ok(running) => self.state.running = Some(running),
             Err(fault) => {
-                warn_limited!("a virtio device of type {} can't start: {fault}", self.device.id());
+                warn_limited!("a virtio device of type {} can't start: {fault}", self.offer.id);
                 on_fault();
             }
         }

@@ -8,9 +8,9 @@ use std::io;
 use std::sync::Arc;
 
 use common::Common;
-use ringlet_devices::{Device, event, warn_limited};
+use ringlet_devices::{GuestDevice, event, warn_limited};
 use ringlet_virtqueue::{Layout, Memory};
-use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_NET};
 
 use super::config_space::{ConfigSpace, Identity};
 use super::msix::Msix;
@@ -71,20 +71,21 @@ fn describe(
 
 impl VirtioPci {
     pub fn new(
-        device: Arc<dyn Device>,
+        device: Arc<dyn GuestDevice>,
         ring: Layout,
         memory: &Memory,
         wiring: Arc<dyn Wiring>,
     ) -> io::Result<Self> {
+        let offer = device.describe(ring);
         // Linux leaves the BARs of a device in class 0 alone, so the rest are "unassigned".
-        let class = match device.id() {
+        let class = match offer.id {
             VIRTIO_ID_BLOCK | VIRTIO_ID_FS => 0x01_80_00,
+            VIRTIO_ID_NET => 0x02_00_00,
             _ => 0xff_00_00,
         };
-        let id =
-            Identity { vendor: 0x1af4, device: 0x1040 + device.id() as u16, class, revision: 1 };
+        let id = Identity { vendor: 0x1af4, device: 0x1040 + offer.id as u16, class, revision: 1 };
         let mut space = ConfigSpace::new(&id, BAR_SIZE.into());
-        let (queues, config_len) = (device.queue_sizes().len(), device.config().len());
+        let (queues, config_len) = (offer.queue_sizes.len(), offer.config.len());
         describe(&mut space, Structure::Common, COMMON, common::SIZE, &[]);
         describe(&mut space, Structure::InterruptStatus, INTERRUPT_STATUS, 1, &[]);
         let kicks_len = queues * KICK_SPACING as usize;
@@ -95,7 +96,7 @@ impl VirtioPci {
         let window = describe(&mut space, Structure::Window, 0, 0, &[0; 4]);
         let msix =
             Msix::new(&mut space, queues as u16 + 1, [MSIX_TABLE, MSIX_PENDING], wiring.clone())?;
-        let common = Common::new(device, ring, memory.clone(), msix)?;
+        let common = Common::new(device, offer, memory.clone(), msix)?;
         Ok(Self { space, window, common, wiring, kicks_at: None })
     }
 
@@ -161,7 +162,7 @@ impl Function for VirtioPci {
             (INTERRUPT_STATUS, 0) => {
                 read_registers(&[self.common.take_interrupt_status()], 0, data)
             }
-            (DEVICE_CONFIG, at) => read_registers(&self.common.device.config(), at, data),
+            (DEVICE_CONFIG, at) => read_registers(&self.common.offer.config, at, data),
             (MSIX_TABLE, at) => self.common.msix.read_table(at, data),
             (MSIX_PENDING, at) => self.common.msix.read_pending(at, data),
             _ => data.fill(0),

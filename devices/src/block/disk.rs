@@ -1,0 +1,139 @@
+//! Carries out requests with blocking calls.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use parking_lot::Mutex;
+use ringlet_virtqueue::{Readable, Writable};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+
+use super::image::PAGE_SIZE;
+use super::request::{Operation, Request, data, room};
+use super::{Image, MAX_SERIAL_LEN, SECTOR_SIZE};
+
+/// The most that passes through a buffer of our own at a time.
+const CHUNK: usize = 128 << 10;
+
+pub(super) struct Disk {
+    pub(super) image: Image,
+    serial: [u8; MAX_SERIAL_LEN],
+    /// Linux reports a failed write-back once and drops the data, so later flushes would lie. So
+    /// would one that ran beside the flush which got the report.
+    flush_failed: Mutex<bool>,
+}
+
+/// Lends out zeroes that are aligned for direct I/O.
+fn with_buffer<T>(task: impl FnOnce(&mut [u8]) -> T) -> T {
+    let mut buffer = vec![0u8; CHUNK + PAGE_SIZE as usize];
+    let start = buffer.as_ptr().align_offset(PAGE_SIZE as usize);
+    task(&mut buffer[start..][..CHUNK])
+}
+
+impl Disk {
+    pub(super) fn new(image: Image, serial: [u8; MAX_SERIAL_LEN]) -> Self {
+        Self { image, serial, flush_failed: Mutex::new(false) }
+    }
+
+    pub(super) fn sectors(&self) -> u64 {
+        self.image.len.next_multiple_of(self.image.block_size.into()) / u64::from(SECTOR_SIZE)
+    }
+
+    #[inline]
+    pub(super) fn offset(&self, sector: u64, len: u64) -> io::Result<u64> {
+        let unit = u64::from(SECTOR_SIZE);
+        let end = sector.checked_add(len / unit);
+        if !len.is_multiple_of(unit) || end.is_none_or(|end| end > self.sectors()) {
+            return Err(io::Error::other("its range is not whole sectors of the disk"));
+        }
+        Ok(sector * unit)
+    }
+
+    pub(super) fn execute(&self, request: &Request, write_through: bool) -> io::Result<()> {
+        let Request { chain, operation } = request;
+        match *operation {
+            Operation::Read { offset } => return self.read(offset, room(chain)),
+            Operation::Flush => return self.flush(),
+            Operation::Serial => {
+                room(chain).copy_from(&self.serial);
+                return Ok(());
+            }
+            Operation::Write { offset } => self.write(offset, data(chain))?,
+            // A discard is only a hint.
+            Operation::Discard { offset, len } => {
+                self.change_range(FallocateFlags::PUNCH_HOLE, offset, len)?;
+            }
+            Operation::Zero { offset, len, unmap } => self.zero(offset, len, unmap)?,
+        }
+        if write_through { self.flush() } else { Ok(()) }
+    }
+
+    /// Whatever one call on the guest's buffers leaves undone goes through a buffer of our own.
+    /// That meets the error behind a short count, and suits direct I/O where the guest's don't.
+    fn read(&self, offset: u64, room: Writable) -> io::Result<()> {
+        let done = room.read_at(&self.image.file, offset).unwrap_or(0);
+        for start in self.undone(done, room.len()) {
+            let (room, offset) = (room.skip(start).limit(CHUNK), offset + start as u64);
+            with_buffer(|buffer| {
+                // Past the end of an image that stops inside its last block, the zeroes stay.
+                let len = self.image.file.read_at(&mut buffer[..room.len()], offset)?;
+                if len < room.len() && offset + (len as u64) < self.image.len {
+                    return Err(io::Error::other("the image has shrunk, or can't be read"));
+                }
+                room.copy_from(buffer);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, data: Readable) -> io::Result<()> {
+        let done = data.write_at(&self.image.file, offset).unwrap_or(0);
+        self.undone(done, data.len()).try_for_each(|start| {
+            with_buffer(|buffer| {
+                let len = data.skip(start).copy_to(buffer);
+                self.image.file.write_all_at(&buffer[..len], offset + start as u64)
+            })
+        })
+    }
+
+    /// The starts of the chunks that remain of a transfer.
+    fn undone(&self, done: usize, len: usize) -> impl Iterator<Item = usize> {
+        let whole_blocks = done - done % self.image.block_size as usize;
+        (if done == len { len } else { whole_blocks }..len).step_by(CHUNK)
+    }
+
+    fn zero(&self, offset: u64, len: u64, unmap: bool) -> io::Result<()> {
+        if unmap && self.change_range(FallocateFlags::PUNCH_HOLE, offset, len)?
+            || self.change_range(FallocateFlags::ZERO_RANGE, offset, len)?
+        {
+            return Ok(());
+        }
+        with_buffer(|zeroes| {
+            (0..len).step_by(CHUNK).try_for_each(|start| {
+                let zeroes = &zeroes[..CHUNK.min((len - start) as usize)];
+                self.image.file.write_all_at(zeroes, offset + start)
+            })
+        })
+    }
+
+    /// Returns false if the host can't do that to this range.
+    fn change_range(&self, change: FallocateFlags, offset: u64, len: u64) -> io::Result<bool> {
+        match fallocate(&self.image.file, change | FallocateFlags::KEEP_SIZE, offset, len) {
+            Ok(()) => Ok(true),
+            Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        let mut failed = self.flush_failed.lock();
+        if *failed {
+            return Err(io::Error::other("an earlier flush lost data"));
+        }
+        if self.image.options.read_only {
+            return Ok(());
+        }
+        self.image.file.sync_data().inspect_err(|_| *failed = true)
+    }
+}

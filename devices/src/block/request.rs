@@ -1,0 +1,108 @@
+//! Decodes and checks a request, once, so that the guest can't change it afterwards.
+
+use std::io;
+
+use ringlet_virtqueue::{Chain, Readable, Writable};
+use virtio_bindings::virtio_blk::*;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::disk::Disk;
+use super::{MAX_RANGE_SECTORS, SECTOR_SIZE};
+use crate::warn_limited;
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Header {
+    kind: u32,
+    _reserved: u32,
+    sector: u64,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Range {
+    sector: u64,
+    sectors: u32,
+    flags: u32,
+}
+
+/// Offsets and lengths are in bytes, and within the disk.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operation {
+    Read { offset: u64 },
+    Write { offset: u64 },
+    Flush,
+    Serial,
+    Discard { offset: u64, len: u64 },
+    Zero { offset: u64, len: u64, unmap: bool },
+}
+
+pub(super) struct Request {
+    pub(super) chain: Chain,
+    pub(super) operation: Operation,
+}
+
+/// The data of a write.
+#[inline]
+pub(super) fn data(chain: &Chain) -> Readable<'_> {
+    chain.readable().skip(size_of::<Header>())
+}
+
+/// The room for a read, which leaves out the status.
+#[inline]
+pub(super) fn room(chain: &Chain) -> Writable<'_> {
+    chain.writable().limit(chain.writable().len().saturating_sub(1))
+}
+
+#[inline]
+pub(super) fn set_status(chain: &Chain, outcome: io::Result<()>) {
+    let status = match outcome {
+        Ok(()) => VIRTIO_BLK_S_OK,
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
+        Err(error) => {
+            warn_limited!("a disk request failed: {error}");
+            VIRTIO_BLK_S_IOERR
+        }
+    };
+    chain.writable().skip(room(chain).len()).copy_from(&[status as u8]);
+}
+
+#[inline]
+pub(super) fn decode(chain: &Chain, disk: &Disk) -> io::Result<Operation> {
+    let mut rest = chain.readable();
+    let Header { kind, sector, .. } =
+        rest.take().ok_or_else(|| io::Error::other("its header is incomplete"))?;
+    match kind {
+        VIRTIO_BLK_T_IN => {
+            Ok(Operation::Read { offset: disk.offset(sector, room(chain).len() as u64)? })
+        }
+        VIRTIO_BLK_T_FLUSH => Ok(Operation::Flush),
+        VIRTIO_BLK_T_GET_ID => Ok(Operation::Serial),
+        VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
+            if disk.image.options.read_only =>
+        {
+            Err(io::ErrorKind::ReadOnlyFilesystem.into())
+        }
+        VIRTIO_BLK_T_OUT => {
+            Ok(Operation::Write { offset: disk.offset(sector, rest.len() as u64)? })
+        }
+        VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => decode_range(kind, rest, disk),
+        _ => Err(io::ErrorKind::Unsupported.into()),
+    }
+}
+
+fn decode_range(kind: u32, mut rest: Readable, disk: &Disk) -> io::Result<Operation> {
+    let range =
+        rest.take::<Range>().filter(|it| rest.is_empty() && it.sectors <= MAX_RANGE_SECTORS);
+    let Range { sector, sectors, flags } =
+        range.ok_or_else(|| io::Error::other("it must have one range of at most 1 GiB"))?;
+    let len = u64::from(sectors) * u64::from(SECTOR_SIZE);
+    let offset = disk.offset(sector, len)?;
+    match (kind, flags) {
+        (VIRTIO_BLK_T_DISCARD, 0) => Ok(Operation::Discard { offset, len }),
+        (VIRTIO_BLK_T_WRITE_ZEROES, 0 | VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP) => {
+            Ok(Operation::Zero { offset, len, unmap: flags != 0 })
+        }
+        _ => Err(io::ErrorKind::Unsupported.into()),
+    }
+}

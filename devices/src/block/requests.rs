@@ -1,0 +1,129 @@
+//! Serves one queue.
+
+use std::io;
+use std::sync::{Arc, Once};
+
+use ringlet_virtqueue::{Chain, Ring};
+
+use super::disk::Disk;
+use super::pool::Pool;
+use super::request::{Operation, Request, decode, set_status};
+use super::uring::Uring;
+use crate::{Fault, Handler, Poller, Queue};
+
+/// Requests for each system call. With more, the driver would sit idle while the cache is read.
+const BATCH: usize = 8;
+
+pub(super) struct Requests {
+    disk: Arc<Disk>,
+    write_through: bool,
+    /// Only while started.
+    engines: Option<Engines>,
+}
+
+struct Engines {
+    uring: Option<Uring>,
+    pool: Pool,
+    spare_chains: Vec<Chain>,
+    /// Whether the last round left the queue alone for want of room in io_uring.
+    held_back: bool,
+}
+
+impl Requests {
+    pub(super) fn new(disk: Arc<Disk>, write_through: bool) -> Self {
+        Self { disk, write_through, engines: None }
+    }
+}
+
+impl Engines {
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.uring.as_ref().is_some_and(Uring::is_full)
+    }
+
+    /// Starts what was pushed, waits for `completions`, and completes all that is finished.
+    fn advance(&mut self, queue: &mut Queue<impl Ring>, completions: usize) -> io::Result<()> {
+        let mut complete = |chain: Chain| {
+            queue.complete(&chain, chain.writable().len());
+            self.spare_chains.push(chain);
+        };
+        if let Some(uring) = &mut self.uring {
+            uring.submit(completions)?;
+            uring.collect(|request, whole| match whole {
+                true => {
+                    set_status(&request.chain, Ok(()));
+                    complete(request.chain);
+                }
+                false => self.pool.push(request),
+            });
+        }
+        self.pool.collect(complete);
+        queue.publish()
+    }
+}
+
+impl Handler<1> for Requests {
+    fn start(&mut self, poller: &Poller) -> io::Result<()> {
+        static NOTICE: Once = Once::new();
+        let uring = Uring::new(self.disk.clone()).inspect_err(|error| {
+            NOTICE.call_once(|| tracing::debug!("disks use threads, not io_uring: {error}"));
+        });
+        let (uring, pool) = (uring.ok(), Pool::new(self.disk.clone(), self.write_through)?);
+        uring.iter().try_for_each(|uring| poller.wake_on(uring))?;
+        poller.wake_on(pool.event())?;
+        self.engines = Some(Engines { uring, pool, spare_chains: Vec::new(), held_back: false });
+        Ok(())
+    }
+
+    fn process<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1], _: &Poller) -> Result<(), Fault> {
+        let engines = self.engines.as_mut().expect("the handler is started");
+        for count in 1.. {
+            engines.held_back = engines.is_full();
+            let mut chain = engines.spare_chains.pop().unwrap_or_default();
+            if engines.held_back || !queue.pop(&mut chain)? {
+                engines.spare_chains.push(chain);
+                break;
+            }
+            if chain.writable().is_empty() {
+                return Err(Fault::Driver("a request has no room for its status"));
+            }
+            let operation = match decode(&chain, &self.disk) {
+                Ok(operation) => operation,
+                Err(error) => {
+                    set_status(&chain, Err(error));
+                    queue.complete(&chain, chain.writable().len());
+                    continue;
+                }
+            };
+            let needs_flush = self.write_through && matches!(operation, Operation::Write { .. });
+            let request = Request { chain, operation };
+            let left = match engines.uring.as_mut().filter(|_| !needs_flush) {
+                Some(uring) => uring.push(request),
+                None => Some(request),
+            };
+            left.into_iter().for_each(|request| engines.pool.push(request));
+            if count % BATCH == 0 {
+                engines.advance(queue, 0)?;
+            }
+        }
+        Ok(engines.advance(queue, 0)?)
+    }
+
+    #[inline]
+    fn has_work(&mut self) -> bool {
+        self.engines.as_mut().is_some_and(|engines| {
+            engines.pool.has_done()
+                || engines.uring.as_mut().is_some_and(Uring::has_work)
+                || engines.held_back && !engines.is_full()
+        })
+    }
+
+    fn finish<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1]) {
+        let Some(mut engines) = self.engines.take() else { return };
+        while engines.uring.as_ref().is_some_and(|uring| !uring.is_idle())
+            && engines.advance(queue, 1).is_ok()
+        {}
+        engines.pool.close();
+        engines.pool.collect(|chain| queue.complete(&chain, chain.writable().len()));
+    }
+}

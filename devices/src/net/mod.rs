@@ -1,0 +1,84 @@
+//! The network device (virtio 1.2, section 5.1).
+//!
+//! [`Net`] moves frames between pairs of queues and a [`Link`] for each pair. [`Nic`] adds what
+//! belongs to the VMM even when a daemon moves the frames: the address and the control queue.
+
+mod header;
+mod inbox;
+mod link;
+mod nic;
+mod pair;
+mod sink;
+mod stream;
+mod tap;
+mod wire;
+
+use std::sync::Arc;
+
+pub use header::{Header, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP};
+pub use inbox::Room;
+pub use link::Link;
+pub use nic::Nic;
+use pair::Pair;
+use parking_lot::Mutex;
+use ringlet_virtqueue::features;
+pub use sink::{Counters, Sink};
+pub use stream::Stream;
+pub use tap::Tap;
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::{VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
+pub use wire::Wire;
+
+use crate::{Device, Worker};
+
+/// The size of each queue.
+pub const QUEUE_SIZE: u16 = 256;
+/// The smallest MTU that virtio allows.
+pub const MIN_MTU: u16 = 68;
+/// The features that a data path may have. Others need more of a control queue than [`Nic`] has.
+pub const DATA_PATH_FEATURES: u64 = OFFLOAD_CHECKSUM
+    | OFFLOAD_TCP
+    | OFFLOAD_UDP
+    | 1 << VIRTIO_NET_F_MRG_RXBUF
+    | 1 << VIRTIO_NET_F_MQ;
+/// An Ethernet header with a VLAN tag.
+const LINK_HEADER: usize = 18;
+/// The longest frame, which is an IPv6 packet of the largest size.
+const MAX_FRAME: usize = LINK_HEADER + 40 + u16::MAX as usize;
+
+/// The data path of a network card.
+pub struct Net<L> {
+    links: Vec<Arc<Mutex<L>>>,
+    mtu: Option<u16>,
+}
+
+impl<L: Link> Net<L> {
+    /// A pair of queues for each link. Received packets over `mtu` are dropped, unless they are to
+    /// be segmented.
+    pub fn new(links: Vec<L>, mtu: Option<u16>) -> Self {
+        Self { links: links.into_iter().map(|link| Arc::new(Mutex::new(link))).collect(), mtu }
+    }
+}
+
+impl<L: Link> Device for Net<L> {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_NET
+    }
+
+    fn features(&self) -> u64 {
+        let several = u64::from(self.links.len() > 1) << VIRTIO_NET_F_MQ;
+        L::OFFLOADS | several | 1 << VIRTIO_NET_F_MRG_RXBUF | features::IN_ORDER
+    }
+
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![QUEUE_SIZE; 2 * self.links.len()]
+    }
+
+    fn workers(&self, features: u64) -> Vec<Worker> {
+        let worker = |(index, link): (usize, &Arc<Mutex<L>>)| {
+            let pair = Pair::<L>::new(link.clone(), features, self.mtu);
+            Worker::new("virtio-net", [2 * index, 2 * index + 1], pair)
+        };
+        self.links.iter().enumerate().map(worker).collect()
+    }
+}

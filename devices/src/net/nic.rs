@@ -1,0 +1,126 @@
+//! A network card's configuration and control queue.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringlet_virtqueue::{Chain, Layout, Readable, Ring};
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::*;
+
+use crate::{
+    Activation, Active, Description, Device, Fault, GuestDevice, Handler, Poller, Queue, Running,
+    Worker,
+};
+
+const CONTROL_QUEUE_SIZE: u16 = 64;
+const MULTIQUEUE: u64 = 1 << VIRTIO_NET_F_MQ;
+const CONTROL: u64 = 1 << VIRTIO_NET_F_CTRL_VQ;
+
+/// A whole card, around the data path of a [`Net`](super::Net) or of a daemon.
+pub struct Nic {
+    /// Moves the frames.
+    pub data_path: Box<dyn GuestDevice>,
+    /// The card's address.
+    pub mac: [u8; 6],
+    /// The MTU that the guest is told.
+    pub mtu: Option<u16>,
+    /// Features that the guest isn't offered.
+    pub withheld: u64,
+}
+
+impl GuestDevice for Nic {
+    fn describe(&self, ring: Layout) -> Description {
+        let Description { id, features, mut queue_sizes, .. } = self.data_path.describe(ring);
+        let pairs = (queue_sizes.len() / 2) as u16;
+        let mut features = features & !(MULTIQUEUE | self.withheld) | 1 << VIRTIO_NET_F_MAC;
+        features |= u64::from(self.mtu.is_some()) << VIRTIO_NET_F_MTU;
+        if pairs > 1 {
+            features |= MULTIQUEUE | CONTROL;
+            queue_sizes.push(CONTROL_QUEUE_SIZE);
+        }
+        let (status, mtu) = (0, self.mtu.unwrap_or(0));
+        let config =
+            [&self.mac, [status, pairs, mtu].map(u16::to_le_bytes).as_flattened()].concat();
+        Description { id, features, queue_sizes, config }
+    }
+
+    fn activate(&self, mut activation: Activation) -> Result<Box<dyn Active>, Fault> {
+        let offered = self.data_path.describe(Layout::Packed);
+        let accepted = activation.features;
+        let pairs = if accepted & MULTIQUEUE != 0 { offered.queue_sizes.len() / 2 } else { 1 };
+        let control = Activation {
+            queues: activation.queues.drain(2 * pairs..).take(1).collect(),
+            poll: Default::default(),
+            ..activation.clone()
+        };
+        activation.features &= offered.features;
+        let mut data_path = self.data_path.activate(activation)?;
+        data_path.use_queues(2)?;
+        if accepted & CONTROL == 0 {
+            return Ok(data_path);
+        }
+        let commands = Commands { data_path: Arc::new(Mutex::new(data_path)), pairs };
+        Ok(Box::new(Controlled { _control: Running::start(&commands, control)?, commands }))
+    }
+}
+
+struct Controlled {
+    _control: Running,
+    commands: Commands,
+}
+
+impl Active for Controlled {
+    fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
+        self.commands.data_path.lock().use_queues(count)
+    }
+}
+
+/// The control queue, as a device of its own.
+#[derive(Clone)]
+struct Commands {
+    data_path: Arc<Mutex<Box<dyn Active>>>,
+    pairs: usize,
+}
+
+impl Commands {
+    fn execute(&self, mut command: Readable) -> Result<u32, Fault> {
+        let kind = command.take::<[u8; 2]>().map(|bytes| bytes.map(u32::from));
+        match (kind, command.take::<u16>().map(usize::from)) {
+            (Some([VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET]), Some(pairs))
+                if (1..=self.pairs).contains(&pairs) =>
+            {
+                self.data_path.lock().use_queues(2 * pairs).map(|()| VIRTIO_NET_OK)
+            }
+            _ => Ok(VIRTIO_NET_ERR),
+        }
+    }
+}
+
+impl Device for Commands {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_NET
+    }
+
+    fn features(&self) -> u64 {
+        CONTROL
+    }
+
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![CONTROL_QUEUE_SIZE]
+    }
+
+    fn workers(&self, _features: u64) -> Vec<Worker> {
+        vec![Worker::new("virtio-net-ctl", [0], self.clone())]
+    }
+}
+
+impl Handler<1> for Commands {
+    fn process<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1], _: &Poller) -> Result<(), Fault> {
+        let mut chain = Chain::default();
+        while queue.pop(&mut chain)? {
+            let reply = [self.execute(chain.readable())? as u8];
+            queue.complete(&chain, chain.writable().copy_from(&reply));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,186 @@
+//! A queue of a tap interface.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, c_int};
+use ringlet_virtqueue::Readable;
+use rustix::event::epoll::EventFlags;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use virtio_bindings::virtio_net::*;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::{Header, Link, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, Room};
+use crate::Poller;
+
+/// `ifreq`, with the one integer that these requests take. Flags are its low 16 bits.
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C, align(8))]
+struct Request {
+    name: [u8; libc::IFNAMSIZ],
+    value: c_int,
+    _rest: [u8; 20],
+}
+
+const _: () = assert!(size_of::<Request>() == size_of::<libc::ifreq>());
+
+impl Request {
+    fn send(mut self, fd: impl AsFd, code: libc::Ioctl, value: c_int) -> Result<Self, Errno> {
+        self.value = value;
+        // SAFETY: each code used here touches at most one `ifreq`, which has no pointer in it.
+        checked(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), code, &raw mut self) }).map(|()| self)
+    }
+}
+
+fn checked(result: c_int) -> Result<(), Errno> {
+    match result {
+        ..0 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        _ => Ok(()),
+    }
+}
+
+fn advise(errno: Errno, advice: &str) -> io::Error {
+    io::Error::new(errno.kind(), format!("{errno}; {advice}"))
+}
+
+/// One queue of a tap, with virtio headers.
+pub struct Tap {
+    fd: OwnedFd,
+    /// The host spreads frames over the queues that are attached, so only started ones are.
+    detaches: bool,
+    readable: bool,
+    writable: bool,
+}
+
+impl Tap {
+    /// Opens `count` queues of the tap `name`, which is made if need be. Brings it up, with `mtu`.
+    pub fn open(name: &str, count: usize, mtu: Option<u16>) -> io::Result<Vec<Self>> {
+        let mut request = Request::new_zeroed();
+        if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(['\0', '%']) {
+            return Err(io::Error::other("the name of an interface has 1 to 15 bytes, and no %"));
+        }
+        request.name[..name.len()].copy_from_slice(name.as_bytes());
+        let open = || {
+            let fd =
+                rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+                    .map_err(|errno| {
+                        advise(errno, "a tap takes /dev/net/tun, from the tun module")
+                    })?;
+            let attach = |flags| {
+                request.send(&fd, libc::TUNSETIFF, flags | IFF_TAP | IFF_NO_PI | IFF_VNET_HDR)
+            };
+            // A tap that exists may have been made for several queues or for one.
+            let single = if count == 1 { attach(0) } else { Err(Errno::INVAL) };
+            match single
+                .or_else(|it| if it == Errno::INVAL { attach(IFF_MULTI_QUEUE) } else { Err(it) })
+            {
+                Ok(_) => Ok(fd),
+                Err(errno @ Errno::BUSY) => Err(advise(errno, "stop the tap's other user")),
+                Err(errno) => {
+                    let several = if count > 1 { " multi_queue" } else { "" };
+                    let command = format!("ip tuntap add NAME mode tap user $USER{several}");
+                    Err(advise(errno, &format!("root can make a suitable tap with `{command}`")))
+                }
+            }
+        };
+        let taps = Self::adopt((0..count).map(|_| open()).collect::<io::Result<_>>()?)?;
+        configure(request, mtu)?;
+        Ok(taps)
+    }
+
+    /// Takes queues of a tap that someone else opened and configured.
+    pub fn adopt(fds: Vec<OwnedFd>) -> io::Result<Vec<Self>> {
+        let several = fds.len() > 1;
+        let adopt = |fd: OwnedFd| {
+            let flags =
+                Request::new_zeroed().send(&fd, libc::TUNGETIFF, 0).map_or(0, |it| it.value);
+            if !flags & (IFF_TAP | IFF_VNET_HDR) != 0 {
+                let needs = "IFF_TAP, IFF_NO_PI and IFF_VNET_HDR";
+                return Err(io::Error::other(format!("it is not a tap opened with {needs}")));
+            }
+            let size = Header::SIZE as c_int;
+            // SAFETY: this reads one integer.
+            checked(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNSETVNETHDRSZ, &size) })?;
+            rustix::io::ioctl_fionbio(&fd, true)?;
+            let mut tap = Self { fd, detaches: several, readable: false, writable: true };
+            tap.stop();
+            Ok(tap)
+        };
+        fds.into_iter().map(adopt).collect()
+    }
+
+    fn set_queue(&self, state: c_int) -> Result<(), Errno> {
+        if self.detaches {
+            Request::new_zeroed().send(&self.fd, libc::TUNSETQUEUE, state)?;
+        }
+        Ok(())
+    }
+}
+
+/// Changes only what differs, since a tap that is ready takes no privilege.
+fn configure(request: Request, mtu: Option<u16>) -> io::Result<()> {
+    let socket = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let send = |code, value| request.send(&socket, code as libc::Ioctl, value).map(|it| it.value);
+    if let Some(mtu) = mtu.map(c_int::from)
+        && send(libc::SIOCGIFMTU, 0)? != mtu
+    {
+        let advice = format!("set its MTU, of at most 65521, with `ip link set NAME mtu {mtu}`");
+        send(libc::SIOCSIFMTU, mtu).map_err(|errno| advise(errno, &advice))?;
+    }
+    let flags = send(libc::SIOCGIFFLAGS, 0)?;
+    if flags & libc::IFF_UP == 0 {
+        send(libc::SIOCSIFFLAGS, flags | libc::IFF_UP)
+            .map_err(|errno| advise(errno, "bring it up with `ip link set NAME up`"))?;
+    }
+    Ok(())
+}
+
+impl Link for Tap {
+    const OFFLOADS: u64 = OFFLOAD_CHECKSUM | OFFLOAD_TCP | OFFLOAD_UDP;
+
+    fn start(&mut self, poller: &Poller, features: u64) -> io::Result<()> {
+        let flag = |feature: u32, flag| if features & 1 << feature != 0 { flag } else { 0 };
+        let tcp = flag(VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4)
+            | flag(VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6);
+        let ecn = if tcp != 0 { flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN) } else { 0 };
+        let segmentation = tcp | ecn | flag(VIRTIO_NET_F_GUEST_UFO, libc::TUN_F_UFO);
+        let offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM | segmentation);
+        self.set_queue(libc::IFF_ATTACH_QUEUE)?;
+        let (fd, offloads) = (self.fd.as_raw_fd(), libc::c_ulong::from(offloads));
+        // SAFETY: this takes its flags by value.
+        checked(unsafe { libc::ioctl(fd, libc::TUNSETOFFLOAD, offloads) })?;
+        poller.watch(&self.fd, 0, EventFlags::IN | EventFlags::OUT)
+    }
+
+    fn stop(&mut self) {
+        // It may be detached already, or the interface gone.
+        let _ = self.set_queue(libc::IFF_DETACH_QUEUE);
+        (self.readable, self.writable) = (false, true);
+    }
+
+    fn on_event(&mut self, events: EventFlags) {
+        self.readable |= events != EventFlags::OUT;
+        self.writable = true;
+    }
+
+    fn can_send(&self) -> bool {
+        self.writable
+    }
+
+    fn can_receive(&self) -> bool {
+        self.readable
+    }
+
+    fn send(&mut self, frame: Readable) -> io::Result<()> {
+        let sent = frame.write_to(&self.fd);
+        self.writable = !sent.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+        sent.map(drop)
+    }
+
+    fn receive(&mut self, room: Room) -> io::Result<(Header, usize)> {
+        room.read_from(&self.fd).inspect_err(|_| self.readable = false)
+    }
+}

@@ -1,0 +1,121 @@
+//! What a transport sees of a device, be it in this process or in another.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, LazyLock};
+use std::thread;
+use std::time::Duration;
+
+use ringlet_virtqueue::{Journal, Layout, Memory, Position, RingConfig};
+
+use crate::{Device, Fault, Running};
+
+/// How long workers poll by default. On a single processor that would only hold up the driver.
+pub static DEFAULT_POLL: LazyLock<Duration> = LazyLock::new(|| {
+    let alone = thread::available_parallelism().map_or(true, |count| count.get() == 1);
+    Duration::from_micros(if alone { 0 } else { 50 })
+});
+
+/// A device as a driver finds it.
+#[derive(Clone, PartialEq)]
+pub struct Description {
+    /// The virtio device id.
+    pub id: u32,
+    /// The offered features, those of the ring included.
+    pub features: u64,
+    /// The largest size of each queue.
+    pub queue_sizes: Vec<u16>,
+    /// The configuration space.
+    pub config: Vec<u8>,
+}
+
+/// A queue that the driver set up.
+#[derive(Clone)]
+pub struct QueueSetup {
+    /// Where the ring is.
+    pub ring: RingConfig,
+    /// The eventfd that the driver's kicks signal.
+    pub kick: Arc<OwnedFd>,
+    /// The eventfd that interrupts the driver.
+    pub interrupt: Arc<OwnedFd>,
+    /// Where to go on, unless the ring is new.
+    pub position: Option<Position>,
+    /// Where to record the requests in flight.
+    pub journal: Option<Journal>,
+}
+
+impl QueueSetup {
+    /// A new ring, without a journal.
+    pub fn new(ring: RingConfig, kick: Arc<OwnedFd>, interrupt: Arc<OwnedFd>) -> Self {
+        Self { ring, kick, interrupt, position: None, journal: None }
+    }
+}
+
+/// All that a transport gives a device once the driver is ready.
+#[derive(Clone)]
+pub struct Activation {
+    /// The guest's memory.
+    pub memory: Memory,
+    /// The negotiated features.
+    pub features: u64,
+    /// Each queue by index, unless the driver left it unused.
+    pub queues: Vec<Option<QueueSetup>>,
+    /// The longest that a worker polls before it sleeps.
+    pub poll: Duration,
+    /// Tells the driver that the device needs a reset. Called on any thread.
+    pub on_fault: Arc<dyn Fn() + Send + Sync>,
+}
+
+impl Activation {
+    pub(crate) fn queue(&self, index: usize) -> Option<&QueueSetup> {
+        self.queues.get(index)?.as_ref()
+    }
+}
+
+/// Anything that a transport can give a guest. Every [`Device`] is one.
+pub trait GuestDevice: Send + Sync {
+    /// The device, offering the layout `ring` if it can.
+    fn describe(&self, ring: Layout) -> Description;
+
+    /// Starts the device. Dropping the result resets it.
+    fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault>;
+}
+
+/// A started [`GuestDevice`].
+pub trait Active: Send {
+    /// Serves only the first `count` queues from now on.
+    fn use_queues(&mut self, count: usize) -> Result<(), Fault>;
+}
+
+impl<D: Device> GuestDevice for D {
+    fn describe(&self, ring: Layout) -> Description {
+        Description {
+            id: self.id(),
+            features: self.features() | ring.offered_features(),
+            queue_sizes: self.queue_sizes(),
+            config: self.config(),
+        }
+    }
+
+    fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {
+        let queues = activation.queues.len();
+        let running = Running::start(self, activation)?;
+        Ok(Box::new(Local { running, queues, unused: BTreeMap::new() }))
+    }
+}
+
+struct Local {
+    running: Running,
+    queues: usize,
+    unused: BTreeMap<usize, QueueSetup>,
+}
+
+impl Active for Local {
+    fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
+        for index in count..self.queues {
+            self.unused.extend(self.running.remove_queue(index).map(|setup| (index, setup)));
+        }
+        (self.unused.extract_if(..count, |_, _| true))
+            .try_for_each(|(index, setup)| self.running.add_queue(index, setup))
+    }
+}

@@ -1,0 +1,166 @@
+//! A device that crashes between any two steps, and its successors.
+
+use std::collections::HashMap;
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+use ringlet_test_driver::ring::{self, Buffer, DriverRing};
+use ringlet_virtqueue::{
+    Chain, Error, Journal, Layout, Memory, PackedRing, Recorder, Ring, RingConfig, SplitRing,
+    features,
+};
+use vm_memory::{Bytes, GuestAddress};
+
+const DATA: u64 = 1 << 15;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Add(usize),
+    Pop,
+    Unpop,
+    Complete(Index),
+    Publish,
+    Reap,
+    Crash,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        4 => (1..4usize).prop_map(Step::Add),
+        6 => Just(Step::Pop),
+        1 => Just(Step::Unpop),
+        5 => any::<Index>().prop_map(Step::Complete),
+        3 => Just(Step::Publish),
+        3 => Just(Step::Reap),
+        1 => Just(Step::Crash),
+    ]
+}
+
+/// Each request's length is its name, and the device completes it with that length.
+struct World<R> {
+    memory: Memory,
+    config: RingConfig,
+    features: u64,
+    journal: Journal,
+    driver: Box<dyn DriverRing>,
+    outstanding: HashMap<u16, u32>,
+    next_name: u32,
+    device: (R, Recorder),
+    popped: Vec<Chain>,
+    /// How many at the end of `popped` may be handed back.
+    fresh: usize,
+}
+
+impl<R: Ring> World<R> {
+    fn new(size: u16, features: u64) -> Self {
+        let (memory, config) = (ringlet_test_driver::memory(1 << 16), ring::place(0, size, 16).0);
+        let store = ringlet_test_driver::memory(Journal::size(size));
+        let journal = Journal { store, offset: 0, guest: [1, 2], required: true };
+        Self {
+            driver: ring::new(&memory, &config, features),
+            device: journal.attach(&memory, &config, features, None).unwrap(),
+            outstanding: HashMap::new(),
+            next_name: 0,
+            popped: Vec::new(),
+            fresh: 0,
+            memory,
+            config,
+            features,
+            journal,
+        }
+    }
+
+    fn attach(&self) -> Result<(R, Recorder), Error> {
+        self.journal.attach(&self.memory, &self.config, self.features, None)
+    }
+
+    fn run(&mut self, step: &Step) {
+        let (ring, recorder) = &mut self.device;
+        match step {
+            Step::Add(descriptors) => {
+                self.next_name += 1;
+                let mut buffers =
+                    vec![Buffer { address: DATA, len: 1, writable: false }; *descriptors];
+                buffers[descriptors - 1] =
+                    Buffer { address: DATA, len: self.next_name, writable: true };
+                self.outstanding.extend(self.driver.add(&buffers, None).zip(Some(self.next_name)));
+            }
+            Step::Pop => {
+                let mut chain = Chain::default();
+                if recorder.pop(ring, &mut chain).unwrap() {
+                    self.popped.push(chain);
+                    self.fresh += 1;
+                }
+            }
+            Step::Unpop if self.fresh > 0 => {
+                recorder.unpop(ring, self.popped.pop().unwrap().ticket());
+                self.fresh -= 1;
+            }
+            Step::Complete(which) if !self.popped.is_empty() => {
+                let in_order = self.features & features::IN_ORDER != 0;
+                let index = if in_order { 0 } else { which.index(self.popped.len()) };
+                let chain = self.popped.remove(index);
+                recorder.complete(ring, chain.ticket(), chain.writable().len() as u32);
+                self.fresh = 0;
+            }
+            Step::Publish => _ = recorder.publish(ring),
+            Step::Reap => {
+                while let Some(used) = self.driver.take_used() {
+                    assert_eq!(self.outstanding.remove(&used.id), Some(used.len));
+                }
+            }
+            Step::Crash => {
+                (self.device, self.popped, self.fresh) = (self.attach().unwrap(), vec![], 0)
+            }
+            Step::Unpop | Step::Complete(_) => {}
+        }
+    }
+
+    fn check(mut self, steps: &[Step], last: Index) {
+        steps.iter().for_each(|step| self.run(step));
+        for step in [Step::Pop, Step::Complete(last), Step::Publish, Step::Reap] {
+            (0..=self.config.size).for_each(|_| self.run(&step));
+        }
+        assert_eq!(self.outstanding, HashMap::new());
+    }
+
+    fn check_identity(mut self) {
+        [Step::Add(1), Step::Pop].iter().for_each(|step| self.run(step));
+        let (ring, recorder) = &mut self.device;
+        recorder.complete(ring, self.popped[0].ticket(), 1);
+        let _ = recorder.publish(ring);
+
+        self.journal.guest[1] += 1;
+        assert_eq!(self.attach().err(), Some(Error::Journal), "the record is another guest's");
+        self.journal.guest[1] -= 1;
+        let resumed = self.attach().unwrap().0.position();
+        // The driver resets the device while nobody serves it, and makes a ring in the same place.
+        self.memory.mapping().write_slice(&[0; DATA as usize], GuestAddress(0)).unwrap();
+        let start = R::new(&self.memory, &self.config, self.features, None).unwrap().position();
+        assert_eq!(
+            (self.attach().unwrap().0.position(), resumed.next_used),
+            (start, start.next_used + 1)
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn each_request_completes_exactly_once(
+        steps in prop::collection::vec(step(), 0..600),
+        (size, in_order, last) in (3..12u16, any::<bool>(), any::<Index>()),
+    ) {
+        let order = if in_order { features::IN_ORDER } else { 0 };
+        World::<PackedRing>::new(size, Layout::Packed.offered_features() | order).check(&steps, last);
+        let size = size.next_power_of_two();
+        World::<SplitRing>::new(size, Layout::Split.offered_features() | order).check(&steps, last);
+    }
+}
+
+#[test]
+fn a_record_applies_only_to_the_ring_that_it_was_made_for() {
+    World::<PackedRing>::new(8, Layout::Packed.offered_features()).check_identity();
+    World::<SplitRing>::new(8, Layout::Split.offered_features()).check_identity();
+}

@@ -1,0 +1,42 @@
+//! Disks in the VMM.
+
+use crate::own_init::*;
+use crate::support::*;
+
+crate::scenarios! {
+    isolated;
+    EachRing: fio_verifies_several_queues_and_ranges_are_freed,
+    Once: a_full_host_disk_is_an_io_error,
+}
+
+fn fio_verifies_several_queues_and_ranges_are_freed(guest: &Guest) {
+    host("printf 'QFI\\373' > disk; truncate -s 8M disk");
+    let script = format!(
+        "{MOUNT_HOST}; echo $(cat /sys/block/vda/serial; echo; ls /sys/block/vda/mq)
+        hosts fio --name=verify --filename=/dev/vda --direct=1 --ioengine=libaio --iodepth=32 --thread \
+            --numjobs=2 --cpus_allowed=0,1 --cpus_allowed_policy=split --size=4M --offset_increment=4M \
+            --rw=randwrite --bsrange=4k-256k --verify=crc32c --verify_state_save=0 > /log || cat /log
+        echo verified; read -r line
+        hosts /sbin/blkdiscard -f --length 7M /dev/vda 2> /dev/null
+        hosts fallocate --punch-hole --offset 7M --length 1M /dev/vda"
+    );
+    let flags = "--cpus boot=2 --fs tag=host,path=/,readonly=on
+        --disk path=disk,num_queues=2,direct=on,serial=abc,image_type=raw";
+    let mut vm = Session::start(vm(guest, flags, "", &script));
+    assert_eq!(vm.expect("verified\n"), "abc 0 1\n");
+    assert!(host("du -k disk | cut -f 1").trim().parse::<u32>().unwrap() > 7000);
+    vm.say("\n");
+    vm.finish();
+    assert_eq!(host("du -k disk; tr -d '\\0' < disk"), "0\tdisk\n");
+}
+
+fn a_full_host_disk_is_an_io_error(guest: &Guest) {
+    host("mkdir small; mount -t tmpfs -o size=1M none small; truncate -s 8M small/disk");
+    let script =
+        "yes | dd of=/dev/vda bs=64k count=32 iflag=fullblock oflag=direct 2>&1 | grep -o 'Input.*'
+        head -c 2 /dev/vda; echo still there | dd of=/dev/vda conv=fsync 2> /dev/null; echo done";
+    let mut vm = Session::start(vm(guest, "--disk path=small/disk", "", script));
+    assert_eq!(vm.expect("done\n"), "Input/output error\ny\n");
+    assert!(vm.finish_with_log().contains("a disk request failed: No space left on device"));
+    assert_eq!(host("head -n 1 small/disk"), "still there\n");
+}

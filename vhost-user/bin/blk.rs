@@ -1,0 +1,67 @@
+//! The block daemon.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use ringlet_devices::block::{self, Block, Image, ImageError, ImageOptions};
+use ringlet_vhost_user::daemon::{self, Stop};
+
+/// A killed predecessor keeps its lock until the kernel has finished its last writes.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Serves a raw disk image to a VMM over vhost-user.
+#[derive(clap::Parser)]
+#[command(name = "ringlet-vhost-blk")]
+struct Arguments {
+    #[command(flatten)]
+    daemon: daemon::Options,
+    /// The image or block device
+    #[arg(long, value_name = "PATH")]
+    blk_file: PathBuf,
+    /// Refuse writes, and share the image with other readers
+    #[arg(long, alias = "readonly")]
+    read_only: bool,
+    /// Bypass the host's page cache
+    #[arg(long)]
+    direct: bool,
+    /// Take the image as raw even if it begins like a qcow2 file
+    #[arg(long, value_name = "raw", value_parser = ["raw"], hide_possible_values = true)]
+    image_type: Option<String>,
+    /// The serial number, of at most 20 bytes
+    #[arg(long, value_name = "TEXT")]
+    serial: Option<String>,
+    /// The most queues that the VMM may use; each one in use has a thread
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
+    num_queues: u16,
+    /// Where to record requests in flight, for a restart [default: SOCKET.journal]
+    #[arg(long, value_name = "PATH")]
+    journal: Option<PathBuf>,
+}
+
+fn run(arguments: Arguments, stop: &Stop) -> Result<()> {
+    let Arguments { daemon, blk_file, read_only, direct, image_type, .. } = arguments;
+    let endpoint = daemon.endpoint()?;
+    let journal = arguments.journal.or(endpoint.journal_path());
+    let follows_crash = journal.as_ref().is_some_and(|path| path.exists());
+
+    let options = ImageOptions { read_only, direct, raw: image_type.is_some() };
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    let image = loop {
+        match Image::open(&blk_file, options) {
+            Err(ImageError::InUse) if follows_crash && Instant::now() < deadline => {
+                thread::sleep(Duration::from_millis(5));
+            }
+            image => break image.with_context(|| format!("can't use {}", blk_file.display()))?,
+        }
+    };
+    let serial = arguments.serial.unwrap_or_default();
+    let device = Block::new(image, block::Options { queues: arguments.num_queues, serial })?;
+    stop.serve([(endpoint, daemon.backend(device, journal.as_deref())?)])
+}
+
+fn main() -> ExitCode {
+    daemon::main(r#"{"type": "block", "features": ["read-only", "blk-file"]}"#, run)
+}

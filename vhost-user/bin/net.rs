@@ -1,0 +1,92 @@
+//! The network daemon.
+
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result};
+use ringlet_devices::inherited;
+use ringlet_devices::net::{Counters, Link, MIN_MTU, Net, Sink, Tap, Wire};
+use ringlet_vhost_user::backend::Backend;
+use ringlet_vhost_user::daemon::{self, Endpoint, Stop};
+
+/// Carries a guest's network frames, for a VMM over vhost-user.
+#[derive(clap::Parser)]
+#[command(name = "ringlet-vhost-net")]
+struct Arguments {
+    #[command(flatten)]
+    daemon: daemon::Options,
+    #[command(flatten)]
+    other_end: OtherEnd,
+    /// The pairs of a receive and a transmit queue; each pair in use has a thread
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "tap_fd", value_parser = clap::value_parser!(u16).range(1..=128))]
+    queue_pairs: u16,
+    /// Drop larger packets for the guest, and give a named tap this MTU
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u16).range(i64::from(MIN_MTU)..))]
+    mtu: Option<u16>,
+    /// Where to record requests in flight, for a restart [default: SOCKET.journal]
+    #[arg(long, value_name = "PATH")]
+    journal: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct OtherEnd {
+    /// Use this tap interface, which is made if need be
+    #[arg(long, value_name = "NAME")]
+    tap: Option<String>,
+    /// Use these inherited queues of a tap, one for each pair
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    tap_fd: Vec<RawFd>,
+    /// Listen for a second VMM here, and join the two as by a cable
+    #[arg(long, value_name = "PATH", conflicts_with = "queue_pairs")]
+    wire: Option<PathBuf>,
+    /// Copy each frame out and drop it, and log the count on exit
+    #[arg(long)]
+    sink: bool,
+    /// Send each frame back unchanged
+    #[arg(long)]
+    echo: bool,
+}
+
+impl Arguments {
+    fn service(&self, endpoint: Endpoint, links: Vec<impl Link>) -> Result<(Endpoint, Backend)> {
+        let journal = self.journal.clone().or(endpoint.journal_path());
+        Ok((endpoint, self.daemon.backend(Net::new(links, self.mtu), journal.as_deref())?))
+    }
+}
+
+fn run(mut arguments: Arguments, stop: &Stop) -> Result<()> {
+    let OtherEnd { tap, tap_fd, wire, sink, echo } = &arguments.other_end;
+    let tap_fds = tap_fd.iter().map(|&number| inherited(number)).collect::<Result<_, _>>()?;
+    let (endpoint, pairs) = (arguments.daemon.endpoint()?, 0..arguments.queue_pairs);
+    if let Some(name) = tap {
+        let taps = Tap::open(name, pairs.len(), arguments.mtu);
+        let taps = taps.with_context(|| format!("can't use the tap {name:?}"))?;
+        stop.serve([arguments.service(endpoint, taps)?])
+    } else if let Some(path) = wire {
+        let ([near, far], far_endpoint) = (Wire::pair()?, Endpoint::listen(path)?);
+        let first = arguments.service(endpoint, vec![near])?;
+        arguments.journal = None;
+        stop.serve([first, arguments.service(far_endpoint, vec![far])?])
+    } else if *sink {
+        let counters = Arc::<Counters>::default();
+        let sinks = pairs.map(|_| Sink::new(counters.clone())).collect();
+        stop.serve([arguments.service(endpoint, sinks)?])?;
+        let (frames, bytes) = (counters.frames.load(Relaxed), counters.bytes.load(Relaxed));
+        tracing::info!("dropped {frames} frames of {bytes} bytes");
+        Ok(())
+    } else if *echo {
+        let loops = pairs.map(|_| Wire::echo()).collect::<Result<_, _>>()?;
+        stop.serve([arguments.service(endpoint, loops)?])
+    } else {
+        let taps = Tap::adopt(tap_fds).context("can't use a descriptor as a tap")?;
+        stop.serve([arguments.service(endpoint, taps)?])
+    }
+}
+
+fn main() -> ExitCode {
+    daemon::main(r#"{"type": "net"}"#, run)
+}

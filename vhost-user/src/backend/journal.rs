@@ -1,0 +1,62 @@
+//! The file in which a daemon's successor finds the requests that were in flight.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use ringlet_virtqueue::{Journal, Memory};
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
+
+use super::MAX_RING_SIZE;
+
+/// The file's first bytes, with the version of its format.
+const MAGIC: [u8; 16] = *b"ringlet journal1";
+const FIRST_QUEUE: u64 = 128;
+const QUEUE_LEN: u64 = Journal::size(MAX_RING_SIZE) as u64;
+
+/// A journal for each queue. It needs no sync, since it matters only while the guest lives.
+///
+/// Dropping it removes the file, unless a ring was left running.
+pub struct JournalFile {
+    path: PathBuf,
+    store: Memory,
+    queues: usize,
+}
+
+impl JournalFile {
+    /// Opens the journal at `path`, or makes it.
+    pub fn open(path: &Path, queues: usize) -> io::Result<Self> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let file = options.open(path)?;
+        let (found, mut magic) = (file.metadata()?, MAGIC);
+        if !found.is_file()
+            || found.uid() != rustix::process::geteuid().as_raw()
+            || found.len() > 0 && (file.read_exact_at(&mut magic, 0).is_err() || magic != MAGIC)
+        {
+            return Err(io::Error::other("it is no journal of this user's; choose another path"));
+        }
+        file.try_lock().map_err(|_| io::Error::other("another daemon uses it"))?;
+        file.write_all_at(&MAGIC, 0)?;
+        // A full disk must show now, and not as SIGBUS.
+        let len = FIRST_QUEUE + queues as u64 * QUEUE_LEN;
+        rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, len)?;
+        let range = (GuestAddress(0), len as usize, Some(FileOffset::new(file, 0)));
+        let mapping = GuestMemoryMmap::from_ranges_with_files([range]).map_err(io::Error::other)?;
+        Ok(Self { path: std::path::absolute(path)?, store: Memory::new(mapping), queues })
+    }
+
+    pub(super) fn of_queue(&self, index: usize) -> Journal {
+        let offset = FIRST_QUEUE + index as u64 * QUEUE_LEN;
+        Journal { store: self.store.clone(), offset, guest: [0; 2], required: false }
+    }
+}
+
+impl Drop for JournalFile {
+    fn drop(&mut self) {
+        if (0..self.queues).all(|index| self.of_queue(index).is_clear()) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}

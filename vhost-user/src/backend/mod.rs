@@ -1,0 +1,131 @@
+//! Serves a device to a front end.
+//!
+//! `vhost-user-backend` speaks the protocol. Its queues and threads know only split rings, so they
+//! go unused: a ring's messages reach a `Session`, which runs the device's own workers.
+
+mod journal;
+mod relay;
+mod session;
+mod vring;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use journal::JournalFile;
+use parking_lot::Mutex;
+use ringlet_devices::Device;
+use ringlet_virtqueue::Layout;
+use session::Session;
+use vhost::vhost_user::{Error as ProtocolError, VhostUserProtocolFeatures as Protocol};
+use vhost_user_backend::{Error, VhostUserBackend, VhostUserDaemon};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_VSOCK};
+use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
+use vmm_sys_util::epoll::EventSet;
+use vring::Vring;
+
+use crate::{PROTOCOL_FEATURES, RESUMES_FROM_JOURNAL};
+
+/// The largest ring that a front end may ask for.
+pub const MAX_RING_SIZE: u16 = 1024;
+
+type AtomicMemory = GuestMemoryAtomic<GuestMemoryMmap>;
+
+/// A device, and how to serve it.
+#[derive(Clone)]
+pub struct Backend {
+    /// The device.
+    pub device: Arc<dyn Device>,
+    /// The longest that its workers poll.
+    pub poll: Duration,
+    /// Where requests in flight are recorded, for a device that has no other state.
+    pub journal: Option<Arc<JournalFile>>,
+}
+
+impl Backend {
+    /// Serves the front end at `connection` until it leaves or `stop` becomes readable. The device
+    /// is then reset, with no request in flight.
+    pub fn serve(&self, connection: UnixStream, stop: BorrowedFd) -> io::Result<()> {
+        let session = Arc::new(Mutex::new(Session::new(self.clone(), connection.try_clone()?)));
+        let handler = Handler { backend: self.clone(), session: session.clone() };
+        let memory = AtomicMemory::new(GuestMemoryMmap::new());
+        let failed = |error: Error| io::Error::other(error.to_string());
+        let daemon = vring::made_for(&session, || {
+            VhostUserDaemon::new("vhost-user".into(), handler, memory)
+        });
+        let mut daemon = daemon.map_err(failed)?;
+        let (listener, inner) = relay::private_connection()?;
+        daemon.start(&mut listener.into()).map_err(failed)?;
+
+        let relayed = relay::run(&connection, inner, stop);
+        match daemon.wait() {
+            Ok(()) | Err(Error::HandleRequest(ProtocolError::Disconnected)) => relayed?,
+            Err(error) => return Err(failed(error)),
+        }
+        session.lock().failure.take().map_or(Ok(()), Err)
+    }
+}
+
+#[derive(Clone)]
+struct Handler {
+    backend: Backend,
+    session: Arc<Mutex<Session>>,
+}
+
+impl VhostUserBackend for Handler {
+    type Bitmap = ();
+    type Vring = Vring;
+
+    fn num_queues(&self) -> usize {
+        self.backend.device.queue_sizes().len()
+    }
+
+    fn max_queue_size(&self) -> usize {
+        MAX_RING_SIZE.into()
+    }
+
+    fn features(&self) -> u64 {
+        let journal = if self.backend.journal.is_some() { RESUMES_FROM_JOURNAL } else { 0 };
+        self.backend.device.features()
+            | Layout::Packed.offered_features()
+            | PROTOCOL_FEATURES
+            | journal
+    }
+
+    fn acked_features(&self, features: u64) {
+        self.session.lock().set_features(features);
+    }
+
+    fn protocol_features(&self) -> Protocol {
+        let mut features = Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE;
+        // Other devices get their configuration from the VMM, and QEMU warns if it is offered.
+        let has_config = matches!(self.backend.device.id(), VIRTIO_ID_BLOCK | VIRTIO_ID_VSOCK);
+        features.set(Protocol::CONFIG, has_config);
+        features
+    }
+
+    fn reset_device(&self) {
+        self.session.lock().reset();
+    }
+
+    fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
+        let padded = self.backend.device.config().into_iter().chain(std::iter::repeat(0));
+        padded.skip(offset as usize).take(size as usize).collect()
+    }
+
+    fn update_memory(&self, memory: AtomicMemory) -> io::Result<()> {
+        self.session.lock().set_memory(GuestMemoryMmap::clone(&memory.memory()))
+    }
+
+    fn queues_per_thread(&self) -> Vec<u64> {
+        Vec::new()
+    }
+
+    fn set_event_idx(&self, _: bool) {}
+
+    fn handle_event(&self, _: u16, _: EventSet, _: &[Vring], _: usize) -> io::Result<()> {
+        unreachable!("there is no thread to call this")
+    }
+}

@@ -1,0 +1,193 @@
+//! What one front end has set up, and the device's workers on it.
+//!
+//! A front end may change anything at any time. So each change takes the rings that it concerns
+//! from their workers, and gives them back if they are still complete.
+
+use std::io;
+use std::net::Shutdown;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringlet_devices::{Activation, Fault, QueueSetup, Running, event};
+use ringlet_virtqueue::{Memory, Position, RingConfig, features};
+use rustix::io::ioctl_fionbio;
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use super::Backend;
+use crate::{PROTOCOL_FEATURES, RESUMES_FROM_JOURNAL};
+
+#[derive(Clone, Default)]
+pub(super) struct Ring {
+    pub(super) config: RingConfig,
+    pub(super) kick: Option<Arc<OwnedFd>>,
+    pub(super) call: Option<Arc<OwnedFd>>,
+    enabled: bool,
+    base: u16,
+    /// Whether the front end has stopped the ring, and been told `base`.
+    stopped: bool,
+}
+
+pub(super) struct Session {
+    running: Option<Running>,
+    backend: Backend,
+    connection: UnixStream,
+    features: u64,
+    memory: Option<Memory>,
+    rings: Vec<Ring>,
+    error_events: Arc<Mutex<Vec<Option<OwnedFd>>>>,
+    /// Why the connection was closed from this side.
+    pub(super) failure: Option<io::Error>,
+}
+
+impl Session {
+    pub(super) fn new(backend: Backend, connection: UnixStream) -> Self {
+        let queues = backend.device.queue_sizes().len();
+        Self {
+            running: None,
+            backend,
+            connection,
+            features: 0,
+            memory: None,
+            rings: vec![Ring::default(); queues],
+            error_events: Arc::new(Mutex::new((0..queues).map(|_| None).collect())),
+            failure: None,
+        }
+    }
+
+    pub(super) fn set_features(&mut self, features: u64) {
+        // QEMU repeats this for each pair of a network card's queues.
+        if features != self.features {
+            self.change_all(|session| (session.features, session.running) = (features, None));
+        }
+    }
+
+    pub(super) fn set_memory(&mut self, mapping: GuestMemoryMmap) -> io::Result<()> {
+        for region in mapping.iter() {
+            // Touching a mapping beyond the end of its file would raise SIGBUS.
+            let source = region.file_offset().expect("the crate maps only files");
+            let file = source.file().metadata()?;
+            if file.is_file() && file.len().saturating_sub(source.start()) < region.len() {
+                return Err(io::Error::other("a region of memory is larger than its file"));
+            }
+        }
+        let memory = Memory::new(mapping);
+        self.change_all(|session| {
+            session.running.iter_mut().for_each(|running| running.set_memory(memory.clone()));
+            session.memory = Some(memory);
+        });
+        Ok(())
+    }
+
+    pub(super) fn reset(&mut self) {
+        (0..self.rings.len()).for_each(|index| self.stop_ring(index));
+        self.running = None;
+    }
+
+    pub(super) fn set_error_event(&mut self, index: usize, event: Option<OwnedFd>) {
+        self.error_events.lock()[index] = event.filter(|it| ioctl_fionbio(it, true).is_ok());
+    }
+
+    pub(super) fn set_enabled(&mut self, index: usize, enabled: bool) {
+        if enabled != self.rings[index].enabled {
+            self.change_ring(index, |ring| ring.enabled = enabled);
+        }
+    }
+
+    pub(super) fn base(&self, index: usize) -> u16 {
+        self.rings[index].base
+    }
+
+    pub(super) fn set_base(&mut self, index: usize, base: u16) {
+        // Most front ends announce no reset. But after a mere pause, a ring goes on where it stopped.
+        if self.rings[index].stopped && self.rings[index].base != base {
+            self.change_all(|session| {
+                session.running = None;
+                session.rings.iter_mut().for_each(|ring| ring.stopped = false);
+            });
+        }
+        self.change_ring(index, |ring| (ring.base, ring.stopped) = (base, false));
+    }
+
+    pub(super) fn stop_ring(&mut self, index: usize) {
+        let was_started = self.rings[index].kick.is_some();
+        self.change_ring(index, |ring| (ring.kick, ring.stopped) = (None, true));
+        if let Some(journal) = self.backend.journal.as_ref().filter(|_| was_started) {
+            journal.of_queue(index).clear();
+        }
+    }
+
+    pub(super) fn change_ring(&mut self, index: usize, change: impl FnOnce(&mut Ring)) {
+        self.change(index..index + 1, |session| change(&mut session.rings[index]));
+    }
+
+    fn change_all(&mut self, change: impl FnOnce(&mut Self)) {
+        self.change(0..self.rings.len(), change);
+    }
+
+    fn change(&mut self, rings: Range<usize>, change: impl FnOnce(&mut Self)) {
+        for index in rings.clone() {
+            let setup = self.running.as_mut().and_then(|running| running.remove_queue(index));
+            if let Some(position) = setup.and_then(|setup| setup.position) {
+                self.rings[index].base = position.next_available;
+            }
+        }
+        change(self);
+        for index in rings {
+            if let Err(fault) = self.start_ring(index) {
+                self.failure =
+                    Some(io::Error::other(format!("queue {index} can't start: {fault}")));
+                let _ = self.connection.shutdown(Shutdown::Both);
+            }
+        }
+    }
+
+    fn start_ring(&mut self, index: usize) -> Result<(), Fault> {
+        let Ring { config, kick, call, enabled, base, .. } = self.rings[index].clone();
+        let (Some(memory), Some(kick), true, None) = (&self.memory, kick, enabled, &self.failure)
+        else {
+            return Ok(());
+        };
+        if self.features & features::VERSION_1 == 0 {
+            return Err(Fault::Driver("the driver is a legacy one, from before virtio 1.0"));
+        }
+        let interrupt = call.map_or_else(event::new, Ok)?;
+        ioctl_fionbio(&interrupt, true).map_err(io::Error::from)?;
+        let mut setup = QueueSetup::new(config, kick, interrupt.clone());
+        setup.position = Some(Position { next_available: base, next_used: base });
+        if let Some(file) = &self.backend.journal {
+            let journal = setup.journal.insert(file.of_queue(index));
+            journal.guest = identity(memory, config.descriptors)?;
+            journal.required = self.features & RESUMES_FROM_JOURNAL != 0;
+        }
+        let running = match &mut self.running {
+            Some(running) => running,
+            None => {
+                let events = self.error_events.clone();
+                let signal = |event: &OwnedFd| drop(event::signal(event));
+                let activation = Activation {
+                    memory: memory.clone(),
+                    features: self.features & !(PROTOCOL_FEATURES | RESUMES_FROM_JOURNAL),
+                    queues: Vec::new(),
+                    poll: self.backend.poll,
+                    on_fault: Arc::new(move || events.lock().iter().flatten().for_each(signal)),
+                };
+                self.running.insert(Running::start(&*self.backend.device, activation)?)
+            }
+        };
+        running.add_queue(index, setup)?;
+        // A predecessor may have died between a completion and its interrupt.
+        Ok(event::signal(interrupt)?)
+    }
+}
+
+/// The device and inode of the file behind `address`.
+fn identity(memory: &Memory, address: u64) -> Result<[u64; 2], Fault> {
+    let source =
+        memory.mapping().find_region(GuestAddress(address)).and_then(|it| it.file_offset());
+    let file = source.ok_or(Fault::Driver("a ring is not in guest memory"))?.file().metadata()?;
+    Ok([file.dev(), file.ino()])
+}

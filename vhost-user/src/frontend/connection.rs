@@ -1,0 +1,172 @@
+//! The messages to a daemon, each under a deadline.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use ringlet_devices::{Activation, QueueSetup, event};
+use ringlet_virtqueue::{Layout, features};
+use vhost::vhost_user::message::VhostUserConfigFlags;
+use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol};
+use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+use vmm_sys_util::eventfd::EventFd;
+
+use super::ANSWER_LIMIT;
+use crate::PROTOCOL_FEATURES;
+
+/// Slot 0, with the wrap counter set.
+const START_OF_PACKED_RING: u16 = 1 << 15;
+
+pub(super) struct Connection {
+    frontend: Frontend,
+    pub(super) socket: Arc<UnixStream>,
+    pub(super) features: u64,
+    protocol: Protocol,
+}
+
+#[allow(unsafe_code)]
+fn lend(event: &OwnedFd) -> vhost::Result<EventFd> {
+    let copy = event.try_clone().map_err(vhost::Error::IOError)?;
+    // SAFETY: the copy has no other owner.
+    Ok(unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) })
+}
+
+impl Connection {
+    /// Connects to a daemon of which the first `queues` will be used.
+    pub(super) fn open(path: &Path, queues: usize) -> io::Result<Self> {
+        let socket = ringlet_devices::connect(path)?;
+        socket.set_nonblocking(false)?;
+        let frontend = Frontend::from_stream(socket.try_clone()?, queues as u64);
+        let mut connection =
+            Self { frontend, socket: socket.into(), features: 0, protocol: Protocol::empty() };
+        (connection.features, connection.protocol) = connection.talk(|daemon| {
+            daemon.set_owner()?;
+            let (features, mut protocol) = (daemon.get_features()?, Protocol::empty());
+            if features & PROTOCOL_FEATURES != 0 {
+                let known = Protocol::MQ | Protocol::CONFIG | Protocol::RESET_DEVICE;
+                protocol = daemon.get_protocol_features()? & known;
+                daemon.set_protocol_features(protocol)?;
+            }
+            Ok((features, protocol))
+        })?;
+        if connection.features & features::VERSION_1 == 0 {
+            return Err(io::Error::other("it is a legacy device; use one of virtio 1.0 or later"));
+        }
+        Ok(connection)
+    }
+
+    /// Runs an exchange, after whose failure the socket is closed.
+    fn talk<T>(&mut self, task: impl FnOnce(&mut Frontend) -> vhost::Result<T>) -> io::Result<T> {
+        // The crate tries again when a socket's own timeout expires, so it takes a watchdog.
+        let close = || drop(self.socket.shutdown(Shutdown::Both));
+        let (talking, done) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let watchdog = thread::Builder::new().spawn_scoped(scope, move || {
+                let expired =
+                    done.recv_timeout(ANSWER_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout);
+                expired.then(close).is_some()
+            })?;
+            let outcome = task(&mut self.frontend);
+            drop(talking);
+            if watchdog.join().unwrap_or(false) {
+                let cause = format!(
+                    "it did not answer within {ANSWER_LIMIT:?}; it may be serving another VM"
+                );
+                return Err(io::Error::new(io::ErrorKind::TimedOut, cause));
+            }
+            outcome.map_err(|error| io::Error::other(format!("the conversation failed: {error}")))
+        })
+        .inspect_err(|_| close())
+    }
+
+    pub(super) fn queues(&mut self) -> io::Result<usize> {
+        if !self.protocol.contains(Protocol::MQ) {
+            return Ok(0);
+        }
+        self.talk(|daemon| Ok(daemon.get_queue_num()? as usize))
+    }
+
+    pub(super) fn config(&mut self, len: usize) -> io::Result<Vec<u8>> {
+        if !self.protocol.contains(Protocol::CONFIG) {
+            let cause = "it has no configuration space; check that it is the right kind of daemon";
+            return Err(io::Error::other(cause));
+        }
+        let flags = VhostUserConfigFlags::empty();
+        self.talk(|daemon| Ok(daemon.get_config(0, len as u32, flags, &vec![0; len])?.1))
+    }
+
+    /// Hands over the rings, of which those below `in_use` are enabled. The daemon signals `fault`.
+    pub(super) fn start(
+        &mut self,
+        activation: &Activation,
+        extra_features: u64,
+        in_use: usize,
+        fault: &OwnedFd,
+    ) -> io::Result<()> {
+        let memory = activation.memory.mapping();
+        let features = activation.features | extra_features | self.features & PROTOCOL_FEATURES;
+        self.talk(|daemon| {
+            daemon.set_features(features)?;
+            let regions = memory.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
+            daemon.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?)?;
+            for (index, QueueSetup { ring, kick, interrupt, .. }) in queues(activation) {
+                let host = |address| {
+                    let pointer = memory.get_host_address(GuestAddress(address));
+                    pointer.map(|it| it as u64).map_err(|_| vhost::Error::InvalidGuestMemory)
+                };
+                // A new split ring says 0 here. In an old one, all before this index is done.
+                let base = match Layout::negotiated(features) {
+                    Layout::Packed => START_OF_PACKED_RING,
+                    Layout::Split => (memory.read_obj(GuestAddress(ring.device_area + 2)))
+                        .map_err(|_| vhost::Error::UsedAddress)?,
+                };
+                let addresses = VringConfigData {
+                    desc_table_addr: host(ring.descriptors)?,
+                    avail_ring_addr: host(ring.driver_area)?,
+                    used_ring_addr: host(ring.device_area)?,
+                    ..Default::default()
+                };
+                daemon.set_vring_num(index, ring.size)?;
+                daemon.set_vring_base(index, base)?;
+                daemon.set_vring_addr(index, &addresses)?;
+                daemon.set_vring_err(index, &lend(fault)?)?;
+                daemon.set_vring_call(index, &lend(interrupt)?)?;
+                daemon.set_vring_kick(index, &lend(kick)?)?;
+            }
+            Ok(())
+        })?;
+        self.enable(activation, in_use)
+    }
+
+    pub(super) fn enable(&mut self, activation: &Activation, in_use: usize) -> io::Result<()> {
+        let can_disable = self.features & PROTOCOL_FEATURES != 0;
+        self.talk(|daemon| {
+            for (index, _) in queues(activation).filter(|_| can_disable) {
+                daemon.set_vring_enable(index, index < in_use)?;
+            }
+            // The reply shows that the daemon has taken all that went before.
+            daemon.get_features()
+        })?;
+        // Some daemons look at a ring only when kicked, and the driver's kick may be long gone.
+        queues(activation).try_for_each(|(_, queue)| event::signal(&queue.kick))
+    }
+
+    /// Returns once the daemon has let go of the rings.
+    pub(super) fn stop(&mut self, activation: &Activation) -> io::Result<()> {
+        self.enable(activation, 0)?;
+        let resets = self.protocol.contains(Protocol::RESET_DEVICE);
+        self.talk(|daemon| {
+            queues(activation).try_for_each(|(index, _)| daemon.get_vring_base(index).map(drop))?;
+            if resets { daemon.reset_device() } else { Ok(()) }
+        })
+    }
+}
+
+fn queues(activation: &Activation) -> impl Iterator<Item = (usize, &QueueSetup)> {
+    activation.queues.iter().enumerate().filter_map(|(index, it)| Some((index, it.as_ref()?)))
+}

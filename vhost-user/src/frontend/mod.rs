@@ -1,0 +1,224 @@
+//! A daemon as a device of a VMM, also across the daemon's restarts.
+
+mod connection;
+mod kind;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use connection::Connection;
+pub use kind::Kind;
+use parking_lot::Mutex;
+use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, event, warn_limited};
+use ringlet_virtqueue::{Layout, PackedRing, Ring, SplitRing, features};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+
+use crate::RESUMES_FROM_JOURNAL;
+
+/// How long a daemon that was started just before the VM may take to listen.
+const START_LIMIT: Duration = Duration::from_secs(2);
+/// How long a daemon may take to answer.
+pub const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+/// How long a daemon that has died may take to come back.
+pub const RESTART_LIMIT: Duration = Duration::from_secs(15);
+const RETRY_PAUSE: Duration = Duration::from_millis(25);
+
+/// A device that a daemon serves. The guest's memory must be backed by files.
+pub struct Remote {
+    shared: Arc<Shared>,
+    monitor: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    path: PathBuf,
+    kind: Kind,
+    description: Description,
+    state: Mutex<State>,
+    /// The daemon signals this when a ring is broken.
+    fault: Arc<OwnedFd>,
+    closing: Arc<OwnedFd>,
+}
+
+struct State {
+    /// Absent while the daemon is away.
+    connection: Option<Connection>,
+    /// While the driver has the device started: its rings, and how many are in use.
+    session: Option<(Activation, usize)>,
+    /// Set if the daemon hangs. It may wake at any time, so no other can take its rings.
+    hung: Option<io::Error>,
+}
+
+impl Remote {
+    /// Connects to the daemon at `path`. Should it go for good, `on_loss` is told why, on another
+    /// thread; the guest's requests would then never complete.
+    pub fn connect(
+        path: &Path,
+        kind: Kind,
+        on_loss: impl FnOnce(io::Error) + Send + 'static,
+    ) -> io::Result<Self> {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        let deadline = Instant::now() + START_LIMIT;
+        let mut connection = loop {
+            match Connection::open(path, kind.queues()) {
+                Err(error) if !matches!(error.kind(), NotFound | ConnectionRefused) => Err(error)?,
+                Err(error) if Instant::now() > deadline => {
+                    Err(io::Error::new(error.kind(), "nothing listens there; start the daemon"))?;
+                }
+                Err(_) => thread::sleep(RETRY_PAUSE),
+                Ok(connection) => break connection,
+            }
+        };
+        let shared = Arc::new(Shared {
+            path: std::path::absolute(path)?,
+            description: kind.describe(&mut connection)?,
+            kind,
+            state: Mutex::new(State { connection: Some(connection), session: None, hung: None }),
+            fault: event::new()?,
+            closing: event::new()?,
+        });
+        let (watched, builder) = (shared.clone(), thread::Builder::new().name("vhost-user".into()));
+        let monitor = builder.spawn(move || watched.monitor().unwrap_or_else(on_loss))?;
+        Ok(Self { shared, monitor: Some(monitor) })
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        event::signal(&self.shared.closing).expect("an eventfd of our own takes a write");
+        // A panic has been reported by its thread already.
+        let _ = self.monitor.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    /// Watches the daemon until the device is dropped or the daemon is lost.
+    fn monitor(&self) -> io::Result<()> {
+        loop {
+            let socket = self.state.lock().connection.as_ref().map(|it| it.socket.clone());
+            let Some(socket) = socket else { return Ok(()) };
+            let mut events = [
+                PollFd::new(&*self.closing, PollFlags::IN),
+                PollFd::new(&*self.fault, PollFlags::IN),
+                PollFd::new(&*socket, PollFlags::RDHUP),
+            ];
+            retry_on_intr(|| poll(&mut events, None))?;
+            match events.map(|it| !it.revents().is_empty()) {
+                [true, ..] => return Ok(()),
+                [_, true, _] => {
+                    event::take(&self.fault);
+                    self.state.lock().session.iter().for_each(|(it, _)| (it.on_fault)());
+                }
+                _ => self.await_restart()?,
+            }
+        }
+    }
+
+    fn await_restart(&self) -> io::Result<()> {
+        let extra_features = self.state.lock().disconnect(&self.kind)?;
+        let path = self.path.display();
+        warn_limited!("the daemon at {path} has gone; waiting {RESTART_LIMIT:?} for its return");
+        let (deadline, pause) = (Instant::now() + RESTART_LIMIT, RETRY_PAUSE.try_into().ok());
+        loop {
+            let Err(error) = self.reconnect(extra_features) else { return Ok(()) };
+            if Instant::now() > deadline || error.kind() == io::ErrorKind::TimedOut {
+                let cause = format!("it did not come back within {RESTART_LIMIT:?} ({error})");
+                return Err(io::Error::other(cause));
+            }
+            let mut closing = [PollFd::new(&*self.closing, PollFlags::IN)];
+            if retry_on_intr(|| poll(&mut closing, pause.as_ref()))? > 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    fn reconnect(&self, extra_features: u64) -> io::Result<()> {
+        let mut connection = Connection::open(&self.path, self.kind.queues())?;
+        if self.kind.describe(&mut connection)? != self.description
+            || extra_features & !connection.features != 0
+        {
+            return Err(io::Error::other("its successor has other settings"));
+        }
+        let mut state = self.state.lock();
+        if let Some((activation, in_use)) = &state.session {
+            connection.start(activation, extra_features, *in_use, &self.fault)?;
+        }
+        state.connection = Some(connection);
+        Ok(())
+    }
+}
+
+impl State {
+    /// Returns the features with which a successor can resume, if it can.
+    fn disconnect(&mut self, kind: &Kind) -> io::Result<u64> {
+        let journal = self.connection.take().map_or(0, |it| it.features & RESUMES_FROM_JOURNAL);
+        self.hung.take().map_or(Ok(()), Err)?;
+        // Network daemons complete in order, so a split ring itself shows where to go on.
+        let needs_no_journal = self.session.as_ref().is_none_or(|(activation, _)| {
+            matches!(kind, Kind::Net { .. }) && activation.features & features::PACKED == 0
+        });
+        if journal == 0 && !needs_no_journal {
+            return Err(io::Error::other("it has gone, and with it the state of its device"));
+        }
+        Ok(journal)
+    }
+
+    /// Tells the daemon about the session, if it is there. A failure closes the socket, and the
+    /// monitor takes it from there.
+    fn tell(&mut self, task: impl FnOnce(&mut Connection, &Activation, usize) -> io::Result<()>) {
+        if let (Some(connection), Some((activation, in_use))) =
+            (&mut self.connection, &self.session)
+            && let Err(error) = task(connection, activation, *in_use)
+            && error.kind() == io::ErrorKind::TimedOut
+        {
+            self.hung = Some(error);
+        }
+    }
+}
+
+impl GuestDevice for Remote {
+    fn describe(&self, ring: Layout) -> Description {
+        let description = self.shared.description.clone();
+        let withheld = features::PACKED & !ring.offered_features();
+        Description { features: description.features & !withheld, ..description }
+    }
+
+    fn activate(&self, mut activation: Activation) -> Result<Box<dyn Active>, Fault> {
+        let Activation { memory, features, queues, .. } = &mut activation;
+        queues.truncate(self.shared.kind.queues());
+        // Many daemons exit over a ring that makes no sense.
+        for queue in queues.iter().flatten() {
+            match Layout::negotiated(*features) {
+                Layout::Packed => drop(PackedRing::new(memory, &queue.ring, *features, None)?),
+                Layout::Split => drop(SplitRing::new(memory, &queue.ring, *features, None)?),
+            }
+        }
+        let mut state = self.shared.state.lock();
+        state.session = Some((activation, usize::MAX));
+        state.tell(|daemon, rings, in_use| daemon.start(rings, 0, in_use, &self.shared.fault));
+        Ok(Box::new(Session(self.shared.clone())))
+    }
+}
+
+struct Session(Arc<Shared>);
+
+impl Active for Session {
+    fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
+        let mut state = self.0.state.lock();
+        state.session.iter_mut().for_each(|(_, in_use)| *in_use = count);
+        state.tell(Connection::enable);
+        Ok(())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.tell(|daemon, rings, _| daemon.stop(rings));
+        state.session = None;
+    }
+}

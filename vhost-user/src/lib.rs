@@ -1,0 +1,18 @@
+//! Both ends of vhost-user, the protocol by which a device runs in a process of its own.
+//!
+//! The [`frontend`] makes a daemon look like any other device to a VMM. The `backend` serves any
+//! device to a VMM, and `daemon` has what the four programs around it share.
+
+#[cfg(feature = "daemon")]
+pub mod backend;
+#[cfg(feature = "daemon")]
+pub mod daemon;
+pub mod frontend;
+
+use vhost::vhost_user::VhostUserVirtioFeatures;
+
+const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+
+/// Ringlet's own feature bit, which no guest sees. A daemon offers it if it keeps a journal. A
+/// front end accepts it when it resumes rings whose position only that journal knows.
+pub const RESUMES_FROM_JOURNAL: u64 = 1 << 63;

@@ -1,0 +1,111 @@
+//! The options that describe devices to `ringlet vm`.
+
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use ringlet::{Disk, Network, Share};
+
+use crate::options::{List, parsed, switch};
+
+#[derive(Clone)]
+pub enum Vsock {
+    Local { cid: u32, socket: PathBuf },
+    VhostUser(PathBuf),
+}
+
+/// The daemon's socket if `vhost_user=on`. Otherwise one of the `local` keys must be given.
+fn daemon(list: &List, local: &[&str]) -> Result<Option<PathBuf>, String> {
+    if list.get("vhost_user", switch)? == Some(true) {
+        let socket = list.require("socket", parsed)?;
+        return list.one_of(&[local, &["socket"]].concat()).map(|_| Some(socket));
+    }
+    match list.get("socket", parsed::<PathBuf>)? {
+        Some(_) => Err("`socket=` goes with vhost_user=on".into()),
+        None => list.one_of(local).map(|_| None),
+    }
+}
+
+pub fn disk(text: &str) -> Result<Disk, String> {
+    let keys = [
+        "path",
+        "readonly",
+        "direct",
+        "image_type",
+        "serial",
+        "num_queues",
+        "vhost_user",
+        "socket",
+    ];
+    let list = List::parse(text, &keys)?;
+    let mut disk = match daemon(&list, &["path"])? {
+        Some(socket) => Disk::vhost_user(socket),
+        None => Disk::new(list.require("path", parsed::<PathBuf>)?),
+    };
+    disk = list.apply(disk, "readonly", switch, Disk::read_only)?;
+    disk = list.apply(disk, "direct", switch, Disk::direct)?;
+    disk = list.apply(disk, "image_type", is_raw, Disk::force_raw)?;
+    disk = list.apply(disk, "serial", parsed::<String>, Disk::serial)?;
+    list.apply(disk, "num_queues", parsed, Disk::queues)
+}
+
+fn is_raw(text: &str) -> Result<bool, String> {
+    let advice = "only raw is supported; `qemu-img convert -O raw` makes such an image";
+    text.eq_ignore_ascii_case("raw").then_some(true).ok_or(advice.into())
+}
+
+pub fn fs(text: &str) -> Result<Share, String> {
+    let list = List::parse(text, &["tag", "path", "readonly", "num_queues", "socket"])?;
+    let key = list.one_of(&["path", "socket"])?;
+    let (path, tag) =
+        (list.require(key, parsed::<PathBuf>)?, list.require("tag", parsed::<String>)?);
+    let mut share =
+        if key == "path" { Share::tagged(path, tag) } else { Share::vhost_user(path, tag) };
+    share = list.apply(share, "readonly", switch, Share::read_only)?;
+    list.apply(share, "num_queues", parsed, Share::queues)
+}
+
+pub fn net(text: &str) -> Result<Network, String> {
+    let keys = ["tap", "fd", "mac", "mtu", "num_queues", "vhost_user", "socket"];
+    let offloads = ["offload_csum", "offload_tso", "offload_ufo"];
+    let list = List::parse(text, &[&keys[..], &offloads].concat())?;
+    let mut network = match (daemon(&list, &["tap", "fd"])?, list.get("fd", descriptors)?) {
+        (Some(socket), _) => Network::vhost_user(socket),
+        (None, Some(queues)) => Network::tap_queues(queues),
+        (None, None) => Network::tap(list.require("tap", parsed::<String>)?),
+    };
+    network = list.apply(network, "mac", mac, Network::mac)?;
+    network = list.apply(network, "mtu", parsed, Network::mtu)?;
+    network = list.apply(network, "num_queues", pairs, Network::queue_pairs)?;
+    network = list.apply(network, "offload_csum", switch, Network::checksum_offload)?;
+    network = list.apply(network, "offload_tso", switch, Network::tcp_offload)?;
+    list.apply(network, "offload_ufo", switch, Network::udp_offload)
+}
+
+fn descriptors(text: &str) -> Result<Vec<OwnedFd>, String> {
+    let inherit = |number| ringlet_devices::inherited(parsed(number)?).map_err(|it| it.to_string());
+    text.trim_start_matches('[').trim_end_matches(']').split(',').map(inherit).collect()
+}
+
+fn mac(text: &str) -> Result<[u8; 6], String> {
+    let byte = |part: &str| u8::from_str_radix(part, 16).ok().filter(|_| part.len() == 2);
+    (text.split([':', '-']).map(byte).collect::<Option<Vec<_>>>())
+        .and_then(|bytes| bytes.try_into().ok())
+        .ok_or_else(|| format!("`{text}` is not an address like 02:00:00:12:34:ab"))
+}
+
+fn pairs(text: &str) -> Result<u16, String> {
+    match parsed::<u16>(text)? {
+        queues if queues % 2 == 0 => Ok(queues / 2),
+        _ => Err("this counts receive and transmit queues, so it must be even".into()),
+    }
+}
+
+pub fn vsock(text: &str) -> Result<Vsock, String> {
+    let list = List::parse(text, &["cid", "socket", "vhost_user"])?;
+    let socket = list.require("socket", parsed)?;
+    match (list.get("vhost_user", switch)?, list.get("cid", parsed)?) {
+        (Some(true), None) => Ok(Vsock::VhostUser(socket)),
+        (Some(true), Some(_)) => Err("a daemon chooses the CID itself; leave out `cid=`".into()),
+        (_, cid) => Ok(Vsock::Local { cid: cid.ok_or("`cid=` is missing")?, socket }),
+    }
+}

@@ -1,0 +1,148 @@
+//! The description of a network card.
+
+use std::net::SocketAddrV4;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ringlet_devices::net::{MIN_MTU, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP};
+
+use super::check::check_queues;
+use crate::error::invalid;
+use crate::{Result, passt};
+
+/// A network card, and what it is connected to.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Network {
+    pub(crate) connection: Connection,
+    pub(crate) published: Vec<(SocketAddrV4, u16)>,
+    pub(crate) mac: Option<[u8; 6]>,
+    pub(crate) mtu: Option<u16>,
+    pub(crate) pairs: u16,
+    /// The offloads that are turned off, as feature bits.
+    declined: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Connection {
+    User,
+    Tap(String),
+    TapQueues(Arc<[OwnedFd]>),
+    VhostUser(PathBuf),
+}
+
+impl Network {
+    fn new(connection: Connection) -> Self {
+        Self { connection, published: Vec::new(), mac: None, mtu: None, pairs: 1, declined: 0 }
+    }
+
+    /// IPv4 through the host's own sockets, which takes the program `passt` and no privilege. The
+    /// guest is 10.0.2.15: a VM that takes commands is set up so, and any other can ask by DHCP.
+    pub fn user() -> Self {
+        Self { mtu: Some(passt::MAX_MTU), ..Self::new(Connection::User) }
+    }
+
+    /// The tap interface `name`, which is made if need be, and brought up.
+    pub fn tap(name: impl Into<String>) -> Self {
+        Self::new(Connection::Tap(name.into()))
+    }
+
+    /// A tap that is open with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`, once for each pair of queues.
+    pub fn tap_queues(queues: impl IntoIterator<Item = OwnedFd>) -> Self {
+        let queues: Arc<[_]> = queues.into_iter().collect();
+        let pairs = queues.len().try_into().unwrap_or(u16::MAX);
+        Self { pairs, ..Self::new(Connection::TapQueues(queues)) }
+    }
+
+    /// The vhost-user daemon at `socket`.
+    pub fn vhost_user(socket: impl Into<PathBuf>) -> Self {
+        Self::new(Connection::VhostUser(socket.into()))
+    }
+
+    /// Forwards TCP connections from the address `host` to a port of the guest. Only a
+    /// [`user`](Self::user) network can.
+    pub fn publish(mut self, host: SocketAddrV4, guest_port: u16) -> Self {
+        self.published.push((host, guest_port));
+        self
+    }
+
+    /// The card's address. The default is a random local one.
+    pub fn mac(self, mac: [u8; 6]) -> Self {
+        Self { mac: Some(mac), ..self }
+    }
+
+    /// The MTU of the guest's interface, and of a tap that is opened by name.
+    pub fn mtu(self, mtu: u16) -> Self {
+        Self { mtu: Some(mtu), ..self }
+    }
+
+    /// The number of pairs of a receive and a transmit queue, from 1 to 32.
+    pub fn queue_pairs(self, pairs: u16) -> Self {
+        Self { pairs, ..self }
+    }
+
+    /// Whether checksums may be left to the receiver, as by default. The other offloads need this.
+    pub fn checksum_offload(self, on: bool) -> Self {
+        self.offload(OFFLOAD_CHECKSUM, on)
+    }
+
+    /// Whether TCP segmentation may be left to the receiver, as by default.
+    pub fn tcp_offload(self, on: bool) -> Self {
+        self.offload(OFFLOAD_TCP, on)
+    }
+
+    /// Whether UDP fragmentation may be left to the receiver, as by default.
+    pub fn udp_offload(self, on: bool) -> Self {
+        self.offload(OFFLOAD_UDP, on)
+    }
+
+    fn offload(self, features: u64, on: bool) -> Self {
+        Self {
+            declined: if on { self.declined & !features } else { self.declined | features },
+            ..self
+        }
+    }
+
+    pub(crate) fn withheld_features(&self) -> u64 {
+        let dependents = OFFLOAD_TCP | OFFLOAD_UDP;
+        self.declined | if self.declined & OFFLOAD_CHECKSUM != 0 { dependents } else { 0 }
+    }
+
+    pub(crate) fn is_user(&self) -> bool {
+        matches!(self.connection, Connection::User)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        check_queues("a network card", 2 * usize::from(self.pairs))?;
+        let max_mtu = if self.is_user() { passt::MAX_MTU } else { u16::MAX };
+        if let Some(mtu) = self.mtu.filter(|mtu| !(MIN_MTU..=max_mtu).contains(mtu)) {
+            invalid!("this network's MTU is from {MIN_MTU} to {max_mtu}, not {mtu}");
+        }
+        if self.mac.is_some_and(|mac| mac[0] & 1 != 0 || mac == [0; 6]) {
+            invalid!("a card's MAC address is not zero, and its first byte is even");
+        }
+        match &self.connection {
+            Connection::User if self.pairs > 1 => invalid!("a user network has one pair of queues"),
+            Connection::TapQueues(queues) if queues.len() != usize::from(self.pairs) => {
+                invalid!("{} pairs of queues take as many descriptors of the tap", self.pairs);
+            }
+            _ => self.check_published(),
+        }
+    }
+
+    fn check_published(&self) -> Result<()> {
+        for (index, &(host, guest_port)) in self.published.iter().enumerate() {
+            if !self.is_user() {
+                invalid!("only a user network can publish ports");
+            }
+            if host.port() == 0 || guest_port == 0 {
+                invalid!("a published port is from 1 to 65535");
+            }
+            if self.published[..index].iter().any(|(other, _)| other.port() == host.port()) {
+                invalid!("the host's port {} is published twice", host.port());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! Opens the devices that a configuration asks for.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use ringlet_devices::block::{self, Block, Image, ImageOptions};
+use ringlet_devices::fs::{self, Access, Cache, Fs};
+use ringlet_devices::net::{Net, Nic, Stream, Tap};
+use ringlet_devices::vsock::{Connector, Vsock};
+use ringlet_devices::{GuestDevice, console};
+use ringlet_vhost_user::frontend::{Kind, Remote};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::config::{self, Connection, Init, Target, VmConfig};
+use crate::error::Doing;
+use crate::guest::{self, Plan};
+use crate::machine::Ends;
+use crate::passt::{self, Passt};
+use crate::vm::Event;
+use crate::{Console, Disk, Error, Network, Result, Root, Share};
+
+/// The guest's address when only the agent uses vsock.
+const DEFAULT_CID: u32 = 3;
+
+/// The list of a VM's devices, in the order of their slots.
+pub struct Devices {
+    pub virtio: Vec<Arc<dyn GuestDevice>>,
+    /// Files to empty once the start is certain.
+    pub logs: Vec<Arc<File>>,
+    pub passt: Option<Passt>,
+    /// What the agent must know of the devices, if the guest has it.
+    pub plan: Option<Plan>,
+    events: mpsc::Sender<Event>,
+}
+
+fn open_image(role: &'static str, path: &Path, options: ImageOptions) -> Result<Image> {
+    Image::open(path, options).map_err(|error| Error::unusable(role, path)(error.into()))
+}
+
+fn random_mac() -> Result<[u8; 6]> {
+    let mut mac = [0; 6];
+    getrandom(&mut mac, GetRandomFlags::empty()).doing("choose a MAC address")?;
+    // Locally administered, and not multicast.
+    mac[0] = mac[0] & !1 | 2;
+    Ok(mac)
+}
+
+impl Devices {
+    /// The loss of a daemon is reported to `events`.
+    pub fn new(events: mpsc::Sender<Event>) -> Self {
+        Self { virtio: Vec::new(), logs: Vec::new(), passt: None, plan: None, events }
+    }
+
+    pub fn add(&mut self, device: impl GuestDevice + 'static) {
+        self.virtio.push(Arc::new(device));
+    }
+
+    fn connect(&self, socket: &Path, kind: Kind) -> Result<Remote> {
+        let (events, path) = (self.events.clone(), socket.to_owned());
+        let on_loss = move |source| {
+            let _ = events.send(Event::Failed(Error::DaemonLost { socket: path, source }));
+        };
+        Remote::connect(socket, kind, on_loss)
+            .map_err(Error::unusable("a vhost-user socket", socket))
+    }
+
+    pub fn add_root(&mut self, root: &Root) -> Result<()> {
+        const ROLE: &str = "the root";
+        let (directory, access) = match root {
+            Root::Host => (Path::new("/"), Access::Partial(guest::host_view().into())),
+            Root::Directory(directory) => (&**directory, Access::ReadOnly),
+            Root::Image(path) => {
+                let options = ImageOptions { read_only: true, ..Default::default() };
+                let (image, unusable) =
+                    (open_image(ROLE, path, options)?, Error::unusable(ROLE, path));
+                self.plan = Some(Plan::on_first_disk(image.file()).map_err(&unusable)?);
+                self.add(Block::new(image, Default::default()).map_err(unusable)?);
+                return Ok(());
+            }
+        };
+        // An overlay expects its lower layer not to change, so nothing is gained by looking again.
+        let options = fs::Options { access, cache: Cache::Always, ..Default::default() };
+        let fs = Fs::new(guest::ROOT_TAG, directory, options);
+        self.add(fs.map_err(Error::unusable(ROLE, directory))?);
+        self.plan = Some(Plan::on_shared_root(*root == Root::Host));
+        Ok(())
+    }
+
+    pub fn add_disk(&mut self, disk: &Disk) -> Result<()> {
+        const ROLE: &str = "a disk";
+        let Disk { path, queues, .. } = disk;
+        if disk.vhost_user {
+            self.add(self.connect(path, Kind::Block { queues: *queues })?);
+        } else {
+            let options = block::Options { queues: *queues, serial: disk.serial.clone() };
+            let block = Block::new(open_image(ROLE, path, disk.image)?, options);
+            self.add(block.map_err(Error::unusable(ROLE, path))?);
+        }
+        self.plan.iter_mut().for_each(|plan| plan.need(guest::DISK_DRIVER));
+        Ok(())
+    }
+
+    pub fn add_share(&mut self, share: &Share) -> Result<()> {
+        let tag = match (&share.target, &mut self.plan) {
+            (Target::MountPoint(path), Some(plan)) => plan.mount_share(path, share.read_only),
+            (Target::MountPoint(_), None) => unreachable!("the configuration was checked"),
+            (Target::Tag(tag), _) => tag.clone(),
+        };
+        let queues = share.queues;
+        if share.vhost_user {
+            self.add(self.connect(&share.path, Kind::Fs { tag, queues })?);
+        } else {
+            let access = if share.read_only { Access::ReadOnly } else { Access::ReadWrite };
+            let fs =
+                Fs::new(&tag, &share.path, fs::Options { access, queues, ..Default::default() });
+            self.add(fs.map_err(Error::unusable("a shared directory", &share.path))?);
+        }
+        Ok(())
+    }
+
+    /// `index` counts the VM's networks.
+    pub fn add_network(&mut self, index: usize, network: &Network) -> Result<()> {
+        let (mac, mtu) = (network.mac.map_or_else(random_mac, Ok)?, network.mtu);
+        let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| match taps {
+            Ok(taps) => Ok(Box::new(Net::new(taps, mtu))),
+            Err(source) => Err(Error::Tap { tap: tap.into(), source }),
+        };
+        let data_path: Box<dyn GuestDevice> = match &network.connection {
+            Connection::Tap(name) => on_taps(Tap::open(name, network.pairs.into(), mtu), name)?,
+            Connection::TapQueues(queues) => {
+                let copies: io::Result<_> = queues.iter().map(OwnedFd::try_clone).collect();
+                on_taps(copies.and_then(Tap::adopt), "a descriptor")?
+            }
+            Connection::VhostUser(socket) => {
+                Box::new(self.connect(socket, Kind::Net { pairs: network.pairs })?)
+            }
+            Connection::User => {
+                let stream = match passt::from_outside()? {
+                    Some(port) => port,
+                    None => {
+                        let passt = Passt::start(mac, mtu.unwrap_or_default(), &network.published)?;
+                        self.passt.insert(passt).socket().doing("connect to passt")?.into()
+                    }
+                };
+                Box::new(Net::new(vec![Stream::new(stream).doing("connect to passt")?], mtu))
+            }
+        };
+        self.add(Nic { data_path, mac, mtu, withheld: network.withheld_features() });
+        if let Some(plan) = &mut self.plan {
+            plan.need(guest::NETWORK_DRIVER);
+            if network.is_user() {
+                plan.configure(passt::interface(format!("eth{index}")), passt::NAME_SERVER);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the way to the agent, if the guest has it.
+    pub fn add_vsock(&mut self, config: &VmConfig) -> Result<Option<Connector>> {
+        let vsock = match (&config.vsock, &config.init) {
+            (Some(config::Vsock::Local { cid, socket }), _) => Vsock::new(*cid, Some(socket))
+                .map_err(Error::unusable("the vsock socket", socket))?,
+            (Some(config::Vsock::VhostUser(socket)), _) => {
+                self.add(self.connect(socket, Kind::Vsock)?);
+                return Ok(None);
+            }
+            (None, Init::Agent(_)) => {
+                Vsock::new(DEFAULT_CID, None).doing("create the vsock device")?
+            }
+            (None, Init::Own { .. }) => return Ok(None),
+        };
+        let connector = self.plan.is_some().then(|| vsock.connector());
+        self.add(vsock);
+        Ok(connector)
+    }
+
+    /// Returns the ends of the serial port.
+    pub fn add_consoles(&mut self, config: &VmConfig) -> Result<Ends> {
+        let mut serial = self.open_ends(&config.serial)?;
+        // One file opened twice would have each overwrite the other.
+        let same = config.console == config.serial;
+        let mut console = if same { serial.clone() } else { self.open_ends(&config.console)? };
+        if same {
+            let mut consoles =
+                config.command_line.split(' ').filter(|it| it.starts_with("console="));
+            let to_console = consoles.next_back().is_some_and(|it| it.starts_with("console=hvc"));
+            if to_console { &mut serial } else { &mut console }.input = None;
+        }
+        if config.console != Console::Off {
+            self.add(console::Console::new(console.input, console.output));
+        }
+        Ok(serial)
+    }
+
+    fn open_ends(&mut self, console: &Console) -> Result<Ends> {
+        let share = |stream: &dyn AsFd| {
+            let copy =
+                stream.as_fd().try_clone_to_owned().doing("share standard input and output")?;
+            Ok::<_, Error>(Some(Arc::new(File::from(copy))))
+        };
+        Ok(match console {
+            Console::Off | Console::Null => Ends::default(),
+            Console::Stdio => Ends { input: share(&io::stdin())?, output: share(&io::stdout())? },
+            Console::File(path) => Ends { input: None, output: Some(self.open_log(path)?) },
+        })
+    }
+
+    fn open_log(&mut self, path: &Path) -> Result<Arc<File>> {
+        let file = File::options().create(true).append(true).open(path);
+        let file = Arc::new(file.map_err(Error::unusable("a console's output", path))?);
+        self.logs.push(file.clone());
+        Ok(file)
+    }
+}

@@ -1,0 +1,156 @@
+//! A network without privilege, through `passt`, which turns the guest's frames into socket calls.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddrV4, TcpListener};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use command_fds::{CommandFdExt, FdMapping};
+use ringlet_agent::protocol::{Interface, NETWORK_PORT_PATH};
+
+use crate::error::Doing;
+use crate::{Error, Result};
+
+/// Older passts misread a frame that their socket splits, as it does from 32 KiB.
+pub const MAX_MTU: u16 = 32_000;
+
+const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
+const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
+const START_LIMIT: Duration = Duration::from_secs(20);
+
+/// How the guest must set up its interface `name`.
+pub fn interface(name: String) -> Interface {
+    Interface { name, address: GUEST, netmask: NETMASK, gateway: GATEWAY }
+}
+
+/// On an emulated host, the port that leads to a passt outside.
+pub fn from_outside() -> Result<Option<OwnedFd>> {
+    match File::options().read(true).write(true).open(NETWORK_PORT_PATH) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        port => Ok(Some(port.doing("reach the network outside the emulated host")?.into())),
+    }
+}
+
+/// The process, which ends when this is dropped or its socket closes.
+pub struct Passt {
+    child: Child,
+    socket: UnixStream,
+}
+
+impl Passt {
+    pub fn start(mac: [u8; 6], mtu: u16, published: &[(SocketAddrV4, u16)]) -> Result<Self> {
+        let mut passt = Command::new("passt");
+        passt.args(["--foreground", "--quiet", "--fd", "3", "--ipv4-only", "--no-map-gw"]);
+        // With all of this given, passt copies nothing from the host, which needn't have a route.
+        passt.args(["--interface", "lo", "--mac-addr", "02:00:0a:00:02:02"]);
+        let addresses = [
+            ("address", GUEST),
+            ("netmask", NETMASK),
+            ("gateway", GATEWAY),
+            ("dns-forward", NAME_SERVER),
+        ];
+        passt.args(addresses.map(|(option, address)| format!("--{option}={address}")));
+        passt.arg(format!("--mtu={mtu}"));
+        for &(address, guest_port) in published {
+            TcpListener::bind(address).map_err(|source| Error::Publish { address, source })?;
+            passt.arg(format!("--tcp-ports={}/{}:{guest_port}", address.ip(), address.port()));
+        }
+
+        let (socket, theirs) = UnixStream::pair().doing("connect to passt")?;
+        let (mut log, log_writer) = io::pipe().doing("connect to passt")?;
+        // Nobody reads the log after the start, and a full pipe must not stall the network.
+        rustix::io::ioctl_fionbio(&log_writer, true).doing("connect to passt")?;
+        // A group of its own keeps the terminal's Ctrl-C for the command.
+        passt.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log_writer).process_group(0);
+        let mapping = FdMapping { parent_fd: theirs.into(), child_fd: 3 };
+        let child = passt.fd_mappings(vec![mapping]).expect("there is one number").spawn();
+        drop(passt);
+        let child = child.map_err(|source| match source.kind() {
+            io::ErrorKind::NotFound => Error::NoPasst,
+            _ => Error::System { task: "start passt", source },
+        })?;
+        let passt = Self { child, socket };
+        if let Err(error) = passt.await_answer(mac) {
+            drop(passt);
+            let mut text = String::new();
+            let _ = log.read_to_string(&mut text);
+            let cause = text.trim().lines().last().map_or(error.to_string(), Into::into);
+            return Err(io::Error::other(cause)).doing("start passt");
+        }
+        Ok(passt)
+    }
+
+    /// Asks for the gateway's address, since passt has no other sign of being ready.
+    fn await_answer(&self, mac: [u8; 6]) -> io::Result<()> {
+        let arp_request = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
+        let (guest, gateway) = (GUEST.octets(), GATEWAY.octets());
+        let frame = [&[0xff; 6][..], &mac, &arp_request, &mac, &guest, &[0; 6], &gateway].concat();
+        let mut socket = &self.socket;
+        socket.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat())?;
+        socket.set_read_timeout(Some(START_LIMIT))?;
+        read_frame(socket, &mut Vec::new())?;
+        socket.set_read_timeout(None)
+    }
+
+    pub fn socket(&self) -> io::Result<UnixStream> {
+        self.socket.try_clone()
+    }
+}
+
+impl Drop for Passt {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// Reads a frame with its length.
+fn read_frame(mut socket: &UnixStream, frame: &mut Vec<u8>) -> io::Result<()> {
+    let mut prefix = [0; 4];
+    socket.read_exact(&mut prefix)?;
+    let len = u16::try_from(u32::from_be_bytes(prefix)).map_err(io::Error::other)?;
+    frame.resize(prefix.len() + usize::from(len), 0);
+    frame[..prefix.len()].copy_from_slice(&prefix);
+    socket.read_exact(&mut frame[prefix.len()..])
+}
+
+/// Carries whole frames between passt and an emulator's port, which cuts them anywhere.
+pub struct Relay {
+    sockets: [UnixStream; 2],
+    threads: Vec<JoinHandle<io::Result<()>>>,
+}
+
+impl Relay {
+    /// Returns the emulator's end too.
+    pub fn start(passt: &Passt) -> io::Result<(Self, UnixStream)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut relay = Self { sockets: [passt.socket()?, ours], threads: Vec::new() };
+        relay.sockets[0].set_nonblocking(false)?;
+        for (from, to) in [(0, 1), (1, 0)] {
+            let (from, mut to) = (relay.sockets[from].try_clone()?, relay.sockets[to].try_clone()?);
+            relay.threads.push(thread::Builder::new().name("ringlet-net".into()).spawn(
+                move || {
+                    let mut frame = Vec::new();
+                    loop {
+                        read_frame(&from, &mut frame)?;
+                        to.write_all(&frame)?;
+                    }
+                },
+            )?);
+        }
+        Ok((relay, theirs))
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.sockets.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
