@@ -61,14 +61,14 @@ fn check_round_trip(host: &Host, ports: &[&str], ring: &str, mergeable: bool) {
         ],
     };
     let devices: Vec<_> = devices.iter().map(|it| &**it).collect();
-    let options = format!("--no-flush-rx --disable-device-start {jumbo}");
+    // A thread for each direction, or waiting for room to send would keep it from receiving.
+    let options = format!("--nb-cores=2 --no-flush-rx --disable-device-start {jumbo}");
     let mut testpmd =
         Testpmd::start(host.0.path(), rustix::thread::sched_getcpu(), &devices, &options);
     for port in (1..=ports.len()).filter(|_| mergeable) {
         testpmd.run(&format!("port config {port} rx_offload scatter on"));
         testpmd.run(&format!("port config {port} tx_offload multi_segs on"));
     }
-    // A full ring is no reason to drop, but waiting for ever would keep it from receiving.
     for command in
         ["port start all", "set fwd io retry", "set burst tx delay 100 retry 100000", "start"]
     {

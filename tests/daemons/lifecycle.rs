@@ -91,7 +91,7 @@ fn each_serves_one_front_end_after_another_and_leaves_nothing_behind() {
 fn each_replaces_a_stale_socket_but_not_a_live_one_and_outlives_a_confused_client() {
     for Case { program, flags, name, kind, exercise } in cases() {
         let host = Host::new();
-        let capabilities = host.command(program, "--print-capabilities").output().unwrap();
+        let capabilities = host.command(program, "--fd x --print-capabilities").output().unwrap();
         assert!(capabilities.stdout.starts_with(format!(r#"{{"type": "{name}""#).as_bytes()));
         assert!(capabilities.status.success());
 

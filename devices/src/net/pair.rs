@@ -40,7 +40,8 @@ impl<L: Link> Pair<L> {
             features,
             longest_plain_frame: mtu.map_or(MAX_FRAME, |mtu| LINK_HEADER + usize::from(mtu)),
             inbox: Inbox::new(features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0),
-            batch: Default::default(),
+            // DPDK leaves WRITE flags in the indirect tables of the frames that it sends.
+            batch: std::array::from_fn(|_| Chain::all_readable()),
             waits_to_send: false,
             waits_to_receive: false,
         }

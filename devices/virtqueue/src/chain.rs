@@ -34,6 +34,13 @@ impl Ticket {
     pub fn slots(&self) -> u16 {
         self.slots
     }
+
+    /// Whether a later request's used entry may stand for this one in an in-order batch. The
+    /// specification allows that for any that is used in full, but DPDK looks for their lengths.
+    #[inline]
+    pub(crate) fn needs_no_entry(&self) -> bool {
+        self.writable_len == 0
+    }
 }
 
 /// A request: bytes for the device to read, then room for it to write.
@@ -49,9 +56,15 @@ pub struct Chain {
     memory: Option<Memory>,
     /// The region of `memory` that held the last buffer, and most likely holds the next.
     region: Region,
+    all_readable: bool,
 }
 
 impl Chain {
+    /// A chain that takes every buffer as readable, for a queue that the device never writes to.
+    pub fn all_readable() -> Self {
+        Self { all_readable: true, ..Self::default() }
+    }
+
     /// What [`Ring::complete`](crate::Ring::complete) takes.
     #[inline]
     pub fn ticket(&self) -> Ticket {
@@ -119,7 +132,7 @@ impl ChainBuilder<'_> {
             Some(host) => self.chain.segments.push(Segment { host, len: len as usize }),
             None => self.chain.push_elsewhere(self.memory, address, len.into())?,
         }
-        if writable {
+        if writable && !self.chain.all_readable {
             self.writable_len += u64::from(len);
         } else if self.writable_len == 0 {
             self.readable_len += u64::from(len);

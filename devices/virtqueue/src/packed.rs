@@ -286,9 +286,8 @@ impl Ring for PackedRing {
             }
             _ => self.batch_head = Some((at, control)),
         }
-        // The driver takes a request without a descriptor of its own as used in full.
         let in_order = self.features & features::IN_ORDER != 0;
-        self.mergeable = (in_order && written == ticket.writable_len).then_some(at);
+        self.mergeable = (in_order && ticket.needs_no_entry()).then_some(at);
         self.next_used = self.next_used.advanced(ticket.slots, self.size);
     }
 

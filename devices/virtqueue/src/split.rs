@@ -153,9 +153,8 @@ impl Ring for SplitRing {
         let offset = self.entry_offset(at, USED_ENTRY_SIZE);
         self.used.store_u32(offset, ticket.id.into(), Relaxed);
         self.used.store_u32(offset + 4, written, Relaxed);
-        // The driver takes a request without an entry of its own as used in full.
         let in_order = self.features & features::IN_ORDER != 0;
-        self.mergeable = (in_order && written == ticket.writable_len).then_some(at);
+        self.mergeable = (in_order && ticket.needs_no_entry()).then_some(at);
         self.next_used = self.next_used.wrapping_add(1);
     }
 

@@ -17,11 +17,11 @@ pub struct Testpmd {
 }
 
 impl Testpmd {
-    /// Starts it in `directory` with one forwarding thread on `cpu`, and a port for each device.
+    /// Starts it in `directory` with all of its threads on `cpu`, and a port for each device.
     pub fn start(directory: &Path, cpu: usize, devices: &[&str], options: &str) -> Self {
         let mut command = Command::new("stdbuf");
         command.args(["-oL", TESTPMD, "--no-huge", "-m", "256", "--no-pci", "--no-shconf"]);
-        command.args(["--no-telemetry", "--log-level=*:error", &format!("--lcores=(0,1)@{cpu}")]);
+        command.args(["--no-telemetry", "--log-level=*:error", &format!("--lcores=(0-2)@{cpu}")]);
         command.args(devices.iter().map(|device| format!("--vdev={device}")));
         command.args(["--", "-i", "--no-mlockall", "--total-num-mbufs=16384"]);
         command.args(options.split_whitespace()).current_dir(directory);

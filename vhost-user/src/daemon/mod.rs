@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long, value_name = "MICROSECONDS", value_parser = clap::value_parser!(u64).range(..=1_000_000))]
     poll_us: Option<u64>,
     /// Describe this daemon in JSON, and exit
-    #[arg(long, exclusive = true)]
+    #[arg(long)]
     print_capabilities: bool,
 }
 
@@ -104,11 +104,12 @@ impl Stop {
 
 /// Runs a daemon. `capabilities` is the JSON that `--print-capabilities` prints.
 pub fn main<A: clap::Parser>(capabilities: &str, run: fn(A, &Stop) -> Result<()>) -> ExitCode {
-    let mut command = A::command().version(env!("CARGO_PKG_VERSION"));
-    let matches = command.get_matches_mut();
-    if matches.get_flag("print_capabilities") {
+    // The protocol's conventions have this option override all others, valid or not.
+    if std::env::args_os().any(|argument| argument == "--print-capabilities") {
         return u8::from(writeln!(io::stdout(), "{capabilities}").is_err()).into();
     }
+    let mut command = A::command().version(env!("CARGO_PKG_VERSION"));
+    let matches = command.get_matches_mut();
     let arguments = A::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let name = command.get_name().to_owned();
     drop((command, matches));

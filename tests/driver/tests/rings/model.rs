@@ -263,20 +263,24 @@ proptest! {
 }
 
 #[test]
-fn an_in_order_batch_is_one_packed_descriptor() {
-    let mut world = World::<PackedRing>::new(8, features::PACKED | features::IN_ORDER);
-    for _ in 0..3 {
-        world.add(&[4], &[6], false);
+fn an_in_order_batch_is_one_packed_descriptor_up_to_each_length() {
+    let mut world = World::<PackedRing>::new(9, features::PACKED | features::IN_ORDER);
+    let (sent, answered) = ((&[4, 6][..], &[][..]), (&[4][..], &[6][..]));
+    for (readable, writable) in [sent, sent, answered, answered] {
+        world.add(readable, writable, false);
         world.run(&Step::Pop);
         world.complete(0, true);
     }
-    let last_id = world.completed[2].0.id;
+    let ids = [2, 3].map(|index| world.completed[index].0.id);
     world.publish();
 
-    let descriptors = Area::new(&world.memory, world.config.descriptors, 8 * 16, 16).unwrap();
-    let flags = |slot: usize| descriptors.load_u16(16 * slot + 14, Relaxed);
-    assert_eq!((descriptors.load_u16(12, Relaxed), flags(0)), (last_id, 0x8082));
+    let descriptors = Area::new(&world.memory, world.config.descriptors, 9 * 16, 16).unwrap();
+    let [id, flags] = [12, 14].map(|at| {
+        let descriptors = &descriptors;
+        move |slot: usize| descriptors.load_u16(16 * slot + at, Relaxed)
+    });
+    assert_eq!([0, 6].map(|slot| (id(slot), flags(slot))), ids.map(|id| (id, 0x8082)));
     assert!((1..6).all(|slot| flags(slot) & 0x8000 == 0), "the others stay as they were");
-    assert_eq!(world.device.position(), Position { next_available: 0x8006, next_used: 0x8006 });
+    assert_eq!(world.device.position(), Position { next_available: 0x8008, next_used: 0x8008 });
     world.reap();
 }
