@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
+use ringlet_test_driver::cpus;
 use ringlet_test_driver::ring::{self, Buffer, DriverRing};
 use ringlet_virtqueue::{Chain, Layout, Memory, PackedRing, Ring, RingConfig, SplitRing};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
@@ -155,16 +155,10 @@ fn side_by_side(
     driver: impl FnOnce() + Send,
     device: impl FnOnce() -> Duration + Send,
 ) -> Duration {
-    let allowed = sched_getaffinity(None).unwrap();
-    let pin = |nth| {
-        let cpu = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(nth);
-        let mut only = CpuSet::new();
-        only.set(cpu.expect("this benchmark needs two processors"));
-        sched_setaffinity(None, &only).unwrap();
-    };
+    let (first, others) = cpus::first_and_others();
     std::thread::scope(|scope| {
-        scope.spawn(|| (pin(0), driver()));
-        scope.spawn(|| (pin(1), device()).1).join().unwrap()
+        scope.spawn(|| (cpus::pin(&[first]), driver()));
+        scope.spawn(|| (cpus::pin(&others[..1]), device()).1).join().unwrap()
     })
 }
 

@@ -9,6 +9,16 @@ use crate::daemon::Daemon;
 /// The program's name.
 pub const TESTPMD: &str = "dpdk-testpmd";
 
+/// The arguments for a `testpmd` with all of its threads on `cpu`, and a port for each device. It
+/// takes commands on its input, and keeps its files in `$RUNTIME_DIRECTORY`.
+pub fn arguments(cpu: usize, devices: &[&str], options: &str) -> String {
+    format!(
+        "--no-huge -m 256 --no-pci --no-shconf --no-telemetry --log-level=*:error \
+         --lcores=(0-2)@{cpu} --vdev={} -- -i --no-mlockall --total-num-mbufs=16384 {options}",
+        devices.join(" --vdev=")
+    )
+}
+
 /// A `testpmd` that takes commands.
 pub struct Testpmd {
     /// Its process.
@@ -17,14 +27,11 @@ pub struct Testpmd {
 }
 
 impl Testpmd {
-    /// Starts it in `directory` with all of its threads on `cpu`, and a port for each device.
+    /// Starts it in `directory`, with those [`arguments`].
     pub fn start(directory: &Path, cpu: usize, devices: &[&str], options: &str) -> Self {
         let mut command = Command::new("stdbuf");
-        command.args(["-oL", TESTPMD, "--no-huge", "-m", "256", "--no-pci", "--no-shconf"]);
-        command.args(["--no-telemetry", "--log-level=*:error", &format!("--lcores=(0-2)@{cpu}")]);
-        command.args(devices.iter().map(|device| format!("--vdev={device}")));
-        command.args(["--", "-i", "--no-mlockall", "--total-num-mbufs=16384"]);
-        command.args(options.split_whitespace()).current_dir(directory);
+        command.args(["-oL", TESTPMD]).current_dir(directory);
+        command.args(arguments(cpu, devices, options).split_whitespace());
         command.env("RUNTIME_DIRECTORY", directory).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = Daemon::spawn(command);
         let output = BufReader::new(process.child.stdout.take().unwrap());

@@ -33,6 +33,14 @@ struct Queue {
     requests: HashMap<u16, (u64, Vec<Buffer>)>,
 }
 
+impl Queue {
+    fn kick(&mut self) {
+        if self.ring.needs_kick() {
+            event::signal(&self.setup.kick).unwrap();
+        }
+    }
+}
+
 /// A running device and its queues. Dropping it resets the device.
 ///
 /// It kicks only when the device asks, and sleeps until it is interrupted, so a lost notification
@@ -115,9 +123,7 @@ impl Driver {
         let queue = &mut self.queues[queue];
         let id = queue.ring.add(&buffers, table).expect("the ring is full");
         queue.requests.insert(id, (block, buffers.split_off(readable.len())));
-        if queue.ring.needs_kick() {
-            event::signal(&queue.setup.kick).unwrap();
-        }
+        queue.kick();
         id
     }
 
@@ -156,6 +162,21 @@ impl Driver {
         let completion = self.wait(queue);
         assert_eq!(completion.id, id);
         completion.data
+    }
+
+    /// The guest's memory, and the address of 2 MiB in it that are the caller's from now on.
+    pub fn reserve(&mut self) -> (Memory, u64) {
+        (self.memory.clone(), self.free_blocks.pop().unwrap())
+    }
+
+    /// A ring itself, for a caller that brings its own buffers and collects its own completions.
+    pub fn ring(&mut self, queue: usize) -> &mut dyn DriverRing {
+        &mut *self.queues[queue].ring
+    }
+
+    /// Kicks the device for what was added to a ring, if it asks for that.
+    pub fn kick(&mut self, queue: usize) {
+        self.queues[queue].kick();
     }
 
     /// Has the device serve only the first `count` queues.

@@ -4,6 +4,7 @@
 //! panics when a device breaks the protocol or doesn't answer.
 
 pub mod block;
+pub mod cpus;
 pub mod daemon;
 pub mod dpdk;
 mod driver;

@@ -1,0 +1,150 @@
+//! Has servers take turns at one job, and sets their figures side by side.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::time::Duration;
+
+use ringlet_virtqueue::Layout;
+
+use crate::host::Host;
+use crate::server::{Running, Server, is_installed};
+
+pub const WARM_UP: Duration = Duration::from_millis(200);
+pub const RUN: Duration = Duration::from_millis(500);
+/// Each figure is the median of this many runs, each with a new server process.
+const RUNS: usize = 9;
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub per_second: f64,
+    /// The median and the 99th percentile, if the load can tell.
+    pub latency_us: Option<[f64; 2]>,
+    /// The server's processor time for each unit of work, its polling included.
+    pub cpu_ns: f64,
+}
+
+impl Sample {
+    pub fn new(count: u64, time: Duration, cpu: Duration) -> Self {
+        assert!(count > 0, "the server did nothing");
+        let (count, cpu_ns) = (count as f64, cpu.as_nanos() as f64);
+        Self { per_second: count / time.as_secs_f64(), latency_us: None, cpu_ns: cpu_ns / count }
+    }
+}
+
+/// Puts a server under load once.
+pub type Contest = Box<dyn Fn(&Host, &Running) -> Sample>;
+
+pub struct Comparison {
+    pub title: String,
+    pub servers: Vec<Server>,
+    pub contest: Contest,
+    /// A program that the contest runs.
+    pub needs: Option<&'static str>,
+    /// The rate to reach on packed rings, as a multiple of the fastest peer's.
+    pub target: Option<f64>,
+}
+
+pub struct Row {
+    pub server: Server,
+    pub median: Sample,
+    /// The lowest and the highest rate.
+    pub range: [f64; 2],
+}
+
+pub struct Outcome {
+    pub title: String,
+    pub rows: Vec<Row>,
+    missing: BTreeSet<&'static str>,
+    target: Option<f64>,
+}
+
+impl Comparison {
+    pub fn run(self, host: &Host) -> Outcome {
+        let Self { title, mut servers, contest, needs, target } = self;
+        let programs = |server: &Server| needs.into_iter().chain([server.program]);
+        let missing: BTreeSet<_> =
+            servers.iter().flat_map(programs).filter(|it| !is_installed(it)).collect();
+        servers.retain(|server| !programs(server).any(|it| missing.contains(it)));
+
+        // Taking turns makes a drifting machine affect all alike.
+        let mut samples = vec![Vec::new(); servers.len()];
+        for _ in 0..RUNS {
+            for (samples, server) in samples.iter_mut().zip(&servers) {
+                samples.push(contest(host, &server.start(host)));
+            }
+        }
+        let rows =
+            servers.into_iter().zip(samples).map(|(server, samples)| Row::new(server, &samples));
+        Outcome { title, rows: rows.collect(), missing, target }
+    }
+}
+
+impl Row {
+    fn new(server: Server, samples: &[Sample]) -> Self {
+        let sorted = |figure: &dyn Fn(&Sample) -> Option<f64>| {
+            let mut values: Vec<_> = samples.iter().filter_map(figure).collect();
+            values.sort_by(f64::total_cmp);
+            values
+        };
+        let rates = sorted(&|it| Some(it.per_second));
+        let latency =
+            |index: usize| sorted(&|it| Some(it.latency_us?[index])).get(RUNS / 2).copied();
+        let median = Sample {
+            per_second: rates[RUNS / 2],
+            latency_us: latency(0).zip(latency(1)).map(Into::into),
+            cpu_ns: sorted(&|it| Some(it.cpu_ns))[RUNS / 2],
+        };
+        Self { server, median, range: [rates[0], rates[RUNS - 1]] }
+    }
+}
+
+impl Outcome {
+    fn fastest(&self, among: impl Fn(&Server) -> bool) -> Option<f64> {
+        let rows = self.rows.iter().filter(|row| among(&row.server));
+        rows.map(|row| row.median.per_second).reduce(f64::max)
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "## {}\n", self.title)?;
+        writeln!(
+            out,
+            "| Server | Thousands a second | Range | p50, µs | p99, µs | CPU for each, ns |"
+        )?;
+        writeln!(out, "| --- | --- | --- | --- | --- | --- |")?;
+        for Row { server, median, range: [low, high] } in &self.rows {
+            let [rate, low, high] = [median.per_second, *low, *high].map(|it| it / 1e3);
+            let latency =
+                median.latency_us.map_or("|".into(), |[p50, p99]| format!("{p50:.1} | {p99:.1}"));
+            let (label, cpu) = (server.label(), median.cpu_ns);
+            writeln!(
+                out,
+                "| {label} | {rate:.0} | {low:.0} to {high:.0} | {latency} | {cpu:.0} |"
+            )?;
+        }
+        writeln!(out)?;
+
+        let ours = |layout| self.fastest(|it| it.is_ours && it.layout == layout);
+        let peer = self.fastest(|it| !it.is_ours);
+        for (other, rate, target) in
+            [("the fastest peer", peer, self.target), ("split", ours(Layout::Split), Some(1.0))]
+        {
+            let Some(ratio) = ours(Layout::Packed).zip(rate).map(|(packed, it)| packed / it) else {
+                continue;
+            };
+            let verdict = |target| {
+                format!(
+                    " (target {target:.1}x, {})",
+                    if ratio >= target { "met" } else { "missed" }
+                )
+            };
+            writeln!(
+                out,
+                "- Packed against {other}: {ratio:.2}x{}",
+                target.map(verdict).unwrap_or_default()
+            )?;
+        }
+        self.missing.iter().try_for_each(|it| writeln!(out, "- Left out: `{it}` is not on PATH"))
+    }
+}

@@ -1,0 +1,57 @@
+//! The files and the processors that all comparisons share.
+
+use std::fs::{self, File};
+use std::io::Write;
+
+use ringlet_test_driver::cpus;
+use tempfile::TempDir;
+
+/// The size of a read.
+pub const PAGE: u32 = 4096;
+/// The size of the file `data`, in pages. Each is filled with its own offset.
+const PAGES: u64 = 1 << 16;
+
+pub struct Host {
+    /// Each server runs in a directory of its own below this one, which has `shared/data`.
+    pub directory: TempDir,
+    /// The load's processor.
+    pub load_cpu: usize,
+    /// All others, which every server gets alike.
+    pub server_cpus: Vec<usize>,
+}
+
+impl Host {
+    pub fn new() -> Self {
+        let (directory, (load_cpu, server_cpus)) =
+            (TempDir::new().unwrap(), cpus::first_and_others());
+        fs::create_dir(directory.path().join("shared")).unwrap();
+        let mut data = File::create(directory.path().join("shared/data")).unwrap();
+        for offset in (0..PAGES).map(|page| page * u64::from(PAGE)) {
+            data.write_all(&offset.to_le_bytes().repeat(PAGE as usize / 8)).unwrap();
+        }
+        // Or it would be written back in the middle of somebody's run.
+        data.sync_all().unwrap();
+        Self { directory, load_cpu, server_cpus }
+    }
+
+    pub fn describe(&self) -> String {
+        let info = fs::read_to_string("/proc/cpuinfo").unwrap();
+        let model = info.lines().find_map(|line| line.strip_prefix("model name\t: "));
+        format!(
+            "Native, on {}. The load has one processor, and each server has {}.",
+            model.unwrap_or("an unnamed processor"),
+            self.server_cpus.len()
+        )
+    }
+}
+
+/// The offsets of the pages of `data`, in a random order that is the same in every run.
+#[derive(Default)]
+pub struct RandomOffsets(u64);
+
+impl RandomOffsets {
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 32) % PAGES * u64::from(PAGE)
+    }
+}

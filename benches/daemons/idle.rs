@@ -1,0 +1,58 @@
+//! What a server costs while its driver has nothing to ask, after a spell of work.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use ringlet_virtqueue::Layout;
+
+use crate::comparison::WARM_UP;
+use crate::host::Host;
+use crate::load::{Load, Workload};
+use crate::server::{Server, is_installed};
+use crate::usage::Usage;
+use crate::{block, fs, net, vsock};
+
+pub const TITLE: &str = "Idle for 3 seconds";
+const WATCH: Duration = Duration::from_secs(3);
+const TARGET_KIB: u64 = 5 << 10;
+
+pub fn table(host: &Host) -> String {
+    let rows = [
+        rows::<block::Reads>(host, block::servers()),
+        rows::<fs::Reads>(host, fs::servers()),
+        rows::<vsock::Writes>(host, vsock::servers()),
+        rows::<net::Frames>(host, net::servers(host)),
+    ];
+    format!(
+        "## {TITLE}\n\n| Server | Wake-ups | CPU, ms | Resident, MiB | No wake-ups, under 5 MiB |\n\
+         | --- | --- | --- | --- | --- |\n{}",
+        rows.concat()
+    )
+}
+
+fn rows<W: Workload>(host: &Host, mut servers: Vec<Server>) -> String {
+    servers.retain(|it| !it.is_ours || it.layout == Layout::Packed);
+    servers.dedup_by_key(|it| it.program);
+    let row = |server: &Server| {
+        if !is_installed(server.program) {
+            return format!("| `{}` is not on PATH | | | | |\n", server.program);
+        }
+        let running = server.start(host);
+        let (mut load, pid) = (Load::<W>::attach(&running), running.daemon.child.id());
+        load.run(32, WARM_UP);
+        sleep(WARM_UP);
+        let before = Usage::of(pid);
+        sleep(WATCH);
+        let Usage { cpu, switches, resident_kib } = Usage::of(pid);
+        let (wake_ups, cpu) = (switches.saturating_sub(before.switches), cpu - before.cpu);
+        let verdict =
+            match (server.is_ours, wake_ups == 0 && cpu.is_zero() && resident_kib < TARGET_KIB) {
+                (false, _) => "",
+                (true, true) => "met",
+                (true, false) => "missed",
+            };
+        let (name, cpu, resident) = (&server.name, cpu.as_millis(), resident_kib as f64 / 1024.0);
+        format!("| {name} | {wake_ups} | {cpu} | {resident:.1} | {verdict} |\n")
+    };
+    servers.iter().map(row).collect()
+}

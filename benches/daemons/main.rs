@@ -1,0 +1,52 @@
+//! Ringlet's vhost-user daemons beside their peers, natively, under one load generator.
+//!
+//! An argument selects the comparisons whose titles contain it.
+
+mod block;
+mod chart;
+mod comparison;
+mod fs;
+mod host;
+mod idle;
+mod load;
+mod net;
+mod server;
+mod usage;
+mod vsock;
+
+use std::env;
+use std::path::Path;
+
+use host::Host;
+
+fn main() {
+    let filter = env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
+    let host = Host::new();
+    let mut report = String::new();
+    let mut add = |section: String| {
+        println!("{section}");
+        report += &(section + "\n");
+    };
+    add(format!("# Daemons beside their peers\n\n{}\n", host.describe()));
+
+    let loaded = [block::comparison(1), block::comparison(32), fs::comparison(1)];
+    let comparisons = loaded
+        .into_iter()
+        .chain([fs::comparison(32), vsock::comparison(), net::comparison(&host)])
+        .chain([false, true].map(|in_order| net::comparison_under_dpdk(&host, in_order)));
+    let outcomes: Vec<_> = comparisons
+        .filter(|comparison| comparison.title.contains(&filter))
+        .map(|comparison| comparison.run(&host))
+        .inspect(|outcome| add(outcome.to_string()))
+        .collect();
+    if idle::TITLE.contains(&filter) {
+        add(idle::table(&host));
+    }
+
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("benchmarks");
+    std::fs::create_dir_all(&directory).unwrap();
+    for (name, contents) in [("daemons.md", report), ("daemons.svg", chart::draw(&outcomes))] {
+        std::fs::write(directory.join(name), contents).unwrap();
+        println!("Wrote {}", directory.join(name).display());
+    }
+}

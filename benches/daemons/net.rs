@@ -1,0 +1,83 @@
+//! Frames of 64 bytes, which the server copies out and drops.
+
+use std::thread::sleep;
+use std::time::Instant;
+
+use ringlet_devices::net::Header;
+use ringlet_test_driver::Driver;
+use ringlet_test_driver::dpdk::{self, TESTPMD, Testpmd};
+use ringlet_test_driver::ring::Buffer;
+use ringlet_vhost_user::frontend::Kind;
+use ringlet_virtqueue::Layout;
+use vm_memory::VolatileSlice;
+
+use crate::comparison::{Comparison, RUN, Sample, WARM_UP};
+use crate::host::Host;
+use crate::load::{Workload, contest, readable};
+use crate::server::{Running, SOCKET, Server};
+use crate::usage::Usage;
+
+const FRAME: [u8; 64] = [2; 64];
+
+pub struct Frames;
+
+impl Workload for Frames {
+    const QUEUE: usize = 1;
+    const BUFFERS: &[Buffer] = &[readable(0, size_of::<Header>() + FRAME.len())];
+
+    fn device() -> Kind {
+        Kind::Net { pairs: 1 }
+    }
+
+    fn begin(_: &mut Driver, _: &Running) -> Self {
+        Self
+    }
+
+    fn fill(&mut self, slot: &VolatileSlice) -> u64 {
+        slot.offset(size_of::<Header>()).unwrap().copy_from(&FRAME);
+        0
+    }
+}
+
+pub fn servers(host: &Host) -> Vec<Server> {
+    let port = format!("net_vhost0,iface={SOCKET}");
+    let arguments =
+        dpdk::arguments(host.server_cpus[0], &[&port], "--forward-mode=rxonly --auto-start");
+    let peer = |layout| Server::peer("DPDK net_vhost", layout, TESTPMD, &arguments);
+    let mut servers = Server::ours(env!("CARGO_BIN_EXE_ringlet-vhost-net"), "--sink");
+    servers.extend([Layout::Packed, Layout::Split].map(peer));
+    servers
+}
+
+pub fn comparison(host: &Host) -> Comparison {
+    Comparison {
+        title: "Network: 64-byte frames, depth 128".into(),
+        servers: servers(host),
+        contest: contest::<Frames>(128),
+        needs: None,
+        target: None,
+    }
+}
+
+/// The same job with DPDK's driver as the load, which counts the frames that fit into the ring.
+pub fn comparison_under_dpdk(host: &Host, in_order: bool) -> Comparison {
+    let contest = move |host: &Host, server: &Running| {
+        let (packed, in_order) = (u8::from(server.layout == Layout::Packed), u8::from(in_order));
+        let port = format!("net_virtio_user0,path={SOCKET},packed_vq={packed},in_order={in_order}");
+        let options = "--forward-mode=txonly --txpkts=64 --auto-start";
+        let mut load = Testpmd::start(server.directory.path(), host.load_cpu, &[&port], options);
+        let [(sent, start, cpu), (now_sent, now, now_cpu)] = [WARM_UP, RUN].map(|time| {
+            sleep(time);
+            (load.packets(0)[1], Instant::now(), Usage::of(server.daemon.child.id()).cpu)
+        });
+        Sample::new(now_sent - sent, now - start, now_cpu - cpu)
+    };
+    let order = if in_order { "in order" } else { "in any order" };
+    Comparison {
+        title: format!("Network: 64-byte frames from DPDK's virtio-user, {order}"),
+        servers: servers(host),
+        contest: Box::new(contest),
+        needs: Some(TESTPMD),
+        target: Some(1.0),
+    }
+}

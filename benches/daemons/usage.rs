@@ -1,0 +1,43 @@
+//! What a process and its children have used, according to `/proc`.
+
+use std::fs;
+use std::time::Duration;
+
+#[derive(Default)]
+pub struct Usage {
+    pub cpu: Duration,
+    /// How often a thread has left its processor.
+    pub switches: u64,
+    pub resident_kib: u64,
+}
+
+fn field(status: &str, name: &str) -> u64 {
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+impl Usage {
+    pub fn of(pid: u32) -> Self {
+        let mut usage = Self::default();
+        usage.add(&pid.to_string());
+        usage
+    }
+
+    fn add(&mut self, pid: &str) {
+        let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap();
+        let stat = read("stat");
+        let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+        let ticks: u64 = user_and_system.map(|it| it.parse::<u64>().unwrap()).sum();
+        self.cpu += Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32;
+        self.resident_kib += field(&read("status"), "VmRSS:");
+
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
+            // A thread of a pool may end at any time.
+            let read = |name| fs::read_to_string(thread.path().join(name));
+            let (Ok(status), Ok(children)) = (read("status"), read("children")) else { continue };
+            self.switches += field(&status, "voluntary_ctxt_switches:")
+                + field(&status, "nonvoluntary_ctxt_switches:");
+            children.split_whitespace().for_each(|child| self.add(child));
+        }
+    }
+}
