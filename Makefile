@@ -7,6 +7,7 @@ TEST_PACKAGES := attr busybox-static dpdk-dev e2fsprogs erofs-utils fio iperf3 i
 TEST_CRATES := vhost-device-vsock virtiofsd
 
 NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+PROGRAMS := ringlet ringlet-vhost-blk ringlet-vhost-fs ringlet-vhost-net ringlet-vhost-vsock
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 
@@ -30,14 +31,15 @@ lint:
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
 	shellcheck .ci/run .ci/install-packages
 
-# A source package for `cargo install`, and the program ready to run.
+# A source package for `cargo install`, and the programs ready to run.
 dist:
 	@.ci/install-packages gcc libc6-dev git
-	cargo build --locked --release --bin ringlet
+	cargo build --locked --release --package ringlet --bins
 	rm -rf dist
-	mkdir -p dist/$(NAME)/bin
+	mkdir -p dist/$(NAME)/bin dist/$(NAME)/lib/systemd/system
 	git archive --prefix=$(NAME)-src/ --output=dist/$(NAME)-src.tar.gz HEAD
-	cp '$(TARGET_DIR)/release/ringlet' dist/$(NAME)/bin/
+	cp $(PROGRAMS:%='$(TARGET_DIR)/release/%') dist/$(NAME)/bin/
+	cp vhost-user/systemd/* dist/$(NAME)/lib/systemd/system/
 	cp -R README.md LICENSE kernel-patches/LICENSE-GPL-2.0 docs dist/$(NAME)/
 	tar -C dist --owner=0 --group=0 -czf dist/$(NAME)-x86_64-linux.tar.gz $(NAME)
 	rm -r dist/$(NAME)
