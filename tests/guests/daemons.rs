@@ -1,9 +1,10 @@
 //! Guests on vhost-user daemons, with Ringlet or another program at either end.
 
-use std::fs;
+use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 use std::process::Command;
+use std::{fs, thread};
 
 use ringlet::Ring;
 use ringlet_test_driver::daemon::{Daemon, eventually};
@@ -68,14 +69,20 @@ fn all_four() -> [Daemon; 5] {
 const USE_STORAGE_AND_VSOCK: &str = "mount -t virtiofs stuff /mnt; cat /sys/block/vda/serial
     taskset 1 dd if=/mnt/data of=/dev/vda bs=64k oflag=direct conv=fsync 2> /dev/null
     taskset 2 dd if=/dev/vda of=/mnt/copy bs=256k count=4 iflag=direct 2> /dev/null
-    echo ' stored'; hosts socat -t 600 VSOCK-CONNECT:2:7000 EXEC:/bin/cat";
+    echo ' stored'; hosts socat VSOCK-CONNECT:2:7000 EXEC:/bin/cat";
 
 fn check_storage_and_vsock(vm: &mut Session, listener: UnixListener, data: &[u8], serial: &str) {
     assert_eq!(vm.expect(" stored\n"), serial);
     assert!(
         fs::read("shared/copy").unwrap() == data && fs::read("disk").unwrap().starts_with(data)
     );
-    assert!(exchange(&listener.accept().unwrap().0, data) == data);
+    // Not every daemon has half-close.
+    let (stream, mut echo) = (listener.accept().unwrap().0, vec![0; data.len()]);
+    thread::scope(|scope| {
+        scope.spawn(|| (&stream).write_all(data).unwrap());
+        (&stream).read_exact(&mut echo).unwrap();
+    });
+    assert!(echo == data);
 }
 
 /// Boots the script that `front_end` gets, which has `more` at its end.
@@ -166,7 +173,8 @@ fn qemu_uses_all_four_and_outlives_their_restarts(guest: &Guest) {
             "virtio-serial-pci",
             "virtio-rng-pci",
             "vhost-user-blk-pci,chardev=blk",
-            "virtio-net-pci,netdev=lan,mq=on,vectors=6,mac=02:00:00:00:00:42,romfile=",
+            // Without KVM, QEMU 7.2 crashes if a vhost-user card has MSI-X.
+            "virtio-net-pci,netdev=lan,mq=on,vectors=0,mac=02:00:00:00:00:42,romfile=",
             "vhost-user-fs-pci,chardev=fs,tag=stuff,num-request-queues=2",
             "vhost-user-fs-pci,chardev=host,tag=host",
             "vhost-user-vsock-pci,chardev=vsock",
@@ -213,8 +221,9 @@ fn the_file_daemon_honours_its_flags(guest: &Guest) {
     let script = format!(
         r#"{MOUNT_HOST}; cd /host/mnt; mount -t tmpfs none .; cd /host/mnt
         for it in never always writeback; do mkdir $it; mount -t virtiofs $it $it; done
-        exec 3< never/file 4>> writeback/log; cat always/file never/file; printf 4 >&4; echo ready; read -r line
-        cat always/file - <&3; exec 4>&-; touch always/new 2>&1 || true
+        exec 3< never/file; cat always/file never/file
+        hosts perl -e 'open(F, ">>/mnt/writeback/log"); syswrite(F, 4); syswrite(STDOUT, "ready\n"); <STDIN>'
+        cat always/file - <&3; touch always/new 2>&1 || true
         hosts setfattr -n user.a -v b /mnt/never/file; hosts getfattr --only-values -n user.a /mnt/never/file 2> /dev/null
         hosts setfattr -n user.a -v c /mnt/writeback/file 2>&1 || echo done"#
     );

@@ -41,6 +41,8 @@ pub fn iperf3_server() -> Daemon {
     command
         .args(["--server", "--forceflush", "--interval=0", "--bind=10.9.0.1"])
         .stdout(Stdio::piped());
+    // It resizes a file that it has unlinked, which 9p can't do.
+    command.env("TMPDIR", ".");
     let mut server = Daemon::spawn(command);
     read_until(server.child.stdout.as_mut().unwrap(), "Server listening");
     server

@@ -1,7 +1,8 @@
 //! Guests whose init is a BusyBox script.
 
 use std::fs;
-use std::io::Write;
+use std::io::{self, Write};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::process::{Child, Command};
 
@@ -63,9 +64,11 @@ impl Session {
 
     #[track_caller]
     pub fn expect(&mut self, marker: &str) -> String {
-        let mut output = read_until(self.0.stdout.as_mut().unwrap(), marker);
-        output.truncate(output.len() - marker.len());
-        output
+        let stdout = self.0.stdout.as_mut().unwrap();
+        match panic::catch_unwind(AssertUnwindSafe(|| read_until(stdout, marker))) {
+            Ok(output) => output[..output.len() - marker.len()].into(),
+            Err(_) => panic!("{}", io::read_to_string(self.0.stderr.take().unwrap()).unwrap()),
+        }
     }
 
     pub fn say(&mut self, line: &str) {

@@ -7,7 +7,7 @@ use ringlet_devices::rng::Rng;
 use ringlet_devices::vsock::Connector;
 use ringlet_virtqueue::Layout;
 
-use crate::config::{Init, MemoryConfig, VmConfig};
+use crate::config::{Init, VmConfig};
 use crate::devices::Devices;
 use crate::machine::Hardware;
 use crate::machine::boot::{self, Kernel, Loaded, Software};
@@ -19,7 +19,6 @@ use crate::{Error, Result, Ring, Vm, guest};
 pub struct PreparedVm {
     pub(crate) hardware: Hardware,
     pub(crate) software: Software,
-    pub(crate) memory: MemoryConfig,
     pub(crate) loaded: Loaded,
     /// The way to the agent, if the guest has it.
     pub(crate) agent: Option<Connector>,
@@ -80,7 +79,6 @@ impl PreparedVm {
         Ok(Self {
             hardware: Hardware { cpus, ring, devices: devices.virtio, serial },
             software,
-            memory: config.memory,
             loaded,
             agent,
             logs: devices.logs,

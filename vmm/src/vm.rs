@@ -7,8 +7,8 @@ use std::time::Duration;
 use kvm_ioctls::Kvm;
 use ringlet_agent::protocol::PORT;
 use ringlet_devices::vsock::Connector;
+use ringlet_virtqueue::Memory;
 
-use crate::config::MemoryConfig;
 use crate::ending::Ending;
 use crate::error::{Doing, invalid};
 use crate::guest::Control;
@@ -43,8 +43,7 @@ impl Vm {
     }
 
     pub(crate) fn start(prepared: PreparedVm) -> Result<Self> {
-        let PreparedVm { hardware, software, memory, loaded, agent, logs, passt, events } =
-            prepared;
+        let PreparedVm { hardware, software, loaded, agent, logs, passt, events } = prepared;
         let kvm = host::open_kvm()?;
         for log in logs {
             // Pipes and terminals have nothing to empty, and refuse.
@@ -57,6 +56,7 @@ impl Vm {
         let exits = events.clone();
         let on_exit: OnExit = Arc::new(move |exit| drop(exits.send(Event::Ended(exit))));
         let (ending, cpus, reboots) = (Arc::<Ending>::default(), hardware.cpus, agent.is_none());
+        let memory = loaded.memory.clone();
         let machine = Machine::start(&kvm, &hardware, loaded, &ending, &on_exit)?;
         let supervisor = Supervisor {
             kvm,
@@ -140,7 +140,7 @@ struct Supervisor {
     kvm: Kvm,
     hardware: Hardware,
     software: Software,
-    memory: MemoryConfig,
+    memory: Memory,
     reboots: bool,
     inbox: mpsc::Receiver<Event>,
     on_exit: OnExit,
@@ -164,7 +164,7 @@ impl Supervisor {
                             Event::Ended(_) | Event::PowerButton => {}
                         }
                     }
-                    let loaded = self.software.load(&self.memory, self.hardware.cpus)?;
+                    let loaded = self.software.reload(self.memory.clone(), self.hardware.cpus)?;
                     machine = Machine::start(
                         &self.kvm,
                         &self.hardware,

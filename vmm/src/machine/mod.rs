@@ -41,7 +41,7 @@ pub struct Hardware {
     pub serial: Ends,
 }
 
-/// A running guest. Dropping it stops the guest and frees its memory.
+/// A running guest. Dropping it stops the guest.
 pub struct Machine {
     // Dropped in this order: the serial line may be holding up a vCPU.
     _serial: SerialLine,

@@ -13,7 +13,7 @@ use kernel::Entry;
 pub use kernel::Kernel;
 use kvm_ioctls::VcpuFd;
 use ringlet_virtqueue::Memory;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryResult};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestMemoryResult};
 
 use super::layout::{ACPI, COMMAND_LINE, MIB};
 use super::platform::PANIC_PARAMETERS;
@@ -49,33 +49,47 @@ pub struct Software {
 
 /// Memory in which a kernel is ready to be entered.
 pub struct Loaded {
-    pub(super) memory: Memory,
+    pub memory: Memory,
     entry: Entry,
 }
 
 impl Software {
     pub fn load(&self, config: &MemoryConfig, cpus: u8) -> Result<Loaded> {
-        // Ours come first, so that the user's override them.
-        let command_line = format!("{PANIC_PARAMETERS} {}\0", self.command_line);
-        if let excess @ 1.. = command_line.len().saturating_sub(COMMAND_LINE_SIZE) {
+        if let excess @ 1.. = self.full_command_line().len().saturating_sub(COMMAND_LINE_SIZE) {
             invalid!("the kernel command line is too long for Linux; shorten it by {excess} bytes");
         }
         if self.command_line.contains('\0') {
             invalid!("the kernel command line has a NUL byte in it");
         }
-        let metadata = self.initramfs.as_ref().map(File::metadata).transpose();
-        let initramfs_len = metadata.doing("read the initramfs")?.map_or(0, |it| it.len());
-        self.check_fit(config.size, initramfs_len, cpus)?;
-
+        let initramfs_len = self.check_fit(config.size, cpus)?;
         let memory = memory::allocate(config).map_err(|source| match config.huge_pages {
             HugePages::Reserved => {
                 Error::HugePages { pages: config.size / memory::HUGE_PAGE_SIZE, source }
             }
             _ => Error::System { task: "allocate the guest's memory", source },
         })?;
-        let ram = memory.mapping();
+        self.fill(memory, initramfs_len, cpus)
+    }
+
+    /// Prepares the next boot in the same memory, since daemons expect that to outlast a reset.
+    pub fn reload(&self, memory: Memory, cpus: u8) -> Result<Loaded> {
+        let initramfs_len = self.check_fit(size(&memory), cpus)?;
+        let zeroes = vec![0; MIB as usize];
+        for start in (0..self.kernel.end).step_by(zeroes.len()) {
+            memory.mapping().write_slice(&zeroes, GuestAddress(start)).expect("the kernel fits");
+        }
+        self.fill(memory, initramfs_len, cpus)
+    }
+
+    /// Our parameters come first, so that the user's override them.
+    fn full_command_line(&self) -> String {
+        format!("{PANIC_PARAMETERS} {}\0", self.command_line)
+    }
+
+    fn fill(&self, memory: Memory, initramfs_len: u64, cpus: u8) -> Result<Loaded> {
+        let (ram, size) = (memory.mapping(), size(&memory));
         let entry = self.kernel.load(ram)?;
-        let start = (config.size.min(INITRAMFS_LIMIT) - initramfs_len) & !0xfff;
+        let start = (size.min(INITRAMFS_LIMIT) - initramfs_len) & !0xfff;
         if let Some(mut file) = self.initramfs.as_ref() {
             file.rewind().doing("read the initramfs")?;
             ram.read_exact_volatile_from(GuestAddress(start), &mut file, initramfs_len as usize)
@@ -83,16 +97,19 @@ impl Software {
                 .doing("read the initramfs")?;
         }
         let write_tables = || -> GuestMemoryResult<()> {
-            ram.write_slice(command_line.as_bytes(), GuestAddress(COMMAND_LINE))?;
+            ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
             ram.write_slice(&acpi::tables(cpus), GuestAddress(ACPI))?;
             registers::write_tables(ram)?;
-            info::write(ram, config.size, &entry, start..start + initramfs_len)
+            info::write(ram, size, &entry, start..start + initramfs_len)
         };
         write_tables().expect("every guest has its first MiB");
         Ok(Loaded { memory, entry })
     }
 
-    fn check_fit(&self, size: u64, initramfs_len: u64, cpus: u8) -> Result<()> {
+    /// Returns the length of the initramfs.
+    fn check_fit(&self, size: u64, cpus: u8) -> Result<u64> {
+        let metadata = self.initramfs.as_ref().map(File::metadata).transpose();
+        let initramfs_len = metadata.doing("read the initramfs")?.map_or(0, |it| it.len());
         let kernel = self.kernel.path().display();
         let images = self.kernel.end.saturating_add(initramfs_len + MIB);
         if images > INITRAMFS_LIMIT {
@@ -109,8 +126,12 @@ impl Software {
                 "{has} MiB of memory is too little to boot {kernel}; give it at least {needs} MiB"
             );
         }
-        Ok(())
+        Ok(initramfs_len)
     }
+}
+
+fn size(memory: &Memory) -> u64 {
+    memory.mapping().iter().map(GuestMemoryRegion::len).sum()
 }
 
 impl Loaded {
