@@ -18,6 +18,7 @@ const SHOWN: usize = 16;
 /// Ahead of SHOWN while a batch is being published.
 const SHOWING: usize = 24;
 const IDENTITY: usize = 32;
+const FRONT_END: usize = 80;
 const RECORDS: usize = 128;
 
 /// Nothing is in flight, whatever the records say.
@@ -46,6 +47,10 @@ pub trait Slots {
 
     /// Whether no device has left a trace since the driver made the ring.
     fn is_pristine(&self) -> bool;
+
+    /// Where the front end began to complete requests itself, if it did. The device had `shown`
+    /// all before that index, and the front end's own index has gone from `before` to `now`.
+    fn taken_over_at(&self, shown: u16, before: u16, now: u16) -> Option<u16>;
 }
 
 /// The place of one ring's record.
@@ -59,6 +64,9 @@ pub struct Journal {
     pub guest: [u64; 2],
     /// Whether a ring in use must have a record, because nobody else knows its position.
     pub required: bool,
+    /// Where the front end thinks the ring stands, if it may discard requests while the device is
+    /// away. QEMU does that with frames that the guest sends.
+    pub front_end: Option<u16>,
 }
 
 impl Journal {
@@ -101,9 +109,8 @@ impl Journal {
         let mut ring = R::new(memory, config, features, position)?;
         if !ring.is_pristine() && known {
             ring = R::new(memory, config, features, at(state as u16))?;
-            if state & RECORDING != 0 {
-                ring = R::new(memory, config, features, at(requeue(&area, &ring, size)?))?;
-            }
+            let at_index = |index| R::new(memory, config, features, at(index));
+            ring = self.recover(&area, ring, size, state & RECORDING != 0, at_index)?;
         } else if !ring.is_pristine() && self.required {
             return Err(Error::Journal);
         } else {
@@ -115,35 +122,61 @@ impl Journal {
 
         let origin = u64::from(ring.position().next_used);
         area.store_u64(STATE, SETTLED | origin, Release);
+        area.store_u64(FRONT_END, self.front_end.unwrap_or(0).into(), Release);
         let completions = (0..size).map(|index| record(index) + COMPLETED);
         completions.chain([POPPED, SHOWN, SHOWING]).for_each(|at| area.store_u64(at, 0, Release));
         area.store_u64(STATE, RECORDING | origin, Release);
         let (links, free) = (vec![0; size.into()], (0..size).rev().collect());
         Ok((ring, Recorder { area, links, free, unpublished: Vec::new(), popped: 0, completed: 0 }))
     }
+
+    /// Returns a ring in which the open requests come next. `ring` stands at the record's origin.
+    /// Doing this twice does no harm.
+    fn recover<R: Ring>(
+        &self,
+        area: &Area,
+        ring: R,
+        size: u16,
+        recording: bool,
+        ring_at: impl Fn(u16) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        let count = |at| if recording { area.load_u64(at, Relaxed) } else { 0 };
+        let index = |count| ring.after(ring.position().next_used, count);
+        let shown = count(if ring.has_shown(index(count(SHOWN))) { SHOWING } else { SHOWN });
+        let before = area.load_u64(FRONT_END, Relaxed) as u16;
+        let takeover = (self.front_end)
+            .and_then(|now| ring.taken_over_at(index(shown), before, now).zip(Some(now)));
+        if let Some((began, now)) = takeover
+            && [shown, count(SHOWN)].map(index).contains(&began)
+        {
+            return ring_at(now);
+        }
+
+        let is_open =
+            |&at: &usize| count(at + TAKEN) < count(POPPED) && count(at + COMPLETED) > shown;
+        let mut open: Vec<_> = (0..size).map(record).filter(is_open).collect();
+        if count(POPPED).checked_sub(shown) != Some(open.len() as u64) {
+            return Err(Error::Journal);
+        }
+        open.sort_by_key(|at| count(at + TAKEN));
+        for (slot, at) in (shown..count(POPPED)).zip(open) {
+            ring.rewrite_slot(index(slot), [0, 8].map(|word| area.load_u64(at + word, Relaxed)));
+        }
+        let mut ring = ring_at(index(shown))?;
+        let Some((_, now)) = takeover else { return Ok(ring) };
+        // The front end began further on, and the driver can't get past the gap.
+        let mut chain = Chain::all_readable();
+        while ring.position().next_available != now && ring.pop(&mut chain)? {
+            ring.complete(chain.ticket(), 0);
+        }
+        let _ = ring.publish();
+        ring_at(now)
+    }
 }
 
 #[inline]
 fn record(index: u16) -> usize {
     RECORDS + usize::from(index) * RECORD_SIZE
-}
-
-/// Puts the open requests back into `ring`, which stands at the record's origin, and returns the
-/// index of the first. Doing this twice does no harm.
-fn requeue(area: &Area, ring: &impl Ring, size: u16) -> Result<u16, Error> {
-    let load = |at| area.load_u64(at, Relaxed);
-    let index = |count| ring.after(ring.position().next_used, count);
-    let shown = load(if ring.has_shown(index(load(SHOWN))) { SHOWING } else { SHOWN });
-    let is_open = |&at: &usize| load(at + TAKEN) < load(POPPED) && load(at + COMPLETED) > shown;
-    let mut open: Vec<_> = (0..size).map(record).filter(is_open).collect();
-    if load(POPPED).checked_sub(shown) != Some(open.len() as u64) {
-        return Err(Error::Journal);
-    }
-    open.sort_by_key(|at| load(at + TAKEN));
-    for (count, at) in (shown..load(POPPED)).zip(open) {
-        ring.rewrite_slot(index(count), [load(at), load(at + 8)]);
-    }
-    Ok(index(shown))
 }
 
 /// Keeps a [`Journal`]. Its methods stand in for those of the ring that came with it.

@@ -190,6 +190,11 @@ impl Slots for PackedRing {
     fn is_pristine(&self) -> bool {
         self.device_events.load_u32(0, Relaxed) == 0
     }
+
+    /// A front end can't learn how far the device got, so it goes on from its own stale index.
+    fn taken_over_at(&self, _: u16, before: u16, now: u16) -> Option<u16> {
+        (now != before).then_some(before)
+    }
 }
 
 impl Ring for PackedRing {

@@ -68,6 +68,10 @@ impl Slots for SplitRing {
         let mut words = (0..=event_offset(self.queue.size(), USED_ENTRY_SIZE)).step_by(2);
         words.all(|offset| self.used.load_u16(offset, Relaxed) == 0)
     }
+
+    fn taken_over_at(&self, shown: u16, _: u16, now: u16) -> Option<u16> {
+        (now != shown && now == self.used.load_u16(INDEX, Relaxed)).then_some(shown)
+    }
 }
 
 impl Ring for SplitRing {

@@ -49,7 +49,13 @@ impl JournalFile {
 
     pub(super) fn of_queue(&self, index: usize) -> Journal {
         let offset = FIRST_QUEUE + index as u64 * QUEUE_LEN;
-        Journal { store: self.store.clone(), offset, guest: [0; 2], required: false }
+        Journal {
+            store: self.store.clone(),
+            offset,
+            guest: [0; 2],
+            required: false,
+            front_end: None,
+        }
     }
 }
 

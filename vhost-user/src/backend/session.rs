@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use ringlet_devices::{Activation, Fault, QueueSetup, Running, event};
 use ringlet_virtqueue::{Memory, Position, RingConfig, features};
 use rustix::io::ioctl_fionbio;
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use super::Backend;
@@ -27,6 +28,8 @@ pub(super) struct Ring {
     pub(super) call: Option<Arc<OwnedFd>>,
     enabled: bool,
     base: u16,
+    /// The base as the front end last set it.
+    given_base: u16,
     /// Whether the front end has stopped the ring, and been told `base`.
     stopped: bool,
 }
@@ -109,7 +112,9 @@ impl Session {
                 session.rings.iter_mut().for_each(|ring| ring.stopped = false);
             });
         }
-        self.change_ring(index, |ring| (ring.base, ring.stopped) = (base, false));
+        self.change_ring(index, |ring| {
+            (ring.base, ring.given_base, ring.stopped) = (base, base, false)
+        });
     }
 
     pub(super) fn stop_ring(&mut self, index: usize) {
@@ -146,7 +151,7 @@ impl Session {
     }
 
     fn start_ring(&mut self, index: usize) -> Result<(), Fault> {
-        let Ring { config, kick, call, enabled, base, .. } = self.rings[index].clone();
+        let Ring { config, kick, call, enabled, base, given_base, .. } = self.rings[index].clone();
         let (Some(memory), Some(kick), true, None) = (&self.memory, kick, enabled, &self.failure)
         else {
             return Ok(());
@@ -162,6 +167,7 @@ impl Session {
             let journal = setup.journal.insert(file.of_queue(index));
             journal.guest = identity(memory, config.descriptors)?;
             journal.required = self.features & RESUMES_FROM_JOURNAL != 0;
+            journal.front_end = (self.backend.device.id() == VIRTIO_ID_NET).then_some(given_base);
         }
         let running = match &mut self.running {
             Some(running) => running,

@@ -6,8 +6,8 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use ringlet_test_driver::ring::{self, Buffer, DriverRing};
 use ringlet_virtqueue::{
-    Chain, Error, Journal, Layout, Memory, PackedRing, Recorder, Ring, RingConfig, SplitRing,
-    features,
+    Chain, Error, Journal, Layout, Memory, PackedRing, Position, Recorder, Ring, RingConfig,
+    SplitRing, features,
 };
 use vm_memory::{Bytes, GuestAddress};
 
@@ -55,7 +55,7 @@ impl<R: Ring> World<R> {
     fn new(size: u16, features: u64) -> Self {
         let (memory, config) = (ringlet_test_driver::memory(1 << 16), ring::place(0, size, 16).0);
         let store = ringlet_test_driver::memory(Journal::size(size));
-        let journal = Journal { store, offset: 0, guest: [1, 2], required: true };
+        let journal = Journal { store, offset: 0, guest: [1, 2], required: true, front_end: None };
         Self {
             driver: ring::new(&memory, &config, features),
             device: journal.attach(&memory, &config, features, None).unwrap(),
@@ -124,6 +124,41 @@ impl<R: Ring> World<R> {
         assert_eq!(self.outstanding, HashMap::new());
     }
 
+    /// The device dies after `served` requests with five more open. The front end discards all
+    /// from `stale` on, or from the device's position, and then a successor comes.
+    fn check_takeover(mut self, served: usize, stale: Option<Position>) {
+        let ring_at = |world: &Self, at| R::new(&world.memory, &world.config, world.features, at);
+        self.journal.front_end = Some(self.device.0.position().next_used);
+        self.run(&Step::Crash);
+        let serve_one = |world: &mut Self| {
+            [Step::Add(1), Step::Pop].iter().for_each(|step| world.run(step));
+            let ((ring, recorder), chain) = (&mut world.device, world.popped.pop().unwrap());
+            recorder.complete(ring, chain.ticket(), world.next_name);
+            [Step::Publish, Step::Reap].iter().for_each(|step| world.run(step));
+            assert_eq!(world.outstanding, HashMap::new());
+        };
+        (0..served).for_each(|_| serve_one(&mut self));
+        let mut front_end = ring_at(&self, stale.or(Some(self.device.0.position()))).unwrap();
+        (0..5).for_each(|_| self.run(&Step::Add(1)));
+        (0..2).for_each(|_| self.run(&Step::Pop));
+
+        let mut chain = Chain::default();
+        while front_end.pop(&mut chain).unwrap() {
+            front_end.complete(chain.ticket(), 0);
+            let _ = front_end.publish();
+        }
+        self.journal.front_end = Some(front_end.position().next_available);
+        self.run(&Step::Crash);
+        while self.device.1.pop(&mut self.device.0, &mut chain).unwrap() {
+            self.device.1.complete(&mut self.device.0, chain.ticket(), 0);
+        }
+        self.run(&Step::Publish);
+        while let Some(used) = self.driver.take_used() {
+            self.outstanding.remove(&used.id).unwrap();
+        }
+        serve_one(&mut self);
+    }
+
     fn check_identity(mut self) {
         [Step::Add(1), Step::Pop].iter().for_each(|step| self.run(step));
         let (ring, recorder) = &mut self.device;
@@ -163,4 +198,14 @@ proptest! {
 fn a_record_applies_only_to_the_ring_that_it_was_made_for() {
     World::<PackedRing>::new(8, Layout::Packed.offered_features()).check_identity();
     World::<SplitRing>::new(8, Layout::Split.offered_features()).check_identity();
+}
+
+#[test]
+fn a_successor_goes_on_after_the_requests_that_a_front_end_discarded() {
+    let start = Position { next_available: 1 << 15, next_used: 1 << 15 };
+    for served in 0..40 {
+        let [packed, split] = [Layout::Packed, Layout::Split].map(|it| it.offered_features());
+        World::<PackedRing>::new(8, packed).check_takeover(served, Some(start));
+        World::<SplitRing>::new(8, split).check_takeover(served, None);
+    }
 }
