@@ -75,7 +75,7 @@ pub fn servers() -> Vec<Server> {
     for (name, threads) in [("virtiofsd", 0), ("virtiofsd (4 threads)", 4)] {
         let arguments = format!(
             "--socket-path {SOCKET} --shared-dir ../shared --sandbox none --seccomp none \
-             --log-level error --thread-pool-size {threads}"
+             --no-announce-submounts --log-level error --thread-pool-size {threads}"
         );
         servers.push(Server::peer(name, Layout::Split, "virtiofsd", &arguments));
     }

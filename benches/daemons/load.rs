@@ -79,6 +79,7 @@ impl<W: Workload> Load<W> {
     pub fn run(&mut self, depth: usize, time: Duration) -> Vec<u32> {
         let Self { workload, memory, start, driver, .. } = self;
         let slots = memory.mapping().get_slice(GuestAddress(*start), depth * SLOT).unwrap();
+        slots.copy_from(&vec![0u8; slots.len()]);
         let slot_at = |index| slots.subslice(index * SLOT, SLOT).unwrap();
         let (mut free, mut buffers): (Vec<_>, _) = ((0..depth).collect(), Vec::new());
         let mut flights = vec![None; 1 << 16];

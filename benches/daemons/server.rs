@@ -57,6 +57,7 @@ impl Server {
         command.args(self.arguments.split_whitespace()).current_dir(&directory);
         command.env("RUNTIME_DIRECTORY", directory.path());
         command.stdin(Stdio::piped()).stdout(Stdio::null());
+        command.stderr(if self.is_ours { Stdio::inherit() } else { Stdio::null() });
         cpus::pin(&host.server_cpus);
         let daemon = Daemon::start(command, directory.path().join(SOCKET));
         cpus::pin(&[host.load_cpu]);

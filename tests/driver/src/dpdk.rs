@@ -29,8 +29,8 @@ pub struct Testpmd {
 impl Testpmd {
     /// Starts it in `directory`, with those [`arguments`].
     pub fn start(directory: &Path, cpu: usize, devices: &[&str], options: &str) -> Self {
-        let mut command = Command::new("stdbuf");
-        command.args(["-oL", TESTPMD]).current_dir(directory);
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"exec stdbuf -oL "$@" 2>&1"#, "sh", TESTPMD]).current_dir(directory);
         command.args(arguments(cpu, devices, options).split_whitespace());
         command.env("RUNTIME_DIRECTORY", directory).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = Daemon::spawn(command);
