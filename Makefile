@@ -9,6 +9,7 @@ TEST_CRATES := vhost-device-vsock virtiofsd
 NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 PROGRAMS := ringlet ringlet-vhost-blk ringlet-vhost-fs ringlet-vhost-net ringlet-vhost-vsock
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
 LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 
 .PHONY: run test lint dist
@@ -20,6 +21,8 @@ run:
 test:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
 	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
+	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
+	'$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet kernel-patches/*/*.patch
 	$(LOOM) cargo test --locked --package ringlet-test-driver --test loom
 	cargo test --locked --workspace
 
@@ -29,7 +32,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --package ringlet --no-default-features
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
-	shellcheck .ci/run .ci/install-packages
+	shellcheck .ci/run .ci/install-packages tests/fetch-kernel-tools
 
 # A source package for `cargo install`, and the programs ready to run.
 dist:

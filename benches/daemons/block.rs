@@ -11,7 +11,7 @@ use vm_memory::VolatileSlice;
 use crate::comparison::Comparison;
 use crate::host::{PAGE, RandomOffsets};
 use crate::load::{DATA, Workload, contest, readable, writable};
-use crate::server::{Running, SOCKET, Server};
+use crate::server::{SOCKET, Server};
 
 pub struct Reads(RandomOffsets);
 
@@ -23,7 +23,7 @@ impl Workload for Reads {
         Kind::Block { queues: 1 }
     }
 
-    fn begin(_: &mut Driver, _: &Running) -> Self {
+    fn begin(_: &mut Driver) -> Self {
         Self(RandomOffsets::default())
     }
 

@@ -29,6 +29,13 @@ impl Sample {
         let (count, cpu_ns) = (count as f64, cpu.as_nanos() as f64);
         Self { per_second: count / time.as_secs_f64(), latency_us: None, cpu_ns: cpu_ns / count }
     }
+
+    pub fn with_latencies(self, mut nanoseconds: Vec<u32>) -> Self {
+        let count = nanoseconds.len();
+        let percentile =
+            |it: usize| f64::from(*nanoseconds.select_nth_unstable(count * it / 100).1) / 1e3;
+        Self { latency_us: (count > 0).then(|| [50, 99].map(percentile)), ..self }
+    }
 }
 
 /// Puts a server under load once.

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::comparison::Comparison;
 use crate::host::{PAGE, RandomOffsets};
 use crate::load::{DATA, Workload, contest, readable, writable};
-use crate::server::{Running, SOCKET, Server};
+use crate::server::{SOCKET, Server};
 
 const HEADER: usize = size_of::<InHeader>();
 
@@ -52,7 +52,7 @@ impl Workload for Reads {
         Kind::Fs { tag: "shared".into(), queues: 1 }
     }
 
-    fn begin(driver: &mut Driver, _: &Running) -> Self {
+    fn begin(driver: &mut Driver) -> Self {
         let init = InitIn { major: MAJOR, minor: OLDEST_MINOR, ..Default::default() };
         call::<InitOut>(driver, opcode::INIT, 0, init.as_bytes());
         let node = call::<EntryOut>(driver, opcode::LOOKUP, ROOT_ID, b"data\0").nodeid;

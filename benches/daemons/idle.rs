@@ -8,7 +8,7 @@ use ringlet_virtqueue::Layout;
 use crate::comparison::WARM_UP;
 use crate::host::Host;
 use crate::load::{Load, Workload};
-use crate::server::{Server, is_installed};
+use crate::server::{Running, Server, is_installed};
 use crate::usage::Usage;
 use crate::{block, fs, net, vsock};
 
@@ -18,10 +18,10 @@ const TARGET_KIB: u64 = 5 << 10;
 
 pub fn table(host: &Host) -> String {
     let rows = [
-        rows::<block::Reads>(host, block::servers()),
-        rows::<fs::Reads>(host, fs::servers()),
-        rows::<vsock::Writes>(host, vsock::servers()),
-        rows::<net::Frames>(host, net::servers(host)),
+        rows(host, block::servers(), exercise::<block::Reads>),
+        rows(host, fs::servers(), exercise::<fs::Reads>),
+        rows(host, vsock::servers(), vsock::exercise),
+        rows(host, net::servers(host), exercise::<net::Frames>),
     ];
     format!(
         "## {TITLE}\n\n| Server | Wake-ups | CPU, ms | Resident, MiB | No wake-ups, under 5 MiB |\n\
@@ -30,7 +30,14 @@ pub fn table(host: &Host) -> String {
     )
 }
 
-fn rows<W: Workload>(host: &Host, mut servers: Vec<Server>) -> String {
+fn exercise<W: Workload>(server: &Running) -> Load<W> {
+    let mut load = Load::attach(server);
+    load.run(32, WARM_UP);
+    load
+}
+
+/// `exercise` returns the driver, which stays attached.
+fn rows<T>(host: &Host, mut servers: Vec<Server>, exercise: fn(&Running) -> T) -> String {
     servers.retain(|it| !it.is_ours || it.layout == Layout::Packed);
     servers.dedup_by_key(|it| it.program);
     let row = |server: &Server| {
@@ -38,8 +45,7 @@ fn rows<W: Workload>(host: &Host, mut servers: Vec<Server>) -> String {
             return format!("| `{}` is not on PATH | | | | |\n", server.program);
         }
         let running = server.start(host);
-        let (mut load, pid) = (Load::<W>::attach(&running), running.daemon.child.id());
-        load.run(32, WARM_UP);
+        let (_driver, pid) = (exercise(&running), running.daemon.child.id());
         sleep(WARM_UP);
         let before = Usage::of(pid);
         sleep(WATCH);

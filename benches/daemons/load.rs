@@ -19,7 +19,7 @@ const SLOT: usize = 2 * PAGE as usize;
 pub const DATA: usize = PAGE as usize;
 const TABLE: u64 = 256;
 /// A server that is silent for this long is stuck.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A buffer within a slot.
 pub const fn readable(offset: usize, len: usize) -> Buffer {
@@ -39,12 +39,7 @@ pub trait Workload {
     fn device() -> Kind;
 
     /// Does what must come before the first request.
-    fn begin(driver: &mut Driver, server: &Running) -> Self;
-
-    /// Whether the protocol allows another request now.
-    fn may_send(&mut self, _driver: &mut Driver) -> bool {
-        true
-    }
+    fn begin(driver: &mut Driver) -> Self;
 
     /// Writes a request. Returns the word with which the slot's data must then begin.
     fn fill(&mut self, slot: &VolatileSlice) -> u64;
@@ -70,7 +65,7 @@ struct Flight {
 impl<W: Workload> Load<W> {
     pub fn attach(server: &Running) -> Self {
         let (mut driver, _remote) = server.attach(W::device());
-        let (workload, (memory, start)) = (W::begin(&mut driver, server), driver.reserve());
+        let (workload, (memory, start)) = (W::begin(&mut driver), driver.reserve());
         driver.ring(W::QUEUE).disable_interrupts();
         Self { workload, memory, start, driver, _remote }
     }
@@ -86,7 +81,7 @@ impl<W: Workload> Load<W> {
         let (mut latencies, deadline) = (Vec::with_capacity(1 << 26), Instant::now() + time);
         loop {
             let (now, idle) = (Instant::now(), free.len());
-            while now < deadline && !free.is_empty() && workload.may_send(driver) {
+            while now < deadline && !free.is_empty() {
                 let slot = free.pop().unwrap();
                 let (expected, base) =
                     (workload.fill(&slot_at(slot)), *start + (slot * SLOT) as u64);
@@ -124,11 +119,8 @@ pub fn contest<W: Workload>(depth: usize) -> Contest {
         let (mut load, pid) = (Load::<W>::attach(server), server.daemon.child.id());
         load.run(depth, WARM_UP);
         let (before, start) = (Usage::of(pid).cpu, Instant::now());
-        let mut latencies = load.run(depth, RUN);
-        let (time, count) = (start.elapsed(), latencies.len());
-        let sample = Sample::new(count as u64, time, Usage::of(pid).cpu - before);
-        let percentile =
-            |it: usize| f64::from(*latencies.select_nth_unstable(count * it / 100).1) / 1e3;
-        Sample { latency_us: Some([50, 99].map(percentile)), ..sample }
+        let latencies = load.run(depth, RUN);
+        let (time, count) = (start.elapsed(), latencies.len() as u64);
+        Sample::new(count, time, Usage::of(pid).cpu - before).with_latencies(latencies)
     })
 }

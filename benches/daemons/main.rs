@@ -18,6 +18,7 @@ use std::env;
 use std::path::Path;
 
 use host::Host;
+use vsock::Work;
 
 fn main() {
     let filter = env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
@@ -29,10 +30,11 @@ fn main() {
     };
     add(format!("# Daemons beside their peers\n\n{}\n", host.describe()));
 
-    let loaded = [block::comparison(1), block::comparison(32), fs::comparison(1)];
-    let comparisons = loaded
-        .into_iter()
-        .chain([fs::comparison(32), vsock::comparison(), net::comparison(&host)])
+    let storage = [block::comparison, fs::comparison].map(|it| [1, 32].map(it));
+    let streams = [Work::ToHost, Work::ToGuest]
+        .map(|work| [64, 4 << 10, 64 << 10].map(|size| vsock::comparison(work, size)));
+    let comparisons = (storage.into_iter().flatten().chain(streams.into_iter().flatten()))
+        .chain([vsock::comparison(Work::RoundTrips, 64), net::comparison(&host)])
         .chain([false, true].map(|in_order| net::comparison_under_dpdk(&host, in_order)));
     let outcomes: Vec<_> = comparisons
         .filter(|comparison| comparison.title.contains(&filter))

@@ -29,7 +29,7 @@ impl Workload for Frames {
         Kind::Net { pairs: 1 }
     }
 
-    fn begin(_: &mut Driver, _: &Running) -> Self {
+    fn begin(_: &mut Driver) -> Self {
         Self
     }
 

@@ -26,20 +26,26 @@ impl Poller {
     }
 
     /// Passes each change of `fd`'s state to [`Handler::on_event`](crate::Handler::on_event).
-    /// This is edge-triggered: nothing more comes until `fd` would block.
+    /// This is edge-triggered: nothing more comes until `fd` would block. It replaces an earlier
+    /// watch.
     pub fn watch(&self, fd: impl AsFd, token: u32, interest: EventFlags) -> io::Result<()> {
-        self.has_watches.set(true);
-        self.add(fd, token.into(), interest)
+        self.set(fd, token.into(), interest | EventFlags::ET)
     }
 
     /// Ends the worker's sleep whenever `fd` is signalled, which takes no read to clear. A worker
     /// that is awake doesn't look: it relies on [`Handler::has_work`](crate::Handler::has_work).
     pub fn wake_on(&self, fd: impl AsFd) -> io::Result<()> {
-        self.add(fd, WAKE, EventFlags::IN)
+        let data = EventData::new_u64(WAKE);
+        Ok(epoll::add(&self.epoll, fd, data, EventFlags::IN | EventFlags::ET)?)
     }
 
-    fn add(&self, fd: impl AsFd, token: u64, interest: EventFlags) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token), interest | EventFlags::ET)?)
+    fn set(&self, fd: impl AsFd, token: u64, flags: EventFlags) -> io::Result<()> {
+        self.has_watches.set(true);
+        let data = EventData::new_u64(token);
+        match epoll::modify(&self.epoll, &fd, data, flags) {
+            Err(Errno::NOENT) => Ok(epoll::add(&self.epoll, &fd, data, flags)?),
+            result => Ok(result?),
+        }
     }
 
     /// Whether there may be events that only a system call reveals.
@@ -54,12 +60,8 @@ impl Poller {
         if retry_on_intr(|| poll(&mut [PollFd::new(&fd, interest)], Some(&NO_WAIT)))? > 0 {
             return Ok(true);
         }
-        self.has_watches.set(true);
-        let once = EventFlags::from_bits_retain(interest.bits().into()) | EventFlags::ONESHOT;
-        match epoll::modify(&self.epoll, &fd, EventData::new_u64(WAKE), once) {
-            Err(Errno::NOENT) => epoll::add(&self.epoll, &fd, EventData::new_u64(WAKE), once)?,
-            result => result?,
-        }
+        let interest = EventFlags::from_bits_retain(interest.bits().into());
+        self.set(fd, WAKE, interest | EventFlags::ONESHOT)?;
         Ok(false)
     }
 

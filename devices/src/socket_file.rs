@@ -1,5 +1,6 @@
 //! A listening Unix socket that cleans up after itself, and after a crashed predecessor.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -18,6 +19,12 @@ impl SocketFile {
     /// Listens at `path`. A socket that nobody listens on is replaced. A live one gives
     /// `AddrInUse`, and any other file `AlreadyExists`.
     pub fn bind(path: &Path) -> io::Result<Self> {
+        Self::bind_as(path, SocketType::STREAM)
+    }
+
+    /// The same, for a socket of any type that takes connections.
+    pub(crate) fn bind_as(path: &Path, socket_type: SocketType) -> io::Result<Self> {
+        let address = address(path)?;
         if let Ok(existing) = fs::symlink_metadata(path) {
             if !existing.file_type().is_socket() {
                 let advice = "a file that is no socket is in the way; choose another path";
@@ -29,8 +36,11 @@ impl SocketFile {
             }
             fs::remove_file(path)?;
         }
-        let socket = Self { path: std::path::absolute(path)?, listener: UnixListener::bind(path)? };
-        socket.listener.set_nonblocking(true)?;
+        let (listener, absolute) = (new_socket(socket_type)?, std::path::absolute(path)?);
+        net::bind(&listener, &address)?;
+        let socket = Self { listener: listener.into(), path: absolute };
+        // Linux lowers the backlog to the most that the host allows.
+        net::listen(&socket.listener, i32::MAX)?;
         Ok(socket)
     }
 
@@ -46,12 +56,25 @@ impl Drop for SocketFile {
     }
 }
 
+pub(crate) fn address(path: &Path) -> io::Result<SocketAddrUnix> {
+    let advice = "a socket's path has at most 107 bytes and no NUL; choose another";
+    SocketAddrUnix::new(path).map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, advice))
+}
+
+fn new_socket(socket_type: SocketType) -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socket_with(AddressFamily::UNIX, socket_type, flags, None)?)
+}
+
 /// Connects without blocking: a listener with a full backlog gives `WouldBlock`.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-    net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-    Ok(socket.into())
+    connect_as(path, SocketType::STREAM).map(Into::into)
+}
+
+pub(crate) fn connect_as(path: &Path, socket_type: SocketType) -> io::Result<OwnedFd> {
+    let socket = new_socket(socket_type)?;
+    net::connect(&socket, &address(path)?)?;
+    Ok(socket)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::process::Stdio;
 
 use ringlet_devices::GuestDevice;
 use ringlet_devices::fs::protocol::{InHeader, ROOT_ID, opcode};
-use ringlet_devices::vsock::packet::{HOST_CID, Header, OP_REQUEST, OP_RST, TYPE_STREAM};
+use ringlet_devices::vsock::packet::{HOST_CID, Header, OP_REQUEST, OP_RST, SocketType};
 use ringlet_test_driver::block::{OK, header};
 use ringlet_test_driver::daemon::{Daemon, eventually};
 use ringlet_test_driver::{Driver, for_each_ring};
@@ -45,7 +45,7 @@ fn cases() -> [Case; 4] {
             assert_eq!(&driver.request(2, &[], &[99])[12..], b"frame");
         }),
         case(VSOCK, "--uds-path uds --guest-cid 9", "vsock", Kind::Vsock, |driver| {
-            let (src_cid, dst_cid, socket_type) = (9, HOST_CID, TYPE_STREAM);
+            let (src_cid, dst_cid, socket_type) = (9, HOST_CID, SocketType::Stream as u16);
             let request =
                 Header { src_cid, dst_cid, socket_type, op: OP_REQUEST, ..Default::default() };
             driver.request(1, &[request.as_bytes()], &[]);

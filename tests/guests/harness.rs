@@ -1,8 +1,8 @@
 //! Runs each scenario in a process of its own, on a host where KVM works.
 //!
-//! This program has three roles. As the test runner it keeps a worker for each of its threads,
+//! This program has four roles. As the test runner it keeps a worker for each of its threads,
 //! started through `ringlet emulate`. A worker takes the names of scenarios on its input, and runs
-//! this program once more for each.
+//! this program once more for each. Some scenarios run it yet again, inside their guests.
 
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::process::CommandExt;
@@ -18,6 +18,7 @@ use ringlet_agent::protocol::{receive, send};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::support::Guest;
+use crate::vsock::programs;
 
 const WORKER: &str = "--worker";
 const SCENARIO: &str = "--scenario";
@@ -40,6 +41,8 @@ pub enum Scope {
     Outside,
     /// The same, with both layouts.
     OutsideEachRing,
+    /// Both kernels, on an emulated host of its own even where KVM works. It may change that host.
+    EmulatedEachKernel,
 }
 
 #[derive(Clone, Copy)]
@@ -83,7 +86,7 @@ fn cases(scenarios: &[Scenario]) -> Vec<Case> {
     let expand = |&scenario: &Scenario| {
         let chosen: &[usize] = match scenario.scope {
             Scope::Everything => &[0, 1, 2, 3],
-            Scope::EachKernel => &[0, 1],
+            Scope::EachKernel | Scope::EmulatedEachKernel => &[0, 1],
             Scope::EachRing | Scope::OutsideEachRing => &[0, 2],
             Scope::Once | Scope::Outside => &[0],
         };
@@ -103,6 +106,7 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
     let (cases, words) = (cases(scenarios), env::args().collect::<Vec<_>>());
     match &words[1..] {
         [role] if role == WORKER => work(&cases),
+        [role, name] if role == programs::FLAG => programs::main(name),
         [role, name, ringlet] if role == SCENARIO => {
             let case = find(&cases, name);
             if case.scenario.isolated {
@@ -132,8 +136,11 @@ fn run_tests(cases: Vec<Case>) -> ExitCode {
             if matches!(case.scenario.scope, Scope::Outside | Scope::OutsideEachRing) {
                 return Ok(run_case(&env::current_exe()?, &case, ringlet(), &env::temp_dir())?);
             }
+            if case.scenario.scope == Scope::EmulatedEachKernel {
+                return Ok(Worker::start(&[("RINGLET_KVM", "never")])?.run(&case.name)??);
+            }
             let worker = idle.lock().unwrap().pop();
-            let mut worker = worker.map_or_else(Worker::start, Ok)?;
+            let mut worker = worker.map_or_else(|| Worker::start(&[]), Ok)?;
             let outcome = worker.run(&case.name)?;
             idle.lock().unwrap().push(worker);
             outcome.map_err(Failed::from)
@@ -149,8 +156,9 @@ fn ringlet() -> &'static Path {
 struct Worker(Child, BufReader<ChildStdout>);
 
 impl Worker {
-    fn start() -> io::Result<Self> {
+    fn start(environment: &[(&str, &str)]) -> io::Result<Self> {
         let mut emulate = Command::new(ringlet());
+        emulate.envs(environment.iter().copied());
         emulate.args(["emulate", "--memory", "6G"]).arg(env::current_exe()?).arg(WORKER);
         let mut child = emulate.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let replies = BufReader::new(child.stdout.take().unwrap());

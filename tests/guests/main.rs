@@ -14,14 +14,16 @@ mod run;
 mod support;
 mod terminal;
 mod vm;
+mod vsock;
 
 use harness::Scenario;
 
 fn main() -> std::process::ExitCode {
-    let scenarios: [&[Scenario]; 8] = [
+    let scenarios: [&[Scenario]; 9] = [
         run::SCENARIOS,
         terminal::SCENARIOS,
         vm::SCENARIOS,
+        vsock::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,
         daemons::SCENARIOS,

@@ -1,10 +1,14 @@
 //! The socket daemon.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use ringlet_devices::vsock::Vsock;
+use anyhow::Result;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use ringlet_devices::vsock::packet::SocketType;
+use ringlet_devices::vsock::{Forward, Options, Vsock};
 use ringlet_vhost_user::daemon::{self, Stop};
 
 /// Joins a guest's vsock to Unix sockets, for a VMM over vhost-user.
@@ -16,16 +20,49 @@ struct Arguments {
     /// The guest's address
     #[arg(long, value_name = "CID", default_value_t = 3, value_parser = clap::value_parser!(u32).range(3..i64::from(u32::MAX)))]
     guest_cid: u32,
-    /// Where the host's programs send `CONNECT <port>`; the guest reaches port N at PATH_N
-    #[arg(long, value_name = "PATH")]
-    uds_path: PathBuf,
+    #[command(flatten)]
+    sockets: Sockets,
 }
 
-fn run(Arguments { daemon, guest_cid, uds_path }: Arguments, stop: &Stop) -> Result<()> {
+#[derive(clap::Args)]
+#[group(required = true)]
+struct Sockets {
+    /// Where the host's programs send `CONNECT <port>`; the guest reaches port N at PATH_N
+    #[arg(long, value_name = "PATH")]
+    uds_path: Option<PathBuf>,
+    /// Listen at PATH, and join each client to the guest's PORT with no handshake
+    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(pair))]
+    to_guest: Vec<(u32, PathBuf)>,
+    /// The same with SOCK_SEQPACKET on both sides
+    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(pair))]
+    seqpacket_to_guest: Vec<(u32, PathBuf)>,
+    /// Join the guest's connections to the host's PORT to the listener at PATH
+    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(pair))]
+    to_host: Vec<(u32, PathBuf)>,
+}
+
+fn pair(text: OsString) -> Result<(u32, PathBuf), &'static str> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    let port = parts.next().and_then(|port| port.to_str()?.parse().ok());
+    let path = parts.next().filter(|path| !path.is_empty()).map(PathBuf::from);
+    port.zip(path).ok_or("write a port and a path, as in 52=agent.sock")
+}
+
+impl From<Sockets> for Options {
+    fn from(sockets: Sockets) -> Self {
+        let to_guest = |pairs: Vec<_>, socket_type| {
+            pairs.into_iter().map(move |(port, path)| Forward::ToGuest { path, port, socket_type })
+        };
+        let forwards = to_guest(sockets.to_guest, SocketType::Stream)
+            .chain(to_guest(sockets.seqpacket_to_guest, SocketType::Seqpacket))
+            .chain(sockets.to_host.into_iter().map(|(port, path)| Forward::ToHost { port, path }));
+        Self { socket: sockets.uds_path, forwards: forwards.collect(), ..Self::default() }
+    }
+}
+
+fn run(Arguments { daemon, guest_cid, sockets }: Arguments, stop: &Stop) -> Result<()> {
     let endpoint = daemon.endpoint()?;
-    let device = Vsock::new(guest_cid, Some(&uds_path))
-        .with_context(|| format!("can't listen at {}", uds_path.display()))?;
-    stop.serve([(endpoint, daemon.backend(device, None)?)])
+    stop.serve([(endpoint, daemon.backend(Vsock::new(guest_cid, sockets.into())?, None)?)])
 }
 
 fn main() -> ExitCode {

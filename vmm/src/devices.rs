@@ -9,21 +9,18 @@ use std::sync::{Arc, mpsc};
 use ringlet_devices::block::{self, Block, Image, ImageOptions};
 use ringlet_devices::fs::{self, Access, Cache, Fs};
 use ringlet_devices::net::{Net, Nic, Stream, Tap};
-use ringlet_devices::vsock::{Connector, Vsock};
+use ringlet_devices::vsock::{self, Connector};
 use ringlet_devices::{GuestDevice, console};
 use ringlet_vhost_user::frontend::{Kind, Remote};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::config::{self, Connection, Init, Target, VmConfig};
+use crate::config::{Connection, Target, VmConfig};
 use crate::error::Doing;
 use crate::guest::{self, Plan};
 use crate::machine::Ends;
 use crate::passt::{self, Passt};
 use crate::vm::Event;
-use crate::{Console, Disk, Error, Network, Result, Root, Share};
-
-/// The guest's address when only the agent uses vsock.
-const DEFAULT_CID: u32 = 3;
+use crate::{Console, Disk, Error, Network, Result, Root, Share, Vsock};
 
 /// The list of a VM's devices, in the order of their slots.
 pub struct Devices {
@@ -158,23 +155,25 @@ impl Devices {
         Ok(())
     }
 
-    /// Returns the way to the agent, if the guest has it.
-    pub fn add_vsock(&mut self, config: &VmConfig) -> Result<Option<Connector>> {
-        let vsock = match (&config.vsock, &config.init) {
-            (Some(config::Vsock::Local { cid, socket }), _) => Vsock::new(*cid, Some(socket))
-                .map_err(Error::unusable("the vsock socket", socket))?,
-            (Some(config::Vsock::VhostUser(socket)), _) => {
-                self.add(self.connect(socket, Kind::Vsock)?);
-                return Ok(None);
-            }
-            (None, Init::Agent(_)) => {
-                Vsock::new(DEFAULT_CID, None).doing("create the vsock device")?
-            }
-            (None, Init::Own { .. }) => return Ok(None),
-        };
-        let connector = self.plan.is_some().then(|| vsock.connector());
-        self.add(vsock);
-        Ok(connector)
+    /// Returns the way to the device, if it is in this process.
+    pub fn add_vsock(&mut self, config: &Vsock) -> Result<Option<Connector>> {
+        if let Some(socket) = &config.daemon {
+            self.add(self.connect(socket, Kind::Vsock)?);
+            return Ok(None);
+        }
+        let device =
+            vsock::Vsock::new(config.cid, config.options.clone()).map_err(|it| match it {
+                vsock::Error::Socket { path, source } => {
+                    Error::unusable("a vsock socket", &path)(source)
+                }
+                vsock::Error::System(source) => {
+                    Error::System { task: "create the vsock device", source }
+                }
+                vsock::Error::Repeated(_) => Error::Config(it.to_string()),
+            })?;
+        let connector = device.connector();
+        self.add(device);
+        Ok(Some(connector))
     }
 
     /// Returns the ends of the serial port.

@@ -30,11 +30,13 @@ mod pci;
 mod prepare;
 mod process;
 mod vm;
+mod vsock;
 
-pub use config::{Console, Disk, HugePages, Network, Ring, Root, Share, VmBuilder};
+pub use config::{Console, Disk, HugePages, Network, Ring, Root, Share, VmBuilder, Vsock};
 pub use emulator::{EmulatedHost, Emulator};
 pub use ending::Exit;
 pub use error::{Error, Result};
 pub use prepare::PreparedVm;
 pub use process::{Child, Command, Remote, Stdio};
 pub use vm::Vm;
+pub use vsock::{VsockConnector, VsockListener, VsockStream};

@@ -13,15 +13,15 @@ use crate::machine::Hardware;
 use crate::machine::boot::{self, Kernel, Loaded, Software};
 use crate::passt::Passt;
 use crate::vm::Event;
-use crate::{Error, Result, Ring, Vm, guest};
+use crate::{Error, Result, Ring, Vm, VsockConnector, guest};
 
 /// A VM that is checked and loaded, and holds its files, but has not touched KVM.
 pub struct PreparedVm {
     pub(crate) hardware: Hardware,
     pub(crate) software: Software,
     pub(crate) loaded: Loaded,
-    /// The way to the agent, if the guest has it.
-    pub(crate) agent: Option<Connector>,
+    pub(crate) vsock: Option<Connector>,
+    pub(crate) has_agent: bool,
     /// Files to empty once the start is certain.
     pub(crate) logs: Vec<Arc<File>>,
     pub(crate) passt: Option<Passt>,
@@ -38,6 +38,7 @@ impl PreparedVm {
         let mut devices = Devices::new(events.0.clone());
         if let Init::Agent(root) = &config.init {
             devices.add_root(root)?;
+            config.vsock.get_or_insert_default();
         }
         config.disks.iter().try_for_each(|disk| devices.add_disk(disk))?;
         config.shares.iter().try_for_each(|share| devices.add_share(share))?;
@@ -46,7 +47,7 @@ impl PreparedVm {
         }
         let rng = Rng::open(&config.entropy_source);
         devices.add(rng.map_err(Error::unusable("the entropy source", &config.entropy_source))?);
-        let agent = devices.add_vsock(&config)?;
+        let vsock = config.vsock.as_ref().map_or(Ok(None), |it| devices.add_vsock(it))?;
 
         // The default kernel comes late, since it may take a download.
         let kernel = match kernel {
@@ -80,11 +81,17 @@ impl PreparedVm {
             hardware: Hardware { cpus, ring, devices: devices.virtio, serial },
             software,
             loaded,
-            agent,
+            vsock,
+            has_agent: devices.plan.is_some(),
             logs: devices.logs,
             passt: devices.passt,
             events,
         })
+    }
+
+    /// Like [`Vm::vsock`], for listeners that must be there before the guest starts.
+    pub fn vsock(&self) -> Result<VsockConnector> {
+        VsockConnector::of(self.vsock.as_ref())
     }
 
     /// Starts the VM. One that takes commands is ready for them on return.

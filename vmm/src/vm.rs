@@ -15,7 +15,7 @@ use crate::guest::Control;
 use crate::machine::boot::Software;
 use crate::machine::{Hardware, Machine, OnExit};
 use crate::passt::Passt;
-use crate::{Child, Command, Error, Exit, PreparedVm, Result, VmBuilder, host};
+use crate::{Child, Command, Error, Exit, PreparedVm, Result, VmBuilder, VsockConnector, host};
 
 pub(crate) enum Event {
     /// A vCPU ended the machine.
@@ -33,7 +33,8 @@ pub struct Vm {
     events: mpsc::Sender<Event>,
     supervisor: Option<JoinHandle<()>>,
     ending: Arc<Ending>,
-    agent: Option<(Connector, Control)>,
+    vsock: Option<Connector>,
+    agent: Option<Control>,
 }
 
 impl Vm {
@@ -43,19 +44,20 @@ impl Vm {
     }
 
     pub(crate) fn start(prepared: PreparedVm) -> Result<Self> {
-        let PreparedVm { hardware, software, loaded, agent, logs, passt, events } = prepared;
+        let PreparedVm { hardware, software, loaded, vsock, has_agent, logs, passt, events } =
+            prepared;
         let kvm = host::open_kvm()?;
         for log in logs {
             // Pipes and terminals have nothing to empty, and refuse.
             let _ = log.set_len(0);
         }
-        let control = agent.as_ref().map(|connector| connector.expect(PORT)).transpose();
+        let control = vsock.as_ref().filter(|_| has_agent).map(|it| it.expect(PORT)).transpose();
         let control = control.doing("listen for the guest")?;
 
         let (events, inbox) = events;
         let exits = events.clone();
         let on_exit: OnExit = Arc::new(move |exit| drop(exits.send(Event::Ended(exit))));
-        let (ending, cpus, reboots) = (Arc::<Ending>::default(), hardware.cpus, agent.is_none());
+        let (ending, cpus, reboots) = (Arc::<Ending>::default(), hardware.cpus, !has_agent);
         let memory = loaded.memory.clone();
         let machine = Machine::start(&kvm, &hardware, loaded, &ending, &on_exit)?;
         let supervisor = Supervisor {
@@ -75,19 +77,25 @@ impl Vm {
             ending.end(supervisor.run(machine));
         });
         let supervisor = Some(thread.doing("start the VM's thread")?);
-        let mut vm = Self { events, supervisor, ending, agent: None };
-        if let Some((connector, control)) = agent.zip(control) {
-            vm.agent = Some((connector, Control::await_ready(control, cpus, vm.ending.clone())?));
-        }
+        let mut vm = Self { events, supervisor, ending, vsock, agent: None };
+        vm.agent =
+            control.map(|it| Control::await_ready(it, cpus, vm.ending.clone())).transpose()?;
         Ok(vm)
     }
 
     pub(crate) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {
-        let Some((connector, _)) = &self.agent else {
+        let (Some(connector), Some(_)) = (&self.vsock, &self.agent) else {
             invalid!("a VM with its own init takes no commands");
         };
-        let connection = connector.connect(PORT).map_err(|_| self.ending.explain())?;
+        let connection = connector.connect_socket(PORT).map_err(|_| self.ending.explain())?;
         Child::start(command, captures, connection, self.ending.clone())
+    }
+
+    /// Makes vsock streams with the guest. In a VM that takes commands, port 1023 is Ringlet's.
+    ///
+    /// This fails if the VM has no vsock device, or that of a daemon.
+    pub fn vsock(&self) -> Result<VsockConnector> {
+        VsockConnector::of(self.vsock.as_ref())
     }
 
     /// Waits until the VM has ended and released its files and memory.
@@ -117,7 +125,7 @@ impl Vm {
     /// Ends the VM in order. The guest's processes are killed, and on return everything that they
     /// wrote to shares and disks is on the host. A VM with its own init is simply stopped.
     pub fn shutdown(self) -> Result<()> {
-        self.agent.as_ref().map_or(Ok(()), |(_, control)| control.quiesce())
+        self.agent.as_ref().map_or(Ok(()), Control::quiesce)
     }
 
     /// The last lines that the guest wrote to its serial port, without control characters. In a

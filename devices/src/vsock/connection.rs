@@ -1,62 +1,51 @@
-//! One stream between a guest's socket and a Unix socket: handshake, credit and closing.
+//! One connection between a guest's socket and the host's end: opening, data and closing.
 
-use std::collections::VecDeque;
-use std::io;
-use std::net::Shutdown;
-use std::num::Wrapping;
-use std::os::unix::net::UnixStream;
+use std::io::{self, ErrorKind};
 use std::time::Instant;
 
-use ringlet_virtqueue::{Readable, Writable};
 use rustix::event::epoll::EventFlags;
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::Shutdown;
 
+use super::backlog::Backlog;
+use super::credit::{Allowance, Allowances, GuestBuffer, Window};
+use super::ends::{End, Received};
+use super::inbox::Rooms;
 use super::packet::*;
+use crate::{Poller, warn_limited};
 
-/// The most that a guest may send ahead of the host's reader.
-const BUFFER_SIZE: u32 = 256 << 10;
-/// Room for `CONNECT 4294967295\r\n`, with some to spare.
-const MAX_GREETING: usize = 32;
+/// The most that a connection sends the guest in one turn.
+const MAX_TURN: usize = 128 << 10;
 
-/// What names a connection.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) struct Ports {
-    pub(super) host: u32,
-    pub(super) guest: u32,
-}
-
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum State {
-    /// A host client has sent this much of its `CONNECT` line.
-    Greeting(Vec<u8>),
     /// The guest has yet to answer our request.
-    Requested,
+    Requested {
+        client_awaits_reply: bool,
+    },
     Open,
     /// The guest's side is gone. The host may have a backlog left to read.
     Closed,
 }
 
 pub(super) struct Connection {
-    stream: UnixStream,
+    end: Box<dyn End>,
     state: State,
+    socket_type: SocketType,
     pub(super) ports: Ports,
-    /// Whether the muxer's list of connections with packets for the guest has this one.
-    pub(super) scheduled: bool,
     /// An operation to send before anything else.
     owed: Option<u16>,
+    /// What the poller reports of the end.
+    interest: EventFlags,
 
     // From the host to the guest.
     readable: bool,
-    sent: Wrapping<u32>,
-    guest_consumed: Wrapping<u32>,
-    guest_buffer_size: u32,
+    guest_buffer: GuestBuffer,
+    /// How much room to offer the next read. Each buffer costs, even if it stays empty.
+    appetite: usize,
 
     // From the guest to the host.
-    backlog: VecDeque<u8>,
-    forwarded: Wrapping<u32>,
-    forwarded_as_told: Wrapping<u32>,
-    credit_requested: bool,
+    window: Window,
+    backlog: Backlog,
 
     // Shutdown flags: the guest's, the host's, and those of the host that the guest has been told.
     guest_shutdown: u32,
@@ -66,22 +55,21 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// A host client, which is yet to say which port it wants.
-    pub(super) fn from_host(stream: UnixStream) -> Self {
+    /// A client that wants the guest's port.
+    pub(super) fn from_host(end: Box<dyn End>, ports: Ports, client_awaits_reply: bool) -> Self {
+        let socket_type = end.socket_type();
         Self {
-            stream,
-            state: State::Greeting(Vec::new()),
-            ports: Ports::default(),
-            scheduled: false,
-            owed: None,
+            end,
+            state: State::Requested { client_awaits_reply },
+            socket_type,
+            ports,
+            owed: Some(OP_REQUEST),
+            interest: EventFlags::empty(),
             readable: false,
-            sent: Wrapping(0),
-            guest_consumed: Wrapping(0),
-            guest_buffer_size: 0,
-            backlog: VecDeque::new(),
-            forwarded: Wrapping(0),
-            forwarded_as_told: Wrapping(0),
-            credit_requested: false,
+            guest_buffer: GuestBuffer::default(),
+            appetite: 1,
+            window: Window::default(),
+            backlog: Backlog::new(socket_type),
             guest_shutdown: 0,
             host_shutdown: 0,
             host_shutdown_as_told: 0,
@@ -89,19 +77,56 @@ impl Connection {
         }
     }
 
-    /// A guest's `request`, which the host's listener has taken as `stream`.
-    pub(super) fn from_guest(stream: UnixStream, request: &Header) -> Self {
-        Self {
-            state: State::Open,
-            ports: Ports { host: request.dst_port, guest: request.src_port },
-            owed: Some(OP_RESPONSE),
-            guest_buffer_size: request.buf_alloc,
-            ..Self::from_host(stream)
+    /// A guest's `request`, which a listener on the host has taken as `end`.
+    pub(super) fn from_guest(end: Box<dyn End>, request: &Packet) -> Self {
+        let mut connection = Self::from_host(end, request.ports(), false);
+        (connection.state, connection.owed) = (State::Open, Some(OP_RESPONSE));
+        connection.guest_buffer.update(&request.header);
+        connection
+    }
+
+    /// Gives a new connection its window.
+    pub(super) fn begin(&mut self, allowances: &Allowances) {
+        self.allow(match self.socket_type {
+            SocketType::Stream => allowances.spare(),
+            // The window limits the size of a message.
+            SocketType::Seqpacket => allowances.needed(),
+        });
+        // No event tells of what a pipe held before it came to the device.
+        self.readable = self.end.link().descriptor().is_none();
+    }
+
+    fn allow(&mut self, allowance: Allowance) {
+        self.end.link().allow(&allowance);
+        self.window.allowance = allowance;
+    }
+
+    pub(super) fn widen_if_busy(&mut self, allowances: &Allowances) {
+        if self.window.is_cramped()
+            && let Some(allowance) = Some(allowances.needed()).filter(Allowance::is_wide)
+        {
+            self.allow(allowance);
+            self.window.request_update();
         }
     }
 
-    pub(super) fn stream(&self) -> &UnixStream {
-        &self.stream
+    /// Has `poller` report what the connection waits for. It waits for room only with a backlog,
+    /// or each read by the host would wake the worker.
+    pub(super) fn watch(&mut self, poller: &Poller, token: u32) {
+        let mut interest = EventFlags::IN;
+        interest.set(EventFlags::OUT, self.backlog.front().is_some());
+        if std::mem::replace(&mut self.interest, interest) != interest
+            && let Some(descriptor) = self.end.link().descriptor()
+            && let Err(error) = poller.watch(descriptor, token, interest)
+        {
+            self.backlog.clear();
+            self.fail(&error);
+        }
+    }
+
+    /// Notes that the poller is gone.
+    pub(super) fn forget_watch(&mut self) {
+        self.interest = EventFlags::empty();
     }
 
     /// Whether the guest has nothing more to do with this connection, so its ports are free.
@@ -111,40 +136,7 @@ impl Connection {
 
     /// Whether the host has nothing more to read either.
     pub(super) fn is_finished(&self) -> bool {
-        self.is_closed() && self.backlog.is_empty()
-    }
-
-    /// Reads on in a host client's `CONNECT` line, and returns the port once it is complete.
-    pub(super) fn read_greeting(&mut self) -> Option<u32> {
-        let State::Greeting(line) = &mut self.state else { return None };
-        while line.len() < MAX_GREETING {
-            // Peek first: what follows the line is the client's data.
-            let mut peeked = [0; MAX_GREETING];
-            let len = match recv(&self.stream, &mut peeked, RecvFlags::PEEK) {
-                Err(Errno::AGAIN) => return None,
-                Ok((0, _)) | Err(_) => break,
-                Ok((len, _)) => len,
-            };
-            let newline = peeked[..len].iter().position(|&byte| byte == b'\n');
-            let piece = &mut peeked[..newline.map_or(len, |at| at + 1)];
-            if recv(&self.stream, &mut *piece, RecvFlags::empty()).is_err() {
-                break;
-            }
-            line.extend_from_slice(piece);
-            if newline.is_some() {
-                match parse_greeting(line) {
-                    Some(port) => return Some(port),
-                    None => break,
-                }
-            }
-        }
-        self.state = State::Closed;
-        None
-    }
-
-    /// Asks the guest for the connection that the greeting named.
-    pub(super) fn request(&mut self, ports: Ports) {
-        (self.ports, self.state, self.owed) = (ports, State::Requested, Some(OP_REQUEST));
+        self.is_closed() && self.backlog.front().is_none()
     }
 
     pub(super) fn on_host_event(&mut self, events: EventFlags) {
@@ -153,124 +145,144 @@ impl Connection {
         self.flush_backlog();
     }
 
-    pub(super) fn on_guest_packet(&mut self, header: &Header, payload: Readable) {
-        self.guest_buffer_size = header.buf_alloc;
-        self.guest_consumed = Wrapping(header.fwd_cnt);
-        match (&self.state, header.op) {
+    /// Like [`on_host_event`](Self::on_host_event), when it isn't known what happened.
+    pub(super) fn look_at_host(&mut self) {
+        self.hung_up |= self.end.link().has_hung_up();
+        self.on_host_event(EventFlags::IN);
+    }
+
+    /// Takes one packet, or several of data.
+    pub(super) fn on_guest_packets(&mut self, packets: &[Packet]) {
+        let Some(Packet { header, .. }) = packets.last() else { return };
+        self.guest_buffer.update(header);
+        match (self.state, header.op) {
             (_, OP_RST) => self.close(None),
-            (State::Requested, OP_RESPONSE) => {
+            _ if header.socket_type != self.socket_type as u16 => self.close(Some(OP_RST)),
+            (State::Requested { client_awaits_reply }, OP_RESPONSE) => {
                 self.state = State::Open;
-                self.backlog.extend(format!("OK {}\n", self.ports.host).as_bytes());
-                // The reply travels with the guest's bytes, but earns it no credit.
-                self.forwarded -= self.backlog.len() as u32;
-                self.flush_backlog();
+                // The end is empty, so this can only fail as the next send will.
+                if client_awaits_reply {
+                    let _ = self.end.confirm(format!("OK {}\n", self.ports.host).as_bytes());
+                }
             }
-            (State::Open, OP_RW) if self.may_accept(header, payload) => {
-                self.forward(payload.limit(header.len as usize));
-            }
+            (State::Open, OP_RW) if self.may_accept(packets) => self.forward(packets),
             (State::Open, OP_SHUTDOWN) => self.on_guest_shutdown(header.flags),
-            (State::Open, OP_CREDIT_REQUEST) => self.credit_requested = true,
+            (State::Open, OP_CREDIT_REQUEST) => self.window.request_update(),
             (State::Open, OP_CREDIT_UPDATE) => {}
             _ => self.close(Some(OP_RST)),
         }
     }
 
+    pub(super) fn request_credit_update(&mut self) {
+        self.window.request_update();
+    }
+
     fn close(&mut self, last_word: Option<u16>) {
         (self.state, self.owed) = (State::Closed, last_word);
         // A host that is stuck writing would never get to read the backlog.
-        let _ = self.stream.shutdown(Shutdown::Read);
+        self.end.link().shutdown(Shutdown::Read);
     }
 
-    fn may_accept(&self, header: &Header, payload: Readable) -> bool {
-        let len = header.len as usize;
-        len <= payload.len()
-            && self.backlog.len() + len <= BUFFER_SIZE as usize
+    fn fail(&mut self, cause: &dyn std::fmt::Display) {
+        let Ports { host, guest } = self.ports;
+        warn_limited!(
+            "reset the vsock connection of host port {host}, guest port {guest}: {cause}"
+        );
+        self.close(Some(OP_RST));
+    }
+
+    fn may_accept(&self, packets: &[Packet]) -> bool {
+        let mut total = self.backlog.len();
+        let is_whole = |packet: &Packet| {
+            let len = packet.header.len as usize;
+            total += len;
+            packet.chain.readable().len() >= size_of::<Header>() + len
+        };
+        packets.iter().all(is_whole)
+            && total <= self.window.allowance.bytes()
             && self.guest_shutdown & SHUTDOWN_SEND == 0
     }
 
     fn on_guest_shutdown(&mut self, flags: u32) {
         self.guest_shutdown |= flags & SHUTDOWN_BOTH;
-        if self.guest_shutdown & SHUTDOWN_RECEIVE != 0 {
-            let _ = self.stream.shutdown(Shutdown::Read);
-        }
-        if self.guest_shutdown == SHUTDOWN_BOTH {
-            self.close(Some(OP_RST));
-        }
-        self.flush_backlog();
-    }
-
-    /// Sends straight from guest memory, and keeps only what the socket has no room for.
-    fn forward(&mut self, mut data: Readable) {
-        if self.backlog.is_empty() && !data.is_empty() {
-            let taken = match data.send_to(&self.stream) {
-                Ok(len) => len,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-                Err(_) => return self.host_stopped_reading(),
-            };
-            self.forwarded += taken as u32;
-            data = data.skip(taken);
-        }
-        let mut piece = [0; 4096];
-        while !data.is_empty() {
-            let len = data.copy_to(&mut piece);
-            self.backlog.extend(&piece[..len]);
-            data = data.skip(len);
+        match self.guest_shutdown {
+            SHUTDOWN_BOTH => self.close(Some(OP_RST)),
+            SHUTDOWN_RECEIVE => self.end.link().shutdown(Shutdown::Read),
+            _ => self.flush_backlog(),
         }
     }
 
-    fn flush_backlog(&mut self) {
-        while !self.backlog.is_empty() {
-            match send(&self.stream, self.backlog.as_slices().0, SendFlags::NOSIGNAL) {
-                Ok(len) => {
-                    self.backlog.drain(..len);
-                    self.forwarded += len as u32;
+    /// Sends straight from guest memory, and keeps only what the end has no room for.
+    fn forward(&mut self, packets: &[Packet]) {
+        let was_blocked = self.backlog.front().is_some();
+        let sent = if was_blocked { Ok(0) } else { self.end.send_in_place(packets) };
+        let mut sent = self.count_sent(sent).unwrap_or(0);
+        if self.host_shutdown & SHUTDOWN_RECEIVE != 0 {
+            return;
+        }
+        for packet in packets {
+            match sent.checked_sub(packet.header.len as usize) {
+                Some(rest) if sent > 0 => sent = rest,
+                _ => {
+                    let rest = packet.payload().skip(std::mem::take(&mut sent));
+                    self.backlog.push(rest, packet.header.flags, self.window.allowance.bytes());
                 }
-                Err(Errno::AGAIN) => return,
-                Err(_) => self.host_stopped_reading(),
             }
         }
-        self.backlog.shrink_to_fit();
-        if self.guest_shutdown & SHUTDOWN_SEND != 0 {
-            let _ = self.stream.shutdown(Shutdown::Write);
-        }
-    }
-
-    fn host_stopped_reading(&mut self) {
-        self.backlog.clear();
-        self.host_shutdown |= SHUTDOWN_RECEIVE;
-    }
-
-    /// Gives the host's reader until `deadline` to take the backlog.
-    pub(super) fn linger(&mut self, deadline: Instant) {
-        while !self.backlog.is_empty()
-            && let Some(left) = deadline.checked_duration_since(Instant::now())
-            && let Ok(left) = left.try_into()
-        {
-            let room = rustix::event::PollFd::new(&self.stream, rustix::event::PollFlags::OUT);
-            let _ = rustix::event::poll(&mut [room], Some(&left));
+        if !was_blocked {
             self.flush_backlog();
         }
     }
 
-    /// How many bytes the guest has room for.
-    fn credit(&self) -> usize {
-        self.guest_buffer_size.saturating_sub((self.sent - self.guest_consumed).0) as usize
+    fn flush_backlog(&mut self) {
+        while let Some((bytes, ends_record)) = self.backlog.front() {
+            let sent = self.end.send(bytes, ends_record);
+            match self.count_sent(sent) {
+                Some(len) => self.backlog.consume(len),
+                None => return,
+            }
+        }
+        if self.guest_shutdown & SHUTDOWN_SEND != 0 {
+            self.end.link().shutdown(Shutdown::Write);
+        }
+    }
+
+    fn count_sent(&mut self, sent: io::Result<usize>) -> Option<usize> {
+        match sent {
+            Ok(len) => {
+                self.window.on_forwarded(len);
+                return Some(len);
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+            Err(error) if has_left(&error) => {}
+            Err(error) => self.fail(&error),
+        }
+        self.backlog.clear();
+        self.host_shutdown |= SHUTDOWN_RECEIVE;
+        None
+    }
+
+    /// Gives the host's reader until `deadline` to take the backlog.
+    pub(super) fn linger(&mut self, deadline: Instant) {
+        while self.backlog.front().is_some() {
+            let left = deadline.saturating_duration_since(Instant::now());
+            self.end.link().await_room(left);
+            self.flush_backlog();
+            if left.is_zero() {
+                break;
+            }
+        }
     }
 
     fn may_read(&self) -> bool {
         self.readable
             && self.host_shutdown & SHUTDOWN_SEND == 0
             && self.guest_shutdown & SHUTDOWN_RECEIVE == 0
-            && self.credit() > 0
+            && self.guest_buffer.room() > 0
     }
 
-    /// The guest needs news once half of its window looks used to it. Linux narrows the window to
-    /// its own buffer size, whatever we advertise.
     fn owes_credit(&self) -> bool {
-        let freed = (self.forwarded - self.forwarded_as_told).0;
-        let window = BUFFER_SIZE.min(self.guest_buffer_size);
-        self.credit_requested
-            || freed > 0 && freed as usize + self.backlog.len() >= window as usize / 2
+        self.window.owes_update(self.backlog.len(), &self.guest_buffer)
     }
 
     /// The host's shutdown flags. A hang-up counts only after its data has been read.
@@ -289,59 +301,71 @@ impl Connection {
                     || self.owes_credit())
     }
 
-    /// The next packet for the guest, less the CIDs. Its payload goes to `room`, which isn't empty.
-    pub(super) fn next_packet(&mut self, room: Writable) -> Option<Header> {
-        let (mut len, mut flags) = (0, 0);
-        let op = if let Some(op) = self.owed.take() {
-            op
-        } else if self.state != State::Open {
-            return None;
-        } else if let Some(read) = self.read_host(room) {
-            len = read;
-            OP_RW
-        } else if self.host_shutdown() != self.host_shutdown_as_told {
-            flags = self.host_shutdown();
-            self.host_shutdown_as_told = flags;
-            if flags == SHUTDOWN_BOTH {
-                self.state = State::Closed;
-            }
-            OP_SHUTDOWN
-        } else if self.owes_credit() {
-            OP_CREDIT_UPDATE
-        } else {
-            return None;
-        };
-        (self.forwarded_as_told, self.credit_requested) = (self.forwarded, false);
-        Some(Header {
-            src_port: self.ports.host,
-            dst_port: self.ports.guest,
-            len,
-            socket_type: TYPE_STREAM,
-            op,
-            flags,
-            buf_alloc: BUFFER_SIZE,
-            fwd_cnt: self.forwarded.0,
-            ..Header::default()
-        })
+    /// How much room the next packet could use; at least a byte.
+    pub(super) fn appetite(&self) -> usize {
+        if self.may_read() { self.appetite.min(self.guest_buffer.room()) } else { 1 }
     }
 
-    fn read_host(&mut self, room: Writable) -> Option<u32> {
+    /// The next packet for the guest, less the CIDs. Its payload goes to `rooms`.
+    pub(super) fn next_packet(&mut self, rooms: Rooms) -> Option<Header> {
+        let mut header = Header {
+            src_port: self.ports.host,
+            dst_port: self.ports.guest,
+            socket_type: self.socket_type as u16,
+            ..Header::default()
+        };
+        if let Some(op) = self.owed.take() {
+            header.op = op;
+        } else if self.state != State::Open {
+            return None;
+        } else if let Some(Received { len, flags }) = self.read_host(rooms) {
+            (header.op, header.len, header.flags) = (OP_RW, len as u32, flags);
+        } else if self.host_shutdown() != self.host_shutdown_as_told {
+            self.host_shutdown_as_told = self.host_shutdown();
+            (header.op, header.flags) = (OP_SHUTDOWN, self.host_shutdown_as_told);
+            if self.host_shutdown_as_told == SHUTDOWN_BOTH {
+                self.state = State::Closed;
+            }
+        } else if self.owes_credit() {
+            header.op = OP_CREDIT_UPDATE;
+        } else {
+            return None;
+        }
+        self.window.tell(&mut header);
+        Some(header)
+    }
+
+    fn read_host(&mut self, rooms: Rooms) -> Option<Received> {
         if !self.may_read() {
             return None;
         }
-        match room.limit(self.credit().min(MAX_PAYLOAD)).read_from(&self.stream) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.readable = false,
-            Ok(0) | Err(_) => self.host_shutdown |= SHUTDOWN_SEND,
-            Ok(len) => {
-                self.sent += len as u32;
-                return Some(len as u32);
+        match self.end.receive(rooms.limit(self.guest_buffer.room())) {
+            Ok(received) if received.len > 0 => {
+                self.count_received(&received);
+                return Some(received);
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if !has_left(&error) => self.fail(&error),
+            Ok(_) | Err(_) => {
+                self.host_shutdown |= SHUTDOWN_SEND;
+                // The event may not have come yet, and a close must not look like a half-close.
+                self.hung_up = self.hung_up || self.end.link().has_hung_up();
             }
         }
         None
     }
+
+    fn count_received(&mut self, &Received { len, flags }: &Received) {
+        self.appetite = (4 * len).min(MAX_TURN);
+        if self.socket_type == SocketType::Stream {
+            self.guest_buffer.on_bytes_sent(len);
+        } else if !self.guest_buffer.on_message_part_sent(len, flags & END_OF_MESSAGE != 0) {
+            self.fail(&"a message is longer than the guest's socket buffer");
+        }
+    }
 }
 
-fn parse_greeting(line: &[u8]) -> Option<u32> {
-    let (verb, port) = str::from_utf8(line).ok()?.trim().split_once(' ')?;
-    port.trim().parse().ok().filter(|_| verb.eq_ignore_ascii_case("CONNECT"))
+fn has_left(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
 }

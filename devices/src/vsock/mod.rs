@@ -1,21 +1,29 @@
-//! The socket device (virtio 1.2, section 5.10), with Unix sockets as the host's ends.
-//!
-//! A host program connects to the device's socket, sends `CONNECT <port>\n` and reads
-//! `OK <port>\n`. A guest's connection to port `n` of the host goes to the socket `<path>_<n>`.
+//! The socket device (virtio 1.2, section 5.10). The host's ends of connections are Unix sockets,
+//! or pipes within the process.
 
+mod backlog;
 mod connection;
+mod credit;
+mod ends;
+mod greeting;
 mod host;
+mod inbox;
+mod local;
 mod muxer;
 pub mod packet;
+mod pipe;
+mod table;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use host::Connector;
+pub use credit::MAX_CONNECTIONS;
 use host::Host;
-pub use muxer::MAX_CONNECTIONS;
+pub use local::{Connector, Listener};
 use muxer::Muxer;
+use packet::SocketType;
+pub use pipe::Pipe;
 use ringlet_virtqueue::features;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
@@ -24,16 +32,79 @@ use crate::{Device, Worker};
 /// Receive, transmit, and events, of which there are none to report.
 pub const QUEUE_SIZES: [u16; 3] = [256, 256, 8];
 
-/// Stream sockets between a guest and its host.
+const FEATURE_STREAM: u64 = 1 << 0;
+const FEATURE_SEQPACKET: u64 = 1 << 1;
+/// The device's own features.
+pub const FEATURES: u64 = FEATURE_STREAM | FEATURE_SEQPACKET;
+
+/// A Unix socket that stands for one port, so that its clients need no handshake.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Forward {
+    /// The device listens at `path`, for the guest's `port`.
+    ToGuest { path: PathBuf, port: u32, socket_type: SocketType },
+    /// The guest's connections to the host's `port` go to `path`.
+    ToHost { port: u32, path: PathBuf },
+}
+
+/// Benchmarks turn these off, to show what each is worth.
+#[derive(Clone, Copy, Debug)]
+pub struct Optimizations {
+    /// Send credit updates only when the guest may run short.
+    pub lazy_credit: bool,
+    /// Send several of the guest's packets with one system call.
+    pub gathered_writes: bool,
+    /// Fill several of the guest's buffers with one system call.
+    pub scattered_reads: bool,
+}
+
+impl Default for Optimizations {
+    fn default() -> Self {
+        Self { lazy_credit: true, gathered_writes: true, scattered_reads: true }
+    }
+}
+
+/// How the host reaches a guest.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where clients send `CONNECT <port>`. The guest reaches port `n` at `<socket>_<n>`.
+    pub socket: Option<PathBuf>,
+    /// Sockets for single ports.
+    pub forwards: Vec<Forward>,
+    /// All are on by default.
+    pub optimizations: Optimizations,
+}
+
+/// Why there is no device.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Error {
+    #[error("can't use {} as a vsock socket", path.display())]
+    Socket { path: PathBuf, source: io::Error },
+    #[error("the host's vsock port {0} is forwarded twice")]
+    Repeated(u32),
+    #[error("can't create the vsock device")]
+    System(#[from] io::Error),
+}
+
+impl Error {
+    fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Socket { path: path.into(), source }
+    }
+}
+
+/// Stream and sequential-packet sockets between a guest and its host.
 pub struct Vsock {
     guest_cid: u32,
     host: Arc<Host>,
+    optimizations: Optimizations,
 }
 
 impl Vsock {
-    /// A device that listens at `socket`, if given, and is reachable through its [`Connector`].
-    pub fn new(guest_cid: u32, socket: Option<&Path>) -> io::Result<Self> {
-        Ok(Self { guest_cid, host: Arc::new(Host::new(socket)?) })
+    /// A device that listens as `options` say, and is also reachable through its [`Connector`].
+    pub fn new(guest_cid: u32, options: Options) -> Result<Self, Error> {
+        let Options { socket, forwards, optimizations } = options;
+        Ok(Self { guest_cid, host: Arc::new(Host::new(socket, forwards)?), optimizations })
     }
 
     /// The way to the guest from inside this process.
@@ -48,7 +119,7 @@ impl Device for Vsock {
     }
 
     fn features(&self) -> u64 {
-        features::IN_ORDER
+        FEATURES | features::IN_ORDER
     }
 
     fn queue_sizes(&self) -> Vec<u16> {
@@ -59,8 +130,10 @@ impl Device for Vsock {
         u64::from(self.guest_cid).to_le_bytes().to_vec()
     }
 
-    fn workers(&self, _features: u64) -> Vec<Worker> {
-        let muxer = Muxer::new(self.guest_cid.into(), self.host.clone());
+    fn workers(&self, features: u64) -> Vec<Worker> {
+        let has_seqpacket = features & FEATURE_SEQPACKET != 0;
+        let muxer =
+            Muxer::new(self.guest_cid.into(), has_seqpacket, self.host.clone(), self.optimizations);
         vec![Worker::new("virtio-vsock", [0, 1], muxer)]
     }
 }

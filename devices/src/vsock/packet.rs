@@ -1,10 +1,22 @@
 //! The wire format of virtio-vsock.
 #![allow(missing_docs, reason = "the names are those of the specification")]
 
+use ringlet_virtqueue::{Chain, Readable};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const HOST_CID: u64 = 2;
-pub const TYPE_STREAM: u16 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketType {
+    Stream = 1,
+    Seqpacket = 2,
+}
+
+impl SocketType {
+    pub(super) fn from_wire(value: u16) -> Option<Self> {
+        [Self::Stream, Self::Seqpacket].into_iter().find(|&known| known as u16 == value)
+    }
+}
 
 pub const OP_REQUEST: u16 = 1;
 pub const OP_RESPONSE: u16 = 2;
@@ -17,6 +29,9 @@ pub const OP_CREDIT_REQUEST: u16 = 7;
 pub const SHUTDOWN_RECEIVE: u32 = 1;
 pub const SHUTDOWN_SEND: u32 = 2;
 pub const SHUTDOWN_BOTH: u32 = SHUTDOWN_RECEIVE | SHUTDOWN_SEND;
+
+pub const END_OF_MESSAGE: u32 = 1;
+pub const END_OF_RECORD: u32 = 2;
 
 /// The largest payload that Linux accepts.
 pub const MAX_PAYLOAD: usize = 64 << 10;
@@ -48,5 +63,44 @@ impl Header {
             op: OP_RST,
             ..Self::default()
         }
+    }
+}
+
+/// What names a connection.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Ports {
+    pub(super) host: u32,
+    pub(super) guest: u32,
+}
+
+/// A packet from the guest, with the one copy of its header that the device goes by.
+#[derive(Default)]
+pub(super) struct Packet {
+    pub(super) chain: Chain,
+    pub(super) header: Header,
+}
+
+impl Packet {
+    /// Reads the header of a chain that was just popped. A short one leaves the CID 0.
+    pub(super) fn parse(&mut self) {
+        self.header = self.chain.readable().take().unwrap_or_default();
+    }
+
+    pub(super) fn ports(&self) -> Ports {
+        Ports { host: self.header.dst_port, guest: self.header.src_port }
+    }
+
+    /// The payload, which is shorter than the header says if the guest lies.
+    pub(super) fn payload(&self) -> Readable<'_> {
+        self.chain.readable().skip(size_of::<Header>()).limit(self.header.len as usize)
+    }
+
+    /// Whether both carry data of one connection.
+    pub(super) fn goes_on_in(&self, next: &Self) -> bool {
+        let key = |it: &Self| {
+            let Header { src_cid, dst_cid, socket_type, op, .. } = it.header;
+            (src_cid, dst_cid, it.ports(), socket_type, op)
+        };
+        self.header.op == OP_RW && key(self) == key(next)
     }
 }

@@ -137,6 +137,22 @@ pub fn read_scattered<'a>(
     call_with(all.chain([vector(ptr::from_mut(tail))]), read)
 }
 
+/// One `sendmsg` of all `parts`, which neither blocks nor raises SIGPIPE.
+pub fn send_gathered<'a>(
+    socket: impl AsFd,
+    parts: impl Iterator<Item = Readable<'a>>,
+) -> io::Result<usize> {
+    let fd = socket.as_fd().as_raw_fd();
+    call_with(parts.flat_map(|part| part.0.vectors()), |vectors, count| {
+        // SAFETY: zero is a valid `msghdr`, and there are `count` vectors of mapped memory.
+        unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (vectors, count as _);
+            libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT)
+        }
+    })
+}
+
 macro_rules! view {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -206,6 +222,19 @@ impl Readable<'_> {
         done
     }
 
+    /// Copies all bytes to the end of `target`.
+    #[inline]
+    pub fn append(self, target: &mut Vec<u8>) {
+        for (start, len) in self.0.pieces() {
+            target.reserve(len);
+            // SAFETY: the piece is mapped, and `target` has room for it, which is then filled.
+            unsafe {
+                ptr::copy_nonoverlapping(start, target.as_mut_ptr().add(target.len()), len);
+                target.set_len(target.len() + len);
+            }
+        }
+    }
+
     /// Takes a value off the front, if it is all there.
     #[inline]
     pub fn take<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
@@ -234,19 +263,6 @@ impl Readable<'_> {
         let fd = file.as_fd().as_raw_fd();
         // SAFETY: `call` passes `count` vectors of mapped memory.
         self.0.call(|vectors, count| unsafe { libc::writev(fd, vectors, count) })
-    }
-
-    /// One `sendmsg` that neither blocks nor raises SIGPIPE.
-    pub fn send_to(self, socket: impl AsFd) -> io::Result<usize> {
-        let fd = socket.as_fd().as_raw_fd();
-        self.0.call(|vectors, count| {
-            // SAFETY: zero is a valid `msghdr`, and `call` passes `count` vectors of mapped memory.
-            unsafe {
-                let mut message: libc::msghdr = std::mem::zeroed();
-                (message.msg_iov, message.msg_iovlen) = (vectors, count as _);
-                libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT)
-            }
-        })
     }
 
     /// Writes everything at `offset`. The count is short only if an error stopped it part-way.

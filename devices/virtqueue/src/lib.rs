@@ -15,7 +15,7 @@ mod packed;
 mod split;
 
 pub use area::{Area, full_barrier};
-pub use buffers::{Readable, Writable, read_scattered};
+pub use buffers::{Readable, Writable, read_scattered, send_gathered};
 pub use chain::{Chain, Ticket};
 pub use journal::{Journal, Recorder, Slots};
 pub use memory::Memory;

@@ -50,8 +50,12 @@ pub fn built() -> Option<PathBuf> {
 /// `source` is Linux 6.12.y as a tarball, a tree or a Debian source package, and is left unchanged.
 /// Without it, Debian's package is downloaded.
 pub fn build(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
-    TOOLS.iter().try_for_each(|tool| tool.find().map(drop))?;
-    GUEST.build(&Source::new(source)?, &cache::directory()?, &mut progress)
+    GUEST.build_in_cache(source, &mut progress)
+}
+
+/// Like [`build`], without the patches, for benchmarks that need a stock guest.
+pub fn build_unpatched(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
+    Recipe { patches: &[], ..GUEST }.build_in_cache(None, &mut progress)
 }
 
 struct Recipe {
@@ -75,6 +79,15 @@ impl Recipe {
     /// The config's lines, less its comments.
     fn settings(&self) -> impl Iterator<Item = &str> {
         self.config.lines().filter(|line| line.trim_start_matches("# ").starts_with("CONFIG_"))
+    }
+
+    fn build_in_cache(
+        &self,
+        source: Option<&Path>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<PathBuf> {
+        TOOLS.iter().try_for_each(|tool| tool.find().map(drop))?;
+        self.build(&Source::new(source)?, &cache::directory()?, progress)
     }
 
     fn build(

@@ -9,6 +9,7 @@ pub mod daemon;
 pub mod dpdk;
 mod driver;
 pub mod ring;
+pub mod vsock;
 
 use std::fs::File;
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ringlet_devices::{Description, block, fs, net};
+use ringlet_devices::{Description, block, fs, net, vsock};
 use ringlet_virtqueue::features;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::*;
@@ -21,8 +21,6 @@ const BLOCK_FEATURES: u64 = 1 << VIRTIO_BLK_F_SIZE_MAX
     | 1 << VIRTIO_BLK_F_MQ
     | 1 << VIRTIO_BLK_F_DISCARD
     | 1 << VIRTIO_BLK_F_WRITE_ZEROES;
-/// Stream and sequential-packet sockets.
-const VSOCK_FEATURES: u64 = 0b11;
 
 /// The device that a daemon is expected to be. The protocol has no way to ask.
 #[derive(Clone, Debug)]
@@ -72,12 +70,7 @@ impl Kind {
             }
             Self::Vsock => {
                 let config = daemon.config(size_of::<u64>())?;
-                (
-                    VIRTIO_ID_VSOCK,
-                    VSOCK_FEATURES,
-                    ringlet_devices::vsock::QUEUE_SIZES.into(),
-                    config,
-                )
+                (VIRTIO_ID_VSOCK, vsock::FEATURES, vsock::QUEUE_SIZES.into(), config)
             }
         };
         let features = daemon.features & (passed_on | features::ALL);

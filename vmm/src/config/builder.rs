@@ -90,18 +90,9 @@ impl VmBuilder {
         self
     }
 
-    /// Gives the guest the vsock address `cid`, from 3 up, and listens at the Unix `socket`.
-    ///
-    /// A client sends `CONNECT <port>\n` and reads `OK <n>\n`. A guest's connection to the host's
-    /// port `n` goes to the Unix socket `<socket>_<n>`.
-    pub fn vsock(mut self, cid: u32, socket: impl Into<PathBuf>) -> Self {
-        self.0.vsock = Some(Vsock::Local { cid, socket: socket.into() });
-        self
-    }
-
-    /// Has the vhost-user daemon at `socket` serve vsock instead, for a guest with its own init.
-    pub fn vhost_user_vsock(mut self, socket: impl Into<PathBuf>) -> Self {
-        self.0.vsock = Some(Vsock::VhostUser(socket.into()));
+    /// Sets the socket device. A VM that takes commands has one anyway.
+    pub fn vsock(mut self, vsock: Vsock) -> Self {
+        self.0.vsock = Some(vsock);
         self
     }
 

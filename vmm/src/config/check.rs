@@ -4,7 +4,7 @@ use std::path::Component;
 
 use ringlet_devices::fs::MAX_TAG_LEN;
 
-use super::{Console, Disk, HugePages, Init, Network, Target, VmConfig, Vsock};
+use super::{Console, Disk, HugePages, Init, Network, Target, VmConfig};
 use crate::Result;
 use crate::error::invalid;
 use crate::guest::TAG_PREFIX;
@@ -30,15 +30,7 @@ impl VmConfig {
         if !(1..=MAX_CPUS).contains(&self.cpus) {
             invalid!("a VM has 1 to {MAX_CPUS} vCPUs, not {}", self.cpus);
         }
-        match (&self.vsock, &self.init) {
-            (Some(Vsock::Local { cid: cid @ (0..=2 | u32::MAX), .. }), _) => {
-                invalid!("the vsock CID {cid} is reserved; choose one from 3 to {}", u32::MAX - 1);
-            }
-            (Some(Vsock::VhostUser(_)), Init::Agent(_)) => {
-                invalid!("commands travel over vsock, so a VM that takes them serves it itself");
-            }
-            _ => {}
-        }
+        self.vsock.iter().try_for_each(|vsock| vsock.check(&self.init))?;
         self.check_memory()?;
         self.check_device_count()?;
         self.disks.iter().try_for_each(Disk::check)?;

@@ -4,6 +4,7 @@ mod builder;
 mod check;
 mod disk;
 mod network;
+mod vsock;
 
 use std::path::PathBuf;
 
@@ -11,6 +12,7 @@ pub use builder::VmBuilder;
 pub use disk::Disk;
 pub(crate) use network::Connection;
 pub use network::Network;
+pub use vsock::Vsock;
 
 use crate::machine::layout::MIB;
 
@@ -133,12 +135,6 @@ pub(crate) enum Init {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Vsock {
-    Local { cid: u32, socket: PathBuf },
-    VhostUser(PathBuf),
-}
-
-#[derive(Clone, Debug)]
 pub(crate) struct VmConfig {
     pub cpus: u32,
     pub memory: MemoryConfig,
@@ -160,7 +156,7 @@ impl VmConfig {
         self.disks.iter().any(|disk| disk.vhost_user)
             || self.shares.iter().any(|share| share.vhost_user)
             || self.networks.iter().any(|it| matches!(it.connection, Connection::VhostUser(_)))
-            || matches!(self.vsock, Some(Vsock::VhostUser(_)))
+            || self.vsock.as_ref().is_some_and(|vsock| vsock.daemon.is_some())
     }
 }
 

@@ -3,15 +3,9 @@
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use ringlet::{Disk, Network, Share};
+use ringlet::{Disk, Network, Share, Vsock};
 
 use crate::options::{List, parsed, switch};
-
-#[derive(Clone)]
-pub enum Vsock {
-    Local { cid: u32, socket: PathBuf },
-    VhostUser(PathBuf),
-}
 
 /// The daemon's socket if `vhost_user=on`. Otherwise one of the `local` keys must be given.
 fn daemon(list: &List, local: &[&str]) -> Result<Option<PathBuf>, String> {
@@ -102,10 +96,37 @@ fn pairs(text: &str) -> Result<u16, String> {
 
 pub fn vsock(text: &str) -> Result<Vsock, String> {
     let list = List::parse(text, &["cid", "socket", "vhost_user"])?;
-    let socket = list.require("socket", parsed)?;
     match (list.get("vhost_user", switch)?, list.get("cid", parsed)?) {
-        (Some(true), None) => Ok(Vsock::VhostUser(socket)),
+        (Some(true), None) => Ok(Vsock::vhost_user(list.require("socket", parsed::<PathBuf>)?)),
         (Some(true), Some(_)) => Err("a daemon chooses the CID itself; leave out `cid=`".into()),
-        (_, cid) => Ok(Vsock::Local { cid: cid.ok_or("`cid=` is missing")?, socket }),
+        (_, cid) => {
+            let vsock = Vsock::new(cid.ok_or("`cid=` is missing")?);
+            list.apply(vsock, "socket", parsed::<PathBuf>, Vsock::socket)
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Forward {
+    add: fn(Vsock, u32, PathBuf) -> Vsock,
+    port: u32,
+    socket: PathBuf,
+}
+
+impl Forward {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let list = List::parse(text, &["to_guest", "to_host", "socket", "seqpacket"])?;
+        let key = list.one_of(&["to_guest", "to_host"])?;
+        let add: fn(_, _, _) -> _ = match (key, list.get("seqpacket", switch)?) {
+            ("to_guest", Some(true)) => Vsock::forward_seqpacket_to_guest,
+            ("to_guest", _) => Vsock::forward_to_guest,
+            (_, None) => Vsock::forward_to_host,
+            (_, Some(_)) => return Err("the guest chooses the type; leave out `seqpacket=`".into()),
+        };
+        Ok(Self { add, port: list.require(key, parsed)?, socket: list.require("socket", parsed)? })
+    }
+
+    pub fn add_to(self, vsock: Vsock) -> Vsock {
+        (self.add)(vsock, self.port, self.socket)
     }
 }

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::thread;
 
 use anyhow::{Context, Result, bail};
-use ringlet::{Console, Disk, Exit, HugePages, Network, Share, Vm, VmBuilder};
+use ringlet::{Console, Disk, Exit, HugePages, Network, Share, Vm, VmBuilder, Vsock};
 use signal_hook::iterator::Signals;
 
-use crate::devices::{self, Vsock};
+use crate::devices::{self, Forward};
 use crate::foreground::{ENDING_SIGNALS, status_for};
 use crate::options::{self, List, parsed, size, switch};
 use crate::terminal::RawMode;
@@ -45,6 +45,10 @@ pub struct Arguments {
     /// cid=N,socket=PATH, or vhost_user=on,socket=PATH
     #[arg(long, value_name = "OPTIONS", value_parser = devices::vsock)]
     vsock: Option<Vsock>,
+    /// to_guest=PORT,socket=PATH,seqpacket=on|off to listen at PATH for one port of the guest, or
+    /// to_host=PORT,socket=PATH to join the guest to a listener there
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = Forward::parse)]
+    vsock_forward: Vec<Forward>,
     /// The source of entropy
     #[arg(long, value_name = "src=PATH", num_args = 0..=1, default_missing_value = "", value_parser = rng)]
     rng: Option<PathBuf>,
@@ -105,11 +109,9 @@ impl Arguments {
         builder = self.disk.into_iter().fold(builder, VmBuilder::disk);
         builder = self.fs.into_iter().fold(builder, VmBuilder::share);
         builder = self.net.into_iter().fold(builder, VmBuilder::network);
-        match self.vsock {
-            Some(Vsock::Local { cid, socket }) => builder.vsock(cid, socket),
-            Some(Vsock::VhostUser(socket)) => builder.vhost_user_vsock(socket),
-            None => builder,
-        }
+        let forward = |vsock: Option<_>, it: Forward| Some(it.add_to(vsock.unwrap_or_default()));
+        let vsock = self.vsock_forward.into_iter().fold(self.vsock, forward);
+        vsock.into_iter().fold(builder, VmBuilder::vsock)
     }
 }
 

@@ -1,0 +1,82 @@
+//! Who takes part.
+
+use std::env;
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Vmm {
+    /// `ringlet vm`, with a Unix socket.
+    Ringlet,
+    /// The `ringlet` crate, with a tokio stream.
+    Library,
+    /// `ringlet vm` with TCP over virtio-net and a tap.
+    Tcp,
+    /// `ringlet vm` and a daemon with only so many of the device's optimizations.
+    Stripped {
+        optimizations: usize,
+        ring: &'static str,
+    },
+    Firecracker,
+    CloudHypervisor,
+    /// QEMU, with the host kernel's device.
+    VhostVsock,
+}
+
+impl Vmm {
+    /// The VMM's program, or its name if it is missing.
+    pub fn program(self) -> Result<PathBuf, &'static str> {
+        let name = match self {
+            Self::Firecracker => "firecracker",
+            Self::CloudHypervisor => "cloud-hypervisor",
+            Self::VhostVsock => "qemu-system-x86_64",
+            _ => return Ok(env!("CARGO_BIN_EXE_ringlet").into()),
+        };
+        let directories = env::var_os("PATH").unwrap_or_default();
+        env::split_paths(&directories).map(|it| it.join(name)).find(|it| it.is_file()).ok_or(name)
+    }
+}
+
+#[derive(PartialEq)]
+pub struct Contender {
+    pub name: &'static str,
+    pub vmm: Vmm,
+    /// Whether the guest's kernel has Ringlet's patches.
+    pub is_patched: bool,
+}
+
+impl Contender {
+    pub fn label(&self) -> String {
+        format!("{}, {} guest", self.name, if self.is_patched { "patched" } else { "stock" })
+    }
+}
+
+const fn stock(name: &'static str, vmm: Vmm) -> Contender {
+    Contender { name, vmm, is_patched: false }
+}
+
+const fn patched(name: &'static str, vmm: Vmm) -> Contender {
+    Contender { name, vmm, is_patched: true }
+}
+
+const fn stripped(name: &'static str, optimizations: usize, ring: &'static str) -> Contender {
+    stock(name, Vmm::Stripped { optimizations, ring })
+}
+
+pub const CONTENDERS: &[Contender] = &[
+    stock("Ringlet", Vmm::Ringlet),
+    patched("Ringlet", Vmm::Ringlet),
+    stock("Library stream", Vmm::Library),
+    patched("Library stream", Vmm::Library),
+    stock("Firecracker", Vmm::Firecracker),
+    patched("Firecracker", Vmm::Firecracker),
+    stock("Cloud Hypervisor", Vmm::CloudHypervisor),
+    patched("Cloud Hypervisor", Vmm::CloudHypervisor),
+    stock("vhost-vsock", Vmm::VhostVsock),
+    patched("vhost-vsock", Vmm::VhostVsock),
+    stock("TCP over virtio-net", Vmm::Tcp),
+    stripped("Daemon with no optimization", 0, "split"),
+    stripped("Daemon + lazy credit", 1, "split"),
+    stripped("Daemon + gathered writes", 2, "split"),
+    stripped("Daemon + scattered reads", 3, "split"),
+    stripped("Daemon + packed ring", 3, "packed"),
+];

@@ -1,0 +1,125 @@
+//! The guest's program, which does as the host orders, and what both sides do to a stream.
+
+use std::io::{self, Read, Write};
+use std::net::SocketAddrV4;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use socket2::{SockAddr, Socket, Type};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+pub const ROLE: &str = "--guest";
+pub const PORT: u16 = 7000;
+/// A reader asks for this much at a time, whatever the size of the writes.
+const READ_SIZE: usize = 128 << 10;
+const MAX_WRITE: usize = 512 << 10;
+
+pub const SEND: u32 = 0;
+pub const RECEIVE: u32 = 1;
+pub const ECHO: u32 = 2;
+pub const CONNECT: u32 = 3;
+
+/// Do `task` `count` times with `size` bytes.
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct Order {
+    pub task: u32,
+    pub size: u32,
+    pub count: u32,
+}
+
+/// A socket of any family. A flush sends what Nagle's algorithm holds back.
+pub struct Connection(pub Socket);
+
+impl Read for Connection {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for Connection {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let _ = self.0.set_tcp_nodelay(true).and_then(|()| self.0.set_tcp_nodelay(false));
+        Ok(())
+    }
+}
+
+pub struct Buffers {
+    pattern: Vec<u8>,
+    scratch: Vec<u8>,
+}
+
+impl Buffers {
+    pub fn new() -> Self {
+        Self {
+            pattern: (0..MAX_WRITE).map(|it| (it % 251) as u8).collect(),
+            scratch: vec![1; READ_SIZE],
+        }
+    }
+
+    pub fn send(&self, stream: &mut (impl Write + ?Sized), size: u32, count: u32) {
+        (0..count).for_each(|_| stream.write_all(&self.pattern[..size as usize]).unwrap());
+    }
+
+    pub fn receive(&mut self, stream: &mut (impl Read + ?Sized), size: u32, count: u32) {
+        let (mut done, total) = (0, size as usize * count as usize);
+        while done < total {
+            let len = stream.read(&mut self.scratch).unwrap();
+            done += len;
+            assert_eq!(self.scratch[len - 1], self.pattern[(done - 1) % size as usize]);
+        }
+    }
+}
+
+pub fn host_address(transport: &str) -> SockAddr {
+    match transport {
+        "tcp" => SocketAddrV4::new([10, 9, 0, 1].into(), PORT).into(),
+        _ => SockAddr::vsock(libc::VMADDR_CID_HOST, PORT.into()),
+    }
+}
+
+pub fn main(transport: &str) {
+    let address = host_address(transport);
+    let connect = || {
+        let socket = Socket::new(address.domain(), Type::STREAM, None).unwrap();
+        socket.connect(&address).map(|()| Connection(socket)).unwrap()
+    };
+    let (mut stream, mut buffers, mut order) = (connect(), Buffers::new(), Order::new_zeroed());
+    while stream.read_exact(order.as_mut_bytes()).is_ok() {
+        let Order { task, size, count } = order;
+        // This keeps the order apart from the data that follows.
+        buffers.send(&mut stream, 1, u32::from(task == RECEIVE || task == ECHO));
+        match task {
+            SEND => buffers.send(&mut stream, size, count),
+            RECEIVE => buffers.receive(&mut stream, size, count),
+            ECHO => (0..count).for_each(|_| {
+                buffers.receive(&mut stream, size, 1);
+                buffers.send(&mut stream, size, 1);
+            }),
+            _ => (0..count).for_each(|_| buffers.receive(&mut connect(), size, 1)),
+        }
+        buffers.send(&mut stream, 1, u32::from(task == RECEIVE || task == CONNECT));
+        stream.flush().unwrap();
+    }
+}
+
+/// Packs this program, its libraries and BusyBox. The kernel's command line sets `transport`.
+pub fn make_initramfs(directory: &Path) -> PathBuf {
+    let script = r#"mkdir -p tree/bin tree/dev; cd tree; cp /bin/busybox bin; cp "$1" program
+        for library in $(ldd program | grep -o '/[^ ]*'); do cp --parents "$library" .; done
+        printf '%s\n' '#!/bin/busybox sh' \
+            '[ $transport != tcp ] || { busybox ip address add 10.9.0.2/24 dev eth0; busybox ip link set eth0 up; }' \
+            "exec /program $2 \$transport" > init
+        chmod +x init; find . | busybox cpio -o -H newc > ../initramfs 2> /dev/null"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", script, "sh"]).arg(std::env::current_exe().unwrap()).arg(ROLE);
+    assert!(
+        shell.current_dir(directory).status().unwrap().success(),
+        "is busybox-static installed?"
+    );
+    directory.join("initramfs")
+}

@@ -1,0 +1,162 @@
+//! Starts a guest, with one vCPU and 256 MiB, under each VMM.
+
+use std::any::Any;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::rc::Rc;
+use std::{env, fs};
+
+use ringlet::{Console, Vm, Vsock, VsockStream};
+use ringlet_test_driver::daemon::Daemon;
+use socket2::{SockAddr, Socket, Type};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::Runtime;
+
+use crate::contender::Vmm;
+use crate::guest::{Connection, PORT, host_address};
+use crate::meter::Meter;
+use crate::stripped_daemon;
+
+const PARAMETERS: &str = "console=ttyS0 loglevel=2 panic=0";
+
+pub trait Stream: Read + Write {}
+
+impl<T: Read + Write> Stream for T {}
+
+struct LibraryStream(VsockStream, Rc<Runtime>);
+
+impl Read for LibraryStream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.1.block_on(self.0.read(buffer))
+    }
+}
+
+impl Write for LibraryStream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1.block_on(self.0.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub struct Running {
+    pub meter: Meter,
+    /// Accepts the guest's next connection.
+    pub listener: Box<dyn FnMut() -> Box<dyn Stream>>,
+    _resources: Box<dyn Any>,
+}
+
+fn shell(script: &str) {
+    let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
+    assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success(), "{script}");
+}
+
+/// An emulated host's own files are slow, and the wait for them makes its clock leap.
+fn in_memory(file: &Path, name: &str) -> PathBuf {
+    fs::copy(file, name).unwrap();
+    std::path::absolute(name).unwrap()
+}
+
+fn load_vhost_vsock() {
+    if !Path::new("/dev/vhost-vsock").exists() {
+        let kernel = ringlet::kernel::distribution().unwrap();
+        for module in ringlet_kernel::modules(&kernel, &["vhost_vsock"]).unwrap().unwrap() {
+            assert!(Command::new("/sbin/insmod").arg(module).status().unwrap().success());
+        }
+    }
+}
+
+impl Running {
+    pub fn start(vmm: Vmm, kernel: &Path, initramfs: &Path) -> Self {
+        let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+        env::set_current_dir(&directory).unwrap();
+        in_memory(kernel, "kernel");
+        in_memory(initramfs, "initramfs");
+        shell("[ -e /sys/kernel/debug/kvm ] || mount -t debugfs none /sys/kernel/debug");
+        let running = if vmm == Vmm::Library { Self::in_process() } else { Self::as_program(vmm) };
+        Self { _resources: Box::new((running._resources, directory)), ..running }
+    }
+
+    fn in_process() -> Self {
+        let builder = Vm::builder().kernel("kernel").own_init(Some("initramfs".into()));
+        let builder = builder.command_line(format!("{PARAMETERS} transport=vsock"));
+        let builder = builder.memory(256 << 20).serial(Console::Null).vsock(Vsock::new(3));
+        let prepared = builder.prepare().unwrap();
+        let mut listener = prepared.vsock().unwrap().listen(PORT.into()).unwrap();
+        let runtime = Rc::new(tokio::runtime::Builder::new_current_thread().build().unwrap());
+        let accept = move || -> Box<dyn Stream> {
+            Box::new(LibraryStream(runtime.block_on(listener.accept()).unwrap(), runtime.clone()))
+        };
+        let _resources = Box::new(prepared.start().unwrap());
+        Self { meter: Meter(Vec::new()), listener: Box::new(accept), _resources }
+    }
+
+    fn as_program(vmm: Vmm) -> Self {
+        let transport = if vmm == Vmm::Tcp { "tcp" } else { "vsock" };
+        let (mut address, mut processes) =
+            (SockAddr::unix(format!("vsock_{PORT}")).unwrap(), vec![]);
+        match vmm {
+            Vmm::Tcp => {
+                shell("ip tuntap add bench mode tap; ip address add 10.9.0.1/24 dev bench");
+                address = host_address(transport);
+            }
+            Vmm::VhostVsock => {
+                load_vhost_vsock();
+                address = host_address(transport);
+            }
+            Vmm::Stripped { optimizations, .. } => {
+                let mut daemon = Command::new(in_memory(&env::current_exe().unwrap(), "program"));
+                daemon.args([stripped_daemon::ROLE, &optimizations.to_string(), "--socket=daemon"]);
+                processes.push(Daemon::start(daemon, "vsock"));
+            }
+            _ => {}
+        }
+        let listener = Socket::new(address.domain(), Type::STREAM, None).unwrap();
+        listener.bind(&address).and_then(|()| listener.listen(128)).unwrap();
+        processes.push(Daemon::spawn(command(vmm, &format!("{PARAMETERS} transport={transport}"))));
+        Self {
+            meter: Meter(processes.iter().map(|it| it.child.id()).collect()),
+            listener: Box::new(move || Box::new(Connection(listener.accept().unwrap().0))),
+            // The VMM ends before its daemon.
+            _resources: Box::new(processes.into_iter().rev().collect::<Vec<_>>()),
+        }
+    }
+}
+
+fn command(vmm: Vmm, parameters: &str) -> Command {
+    const GUEST: &str = "--kernel kernel --initramfs initramfs --memory size=256M --console off";
+    const VSOCK: &str = "--vsock cid=3,socket=vsock";
+    let flags = match vmm {
+        Vmm::Ringlet | Vmm::Library => format!("vm {GUEST} {VSOCK} --cmdline"),
+        Vmm::Tcp => format!("vm {GUEST} --net tap=bench --cmdline"),
+        Vmm::Stripped { ring, .. } => {
+            format!("vm {GUEST} --vsock vhost_user=on,socket=daemon --ring {ring} --cmdline")
+        }
+        Vmm::CloudHypervisor => format!("{GUEST} {VSOCK} --seccomp false --cmdline"),
+        Vmm::Firecracker => "--no-api --no-seccomp --enable-pci --level Error --config-file".into(),
+        Vmm::VhostVsock => "-machine q35 -accel kvm -cpu host -m 256 -nodefaults -display none \
+            -device vhost-vsock-pci,guest-cid=3 -kernel kernel -initrd initramfs -append"
+            .into(),
+    };
+    let last = if vmm == Vmm::Firecracker { firecracker_config(parameters) } else { parameters };
+    let program = vmm.program().unwrap();
+    // QEMU finds its firmware from its own path.
+    let mut command =
+        Command::new(if vmm == Vmm::VhostVsock { program } else { in_memory(&program, "vmm") });
+    command.args(flags.split_whitespace()).arg(last).stdin(Stdio::null()).stdout(Stdio::null());
+    command
+}
+
+fn firecracker_config(parameters: &str) -> &'static str {
+    let config = serde_json::json!({
+        "boot-source": {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": parameters},
+        "machine-config": {"vcpu_count": 1, "mem_size_mib": 256},
+        "drives": [],
+        "vsock": {"guest_cid": 3, "uds_path": "vsock"},
+    });
+    fs::write("config", config.to_string()).unwrap();
+    "config"
+}

@@ -1,0 +1,69 @@
+mod local;
+mod messages;
+mod streams;
+
+use std::io::Read;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+
+use ringlet_devices::vsock::packet::*;
+use ringlet_devices::vsock::{Forward, Options, Vsock};
+use ringlet_test_driver::vsock::*;
+use ringlet_test_driver::{Driver, for_each_ring};
+
+use crate::pattern;
+
+/// A device that listens at `vsock`, and forwards `stream`, `seqpacket` and `elsewhere`.
+struct Host {
+    device: Vsock,
+    directory: tempfile::TempDir,
+}
+
+impl Host {
+    fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |name| directory.path().join(name);
+        let to_guest =
+            |name, socket_type| Forward::ToGuest { path: path(name), port: 52, socket_type };
+        let forwards = vec![
+            to_guest("stream", SocketType::Stream),
+            to_guest("seqpacket", SocketType::Seqpacket),
+            Forward::ToHost { port: 77, path: path("elsewhere") },
+        ];
+        let options = Options { socket: Some(path("vsock")), forwards, ..Options::default() };
+        Self { device: Vsock::new(CID, options).unwrap(), directory }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// Has the guest connect to a listener that is at `name` only for this.
+    fn accept_at(&self, name: &str, guest: &mut Guest, socket: Socket) -> UnixStream {
+        let listener = UnixListener::bind(self.path(name)).unwrap();
+        guest.connect(socket);
+        std::fs::remove_file(self.path(name)).unwrap();
+        listener.accept().unwrap().0
+    }
+
+    fn accept(&self, guest: &mut Guest, socket: Socket) -> UnixStream {
+        self.accept_at(&format!("vsock_{}", socket.host_port), guest, socket)
+    }
+
+    fn client(&self) -> UnixStream {
+        UnixStream::connect(self.path("vsock")).unwrap()
+    }
+}
+
+fn on_each_ring(test: impl Fn(&Host, Guest)) {
+    for_each_ring(|ring| {
+        let host = Host::new();
+        test(&host, Guest(Driver::start(&host.device, ring)));
+    });
+}
+
+fn read_all(mut stream: &UnixStream) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    stream.read_to_end(&mut bytes).unwrap();
+    bytes
+}
