@@ -150,9 +150,13 @@ fn the_least_memory(guest: &Guest) {
     assert_eq!(guest.shell("--memory 64M", "uname -s").ok(), "Linux\n");
 }
 
+/// An emulated host has one processor, which so many timers at once would swamp.
 fn the_most_cpus(guest: &Guest) {
-    let script = "nproc; exec taskset -c 253 cut -d ' ' -f 39 /proc/self/stat";
-    assert_eq!(guest.shell("--cpus 254", script).ok(), "254\n253\n");
+    let vm = guest.builder().cpus(254).memory(512 << 20).command_line("maxcpus=1").start().unwrap();
+    let script = "cd /sys/devices/system/cpu; cat present; for it in 1 127 128 253; do
+        echo 1 > cpu$it/online; taskset -c $it cut -d ' ' -f 39 /proc/self/stat; done";
+    let output = ringlet::Command::new("sh").args(["-ec", script]).output(&vm).unwrap();
+    assert_eq!(text(&output.stdout), "0-253\n1\n127\n128\n253\n", "{}", text(&output.stderr));
 }
 
 fn the_most_shares(guest: &Guest) {

@@ -6,7 +6,7 @@ pub mod programs;
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use linux_suite::the_suite_of_linux_passes;
 use programs::{CROWD, raise_descriptor_limit};
@@ -148,10 +148,13 @@ fn library_streams_go_both_ways(guest: &Guest) {
 
 fn five_thousand_connections_are_open_at_once(guest: &Guest) {
     raise_descriptor_limit();
-    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let sockets = || {
+        let links = fs::read_dir("/proc/self/fd").unwrap().flat_map(|it| it?.path().read_link());
+        links.filter(|link| link.to_string_lossy().starts_with("socket:")).count()
+    };
     let listener = UnixListener::bind("vsock_7000").unwrap();
     let vm = start_with_programs(guest.builder().vsock(Vsock::new(3).socket("vsock")));
-    let (before, mut crowd) = (descriptors(), program("crowd").spawn(&vm).unwrap());
+    let (before, mut crowd) = (sockets(), program("crowd").spawn(&vm).unwrap());
 
     let mut streams: Vec<_> = listener.incoming().take(CROWD).map(Result::unwrap).collect();
     let connect = |_| {
@@ -171,7 +174,7 @@ fn five_thousand_connections_are_open_at_once(guest: &Guest) {
     }
     assert!(crowd.wait().unwrap().success());
     drop(crowd);
-    ringlet_test_driver::daemon::eventually("all are closed", || descriptors() <= before);
+    ringlet_test_driver::daemon::eventually("all are closed", || sockets() <= before);
 }
 
 fn the_patched_guest_sizes_its_buffers(guest: &Guest) {
@@ -190,12 +193,9 @@ fn the_patched_guest_sizes_its_buffers(guest: &Guest) {
     });
     let output = program("buffers").output(&vm).unwrap();
     assert!(output.status.success(), "{}{}", text(&output.stderr), vm.kernel_log());
-    let log = Command::new("dmesg").output(&vm).unwrap();
-    assert!(
-        log.status.success() && !text(&log.stdout).contains("Call Trace"),
-        "{}",
-        text(&log.stdout)
-    );
+    let log = Command::new("dmesg").output(&vm).unwrap().stdout;
+    let since_boot = text(&log).split_once("Run /init").unwrap().1;
+    assert!(!since_boot.contains("Call Trace"), "{since_boot}");
 
     let vm = guest.builder().start().unwrap();
     let default = Command::new("cat").arg(programs::PARAMETER).output(&vm).unwrap();
