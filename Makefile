@@ -10,6 +10,8 @@ NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 PROGRAMS := ringlet ringlet-vhost-blk ringlet-vhost-fs ringlet-vhost-net ringlet-vhost-vsock
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
+# Given the name of a file that git tracks, this would take it for source code.
+CHECKPATCH := '$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet
 LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 
 .PHONY: run test lint dist
@@ -22,7 +24,7 @@ test:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
 	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
 	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
-	'$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet kernel-patches/*/*.patch
+	for patch in kernel-patches/*/*.patch; do $(CHECKPATCH) - < "$$patch" || exit; done
 	$(LOOM) cargo test --locked --package ringlet-test-driver --test loom
 	cargo test --locked --workspace
 
