@@ -2,7 +2,7 @@
 RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
 TEST_PACKAGES := attr busybox-static dpdk-dev e2fsprogs erofs-utils fio iperf3 iproute2 \
-	libcap-ng-dev libseccomp-dev perl socat squashfs-tools
+	libcap-ng-dev libseccomp-dev perl procps socat squashfs-tools
 # Other people's daemons, for the tests to try the front end with.
 TEST_CRATES := vhost-device-vsock virtiofsd
 

@@ -16,7 +16,7 @@ use crate::support::*;
 
 crate::scenarios! {
     isolated;
-    Everything: ringlet_uses_all_four,
+    Crosswise: ringlet_uses_all_four,
     OutsideEachRing: qemu_uses_all_four_and_outlives_their_restarts,
     EachRing: ringlet_outlives_their_restarts,
     Once: ringlet_uses_other_peoples_daemons,

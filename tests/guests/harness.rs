@@ -31,6 +31,8 @@ const MAX_WORKERS: usize = 4;
 pub enum Scope {
     /// Both kernels and both layouts.
     Everything,
+    /// Each kernel and each layout once, for what takes too long to do four times.
+    Crosswise,
     /// Both kernels, for what has nothing to do with rings.
     EachKernel,
     /// Ringlet's kernel, with both layouts.
@@ -86,6 +88,7 @@ fn cases(scenarios: &[Scenario]) -> Vec<Case> {
     let expand = |&scenario: &Scenario| {
         let chosen: &[usize] = match scenario.scope {
             Scope::Everything => &[0, 1, 2, 3],
+            Scope::Crosswise => &[1, 2],
             Scope::EachKernel | Scope::EmulatedEachKernel => &[0, 1],
             Scope::EachRing | Scope::OutsideEachRing => &[0, 2],
             Scope::Once | Scope::Outside => &[0],
@@ -226,7 +229,11 @@ fn run_case(this: &Path, case: &Case, ringlet: &Path, scratch: &Path) -> Result<
     let mut child = command.process_group(0).spawn().unwrap();
     let group = Pid::from_child(&child);
     let kill = || _ = kill_process_group(group, Signal::KILL);
-    let status = within(TIME_LIMIT, kill, || child.wait().unwrap());
+    let give_up = || {
+        report_threads(group, &log);
+        kill();
+    };
+    let status = within(TIME_LIMIT, give_up, || child.wait().unwrap());
     if status.success() {
         return Ok(());
     }
@@ -235,4 +242,11 @@ fn run_case(this: &Path, case: &Case, ringlet: &Path, scratch: &Path) -> Result<
     let mut printed = Vec::new();
     log.rewind().and_then(|()| log.take(1 << 20).read_to_end(&mut printed)).unwrap();
     Err(format!("{status}\n{}", String::from_utf8_lossy(&printed)))
+}
+
+/// Shows where each thread of a scenario that ran out of time is waiting.
+fn report_threads(group: Pid, log: &fs::File) {
+    let script =
+        format!("echo out of time; ps -eLo pgid,stat,time,wchan,comm | grep '^ *{group} '");
+    let _ = Command::new("sh").args(["-c", &script]).stdout(log.try_clone().unwrap()).status();
 }

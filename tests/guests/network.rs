@@ -13,9 +13,9 @@ use crate::support::*;
 
 crate::scenarios! {
     isolated;
-    Everything: a_tap_carries_several_queues_with_offloads,
+    Crosswise: a_tap_carries_several_queues_with_offloads,
     EachRing: an_inherited_tap_gets_no_offload_that_was_declined,
-    Everything: a_user_network_leads_out_and_publishes_ports,
+    Crosswise: a_user_network_leads_out_and_publishes_ports,
     Outside: a_user_network_leads_out_of_an_emulated_host,
     Once: there_is_no_network_by_default,
 }

@@ -50,7 +50,7 @@ pub fn make_initramfs(guest: &Guest, script: &str) {
 pub fn vm(guest: &Guest, flags: &str, parameters: &str, script: &str) -> Command {
     make_initramfs(guest, script);
     let mut command = guest.boot(&format!("vm --initramfs initramfs {flags}"));
-    command.args(["--cmdline", &format!("console=hvc0 loglevel=0 {parameters}")]);
+    command.args(["--cmdline", &format!("console=hvc0 loglevel=0 pci=noearly {parameters}")]);
     command
 }
 

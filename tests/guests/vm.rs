@@ -33,7 +33,7 @@ fn every_device_works(guest: &Guest) {
         cat /sys/block/vda/ro /sys/block/vda/size /sys/block/vdb/ro /sys/block/vdb/queue/write_cache
         dd if=/dev/vda of=/dev/vdb bs=256k seek=1 conv=fsync 2> /dev/null
         mount -t virtiofs stuff /mnt; cat /dev/vda > /mnt/copy; head -c 8 /dev/hwrng > /mnt/random
-        umount /mnt; mount -t virtiofs stuff /mnt; ls -1 /mnt | cat; nproc; seq 20000"#
+        umount /mnt; mount -t virtiofs stuff /mnt; ls -1 /mnt | cat; nproc; seq 20000 | cat"#
     );
     let flags = "--cpus boot=2 --memory size=256M,shared=on --rng src=entropy --serial file=serial
         --disk path=data,readonly=on path=blank --fs tag=stuff,path=shared --vsock cid=3,socket=vsock";

@@ -19,9 +19,9 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    Everything: forwards_and_messages_work_in_the_vmm,
+    Crosswise: forwards_and_messages_work_in_the_vmm,
     EachRing: forwards_and_messages_work_in_the_daemon,
-    Everything: library_streams_go_both_ways,
+    Crosswise: library_streams_go_both_ways,
     Once: five_thousand_connections_are_open_at_once,
     EachRing: the_patched_guest_sizes_its_buffers,
     EmulatedEachKernel: the_suite_of_linux_passes,

@@ -17,8 +17,9 @@ use ringlet_agent::protocol::{Interface, Mount, Setup, Transport};
 
 use crate::Result;
 
-/// The kernel's errors go to the serial port, where the host keeps the last of them.
-pub const PARAMETERS: &str = "console=ttyS0 quiet";
+/// The kernel's errors go to the serial port, where the host keeps the last of them. On some
+/// processors, the emulated one among them, the early scan of PCI would try all 256 buses twice.
+pub const PARAMETERS: &str = "console=ttyS0 quiet pci=noearly";
 /// The agent's own needs. A name that ends in `?` is loaded only by kernels that have it.
 pub const DRIVERS: &[&str] =
     &["virtio_pci", "vmw_vsock_virtio_transport", "virtiofs", "overlay", "virtio_rng?"];
