@@ -38,7 +38,7 @@ impl Workload for Reads {
 /// `aio=native` doesn't, since it can't read from the page cache.
 pub fn servers() -> Vec<Server> {
     let mut servers =
-        Server::ours(env!("CARGO_BIN_EXE_ringlet-vhost-blk"), "--blk-file ../shared/data");
+        Server::ours(env!("CARGO_BIN_EXE_ringlet-vhost-blk"), "--blk-file ../files/data");
     for aio in ["io_uring", "threads"] {
         for (thread, object, export) in [
             ("polling iothread", "--object iothread,id=io,poll-max-ns=1000000", ",iothread=io"),
@@ -46,7 +46,7 @@ pub fn servers() -> Vec<Server> {
             ("main loop", "", ""),
         ] {
             let arguments = format!(
-                "{object} --blockdev file,node-name=disk,filename=../shared/data,aio={aio} --export \
+                "{object} --blockdev file,node-name=disk,filename=../files/data,aio={aio} --export \
                  vhost-user-blk,id=disk,node-name=disk,addr.type=unix,addr.path={SOCKET}{export}"
             );
             let name = format!("qemu-storage-daemon ({aio}, {thread})");

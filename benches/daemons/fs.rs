@@ -70,11 +70,11 @@ impl Workload for Reads {
 }
 
 pub fn servers() -> Vec<Server> {
-    let arguments = "--shared-dir ../shared --sandbox namespace";
+    let arguments = "--shared-dir ../files --sandbox namespace";
     let mut servers = Server::ours(env!("CARGO_BIN_EXE_ringlet-vhost-fs"), arguments);
     for (name, threads) in [("virtiofsd", 0), ("virtiofsd (4 threads)", 4)] {
         let arguments = format!(
-            "--socket-path {SOCKET} --shared-dir ../shared --sandbox none --seccomp none \
+            "--socket-path {SOCKET} --shared-dir ../files --sandbox none --seccomp none \
              --no-announce-submounts --log-level error --thread-pool-size {threads}"
         );
         servers.push(Server::peer(name, Layout::Split, "virtiofsd", &arguments));

@@ -12,7 +12,7 @@ pub const PAGE: u32 = 4096;
 const PAGES: u64 = 1 << 16;
 
 pub struct Host {
-    /// Each server runs in a directory of its own below this one, which has `shared/data`.
+    /// Each server runs in a directory of its own below this one, which has `files/data`.
     pub directory: TempDir,
     /// The load's processor.
     pub load_cpu: usize,
@@ -24,8 +24,8 @@ impl Host {
     pub fn new() -> Self {
         let (directory, (load_cpu, server_cpus)) =
             (TempDir::new().unwrap(), cpus::first_and_others());
-        fs::create_dir(directory.path().join("shared")).unwrap();
-        let mut data = File::create(directory.path().join("shared/data")).unwrap();
+        fs::create_dir(directory.path().join("files")).unwrap();
+        let mut data = File::create(directory.path().join("files/data")).unwrap();
         for offset in (0..PAGES).map(|page| page * u64::from(PAGE)) {
             data.write_all(&offset.to_le_bytes().repeat(PAGE as usize / 8)).unwrap();
         }
