@@ -22,6 +22,7 @@ mod rate_limit;
 pub mod regions;
 mod running;
 mod socket_file;
+pub mod state;
 mod traffic;
 mod transport;
 pub mod units;
@@ -31,7 +32,7 @@ use std::io;
 
 pub use inherited::inherited;
 pub use poller::Poller;
-pub use queue::Queue;
+pub use queue::{Bookmark, Queue};
 pub use rate_limit::RateLimit;
 pub use running::Running;
 pub use socket_file::{SocketFile, connect};

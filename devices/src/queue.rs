@@ -23,6 +23,10 @@ pub struct Queue<R> {
     kicks_enabled: bool,
 }
 
+/// The slots in which a request was made, which later completions will overwrite.
+#[derive(Default)]
+pub struct Bookmark(Vec<[u64; 2]>);
+
 /// What came of the handler's last pop.
 #[derive(Clone, Copy, PartialEq)]
 enum Demand {
@@ -88,6 +92,26 @@ impl<R: Ring> Queue<R> {
         match &mut self.recorder {
             Some(recorder) => recorder.unpop(&mut self.ring, chain.ticket()),
             None => self.ring.unpop(chain.ticket()),
+        }
+    }
+
+    /// What [`put_back`](Self::put_back) needs of the request that was just popped.
+    pub fn bookmark(&self, chain: &Chain) -> Bookmark {
+        // So many slots on, an index of either layout is the same again.
+        let period = u64::from(self.size) << 16;
+        let end = self.ring.position().next_available;
+        let indices = (period - u64::from(chain.ticket().slots())..period)
+            .map(|distance| self.ring.after(end, distance));
+        Bookmark(indices.map(|index| self.ring.read_slot(index)).collect())
+    }
+
+    /// Hands back a request although later ones have been completed. All other open requests must
+    /// follow it, the oldest last, before the queue is used again.
+    pub fn put_back(&mut self, chain: &Chain, Bookmark(slots): &Bookmark) {
+        self.unpop(chain);
+        let start = self.ring.position().next_available;
+        for (distance, &slot) in (0..).zip(slots) {
+            self.ring.rewrite_slot(self.ring.after(start, distance), slot);
         }
     }
 

@@ -1,12 +1,15 @@
 //! Starts and stops a device's workers.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use ringlet_virtqueue::{Memory, Position};
+use serde_bytes::ByteBuf;
 
+use crate::state::{decode, encode};
 use crate::{Activation, Device, Fault, Poller, QueueSetup, Worker, event, warn_limited};
 
 /// A device at work. Dropping this stops its threads, and it touches guest memory no more.
@@ -51,28 +54,61 @@ impl Thread {
 
 impl Running {
     /// Checks the driver's rings and starts the workers that have any queue.
-    pub fn start(device: &dyn Device, activation: Activation) -> Result<Self, Fault> {
-        let workers = device.workers(&activation).into_iter().map(|it| (it, None));
-        let mut running = Self { workers: workers.collect(), activation };
-        for (worker, thread) in &mut running.workers {
-            if worker.queues.iter().any(|&index| running.activation.queue(index).is_some()) {
-                *thread = Some(Thread::start(worker, &running.activation)?);
+    pub fn start(device: &dyn Device, mut activation: Activation) -> Result<Self, Fault> {
+        let workers = device.workers(&activation);
+        if let Some(saved) = activation.saved.take().filter(|it| !it.contents.is_empty()) {
+            let parts: Vec<ByteBuf> = decode(&saved.contents)?;
+            workers.iter().zip(parts).try_for_each(|(worker, part)| (worker.load)(&part))?;
+        }
+        let workers = workers.into_iter().map(|it| (it, None)).collect();
+        let mut running = Self { workers, activation };
+        running.resume().map(|()| running)
+    }
+
+    /// Stops the workers with no request in flight. They keep their state.
+    pub fn suspend(&mut self) {
+        self.stop_workers(|_| true);
+    }
+
+    /// Starts the workers that have any queue.
+    pub fn resume(&mut self) -> Result<(), Fault> {
+        for (worker, thread) in self.workers.iter_mut().filter(|(_, thread)| thread.is_none()) {
+            if worker.queues.iter().any(|&index| self.activation.queue(index).is_some()) {
+                *thread = Some(Thread::start(worker, &self.activation)?);
             }
         }
-        Ok(running)
+        Ok(())
+    }
+
+    /// The handlers' part of a [`DeviceState`](crate::state::DeviceState).
+    pub fn save(&self) -> io::Result<Vec<u8>> {
+        if self.workers.iter().any(|(_, thread)| thread.is_some()) {
+            return Err(io::Error::other("the device can't be saved until its rings are stopped"));
+        }
+        let parts = self.workers.iter().map(|(worker, _)| (worker.save)().map(ByteBuf::from));
+        Ok(encode(&parts.collect::<io::Result<Vec<_>>>()?))
+    }
+
+    /// Where a queue's worker last stopped.
+    pub(crate) fn position(&self, index: usize) -> Option<Position> {
+        self.activation.queue(index)?.position
+    }
+
+    fn stop_workers(&mut self, is_meant: impl Fn(&Worker) -> bool) {
+        for (worker, thread) in self.workers.iter_mut().filter(|(worker, _)| is_meant(worker)) {
+            let positions = thread.take().map(Thread::stop).unwrap_or_default();
+            for (&index, position) in worker.queues.iter().zip(positions) {
+                let setup = self.activation.queues[index].iter_mut();
+                setup.for_each(|setup| setup.position = Some(position));
+            }
+        }
     }
 
     /// Takes a queue away, and returns it with its position. Its worker stops with no request in
     /// flight, and keeps its state.
     pub fn remove_queue(&mut self, index: usize) -> Option<QueueSetup> {
-        let queues = &mut self.activation.queues;
-        for (worker, thread) in self.workers.iter_mut().filter(|it| it.0.queues.contains(&index)) {
-            let positions = thread.take().map(Thread::stop).unwrap_or_default();
-            for (&index, position) in worker.queues.iter().zip(positions) {
-                queues[index].iter_mut().for_each(|setup| setup.position = Some(position));
-            }
-        }
-        queues.get_mut(index)?.take()
+        self.stop_workers(|worker| worker.queues.contains(&index));
+        self.activation.queues.get_mut(index)?.take()
     }
 
     /// Puts a queue in a vacant place. Its worker starts once it has all of its queues.
@@ -96,6 +132,6 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.workers.iter_mut().for_each(|(_, thread)| drop(thread.take().map(Thread::stop)));
+        self.suspend();
     }
 }

@@ -1,6 +1,7 @@
 //! What a transport sees of a device, be it in this process or in another.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock};
 use std::thread;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use ringlet_virtqueue::{Journal, Layout, Memory, Position, RingConfig};
 
 use crate::regions::{Mapper, Region};
+use crate::state::DeviceState;
 use crate::{Counts, Device, Fault, Running};
 
 /// How long workers poll by default. On a single processor that would only hold up the driver.
@@ -69,9 +71,19 @@ pub struct Activation {
     pub poll: Duration,
     /// Tells the driver that the device needs a reset. Called on any thread.
     pub on_fault: Notify,
+    /// What a predecessor has left, if the driver is not new. See [`after`](Self::after).
+    pub saved: Option<DeviceState>,
 }
 
 impl Activation {
+    /// The activation that goes on where a suspended device stopped.
+    pub fn after(mut self, saved: DeviceState) -> Self {
+        for (index, setup) in self.queues.iter_mut().enumerate() {
+            setup.iter_mut().for_each(|setup| setup.position = saved.position(index));
+        }
+        Self { saved: Some(saved), ..self }
+    }
+
     pub(crate) fn queue(&self, index: usize) -> Option<&QueueSetup> {
         self.queues.get(index)?.as_ref()
     }
@@ -115,6 +127,13 @@ pub trait GuestDevice: Send + Sync {
 pub trait Active: Send {
     /// Serves only the first `count` queues from now on.
     fn use_queues(&mut self, count: usize) -> Result<(), Fault>;
+
+    /// Stops with no request in flight, and leaves the guest's memory alone from then on. Even
+    /// after an error, [`resume`](Self::resume) must follow.
+    fn suspend(&mut self) -> io::Result<DeviceState>;
+
+    /// Goes on as if nothing had happened.
+    fn resume(&mut self) -> Result<(), Fault>;
 }
 
 impl<D: Device> GuestDevice for D {
@@ -156,5 +175,16 @@ impl Active for Local {
         }
         (self.unused.extract_if(..count, |_, _| true))
             .try_for_each(|(index, setup)| self.running.add_queue(index, setup))
+    }
+
+    fn suspend(&mut self) -> io::Result<DeviceState> {
+        self.running.suspend();
+        let unused = |index| self.unused.get(&index)?.position;
+        let positions = (0..self.queues).map(|it| self.running.position(it).or(unused(it)));
+        Ok(DeviceState::new(positions, self.running.save()?))
+    }
+
+    fn resume(&mut self) -> Result<(), Fault> {
+        self.running.resume()
     }
 }

@@ -38,18 +38,32 @@ pub trait Handler<const N: usize>: Send + 'static {
 
     /// Completes or hands back every request that is popped, before a stop.
     fn finish<R: Ring>(&mut self, _queues: &mut [Queue<R>; N]) {}
+
+    /// What a successor needs in order to go on. The handler is stopped.
+    fn save(&mut self) -> io::Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    /// Takes up what a predecessor has saved, before the first start. That may be any bytes.
+    fn load(&mut self, _saved: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Serves until the flag is set and the poller woken. Returns the queues' positions.
 pub(crate) type Serve =
     Box<dyn FnOnce(&Poller, &AtomicBool) -> (Vec<Position>, Result<(), Fault>) + Send>;
 type Attach = Box<dyn Fn(&Activation) -> Result<Serve, Fault> + Send>;
+type Save = Box<dyn Fn() -> io::Result<Vec<u8>> + Send>;
+type Load = Box<dyn Fn(&[u8]) -> io::Result<()> + Send>;
 
 /// A [`Handler`] and the queues that it serves.
 pub struct Worker {
     pub(crate) name: &'static str,
     pub(crate) queues: Vec<usize>,
     pub(crate) attach: Attach,
+    pub(crate) save: Save,
+    pub(crate) load: Load,
 }
 
 impl Worker {
@@ -60,13 +74,16 @@ impl Worker {
         handler: impl Handler<N>,
     ) -> Self {
         let handler = Arc::new(Mutex::new(handler));
+        let (saver, loader) = (handler.clone(), handler.clone());
+        let save = Box::new(move || saver.lock().save());
+        let load: Load = Box::new(move |saved| loader.lock().load(saved));
         // The layout is chosen here, once; everything below is compiled for each.
         let attach: Attach =
             Box::new(move |activation| match Layout::negotiated(activation.features) {
                 Layout::Packed => attach::<PackedRing, N>(handler.clone(), queues, activation),
                 Layout::Split => attach::<SplitRing, N>(handler.clone(), queues, activation),
             });
-        Self { name, queues: queues.into(), attach }
+        Self { name, queues: queues.into(), attach, save, load }
     }
 }
 

@@ -16,7 +16,7 @@ crate::scenarios! {
     Once: a_stalled_serial_port_holds_up_no_request,
 }
 
-fn ctl(guest: &Guest, verb: &str) -> Value {
+pub fn ctl(guest: &Guest, verb: &str) -> Value {
     let answer = guest.ringlet(&format!("ctl --api-socket api {verb}")).ok();
     if answer.is_empty() { Value::Null } else { serde_json::from_str(&answer).unwrap() }
 }

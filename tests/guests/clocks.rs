@@ -1,16 +1,20 @@
 //! Pauses, and the guest's clocks and timers.
 
-use std::io::{self, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::ops::Range;
+use std::os::unix::net::UnixStream;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 use std::{fs, thread};
 
-use ringlet::{Cache, Child, Command, Disk, Error, Latency, Share, Stdio, Vm, VmBuilder};
+use ringlet::{Cache, Child, Command, Disk, Error, Latency, Share, Stdio, Vm, VmBuilder, Vsock};
 use rustix::thread::{CpuSet, sched_setaffinity};
+use socket2::Type;
 
 use crate::harness::wants_everything;
 use crate::support::*;
+use crate::vsock::programs::listen;
 
 crate::scenarios! {
     Crosswise: pauses_lose_no_data_and_no_time,
@@ -18,14 +22,18 @@ crate::scenarios! {
 }
 
 pub const WATCH: &str = "--watch-clock";
+pub const PORT: u32 = 52;
+pub const COMPLAINTS: [&str; 5] =
+    ["soft lockup", "detected stall", "starved", "blocked for", "as unstable"];
 /// Longer than Linux's watchdogs wait.
 const LONG_PAUSE: Duration = Duration::from_secs(25);
 
 /// In the guest: keeps two vCPUs checking that time never goes back, on either or between them.
-/// It answers each line of input with the wall time, once a timer has fired on each.
+/// It answers each line at a vsock port with the wall time, once a timer has fired on each.
 pub fn watch() {
     static LATEST: AtomicU64 = AtomicU64::new(0);
     static WAKE_UPS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+    static FAULT: OnceLock<String> = OnceLock::new();
     let start = Instant::now();
     for (cpu, wake_ups) in WAKE_UPS.iter().enumerate() {
         thread::spawn(move || {
@@ -35,7 +43,7 @@ pub fn watch() {
             loop {
                 let (earlier, now) = (LATEST.load(SeqCst), start.elapsed().as_nanos() as u64);
                 if now < earlier {
-                    println!("vCPU {cpu} went from {earlier} to {now}");
+                    FAULT.get_or_init(|| format!("vCPU {cpu} went from {earlier} to {now}"));
                 }
                 LATEST.fetch_max(now, SeqCst);
                 thread::sleep(Duration::from_millis(20));
@@ -43,25 +51,31 @@ pub fn watch() {
             }
         });
     }
-    for _ in io::stdin().lines() {
-        for (wake_ups, before) in WAKE_UPS.iter().map(|it| (it, it.load(SeqCst))) {
-            while wake_ups.load(SeqCst) == before {
-                thread::sleep(Duration::from_millis(5));
+    let listener = listen(Type::STREAM, PORT);
+    println!("ready");
+    // One at a time, so a connection that never ends would show.
+    while let Ok((socket, _)) = listener.accept() {
+        for _ in BufReader::new(&socket).lines().map_while(Result::ok) {
+            for (wake_ups, before) in WAKE_UPS.iter().map(|it| (it, it.load(SeqCst))) {
+                while wake_ups.load(SeqCst) == before {
+                    thread::sleep(Duration::from_millis(5));
+                }
             }
+            let answer = FAULT.get().cloned().unwrap_or(wall_time().to_string()) + "\n";
+            let _ = (&socket).write_all(answer.as_bytes());
         }
-        println!("{}", wall_time());
     }
 }
 
-fn wall_time() -> f64 {
+pub fn wall_time() -> f64 {
     UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
 }
 
 /// The bounds on how far the guest's clock is ahead of the host's, however long the answer takes.
-fn lead(watcher: &mut Child) -> Range<f64> {
+pub fn lead(mut watcher: &UnixStream) -> Range<f64> {
     let asked = wall_time();
-    watcher.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
-    let line = read_until(watcher.stdout.as_mut().unwrap(), "\n");
+    watcher.write_all(b"\n").unwrap();
+    let line = read_until(&mut watcher, "\n");
     let guests: f64 = line.trim().parse().expect(&line);
     guests - wall_time()..guests - asked
 }
@@ -74,10 +88,12 @@ fn pauses_lose_no_data_and_no_time(guest: &Guest) {
     host("mkdir shared; truncate -s 4M disk");
     let program = Share::new(this_program().0, "/mnt").cache(Cache::Always);
     let builder = guest.builder().cpus(2).share(program).share(Share::new("shared", "/s"));
+    let builder = builder.vsock(Vsock::default().forward_to_guest(PORT, "clock"));
     let vm = builder.disk(Disk::new("disk")).start().unwrap();
     let mut watcher = spawn(&vm, Command::new(this_program().1).arg(WATCH));
+    read_until(watcher.stdout.as_mut().unwrap(), "\n");
+    let watcher = UnixStream::connect("clock").unwrap();
     sh(&vm, "dmesg --clear");
-    let before = lead(&mut watcher);
 
     let data = noise(100 << 14);
     let script = "tee /s/copy | dd of=/dev/vda bs=16k iflag=fullblock oflag=direct status=none";
@@ -96,7 +112,7 @@ fn pauses_lose_no_data_and_no_time(guest: &Guest) {
     let mut busy =
         spawn(&vm, Command::new("sh").args(["-c", "echo; exec cat /dev/zero >/dev/null"]));
     read_until(busy.stdout.as_mut().unwrap(), "\n");
-    lead(&mut watcher);
+    lead(&watcher);
     vm.pause().and_then(|()| vm.pause()).unwrap();
     assert!(vm.is_paused() && matches!(Command::new("true").status(&vm), Err(Error::Paused)));
     let exits = || ["vcpu0", "vcpu1"].map(|it| vm.counters().unwrap()[it]["exits"]);
@@ -104,15 +120,11 @@ fn pauses_lose_no_data_and_no_time(guest: &Guest) {
     thread::sleep(if wants_everything() { Duration::from_secs(60) } else { LONG_PAUSE });
     assert_eq!(exits(), at_pause);
     vm.resume().unwrap();
-    let after = lead(&mut watcher);
-    assert!(
-        after.end > before.start - 1.0 && after.start < before.end + 1.0,
-        "{before:?} {after:?}"
-    );
+    let after = lead(&watcher);
+    assert!(after.end > -1.0 && after.start < 1.0, "{after:?}");
     busy.kill();
     let log = sh(&vm, "echo kept > /dev/vda; dmesg");
-    let complaints = ["soft lockup", "detected stall", "starved", "blocked for", "as unstable"];
-    assert!(!complaints.iter().any(|it| log.contains(it)), "{log}");
+    assert!(!COMPLAINTS.iter().any(|it| log.contains(it)), "{log}");
 
     vm.pause().and_then(|()| vm.shutdown()).unwrap();
     assert!(fs::read("disk").unwrap().starts_with(b"kept\n"));

@@ -24,9 +24,9 @@ crate::scenarios! {
     Once: a_lost_daemon_stops_the_vm,
 }
 
-const BLK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-blk");
-const NET: &str = env!("CARGO_BIN_EXE_ringlet-vhost-net");
-const VSOCK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-vsock");
+pub const BLK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-blk");
+pub const NET: &str = env!("CARGO_BIN_EXE_ringlet-vhost-net");
+pub const VSOCK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-vsock");
 
 const RINGLET_FLAGS: &str = "--cpus boot=2 --disk vhost_user=on,socket=blk,num_queues=2
     --fs tag=stuff,socket=fs,num_queues=2 tag=host,socket=host --vsock vhost_user=on,socket=vsock
@@ -39,7 +39,7 @@ fn start(program: &str, socket: &str, flags: &str) -> Daemon {
     Daemon::start(command, socket)
 }
 
-fn ours(program: &str, socket: &str, flags: &str) -> Daemon {
+pub fn ours(program: &str, socket: &str, flags: &str) -> Daemon {
     start(program, socket, &format!("--socket-path {socket} {flags}"))
 }
 

@@ -17,6 +17,7 @@ mod own_init;
 mod pmem;
 mod protection;
 mod run;
+mod snapshots;
 mod support;
 mod terminal;
 mod vm;
@@ -25,7 +26,7 @@ mod vsock;
 use harness::Scenario;
 
 fn main() -> std::process::ExitCode {
-    let scenarios: [&[Scenario]; 16] = [
+    let scenarios: [&[Scenario]; 20] = [
         fs::SCENARIOS,
         fs::coherence::SCENARIOS,
         run::SCENARIOS,
@@ -36,6 +37,10 @@ fn main() -> std::process::ExitCode {
         balloon::SCENARIOS,
         clocks::SCENARIOS,
         protection::SCENARIOS,
+        snapshots::SCENARIOS,
+        snapshots::devices::SCENARIOS,
+        snapshots::clocks::SCENARIOS,
+        snapshots::format::SCENARIOS,
         api::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,

@@ -9,6 +9,7 @@ use std::{fs, slice};
 
 use ringlet::{Balloon, Cache, Child, Command, Error, OnWrite, Share, Stdio, Vm};
 use ringlet_test_driver::daemon::eventually;
+use rustix::rand::GetRandomFlags;
 use vm_memory::MmapRegion;
 
 use crate::harness::wants_everything;
@@ -24,7 +25,8 @@ const VALUE: u64 = 0x8877_6655_4433_2211;
 const PAGES: usize = 2;
 
 /// In the guest: prints the physical addresses of its pages. Then it takes lines with a kind of
-/// write and an offset, and answers each with the 8 bytes there.
+/// write and an offset, and answers each with the 8 bytes there. After a `draw`, it also leaves
+/// random bytes and the 16 bytes there in a file.
 #[allow(unsafe_code)]
 pub fn writer() {
     let (pages, map) = (MmapRegion::<()>::new(PAGES * 4096), fs::File::open("/proc/self/pagemap"));
@@ -43,22 +45,30 @@ pub fn writer() {
             match kind {
                 "store" => asm!("mov [{}], {}", in(reg) at, in(reg) VALUE),
                 "add" => asm!("lock inc qword ptr [{}]", in(reg) at),
-                "sse" => asm!("pcmpeqb {1}, {1}", "movups [{0}], {1}", in(reg) at, out(xmm_reg) _),
+                "sse" | "draw" => {
+                    asm!("pcmpeqb {1}, {1}", "movups [{0}], {1}", in(reg) at, out(xmm_reg) _)
+                }
                 "fill" => {
                     asm!("rep stosb", inout("rdi") at => _, inout("rcx") 300 => _, in("al") 7u8)
                 }
                 "x87" => asm!("fld1", "fstp qword ptr [{}]", in(reg) at, clobber_abi("C")),
                 _ => assert_eq!(kind, "load"),
             }
+            if kind == "draw" {
+                let mut drawn = [0; 16];
+                rustix::rand::getrandom(&mut drawn, GetRandomFlags::empty()).unwrap();
+                fs::write("/tmp/drawn", format!("{drawn:?}\n{:?}\n", at.cast::<[u64; 2]>().read()))
+                    .unwrap();
+            }
             println!("{}", u64::from_le_bytes(slice::from_raw_parts(at, 8).try_into().unwrap()));
         }
     }
 }
 
-struct Writer(Child);
+pub struct Writer(Child);
 
 impl Writer {
-    fn start(vm: &Vm) -> (Self, [u64; PAGES]) {
+    pub fn start(vm: &Vm) -> (Self, [u64; PAGES]) {
         let mut command = Command::new("taskset");
         command.arg("2").arg(this_program().1).arg(WRITER);
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -67,22 +77,22 @@ impl Writer {
         (writer, pages)
     }
 
-    fn order(&mut self, kind: &str, offset: u64) {
+    pub fn order(&mut self, kind: &str, offset: u64) {
         let line = format!("{kind} {offset}\n");
         self.0.stdin.as_mut().unwrap().write_all(line.as_bytes()).unwrap();
     }
 
-    fn answer(&mut self) -> u64 {
+    pub fn answer(&mut self) -> u64 {
         read_until(self.0.stdout.as_mut().unwrap(), "\n").trim().parse().unwrap()
     }
 
-    fn run(&mut self, kind: &str, offset: u64) -> u64 {
+    pub fn run(&mut self, kind: &str, offset: u64) -> u64 {
         self.order(kind, offset);
         self.answer()
     }
 }
 
-fn boot(guest: &Guest) -> Vm {
+pub fn boot(guest: &Guest) -> Vm {
     let share = Share::new(this_program().0, "/mnt").cache(Cache::Always);
     guest.builder().cpus(2).share(share).balloon(Balloon::new()).start().unwrap()
 }

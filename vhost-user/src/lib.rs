@@ -13,6 +13,9 @@ use vhost::vhost_user::VhostUserVirtioFeatures;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
+/// The most of a device's state that either end takes from the other, which could send without end.
+const MAX_STATE: u64 = 1 << 30;
+
 /// Ringlet's own feature bit, which no guest sees. A daemon offers it if it keeps a journal. A
 /// front end accepts it when it resumes rings whose position only that journal knows.
 pub const RESUMES_FROM_JOURNAL: u64 = 1 << 63;

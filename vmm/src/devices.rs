@@ -15,7 +15,6 @@ use ringlet_devices::vsock::{self, Connector};
 use ringlet_devices::{GuestDevice, console};
 use ringlet_vhost_user::frontend::{Kind, Remote};
 use ringlet_virtqueue::DeviceMemory;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::config::{Connection, Target, VmConfig};
 use crate::error::{Doing, invalid};
@@ -80,8 +79,7 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
 }
 
 fn random_mac() -> Result<[u8; 6]> {
-    let mut mac = [0; 6];
-    getrandom(&mut mac, GetRandomFlags::empty()).doing("choose a MAC address")?;
+    let mut mac: [u8; 6] = crate::random::bytes().doing("choose a MAC address")?;
     // Locally administered, and not multicast.
     mac[0] = mac[0] & !1 | 2;
     Ok(mac)

@@ -74,6 +74,16 @@ pub enum Error {
     #[error("the VM is paused; resume it first")]
     Paused,
 
+    /// No snapshot was made in `directory`. The VM and any earlier snapshot are as they were.
+    #[error("can't save the VM in {}", directory.display())]
+    #[non_exhaustive]
+    Save { directory: PathBuf, source: io::Error },
+
+    /// The snapshot in `directory` is damaged, or doesn't suit this host or these devices.
+    #[error("can't restore the snapshot in {}", directory.display())]
+    #[non_exhaustive]
+    Restore { directory: PathBuf, source: io::Error },
+
     /// A system call failed during `task`.
     #[error("can't {task}")]
     #[non_exhaustive]
@@ -116,6 +126,16 @@ impl Error {
     pub(crate) fn unusable(role: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
         move |source| Self::File { role, path: path.into(), source }
     }
+
+    pub(crate) fn restoring(directory: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Restore { directory: directory.into(), source }
+    }
+}
+
+/// An error and its causes, for the log.
+pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |it| it.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 /// Says what was being done when a system call failed.

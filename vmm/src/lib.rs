@@ -26,14 +26,18 @@ pub mod host;
 pub mod kernel;
 mod machine;
 mod passt;
+mod payload;
 mod pci;
 mod prepare;
 mod process;
 mod protection;
+mod random;
+mod snapshot;
 mod statistics;
 mod supervisor;
 mod vm;
 mod vsock;
+mod warm;
 
 pub use config::{
     Balloon, Cache, Console, Disk, HugePages, Latency, Network, Pmem, Reclaim, Ring, Root, Share,
@@ -42,6 +46,8 @@ pub use config::{
 pub use emulator::{EmulatedHost, Emulator};
 pub use ending::Exit;
 pub use error::{Error, Result};
+#[cfg(feature = "cli")]
+pub use machine::teardown::defer_teardown;
 pub use prepare::PreparedVm;
 pub use process::{Child, Command, Remote, Stdio};
 pub use protection::{OnWrite, PageProtection, ProtectedWrite};

@@ -1,6 +1,7 @@
-//! Turns a configuration into devices and a loaded kernel.
+//! Turns a configuration into devices and a loaded kernel or snapshot.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use ringlet_devices::balloon::Balloon;
@@ -8,19 +9,22 @@ use ringlet_devices::rng::Rng;
 use ringlet_devices::vsock::Connector;
 use ringlet_virtqueue::Layout;
 
-use crate::config::{Init, VmConfig};
+use crate::config::{Init, Origin, VmConfig};
 use crate::devices::Devices;
-use crate::machine::Hardware;
-use crate::machine::boot::{self, Kernel, Loaded, Software};
+use crate::machine::boot::Kernel;
+use crate::machine::{Hardware, Start};
 use crate::passt::Passt;
+use crate::payload::Payload;
 use crate::supervisor::Event;
-use crate::{Error, Result, Ring, Vm, VsockConnector, guest};
+use crate::{Error, Result, Ring, Vm, VsockConnector, warm};
 
 /// A VM that is checked and loaded, and holds its files, but has not touched KVM.
 pub struct PreparedVm {
     pub(crate) hardware: Hardware,
-    pub(crate) software: Software,
-    pub(crate) loaded: Loaded,
+    pub(crate) payload: Payload,
+    pub(crate) start: Start,
+    /// Where a warm start has its snapshot, or is to leave one.
+    pub(crate) cache: Option<warm::Entry>,
     pub(crate) vsock: Option<Connector>,
     pub(crate) balloon: Option<Balloon>,
     /// With the defaults filled in.
@@ -31,10 +35,29 @@ pub struct PreparedVm {
     pub(crate) events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
 }
 
+impl VmConfig {
+    fn choose_kernel(&mut self) -> Result<PathBuf> {
+        let kernel = self.kernel.take().or_else(crate::kernel::built);
+        Ok(self.kernel.insert(kernel.map_or_else(crate::kernel::distribution, Ok)?).clone())
+    }
+}
+
 impl PreparedVm {
     pub(crate) fn new(mut config: VmConfig) -> Result<Self> {
+        let mut snapshot = None;
+        if let Origin::Snapshot(saved) = config.origin.clone() {
+            config.inherit(snapshot.insert(saved).vm.config.to_config())?;
+        }
         config.check()?;
-        let kernel = config.kernel.as_deref().map(Kernel::open).transpose()?;
+        if let (Some(kernel), None) = (&config.kernel, &snapshot) {
+            Kernel::open(kernel)?;
+        }
+        let mut cache = None;
+        if let Origin::Warm = config.origin {
+            config.choose_kernel()?;
+            snapshot = cache.insert(warm::Entry::of(&config)?).open().map(Arc::new);
+            snapshot.iter().try_for_each(|it| config.inherit(it.vm.config.to_config()))?;
+        }
         let uses_daemons = config.uses_daemons();
         config.memory.shared.get_or_insert(uses_daemons);
         let events = mpsc::channel();
@@ -55,29 +78,14 @@ impl PreparedVm {
         let balloon = config.balloon.map(|it| devices.add_balloon(&it)).transpose()?;
 
         // The default kernel comes late, since it may take a download.
-        let kernel = match kernel {
-            Some(kernel) => kernel,
-            None => {
-                Kernel::open(&crate::kernel::built().map_or_else(crate::kernel::distribution, Ok)?)?
-            }
+        let (kernel, end_of_pmem, cpus) =
+            (config.choose_kernel()?, devices.end_of_pmem(), config.cpus as u8);
+        let agent = devices.plan.take().map(|plan| (plan, devices.drivers.clone()));
+        let mut payload = Payload::new(&config, kernel, agent, end_of_pmem);
+        let start = match snapshot {
+            Some(it) => Start::Restore(it.memory(&config.memory, &devices.pmem)?, it),
+            None => Start::Boot(payload.software()?.load(&config.memory, cpus)?),
         };
-        config.kernel = Some(kernel.path().into());
-        let (initramfs, command_line) = match (&config.init, &devices.plan) {
-            (Init::Own { initramfs: Some(path) }, _) => {
-                let (file, _) =
-                    boot::open_file(path).map_err(Error::unusable("the initramfs", path))?;
-                (Some(file), config.command_line.clone())
-            }
-            (_, Some(plan)) => {
-                let command_line = format!("{} {}", guest::PARAMETERS, config.command_line);
-                (Some(plan.initramfs(kernel.path(), &devices.drivers)?), command_line)
-            }
-            (_, None) => (None, config.command_line.clone()),
-        };
-        let end_of_pmem = devices.end_of_pmem();
-        let software = Software { kernel, initramfs, command_line, end_of_pmem };
-        let cpus = config.cpus as u8;
-        let loaded = software.load(&config.memory, cpus)?;
 
         let serial = devices.add_consoles(&config)?;
         let ring = match config.ring {
@@ -96,8 +104,9 @@ impl PreparedVm {
                 end_of_pmem,
                 serial,
             },
-            software,
-            loaded,
+            payload,
+            start,
+            cache,
             vsock,
             balloon,
             config,
@@ -121,6 +130,12 @@ impl PreparedVm {
 
     /// Starts the VM. One that takes commands is ready for them on return.
     pub fn start(self) -> Result<Vm> {
-        Vm::start(self)
+        Vm::start(self, false)
+    }
+
+    /// The same, but the VM is [paused](Vm::pause) on return. Only one that has to boot in order to
+    /// take commands has run at all.
+    pub fn start_paused(self) -> Result<Vm> {
+        Vm::start(self, true)
     }
 }

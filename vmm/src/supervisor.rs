@@ -1,16 +1,17 @@
 //! The thread that sees a VM through to its end.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 
 use kvm_ioctls::Kvm;
-use ringlet_virtqueue::Memory;
 
 use crate::ending::Ending;
-use crate::machine::boot::{Loaded, Software};
-use crate::machine::{Hardware, Machine, Report, Reporter};
+use crate::machine::{Hardware, Machine, MachineState, Report, Reporter, Start};
 use crate::passt::Passt;
+use crate::payload::Payload;
+use crate::snapshot::Writer;
 use crate::{Counters, Error, Exit, PageProtection, Result};
 
 pub enum Event {
@@ -26,14 +27,15 @@ pub enum Event {
     SetPaused(bool, mpsc::Sender<()>),
     Count(mpsc::Sender<Result<Counters>>),
     Protect(u64, PageProtection, mpsc::Sender<Result<()>>),
+    /// The writer comes back with the memory in it.
+    Save(Box<Writer>, mpsc::Sender<io::Result<(Box<Writer>, MachineState)>>),
 }
 
 /// Owns all of a VM that outlasts a reset.
 pub struct Supervisor {
     pub kvm: Kvm,
     pub hardware: Hardware,
-    pub software: Software,
-    pub memory: Memory,
+    pub payload: Payload,
     pub reboots: bool,
     pub inbox: mpsc::Receiver<Event>,
     pub events: mpsc::Sender<Event>,
@@ -43,16 +45,16 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn boot(&self, guest: Loaded, resets: u64) -> Result<Machine> {
+    pub fn start(&self, start: &Start, resets: u64) -> Result<Machine> {
         let events = self.events.clone();
         let reporter: Reporter =
             Arc::new(move |report| drop(events.send(Event::Report { resets, report })));
-        let machine = Machine::new(&self.kvm, &self.hardware, guest, &self.ending, &reporter)?;
+        let machine = Machine::new(&self.kvm, &self.hardware, start, &self.ending, &reporter)?;
         machine.set_paused(self.paused.load(SeqCst));
         Ok(machine)
     }
 
-    pub fn run(self, mut machine: Machine) -> Result<Exit> {
+    pub fn run(mut self, mut machine: Machine) -> Result<Exit> {
         let mut current = 0;
         loop {
             match self.inbox.recv().unwrap_or(Event::Stop) {
@@ -60,12 +62,12 @@ impl Supervisor {
                 Event::Report { resets, .. } if resets != current => {}
                 Event::Report { report, .. } => match report {
                     Report::Ended(Ok(Exit::Reset)) if self.reboots => {
+                        let memory = machine.memory().clone();
                         drop(machine);
                         current += 1;
                         self.hardware.protection.clear();
-                        let guest =
-                            self.software.reload(self.memory.clone(), self.hardware.cpus)?;
-                        machine = self.boot(guest, current)?;
+                        let guest = self.payload.software()?.reload(memory, self.hardware.cpus)?;
+                        machine = self.start(&Start::Boot(guest), current)?;
                     }
                     Report::Ended(outcome) => return outcome,
                     Report::Caught(write, _hold) => {
@@ -87,11 +89,14 @@ impl Supervisor {
                 Event::Protect(page, protection, reply) => {
                     drop(reply.send(self.protect(&mut machine, page, protection)?));
                 }
+                Event::Save(mut writer, reply) => {
+                    drop(reply.send(self.save(&machine, &mut writer).map(|state| (writer, state))));
+                }
             }
         }
     }
 
-    fn set_paused(&self, machine: &Machine, paused: bool) {
+    pub fn set_paused(&self, machine: &Machine, paused: bool) {
         machine.set_paused(paused);
         self.paused.store(paused, SeqCst);
     }
@@ -106,10 +111,18 @@ impl Supervisor {
         Ok(counters)
     }
 
+    fn save(&self, machine: &Machine, writer: &mut Writer) -> io::Result<MachineState> {
+        machine.set_paused(true);
+        let add_memory = || writer.add_memory(machine.memory(), &self.hardware.pmem);
+        let state = machine.save(&self.kvm, &self.hardware, add_memory);
+        machine.set_paused(self.paused.load(SeqCst));
+        state
+    }
+
     /// The inner error is the caller's. The outer one leaves a hole in RAM, and ends the VM.
     fn protect(&self, machine: &mut Machine, page: u64, new: PageProtection) -> Result<Result<()>> {
         let protection = &self.hardware.protection;
-        let mut outcome = protection.check(&self.memory, page, new.map);
+        let mut outcome = protection.check(machine.memory(), page, new.map);
         let before: BTreeSet<_> = protection.pages().into_keys().collect();
         let changes_slots = outcome.is_ok() && before.contains(&page) == (new.map == 0);
         if changes_slots {

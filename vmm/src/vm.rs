@@ -1,24 +1,28 @@
 //! The handle of a running VM.
 
 use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ringlet_agent::protocol::PORT;
+use ringlet_agent::protocol::{self, PORT, Request};
 use ringlet_devices::balloon;
 use ringlet_devices::vsock::Connector;
 
-use crate::config::Init;
+use crate::config::{Init, Origin, SavedConfig};
 use crate::ending::Ending;
 use crate::error::{Doing, invalid};
 use crate::guest::Control;
+use crate::machine::Start;
 use crate::protection::Protection;
+use crate::snapshot::{SavedVm, Writer};
 use crate::supervisor::{Event, Supervisor};
 use crate::{
     Balloon, Child, Command, Counters, Error, Exit, MemoryStatistics, OnWrite, PageProtection,
-    PreparedVm, ProtectedWrite, Result, VmBuilder, VsockConnector, host,
+    PreparedVm, ProtectedWrite, Result, VmBuilder, VsockConnector, host, random,
 };
 
 /// How long a guest has to give its statistics.
@@ -34,9 +38,16 @@ pub struct Vm {
     vsock: Option<Connector>,
     balloon: Option<balloon::Balloon>,
     ram_size: u64,
-    agent: Option<Control>,
+    config: SavedConfig,
+    agent: Option<Agent>,
     paused: Arc<AtomicBool>,
     protection: Arc<Protection>,
+}
+
+enum Agent {
+    Booted(Control),
+    /// Its control connection has ended, as all connections do in a snapshot.
+    Restored,
 }
 
 impl Vm {
@@ -45,26 +56,27 @@ impl Vm {
         VmBuilder::default()
     }
 
-    pub(crate) fn start(prepared: PreparedVm) -> Result<Self> {
-        let PreparedVm { hardware, software, loaded, vsock, balloon, config, logs, passt, events } =
-            prepared;
-        let has_agent = matches!(config.init, Init::Agent(_));
-        let kvm = host::open_kvm()?;
-        for log in logs {
-            // Pipes and terminals have nothing to empty, and refuse.
-            let _ = log.set_len(0);
-        }
-        let control = vsock.as_ref().filter(|_| has_agent).map(|it| it.expect(PORT)).transpose();
-        let control = control.doing("listen for the guest")?;
-
-        let ((events, inbox), ending) = (events, Arc::<Ending>::default());
-        let (cpus, ram_size) = (hardware.cpus, loaded.ram_size());
-        let (paused, protection) = (Arc::<AtomicBool>::default(), hardware.protection.clone());
-        let supervisor = Supervisor {
-            kvm,
+    pub(crate) fn start(prepared: PreparedVm, stays_paused: bool) -> Result<Self> {
+        let PreparedVm {
             hardware,
-            software,
-            memory: loaded.memory.clone(),
+            payload,
+            start,
+            cache,
+            vsock,
+            balloon,
+            config,
+            logs,
+            passt,
+            events,
+        } = prepared;
+        let has_agent = matches!(config.init, Init::Agent(_));
+        let ((events, inbox), ending) = (events, Arc::<Ending>::default());
+        let (cpus, protection) = (hardware.cpus, hardware.protection.clone());
+        let paused = Arc::new(AtomicBool::new(true));
+        let mut supervisor = Supervisor {
+            kvm: host::open_kvm()?,
+            hardware,
+            payload,
             reboots: !has_agent,
             inbox,
             events: events.clone(),
@@ -72,7 +84,23 @@ impl Vm {
             paused: paused.clone(),
             _passt: passt,
         };
-        let machine = supervisor.boot(loaded, 0)?;
+        let (machine, boots) = match (supervisor.start(&start, 0), &cache) {
+            (Err(error @ Error::Restore { .. }), Some(cache)) => {
+                cache.reject(&error);
+                let guest = supervisor.payload.software()?.load(&config.memory, cpus)?;
+                (supervisor.start(&Start::Boot(guest), 0)?, true)
+            }
+            (machine, _) => (machine?, matches!(start, Start::Boot(_))),
+        };
+        // A snapshot's logs have the beginning of its story.
+        for log in logs.iter().filter(|_| !matches!(config.origin, Origin::Snapshot(_))) {
+            // Pipes and terminals have nothing to empty, and refuse.
+            let _ = log.set_len(0);
+        }
+        let control = vsock.as_ref().filter(|_| has_agent && boots).map(|it| it.expect(PORT));
+        let control = control.transpose().doing("listen for the guest")?;
+        supervisor.set_paused(&machine, stays_paused && control.is_none());
+
         let thread = thread::Builder::new().name("ringlet-vm".into()).spawn(move || {
             let (ending, protection) =
                 (supervisor.ending.clone(), supervisor.hardware.protection.clone());
@@ -87,22 +115,35 @@ impl Vm {
             ending,
             vsock,
             balloon,
-            ram_size,
-            agent: None,
+            ram_size: config.memory.size,
+            config: SavedConfig::new(&config),
+            agent: has_agent.then_some(Agent::Restored),
             paused,
             protection,
         };
-        vm.agent =
-            control.map(|it| Control::await_ready(it, cpus, vm.ending.clone())).transpose()?;
+        if let Some(control) = control {
+            vm.agent = Some(Agent::Booted(Control::await_ready(control, cpus, vm.ending.clone())?));
+            stays_paused.then(|| vm.pause()).transpose()?;
+            cache.inspect(|cache| cache.fill(&vm));
+        }
         Ok(vm)
     }
 
-    pub(crate) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {
+    fn connect_to_agent(&self) -> Result<UnixStream> {
         let (Some(connector), Some(_)) = (&self.vsock, &self.agent) else {
             invalid!("a VM with its own init takes no commands");
         };
         self.check_not_paused()?;
-        let connection = connector.connect_socket(PORT).map_err(|_| self.ending.explain())?;
+        connector.connect_socket(PORT).map_err(|_| self.ending.explain())
+    }
+
+    pub(crate) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {
+        let connection = self.connect_to_agent()?;
+        // A stock kernel may not have heard yet that it is a copy.
+        if let Some(Agent::Restored) = self.agent {
+            let seed = Request::Reseed(random::bytes().doing("choose a seed")?);
+            protocol::send(&connection, &seed).map_err(|_| self.ending.explain())?;
+        }
         Child::start(command, captures, connection, self.ending.clone())
     }
 
@@ -170,6 +211,38 @@ impl Vm {
         if self.is_paused() { Err(Error::Paused) } else { Ok(()) }
     }
 
+    /// Saves the VM in `directory`, for [`VmBuilder::from_snapshot`]. A running VM stands still
+    /// while its memory is copied. An earlier snapshot there is replaced in one step, or not at all.
+    ///
+    /// Disks, shares and pmem that keeps writes are flushed but not copied. A restored guest must
+    /// find them as they were, so pause first, and then stop the VM or copy them.
+    pub fn snapshot(&self, directory: impl AsRef<Path>) -> Result<()> {
+        self.save(directory.as_ref(), None)
+    }
+
+    /// Like [`snapshot`](Self::snapshot), with only the pages that differ from those of the snapshot
+    /// in `parent`. That must stay as it is, at the same relative path.
+    pub fn snapshot_diff(
+        &self,
+        directory: impl AsRef<Path>,
+        parent: impl AsRef<Path>,
+    ) -> Result<()> {
+        self.save(directory.as_ref(), Some(parent.as_ref()))
+    }
+
+    fn save(&self, directory: &Path, parent: Option<&Path>) -> Result<()> {
+        let failed = |source| Error::Save { directory: directory.into(), source };
+        let writer = Writer::begin(directory, parent).map_err(failed)?.into();
+        let (writer, machine) = self.ask(|reply| Event::Save(writer, reply))?.map_err(failed)?;
+        let mut config = self.config.clone();
+        config
+            .balloon
+            .iter_mut()
+            .zip(&self.balloon)
+            .for_each(|(saved, it)| saved.size = it.target());
+        writer.commit(SavedVm { config, machine }).map_err(failed)
+    }
+
     /// What KVM has counted since the guest last booted, and the traffic of disks and networks.
     pub fn counters(&self) -> Result<Counters> {
         self.ask(Event::Count)?
@@ -229,7 +302,13 @@ impl Vm {
         for page in self.protected_pages().into_keys() {
             self.protect_page(page, 0, OnWrite::Allow)?;
         }
-        self.resume().and_then(|()| agent.quiesce())
+        self.resume()?;
+        match agent {
+            Agent::Booted(control) => control.quiesce(),
+            Agent::Restored => {
+                Control::new(self.connect_to_agent()?, self.ending.clone()).quiesce()
+            }
+        }
     }
 
     /// The last lines that the guest wrote to its serial port, without control characters. In a

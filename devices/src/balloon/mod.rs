@@ -83,6 +83,11 @@ impl Balloon {
         state.notify.iter().for_each(|notify| notify());
     }
 
+    /// The bytes that the guest is asked for.
+    pub fn target(&self) -> u64 {
+        u64::from(self.state.lock().config.wanted_pages) * PAGE
+    }
+
     /// The bytes that the guest says it has given.
     pub fn size(&self) -> u64 {
         u64::from(self.state.lock().config.actual_pages) * PAGE

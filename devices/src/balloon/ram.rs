@@ -21,6 +21,15 @@ pub enum Reclaim {
     Lazy,
 }
 
+/// What the guest expects to find in a page when it next uses it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Afterwards {
+    Anything,
+    Zeroes,
+    /// Another value, so the page can't be released.
+    Poison,
+}
+
 /// Knows nothing of mapped files, so a guest can't use it to evict their pages.
 pub(super) struct Ram {
     pub(super) memory: Memory,
@@ -42,7 +51,7 @@ impl Ram {
     }
 
     /// Releases the whole pages in `ranges`, with one call for each run of neighbours.
-    pub(super) fn release(&self, ranges: &mut Vec<Range<u64>>) {
+    pub(super) fn release(&self, ranges: &mut Vec<Range<u64>>, afterwards: Afterwards) {
         merge(ranges);
         for range in ranges.drain(..) {
             for region in self.memory.mapping().iter() {
@@ -50,7 +59,7 @@ impl Ram {
                 let start = range.start.saturating_sub(base).next_multiple_of(PAGE);
                 let end = range.end.saturating_sub(base).min(region.len()) / PAGE * PAGE;
                 if start < end
-                    && let Err(error) = self.release_in(region, start, end - start)
+                    && let Err(error) = self.release_in(region, start, end - start, afterwards)
                 {
                     warn_limited!("can't give a guest's memory back to the host: {error}");
                 }
@@ -63,18 +72,22 @@ impl Ram {
         region: &GuestRegionMmap,
         offset: u64,
         len: u64,
+        afterwards: Afterwards,
     ) -> rustix::io::Result<()> {
         // Advice would only unmap a file's pages here. A hole frees them in daemons too.
         if let Some(file) = region.file_offset() {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             return fallocate(file.file(), hole, file.start() + offset, len);
         }
+        let start = region.as_ptr().wrapping_add(offset as usize);
+        let is_anonymous = self.memory.owner().detach(start.addr()..start.addr() + len as usize);
         let advice = match self.reclaim {
-            Reclaim::Eager => Advice::LinuxDontNeed,
-            Reclaim::Lazy => Advice::LinuxFree,
+            _ if !is_anonymous && afterwards == Afterwards::Zeroes => return Ok(()),
+            Reclaim::Lazy if is_anonymous => Advice::LinuxFree,
+            _ => Advice::LinuxDontNeed,
         };
         // SAFETY: the range is within the region, to whose bytes no reference is ever formed.
-        unsafe { madvise(region.as_ptr().add(offset as usize).cast(), len as usize, advice) }
+        unsafe { madvise(start.cast(), len as usize, advice) }
     }
 }
 

@@ -12,7 +12,7 @@ use rustix::time::{
 };
 
 use super::fragments::Fragments;
-use super::ram::{Ram, Reclaim};
+use super::ram::{Afterwards, Ram, Reclaim};
 use super::statistics::{Collector, Inquiries};
 use super::{MUST_TELL_HOST, PAGE, PAGE_POISON, REPORTING, STATISTICS};
 use crate::{Activation, Fault, Handler, Poller, Queue, event};
@@ -30,8 +30,7 @@ const SETTLING: Itimerspec = Itimerspec {
 pub(super) struct Requests {
     ram: Ram,
     features: u64,
-    /// A released page comes back as zeroes, which may not be what the guest left in it.
-    keeps_reported_pages: bool,
+    after_report: Afterwards,
     statistics: Collector,
     fragments: Fragments,
     settled: Option<OwnedFd>,
@@ -58,7 +57,11 @@ impl Requests {
         Self {
             ram: Ram { memory: memory.clone(), reclaim },
             features,
-            keeps_reported_pages: features & PAGE_POISON != 0 && poison != 0,
+            after_report: match poison {
+                _ if features & PAGE_POISON == 0 => Afterwards::Anything,
+                0 => Afterwards::Zeroes,
+                _ => Afterwards::Poison,
+            },
             statistics: Collector::new(inquiries.clone()),
             fragments: Fragments::default(),
             settled: None,
@@ -71,7 +74,7 @@ impl Requests {
         while queue.pop(&mut self.chain)? {
             let pages = pages(&self.chain)?.filter(|&page| self.ram.contains(page));
             self.ranges.extend(pages.filter_map(|page| self.fragments.insert(page)));
-            self.ram.release(&mut self.ranges);
+            self.ram.release(&mut self.ranges, Afterwards::Anything);
             // Only a driver that tells first can't be using a page that is released later.
             if self.features & MUST_TELL_HOST == 0 {
                 self.release_fragments();
@@ -95,16 +98,16 @@ impl Requests {
     fn release_fragments(&mut self) {
         while let Some(pages) = self.fragments.pop() {
             self.ranges.extend(pages);
-            self.ram.release(&mut self.ranges);
+            self.ram.release(&mut self.ranges, Afterwards::Anything);
         }
     }
 
     fn take_reports<R: Ring>(&mut self, queue: &mut Queue<R>) -> Result<(), Fault> {
         while queue.pop(&mut self.chain)? {
-            if !self.keeps_reported_pages {
+            if self.after_report != Afterwards::Poison {
                 let buffers = self.chain.writable().vectors();
                 self.ranges.extend(buffers.filter_map(|buffer| self.ram.locate(buffer)));
-                self.ram.release(&mut self.ranges);
+                self.ram.release(&mut self.ranges, self.after_report);
             }
             queue.complete(&self.chain, 0);
         }
@@ -135,6 +138,7 @@ impl<const N: usize> Handler<N> for Requests {
     }
 
     fn finish<R: Ring>(&mut self, queues: &mut [Queue<R>; N]) {
+        self.release_fragments();
         queues.get_mut(DEFLATE + 1).into_iter().for_each(|queue| self.statistics.finish(queue));
     }
 }

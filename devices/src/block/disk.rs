@@ -126,7 +126,7 @@ impl Disk {
         }
     }
 
-    fn flush(&self) -> io::Result<()> {
+    pub(super) fn flush(&self) -> io::Result<()> {
         let mut failed = self.flush_failed.lock();
         if *failed {
             return Err(io::Error::other("an earlier flush lost data"));

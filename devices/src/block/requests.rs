@@ -136,4 +136,9 @@ impl Handler<1> for Requests {
         engines.pool.close();
         engines.pool.collect(|it| queue.complete(&it.chain, it.chain.writable().len()));
     }
+
+    /// A snapshot that outlasts a crash of the host needs the disk that its guest believes in.
+    fn save(&mut self) -> io::Result<Vec<u8>> {
+        self.disk.flush().map(|()| Vec::new())
+    }
 }

@@ -8,6 +8,7 @@ use ringlet_virtqueue::{Chain, Ring, features};
 use rustix::event::PollFlags;
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 
+use crate::state::{decode, encode};
 use crate::{Activation, Device, Fault, Handler, Poller, Queue, Worker, warn_limited};
 
 /// Joins the guest's `hvc0` to host files, which may be blocking and shared with others.
@@ -109,5 +110,13 @@ impl Handler<2> for Port {
     ) -> Result<(), Fault> {
         self.transmit(transmit, poller)?;
         self.receive(receive, poller)
+    }
+
+    fn save(&mut self) -> io::Result<Vec<u8>> {
+        Ok(encode(&self.sent))
+    }
+
+    fn load(&mut self, saved: &[u8]) -> io::Result<()> {
+        decode(saved).map(|sent| self.sent = sent)
     }
 }

@@ -61,15 +61,14 @@ impl<'a> Strings<'a> {
         Ok(text)
     }
 
-    /// A name that can only mean an entry of its directory.
     fn name(&mut self) -> Result<&'a CStr> {
-        let name = self.text()?;
-        match name.to_bytes() {
-            b"" | b"." | b".." => Err(Errno::INVAL),
-            bytes if bytes.contains(&b'/') => Err(Errno::INVAL),
-            _ => Ok(name),
-        }
+        Some(self.text()?).filter(|name| is_entry_name(name)).ok_or(Errno::INVAL)
     }
+}
+
+/// Whether a name can only mean an entry of its directory.
+pub(super) fn is_entry_name(name: &CStr) -> bool {
+    !matches!(name.to_bytes(), b"" | b"." | b"..") && !name.to_bytes().contains(&b'/')
 }
 
 fn reply<T: Immutable + IntoBytes + ?Sized>(mut room: Writable, value: &T) -> Result<usize> {

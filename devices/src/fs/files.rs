@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use ringlet_virtqueue::{Readable, Writable};
 use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags, SeekFrom};
@@ -22,7 +22,14 @@ pub(super) struct OpenFile {
     pub(super) node: u64,
     /// How the host has it open.
     pub(super) access: OFlags,
-    pub(super) has_flock: AtomicBool,
+    /// The kind of lock that `flock` has put on it.
+    pub(super) flock: AtomicI32,
+}
+
+impl OpenFile {
+    pub(super) fn new(fd: OwnedFd, node: u64, access: OFlags) -> Arc<Self> {
+        Arc::new(Self { fd: fd.into(), node, access, flock: libc::F_UNLCK.into() })
+    }
 }
 
 /// Linux leaves it to the server to sync a direct write. It syncs others with a request.
@@ -72,7 +79,7 @@ impl Server {
     }
 
     pub(super) fn keep_open(&self, node: u64, fd: OwnedFd, access: OFlags) -> Result<OpenOut> {
-        let file = Arc::new(OpenFile { fd: fd.into(), node, access, has_flock: false.into() });
+        let file = OpenFile::new(fd, node, access);
         let mut nodes = self.nodes.lock();
         let is_directory = nodes.kind(node)? == FileType::Directory;
         nodes.opened(file.clone())?;

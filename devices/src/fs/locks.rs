@@ -11,11 +11,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use rangemap::RangeMap;
 use rustix::fs::{FlockOperation, OFlags, flock};
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
+use slab::Slab;
 
 use super::files::OpenFile;
 use super::protocol::{FileLock, FlushIn, LK_FLOCK, LkIn};
+use super::saving::LOST;
 use super::server::{Server, errno};
 
 /// An interrupt may overtake its request, so the latest are remembered.
@@ -30,6 +34,24 @@ struct Holder {
     fd: Arc<OwnedFd>,
     /// The file through which it first locked. That stays open for as long as it has locks.
     through: Arc<OpenFile>,
+    /// The kinds of its locks, which the kernel has no call to list.
+    ranges: RangeMap<u64, u32>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct SavedLocks {
+    held: Vec<SavedLock>,
+    interrupted: VecDeque<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct SavedLock {
+    handle: u64,
+    /// A lock of `flock` has none.
+    owner: Option<u64>,
+    first: u64,
+    last: u64,
+    kind: u32,
 }
 
 impl Drop for Holder {
@@ -103,7 +125,7 @@ impl Locks {
     pub(super) fn release(&self, file: Arc<OpenFile>) {
         self.drop_holders(file.node, |_, holder| Arc::ptr_eq(&holder.through, &file));
         // Closing is not enough while a mapping or another request has the description.
-        if file.has_flock.load(Relaxed) {
+        if file.flock.load(Relaxed) != libc::F_UNLCK {
             let _ = flock(&file.fd, FlockOperation::Unlock);
             self.wake_waiters();
         }
@@ -117,9 +139,61 @@ impl Locks {
     fn description(&self, node: u64, owner: u64) -> Option<Arc<OwnedFd>> {
         Some(self.holders.lock().get(&node)?.get(&owner)?.fd.clone())
     }
+
+    fn note(&self, node: u64, &LkIn { owner, lk, .. }: &LkIn) {
+        let mut all = self.holders.lock();
+        match all.get_mut(&node).and_then(|it| it.get_mut(&owner)) {
+            Some(it) if lk.kind == UNLOCK_ALL.kind => it.ranges.remove(lk.start..lk.end + 1),
+            Some(it) => it.ranges.insert(lk.start..lk.end + 1, lk.kind),
+            None => {}
+        }
+    }
+
+    pub(super) fn save(&self, files: &Slab<Arc<OpenFile>>) -> SavedLocks {
+        let (mut held, mut handles) = (Vec::new(), HashMap::new());
+        for (handle, file) in files {
+            let (handle, kind) = (handle as u64, file.flock.load(Relaxed) as u32);
+            handles.insert(Arc::as_ptr(file), handle);
+            if kind != UNLOCK_ALL.kind {
+                held.push(SavedLock { handle, owner: None, first: 0, last: FOREVER, kind });
+            }
+        }
+        for (&owner, holder) in self.holders.lock().values().flatten() {
+            let Some(&handle) = handles.get(&Arc::as_ptr(&holder.through)) else { continue };
+            held.extend(holder.ranges.iter().map(|(range, &kind)| SavedLock {
+                handle,
+                owner: Some(owner),
+                first: range.start,
+                last: range.end - 1,
+                kind,
+            }));
+        }
+        SavedLocks { held, interrupted: self.interrupted.lock().clone() }
+    }
 }
 
 impl Server {
+    /// Takes the locks again. A guest that went on without one could ruin the file.
+    pub(super) fn load_locks(&self, saved: SavedLocks) -> io::Result<()> {
+        *self.locks.interrupted.lock() = saved.interrupted;
+        for SavedLock { handle: fh, owner, first: start, last: end, kind } in saved.held {
+            let (lk, node) = (FileLock { start, end, kind, pid: 0 }, self.file(fh)?.node);
+            let (owner, lk_flags) = owner.map_or((0, LK_FLOCK), |owner| (owner, 0));
+            match self.set_lock(&LkIn { fh, owner, lk, lk_flags, ..Default::default() }) {
+                Err(Errno::AGAIN) => {
+                    return Err(io::Error::other(format!(
+                        "the guest holds a lock on the shared file {:?}, which another has now; \
+                         stop that, or give this VM a copy of the directory",
+                        self.nodes.lock().name(node).unwrap_or_default()
+                    )));
+                }
+                Err(error) if node != LOST => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     /// A process has closed a descriptor, which ends its POSIX locks on that file.
     pub(super) fn flush(&self, flush: &FlushIn) -> Result<()> {
         self.locks.drop_holders(self.file(flush.fh)?.node, |owner, _| owner == flush.lock_owner);
@@ -135,17 +209,21 @@ impl Server {
     pub(super) fn set_lock(&self, request: &LkIn) -> Result<()> {
         let (file, kind) = (self.file(request.fh)?, request.lk.kind as i32);
         if request.lk_flags & LK_FLOCK != 0 {
-            let operation = match kind {
-                libc::F_RDLCK => FlockOperation::NonBlockingLockShared,
-                libc::F_WRLCK => FlockOperation::NonBlockingLockExclusive,
-                _ => FlockOperation::Unlock,
+            let (operation, kind) = match kind {
+                libc::F_RDLCK => (FlockOperation::NonBlockingLockShared, kind),
+                libc::F_WRLCK => (FlockOperation::NonBlockingLockExclusive, kind),
+                _ => (FlockOperation::Unlock, libc::F_UNLCK),
             };
-            file.has_flock.store(true, Relaxed);
-            flock(&file.fd, operation)?;
-        } else if let Some(fd) = self.locks.description(file.node, request.owner) {
+            // A change that fails has given up the old lock all the same.
+            let outcome = flock(&file.fd, operation);
+            file.flock.store(outcome.map_or(libc::F_UNLCK, |()| kind), Relaxed);
+            outcome?;
+        } else if let known = self.locks.description(file.node, request.owner)
+            && (known.is_some() || kind != libc::F_UNLCK)
+        {
+            let fd = known.map_or_else(|| self.add_holder(file.clone(), request.owner), Ok)?;
             control(&fd, libc::F_OFD_SETLK, &request.lk)?;
-        } else if kind != libc::F_UNLCK {
-            control(&*self.add_holder(file, request.owner)?, libc::F_OFD_SETLK, &request.lk)?;
+            self.locks.note(file.node, request);
         }
         if kind != libc::F_WRLCK {
             self.locks.wake_waiters();
@@ -164,6 +242,6 @@ impl Server {
         };
         let mut all = self.locks.holders.lock();
         let holder = all.entry(through.node).or_default().entry(owner);
-        Ok(holder.or_insert_with(|| Holder { fd, through }).fd.clone())
+        Ok(holder.or_insert_with(|| Holder { fd, through, ranges: RangeMap::new() }).fd.clone())
     }
 }

@@ -16,6 +16,7 @@ mod nodes;
 mod options;
 pub mod protocol;
 mod requests;
+mod saving;
 mod server;
 mod versions;
 mod view;
@@ -107,9 +108,9 @@ impl Device for Fs {
     fn workers(&self, activation: &Activation) -> Vec<Worker> {
         let (root, options) = (self.root.clone(), self.options.clone());
         let server = Arc::new(Server::new(root, options, activation.mapper.clone()));
-        let requests = || Requests::new(server.clone());
+        let requests = |is_first| Requests::new(server.clone(), is_first);
         let further = (2..=self.options.queues.into())
-            .map(|queue| Worker::new("virtio-fs", [queue], requests()));
-        [Worker::new("virtio-fs", [0, 1], requests())].into_iter().chain(further).collect()
+            .map(|queue| Worker::new("virtio-fs", [queue], requests(false)));
+        [Worker::new("virtio-fs", [0, 1], requests(true))].into_iter().chain(further).collect()
     }
 }

@@ -15,7 +15,8 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use super::dispatch::{Delay, Patience};
 use super::server::Server;
 use crate::pool::Pool;
-use crate::{Fault, Handler, Poller, Queue};
+use crate::state::{decode, encode};
+use crate::{Bookmark, Fault, Handler, Poller, Queue};
 
 /// The pause between tries for a lock doubles from the one to the other.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
@@ -26,10 +27,14 @@ struct Deferred {
     queue: usize,
     chain: Chain,
     written: usize,
+    /// Only for one that waits for a lock, which a stop hands back.
+    bookmark: Bookmark,
 }
 
 pub(super) struct Requests {
     server: Arc<Server>,
+    /// The first worker saves the server for all.
+    is_first: bool,
     chain: Chain,
     /// Only while started.
     helpers: Option<Helpers>,
@@ -47,8 +52,8 @@ struct Helpers {
 }
 
 impl Requests {
-    pub(super) fn new(server: Arc<Server>) -> Self {
-        Self { server, chain: Chain::default(), helpers: None }
+    pub(super) fn new(server: Arc<Server>, is_first: bool) -> Self {
+        Self { server, is_first, chain: Chain::default(), helpers: None }
     }
 }
 
@@ -65,10 +70,11 @@ impl Helpers {
             && (server.locks.unlocks() != self.unlocks || Instant::now() >= self.next_try)
     }
 
-    fn try_blocked(&mut self, server: &Server, queues: &mut [Queue<impl Ring>], how: Patience) {
+    fn try_blocked(&mut self, server: &Server, queues: &mut [Queue<impl Ring>]) {
         self.unlocks = server.locks.unlocks();
         self.blocked.retain(|Deferred { queue, chain, .. }| {
-            server.serve(chain, how).map(|written| queues[*queue].complete(chain, written)).is_err()
+            let outcome = server.serve(chain, Patience::None);
+            outcome.map(|written| queues[*queue].complete(chain, written)).is_err()
         });
     }
 
@@ -92,7 +98,7 @@ impl<const N: usize> Handler<N> for Requests {
     }
 
     fn process<R: Ring>(&mut self, queues: &mut [Queue<R>; N], _: &Poller) -> Result<(), Fault> {
-        let Self { server, chain, helpers } = self;
+        let Self { server, chain, helpers, .. } = self;
         let helpers = helpers.as_mut().expect("the handler is started");
         for index in 0..N {
             while queues[index].pop(chain)? {
@@ -102,25 +108,30 @@ impl<const N: usize> Handler<N> for Requests {
                 if outcome == Err(Delay::Blocked) && queues[index].is_exhausted_by(held()) {
                     outcome = server.serve(chain, Patience::Spent(Errno::NOLCK));
                 }
-                let mut defer =
-                    || Deferred { queue: index, chain: std::mem::take(chain), written: 0 };
+                let defer = |chain: &mut Chain, bookmark| Deferred {
+                    queue: index,
+                    chain: std::mem::take(chain),
+                    written: 0,
+                    bookmark,
+                };
                 match outcome {
                     Ok(written) => queues[index].complete(chain, written),
-                    Err(Delay::Slow) => helpers.pool.push(defer()),
+                    Err(Delay::Slow) => helpers.pool.push(defer(chain, Bookmark::default())),
                     Err(Delay::Blocked) => {
-                        helpers.blocked.push(defer());
+                        let bookmark = queues[index].bookmark(chain);
+                        helpers.blocked.push(defer(chain, bookmark));
                         helpers.try_again_after(FIRST_PAUSE)?;
                     }
                 }
                 // After each request, so that a waiter comes before one who asks later.
                 if helpers.is_try_due(server) {
-                    helpers.try_blocked(server, queues, Patience::None);
+                    helpers.try_blocked(server, queues);
                     helpers.try_again_after(FIRST_PAUSE)?;
                 }
             }
         }
         if helpers.is_try_due(server) {
-            helpers.try_blocked(server, queues, Patience::None);
+            helpers.try_blocked(server, queues);
             helpers.try_again_after(LONGEST_PAUSE.min(2 * helpers.pause))?;
         }
         helpers.collect(queues);
@@ -135,6 +146,16 @@ impl<const N: usize> Handler<N> for Requests {
         let Some(mut helpers) = self.helpers.take() else { return };
         helpers.pool.close();
         helpers.collect(queues);
-        helpers.try_blocked(&self.server, queues, Patience::Spent(Errno::NOLCK));
+        for Deferred { queue, chain, bookmark, .. } in helpers.blocked.iter().rev() {
+            queues[*queue].put_back(chain, bookmark);
+        }
+    }
+
+    fn save(&mut self) -> io::Result<Vec<u8>> {
+        if self.is_first { Ok(encode(&self.server.save()?)) } else { Ok(Vec::new()) }
+    }
+
+    fn load(&mut self, saved: &[u8]) -> io::Result<()> {
+        if self.is_first { self.server.load(decode(saved)?) } else { Ok(()) }
     }
 }

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock};
+use rangemap::RangeMap;
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
+use super::dax::Mapping;
 use super::files::OpenFile;
 use super::locks::Locks;
 use super::nodes::{Nodes, Root};
@@ -27,6 +29,8 @@ pub(super) struct Server {
     pub(super) nodes: Arc<Mutex<Nodes>>,
     pub(super) files: RwLock<Slab<Arc<OpenFile>>>,
     pub(super) locks: Locks,
+    /// What is in the DAX window.
+    pub(super) mappings: Mutex<RangeMap<u64, Mapping>>,
     /// Present while the guest checks the version table.
     pub(super) watcher: RwLock<Option<Watcher>>,
     /// Whether new files can be given to the guest user who makes them.
@@ -34,7 +38,7 @@ pub(super) struct Server {
     /// Whether the guest may have changed anything.
     pub(super) is_dirty: AtomicBool,
     /// The flags of `INIT` that both sides have.
-    agreed: AtomicU64,
+    pub(super) agreed: AtomicU64,
 }
 
 impl Server {
@@ -46,6 +50,7 @@ impl Server {
             mapper,
             files: RwLock::default(),
             locks: Locks::default(),
+            mappings: Mutex::default(),
             watcher: RwLock::default(),
             is_root: rustix::process::geteuid().is_root(),
             is_dirty: false.into(),

@@ -1,5 +1,6 @@
 //! A network card's configuration and control queue.
 
+use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -7,9 +8,10 @@ use ringlet_virtqueue::{Chain, Layout, Readable, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
+use crate::state::DeviceState;
 use crate::{
     Activation, Active, Counts, Description, Device, Fault, GuestDevice, Handler, Poller, Queue,
-    Running, Worker,
+    Worker,
 };
 
 const CONTROL_QUEUE_SIZE: u16 = 64;
@@ -55,21 +57,36 @@ impl GuestDevice for Nic {
         let control = Activation {
             queues: activation.queues.drain(2 * pairs..).take(1).collect(),
             poll: Default::default(),
+            saved: None,
             ..activation.clone()
         };
         activation.features &= offered.features;
-        let mut data_path = self.data_path.activate(activation)?;
-        data_path.use_queues(2)?;
+        let in_use = activation.saved.as_ref().and_then(|it| it.queues_in_use).unwrap_or(2);
+        let mut active = self.data_path.activate(activation)?;
+        active.use_queues(in_use)?;
         if accepted & CONTROL == 0 {
-            return Ok(data_path);
+            return Ok(active);
         }
-        let commands = Commands { data_path: Arc::new(Mutex::new(data_path)), pairs };
-        Ok(Box::new(Controlled { _control: Running::start(&commands, control)?, commands }))
+        let data_path = Arc::new(Mutex::new(DataPath { active, in_use }));
+        let commands = Commands { data_path, pairs };
+        Ok(Box::new(Controlled { control: commands.activate(control)?, commands }))
+    }
+}
+
+struct DataPath {
+    active: Box<dyn Active>,
+    in_use: usize,
+}
+
+impl DataPath {
+    fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
+        self.in_use = count;
+        self.active.use_queues(count)
     }
 }
 
 struct Controlled {
-    _control: Running,
+    control: Box<dyn Active>,
     commands: Commands,
 }
 
@@ -77,12 +94,26 @@ impl Active for Controlled {
     fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
         self.commands.data_path.lock().use_queues(count)
     }
+
+    fn suspend(&mut self) -> io::Result<DeviceState> {
+        // This comes first, since its last round may still change the queues in use.
+        let control = self.control.suspend()?;
+        let data_path = &mut *self.commands.data_path.lock();
+        let mut state = data_path.active.suspend()?;
+        state.positions.extend(control.positions);
+        Ok(DeviceState { queues_in_use: Some(data_path.in_use), ..state })
+    }
+
+    fn resume(&mut self) -> Result<(), Fault> {
+        self.commands.data_path.lock().active.resume()?;
+        self.control.resume()
+    }
 }
 
 /// The control queue, as a device of its own.
 #[derive(Clone)]
 struct Commands {
-    data_path: Arc<Mutex<Box<dyn Active>>>,
+    data_path: Arc<Mutex<DataPath>>,
     pairs: usize,
 }
 

@@ -105,4 +105,8 @@ impl Handler<1> for Flushes {
             }
         }
     }
+
+    fn save(&mut self) -> io::Result<Vec<u8>> {
+        self.storage.flush().then(Vec::new).ok_or(io::Error::other("pmem can't be flushed"))
+    }
 }

@@ -134,6 +134,12 @@ impl Connection {
         self.state == State::Closed && self.owed.is_none()
     }
 
+    /// The packet that would end the connection, without its CIDs.
+    pub(super) fn reset(&self) -> Header {
+        let (Ports { host, guest }, socket_type) = (self.ports, self.socket_type as u16);
+        Header { src_port: host, dst_port: guest, socket_type, op: OP_RST, ..Header::default() }
+    }
+
     /// Whether the host has nothing more to read either.
     pub(super) fn is_finished(&self) -> bool {
         self.is_closed() && self.backlog.front().is_none()

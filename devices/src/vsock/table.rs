@@ -35,7 +35,7 @@ pub(super) struct Table {
     by_ports: HashMap<Ports, usize>,
     greetings: Slab<Greeting>,
     allowances: Allowances,
-    next_port: u32,
+    pub(super) next_port: u32,
     /// Doors with clients that could not be accepted.
     jammed_doors: Vec<usize>,
     news: Vec<News>,
@@ -158,7 +158,7 @@ impl Table {
             return warn_limited!("refused a vsock client, since the guest has no SOCK_SEQPACKET");
         }
         loop {
-            self.next_port = (self.next_port + 1) % FIRST_EPHEMERAL_PORT;
+            self.next_port = self.next_port.wrapping_add(1) % FIRST_EPHEMERAL_PORT;
             let ports = Ports { host: FIRST_EPHEMERAL_PORT + self.next_port, guest };
             if !self.by_ports.contains_key(&ports) {
                 return self.add(Connection::from_host(end, ports, awaits_reply), poller);

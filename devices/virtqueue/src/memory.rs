@@ -1,6 +1,6 @@
 //! Translation of guest addresses.
 
-use std::any::Any;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -12,10 +12,26 @@ use crate::{DeviceMemory, Error};
 #[derive(Clone)]
 pub struct Memory(Arc<Shared>);
 
+/// Whoever has made the mappings of a [`Memory`].
+pub trait Owner: Send + Sync + 'static {
+    /// Sees to it that no private copy of a file lies at these host addresses, whose contents the
+    /// guest has given up. Otherwise, dropping the pages would bring back the file's.
+    fn detach(&self, _addresses: Range<usize>) -> bool {
+        true
+    }
+
+    /// The host addresses at which a private copy of a file has data, touched or not.
+    fn inherited(&self) -> Vec<Range<usize>> {
+        Vec::new()
+    }
+}
+
+impl Owner for () {}
+
 struct Shared {
     regions: Box<[Region]>,
     mapping: GuestMemoryMmap,
-    _owner: Box<dyn Any + Send + Sync>,
+    owner: Box<dyn Owner>,
     /// Each with its guest address.
     devices: RwLock<Vec<(u64, Arc<dyn DeviceMemory>)>>,
     is_incomplete: AtomicBool,
@@ -50,7 +66,7 @@ impl Memory {
     }
 
     /// Wraps memory whose mappings last only as long as `owner`.
-    pub fn with_owner(mapping: GuestMemoryMmap, owner: impl Any + Send + Sync) -> Self {
+    pub fn with_owner(mapping: GuestMemoryMmap, owner: impl Owner) -> Self {
         let regions = mapping.iter().map(|region| Region {
             guest_start: region.start_addr().0,
             len: region.len(),
@@ -59,7 +75,7 @@ impl Memory {
         Self(Arc::new(Shared {
             regions: regions.collect(),
             mapping,
-            _owner: Box::new(owner),
+            owner: Box::new(owner),
             devices: RwLock::default(),
             is_incomplete: false.into(),
             #[cfg(loom)]
@@ -71,6 +87,11 @@ impl Memory {
     #[inline]
     pub fn mapping(&self) -> &GuestMemoryMmap {
         &self.0.mapping
+    }
+
+    /// What was given to [`with_owner`](Self::with_owner).
+    pub fn owner(&self) -> &dyn Owner {
+        &*self.0.owner
     }
 
     /// Lets buffers, but not rings, lie in `device` at `address`. Without an address, ends that.

@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringlet_devices::{Activation, Active, DEFAULT_POLL, GuestDevice, QueueSetup, event};
+use ringlet_devices::state::DeviceState;
+use ringlet_devices::{Activation, Active, DEFAULT_POLL, Fault, GuestDevice, QueueSetup, event};
 use ringlet_virtqueue::{Layout, Memory, features};
 use rustix::event::{PollFd, PollFlags, poll};
 use vm_memory::{Bytes, GuestAddress};
@@ -47,7 +48,8 @@ impl Queue {
 /// It kicks only when the device asks, and sleeps until it is interrupted, so a lost notification
 /// shows as a stuck device.
 pub struct Driver {
-    active: Box<dyn Active>,
+    active: Option<Box<dyn Active>>,
+    activation: Activation,
     memory: Memory,
     features: u64,
     queues: Vec<Queue>,
@@ -96,9 +98,11 @@ impl Driver {
             mapper: (!regions.is_empty()).then(|| regions.clone() as _),
             poll: *DEFAULT_POLL,
             on_fault: Arc::new(move || event::signal(&on_fault).unwrap()),
+            saved: None,
         };
         Self {
-            active: device.activate(activation).unwrap(),
+            active: Some(device.activate(activation.clone()).unwrap()),
+            activation,
             memory,
             features,
             queues,
@@ -187,7 +191,27 @@ impl Driver {
 
     /// Has the device serve only the first `count` queues.
     pub fn use_queues(&mut self, count: usize) {
-        self.active.use_queues(count).unwrap();
+        self.active.as_mut().unwrap().use_queues(count).unwrap();
+    }
+
+    /// Saves the device, which then goes on.
+    pub fn save(&mut self) -> std::io::Result<DeviceState> {
+        let active = self.active.as_mut().unwrap();
+        let state = active.suspend();
+        active.resume().unwrap();
+        state
+    }
+
+    /// Saves the device and ends it, with what it has mapped.
+    pub fn take_device(&mut self) -> DeviceState {
+        let state = self.active.take().unwrap().suspend().unwrap();
+        self.regions.empty();
+        state
+    }
+
+    /// Has `device` go on where the one that was [taken](Self::take_device) stopped.
+    pub fn restore(&mut self, device: &dyn GuestDevice, state: DeviceState) -> Result<(), Fault> {
+        device.activate(self.activation.clone().after(state)).map(|it| self.active = Some(it))
     }
 
     /// Waits until the device says that it needs a reset.

@@ -29,6 +29,10 @@ impl Regions {
         self.0.is_empty()
     }
 
+    pub(crate) fn empty(&self) {
+        self.0.iter().for_each(|(_, window)| window.map(0..window.size(), None).unwrap());
+    }
+
     fn window(&self, region: u8) -> &Window {
         &self.0.iter().find(|(id, _)| *id == region).expect("the device has that region").1
     }

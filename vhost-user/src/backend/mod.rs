@@ -7,8 +7,10 @@ mod journal;
 mod regions;
 mod relay;
 mod session;
+mod transfer;
 mod vring;
 
+use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
@@ -17,10 +19,13 @@ use std::time::Duration;
 
 pub use journal::JournalFile;
 use parking_lot::Mutex;
-use ringlet_devices::Device;
+use ringlet_devices::{Device, warn_limited};
 use ringlet_virtqueue::Layout;
 use session::Session;
-use vhost::vhost_user::message::VhostUserShMemConfig;
+use transfer::Transfer;
+use vhost::vhost_user::message::{
+    VhostTransferStateDirection as Direction, VhostTransferStatePhase, VhostUserShMemConfig,
+};
 use vhost::vhost_user::{
     Backend as Channel, Error as ProtocolError, VhostUserProtocolFeatures as Protocol,
 };
@@ -53,7 +58,8 @@ impl Backend {
     /// is then reset, with no request in flight.
     pub fn serve(&self, connection: UnixStream, stop: BorrowedFd) -> io::Result<()> {
         let session = Arc::new(Mutex::new(Session::new(self.clone(), connection.try_clone()?)));
-        let handler = Handler { backend: self.clone(), session: session.clone() };
+        let handler =
+            Handler { backend: self.clone(), session: session.clone(), transfer: Arc::default() };
         let memory = AtomicMemory::new(GuestMemoryMmap::new());
         let failed = |error: Error| io::Error::other(error.to_string());
         let daemon = vring::made_for(&session, || {
@@ -76,6 +82,7 @@ impl Backend {
 struct Handler {
     backend: Backend,
     session: Arc<Mutex<Session>>,
+    transfer: Arc<Mutex<Option<Transfer>>>,
 }
 
 impl Handler {
@@ -110,7 +117,8 @@ impl VhostUserBackend for Handler {
     }
 
     fn protocol_features(&self) -> Protocol {
-        let mut features = Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE;
+        let mut features =
+            Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE | Protocol::DEVICE_STATE;
         // Other devices get their configuration from the VMM, and QEMU warns if it is offered.
         let has_config = matches!(self.backend.device.id(), VIRTIO_ID_BLOCK | VIRTIO_ID_VSOCK);
         features.set(Protocol::CONFIG, has_config || self.has_window());
@@ -140,6 +148,31 @@ impl VhostUserBackend for Handler {
 
     fn reset_device(&self) {
         self.session.lock().reset();
+    }
+
+    fn set_device_state_fd(
+        &self,
+        direction: Direction,
+        _: VhostTransferStatePhase,
+        channel: File,
+    ) -> io::Result<Option<File>> {
+        let transfer = match direction {
+            Direction::SAVE => {
+                self.session.lock().save().and_then(|it| Transfer::send(it, channel))
+            }
+            Direction::LOAD => Transfer::receive(channel),
+        };
+        let transfer =
+            transfer.inspect_err(|error| warn_limited!("can't save the device: {error}"));
+        *self.transfer.lock() = Some(transfer?);
+        Ok(None)
+    }
+
+    fn check_device_state(&self) -> io::Result<()> {
+        let transfer = self.transfer.lock().take().ok_or(io::ErrorKind::NotConnected)?;
+        (transfer.finish())
+            .and_then(|it| it.map_or(Ok(()), |contents| self.session.lock().load(contents)))
+            .inspect_err(|error| warn_limited!("can't transfer the device's state: {error}"))
     }
 
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {

@@ -12,6 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use ringlet_devices::state::DeviceState;
 use ringlet_devices::{Activation, Fault, QueueSetup, Running, event};
 use ringlet_virtqueue::{Memory, Position, RingConfig, features};
 use rustix::io::ioctl_fionbio;
@@ -34,6 +35,8 @@ pub(super) struct Ring {
     given_base: u16,
     /// Whether the front end has stopped the ring, and been told `base`.
     stopped: bool,
+    /// Whether it ever has, and so knows where the ring stands.
+    has_been_stopped: bool,
 }
 
 pub(super) struct Session {
@@ -148,7 +151,9 @@ impl Session {
 
     pub(super) fn stop_ring(&mut self, index: usize) {
         let was_started = self.rings[index].kick.is_some();
-        self.change_ring(index, |ring| (ring.kick, ring.stopped) = (None, true));
+        self.change_ring(index, |ring| {
+            (ring.kick, ring.stopped, ring.has_been_stopped) = (None, true, true)
+        });
         if let Some(journal) = self.backend.journal.as_ref().filter(|_| was_started) {
             journal.of_queue(index).clear();
         }
@@ -177,8 +182,43 @@ impl Session {
         }
     }
 
+    /// The state of a device whose rings are stopped.
+    pub(super) fn save(&self) -> io::Result<Vec<u8>> {
+        self.running.as_ref().map_or(Ok(Vec::new()), Running::save)
+    }
+
+    /// Makes the device anew from a saved state. Its rings start afterwards.
+    pub(super) fn load(&mut self, contents: Vec<u8>) -> io::Result<()> {
+        let memory = self.memory.clone().filter(|_| self.rings.iter().all(|it| it.kick.is_none()));
+        let memory = memory.ok_or(io::Error::other("it takes the memory, and stopped rings"))?;
+        // Or the rings' new positions would pass for a reset.
+        self.rings.iter_mut().for_each(|ring| ring.stopped = false);
+        self.running = None;
+        let running = self.start_device(&memory, Some(DeviceState::new([], contents)));
+        self.running = Some(running.map_err(io::Error::other)?);
+        Ok(())
+    }
+
+    /// The device, without any queue yet.
+    fn start_device(&self, memory: &Memory, saved: Option<DeviceState>) -> Result<Running, Fault> {
+        let events = self.error_events.clone();
+        let signal = |event: &OwnedFd| drop(event::signal(event));
+        let activation = Activation {
+            memory: memory.clone(),
+            features: self.features
+                & !(PROTOCOL_FEATURES | RESUMES_FROM_JOURNAL | TAKES_REGION_ADDRESS),
+            queues: Vec::new(),
+            mapper: self.regions.clone().map(|regions| regions as _),
+            poll: self.backend.poll,
+            on_fault: Arc::new(move || events.lock().iter().flatten().for_each(signal)),
+            saved,
+        };
+        Running::start(&*self.backend.device, activation)
+    }
+
     fn start_ring(&mut self, index: usize) -> Result<(), Fault> {
-        let Ring { config, kick, call, enabled, base, given_base, .. } = self.rings[index].clone();
+        let Ring { config, kick, call, enabled, base, given_base, has_been_stopped, .. } =
+            self.rings[index].clone();
         let (Some(memory), Some(kick), true, None) = (&self.memory, kick, enabled, &self.failure)
         else {
             return Ok(());
@@ -193,25 +233,12 @@ impl Session {
         if let Some(file) = &self.backend.journal {
             let journal = setup.journal.insert(file.of_queue(index));
             journal.guest = identity(memory, config.descriptors)?;
-            journal.required = self.features & RESUMES_FROM_JOURNAL != 0;
+            journal.required = self.features & RESUMES_FROM_JOURNAL != 0 && !has_been_stopped;
             journal.front_end = (self.backend.device.id() == VIRTIO_ID_NET).then_some(given_base);
         }
         let running = match &mut self.running {
             Some(running) => running,
-            None => {
-                let events = self.error_events.clone();
-                let signal = |event: &OwnedFd| drop(event::signal(event));
-                let activation = Activation {
-                    memory: memory.clone(),
-                    features: self.features
-                        & !(PROTOCOL_FEATURES | RESUMES_FROM_JOURNAL | TAKES_REGION_ADDRESS),
-                    queues: Vec::new(),
-                    mapper: self.regions.clone().map(|regions| regions as _),
-                    poll: self.backend.poll,
-                    on_fault: Arc::new(move || events.lock().iter().flatten().for_each(signal)),
-                };
-                self.running.insert(Running::start(&*self.backend.device, activation)?)
-            }
+            None => self.running.insert(self.start_device(memory, None)?),
         };
         running.add_queue(index, setup)?;
         // A predecessor may have died between a completion and its interrupt.

@@ -1,25 +1,29 @@
 //! The messages to a daemon, each under a deadline.
 
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Instant;
 
 use ringlet_devices::fs::WINDOW_REGION;
 use ringlet_devices::{Activation, QueueSetup, event};
-use ringlet_virtqueue::{Layout, features};
-use vhost::vhost_user::message::VhostUserConfigFlags;
+use ringlet_virtqueue::{Layout, Position, features};
+use vhost::vhost_user::message::{
+    VhostTransferStateDirection as Direction, VhostTransferStatePhase as Phase,
+    VhostUserConfigFlags,
+};
 use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::ANSWER_LIMIT;
 use super::channel::Channel;
-use crate::{PROTOCOL_FEATURES, REGION_ADDRESS, TAKES_REGION_ADDRESS};
+use super::{ANSWER_LIMIT, RETRY_PAUSE};
+use crate::{MAX_STATE, PROTOCOL_FEATURES, REGION_ADDRESS, TAKES_REGION_ADDRESS};
 
 /// Slot 0, with the wrap counter set.
 const START_OF_PACKED_RING: u16 = 1 << 15;
@@ -58,7 +62,10 @@ impl Connection {
             daemon.set_owner()?;
             let (features, mut protocol) = (daemon.get_features()?, Protocol::empty());
             if features & PROTOCOL_FEATURES != 0 {
-                let known = Protocol::MQ | Protocol::CONFIG | Protocol::RESET_DEVICE;
+                let known = Protocol::MQ
+                    | Protocol::CONFIG
+                    | Protocol::RESET_DEVICE
+                    | Protocol::DEVICE_STATE;
                 let offered = daemon.get_protocol_features()?;
                 protocol = offered & known;
                 protocol.set(REGIONS, offered.contains(REGIONS));
@@ -137,13 +144,11 @@ impl Connection {
         Ok(address.map_or(0, |_| TAKES_REGION_ADDRESS))
     }
 
-    /// Hands over the rings, of which those below `in_use` are enabled. The daemon signals `fault`.
-    pub(super) fn start(
+    /// Hands over the features, the memory and the regions.
+    pub(super) fn introduce(
         &mut self,
         activation: &Activation,
         extra_features: u64,
-        in_use: usize,
-        fault: &OwnedFd,
     ) -> io::Result<()> {
         let memory = activation.memory.mapping();
         let extra_features = extra_features | self.lend_regions(activation)?;
@@ -151,18 +156,27 @@ impl Connection {
         self.talk(|daemon| {
             daemon.set_features(features)?;
             let regions = memory.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
-            daemon.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?)?;
-            for (index, QueueSetup { ring, kick, interrupt, .. }) in queues(activation) {
+            daemon.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?).map(drop)
+        })
+    }
+
+    /// Hands over the rings, of which those below `in_use` are enabled. The daemon signals `fault`.
+    pub(super) fn start(
+        &mut self,
+        activation: &mut Activation,
+        in_use: usize,
+        fault: &OwnedFd,
+    ) -> io::Result<()> {
+        let memory = activation.memory.mapping();
+        self.talk(|daemon| {
+            for (index, setup @ QueueSetup { ring, kick, interrupt, .. }) in queues(activation) {
                 let host = |address| {
                     let pointer = memory.get_host_address(GuestAddress(address));
                     pointer.map(|it| it as u64).map_err(|_| vhost::Error::InvalidGuestMemory)
                 };
-                // A new split ring says 0 here. In an old one, all before this index is done.
-                let base = match Layout::negotiated(features) {
-                    Layout::Packed => START_OF_PACKED_RING,
-                    Layout::Split => (memory.read_obj(GuestAddress(ring.device_area + 2)))
-                        .map_err(|_| vhost::Error::UsedAddress)?,
-                };
+                let base = (setup.position.map(|it| it.next_available))
+                    .or_else(|| used_index(activation, setup))
+                    .unwrap_or(START_OF_PACKED_RING);
                 let addresses = VringConfigData {
                     desc_table_addr: host(ring.descriptors)?,
                     avail_ring_addr: host(ring.driver_area)?,
@@ -178,7 +192,70 @@ impl Connection {
             }
             Ok(())
         })?;
-        self.enable(activation, in_use)
+        self.enable(activation, in_use)?;
+        activation.queues.iter_mut().flatten().for_each(|setup| setup.position = None);
+        Ok(())
+    }
+
+    /// Takes the rings back, each with its position, and leaves the daemon the rest of its state.
+    pub(super) fn suspend(&mut self, activation: &mut Activation) -> io::Result<()> {
+        self.talk(|daemon| {
+            for (index, setup) in activation.queues.iter_mut().enumerate() {
+                let Some(setup) = setup else { continue };
+                let base = daemon.get_vring_base(index)? as u16;
+                setup.position = Some(Position { next_available: base, next_used: base });
+            }
+            Ok(())
+        })?;
+        // Some daemons answer before they have finished what they took.
+        let is_busy = |(_, setup): (usize, &QueueSetup)| {
+            used_index(activation, setup)
+                .zip(setup.position)
+                .is_some_and(|(used, at)| used != at.next_used)
+        };
+        let deadline = Instant::now() + ANSWER_LIMIT;
+        while queues(activation).any(is_busy) {
+            if Instant::now() > deadline {
+                return Err(io::Error::other("it does not finish its requests"));
+            }
+            thread::sleep(RETRY_PAUSE);
+        }
+        Ok(())
+    }
+
+    pub(super) fn transfers_state(&self) -> bool {
+        self.protocol.contains(Protocol::DEVICE_STATE)
+    }
+
+    pub(super) fn save(&mut self) -> io::Result<Vec<u8>> {
+        let mut state = Vec::new();
+        self.transfer(Direction::SAVE, |it| it.take(MAX_STATE).read_to_end(&mut state).map(drop))?;
+        Ok(state)
+    }
+
+    pub(super) fn load(&mut self, state: &[u8]) -> io::Result<()> {
+        self.transfer(Direction::LOAD, |mut channel| channel.write_all(state))
+    }
+
+    /// A daemon that declines stays connected.
+    fn transfer(
+        &mut self,
+        direction: Direction,
+        copy: impl FnOnce(UnixStream) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_read_timeout(Some(ANSWER_LIMIT))?;
+        ours.set_write_timeout(Some(ANSWER_LIMIT))?;
+        let answer = self.talk(|daemon| {
+            unless_declined(daemon.set_device_state_fd(direction, Phase::STOPPED, theirs.into()))
+        })?;
+        let declined = || io::Error::other("it declines to transfer its state; its log says why");
+        if answer.ok_or_else(declined)?.is_some() {
+            return Err(io::Error::other("it wants a channel of its own for its state"));
+        }
+        let copied = copy(ours);
+        self.talk(|daemon| unless_declined(daemon.check_device_state()))?.ok_or_else(declined)?;
+        copied
     }
 
     pub(super) fn enable(&mut self, activation: &Activation, in_use: usize) -> io::Result<()> {
@@ -205,6 +282,22 @@ impl Connection {
         self.channel = None;
         outcome
     }
+}
+
+fn unless_declined<T>(answer: vhost::Result<T>) -> vhost::Result<Option<T>> {
+    match answer {
+        Err(vhost::Error::VhostUserProtocol(vhost::vhost_user::Error::BackendInternalError)) => {
+            Ok(None)
+        }
+        answer => answer.map(Some),
+    }
+}
+
+/// The index before which all of a split ring is done. A packed ring doesn't tell.
+fn used_index(activation: &Activation, setup: &QueueSetup) -> Option<u16> {
+    let is_split = Layout::negotiated(activation.features) == Layout::Split;
+    let address = is_split.then_some(GuestAddress(setup.ring.device_area + 2))?;
+    activation.memory.mapping().read_obj(address).ok()
 }
 
 fn queues(activation: &Activation) -> impl Iterator<Item = (usize, &QueueSetup)> {

@@ -54,6 +54,11 @@ impl Kind {
         })
     }
 
+    /// Whether the daemon knows anything that its rings don't show.
+    pub(super) fn has_state(&self) -> bool {
+        matches!(self, Self::Fs { .. } | Self::Vsock)
+    }
+
     pub(super) fn describe(&self, daemon: &mut Connection) -> io::Result<Description> {
         let (id, passed_on, queue_sizes, config) = match self {
             Self::Block { queues } => {

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use connection::Connection;
 pub use kind::Kind;
 use parking_lot::Mutex;
+use ringlet_devices::state::DeviceState;
 use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, event, warn_limited};
 use ringlet_virtqueue::{Layout, PackedRing, Ring, SplitRing, features};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -48,10 +49,23 @@ struct Shared {
 struct State {
     /// Absent while the daemon is away.
     connection: Option<Connection>,
-    /// While the driver has the device started: its rings, and how many are in use.
-    session: Option<(Activation, usize)>,
+    /// While the driver has the device started.
+    session: Option<Rings>,
     /// Set if the daemon hangs. It may wake at any time, so no other can take its rings.
     hung: Option<io::Error>,
+}
+
+struct Rings {
+    /// A queue has a position only until a daemon has taken it over.
+    activation: Activation,
+    in_use: usize,
+    is_suspended: bool,
+}
+
+impl Rings {
+    fn start(&mut self, daemon: &mut Connection, fault: &OwnedFd) -> io::Result<()> {
+        daemon.start(&mut self.activation, self.in_use, fault)
+    }
 }
 
 impl Remote {
@@ -97,6 +111,10 @@ impl Drop for Remote {
 }
 
 impl Shared {
+    fn blame(&self, error: io::Error) -> io::Error {
+        io::Error::new(error.kind(), format!("the daemon at {}: {error}", self.path.display()))
+    }
+
     /// Watches the daemon until the device is dropped or the daemon is lost.
     fn monitor(&self) -> io::Result<()> {
         loop {
@@ -112,7 +130,7 @@ impl Shared {
                 [true, ..] => return Ok(()),
                 [_, true, _] => {
                     event::take(&self.fault);
-                    self.state.lock().session.iter().for_each(|(it, _)| (it.on_fault)());
+                    self.state.lock().session.iter().for_each(|it| (it.activation.on_fault)());
                 }
                 _ => self.await_restart()?,
             }
@@ -145,8 +163,13 @@ impl Shared {
             return Err(io::Error::other("its successor has other settings"));
         }
         let mut state = self.state.lock();
-        if let Some((activation, in_use)) = &state.session {
-            connection.start(activation, extra_features, *in_use, &self.fault)?;
+        if let Some(rings) = &mut state.session {
+            let is_placed =
+                rings.activation.queues.iter().flatten().all(|it| it.position.is_some());
+            connection.introduce(&rings.activation, if is_placed { 0 } else { extra_features })?;
+            if !rings.is_suspended {
+                rings.start(&mut connection, &self.fault)?;
+            }
         }
         state.connection = Some(connection);
         Ok(())
@@ -159,7 +182,7 @@ impl State {
         let journal = self.connection.take().map_or(0, |it| it.features & RESUMES_FROM_JOURNAL);
         self.hung.take().map_or(Ok(()), Err)?;
         // Network daemons complete in order, so a split ring itself shows where to go on.
-        let needs_no_journal = self.session.as_ref().is_none_or(|(activation, _)| {
+        let needs_no_journal = self.session.as_ref().is_none_or(|Rings { activation, .. }| {
             matches!(kind, Kind::Net { .. }) && activation.features & features::PACKED == 0
         });
         if journal == 0 && !needs_no_journal {
@@ -170,14 +193,23 @@ impl State {
 
     /// Tells the daemon about the session, if it is there. A failure closes the socket, and the
     /// monitor takes it from there.
-    fn tell(&mut self, task: impl FnOnce(&mut Connection, &Activation, usize) -> io::Result<()>) {
-        if let (Some(connection), Some((activation, in_use))) =
-            (&mut self.connection, &self.session)
-            && let Err(error) = task(connection, activation, *in_use)
-            && error.kind() == io::ErrorKind::TimedOut
-        {
-            self.hung = Some(error);
-        }
+    fn tell(&mut self, task: impl FnOnce(&mut Connection, &mut Rings) -> io::Result<()>) {
+        let _ = self.ask(task);
+    }
+
+    /// The same, for a caller that can't do without the daemon.
+    fn ask<T>(
+        &mut self,
+        task: impl FnOnce(&mut Connection, &mut Rings) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let (Some(connection), Some(rings)) = (&mut self.connection, &mut self.session) else {
+            return Err(io::Error::other("it is away; try again once it is back"));
+        };
+        task(connection, rings).inspect_err(|error| {
+            if error.kind() == io::ErrorKind::TimedOut {
+                self.hung = Some(io::Error::new(error.kind(), error.to_string()));
+            }
+        })
     }
 }
 
@@ -198,11 +230,28 @@ impl GuestDevice for Remote {
                 Layout::Split => drop(SplitRing::new(memory, &queue.ring, *features, None)?),
             }
         }
-        let mut state = self.shared.state.lock();
-        state.session = Some((activation, usize::MAX));
-        state.tell(|daemon, rings, in_use| daemon.start(rings, 0, in_use, &self.shared.fault));
-        Ok(Box::new(Session(self.shared.clone())))
+        let (shared, saved) = (&self.shared, activation.saved.take());
+        let session = Session(shared.clone());
+        let mut state = shared.state.lock();
+        state.session = Some(Rings { activation, in_use: usize::MAX, is_suspended: false });
+        let outcome = state.ask(|daemon, rings| {
+            daemon.introduce(&rings.activation, 0)?;
+            if let Some(saved) = saved.as_ref().filter(|_| shared.kind.has_state()) {
+                check_transfer(daemon).and_then(|()| daemon.load(&saved.contents))?;
+            }
+            rings.start(daemon, &shared.fault)
+        });
+        // A new driver can wait for a daemon's return.
+        match outcome {
+            Err(error) if saved.is_some() => Err(shared.blame(error).into()),
+            _ => Ok(Box::new(session)),
+        }
     }
+}
+
+fn check_transfer(daemon: &Connection) -> io::Result<()> {
+    let cause = "it can't hand over its state; use one of Ringlet's daemons";
+    daemon.transfers_state().then_some(()).ok_or_else(|| io::Error::other(cause))
 }
 
 struct Session(Arc<Shared>);
@@ -210,8 +259,31 @@ struct Session(Arc<Shared>);
 impl Active for Session {
     fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
         let mut state = self.0.state.lock();
-        state.session.iter_mut().for_each(|(_, in_use)| *in_use = count);
-        state.tell(Connection::enable);
+        state.session.iter_mut().for_each(|rings| rings.in_use = count);
+        state.tell(|daemon, rings| daemon.enable(&rings.activation, count));
+        Ok(())
+    }
+
+    fn suspend(&mut self) -> io::Result<DeviceState> {
+        let saved = self.0.state.lock().ask(|daemon, rings| {
+            if self.0.kind.has_state() {
+                check_transfer(daemon)?;
+            }
+            rings.is_suspended = true;
+            daemon.suspend(&mut rings.activation)?;
+            // A disk has nothing to hand over, but takes this occasion to flush.
+            let contents = if daemon.transfers_state() { daemon.save()? } else { Vec::new() };
+            let positions = rings.activation.queues.iter().map(|it| it.as_ref()?.position);
+            Ok(DeviceState::new(positions, contents))
+        });
+        saved.map_err(|error| self.0.blame(error))
+    }
+
+    fn resume(&mut self) -> Result<(), Fault> {
+        let mut state = self.0.state.lock();
+        if state.session.as_mut().is_some_and(|rings| std::mem::take(&mut rings.is_suspended)) {
+            state.tell(|daemon, rings| rings.start(daemon, &self.0.fault));
+        }
         Ok(())
     }
 }
@@ -219,7 +291,7 @@ impl Active for Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
-        state.tell(|daemon, rings, _| daemon.stop(rings));
+        state.tell(|daemon, rings| daemon.stop(&rings.activation));
         state.session = None;
     }
 }

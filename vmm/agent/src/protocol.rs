@@ -2,10 +2,14 @@
 //!
 //! The agent reads its [`Setup`] from the initramfs and reports on a control connection. Each
 //! command has a connection of its own, which carries [`Message`]s.
+//!
+//! A snapshot has its agent in it. So what is sent after the boot is a part of the snapshot format,
+//! and may only gain variants at the end.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -83,9 +87,22 @@ pub struct Mount {
 /// The agent's first word on the control connection: that it is ready, or why not.
 pub type Greeting = Result<(), String>;
 
-/// Asks the agent to end all processes and write out their data. It echoes this when done.
+/// What the host may ask on any connection.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Quiesce;
+pub enum Request {
+    /// Makes the connection a command's. The reply is [`Spawned`].
+    Exec(Exec),
+    /// End all processes, write out their data, reply [`Done`] and power off.
+    Quiesce,
+    /// Set the wall clock to this long after 1970, and reply [`Done`].
+    SetTime(Duration),
+    /// Have the kernel's random numbers depend on this from now on. There is no reply.
+    Reseed([u8; 32]),
+}
+
+/// A reply with nothing more to say.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Done;
 
 /// A command's standard stream.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,7 +126,7 @@ pub enum Wiring {
     Stdout,
 }
 
-/// The first message on a command's connection.
+/// A command.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Exec {

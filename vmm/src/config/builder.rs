@@ -1,12 +1,13 @@
 //! The library's way to describe a VM.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
-    Balloon, Console, Disk, HugePages, Init, Latency, Network, Pmem, Ring, Root, Share, VmConfig,
-    Vsock,
+    Balloon, Console, Disk, HugePages, Init, Latency, Network, Origin, Pmem, Ring, Root, Share,
+    VmConfig, Vsock,
 };
+use crate::snapshot::Snapshot;
 use crate::{PreparedVm, Result, Vm};
 
 /// Describes a VM. Nothing is checked or opened until it is prepared or started.
@@ -18,6 +19,28 @@ use crate::{PreparedVm, Result, Vm};
 pub struct VmBuilder(VmConfig);
 
 impl VmBuilder {
+    /// Describes the VM of the [snapshot](Vm::snapshot) in `directory`, which is opened and checked
+    /// now. Each VM that is started from this goes on from there, and shares its memory with the
+    /// others until it writes.
+    ///
+    /// What the guest can't notice may be changed, such as a socket's path. Disks, pmem, shares and
+    /// networks that are added take the place of all the snapshot's of that kind.
+    pub fn from_snapshot(directory: impl AsRef<Path>) -> Result<Self> {
+        let snapshot: Snapshot = Snapshot::open(directory.as_ref())?;
+        let config = snapshot.vm.config.to_config().without_lists();
+        Ok(Self(VmConfig { origin: Origin::Snapshot(snapshot.into()), ..config }))
+    }
+
+    /// Skips the boot, by going on from a snapshot in Ringlet's cache. The first start makes that,
+    /// and so does the next after a change to the description, the kernel or the root. A VM
+    /// [from a snapshot](Self::from_snapshot) is warm anyway.
+    pub fn warm(mut self, warm: bool) -> Self {
+        if !matches!(self.0.origin, Origin::Snapshot(_)) {
+            self.0.origin = if warm { Origin::Warm } else { Origin::Boot };
+        }
+        self
+    }
+
     /// The number of vCPUs, from 1 to 254.
     pub fn cpus(mut self, count: u32) -> Self {
         self.0.cpus = count;

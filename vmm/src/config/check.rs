@@ -1,6 +1,6 @@
 //! Everything that can be found wrong with a configuration without opening a file.
 
-use super::{Console, Disk, HugePages, Init, Network, Pmem, VmConfig};
+use super::{Console, Disk, HugePages, Init, Network, Origin, Pmem, VmConfig};
 use crate::Result;
 use crate::error::invalid;
 use crate::machine::HUGE_PAGE_SIZE;
@@ -24,6 +24,12 @@ impl VmConfig {
     pub(crate) fn check(&self) -> Result<()> {
         if !(1..=MAX_CPUS).contains(&self.cpus) {
             invalid!("a VM has 1 to {MAX_CPUS} vCPUs, not {}", self.cpus);
+        }
+        let is_own = matches!(self.init, Init::Own { .. });
+        if matches!(self.origin, Origin::Warm) && (is_own || self.uses_daemons()) {
+            invalid!(
+                "a warm start is for a VM that takes commands and has no daemon; use a snapshot"
+            );
         }
         self.timing.check(self.cpus)?;
         self.vsock.iter().try_for_each(|vsock| vsock.check(&self.init))?;

@@ -8,11 +8,14 @@ mod disk;
 mod json;
 mod network;
 mod pmem;
+mod restoring;
+mod saved;
 mod share;
 mod timing;
 mod vsock;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub use balloon::{Balloon, Reclaim};
 pub use builder::VmBuilder;
@@ -20,6 +23,7 @@ pub use disk::Disk;
 pub(crate) use network::Connection;
 pub use network::Network;
 pub use pmem::Pmem;
+pub(crate) use saved::{SavedConfig, twin};
 pub(crate) use share::Target;
 pub use share::{Cache, Share};
 pub use timing::Latency;
@@ -27,6 +31,7 @@ pub(crate) use timing::Timing;
 pub use vsock::Vsock;
 
 use crate::machine::layout::MIB;
+use crate::snapshot::Snapshot;
 
 /// The layout of virtqueues that devices offer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,6 +94,21 @@ pub(crate) struct MemoryConfig {
     pub huge_pages: HugePages,
 }
 
+impl MemoryConfig {
+    pub(crate) fn is_in_a_file(&self) -> bool {
+        self.shared == Some(true) || self.huge_pages == HugePages::Reserved
+    }
+}
+
+/// How the guest comes to be running.
+#[derive(Clone, Debug)]
+pub(crate) enum Origin {
+    Boot,
+    /// From the cache if that has it, and else by a boot that fills the cache.
+    Warm,
+    Snapshot(Arc<Snapshot>),
+}
+
 /// What the kernel starts.
 #[derive(Clone, Debug)]
 pub(crate) enum Init {
@@ -116,6 +136,7 @@ pub(crate) struct VmConfig {
     pub entropy_source: PathBuf,
     pub serial: Console,
     pub console: Console,
+    pub origin: Origin,
 }
 
 impl VmConfig {
@@ -146,6 +167,7 @@ impl Default for VmConfig {
             entropy_source: "/dev/urandom".into(),
             serial: Console::Off,
             console: Console::Off,
+            origin: Origin::Boot,
         }
     }
 }

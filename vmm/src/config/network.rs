@@ -21,7 +21,7 @@ pub struct Network {
     pub(crate) mtu: Option<u16>,
     pub(crate) pairs: u16,
     /// The offloads that are turned off, as feature bits.
-    declined: u64,
+    pub(super) declined: u64,
 }
 
 #[derive(Clone, Debug)]

@@ -17,7 +17,8 @@ pub const RESET_VALUE: u8 = 1;
 
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
-const NOTIFY_BUTTON_PRESSED: u8 = 0x80;
+/// A press to a button, and a new ID to a generation counter.
+const NOTIFY_CHANGE: u8 = 0x80;
 
 /// All tables, to be placed at [`ACPI`]. The root pointer comes first.
 pub fn tables(cpus: u8, end_of_pmem: u64) -> Vec<u8> {
@@ -90,11 +91,20 @@ fn dsdt(end_of_pmem: u64) -> Sdt {
     device("_SB_.COM1", &EISAName::new("PNP0501"), vec![&serial_ports, &irq(SERIAL_IRQ)], None);
     device("_SB_.PANC", &"QEMU0001", vec![&ports(PANIC_PORT, 1)], None);
 
-    // The generic event device turns its interrupt into a press of the button.
-    let button = aml::Path::new("\\_SB_.PWRB");
-    let press = aml::Notify::new(&button, &NOTIFY_BUTTON_PRESSED);
-    let on_event = aml::Method::new("_EVT".into(), 1, false, vec![&press]);
-    device("_SB_.GED0", &"ACPI0013", vec![&irq(POWER_BUTTON_IRQ)], Some(&on_event));
+    // Each generic event device turns its interrupt into a notification.
+    for (path, line, target) in [
+        ("_SB_.GED0", POWER_BUTTON_IRQ, "\\_SB_.PWRB"),
+        ("_SB_.GED1", GENERATION_IRQ, "\\_SB_.VGEN"),
+    ] {
+        let target = aml::Path::new(target);
+        let notify = aml::Notify::new(&target, &NOTIFY_CHANGE);
+        let on_event = aml::Method::new("_EVT".into(), 1, false, vec![&notify]);
+        device(path, &"ACPI0013", vec![&irq(line)], Some(&on_event));
+    }
+    let generation_id = Name::new("_HID".into(), &"VMGENCTR");
+    let halves = aml::Package::new(vec![&(GENERATION_ID as u32), &0u32]);
+    let address = Name::new("ADDR".into(), &halves);
+    Device::new("_SB_.VGEN".into(), vec![&generation_id, &address]).to_aml_bytes(&mut body);
     let button_id = Name::new("_HID".into(), &EISAName::new("PNP0C0C"));
     Device::new("_SB_.PWRB".into(), vec![&button_id]).to_aml_bytes(&mut body);
 

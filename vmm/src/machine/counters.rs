@@ -90,8 +90,8 @@ pub struct KvmCounters {
 
 impl KvmCounters {
     /// This comes before the vCPUs run, since it would then wait for each to leave the guest.
-    pub fn open(vm: &VmFd, vcpus: &[VcpuFd]) -> io::Result<Self> {
-        let vcpus = vcpus.iter().filter_map(|it| StatsFile::of(it).transpose());
+    pub fn open<'a>(vm: &VmFd, vcpus: impl Iterator<Item = &'a VcpuFd>) -> io::Result<Self> {
+        let vcpus = vcpus.filter_map(|it| StatsFile::of(it).transpose());
         let vcpus = vcpus.collect::<io::Result<_>>()?;
         Ok(Self { vm_fd: vm.as_raw_fd(), vm: StatsFile::of(vm)?, vcpus })
     }

@@ -15,6 +15,8 @@ pub const PAGE_TABLES: u64 = 0x9000;
 pub const COMMAND_LINE: u64 = 0x2_0000;
 /// The legacy area, which is reserved in the memory map.
 pub const LEGACY: Range<u64> = 0xa_0000..MIB;
+/// 16 bytes.
+pub const GENERATION_ID: u64 = 0xd_fff0;
 /// Where a guest that isn't told finds the ACPI root pointer too.
 pub const ACPI: u64 = 0xe_0000;
 
@@ -36,11 +38,17 @@ pub const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
 
 pub const SERIAL_IRQ: u32 = 4;
 pub const POWER_BUTTON_IRQ: u32 = 5;
+pub const GENERATION_IRQ: u32 = 6;
 
 /// The address ranges of `size` bytes of RAM.
 pub fn ram(size: u64) -> impl Iterator<Item = Range<u64>> {
     let low = size.min(HOLE.start);
     [0..low, HOLE.end..HOLE.end + size - low].into_iter().filter(|range| !range.is_empty())
+}
+
+/// How many bytes of RAM come before one of its addresses.
+pub fn offset_in_ram(address: u64) -> u64 {
+    if address < HOLE.end { address } else { address - (HOLE.end - HOLE.start) }
 }
 
 /// Where pmem begins: past RAM and the hole.

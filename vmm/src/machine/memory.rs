@@ -1,57 +1,150 @@
 //! Allocates a guest's RAM.
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use kvm_ioctls::VmFd;
-use ringlet_virtqueue::Memory;
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+use ringlet_virtqueue::{Memory, Owner};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
-use super::layout;
+use super::{layout, teardown};
 use crate::config::{HugePages, MemoryConfig};
+use crate::{Error, Result};
 
 pub const HUGE_PAGE_SIZE: u64 = 2 << 20;
 
-pub fn allocate(config: &MemoryConfig) -> io::Result<Memory> {
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE).union(MapFlags::FIXED);
+/// Each may add two mappings, and it is the guest that asks for them.
+const MAX_DETACHMENTS: u32 = 4096;
+
+/// A part of a file that stands in for a part of one range of RAM, until that is written to.
+pub struct Overlay<'a> {
+    pub addresses: Range<u64>,
+    /// The parts that aren't holes.
+    pub data: Vec<Range<u64>>,
+    pub file: &'a File,
+    pub offset: u64,
+}
+
+/// The host's addresses behind all of RAM.
+struct Reservation {
+    region: MmapRegion,
+    advice: Advice,
+    overlaid: Mutex<Overlaid>,
+}
+
+#[derive(Default)]
+struct Overlaid {
+    mapped: RangeSet<usize>,
+    data: RangeSet<usize>,
+    detachments: u32,
+}
+
+impl Reservation {
+    /// KVM maps a huge page only where the guest's and the host's address are both aligned.
+    fn base(&self) -> *mut u8 {
+        self.region.as_ptr().map_addr(|it| it.next_multiple_of(HUGE_PAGE_SIZE as usize))
+    }
+
+    fn pointer(&self, addresses: &Range<usize>) -> *mut c_void {
+        let start = self.region.as_ptr();
+        assert!(
+            start.addr() <= addresses.start && addresses.end <= start.addr() + self.region.size()
+        );
+        start.with_addr(addresses.start).cast()
+    }
+
+    fn advise(&self, addresses: &Range<usize>) {
+        // SAFETY: this advice changes no contents. A host without such pages declines it.
+        let _ = unsafe { madvise(self.pointer(addresses), addresses.len(), self.advice) };
+    }
+
+    fn overlay(&self, Overlay { addresses, data, file, offset }: &Overlay) -> io::Result<()> {
+        let to_host = |range: &Range<u64>| {
+            let start = self.base().addr() + layout::offset_in_ram(range.start) as usize;
+            start..start + (range.end - range.start) as usize
+        };
+        let (addresses, mut overlaid) = (to_host(addresses), self.overlaid.lock());
+        // SAFETY: this replaces a part of the reservation, which nothing uses yet.
+        unsafe { mmap(self.pointer(&addresses), addresses.len(), ACCESS, PRIVATE, file, *offset) }?;
+        overlaid.mapped.insert(addresses);
+        overlaid.data.extend(data.iter().map(to_host));
+        Ok(())
+    }
+}
+
+impl Owner for Reservation {
+    fn detach(&self, addresses: Range<usize>) -> bool {
+        let mut overlaid = self.overlaid.lock();
+        if !overlaid.mapped.overlaps(&addresses) {
+            return true;
+        }
+        let start = self.pointer(&addresses);
+        // SAFETY: this replaces guest memory, to which no reference is ever formed, in one step.
+        let replace = || unsafe { mmap_anonymous(start, addresses.len(), ACCESS, PRIVATE) };
+        if overlaid.detachments == MAX_DETACHMENTS || replace().is_err() {
+            return false;
+        }
+        self.advise(&addresses);
+        overlaid.detachments += 1;
+        overlaid.mapped.remove(addresses.clone());
+        overlaid.data.remove(addresses);
+        true
+    }
+
+    fn inherited(&self) -> Vec<Range<usize>> {
+        self.overlaid.lock().data.iter().cloned().collect()
+    }
+}
+
+/// Memory that is [in a file](MemoryConfig::is_in_a_file) takes no `overlays`.
+pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
+    map(config, overlays).map_err(|source| match config.huge_pages {
+        HugePages::Reserved => Error::HugePages { pages: config.size / HUGE_PAGE_SIZE, source },
+        _ => Error::System { task: "allocate the guest's memory", source },
+    })
+}
+
+fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
     let size = config.size as usize;
-    // KVM maps a huge page only where the guest's and the host's address are both aligned.
-    let reservation: MmapRegion =
-        MmapRegion::new(size + HUGE_PAGE_SIZE as usize).map_err(io::Error::other)?;
-    let base = reservation.as_ptr().map_addr(|it| it.next_multiple_of(HUGE_PAGE_SIZE as usize));
+    let reservation = Reservation {
+        region: MmapRegion::new(size + HUGE_PAGE_SIZE as usize).map_err(io::Error::other)?,
+        advice: match config.huge_pages {
+            HugePages::Off => Advice::LinuxNoHugepage,
+            HugePages::Transparent | HugePages::Reserved => Advice::LinuxHugepage,
+        },
+        overlaid: Mutex::default(),
+    };
+    let base = reservation.base();
 
     let reserved = config.huge_pages == HugePages::Reserved;
-    let file = (config.shared == Some(true) || reserved)
-        .then(|| memory_file(config.size, reserved))
-        .transpose()?;
+    let file = config.is_in_a_file().then(|| memory_file(config.size, reserved)).transpose()?;
     if let Some(file) = &file {
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: this replaces a part of the reservation, which nothing uses yet.
-        unsafe { mmap(base.cast(), size, access, flags, file, 0) }?;
+        unsafe { mmap(base.cast(), size, ACCESS, MapFlags::SHARED | MapFlags::FIXED, file, 0) }?;
     }
-    let advice = match config.huge_pages {
-        HugePages::Off => Advice::LinuxNoHugepage,
-        HugePages::Transparent | HugePages::Reserved => Advice::LinuxHugepage,
-    };
-    // SAFETY: this advice changes no contents. A host without such pages declines it.
-    let _ = unsafe { madvise(base.cast(), size, advice) };
+    reservation.advise(&(base.addr()..base.addr() + size));
+    overlays.iter().try_for_each(|overlay| reservation.overlay(overlay))?;
 
-    let mut offset = 0;
     let regions = layout::ram(config.size).map(|range| {
-        let len = (range.end - range.start) as usize;
-        let mut builder = MmapRegionBuilder::new(len);
+        let offset = layout::offset_in_ram(range.start);
+        let mut builder = MmapRegionBuilder::new((range.end - range.start) as usize);
         if let Some(file) = &file {
-            builder = builder.with_file_offset(FileOffset::from_arc(file.clone(), offset as u64));
+            builder = builder.with_file_offset(FileOffset::from_arc(file.clone(), offset));
         }
         // SAFETY: the ranges add up to `size`, and the `Memory` below owns the reservation.
-        let region = unsafe { builder.with_raw_mmap_pointer(base.add(offset)) }.build();
-        offset += len;
+        let region = unsafe { builder.with_raw_mmap_pointer(base.add(offset as usize)) }.build();
         let region = region.expect("the pointer is aligned");
         GuestRegionMmap::new(region, GuestAddress(range.start)).expect("the size was checked")
     });
@@ -70,17 +163,24 @@ fn memory_file(size: u64, huge: bool) -> io::Result<Arc<File>> {
 pub struct VmWithMemory {
     // Dropped before the memory, and every vCPU thread holds this struct.
     pub fd: VmFd,
+    last_reference: Option<io_uring::IoUring>,
     pub memory: Memory,
     slots: AtomicU32,
 }
 
 impl VmWithMemory {
     pub fn new(fd: VmFd, memory: Memory) -> Self {
-        Self { fd, memory, slots: 0.into() }
+        Self { fd, last_reference: None, memory, slots: 0.into() }
     }
 
     /// The number of a memory slot that is not in use.
     pub fn new_slot(&self) -> u32 {
         self.slots.fetch_add(1, Relaxed)
+    }
+}
+
+impl Drop for VmWithMemory {
+    fn drop(&mut self) {
+        self.last_reference = teardown::last_reference(&self.fd);
     }
 }

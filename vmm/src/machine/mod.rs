@@ -1,43 +1,52 @@
-//! One boot of a guest on KVM, from its first instruction to its power-off or reset.
+//! A guest on KVM, from its first instruction or from a snapshot to its power-off or reset.
 
 mod acpi;
 pub mod boot;
 mod counters;
 mod cpuid;
 mod gate;
+mod generation;
 pub mod layout;
 mod memory;
 mod platform;
 mod pmem;
 mod ram_slots;
 mod regions;
+mod saving;
 mod serial;
 mod signals;
+pub mod teardown;
+mod threads;
 mod timing;
 mod truncation;
 mod vcpu;
 mod wiring;
 
 use std::collections::BTreeSet;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use boot::Loaded;
 use counters::KvmCounters;
 pub use cpuid::has_virtualization;
-use kvm_ioctls::Kvm;
-pub use memory::HUGE_PAGE_SIZE;
+use kvm_bindings::CpuId;
+use kvm_ioctls::{Kvm, VmFd};
 use memory::VmWithMemory;
+pub use memory::{HUGE_PAGE_SIZE, Overlay, allocate};
 use platform::Platform;
 pub use pmem::PmemRange;
 use ram_slots::RamSlots;
 use ringlet_devices::{GuestDevice, event};
-use ringlet_virtqueue::Layout;
+use ringlet_virtqueue::{Layout, Memory};
+pub use saving::MachineState;
 pub use serial::Ends;
-use serial::SerialLine;
+use serial::{SerialLine, SerialRegisters};
+use threads::Vcpus;
 use truncation::Guard;
-use vcpu::Vcpus;
+use vcpu::Vcpu;
 pub use vcpu::{Report, Reporter};
+use vm_memory::GuestMemoryBackend;
 use wiring::KvmWiring;
 
 use crate::config::Timing;
@@ -45,7 +54,8 @@ use crate::ending::Ending;
 use crate::error::{Doing, invalid};
 use crate::pci::{PciBus, VirtioPci};
 use crate::protection::Protection;
-use crate::{Counters, Result};
+use crate::snapshot::Snapshot;
+use crate::{Counters, Error, Result};
 
 /// What a machine is made of. It outlasts a reset.
 pub struct Hardware {
@@ -62,14 +72,22 @@ pub struct Hardware {
     pub protection: Arc<Protection>,
 }
 
+/// Memory that is ready for a machine, and how its vCPUs begin.
+pub enum Start {
+    Boot(Loaded),
+    Restore(Memory, Arc<Snapshot>),
+}
+
 /// A running guest. Dropping it stops the guest.
 pub struct Machine {
     // Dropped in this order: the serial line may be holding up a vCPU.
-    _serial: SerialLine,
+    serial: SerialLine,
     vcpus: Vcpus,
     power_button: Arc<OwnedFd>,
     counters: KvmCounters,
     ram: RamSlots,
+    platform: Arc<Platform>,
+    vm: Arc<VmWithMemory>,
 }
 
 impl Machine {
@@ -77,29 +95,45 @@ impl Machine {
     pub fn new(
         kvm: &Kvm,
         hardware: &Hardware,
-        guest: Loaded,
+        start: &Start,
         ending: &Arc<Ending>,
         reporter: &Reporter,
     ) -> Result<Self> {
+        let (Start::Boot(Loaded { memory, .. }) | Start::Restore(memory, _)) = start;
+        generation::renew(memory).doing("choose the VM's generation ID")?;
         let supported = kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES);
         let supported = supported.doing("ask KVM for its processor features")?;
         let reach = 1 << cpuid::address_bits(&supported).min(63);
-        if hardware.pmem.last().map_or(guest.end_of_ram(), PmemRange::end) > reach {
+        let end_of_ram = memory.mapping().last_addr().0 + 1;
+        if hardware.pmem.last().map_or(end_of_ram, PmemRange::end) > reach {
             invalid!(
                 "this host's guests can address only {} GiB; ask for less memory or pmem",
                 reach >> 30
             );
         }
 
-        let vm = Arc::new(create_vm(kvm, &guest).doing("create a KVM VM")?);
+        let vm = Arc::new(create_vm(kvm, memory).doing("create a KVM VM")?);
         let ram = RamSlots::new(vm.clone()).doing("give KVM the memory")?;
         timing::set_up(&vm.fd, &hardware.timing)?;
         hardware.pmem.iter().try_for_each(|it| it.register(&vm)).doing("give KVM the pmem")?;
         let guard = Arc::<Guard>::default();
         let wiring = Arc::new(KvmWiring::new(vm.clone(), guard.clone()).doing("route interrupts")?);
+        // A restored device interrupts at once, so the APICs must be there before it.
+        let (vcpus, registers) = match start {
+            Start::Boot(guest) => {
+                let vcpus = new_vcpus(&vm.fd, &supported, hardware.cpus, guest);
+                (vcpus.doing("create the vCPUs")?, &SerialRegisters::default())
+            }
+            Start::Restore(_, snapshot) => {
+                let state = &snapshot.vm.machine;
+                let vcpus = state.create_vcpus(&vm.fd, &supported, hardware.cpus);
+                (vcpus.map_err(Error::restoring(&snapshot.directory))?, &state.serial)
+            }
+        };
+
         let pin = |pin| wiring.pin(pin).doing("connect an interrupt");
-        let serial =
-            SerialLine::new(hardware.serial.clone(), pin(layout::SERIAL_IRQ)?, ending.clone());
+        let (ends, interrupt) = (hardware.serial.clone(), pin(layout::SERIAL_IRQ)?);
+        let serial = SerialLine::new(ends, registers, interrupt, ending.clone());
         let serial = serial.doing("create the serial port")?;
         let high_window = layout::high_pci_window(hardware.end_of_pmem);
         let mut pci = PciBus::new(layout::PCI_WINDOW.start.into(), high_window.start);
@@ -117,25 +151,29 @@ impl Machine {
         let platform =
             Arc::new(Platform::new(pci, guard, hardware, serial.port.clone(), vm.clone()));
 
-        let vcpus = (0..hardware.cpus).map(|index| {
-            let vcpu = vm.fd.create_vcpu(index.into())?;
-            vcpu.set_cpuid2(&cpuid::for_vcpu(&supported, index, hardware.cpus))?;
-            guest.set_up(&vcpu, index == 0)?;
-            Ok(vcpu)
-        });
-        let vcpus = vcpus.collect::<std::io::Result<Vec<_>>>().doing("create the vCPUs")?;
+        let counters = KvmCounters::open(&vm.fd, vcpus.iter().map(|vcpu| &vcpu.fd));
         let mut machine = Self {
-            _serial: serial,
+            serial,
             vcpus: Vcpus::paused(),
             ram,
             power_button: pin(layout::POWER_BUTTON_IRQ)?,
-            counters: KvmCounters::open(&vm.fd, &vcpus).doing("open KVM's statistics")?,
+            counters: counters.doing("open KVM's statistics")?,
+            platform: platform.clone(),
+            vm,
         };
-        for (index, vcpu) in (0..hardware.cpus).zip(vcpus) {
-            let host_cpus = hardware.timing.affinity.get(&index.into()).cloned();
-            machine.vcpus.add(index, vcpu, host_cpus, platform.clone(), reporter.clone())?;
+        for vcpu in vcpus {
+            let host_cpus = hardware.timing.affinity.get(&vcpu.index.into()).cloned();
+            machine.vcpus.add(vcpu, host_cpus, platform.clone(), reporter.clone())?;
+        }
+        if let Start::Restore(_, snapshot) = start {
+            let restored = machine.restore(&snapshot.vm.machine, hardware);
+            restored.map_err(Error::restoring(&snapshot.directory))?;
         }
         Ok(machine)
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.vm.memory
     }
 
     pub fn set_paused(&self, paused: bool) {
@@ -156,7 +194,15 @@ impl Machine {
     }
 }
 
-fn create_vm(kvm: &Kvm, guest: &Loaded) -> std::result::Result<VmWithMemory, kvm_ioctls::Error> {
+fn new_vcpus(vm: &VmFd, supported: &CpuId, count: u8, guest: &Loaded) -> io::Result<Vec<Vcpu>> {
+    let create = |index| {
+        let vcpu = Vcpu::new(vm, index, cpuid::for_vcpu(supported, index, count), [].into())?;
+        guest.set_up(&vcpu.fd, index == 0).map(|()| vcpu)
+    };
+    (0..count).map(create).collect()
+}
+
+fn create_vm(kvm: &Kvm, memory: &Memory) -> std::result::Result<VmWithMemory, kvm_ioctls::Error> {
     // A signal can interrupt this, while it takes the locks of all of the process's mappings.
     let fd = loop {
         match kvm.create_vm() {
@@ -164,7 +210,7 @@ fn create_vm(kvm: &Kvm, guest: &Loaded) -> std::result::Result<VmWithMemory, kvm
             result => break result?,
         }
     };
-    let vm = VmWithMemory::new(fd, guest.memory.clone());
+    let vm = VmWithMemory::new(fd, memory.clone());
     vm.fd.set_identity_map_address(layout::KVM_IDENTITY_MAP)?;
     vm.fd.set_tss_address(layout::KVM_TSS)?;
     vm.fd.create_irq_chip()?;

@@ -21,7 +21,7 @@ pub const PANIC_PARAMETERS: &str = "panic=-1 reboot=panic_warm";
 
 const WARM_RESET: u16 = 0x1234;
 /// Linux overwrites this before any reset that it means.
-const NO_RESET: u16 = 0xffff;
+pub const NO_RESET: u16 = 0xffff;
 
 const SLEEP_ENABLE: u8 = 1 << 5;
 const PULSE_RESET_LINE: u8 = 0xfe;
@@ -44,8 +44,6 @@ impl Platform {
         serial: Arc<SerialPort>,
         vm: Arc<VmWithMemory>,
     ) -> Self {
-        let flag = vm.memory.mapping().write_obj(NO_RESET, GuestAddress(RESET_FLAG));
-        flag.expect("every guest has its first page");
         let (pmem, protection) = (hardware.pmem.clone(), hardware.protection.clone());
         Self { pci, guard, pmem, protection, serial, vm }
     }

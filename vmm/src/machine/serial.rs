@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use ringlet_devices::{event, warn_limited};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
-use vm_superio::serial::SerialEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{SerialEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 
 use crate::ending::Ending;
@@ -76,7 +77,30 @@ impl Write for Output {
 
 pub struct SerialPort(Mutex<Serial<Signal, Signal, Output>>);
 
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "SerialState")]
+struct Registers {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+/// The default is a port that was just reset.
+#[derive(Default, Deserialize, Serialize)]
+pub struct SerialRegisters(#[serde(with = "Registers")] SerialState);
+
 impl SerialPort {
+    pub fn save(&self) -> SerialRegisters {
+        SerialRegisters(self.0.lock().state())
+    }
+
     pub fn read(&self, register: u8) -> u8 {
         self.0.lock().read(register)
     }
@@ -119,10 +143,17 @@ pub struct SerialLine {
 
 impl SerialLine {
     /// What the guest writes is also kept in `ending`.
-    pub fn new(ends: Ends, interrupt: Arc<OwnedFd>, ending: Arc<Ending>) -> io::Result<Self> {
+    pub fn new(
+        ends: Ends,
+        registers: &SerialRegisters,
+        interrupt: Arc<OwnedFd>,
+        ending: Arc<Ending>,
+    ) -> io::Result<Self> {
         let (stop, fifo_empty) = (event::new()?, event::new()?);
         let output = Output { file: ends.output, ending, stop: stop.clone() };
-        let serial = Serial::with_events(Signal(interrupt), Signal(fifo_empty.clone()), output);
+        let serial =
+            Serial::from_state(&registers.0, Signal(interrupt), Signal(fifo_empty.clone()), output);
+        let serial = serial.map_err(|error| io::Error::other(error.to_string()))?;
         let port = Arc::new(SerialPort(Mutex::new(serial)));
         let feeder = ends.input.map(|input| {
             let (port, stop) = (port.clone(), stop.clone());

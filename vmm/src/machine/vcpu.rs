@@ -1,16 +1,17 @@
-//! The threads that run a guest's processors.
+//! One of a guest's processors, and what it does between two runs.
 
+use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_bindings::CpuId;
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
 
-use super::gate::{Gate, Hold};
+use super::gate::{Gate, Hold, Pass};
 use super::platform::Platform;
-use super::pmem::{self, PmemRange};
-use super::signals::{self, Metronome};
-use super::timing;
-use crate::error::Doing;
+use super::pmem::PmemRange;
+use super::signals;
 use crate::{Error, Exit, ProtectedWrite, Result};
 
 /// What a vCPU can't deal with alone.
@@ -22,120 +23,137 @@ pub enum Report {
 
 pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 
-/// Running vCPUs. Dropping this stops them.
-pub struct Vcpus {
-    gate: Arc<Gate>,
-    threads: Vec<JoinHandle<()>>,
+/// A write that KVM takes as done.
+#[derive(Clone, Deserialize, Serialize)]
+pub enum Write {
+    Port(u16, Vec<u8>),
+    Memory(u64, Vec<u8>),
 }
 
-impl Vcpus {
-    pub fn paused() -> Self {
-        let vcpus = Self { gate: Arc::default(), threads: Vec::new() };
-        vcpus.pause();
-        vcpus
-    }
+pub struct Vcpu {
+    pub index: u8,
+    pub fd: VcpuFd,
+    /// As it was at the start. KVM's own copy follows the guest's control registers.
+    pub cpuid: CpuId,
+    /// A write that has paused the VM.
+    caught: Option<(u64, Vec<u8>)>,
+    /// Writes that a snapshot came between.
+    postponed: VecDeque<Write>,
+    /// KVM finishes an instruction that left the guest only when it is run again.
+    is_within_instruction: bool,
+    pauses: u64,
+    openings: u64,
+}
 
-    pub fn add(
-        &mut self,
-        index: u8,
-        fd: VcpuFd,
-        host_cpus: Option<Vec<usize>>,
-        platform: Arc<Platform>,
-        reporter: Reporter,
-    ) -> Result<()> {
-        let gate = self.gate.clone();
-        let thread = thread::Builder::new().name(format!("vcpu{index}")).spawn(move || {
-            let pinned = host_cpus.map_or(Ok(()), |it| timing::pin_this_thread(&it));
-            let outcome = pinned.and_then(|()| run(index, fd, &platform, &gate, &reporter));
-            if let Some(exit) = outcome.transpose() {
-                reporter(Report::Ended(exit));
-            }
-        });
-        self.threads.push(thread.doing("start a vCPU's thread")?);
-        Ok(())
-    }
+/// What a vCPU shares with the others.
+pub struct Surroundings {
+    pub platform: Arc<Platform>,
+    pub gate: Arc<Gate>,
+    pub reporter: Reporter,
+}
 
-    pub fn pause(&self) {
-        self.gate.close(|| self.threads.iter().for_each(signals::kick));
-    }
-
-    pub fn resume(&self) {
-        self.gate.open();
+impl Surroundings {
+    /// Returns the write if it has paused the VM.
+    fn write_memory(&self, vcpu: u8, address: u64, data: &[u8]) -> Option<(u64, Vec<u8>)> {
+        let write = self.platform.write_memory(vcpu, address, data)?;
+        (self.reporter)(Report::Caught(write, self.gate.hold()));
+        Some((address, data.into()))
     }
 }
 
-impl Drop for Vcpus {
-    fn drop(&mut self) {
-        self.gate.turn_away();
-        self.threads.iter().for_each(signals::kick);
-        for thread in self.threads.drain(..) {
-            // A panic has been reported by its thread already.
-            let _ = thread.join();
+impl Vcpu {
+    pub fn new(vm: &VmFd, index: u8, cpuid: CpuId, postponed: VecDeque<Write>) -> io::Result<Self> {
+        let fd = vm.create_vcpu(index.into())?;
+        fd.set_cpuid2(&cpuid)?;
+        let (caught, is_within_instruction, pauses, openings) = Default::default();
+        Ok(Self { index, fd, cpuid, caught, postponed, is_within_instruction, pauses, openings })
+    }
+
+    /// Runs the guest until it needs something, and provides that. Returns how it ended, if it did.
+    pub fn step(&mut self, pass: Pass, around: &Surroundings) -> Result<Option<Exit>> {
+        let platform = &around.platform;
+        if let Some((address, data)) = self.caught.take() {
+            platform.release_write(address, &data);
         }
-    }
-}
-
-/// Returns how the guest ended, or nothing if the vCPU was told to stop.
-fn run(
-    index: u8,
-    mut fd: VcpuFd,
-    platform: &Platform,
-    gate: &Arc<Gate>,
-    reporter: &Reporter,
-) -> Result<Option<Exit>> {
-    signals::prepare(&fd).doing("set a vCPU's signal mask")?;
-    let metronome = (!platform.pmem.is_empty()).then(|| Metronome::start(pmem::CHECK_INTERVAL));
-    let _metronome = metronome.transpose().doing("start a vCPU's timer")?;
-    let check_pmem = || platform.pmem.iter().try_for_each(PmemRange::check);
-    let (mut openings, mut pauses) = (0, 0);
-    while let Some(pass) = gate.enter() {
-        if std::mem::replace(&mut pauses, pass.pauses) != pauses {
+        if let Some(write) = self.postponed.pop_front() {
+            drop(pass);
+            match write {
+                Write::Port(port, data) => return Ok(platform.write_port(port, &data)),
+                Write::Memory(at, data) => self.caught = around.write_memory(self.index, at, &data),
+            }
+            return Ok(None);
+        }
+        if std::mem::replace(&mut self.pauses, pass.pauses) != pass.pauses {
             // Keeps the guest's watchdogs quiet. It fails for a guest that doesn't use kvmclock yet.
-            let _ = fd.kvmclock_ctrl();
+            let _ = self.fd.kvmclock_ctrl();
         }
-        let exit = fd.run();
+        let exit = self.fd.run();
         drop(pass);
-        let reason = match exit {
-            Ok(VcpuExit::IoOut(port, data)) => match platform.write_port(port, data) {
-                None => continue,
-                exit => return Ok(exit),
-            },
-            Ok(VcpuExit::IoIn(port, data)) => {
-                platform.read_port(port, data);
-                continue;
+        self.is_within_instruction = exit.is_ok();
+        match exit {
+            Ok(VcpuExit::IoOut(port, data)) => return Ok(platform.write_port(port, data)),
+            Ok(VcpuExit::IoIn(port, data)) => platform.read_port(port, data),
+            Ok(VcpuExit::MmioWrite(at, data)) => {
+                self.caught = around.write_memory(self.index, at, data)
             }
-            Ok(VcpuExit::MmioWrite(address, data)) => {
-                if let Some(write) = platform.write_memory(index, address, data) {
-                    reporter(Report::Caught(write, gate.hold()));
-                    gate.enter().inspect(|_| platform.release_write(address, data));
-                }
-                continue;
-            }
-            Ok(VcpuExit::MmioRead(address, data)) => {
-                platform.pci.read_memory(address, data);
-                continue;
-            }
+            Ok(VcpuExit::MmioRead(address, data)) => platform.pci.read_memory(address, data),
             Ok(VcpuExit::Shutdown) => return Ok(Some(platform.after_triple_fault())),
             // EAGAIN: a secondary processor has just been woken for the first time.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
                 signals::clear_kick();
-                check_pmem()?;
-                continue;
+                platform.pmem.iter().try_for_each(PmemRange::check)?;
             }
-            Err(error) if error.errno() == libc::EFAULT => match platform.guard.mend(&mut openings)
-            {
-                true => continue,
-                false => "it touched memory that the host can't provide".into(),
-            },
-            Ok(VcpuExit::InternalError) => {
-                "KVM gave up, as it does on an instruction that it can't emulate".into()
+            Err(error)
+                if error.errno() == libc::EFAULT && platform.guard.mend(&mut self.openings) => {}
+            failure => {
+                let reason = explain(failure);
+                platform.pmem.iter().try_for_each(PmemRange::check)?;
+                let address = self.fd.get_regs().map_or(0, |registers| registers.rip);
+                return Err(Error::Vcpu { index: self.index, address, reason });
             }
-            Ok(other) => format!("KVM exited with {other:?}"),
-            Err(error) => error.to_string(),
-        };
-        check_pmem()?;
-        let address = fd.get_regs().map_or(0, |registers| registers.rip);
-        return Err(Error::Vcpu { index, address, reason });
+        }
+        Ok(None)
     }
-    Ok(None)
+
+    /// Has KVM finish the instruction that it is in, without running another.
+    pub fn settle(&mut self, platform: &Platform) -> io::Result<()> {
+        self.fd.set_kvm_immediate_exit(1);
+        let mut outcome = Ok(());
+        while self.is_within_instruction && outcome.is_ok() {
+            match self.fd.run() {
+                // A write could block, pause or end the VM.
+                Ok(VcpuExit::IoOut(port, data)) => {
+                    self.postponed.push_back(Write::Port(port, data.into()))
+                }
+                Ok(VcpuExit::MmioWrite(at, data)) => {
+                    self.postponed.push_back(Write::Memory(at, data.into()))
+                }
+                Ok(VcpuExit::IoIn(port, data)) => platform.read_port(port, data),
+                Ok(VcpuExit::MmioRead(address, data)) => platform.pci.read_memory(address, data),
+                Err(error) if error.errno() == libc::EINTR => self.is_within_instruction = false,
+                failure => outcome = Err(io::Error::other(explain(failure))),
+            }
+        }
+        self.fd.set_kvm_immediate_exit(0);
+        outcome
+    }
+
+    /// A copy of the VM does these first, and so catches the one that has paused this VM anew.
+    pub fn unfinished_writes(&self) -> Vec<Write> {
+        let caught = self.caught.clone().map(|(address, data)| Write::Memory(address, data));
+        caught.into_iter().chain(self.postponed.iter().cloned()).collect()
+    }
+}
+
+fn explain(failure: std::result::Result<VcpuExit, kvm_ioctls::Error>) -> String {
+    match failure {
+        Err(error) if error.errno() == libc::EFAULT => {
+            "it touched memory that the host can't provide".into()
+        }
+        Ok(VcpuExit::InternalError) => {
+            "KVM gave up, as it does on an instruction that it can't emulate".into()
+        }
+        Ok(other) => format!("KVM exited with {other:?}"),
+        Err(error) => error.to_string(),
+    }
 }

@@ -108,6 +108,14 @@ impl ConfigSpace {
         self.bytes[offset..][..data.len()].copy_from_slice(data);
     }
 
+    pub fn has_regions(&self) -> bool {
+        self.bar_sizes[REGISTERS + 1] > 0
+    }
+
+    pub fn save(&self) -> Vec<u8> {
+        self.bytes.into()
+    }
+
     /// A read by the guest.
     pub fn read(&self, offset: usize, data: &mut [u8]) {
         super::read_registers(&self.bytes, offset, data);

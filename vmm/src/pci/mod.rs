@@ -2,6 +2,7 @@
 
 mod config_space;
 mod msix;
+mod saving;
 mod virtio;
 
 use std::io;
@@ -14,7 +15,9 @@ use config_space::{ConfigSpace, Identity, REGISTERS};
 pub use msix::MsiMessage;
 use parking_lot::{Mutex, RwLock};
 use ringlet_devices::regions::{Mapper, Region};
+pub use saving::BusState;
 pub use virtio::VirtioPci;
+use virtio::VirtioState;
 
 /// A bus has 32 slots, and the host bridge takes one.
 pub const MAX_DEVICES: usize = 31;
@@ -57,6 +60,18 @@ pub trait Function: Send {
     fn read_bar(&mut self, _offset: u64, _data: &mut [u8]) {}
 
     fn write_bar(&mut self, _offset: u64, _data: &[u8]) {}
+
+    /// Stops all work, and returns what the configuration space doesn't tell.
+    fn suspend(&mut self) -> io::Result<Option<VirtioState>> {
+        Ok(None)
+    }
+
+    fn resume(&mut self) {}
+
+    fn restore(&mut self, config_space: &[u8], _rest: Option<&VirtioState>) -> io::Result<()> {
+        self.config_space().write(0, config_space);
+        Ok(())
+    }
 }
 
 /// Linux trusts the configuration ports only if it finds this.

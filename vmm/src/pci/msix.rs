@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use ringlet_devices::{event, warn_limited};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::{Deserialize, Serialize};
 
 use super::config_space::ConfigSpace;
 use super::{Wiring, read_registers};
@@ -40,6 +41,14 @@ pub struct Msix {
     control: u16,
     table: Vec<[u8; ENTRY_SIZE]>,
     sources: Vec<Source>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct MsixState {
+    #[serde(with = "serde_bytes")]
+    table: Vec<u8>,
+    /// Each source's.
+    vectors: Vec<u16>,
 }
 
 impl Msix {
@@ -111,6 +120,26 @@ impl Msix {
             }
         }
         read_registers(&bits, offset, data);
+    }
+
+    pub fn save(&self) -> MsixState {
+        let vectors = self.sources.iter().map(|source| source.vector).collect();
+        MsixState { table: self.table.concat(), vectors }
+    }
+
+    /// Nothing is connected until [`update_control`](Self::update_control).
+    pub fn restore(&mut self, MsixState { table, vectors }: &MsixState) -> io::Result<()> {
+        if table.len() != self.table.len() * ENTRY_SIZE || vectors.len() != self.sources.len() {
+            return Err(ringlet_devices::state::malformed("an MSI-X table has another size"));
+        }
+        self.write_table(0, table);
+        (0..).zip(vectors).for_each(|(source, &vector)| self.set_vector(source, vector));
+        Ok(())
+    }
+
+    pub fn signal_all(&self) -> io::Result<()> {
+        let mut used = self.sources.iter().filter(|source| source.vector != NO_VECTOR);
+        used.try_for_each(|source| event::signal(&source.event))
     }
 
     fn rewire(&mut self) {

@@ -8,7 +8,7 @@ use std::process::{ExitStatus, Output};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
-use ringlet_agent::protocol::{self, Message, SpawnError, Spawned, Stream};
+use ringlet_agent::protocol::{self, Message, Request, SpawnError, Spawned, Stream};
 use ringlet_agent::relay::{Relay, Sender};
 
 use super::{Command, stdio};
@@ -71,7 +71,7 @@ impl Child {
         let streams = stdio::connect(command, captures).doing("open the command's streams")?;
         let exec = command.to_exec(streams.each_ref().map(|stream| stream.wiring));
         let cannot_run = |source| Error::Spawn { program: command.program.clone(), source };
-        let spawned: Spawned = (protocol::send(&connection, &exec))
+        let spawned: Spawned = (protocol::send(&connection, &Request::Exec(exec)))
             .and_then(|()| protocol::receive(&connection))
             .map_err(|error| match error.kind() {
                 io::ErrorKind::ArgumentListTooLong => cannot_run(error),

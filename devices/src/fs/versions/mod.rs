@@ -3,6 +3,7 @@
 mod table;
 mod watcher;
 
+use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::protocol::{VALID_IS_VERSION, init};
 use super::server::Server;
 use super::{Cache, DEFAULT_TIMEOUT, TABLE_REGION};
 use crate::regions::Source;
+use crate::state::malformed;
 use crate::warn_limited;
 
 /// Seconds and nanoseconds, or a version and its mark.
@@ -39,6 +41,27 @@ impl Server {
             .and_then(|()| Watcher::start(table.clone(), self.root.clone(), self.nodes.clone()))
             .inspect_err(|error| warn_limited!("cache=shared falls back to auto: {error}"));
         watcher.map(|watcher| *self.watcher.write() = Some(watcher)).is_ok()
+    }
+
+    /// The latest version, if the guest reads the table.
+    pub(super) fn latest_version(&self) -> Option<u64> {
+        match &self.options.cache {
+            Cache::Shared(table) if self.watcher.read().is_some() => Some(table.now()),
+            _ => None,
+        }
+    }
+
+    /// Shows the table to a guest that has cached things up to `version`, perhaps of another table.
+    pub(super) fn resume_table(&self, version: u64) -> io::Result<()> {
+        match &self.options.cache {
+            // The guest takes the top bit for a mark.
+            _ if version > u64::MAX / 4 => Err(malformed("the version is too large")),
+            Cache::Shared(table) if self.show_table() => {
+                table.outdate(version);
+                Ok(())
+            }
+            _ => Err(io::Error::other("the guest needs the version table of cache=shared")),
+        }
     }
 
     /// How long the guest may trust what is found of `node`, or in it, **after** this call.

@@ -135,6 +135,12 @@ impl VersionTable {
         self.slots()[1..].iter().for_each(|slot| mark(slot, version, change));
     }
 
+    /// Marks everything as changed after `version`.
+    pub(super) fn outdate(&self, version: u64) {
+        self.slots()[0][0].fetch_max(version, SeqCst);
+        self.advance_all(Change::Contents);
+    }
+
     /// Has all guests check their names and attributes again, unless a server did within `period`.
     /// Returns the time until the next sweep.
     pub(super) fn sweep(&self, period: Duration) -> Duration {

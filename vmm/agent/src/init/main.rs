@@ -12,8 +12,9 @@ use std::process::ExitCode;
 use std::{io, thread};
 
 use reaper::Reaper;
-use ringlet_agent::protocol::{self, Greeting, Quiesce, SETUP_PATH, Setup};
+use ringlet_agent::protocol::{self, Done, Greeting, Request, SETUP_PATH, Setup, Transport};
 use rustix::system::{RebootCommand, reboot};
+use rustix::time::{ClockId, clock_settime};
 use transport::Commands;
 
 /// Says what was being done when an error came.
@@ -40,17 +41,45 @@ fn serve() -> io::Result<()> {
     if greeting.is_ok() {
         thread::spawn(move || take_commands(commands, reaper));
     }
+    let outcome = answer(control, reaper);
+    // A vsock connection ends when the guest is restored, and the host then makes others.
+    while let Transport::Vsock = setup.transport {
+        thread::park();
+    }
     // If the host goes away instead of asking, there is no less reason to stop.
-    let asked = protocol::receive::<Quiesce>(&control);
+    quiesce(reaper);
+    outcome
+}
+
+fn quiesce(reaper: &Reaper) {
     reaper.kill_all();
     rustix::fs::sync();
-    protocol::send(&control, &asked?)
+}
+
+fn answer(connection: File, reaper: &Reaper) -> io::Result<()> {
+    loop {
+        match protocol::receive(&connection)? {
+            Request::Exec(exec) => return session::serve(exec, connection, reaper),
+            Request::Quiesce => {
+                quiesce(reaper);
+                let _ = protocol::send(&connection, &Done);
+                reboot(RebootCommand::PowerOff)?;
+            }
+            Request::SetTime(time) => {
+                // A time that Linux refuses is no better than the one that it has.
+                let _ = time.try_into().map(|time| clock_settime(ClockId::Realtime, time));
+                protocol::send(&connection, &Done)?;
+            }
+            // This fails only where a command has removed the device.
+            Request::Reseed(seed) => drop(sys::reseed(&seed)),
+        }
+    }
 }
 
 fn take_commands(commands: Commands, reaper: &'static Reaper) {
     for connection in commands {
         // Without a thread the connection closes, and the host reports that.
-        let _ = thread::Builder::new().spawn(move || session::serve(connection, reaper));
+        let _ = thread::Builder::new().spawn(move || answer(connection, reaper));
     }
 }
 

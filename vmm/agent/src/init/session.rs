@@ -23,8 +23,7 @@ struct Ends {
 }
 
 /// An error means that the host has gone, so there is nobody to tell.
-pub fn serve(connection: File, reaper: &Reaper) -> io::Result<()> {
-    let exec: Exec = protocol::receive(&connection)?;
+pub fn serve(exec: Exec, connection: File, reaper: &Reaper) -> io::Result<()> {
     let errno = |error: io::Error| error.raw_os_error().unwrap_or(libc::EINVAL);
     let mut command = Command::new(&exec.program);
     command.args(&exec.arguments).current_dir(&exec.directory);

@@ -1,7 +1,8 @@
 //! The calls that no safe wrapper offers.
 #![allow(unsafe_code)]
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -79,6 +80,15 @@ pub fn configure(Interface { name, address, netmask, gateway }: &Interface) -> i
     (route.rt_gateway, route.rt_flags) = (raw(gateway), libc::RTF_UP | libc::RTF_GATEWAY);
     // SAFETY: SIOCADDRT only reads the `rtentry`, whose one pointer is null.
     unsafe { network_request(libc::SIOCADDRT, &route) }
+}
+
+/// Mixes `seed` into the kernel's pool, and has the generator take a new key from that.
+pub fn reseed(seed: &[u8]) -> io::Result<()> {
+    const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
+    let mut device = File::options().write(true).open("/dev/urandom")?;
+    device.write_all(seed)?;
+    // SAFETY: this request takes no argument.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG) })
 }
 
 /// Signals as `kill(2)` does, real-time signals and the negative ids included.

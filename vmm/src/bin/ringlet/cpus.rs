@@ -14,15 +14,14 @@ const MAX_HOST_CPUS: usize = rustix::thread::CpuSet::MAX_CPU;
 
 #[derive(Clone)]
 pub struct Cpus {
-    count: u32,
+    count: Option<u32>,
     affinity: Affinity,
     halt_polling: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 pub enum Latency {
     /// Idle vCPUs sleep
-    #[default]
     Normal,
     /// Idle vCPUs keep their processors; each needs an affinity
     Low,
@@ -41,7 +40,7 @@ impl Cpus {
     pub fn parse(text: &str) -> Result<Self, String> {
         let list = List::parse(text, &["boot", "affinity", "halt_poll_ns"])?;
         Ok(Self {
-            count: list.get("boot", parsed)?.unwrap_or(1),
+            count: list.get("boot", parsed)?,
             affinity: list.get("affinity", affinity)?.unwrap_or_default(),
             halt_polling: list.get("halt_poll_ns", parsed)?.map(Duration::from_nanos),
         })
@@ -49,7 +48,8 @@ impl Cpus {
 
     pub fn add_to(self, builder: VmBuilder) -> VmBuilder {
         let pin = |builder: VmBuilder, (vcpu, host_cpus)| builder.pin(vcpu, host_cpus);
-        let builder = self.affinity.into_iter().fold(builder.cpus(self.count), pin);
+        let builder = self.count.into_iter().fold(builder, VmBuilder::cpus);
+        let builder = self.affinity.into_iter().fold(builder, pin);
         self.halt_polling.into_iter().fold(builder, VmBuilder::halt_polling)
     }
 }
@@ -87,7 +87,10 @@ mod tests {
     #[test]
     fn affinities() {
         let cpus = Cpus::parse("affinity=[1@[3, 6-8], 0@[2]],boot=2").unwrap();
-        assert_eq!((cpus.count, cpus.affinity), (2, vec![(1, vec![3, 6, 7, 8]), (0, vec![2])]));
+        assert_eq!(
+            (cpus.count, cpus.affinity),
+            (Some(2), vec![(1, vec![3, 6, 7, 8]), (0, vec![2])])
+        );
         for bad in ["[]", "0@[1]", "[0@1]", "[0@[]]", "[0@[2-1]]", "[0@[1]", "[0@[1],0@[2]]"] {
             assert!(affinity(bad).is_err(), "{bad}");
         }

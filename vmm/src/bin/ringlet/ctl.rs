@@ -12,7 +12,7 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 
-use crate::api::{OnWrite, ProtectPage, ROOT, Resize, Route};
+use crate::api::{OnWrite, ProtectPage, ROOT, Resize, Restore, Route, Snapshot, Url};
 use crate::options::size;
 
 #[derive(clap::Args)]
@@ -36,6 +36,19 @@ enum Verb {
     Pause,
     /// Let a paused guest go on
     Resume,
+    /// Save the VM in a directory
+    Snapshot {
+        #[arg(value_name = "file://DIR")]
+        destination: Url,
+        /// Save only the pages that differ from this snapshot's
+        #[arg(long, value_name = "file://DIR")]
+        parent: Option<Url>,
+    },
+    /// Give a process without a VM that of a snapshot, paused unless resume=on
+    Restore {
+        #[arg(value_name = "source_url=file://DIR,resume=on|off", value_parser = |text: &str| Restore::parse(text, false))]
+        options: Restore,
+    },
     /// Change how much memory the guest gives up
     #[command(arg_required_else_help = true)]
     Resize {
@@ -95,6 +108,14 @@ impl Verb {
             Self::ProtectPage { address, map, on_write } => {
                 body = serde_json::to_string(&ProtectPage { address, map, on_write })?;
                 Route::ProtectPage
+            }
+            Self::Snapshot { destination: destination_url, parent: parent_url } => {
+                body = serde_json::to_string(&Snapshot { destination_url, parent_url })?;
+                Route::Snapshot
+            }
+            Self::Restore { options } => {
+                body = serde_json::to_string(&options)?;
+                Route::Restore
             }
             Self::Resize { balloon, cpus, memory } => {
                 let wish =

@@ -12,6 +12,7 @@ mod log;
 mod options;
 mod run;
 mod share;
+mod slot;
 mod terminal;
 mod vm;
 
@@ -38,7 +39,7 @@ struct Arguments {
 enum Action {
     /// Run a command in a new microVM, as if it were a local process
     Run(run::Arguments),
-    /// Boot a guest with its own init, taking Cloud Hypervisor's flags
+    /// Boot a guest with its own init, or restore one, taking Cloud Hypervisor's flags
     Vm(Box<vm::Arguments>),
     /// Control a running `ringlet vm`, with the verbs of ch-remote
     Ctl(ctl::Arguments),
@@ -60,6 +61,8 @@ fn spawn_status(error: &io::Error) -> u8 {
 fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    // Once there are threads, each growth of the table waits for an RCU grace period.
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 1000);
 }
 
 fn main() -> ExitCode {

@@ -52,6 +52,9 @@ pub struct Arguments {
     /// The layout of virtqueues
     #[arg(long, value_enum, default_value_t)]
     ring: options::Ring,
+    /// Skip the boot, by going on from a cached snapshot that the first such run makes
+    #[arg(long)]
+    warm: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -82,6 +85,9 @@ fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str
 
 pub fn run(arguments: Arguments) -> Result<u8> {
     crate::raise_descriptor_limit();
+    ringlet::defer_teardown();
+    let has_network = arguments.net || !arguments.publish.is_empty();
+    let reaches_out = has_network || !arguments.share.is_empty();
     let root = match arguments.root {
         None => Root::Host,
         Some(path) if path.is_dir() => Root::Directory(path),
@@ -93,13 +99,13 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     if let Some(kernel) = arguments.kernel {
         builder = builder.kernel(kernel);
     }
-    if arguments.net || !arguments.publish.is_empty() {
+    if has_network {
         let publish = |network: Network, (host, guest)| network.publish(host, guest);
         builder = builder.network(arguments.publish.into_iter().fold(Network::user(), publish));
     }
     // Bad input is refused here, before any emulation. Locks too must be taken here, since those
     // in an emulated host exclude nobody outside it.
-    let prepared = builder.ring(arguments.ring.into()).prepare()?;
+    let prepared = builder.ring(arguments.ring.into()).warm(arguments.warm).prepare()?;
     if let Err(reason) = ringlet::host::check_kvm() {
         tracing::info!("using an emulated host, which is slow, because {reason}");
         let program = env::current_exe().context("can't find this program")?;
@@ -112,6 +118,9 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     command.current_dir(arguments.workdir);
     command.envs(arguments.env.into_iter().filter_map(|(name, value)| Some((name, value?))));
     let (vm, status) = foreground::run(|| prepared.start(), |vm| command.spawn(vm))?;
-    vm.shutdown()?;
+    // Otherwise nothing that is left in the guest could get out.
+    if reaches_out {
+        vm.shutdown()?;
+    }
     Ok(status)
 }

@@ -1,23 +1,24 @@
 //! `ringlet vm`, with the flags and syntax of Cloud Hypervisor.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use anyhow::{Context, Result, bail};
 use ringlet::{
-    Balloon, Console, Disk, Exit, HugePages, Network, Pmem, Share, Vm, VmBuilder, Vsock,
+    Balloon, Console, Disk, Exit, HugePages, Network, Pmem, PreparedVm, Share, Vm, VmBuilder, Vsock,
 };
 use signal_hook::iterator::Signals;
 
-use crate::api::{self, Api, Server};
+use crate::api::{self, Api, Restore, Server};
 use crate::cpus::{Cpus, Latency};
 use crate::devices::{self, Forward};
 use crate::foreground::{ENDING_SIGNALS, status_for};
 use crate::options::{self, List, parsed, size, switch};
-use crate::terminal::RawMode;
+use crate::slot::{Running, Slot, is_on_stdio};
 
-#[derive(clap::Args)]
+// Defaults are filled in later, since those of a restored VM are its snapshot's.
+#[derive(Clone, clap::Args)]
 pub struct Arguments {
     /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
     #[arg(long, value_name = "PATH")]
@@ -26,17 +27,17 @@ pub struct Arguments {
     #[arg(long, value_name = "PATH")]
     initramfs: Option<PathBuf>,
     /// The kernel's command line
-    #[arg(long, value_name = "TEXT", default_value = "")]
-    cmdline: String,
-    /// boot=N,affinity=[VCPU@[CPU,...],...],halt_poll_ns=N
-    #[arg(long, value_name = "OPTIONS", default_value = "boot=1", value_parser = Cpus::parse)]
-    cpus: Cpus,
-    /// How soon an idle vCPU wakes
-    #[arg(long, value_enum, default_value_t)]
-    latency: Latency,
-    /// size=SIZE,shared=on|off,hugepages=on|off,thp=on|off
-    #[arg(long, value_name = "OPTIONS", default_value = "size=512M", value_parser = memory)]
-    memory: (u64, Option<bool>, HugePages),
+    #[arg(long, value_name = "TEXT")]
+    cmdline: Option<String>,
+    /// boot=N,affinity=[VCPU@[CPU,...],...],halt_poll_ns=N [default: boot=1]
+    #[arg(long, value_name = "OPTIONS", value_parser = Cpus::parse)]
+    cpus: Option<Cpus>,
+    /// How soon an idle vCPU wakes [default: normal]
+    #[arg(long, value_enum)]
+    latency: Option<Latency>,
+    /// size=SIZE,shared=on|off,hugepages=on|off,thp=on|off [default: size=512M]
+    #[arg(long, value_name = "OPTIONS", value_parser = Memory::parse)]
+    memory: Option<Memory>,
     /// path=PATH,readonly=on|off,direct=on|off,image_type=raw,serial=TEXT,num_queues=N, or
     /// vhost_user=on,socket=PATH,num_queues=N
     #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::disk)]
@@ -66,29 +67,47 @@ pub struct Arguments {
     /// The source of entropy
     #[arg(long, value_name = "src=PATH", num_args = 0..=1, default_missing_value = "", value_parser = rng)]
     rng: Option<PathBuf>,
-    /// The serial port, ttyS0
-    #[arg(long, value_name = "off|null|tty|file=PATH", default_value = "null", value_parser = console)]
-    serial: Console,
-    /// The virtio console, hvc0
-    #[arg(long, value_name = "off|null|tty|file=PATH", default_value = "tty", value_parser = console)]
-    console: Console,
-    /// The layout of virtqueues
-    #[arg(long, value_enum, default_value_t)]
-    ring: options::Ring,
-    /// A Unix socket to make, for the REST API and `ringlet ctl`
+    /// The serial port, ttyS0 [default: null]
+    #[arg(long, value_name = "off|null|tty|file=PATH", value_parser = console)]
+    serial: Option<Console>,
+    /// The virtio console, hvc0 [default: tty]
+    #[arg(long, value_name = "off|null|tty|file=PATH", value_parser = console)]
+    console: Option<Console>,
+    /// The layout of virtqueues [default: packed]
+    #[arg(long, value_enum)]
+    ring: Option<options::Ring>,
+    /// source_url=file://DIR,resume=on|off to go on from a snapshot; other flags replace its own
+    #[arg(long, value_name = "OPTIONS", value_parser = |text: &str| Restore::parse(text, true))]
+    restore: Option<Restore>,
+    /// A Unix socket to make, for the REST API and `ringlet ctl`; with nothing to boot, wait for a restore
     #[arg(long, value_name = "PATH", value_parser = api::socket)]
     api_socket: Option<PathBuf>,
 }
 
-fn memory(text: &str) -> Result<(u64, Option<bool>, HugePages), String> {
-    let list = List::parse(text, &["size", "shared", "hugepages", "thp"])?;
-    let pages = match (list.get("hugepages", switch)?, list.get("thp", switch)?) {
-        (Some(true), _) => HugePages::Reserved,
-        (_, Some(false)) => HugePages::Off,
-        _ => HugePages::Transparent,
-    };
-    let shared = list.get("shared", switch)?;
-    Ok((list.get("size", size)?.unwrap_or(512 << 20), shared, pages))
+#[derive(Clone)]
+struct Memory {
+    size: Option<u64>,
+    shared: Option<bool>,
+    pages: Option<HugePages>,
+}
+
+impl Memory {
+    fn parse(text: &str) -> Result<Self, String> {
+        let list = List::parse(text, &["size", "shared", "hugepages", "thp"])?;
+        let pages = match (list.get("hugepages", switch)?, list.get("thp", switch)?) {
+            (None, None) => None,
+            (Some(true), _) => Some(HugePages::Reserved),
+            (_, Some(false)) => Some(HugePages::Off),
+            _ => Some(HugePages::Transparent),
+        };
+        Ok(Self { size: list.get("size", size)?, shared: list.get("shared", switch)?, pages })
+    }
+
+    fn add_to(self, mut builder: VmBuilder) -> VmBuilder {
+        builder = self.size.into_iter().fold(builder, VmBuilder::memory);
+        builder = self.shared.into_iter().fold(builder, VmBuilder::shared_memory);
+        self.pages.into_iter().fold(builder, VmBuilder::huge_pages)
+    }
 }
 
 fn rng(text: &str) -> Result<PathBuf, String> {
@@ -107,17 +126,28 @@ fn console(text: &str) -> Result<Console, String> {
 }
 
 impl Arguments {
-    fn into_builder(self) -> VmBuilder {
-        let (size, shared, pages) = self.memory;
-        let mut builder = (Vm::builder().own_init(self.initramfs).command_line(self.cmdline))
-            .latency(self.latency.into())
-            .memory(size)
-            .huge_pages(pages)
-            .serial(self.serial)
-            .console(self.console)
-            .ring(self.ring.into());
-        builder = self.cpus.add_to(builder);
-        builder = shared.into_iter().fold(builder, VmBuilder::shared_memory);
+    /// A kernel alone, with no initramfs and no root on its command line, could only panic.
+    fn has_nothing_to_boot(&self) -> bool {
+        self.kernel.is_none() && self.initramfs.is_none() && self.cmdline.is_none()
+    }
+
+    fn prepare(self, snapshot: Option<&Path>) -> Result<PreparedVm> {
+        let builder = match snapshot {
+            Some(directory) => VmBuilder::from_snapshot(directory)?,
+            None => Vm::builder().own_init(None).serial(Console::Null).console(Console::Stdio),
+        };
+        Ok(self.add_to(builder).prepare()?)
+    }
+
+    fn add_to(self, mut builder: VmBuilder) -> VmBuilder {
+        builder = self.initramfs.map(Some).into_iter().fold(builder, VmBuilder::own_init);
+        builder = self.cmdline.into_iter().fold(builder, VmBuilder::command_line);
+        builder = self.cpus.into_iter().fold(builder, |builder, cpus| cpus.add_to(builder));
+        builder = self.memory.into_iter().fold(builder, |builder, memory| memory.add_to(builder));
+        builder = self.latency.map(Into::into).into_iter().fold(builder, VmBuilder::latency);
+        builder = self.ring.map(Into::into).into_iter().fold(builder, VmBuilder::ring);
+        builder = self.serial.into_iter().fold(builder, VmBuilder::serial);
+        builder = self.console.into_iter().fold(builder, VmBuilder::console);
         builder = self.kernel.into_iter().fold(builder, VmBuilder::kernel);
         builder = self.rng.into_iter().fold(builder, VmBuilder::entropy_source);
         builder = self.disk.into_iter().fold(builder, VmBuilder::disk);
@@ -133,44 +163,53 @@ impl Arguments {
 
 pub fn run(mut arguments: Arguments) -> Result<u8> {
     crate::raise_descriptor_limit();
-    let shows_serial = arguments.serial == Console::Stdio;
-    let uses_terminal = shows_serial || arguments.console == Console::Stdio;
-    let api_socket = arguments.api_socket.take();
-    let prepared = arguments.into_builder().prepare()?;
+    let (api_socket, restore) = (arguments.api_socket.take(), arguments.restore.take());
+    let waits = api_socket.is_some() && restore.is_none() && arguments.has_nothing_to_boot();
+    let flags = waits.then(|| arguments.clone());
+    let prepared =
+        (!waits).then(|| arguments.prepare(restore.as_ref().map(|it| &*it.source_url.0)));
+    let prepared = prepared.transpose()?;
     let server = api_socket.map(|path| {
         let server = Server::bind(&path);
         server.with_context(|| format!("can't use {} as the API's socket", path.display()))
     });
-    let server = server.transpose()?.map(|server| (server, prepared.config_as_json()));
+    let server = server.transpose()?;
     if let Err(reason) = ringlet::host::check_kvm() {
         bail!(
             "KVM is not usable: {reason}. To do without, use `ringlet emulate -- ringlet vm ...`"
         );
     }
     let mut signals = Signals::new(ENDING_SIGNALS).context("can't catch signals")?;
-    let _raw = uses_terminal.then(RawMode::enter).transpose().context("can't use the terminal")?;
-    let vm = Arc::new(prepared.start()?);
+    let slot = Arc::<Slot>::default();
+    if let Some(prepared) = prepared {
+        slot.fill(|| Ok(prepared), restore.is_some_and(|it| !it.resume))?;
+    }
 
     let stopped_by = Arc::new(OnceLock::new());
-    let (target, first_signal) = (vm.clone(), stopped_by.clone());
+    let (target, first_signal) = (slot.clone(), stopped_by.clone());
     thread::spawn(move || {
         for signal in &mut signals {
             if signal == libc::SIGPWR {
-                target.press_power_button();
+                target.get().inspect(|it| it.vm.press_power_button());
             } else {
                 let _ = first_signal.set(signal);
                 target.stop();
             }
         }
     });
-    if let Some((server, config)) = server {
-        let watched = vm.clone();
-        server.serve_during(Api::new(vm.clone(), config), move || drop(watched.wait()));
+    if let Some(server) = server {
+        let prepare =
+            flags.map(|flags| Box::new(move |path: &Path| flags.clone().prepare(Some(path))) as _);
+        let watched = slot.clone();
+        server.serve_during(Api::new(slot.clone(), prepare), move || drop(watched.wait()));
     }
+    let running = slot.wait();
+    let stopped = stopped_by.get().copied().map_or(0, status_for);
+    let Some(Running { vm, config }) = running.as_deref() else { return Ok(stopped) };
     match (vm.wait()?, vm.kernel_log()) {
         (Exit::PowerOff, _) => Ok(0),
-        (Exit::Stopped, _) => Ok(stopped_by.get().copied().map_or(0, status_for)),
-        (exit, log) if shows_serial || log.is_empty() => bail!("{exit}"),
+        (Exit::Stopped, _) => Ok(stopped),
+        (exit, log) if is_on_stdio(&config.lock(), "serial") || log.is_empty() => bail!("{exit}"),
         (exit, log) => bail!("{exit}; its kernel log ends:\n{log}"),
     }
 }

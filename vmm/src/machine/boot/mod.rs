@@ -15,12 +15,12 @@ use kvm_ioctls::VcpuFd;
 use ringlet_virtqueue::Memory;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestMemoryResult};
 
-use super::layout::{ACPI, COMMAND_LINE, MIB};
-use super::platform::PANIC_PARAMETERS;
+use super::layout::{ACPI, COMMAND_LINE, MIB, RESET_FLAG};
+use super::platform::{NO_RESET, PANIC_PARAMETERS};
 use super::{acpi, memory};
-use crate::config::{HugePages, MemoryConfig};
+use crate::Result;
+use crate::config::MemoryConfig;
 use crate::error::{Doing, invalid};
-use crate::{Error, Result};
 
 /// Linux on x86 reads this much of its command line, with the final NUL.
 const COMMAND_LINE_SIZE: usize = 2048;
@@ -64,13 +64,7 @@ impl Software {
             invalid!("the kernel command line has a NUL byte in it");
         }
         let initramfs_len = self.check_fit(config.size, cpus)?;
-        let memory = memory::allocate(config).map_err(|source| match config.huge_pages {
-            HugePages::Reserved => {
-                Error::HugePages { pages: config.size / memory::HUGE_PAGE_SIZE, source }
-            }
-            _ => Error::System { task: "allocate the guest's memory", source },
-        })?;
-        self.fill(memory, initramfs_len, cpus)
+        self.fill(memory::allocate(config, &[])?, initramfs_len, cpus)
     }
 
     /// Prepares the next boot in the same memory, since daemons expect that to outlast a reset.
@@ -101,6 +95,7 @@ impl Software {
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
             ram.write_slice(&acpi::tables(cpus, self.end_of_pmem), GuestAddress(ACPI))?;
+            ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
             registers::write_tables(ram)?;
             info::write(ram, size, &entry, start..start + initramfs_len)
         };
@@ -137,14 +132,6 @@ fn size(memory: &Memory) -> u64 {
 }
 
 impl Loaded {
-    pub(super) fn end_of_ram(&self) -> u64 {
-        self.memory.mapping().last_addr().0 + 1
-    }
-
-    pub fn ram_size(&self) -> u64 {
-        size(&self.memory)
-    }
-
     /// The other processors wait until the boot processor starts them.
     pub(super) fn set_up(&self, vcpu: &VcpuFd, boots: bool) -> io::Result<()> {
         registers::set_model_specific(vcpu)?;

@@ -8,6 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use common::Common;
+pub use common::VirtioState;
 use ringlet_devices::regions::Region;
 use ringlet_devices::{GuestDevice, event, warn_limited};
 use ringlet_virtqueue::{Layout, Memory};
@@ -114,6 +115,12 @@ impl VirtioPci {
         Ok(Self { space, window, common, wiring, kicks_at: None })
     }
 
+    fn follow_config_space(&mut self) {
+        self.common.msix.update_control(&self.space);
+        self.rewire_kicks();
+        self.place_regions();
+    }
+
     /// Has the hypervisor take kicks where the BAR is now. Those it misses arrive in `write_bar`.
     fn rewire_kicks(&mut self) {
         let wanted = self.space.decoded(REGISTERS).map(|bar| bar.start);
@@ -176,9 +183,7 @@ impl Function for VirtioPci {
         if let Some((at, len)) = self.through_window(offset) {
             self.write_bar(at, &self.space.get::<4>(self.window + WINDOW_DATA)[..len]);
         }
-        self.common.msix.update_control(&self.space);
-        self.rewire_kicks();
-        self.place_regions();
+        self.follow_config_space();
     }
 
     fn read_bar(&mut self, offset: u64, data: &mut [u8]) {
@@ -204,5 +209,24 @@ impl Function for VirtioPci {
             (MSIX_TABLE, at) => self.common.msix.write_table(at, data),
             _ => {}
         }
+    }
+
+    fn suspend(&mut self) -> io::Result<Option<VirtioState>> {
+        self.common.suspend().map(Some)
+    }
+
+    fn resume(&mut self) {
+        self.common.resume();
+    }
+
+    fn restore(&mut self, config_space: &[u8], rest: Option<&VirtioState>) -> io::Result<()> {
+        self.space.write(0, config_space);
+        // The bits that no guest can write tell the device's type, its queues and its regions.
+        let Some(saved) = rest.filter(|_| self.space.save() == config_space) else {
+            return Err(self.common.mismatch());
+        };
+        self.common.restore(saved)?;
+        self.follow_config_space();
+        self.common.go_on(saved)
     }
 }

@@ -18,7 +18,7 @@ fn with_window(host: &TempDir, access: Access) -> Mount {
     )
 }
 
-fn map(guest: &mut Mount, node: u64, [moffset, len]: [u64; 2], flags: u64) -> Result<(), i32> {
+pub fn map(guest: &mut Mount, node: u64, [moffset, len]: [u64; 2], flags: u64) -> Result<(), i32> {
     let request = SetupMappingIn { fh: u64::MAX, foffset: 0, len, flags, moffset };
     guest.call(SETUPMAPPING, node, &[request.as_bytes()]).map(drop)
 }

@@ -5,7 +5,7 @@ use ringlet_test_driver::fuse::REQUESTS;
 
 use super::*;
 
-const FOREVER: u64 = i64::MAX as u64;
+pub const FOREVER: u64 = i64::MAX as u64;
 
 /// A guest that has `file` open.
 fn open(host: &TempDir) -> (Mount, u64) {
@@ -14,15 +14,15 @@ fn open(host: &TempDir) -> (Mount, u64) {
     (guest, handle)
 }
 
-fn posix(fh: u64, owner: u64, kind: i32, [start, end]: [u64; 2]) -> LkIn {
+pub fn posix(fh: u64, owner: u64, kind: i32, [start, end]: [u64; 2]) -> LkIn {
     LkIn { fh, owner, lk: FileLock { start, end, kind: kind as u32, pid: 1 }, ..Default::default() }
 }
 
-fn flock(fh: u64, kind: i32) -> LkIn {
+pub fn flock(fh: u64, kind: i32) -> LkIn {
     LkIn { lk_flags: LK_FLOCK, ..posix(fh, 0, kind, [0, FOREVER]) }
 }
 
-fn set(guest: &mut Mount, lock: LkIn) -> Result<(), i32> {
+pub fn set(guest: &mut Mount, lock: LkIn) -> Result<(), i32> {
     guest.call(SETLK, 0, &[lock.as_bytes()]).map(drop)
 }
 

@@ -3,6 +3,7 @@
 mod confinement;
 mod dax;
 mod locks;
+mod saving;
 mod versions;
 
 use std::fs::{self, Permissions};

@@ -67,3 +67,23 @@ fn read_all(mut stream: &UnixStream) -> Vec<u8> {
     stream.read_to_end(&mut bytes).unwrap();
     bytes
 }
+
+#[test]
+fn a_successor_resets_the_old_connections_and_takes_new_ones() {
+    on_each_ring(|host, mut guest| {
+        let (outgoing, listener) = (Socket::new(1, 7000), Socket::new(52, 0));
+        let old = host.accept(&mut guest, outgoing);
+        let _client = UnixStream::connect(host.path("stream")).unwrap();
+        let incoming = guest.accept(listener);
+        guest.0.save().unwrap();
+        guest.send(outgoing, OP_RW, 0, b"the original goes on");
+
+        let (state, successor) = (guest.0.take_device(), Host::new());
+        assert_eq!(read_all(&old), b"the original goes on");
+        let _early = UnixStream::connect(successor.path("stream")).unwrap();
+        guest.0.restore(&successor.device, state).unwrap();
+        let reset = [(); 2].map(|()| guest.expect(OP_RST, 0)).map(|it| (it.src_port, it.dst_port));
+        assert_eq!(reset, [(7000, 1), (incoming.host_port, 52)]);
+        assert_ne!(guest.accept(listener).host_port, incoming.host_port);
+    });
+}

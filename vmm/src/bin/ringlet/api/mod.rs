@@ -2,12 +2,15 @@
 
 mod routes;
 mod server;
+mod snapshots;
 
 use std::path::PathBuf;
 
 use hyper::Method;
+pub use routes::Api;
 use serde::{Deserialize, Serialize};
-pub use {routes::Api, server::Server};
+pub use server::Server;
+pub use snapshots::{Restore, Snapshot, Url};
 
 use crate::options::{List, parsed};
 
@@ -21,6 +24,8 @@ pub enum Route {
     Counters,
     Pause,
     Resume,
+    Snapshot,
+    Restore,
     Resize,
     PowerButton,
     ProtectPage,
@@ -29,13 +34,15 @@ pub enum Route {
 }
 
 impl Route {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 13] = [
         Self::Ping,
         Self::ShutdownVmm,
         Self::Info,
         Self::Counters,
         Self::Pause,
         Self::Resume,
+        Self::Snapshot,
+        Self::Restore,
         Self::Resize,
         Self::PowerButton,
         Self::ProtectPage,
@@ -51,6 +58,8 @@ impl Route {
             Self::Counters => "vm.counters",
             Self::Pause => "vm.pause",
             Self::Resume => "vm.resume",
+            Self::Snapshot => "vm.snapshot",
+            Self::Restore => "vm.restore",
             Self::Resize => "vm.resize",
             Self::PowerButton => "vm.power-button",
             Self::ProtectPage => "vm.protect-page",

@@ -1,15 +1,16 @@
 //! What each request does to the VM.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::{Method, StatusCode};
-use parking_lot::Mutex;
-use ringlet::{OnWrite, PageProtection, ProtectedWrite, Vm};
+use ringlet::{OnWrite, PageProtection, PreparedVm, ProtectedWrite};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{ProtectPage, ROOT, Resize, Route};
+use super::{ProtectPage, ROOT, Resize, Restore, Route, Snapshot, Url};
+use crate::slot::{Running, Slot};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -22,13 +23,14 @@ impl Refusal {
     }
 }
 
-impl From<ringlet::Error> for Refusal {
-    fn from(error: ringlet::Error) -> Self {
-        let status = match error {
-            ringlet::Error::Config(_) => StatusCode::BAD_REQUEST,
+impl<E: Into<anyhow::Error>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        let status = match error.downcast_ref() {
+            Some(ringlet::Error::Config(_)) => StatusCode::BAD_REQUEST,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self(status, anyhow::Error::new(error).chain().map(ToString::to_string).collect())
+        Self(status, error.chain().map(ToString::to_string).collect())
     }
 }
 
@@ -46,43 +48,76 @@ pub fn find(method: &Method, path: &str) -> Result<Route, Refusal> {
     Ok(route)
 }
 
+/// Prepares the VM of a snapshot.
+type Prepare = Box<dyn Fn(&Path) -> anyhow::Result<PreparedVm> + Send + Sync>;
+
 pub struct Api {
-    vm: Arc<Vm>,
-    config: Mutex<Value>,
+    slot: Arc<Slot>,
+    /// Only in a process that started without a VM.
+    prepare: Option<Prepare>,
 }
 
 impl Api {
-    pub fn new(vm: Arc<Vm>, config: Value) -> Self {
-        Self { vm, config: config.into() }
+    pub fn new(slot: Arc<Slot>, prepare: Option<Prepare>) -> Self {
+        Self { slot, prepare }
     }
 
     /// Returns the reply's body, if it has one. This may block.
     pub fn perform(&self, route: Route, body: &[u8]) -> Result<Option<Value>, Refusal> {
+        let no_vm =
+            || Refusal::new(StatusCode::NOT_FOUND, "there is no VM yet; restore one".into());
+        let running = || self.slot.get().ok_or_else(no_vm);
         match route {
             Route::Ping => return Ok(Some(ping())),
-            Route::Info => return Ok(Some(self.info())),
-            Route::Counters => return Ok(Some(json!(self.vm.counters()?))),
+            Route::Info => return Ok(Some(running()?.info())),
+            Route::Counters => return Ok(Some(json!(running()?.vm.counters()?))),
             Route::ProtectedPages => {
-                return Ok(Some(self.vm.protected_pages().into_iter().map(page).collect()));
+                return Ok(Some(running()?.vm.protected_pages().into_iter().map(page).collect()));
             }
             Route::TakeWrites => {
-                let writes = self.vm.take_protected_writes(Duration::ZERO)?;
+                let writes = running()?.vm.take_protected_writes(Duration::ZERO)?;
                 return Ok(Some(writes.into_iter().map(write).collect()));
             }
             Route::ProtectPage => {
                 let ProtectPage { address, map, on_write } =
                     parse(body, r#"{"address": 4096, "map": 1}"#)?;
-                self.vm.protect_page(address, map, on_write.into())?;
+                running()?.vm.protect_page(address, map, on_write.into())?;
             }
-            Route::ShutdownVmm => self.vm.stop(),
-            Route::Pause => self.vm.pause()?,
-            Route::Resume => self.vm.resume()?,
-            Route::Resize => self.resize(parse(body, r#"{"desired_balloon": 1048576}"#)?)?,
-            Route::PowerButton => self.vm.press_power_button(),
+            Route::ShutdownVmm => self.slot.stop(),
+            Route::Pause => running()?.vm.pause()?,
+            Route::Resume => running()?.vm.resume()?,
+            Route::Snapshot => match parse(body, r#"{"destination_url": "file:///DIR"}"#)? {
+                Snapshot { destination_url: Url(to), parent_url: None } => {
+                    running()?.vm.snapshot(to)?
+                }
+                Snapshot { destination_url: Url(to), parent_url: Some(Url(parent)) } => {
+                    running()?.vm.snapshot_diff(to, parent)?;
+                }
+            },
+            Route::Restore => self.restore(&parse(body, r#"{"source_url": "file:///DIR"}"#)?)?,
+            Route::Resize => running()?.resize(parse(body, r#"{"desired_balloon": 1048576}"#)?)?,
+            Route::PowerButton => running()?.vm.press_power_button(),
         }
         Ok(None)
     }
 
+    fn restore(&self, wish: &Restore) -> Result<(), Refusal> {
+        let refuse = |reason| Err(Refusal::new(StatusCode::BAD_REQUEST, reason));
+        if let Some(field) = wish.unsupported() {
+            return refuse(format!(
+                "`{field}` is not supported; the fields are source_url and resume"
+            ));
+        }
+        let Some(prepare) = self.prepare.as_ref().filter(|_| self.slot.get().is_none()) else {
+            return refuse(
+                "this process has its VM already; start one with only --api-socket".into(),
+            );
+        };
+        Ok(self.slot.fill(|| prepare(&wish.source_url.0), !wish.resume)?)
+    }
+}
+
+impl Running {
     fn info(&self) -> Value {
         let state = match self.vm.try_wait() {
             Ok(None) if self.vm.is_paused() => "Paused",

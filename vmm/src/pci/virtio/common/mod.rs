@@ -1,5 +1,7 @@
 //! The common configuration structure: feature negotiation, queue set-up and the device's status.
 
+mod saving;
+
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -11,6 +13,7 @@ use ringlet_devices::{
     warn_limited,
 };
 use ringlet_virtqueue::{Memory, RingConfig, features};
+pub use saving::VirtioState;
 use virtio_bindings::virtio_config::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -251,29 +254,36 @@ impl Common {
         }
     }
 
-    fn activate(&mut self) {
+    fn fault_report(&self) -> Notify {
         let (health, interrupt) = (self.state.health.clone(), self.config_interrupt());
-        let on_fault = Arc::new(move || {
+        Arc::new(move || {
             health.needs_reset.store(true, SeqCst);
             interrupt();
-        });
+        })
+    }
+
+    fn activation(&self) -> Activation {
         let queues = self.state.queues.iter().enumerate().map(|(index, &(ring, enabled))| {
             let (kick, interrupt) = (self.kicks[index].clone(), self.msix.event(1 + index));
             enabled.then_some(QueueSetup::new(ring, kick, interrupt))
         });
-        let activation = Activation {
+        Activation {
             memory: self.memory.clone(),
             features: self.state.accepted,
             queues: queues.collect(),
             mapper: self.regions.clone().map(|regions| regions as _),
             poll: *DEFAULT_POLL,
-            on_fault: on_fault.clone(),
-        };
-        match self.device.activate(activation) {
+            on_fault: self.fault_report(),
+            saved: None,
+        }
+    }
+
+    fn activate(&mut self) {
+        match self.device.activate(self.activation()) {
             Ok(running) => self.state.running = Some(running),
             Err(fault) => {
                 warn_limited!("a virtio device of type {} can't start: {fault}", self.offer.id);
-                on_fault();
+                self.fault_report()();
             }
         }
     }

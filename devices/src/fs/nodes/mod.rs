@@ -4,6 +4,8 @@
 //! was last seen, and only recent nodes have a descriptor. If that place now holds another file,
 //! the request fails with ESTALE, which makes Linux look the path up afresh.
 
+mod saving;
+
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, CString};
 use std::io;
@@ -13,6 +15,8 @@ use std::sync::{Arc, Weak};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
+pub(super) use saving::SavedNodes;
+use serde::{Deserialize, Serialize};
 
 use super::files::OpenFile;
 use super::protocol::ROOT_ID;
@@ -22,7 +26,7 @@ use super::{Access, View};
 const CACHED_DESCRIPTORS: usize = 64;
 
 /// Tells files apart, even one that got the inode number of a deleted other.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(super) struct Identity {
     pub(super) device: u64,
     pub(super) inode: u64,

@@ -1,0 +1,201 @@
+//! The files: what is refused, what a failure leaves, and what earlier releases wrote.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use ciborium::Value;
+use ringlet_test_driver::daemon::eventually;
+use rustix::process::Signal;
+
+use super::file_in;
+use crate::api::ctl;
+use crate::own_init::*;
+use crate::support::*;
+
+crate::scenarios! {
+    isolated;
+    Once: failures_leave_the_vm_and_the_earlier_snapshot,
+    EmulatedOnce: version_1_still_runs,
+    EmulatedOnce: version_1_devices_still_load,
+}
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
+
+fn field<'a>(value: &'a mut Value, path: &str) -> &'a mut Value {
+    path.split('.').fold(value, |value, name| match value {
+        Value::Array(items) => &mut items[name.parse::<usize>().unwrap()],
+        Value::Map(pairs) => {
+            &mut pairs.iter_mut().find(|it| it.0.as_text() == Some(name)).expect(name).1
+        }
+        _ => panic!("{path} leads nowhere"),
+    })
+}
+
+/// Changes a snapshot's state, going by the manual's description of the format.
+pub fn rewrite<T>(directory: impl AsRef<Path>, change: impl FnOnce(&mut Value) -> T) -> T {
+    let file = File::options().read(true).write(true).open(file_in(directory)).unwrap();
+    let mut header = [0; 48];
+    file.read_exact_at(&mut header, 0).unwrap();
+    let [offset, len] =
+        [24, 32].map(|at| u64::from_le_bytes(header[at..][..8].try_into().unwrap()));
+    let mut bytes = vec![0; len as usize];
+    file.read_exact_at(&mut bytes, offset).unwrap();
+    let mut state = ciborium::from_reader(&bytes[..]).unwrap();
+    let outcome = change(&mut state);
+    bytes.clear();
+    ciborium::into_writer(&state, &mut bytes).unwrap();
+    header[32..40].copy_from_slice(&(bytes.len() as u64).to_le_bytes());
+    header[40..44].copy_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
+    let checksum = crc32fast::hash(&header[..44]);
+    header[44..].copy_from_slice(&checksum.to_le_bytes());
+    file.set_len(offset).and_then(|()| file.write_all_at(&bytes, offset)).unwrap();
+    file.write_all_at(&header, 0).unwrap();
+    outcome
+}
+
+/// Gives the guest all the features in EDX of CPUID's leaf 1, which no processor has.
+pub fn promise_everything(state: &mut Value) {
+    field(state, "vm.machine.vcpus.0.cpuid.1").as_bytes_mut().unwrap()[24..28].fill(0xff);
+}
+
+fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
+    host(
+        "mkdir small; mount -t tmpfs -o size=36M none small; truncate -s 1M disk; truncate -s 2M larger",
+    );
+    let script = "echo ready; count=0; while read -r line; do count=$((count + 1)); echo $count; [ $line ] || reboot -f; done";
+    let flags = "--api-socket api --memory size=128M --disk path=disk,readonly=on --vsock cid=3,socket=vsock";
+    let mut original = Session::start(vm(guest, flags, "", script));
+    let count = |vm: &mut Session| {
+        vm.say("next\n");
+        vm.expect("\n")
+    };
+    original.expect("ready\n");
+    ctl(guest, "snapshot small/saved");
+    assert_eq!(count(&mut original), "1");
+    for (verb, words) in [
+        ("snapshot small/saved", "No space left"),
+        ("snapshot small/saved --parent small/saved", "would replace a snapshot that it builds on"),
+        ("snapshot diff --parent tree", "no directory with a vm.snapshot"),
+        ("snapshot disk/saved", "Not a directory"),
+        ("restore source_url=small/saved", "has its VM already"),
+    ] {
+        guest.ringlet(&format!("ctl --api-socket api {verb}")).fails(1, &[words]);
+    }
+    assert_eq!(host("ls small/saved"), "vm.snapshot\nvm.snapshot.verified\n");
+    assert_eq!(count(&mut original), "2");
+
+    // The file is written by now, and about to take the earlier one's place.
+    host("mount -o remount,size=99M small");
+    let mut strace = piped("strace");
+    strace.args([
+        "-f",
+        "-e",
+        "trace=fsync",
+        "-e",
+        "inject=fsync:signal=KILL",
+        "-p",
+        &original.0.id().to_string(),
+    ]);
+    let mut strace = strace.spawn().unwrap();
+    read_until(strace.stderr.as_mut().unwrap(), "attached");
+    guest.ringlet("ctl --api-socket api snapshot small/saved").fails(1, &["no VM answers"]);
+    assert!(!original.0.wait().unwrap().success() && strace.wait().is_ok());
+    assert!(Path::new("small/saved/vm.snapshot.partial").exists());
+
+    let restore =
+        |flags: &str| guest.ringlet(&format!("vm --restore source_url=file://small/saved {flags}"));
+    for (flags, words) in [
+        ("--disk path=larger,readonly=on", "a disk differs from the one that the guest knows"),
+        ("--disk path=disk,readonly=on,num_queues=2", "a disk differs"),
+        ("--vsock cid=4,socket=vsock", "the same CID"),
+    ] {
+        restore(flags).fails(1, &["can't restore the snapshot in small/saved", words]);
+    }
+    let mut waiting = Session::start(guest.ringlet("vm --api-socket idle"));
+    eventually("the process listens", || Path::new("idle").exists());
+    guest.ringlet("ctl --api-socket idle restore source_url=tree").fails(1, &["no directory with"]);
+    guest.ringlet("ctl --api-socket idle pause").fails(1, &["there is no VM yet"]);
+    signal(&waiting.0, Signal::TERM);
+    assert_eq!(waiting.0.wait().unwrap().code(), Some(143));
+
+    let mut clone = Session::start(restore("--api-socket api --vsock cid=3,socket=other"));
+    assert_eq!(count(&mut clone), "1");
+    ctl(guest, "snapshot small/saved");
+    assert_eq!(host("ls small/saved"), "vm.snapshot\nvm.snapshot.verified\n");
+    clone.say("\n");
+    assert_eq!(clone.expect("ready\n"), "2\n", "it reboots");
+    ctl(guest, "shutdown-vmm");
+    clone.finish();
+
+    rewrite("small/saved", |state| *field(state, "vm.machine.clock.tsc_khz") = u32::MAX.into());
+    restore("").fails(1, &["kHz", "a host like the one that saved it"]);
+    rewrite("small/saved", promise_everything);
+    restore("").fails(1, &["this processor lacks the guest's features", "EDX of CPUID 0x1.0"]);
+}
+
+/// An emulated processor is the same everywhere, but for the speed of its counter.
+fn unpack(name: &str) {
+    host(&format!("tar -xf {FIXTURES}/snapshots-1.tar.xz"));
+    let vcpu = kvm_ioctls::Kvm::new().and_then(|it| it.create_vm()?.create_vcpu(0)).unwrap();
+    let khz = vcpu.get_tsc_khz().unwrap();
+    rewrite(name, |state| *field(state, "vm.machine.clock.tsc_khz") = khz.into());
+}
+
+fn version_1_still_runs(guest: &Guest) {
+    unpack("diff");
+    let output = guest.ringlet("vm --restore source_url=diff").feed(b"..!");
+    assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 2\nregisters 3\n", ""));
+    assert!(output.status.success());
+}
+
+/// Whether a later state has all that an earlier one has.
+fn is_within(earlier: &Value, later: &Value) -> bool {
+    match (earlier, later) {
+        (Value::Map(earlier), Value::Map(later)) => earlier
+            .iter()
+            .all(|(key, value)| later.iter().any(|it| it.0 == *key && is_within(value, &it.1))),
+        (Value::Array(earlier), Value::Array(later)) => {
+            earlier.len() == later.len()
+                && earlier.iter().zip(later).all(|it| is_within(it.0, it.1))
+        }
+        _ => earlier == later,
+    }
+}
+
+fn version_1_devices_still_load(guest: &Guest) {
+    unpack("devices");
+    // Its files were in this place.
+    host("mount --bind devices/mnt /mnt");
+    let vm = Session::start(
+        guest.ringlet("vm --api-socket api --restore source_url=devices,resume=off"),
+    );
+    eventually("the process listens", || Path::new("api").exists());
+    ctl(guest, "snapshot again");
+    let pid = vm.0.id();
+    let held = host(&format!("cat /proc/{pid}/maps; ls -l /proc/{pid}/fd"));
+    for file in [" /mnt/share/mapped\n", "-> /mnt/share/open\n", " (deleted)\n"] {
+        assert!(held.contains(file), "{file} is not in {held}");
+    }
+    assert!(File::open("/mnt/share/open").unwrap().try_lock().is_err());
+    ctl(guest, "shutdown-vmm");
+    vm.finish();
+
+    for part in ["vm.config", "vm.machine.pci", "vm.machine.serial", "vm.machine.protected_pages"] {
+        let [earlier, later] = ["devices", "again"].map(|name| {
+            rewrite(name, |state| {
+                // Those of the share name other inodes now, and vsock has sent its resets.
+                for slot in STATEFUL_SLOTS {
+                    *field(
+                        state,
+                        &format!("vm.machine.pci.functions.{slot}.virtio.device.contents"),
+                    ) = Value::Null;
+                }
+                field(state, part).clone()
+            })
+        });
+        assert!(is_within(&earlier, &later), "{earlier:?}\n{later:?}");
+    }
+}
+
+const STATEFUL_SLOTS: [usize; 2] = [3, 6];

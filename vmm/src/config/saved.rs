@@ -1,0 +1,438 @@
+//! A configuration as a snapshot has it. These types stand apart, so that the others are free to change.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::net::SocketAddrV4;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ringlet_devices::block::ImageOptions;
+use ringlet_devices::fs::IdRange;
+use ringlet_devices::vsock::Forward;
+use ringlet_devices::vsock::packet::SocketType;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// Gives a plain enum a twin for saving, with conversions both ways.
+macro_rules! twin {
+    ($twin:ident of $original:ty { $($variant:ident),* }) => {
+        #[derive(Clone, Copy, serde::Deserialize, serde::Serialize)]
+        enum $twin { $($variant),* }
+
+        impl From<$original> for $twin {
+            fn from(it: $original) -> Self {
+                match it { $(<$original>::$variant => Self::$variant),* }
+            }
+        }
+
+        impl From<$twin> for $original {
+            fn from(it: $twin) -> Self {
+                match it { $($twin::$variant => Self::$variant),* }
+            }
+        }
+    };
+}
+pub(crate) use twin;
+
+twin!(SavedRing of Ring { Packed, Split });
+twin!(SavedHugePages of HugePages { Transparent, Reserved, Off });
+twin!(SavedLatency of Latency { Normal, Low });
+twin!(SavedCache of Cache { Never, Auto, Always, Shared });
+twin!(SavedReclaim of ringlet_devices::balloon::Reclaim { Eager, Lazy });
+twin!(SavedSocketType of SocketType { Stream, Seqpacket });
+
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct SavedConfig {
+    cpus: u32,
+    affinity: BTreeMap<u32, Vec<usize>>,
+    halt_polling: Option<Duration>,
+    latency: SavedLatency,
+    memory: u64,
+    shared_memory: Option<bool>,
+    huge_pages: SavedHugePages,
+    ring: SavedRing,
+    kernel: Option<OsString>,
+    command_line: String,
+    init: SavedInit,
+    disks: Vec<SavedDisk>,
+    pmem: Vec<SavedPmem>,
+    pub balloon: Option<SavedBalloon>,
+    shares: Vec<SavedShare>,
+    networks: Vec<SavedNetwork>,
+    vsock: Option<SavedVsock>,
+    entropy_source: OsString,
+    serial: SavedConsole,
+    console: SavedConsole,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+enum SavedInit {
+    AgentOnHost,
+    AgentOnDirectory(OsString),
+    AgentOnImage(OsString),
+    Own(Option<OsString>),
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+struct SavedDisk {
+    path: OsString,
+    vhost_user: bool,
+    read_only: bool,
+    direct: bool,
+    raw: bool,
+    serial: String,
+    queues: u16,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+struct SavedPmem {
+    path: OsString,
+    size: Option<u64>,
+    raw: bool,
+    read_only: bool,
+    discard_writes: bool,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct SavedBalloon {
+    pub size: u64,
+    deflate_on_oom: bool,
+    free_page_reporting: bool,
+    reclaim: SavedReclaim,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+struct SavedShare {
+    path: OsString,
+    vhost_user: bool,
+    target: SavedTarget,
+    read_only: bool,
+    queues: u16,
+    cache: Option<SavedCache>,
+    timeout: Option<Duration>,
+    writeback: bool,
+    window: Option<u64>,
+    /// The guest's first id, the host's, and the count.
+    users: Vec<[u32; 3]>,
+    groups: Vec<[u32; 3]>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+enum SavedTarget {
+    MountPoint(OsString),
+    Tag(String),
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+struct SavedNetwork {
+    connection: SavedConnection,
+    published: Vec<(SocketAddrV4, u16)>,
+    mac: Option<[u8; 6]>,
+    mtu: Option<u16>,
+    pairs: u16,
+    declined: u64,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+enum SavedConnection {
+    User,
+    Tap(String),
+    Descriptors,
+    VhostUser(OsString),
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+struct SavedVsock {
+    cid: u32,
+    daemon: Option<OsString>,
+    socket: Option<OsString>,
+    /// The port, the path, and the type if it leads to the guest.
+    forwards: Vec<(u32, OsString, Option<SavedSocketType>)>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+enum SavedConsole {
+    Off,
+    Null,
+    Stdio,
+    File(OsString),
+}
+
+/// A file is found again from any working directory.
+fn file(path: impl AsRef<Path>) -> OsString {
+    std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into()).into()
+}
+
+/// A socket's path stays as it is, since it has little room to grow.
+fn file_or_socket(path: PathBuf, is_socket: bool) -> OsString {
+    if is_socket { path.into() } else { file(path) }
+}
+
+fn convert<A, B: From<A>>(list: Vec<A>) -> Vec<B> {
+    list.into_iter().map(B::from).collect()
+}
+
+impl SavedConfig {
+    pub(crate) fn new(config: &VmConfig) -> Self {
+        let VmConfig {
+            cpus,
+            timing: Timing { affinity, halt_polling, latency },
+            memory,
+            ring,
+            kernel,
+            command_line,
+            init,
+            disks,
+            pmem,
+            balloon,
+            shares,
+            networks,
+            vsock,
+            entropy_source,
+            serial,
+            console,
+            origin: _,
+        } = config.clone();
+        Self {
+            cpus,
+            affinity,
+            halt_polling,
+            latency: latency.into(),
+            memory: memory.size,
+            shared_memory: memory.shared,
+            huge_pages: memory.huge_pages.into(),
+            ring: ring.into(),
+            kernel: kernel.map(file),
+            command_line,
+            init: init.into(),
+            disks: convert(disks),
+            pmem: convert(pmem),
+            balloon: balloon.map(Into::into),
+            shares: convert(shares),
+            networks: convert(networks),
+            vsock: vsock.map(Into::into),
+            entropy_source: file(entropy_source),
+            serial: serial.into(),
+            console: console.into(),
+        }
+    }
+
+    /// A tap that was given by descriptors has none.
+    pub(crate) fn to_config(&self) -> VmConfig {
+        let it = self.clone();
+        let (affinity, halt_polling, latency) = (it.affinity, it.halt_polling, it.latency.into());
+        let (size, shared, huge_pages) = (it.memory, it.shared_memory, it.huge_pages.into());
+        VmConfig {
+            cpus: it.cpus,
+            timing: Timing { affinity, halt_polling, latency },
+            memory: MemoryConfig { size, shared, huge_pages },
+            ring: it.ring.into(),
+            kernel: it.kernel.map(Into::into),
+            command_line: it.command_line,
+            init: it.init.into(),
+            disks: convert(it.disks),
+            pmem: convert(it.pmem),
+            balloon: it.balloon.map(Into::into),
+            shares: convert(it.shares),
+            networks: convert(it.networks),
+            vsock: it.vsock.map(Into::into),
+            entropy_source: it.entropy_source.into(),
+            serial: it.serial.into(),
+            console: it.console.into(),
+            origin: Origin::Boot,
+        }
+    }
+}
+
+impl From<Init> for SavedInit {
+    fn from(init: Init) -> Self {
+        match init {
+            Init::Agent(Root::Host) => Self::AgentOnHost,
+            Init::Agent(Root::Directory(path)) => Self::AgentOnDirectory(file(path)),
+            Init::Agent(Root::Image(path)) => Self::AgentOnImage(file(path)),
+            Init::Own { initramfs } => Self::Own(initramfs.map(file)),
+        }
+    }
+}
+
+impl From<SavedInit> for Init {
+    fn from(init: SavedInit) -> Self {
+        match init {
+            SavedInit::AgentOnHost => Self::Agent(Root::Host),
+            SavedInit::AgentOnDirectory(path) => Self::Agent(Root::Directory(path.into())),
+            SavedInit::AgentOnImage(path) => Self::Agent(Root::Image(path.into())),
+            SavedInit::Own(initramfs) => Self::Own { initramfs: initramfs.map(Into::into) },
+        }
+    }
+}
+
+impl From<Disk> for SavedDisk {
+    fn from(Disk { path, vhost_user, image, serial, queues }: Disk) -> Self {
+        let (path, ImageOptions { read_only, direct, raw }) =
+            (file_or_socket(path, vhost_user), image);
+        Self { path, vhost_user, read_only, direct, raw, serial, queues }
+    }
+}
+
+impl From<SavedDisk> for Disk {
+    fn from(disk: SavedDisk) -> Self {
+        let SavedDisk { path, vhost_user, read_only, direct, raw, serial, queues } = disk;
+        let image = ImageOptions { read_only, direct, raw };
+        Self { path: path.into(), vhost_user, image, serial, queues }
+    }
+}
+
+impl From<Pmem> for SavedPmem {
+    fn from(Pmem { path, size, raw, read_only, discard_writes }: Pmem) -> Self {
+        Self { path: file(path), size, raw, read_only, discard_writes }
+    }
+}
+
+impl From<SavedPmem> for Pmem {
+    fn from(SavedPmem { path, size, raw, read_only, discard_writes }: SavedPmem) -> Self {
+        Self { path: path.into(), size, raw, read_only, discard_writes }
+    }
+}
+
+impl From<Balloon> for SavedBalloon {
+    fn from(Balloon { size, options }: Balloon) -> Self {
+        let (deflate_on_oom, free_page_reporting) =
+            (options.deflate_on_oom, options.free_page_reporting);
+        Self { size, deflate_on_oom, free_page_reporting, reclaim: options.reclaim.into() }
+    }
+}
+
+impl From<SavedBalloon> for Balloon {
+    fn from(it: SavedBalloon) -> Self {
+        let mut balloon = Self::new().size(it.size).deflate_on_oom(it.deflate_on_oom);
+        balloon.options.reclaim = it.reclaim.into();
+        balloon.free_page_reporting(it.free_page_reporting)
+    }
+}
+
+impl From<Share> for SavedShare {
+    fn from(share: Share) -> Self {
+        let Share { vhost_user, read_only, queues, timeout, writeback, window, .. } = share;
+        let [users, groups] = [share.users, share.groups]
+            .map(|ranges| ranges.iter().map(|it| [it.guest, it.host, it.count]).collect());
+        let target = match share.target {
+            Target::MountPoint(path) => SavedTarget::MountPoint(path.into()),
+            Target::Tag(tag) => SavedTarget::Tag(tag),
+        };
+        let (path, cache) = (file_or_socket(share.path, vhost_user), share.cache.map(Into::into));
+        Self {
+            path,
+            vhost_user,
+            target,
+            read_only,
+            queues,
+            cache,
+            timeout,
+            writeback,
+            window,
+            users,
+            groups,
+        }
+    }
+}
+
+impl From<SavedShare> for Share {
+    fn from(share: SavedShare) -> Self {
+        let SavedShare { vhost_user, read_only, queues, timeout, writeback, window, .. } = share;
+        let range = |[guest, host, count]: [u32; 3]| IdRange { guest, host, count };
+        let [users, groups] =
+            [share.users, share.groups].map(|it| it.into_iter().map(range).collect());
+        let target = match share.target {
+            SavedTarget::MountPoint(path) => Target::MountPoint(path.into()),
+            SavedTarget::Tag(tag) => Target::Tag(tag),
+        };
+        let (path, cache) = (share.path.into(), share.cache.map(Into::into));
+        Self {
+            path,
+            vhost_user,
+            target,
+            read_only,
+            queues,
+            cache,
+            timeout,
+            writeback,
+            window,
+            users,
+            groups,
+        }
+    }
+}
+
+impl From<Network> for SavedNetwork {
+    fn from(Network { connection, published, mac, mtu, pairs, declined }: Network) -> Self {
+        let connection = match connection {
+            Connection::User => SavedConnection::User,
+            Connection::Tap(name) => SavedConnection::Tap(name),
+            Connection::TapQueues(_) => SavedConnection::Descriptors,
+            Connection::VhostUser(socket) => SavedConnection::VhostUser(socket.into()),
+        };
+        Self { connection, published, mac, mtu, pairs, declined }
+    }
+}
+
+impl From<SavedNetwork> for Network {
+    fn from(
+        SavedNetwork { connection, published, mac, mtu, pairs, declined }: SavedNetwork,
+    ) -> Self {
+        let connection = match connection {
+            SavedConnection::User => Connection::User,
+            SavedConnection::Tap(name) => Connection::Tap(name),
+            SavedConnection::Descriptors => Connection::TapQueues([].into()),
+            SavedConnection::VhostUser(socket) => Connection::VhostUser(socket.into()),
+        };
+        Self { connection, published, mac, mtu, pairs, declined }
+    }
+}
+
+impl From<Vsock> for SavedVsock {
+    fn from(Vsock { cid, options, daemon }: Vsock) -> Self {
+        let forwards = options.forwards.into_iter().map(|forward| match forward {
+            Forward::ToGuest { path, port, socket_type } => {
+                (port, path.into(), Some(socket_type.into()))
+            }
+            Forward::ToHost { port, path } => (port, path.into(), None),
+        });
+        let (daemon, socket) = (daemon.map(Into::into), options.socket.map(Into::into));
+        Self { cid, daemon, socket, forwards: forwards.collect() }
+    }
+}
+
+impl From<SavedVsock> for Vsock {
+    fn from(SavedVsock { cid, daemon, socket, forwards }: SavedVsock) -> Self {
+        let mut vsock = Self { daemon: daemon.map(Into::into), ..Self::new(cid) };
+        vsock.options.socket = socket.map(Into::into);
+        forwards.into_iter().fold(vsock, |vsock, (port, path, socket_type)| match socket_type {
+            Some(SavedSocketType::Stream) => vsock.forward_to_guest(port, path),
+            Some(SavedSocketType::Seqpacket) => vsock.forward_seqpacket_to_guest(port, path),
+            None => vsock.forward_to_host(port, path),
+        })
+    }
+}
+
+impl From<Console> for SavedConsole {
+    fn from(console: Console) -> Self {
+        match console {
+            Console::Off => Self::Off,
+            Console::Null => Self::Null,
+            Console::Stdio => Self::Stdio,
+            Console::File(path) => Self::File(file(path)),
+        }
+    }
+}
+
+impl From<SavedConsole> for Console {
+    fn from(console: SavedConsole) -> Self {
+        match console {
+            SavedConsole::Off => Self::Off,
+            SavedConsole::Null => Self::Null,
+            SavedConsole::Stdio => Self::Stdio,
+            SavedConsole::File(path) => Self::File(path.into()),
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! Spares a process that is about to exit the wait for KVM to destroy its VM.
+//!
+//! That takes an RCU grace period, longer than the rest of a short run's end. An io_uring lets go of
+//! its registered files on a thread of the kernel's, so the last reference is left with one.
+
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use io_uring::IoUring;
+use kvm_ioctls::VmFd;
+
+static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
+
+/// For the `ringlet` command, and no part of the library's interface. A VM that is destroyed by
+/// another thread leaves KVM's own few mappings behind, which only an exit removes.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub fn defer_teardown() {
+    IS_DEFERRED.store(true, Relaxed);
+}
+
+/// Drop this after `vm`.
+pub fn last_reference(vm: &VmFd) -> Option<IoUring> {
+    let ring = IS_DEFERRED.load(Relaxed).then(|| IoUring::new(1))?.ok()?;
+    ring.submitter().register_files(&[vm.as_raw_fd()]).ok().map(|()| ring)
+}

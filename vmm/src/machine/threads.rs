@@ -1,0 +1,110 @@
+//! The threads that run a guest's processors.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::gate::Gate;
+use super::platform::Platform;
+use super::signals::{self, Metronome};
+use super::vcpu::{Report, Reporter, Surroundings, Vcpu};
+use super::{pmem, timing};
+use crate::error::Doing;
+use crate::{Exit, Result};
+
+/// How long a snapshot waits for a vCPU that a device holds up.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A thread locks its vCPU for each step, and takes it away when the guest ends.
+type Shared = Arc<Mutex<Option<Vcpu>>>;
+
+/// Running vCPUs. Dropping this stops them.
+pub struct Vcpus {
+    gate: Arc<Gate>,
+    threads: Vec<JoinHandle<()>>,
+    vcpus: Vec<Shared>,
+}
+
+impl Vcpus {
+    pub fn paused() -> Self {
+        let vcpus = Self { gate: Arc::default(), threads: Vec::new(), vcpus: Vec::new() };
+        vcpus.pause();
+        vcpus
+    }
+
+    pub fn add(
+        &mut self,
+        vcpu: Vcpu,
+        host_cpus: Option<Vec<usize>>,
+        platform: Arc<Platform>,
+        reporter: Reporter,
+    ) -> Result<()> {
+        let builder = thread::Builder::new().name(format!("vcpu{}", vcpu.index));
+        let (around, vcpu) =
+            (Surroundings { platform, gate: self.gate.clone(), reporter }, Some(vcpu));
+        let vcpu = Arc::new(Mutex::new(vcpu));
+        self.vcpus.push(vcpu.clone());
+        let thread = builder.spawn(move || {
+            let pinned = host_cpus.map_or(Ok(()), |it| timing::pin_this_thread(&it));
+            if let Some(exit) = pinned.and_then(|()| run(&vcpu, &around)).transpose() {
+                (around.reporter)(Report::Ended(exit));
+            }
+        });
+        self.threads.push(thread.doing("start a vCPU's thread")?);
+        Ok(())
+    }
+
+    pub fn pause(&self) {
+        self.gate.close(|| self.threads.iter().for_each(signals::kick));
+    }
+
+    pub fn resume(&self) {
+        self.gate.open();
+    }
+
+    /// Brings each of the paused vCPUs between two instructions.
+    pub fn settle(&self, platform: &Platform) -> io::Result<Vec<MappedMutexGuard<'_, Vcpu>>> {
+        let stalled = "a vCPU is held up, as by a serial port that nobody reads; read its output";
+        let mut vcpus = Vec::new();
+        for vcpu in &self.vcpus {
+            let guard = vcpu.try_lock_for(PATIENCE).ok_or_else(|| io::Error::other(stalled))?;
+            let vcpu = MutexGuard::try_map(guard, Option::as_mut);
+            vcpus
+                .push(vcpu.map_err(|_| io::Error::other("the guest is just ending or rebooting"))?);
+        }
+        vcpus.iter_mut().try_for_each(|vcpu| vcpu.settle(platform))?;
+        Ok(vcpus)
+    }
+}
+
+impl Drop for Vcpus {
+    fn drop(&mut self) {
+        self.gate.turn_away();
+        self.threads.iter().for_each(signals::kick);
+        for thread in self.threads.drain(..) {
+            // A panic has been reported by its thread already.
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Returns how the guest ended, or nothing if the vCPU was told to stop.
+fn run(shared: &Shared, around: &Surroundings) -> Result<Option<Exit>> {
+    const PRESENT: &str = "only this thread takes the vCPU away";
+    signals::prepare(&shared.lock().as_ref().expect(PRESENT).fd)
+        .doing("set a vCPU's signal mask")?;
+    let has_pmem = !around.platform.pmem.is_empty();
+    let metronome = has_pmem.then(|| Metronome::start(pmem::CHECK_INTERVAL));
+    let _metronome = metronome.transpose().doing("start a vCPU's timer")?;
+    while let Some(pass) = around.gate.enter() {
+        let mut vcpu = shared.lock();
+        if let Some(end) = vcpu.as_mut().expect(PRESENT).step(pass, around).transpose() {
+            *vcpu = None;
+            return end.map(Some);
+        }
+    }
+    Ok(None)
+}

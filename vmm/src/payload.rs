@@ -1,0 +1,61 @@
+//! What a VM boots. A restored one needs that only if it reboots, so the files are opened on demand.
+
+use std::path::PathBuf;
+
+use crate::config::{Init, VmConfig};
+use crate::guest::{self, Plan};
+use crate::machine::boot::{self, Kernel, Software};
+use crate::{Error, Result};
+
+enum Initramfs {
+    None,
+    File(PathBuf),
+    /// With the drivers of the VM's devices.
+    Agent(Box<Plan>, Vec<&'static str>),
+}
+
+pub struct Payload {
+    kernel: PathBuf,
+    initramfs: Initramfs,
+    command_line: String,
+    end_of_pmem: u64,
+    opened: Option<Software>,
+}
+
+impl Payload {
+    pub fn new(
+        config: &VmConfig,
+        kernel: PathBuf,
+        agent: Option<(Plan, Vec<&'static str>)>,
+        end_of_pmem: u64,
+    ) -> Self {
+        let mut command_line = config.command_line.clone();
+        let initramfs = match (&config.init, agent) {
+            (Init::Own { initramfs: Some(path) }, _) => Initramfs::File(path.clone()),
+            (_, Some((plan, drivers))) => {
+                command_line = format!("{} {command_line}", guest::PARAMETERS);
+                Initramfs::Agent(plan.into(), drivers)
+            }
+            (_, None) => Initramfs::None,
+        };
+        Self { kernel, initramfs, command_line, end_of_pmem, opened: None }
+    }
+
+    pub fn software(&mut self) -> Result<&Software> {
+        let software = self.opened.take().map_or_else(|| self.open(), Ok)?;
+        Ok(self.opened.insert(software))
+    }
+
+    fn open(&self) -> Result<Software> {
+        let kernel = Kernel::open(&self.kernel)?;
+        let initramfs = match &self.initramfs {
+            Initramfs::None => None,
+            Initramfs::File(path) => {
+                Some(boot::open_file(path).map_err(Error::unusable("the initramfs", path))?.0)
+            }
+            Initramfs::Agent(plan, drivers) => Some(plan.initramfs(&self.kernel, drivers)?),
+        };
+        let (command_line, end_of_pmem) = (self.command_line.clone(), self.end_of_pmem);
+        Ok(Software { kernel, initramfs, command_line, end_of_pmem })
+    }
+}

@@ -1,0 +1,142 @@
+//! The parts of a guest's addresses whose contents are the VM's alone: RAM, and what it has
+//! written to pmem that discards writes.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rangemap::RangeSet;
+use ringlet_devices::pmem::{MappedImage, Writes};
+use ringlet_virtqueue::{DeviceMemory, Memory, try_read};
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+use vm_memory::{FileOffset, GuestMemoryBackend, GuestMemoryRegion};
+use zerocopy::IntoBytes;
+
+use crate::machine::PmemRange;
+use crate::protection::PAGE;
+
+// Bits of an entry of /proc/self/pagemap.
+const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+const OF_A_FILE: u64 = 1 << 61;
+
+#[derive(Clone, Copy)]
+enum Kind<'a> {
+    PrivateRam(&'a Memory),
+    SharedRam(&'a FileOffset),
+    Pmem(&'a MappedImage),
+}
+
+pub struct Area<'a> {
+    pub addresses: Range<u64>,
+    host_start: usize,
+    kind: Kind<'a>,
+}
+
+/// In the order of their addresses.
+pub fn areas<'a>(memory: &'a Memory, pmem: &'a [PmemRange]) -> Vec<Area<'a>> {
+    let ram = memory.mapping().iter().map(|region| Area {
+        addresses: region.start_addr().0..region.start_addr().0 + region.len(),
+        host_start: region.as_ptr().expose_provenance(),
+        kind: region.file_offset().map_or(Kind::PrivateRam(memory), Kind::SharedRam),
+    });
+    let pmem = pmem.iter().filter(|it| it.image.writes() == Writes::Discarded).map(|it| Area {
+        addresses: it.address..it.end(),
+        host_start: it.image.start(),
+        kind: Kind::Pmem(&it.image),
+    });
+    ram.chain(pmem).collect()
+}
+
+pub fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+    one.start.max(other.start)..one.end.min(other.end)
+}
+
+impl Area<'_> {
+    fn host_address(&self, range: &Range<u64>) -> usize {
+        assert!(self.addresses.start <= range.start && range.end <= self.addresses.end);
+        self.host_start + (range.start - self.addresses.start) as usize
+    }
+
+    /// Whether a page that a snapshot lacks comes back as zeroes, and not from an image.
+    pub fn starts_empty(&self) -> bool {
+        !matches!(self.kind, Kind::Pmem(_))
+    }
+
+    /// The pages that may differ from those of a new VM. Looking at the others would take time,
+    /// and might allocate them.
+    pub fn used(&self) -> io::Result<RangeSet<u64>> {
+        match self.kind {
+            Kind::SharedRam(source) => self.data_in(source),
+            Kind::Pmem(image) => image.check().and_then(|()| self.private_pages()),
+            Kind::PrivateRam(memory) => {
+                let to_guest = |host: usize| {
+                    self.addresses.start + host.saturating_sub(self.host_start) as u64
+                };
+                let inherited = memory.owner().inherited().into_iter();
+                let inherited = inherited
+                    .map(|it| overlap(&(to_guest(it.start)..to_guest(it.end)), &self.addresses));
+                let mut used = self.private_pages()?;
+                used.extend(inherited.filter(|it| !it.is_empty()));
+                Ok(used)
+            }
+        }
+    }
+
+    fn data_in(&self, source: &FileOffset) -> io::Result<RangeSet<u64>> {
+        let to_guest = |offset| self.addresses.start + (offset - source.start());
+        let (mut data, mut offset) = (RangeSet::new(), source.start());
+        loop {
+            let start = match seek(source.file(), SeekFrom::Data(offset)) {
+                Ok(start) if to_guest(start) < self.addresses.end => start,
+                Ok(_) | Err(Errno::NXIO) => return Ok(data),
+                Err(error) => return Err(error.into()),
+            };
+            offset = seek(source.file(), SeekFrom::Hole(start))?;
+            data.insert(to_guest(start)..to_guest(offset).min(self.addresses.end));
+        }
+    }
+
+    fn private_pages(&self) -> io::Result<RangeSet<u64>> {
+        let (map, mut entries) = (File::open("/proc/self/pagemap")?, vec![0u64; 1 << 13]);
+        let is_private = |entry: &u64| entry & PRESENT_OR_SWAPPED != 0 && entry & OF_A_FILE == 0;
+        let (mut pages, mut address) = (RangeSet::new(), self.addresses.start);
+        while address < self.addresses.end {
+            let count = entries.len().min(((self.addresses.end - address) / PAGE) as usize);
+            let index = self.host_address(&(address..address)) as u64 / PAGE;
+            map.read_exact_at(entries[..count].as_mut_bytes(), index * size_of::<u64>() as u64)?;
+            for run in entries[..count].chunk_by(|one, next| is_private(one) == is_private(next)) {
+                let range = address..address + run.len() as u64 * PAGE;
+                address = range.end;
+                pages.extend(is_private(&run[0]).then_some(range));
+            }
+        }
+        Ok(pages)
+    }
+
+    pub fn read(&self, address: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let source = self.host_address(&(address..address + buffer.len() as u64));
+        let lost = || io::Error::other("a file behind the guest's memory has been cut short");
+        try_read(source, buffer).then_some(()).ok_or_else(lost)
+    }
+
+    /// Copies from `file` at `offset` to `range`. No guest or device may run yet.
+    pub fn fill(&self, mut range: Range<u64>, file: &File, mut offset: u64) -> io::Result<()> {
+        while !range.is_empty() {
+            let start = std::ptr::with_exposed_provenance_mut(self.host_address(&range));
+            // SAFETY: the range is within a writable mapping that the area borrows, and that nothing
+            // else uses yet. Only the kernel touches the bytes.
+            let room: &mut [MaybeUninit<u8>] = unsafe {
+                std::slice::from_raw_parts_mut(start, (range.end - range.start) as usize)
+            };
+            match rustix::io::pread(file, room, offset)?.0.len() as u64 {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                len => (range.start, offset) = (range.start + len, offset + len),
+            }
+        }
+        Ok(())
+    }
+}

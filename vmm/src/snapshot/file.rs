@@ -1,0 +1,202 @@
+//! The file that holds a snapshot: a header, pages, and the state. `docs/snapshots.md` describes it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use crc32fast::Hasher;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::machine::boot::open_file;
+use crate::protection::PAGE;
+
+const NAME: &str = "vm.snapshot";
+const PARTIAL_NAME: &str = "vm.snapshot.partial";
+/// Tells which file's pages are known to match their checksum.
+const RECEIPT_NAME: &str = "vm.snapshot.verified";
+
+const MAGIC: [u8; 16] = *b"ringlet snapshot";
+const VERSION: u32 = 1;
+pub const FIRST_PAGE: u64 = PAGE;
+/// How much is read or written at once.
+pub const BATCH: u64 = 1 << 20;
+
+/// Only the magic and the version are sure to stay where they are.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 16],
+    version: u32,
+    pages_checksum: u32,
+    state_offset: u64,
+    state_len: u64,
+    state_checksum: u32,
+    header_checksum: u32,
+}
+
+pub fn damaged(part: &str) -> io::Error {
+    let cause = format!("it is damaged ({part}); get another copy");
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+impl Header {
+    fn checksum(&self) -> u32 {
+        crc32fast::hash(&self.as_bytes()[..std::mem::offset_of!(Self, header_checksum)])
+    }
+
+    fn read(file: &File, len: u64) -> io::Result<Self> {
+        let refuse = |cause: String| Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+        let mut header = Self::new_zeroed();
+        let found = len.min(size_of::<Self>() as u64) as usize;
+        file.read_exact_at(&mut header.as_mut_bytes()[..found], 0)?;
+        if !MAGIC.starts_with(&header.magic[..found.min(MAGIC.len())]) {
+            return refuse(format!("its {NAME} is not a snapshot of Ringlet's, or is damaged"));
+        }
+        if header.version > VERSION {
+            let version = header.version;
+            return refuse(format!(
+                "it has format {version}, and this Ringlet knows up to {VERSION}; use a newer one"
+            ));
+        }
+        let is_whole = found == size_of::<Self>();
+        if is_whole && header.header_checksum != header.checksum() {
+            return Err(damaged("the header's checksum is wrong"));
+        }
+        match header.state_offset.saturating_add(header.state_len) {
+            _ if !is_whole => refuse(format!("it is cut short at {len} bytes; get another copy")),
+            end if end > len => {
+                refuse(format!("it is cut short, at {len} of {end} bytes; get another copy"))
+            }
+            end if end < len => Err(damaged("bytes follow its end")),
+            _ => Ok(header),
+        }
+    }
+
+    /// Changes whenever the file is written to, copied or replaced.
+    fn receipt(&self, file: &File) -> io::Result<Vec<u8>> {
+        let it = file.metadata()?;
+        let (modified, changed) = ((it.mtime(), it.mtime_nsec()), (it.ctime(), it.ctime_nsec()));
+        Ok(format!("{} {modified:?} {changed:?} {}\n", it.ino(), self.header_checksum).into())
+    }
+
+    fn verify_pages(&self, file: &File) -> io::Result<()> {
+        let (mut hasher, mut buffer) = (Hasher::new(), vec![0; BATCH as usize]);
+        for offset in (FIRST_PAGE..self.state_offset).step_by(buffer.len()) {
+            let part = &mut buffer[..BATCH.min(self.state_offset - offset) as usize];
+            file.read_exact_at(part, offset)?;
+            hasher.update(part);
+        }
+        let is_sound = hasher.finalize() == self.pages_checksum;
+        is_sound.then_some(()).ok_or_else(|| damaged("the memory's checksum is wrong"))
+    }
+}
+
+/// A file whose checksums are right.
+pub struct Opened {
+    pub file: File,
+    pub end_of_pages: u64,
+    pub state: Vec<u8>,
+}
+
+/// Reading all pages would undo the gain of mapping them, so that is done once for each copy.
+pub fn open(directory: &Path) -> io::Result<Opened> {
+    let (file, len) = open_file(&directory.join(NAME)).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
+            io::Error::new(error.kind(), format!("that is no directory with a {NAME} in it"))
+        }
+        _ => error,
+    })?;
+    let header = Header::read(&file, len)?;
+    let mut state = vec![0; header.state_len as usize];
+    file.read_exact_at(&mut state, header.state_offset)?;
+    if crc32fast::hash(&state) != header.state_checksum {
+        return Err(damaged("the state's checksum is wrong"));
+    }
+    let receipt = header.receipt(&file)?;
+    if !fs::read(directory.join(RECEIPT_NAME)).is_ok_and(|it| it == receipt) {
+        header.verify_pages(&file)?;
+        leave_receipt(directory, &receipt);
+    }
+    Ok(Opened { file, end_of_pages: header.state_offset, state })
+}
+
+/// Where this fails, as in a read-only directory, the pages are checked again next time.
+fn leave_receipt(directory: &Path, receipt: &[u8]) {
+    let path = directory.join(RECEIPT_NAME);
+    let _ = fs::remove_file(&path);
+    let _ = File::create_new(path).and_then(|file| file.write_all_at(receipt, 0));
+}
+
+/// A snapshot that is being written. Until it is committed, the directory keeps its earlier one.
+pub struct Draft {
+    path: PathBuf,
+    /// Locked against other writers.
+    directory: File,
+    file: File,
+    hasher: Hasher,
+    end: u64,
+    is_committed: bool,
+}
+
+impl Draft {
+    pub fn begin(path: &Path) -> io::Result<Self> {
+        fs::create_dir_all(path)?;
+        let directory = File::open(path)?;
+        directory.try_lock().map_err(|error| match error {
+            fs::TryLockError::WouldBlock => {
+                io::Error::new(io::ErrorKind::ResourceBusy, "another VM is being saved there")
+            }
+            fs::TryLockError::Error(error) => error,
+        })?;
+        // A crash may have left one.
+        let _ = fs::remove_file(path.join(PARTIAL_NAME));
+        // It holds all of the guest's secrets.
+        let file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path.join(PARTIAL_NAME))?;
+        let (hasher, end) = (Hasher::new(), FIRST_PAGE);
+        Ok(Self { path: path.into(), directory, file, hasher, end, is_committed: false })
+    }
+
+    /// Leaves a hole of `gap` bytes, adds pages, and returns their offset.
+    pub fn append(&mut self, gap: u64, pages: &[u8]) -> io::Result<u64> {
+        (0..gap / PAGE).for_each(|_| self.hasher.update(&[0; PAGE as usize]));
+        self.hasher.update(pages);
+        let offset = self.end + gap;
+        self.file.write_all_at(pages, offset)?;
+        self.end = offset + pages.len() as u64;
+        Ok(offset)
+    }
+
+    pub fn commit(mut self, state: &[u8]) -> io::Result<()> {
+        let mut header = Header {
+            magic: MAGIC,
+            version: VERSION,
+            pages_checksum: self.hasher.clone().finalize(),
+            state_offset: self.end,
+            state_len: state.len() as u64,
+            state_checksum: crc32fast::hash(state),
+            header_checksum: 0,
+        };
+        header.header_checksum = header.checksum();
+        self.file.write_all_at(state, self.end)?;
+        self.file.write_all_at(header.as_bytes(), 0)?;
+        self.file.sync_all()?;
+        fs::rename(self.path.join(PARTIAL_NAME), self.path.join(NAME))?;
+        self.is_committed = true;
+        self.directory.sync_all()?;
+        leave_receipt(&self.path, &header.receipt(&self.file)?);
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.is_committed {
+            let _ = fs::remove_file(self.path.join(PARTIAL_NAME));
+        }
+    }
+}

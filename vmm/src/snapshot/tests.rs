@@ -1,0 +1,153 @@
+//! Memory and files, without KVM.
+
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+
+use super::*;
+use crate::HugePages;
+use crate::error::chain as causes;
+use crate::protection::PAGE;
+
+const SIZE: u64 = 3200 << 20;
+/// Neighbours, gaps within and beyond a mapping, and both sides of the hole.
+const PLACES: [u64; 12] =
+    [0, 1, 2, 255, 256, 700, 5000, 786_430, 786_431, 1 << 20, (1 << 20) + 1, (1 << 20) + 32_767];
+
+fn config(size: u64, shared: bool) -> MemoryConfig {
+    MemoryConfig { size, shared: Some(shared), huge_pages: HugePages::Off }
+}
+
+fn save(memory: &Memory, directory: &Path, parent: Option<&Path>) -> io::Result<()> {
+    let mut writer = Writer::begin(directory, parent)?;
+    writer.add_memory(memory, &[])?;
+    writer.commit(())
+}
+
+fn load(directory: &Path, config: &MemoryConfig) -> Memory {
+    Snapshot::<()>::open(directory).unwrap().memory(config, &[]).unwrap()
+}
+
+fn last_byte(page: u64) -> GuestAddress {
+    GuestAddress((page + 1) * PAGE - 1)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_generation_has_the_memory_of_the_last_and_stores_only_what_differs(
+        generations in prop::collection::vec((any::<[bool; 2]>(), prop::collection::vec((0..PLACES.len(), 0..3u8), 0..9)), 1..6)
+    ) {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |generation: usize| directory.path().join(generation.to_string());
+        let mut memory = machine::allocate(&config(SIZE, false), &[]).unwrap();
+        let mut model = [0; PLACES.len()];
+        for (generation, ([is_diff, shared], writes)) in generations.into_iter().enumerate() {
+            let parent = generation.checked_sub(1).filter(|_| is_diff).map(path);
+            let before = if parent.is_some() { model } else { Default::default() };
+            for (place, value) in writes {
+                memory.mapping().write_obj(value, last_byte(PLACES[place])).unwrap();
+                model[place] = value;
+            }
+            save(&memory, &path(generation), parent.as_deref()).unwrap();
+            let state: State<()> = decode(&file::open(&path(generation)).unwrap().state).unwrap();
+            let stored: u64 = state.pages.stored.iter().map(|run| run[1]).sum();
+            let changed = model.iter().zip(before).filter(|&(&now, before)| now != 0 && now != before);
+            prop_assert_eq!(stored, changed.count() as u64);
+
+            // One copy is checked, and the next generation starts from an untouched one.
+            let copy = load(&path(generation), &config(SIZE, !shared));
+            prop_assert_eq!(PLACES.map(|it| copy.mapping().read_obj::<u8>(last_byte(it)).unwrap()), model);
+            memory = load(&path(generation), &config(SIZE, shared));
+        }
+    }
+}
+
+#[test]
+fn a_scattered_diff_takes_a_bounded_number_of_mappings() {
+    let (directory, config) = (tempfile::tempdir().unwrap(), config(64 << 20, false));
+    let [full, diff] = ["full", "diff"].map(|name| directory.path().join(name));
+    let memory = machine::allocate(&config, &[]).unwrap();
+    save(&memory, &full, None).unwrap();
+    let pages = || (0..16_384u64).step_by(3);
+    pages().for_each(|page| memory.mapping().write_obj(!page, GuestAddress(page * PAGE)).unwrap());
+    save(&memory, &diff, Some(&full)).unwrap();
+    let copy = load(&diff, &config);
+    assert!(
+        pages().all(|it| copy.mapping().read_obj::<u64>(GuestAddress(it * PAGE)).unwrap() == !it)
+    );
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    assert_eq!(maps.matches(diff.to_str().unwrap()).count(), chain::MAX_MAPPINGS);
+}
+
+#[test]
+fn pages_that_a_clone_gives_up_are_zeroes_and_leave_the_file_alone() {
+    let (directory, config) = (tempfile::tempdir().unwrap(), config(64 << 20, false));
+    let memory = machine::allocate(&config, &[]).unwrap();
+    [1, 3].into_iter().for_each(|page| memory.mapping().write_obj(1u8, last_byte(page)).unwrap());
+    save(&memory, directory.path(), None).unwrap();
+    let room = fs::metadata(directory.path().join("vm.snapshot")).unwrap().blocks() * 512;
+    assert_eq!(room, 4 * PAGE, "the header, two pages and the state");
+
+    let [one, other] = [(); 2].map(|()| load(directory.path(), &config));
+    let start = one.mapping().get_host_address(GuestAddress(0)).unwrap().addr();
+    assert!(one.owner().detach(start..start + 2 * PAGE as usize));
+    one.mapping().write_obj(2u8, last_byte(3)).unwrap();
+    let bytes =
+        |memory: Memory| [1, 3].map(|it| memory.mapping().read_obj::<u8>(last_byte(it)).unwrap());
+    assert_eq!([one, other].map(bytes), [[0, 2], [1, 1]]);
+}
+
+#[test]
+fn any_damage_is_refused_with_its_cause() {
+    let directory = tempfile::tempdir().unwrap();
+    let [full, diff] = ["full", "diff"].map(|name| directory.path().join(name));
+    let memory = machine::allocate(&config(64 << 20, false), &[]).unwrap();
+    [0, 2].into_iter().for_each(|page| memory.mapping().write_obj(1u8, last_byte(page)).unwrap());
+    save(&memory, &full, None).and_then(|()| save(&memory, &diff, Some(&full))).unwrap();
+    let refusal = |path: &Path| causes(&Snapshot::<()>::open(path).err().unwrap());
+
+    let (path, end_of_pages) = (full.join("vm.snapshot"), 4 * PAGE as usize);
+    let good = fs::read(&path).unwrap();
+    let file = fs::File::options().write(true).open(&path).unwrap();
+    let pages = (PAGE as usize..end_of_pages).step_by(1001);
+    for at in (0..48).chain(pages).chain(end_of_pages..good.len()) {
+        file.write_all_at(&[good[at] ^ 0x10], at as u64).unwrap();
+        // File times move in steps.
+        file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(at as u64))
+            .unwrap();
+        let words = match at {
+            ..16 => "not a snapshot",
+            16..20 => "use a newer one",
+            20..48 => "the header's checksum",
+            _ if at < end_of_pages => "the memory's checksum",
+            _ => "the state's checksum",
+        };
+        assert!(refusal(&full).contains(words) && refusal(&diff).contains(words), "{at}");
+        file.write_all_at(&good[at..=at], at as u64).unwrap();
+    }
+    assert!(Snapshot::<()>::open(&diff).is_ok());
+    for len in [good.len() - 1, end_of_pages, 48, 47, 20, 5, 0] {
+        file.set_len(len as u64).unwrap();
+        assert!(refusal(&full).contains("it is cut short"), "{len}");
+    }
+    save(&memory, &full, None).unwrap();
+    assert!(refusal(&diff).contains("another has replaced that"));
+}
+
+#[test]
+fn writers_take_turns_and_chains_end() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = |layer: usize| directory.path().join(layer.to_string());
+    let first = Writer::begin(&path(0), None).unwrap();
+    assert_eq!(Writer::begin(&path(0), None).err().unwrap().kind(), io::ErrorKind::ResourceBusy);
+    first.commit(()).unwrap();
+    let add = |layer| Writer::begin(&path(layer), Some(&path(layer - 1)))?.commit(());
+    (1..MAX_LAYERS).try_for_each(add).unwrap();
+    assert!(Snapshot::<()>::open(&path(MAX_LAYERS - 1)).is_ok());
+    assert!(add(MAX_LAYERS).unwrap_err().to_string().contains("at most 127 diffs"));
+}

@@ -1,0 +1,79 @@
+//! The cache of booted guests, from which warm starts go on.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use ringlet_devices::state::encode;
+
+use crate::config::{Init, SavedConfig, VmConfig};
+use crate::error::chain;
+use crate::snapshot::Snapshot;
+use crate::{Cache, Error, Result, Root, Vm};
+
+/// Each takes as much room as its guest has used.
+const MAX_ENTRIES: usize = 8;
+
+/// The place for the snapshot of one configuration.
+pub struct Entry(PathBuf);
+
+/// The files of which a booted guest remembers something. Ringlet's own program has the agent.
+fn remembered(config: &VmConfig) -> impl Iterator<Item = &Path> {
+    let root = match &config.init {
+        Init::Agent(Root::Directory(path) | Root::Image(path)) => path,
+        _ => Path::new("/"),
+    };
+    let shares = config.shares.iter().filter(|it| it.cache == Some(Cache::Always));
+    (config.kernel.iter().chain(shares.map(|it| &it.path)))
+        .chain(config.disks.iter().map(|it| &it.path))
+        .chain(config.pmem.iter().map(|it| &it.path))
+        .map(PathBuf::as_path)
+        .chain([root, Path::new("/proc/self/exe")])
+}
+
+impl Entry {
+    /// `config` must have its kernel.
+    pub fn of(config: &VmConfig) -> Result<Self> {
+        let mut key = DefaultHasher::new();
+        encode(&SavedConfig::new(config)).hash(&mut key);
+        // One that is missing is refused when it is opened.
+        for it in remembered(config).flat_map(Path::metadata) {
+            (it.len(), it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()).hash(&mut key);
+        }
+        Ok(Self(ringlet_kernel::cache_directory()?.join(format!("warm/{:016x}", key.finish()))))
+    }
+
+    pub fn open(&self) -> Option<Snapshot> {
+        // The time tells which entries are least missed.
+        let _ = File::open(&self.0).ok()?.set_modified(SystemTime::now());
+        Snapshot::open(&self.0).inspect_err(|error| self.reject(error)).ok()
+    }
+
+    pub fn reject(&self, error: &Error) {
+        tracing::debug!("booting afresh: {}", chain(error));
+    }
+
+    /// Saves a guest that has just booted. A failure only costs the next start its time.
+    pub fn fill(&self, vm: &Vm) {
+        match vm.snapshot(&self.0) {
+            Ok(()) => self.evict(),
+            // Another start has just the same to save.
+            Err(Error::Save { source, .. })
+                if source.kind() == std::io::ErrorKind::ResourceBusy => {}
+            Err(error) => tracing::warn!("the next start won't be warm: {}", chain(&error)),
+        }
+    }
+
+    fn evict(&self) {
+        let entries = self.0.parent().into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let others = entries.map(|it| it.path()).filter(|it| *it != self.0);
+        let mut others: Vec<_> =
+            others.filter_map(|it| Some((it.metadata().ok()?.modified().ok()?, it))).collect();
+        others.sort();
+        for (_, path) in others.into_iter().rev().skip(MAX_ENTRIES - 1) {
+            let _ = fs::remove_dir_all(path);
+        }
+    }
+}
