@@ -36,7 +36,8 @@ fn a_million_files_are_walked_with_few_descriptors_and_level_memory() {
     const DIRECTORIES: usize = 1000;
     /// As a guest's cache does, this many directories are remembered at a time.
     const REMEMBERED: usize = 50;
-    let host = Host::new();
+    // A disk takes minutes to make and remove so many.
+    let host = Host::within("/dev/shm");
     for directory in (0..DIRECTORIES).map(|index| host.path(&format!("shared/{index}"))) {
         fs::create_dir(&directory).unwrap();
         (0..1000)

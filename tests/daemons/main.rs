@@ -26,7 +26,11 @@ struct Host(TempDir);
 
 impl Host {
     fn new() -> Self {
-        let host = Self(tempfile::tempdir().unwrap());
+        Self::within(std::env::temp_dir())
+    }
+
+    fn within(parent: impl AsRef<std::path::Path>) -> Self {
+        let host = Self(tempfile::tempdir_in(parent).unwrap());
         File::create(host.path("disk")).unwrap().set_len(1 << 20).unwrap();
         std::fs::create_dir(host.path("shared")).unwrap();
         host

@@ -116,7 +116,8 @@ impl Emulator {
     /// `files` are the initramfs and the ports' sockets.
     fn qemu(&self, kernel: &Path, files: Vec<OwnedFd>) -> process::Command {
         let mut qemu = process::Command::new(QEMU);
-        // One processor, since nested guests fail on more. Without ERMS, copies are cheap to emulate.
+        // One processor, since nested guests fail on more. Copies without ERMS, and page tables
+        // without a fifth level, are cheaper to emulate.
         qemu.args([
             "-machine",
             "q35,sata=off,smbus=off",
@@ -125,7 +126,7 @@ impl Emulator {
             "-smp",
             "1",
         ]);
-        qemu.args(["-cpu", "max,-erms", "-m", &(self.memory / MIB).to_string()]);
+        qemu.args(["-cpu", "max,-erms,-la57", "-m", &(self.memory / MIB).to_string()]);
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-initrd", "/proc/self/fd/3", "-kernel"]).arg(kernel);
         qemu.args(["-append", &format!("{} {PARAMETERS}", guest::PARAMETERS)]);
