@@ -117,6 +117,8 @@ fn ctl_refuses_bad_input_and_names_a_missing_vm() {
     let host = Host::new();
     for (verb, status, words) in [
         ("info", 1, "no VM answers at api; start one with --api-socket"),
+        ("snapshot s3://bucket", 2, "write file://DIR"),
+        ("restore resume=on", 2, "`source_url=` is missing"),
         ("resize --balloon much", 2, "like 512M"),
         ("protect-page --address 0 --map 0x100000000", 2, "a number of 32 bits"),
     ] {
@@ -197,6 +199,9 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
         ("--net fd=[0,1],num_queues=2", 1, "as many descriptors"),
         ("--net fd=0", 1, "it is not a tap"),
         ("--vsock vhost_user=on,socket=s,cid=3", 2, "leave out `cid=`"),
+        ("--restore source_url=file://missing", 1, "can't restore the snapshot in missing"),
+        ("--restore source_url=http://host/dir", 2, "write file://DIR"),
+        ("--restore source_url=.,prefault=on", 2, "`prefault` is not supported"),
         ("--tpm socket=s", 2, "'--tpm'"),
     ] {
         host.refuses(&format!("vm --kernel kernel {flags}"), status, words);

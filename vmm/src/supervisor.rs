@@ -12,7 +12,7 @@ use crate::machine::{Hardware, Machine, MachineState, Report, Reporter, Start};
 use crate::passt::Passt;
 use crate::payload::Payload;
 use crate::snapshot::Writer;
-use crate::{Counters, Error, Exit, PageProtection, Result};
+use crate::{Counters, Error, Exit, PageProtection, Result, warm};
 
 pub enum Event {
     /// From a vCPU of the machine that followed so many resets.
@@ -41,6 +41,8 @@ pub struct Supervisor {
     pub events: mpsc::Sender<Event>,
     pub ending: Arc<Ending>,
     pub paused: Arc<AtomicBool>,
+    /// The cached snapshot that the guest came from, if its working set is not known yet.
+    pub untrained: Option<warm::Entry>,
     pub _passt: Option<Passt>,
 }
 
@@ -69,7 +71,7 @@ impl Supervisor {
                         let guest = self.payload.software()?.reload(memory, self.hardware.cpus)?;
                         machine = self.start(&Start::Boot(guest), current)?;
                     }
-                    Report::Ended(outcome) => return outcome,
+                    Report::Ended(outcome) => return outcome.inspect(|_| self.train(&machine)),
                     Report::Caught(write, _hold) => {
                         // The page may have changed since, and then nobody expects to resume.
                         if self.hardware.protection.pauses_at(write.address) {
@@ -79,7 +81,10 @@ impl Supervisor {
                     }
                 },
                 Event::Failed(error) => return Err(error),
-                Event::Stop => return Ok(Exit::Stopped),
+                Event::Stop => {
+                    self.train(&machine);
+                    return Ok(Exit::Stopped);
+                }
                 Event::PowerButton => machine.press_power_button(),
                 Event::SetPaused(paused, done) => {
                     self.set_paused(&machine, paused);
@@ -99,6 +104,10 @@ impl Supervisor {
     pub fn set_paused(&self, machine: &Machine, paused: bool) {
         machine.set_paused(paused);
         self.paused.store(paused, SeqCst);
+    }
+
+    fn train(&mut self, machine: &Machine) {
+        self.untrained.take().inspect(|entry| entry.learn(machine.memory()));
     }
 
     fn count(&self, machine: &Machine) -> Result<Counters> {

@@ -73,6 +73,10 @@ impl Vm {
         let ((events, inbox), ending) = (events, Arc::<Ending>::default());
         let (cpus, protection) = (hardware.cpus, hardware.protection.clone());
         let paused = Arc::new(AtomicBool::new(true));
+        let untrained = match &start {
+            Start::Restore(memory, _) => cache.clone().filter(|it| !it.prefetch(memory)),
+            Start::Boot(_) => None,
+        };
         let mut supervisor = Supervisor {
             kvm: host::open_kvm()?,
             hardware,
@@ -82,11 +86,13 @@ impl Vm {
             events: events.clone(),
             ending: ending.clone(),
             paused: paused.clone(),
+            untrained,
             _passt: passt,
         };
         let (machine, boots) = match (supervisor.start(&start, 0), &cache) {
             (Err(error @ Error::Restore { .. }), Some(cache)) => {
                 cache.reject(&error);
+                supervisor.untrained = None;
                 let guest = supervisor.payload.software()?.load(&config.memory, cpus)?;
                 (supervisor.start(&Start::Boot(guest), 0)?, true)
             }

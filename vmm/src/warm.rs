@@ -2,21 +2,30 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use ringlet_devices::state::encode;
+use ringlet_devices::state::{decode, encode};
+use ringlet_virtqueue::Memory;
 
 use crate::config::{Init, SavedConfig, VmConfig};
 use crate::error::chain;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, areas};
 use crate::{Cache, Error, Result, Root, Vm};
 
 /// Each takes as much room as its guest has used.
 const MAX_ENTRIES: usize = 8;
 
+/// What is left of a boot's work would otherwise be done again at each start.
+const SETTLING: Duration = Duration::from_millis(100);
+/// Lists the snapshot's pages that a short command had the guest write to.
+const WORKING_SET: &str = "working-set";
+const MAX_WORKING_SET: u64 = 4 << 20;
+
 /// The place for the snapshot of one configuration.
+#[derive(Clone)]
 pub struct Entry(PathBuf);
 
 /// The files of which a booted guest remembers something. Ringlet's own program has the agent.
@@ -51,12 +60,38 @@ impl Entry {
         Snapshot::open(&self.0).inspect_err(|error| self.reject(error)).ok()
     }
 
+    /// Copies the pages that the guest is about to write to. Most of them would cost it two exits,
+    /// since it reads them first. Returns false if they are not known yet.
+    pub fn prefetch(&self, memory: &Memory) -> bool {
+        let Ok(ranges) =
+            fs::read(self.0.join(WORKING_SET)).and_then(|it| decode::<Vec<[u64; 2]>>(&it))
+        else {
+            return false;
+        };
+        for area in areas(memory, &[]) {
+            ranges.iter().for_each(|&[start, end]| area.copy_ahead(&(start..end)));
+        }
+        true
+    }
+
+    /// Notes those pages, once a restored guest has ended.
+    pub fn learn(&self, memory: &Memory) {
+        let ranges: Vec<Range<u64>> =
+            areas(memory, &[]).iter().flat_map(|it| it.copied()).flatten().collect();
+        if ranges.iter().map(|it| it.end - it.start).sum::<u64>() <= MAX_WORKING_SET {
+            let ranges: Vec<_> = ranges.into_iter().map(|it| [it.start, it.end]).collect();
+            let _ = fs::write(self.0.join(WORKING_SET), encode(&ranges));
+        }
+    }
+
     pub fn reject(&self, error: &Error) {
         tracing::debug!("booting afresh: {}", chain(error));
     }
 
     /// Saves a guest that has just booted. A failure only costs the next start its time.
     pub fn fill(&self, vm: &Vm) {
+        let _ = fs::remove_file(self.0.join(WORKING_SET));
+        std::thread::sleep(SETTLING);
         match vm.snapshot(&self.0) {
             Ok(()) => self.evict(),
             // Another start has just the same to save.

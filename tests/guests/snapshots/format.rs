@@ -1,6 +1,6 @@
 //! The files: what is refused, what a failure leaves, and what earlier releases wrote.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 

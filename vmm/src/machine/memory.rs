@@ -47,7 +47,8 @@ struct Reservation {
 #[derive(Default)]
 struct Overlaid {
     mapped: RangeSet<usize>,
-    data: RangeSet<usize>,
+    /// As it was at the start.
+    data: Vec<Range<usize>>,
     detachments: u32,
 }
 
@@ -98,13 +99,13 @@ impl Owner for Reservation {
         }
         self.advise(&addresses);
         overlaid.detachments += 1;
-        overlaid.mapped.remove(addresses.clone());
-        overlaid.data.remove(addresses);
+        overlaid.mapped.remove(addresses);
         true
     }
 
     fn inherited(&self) -> Vec<Range<usize>> {
-        self.overlaid.lock().data.iter().cloned().collect()
+        let overlaid = self.overlaid.lock();
+        overlaid.mapped.intersection(&overlaid.data.iter().cloned().collect()).collect()
     }
 }
 

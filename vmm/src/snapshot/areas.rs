@@ -13,6 +13,7 @@ use ringlet_devices::pmem::{MappedImage, Writes};
 use ringlet_virtqueue::{DeviceMemory, Memory, try_read};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
 use vm_memory::{FileOffset, GuestMemoryBackend, GuestMemoryRegion};
 use zerocopy::IntoBytes;
 
@@ -73,16 +74,36 @@ impl Area<'_> {
             Kind::SharedRam(source) => self.data_in(source),
             Kind::Pmem(image) => image.check().and_then(|()| self.private_pages()),
             Kind::PrivateRam(memory) => {
-                let to_guest = |host: usize| {
-                    self.addresses.start + host.saturating_sub(self.host_start) as u64
-                };
-                let inherited = memory.owner().inherited().into_iter();
-                let inherited = inherited
-                    .map(|it| overlap(&(to_guest(it.start)..to_guest(it.end)), &self.addresses));
                 let mut used = self.private_pages()?;
-                used.extend(inherited.filter(|it| !it.is_empty()));
+                used.extend(self.inherited(memory));
                 Ok(used)
             }
+        }
+    }
+
+    fn inherited(&self, memory: &Memory) -> impl Iterator<Item = Range<u64>> {
+        let to_guest =
+            |host: usize| self.addresses.start + host.saturating_sub(self.host_start) as u64;
+        let all = memory.owner().inherited().into_iter();
+        all.map(move |it| overlap(&(to_guest(it.start)..to_guest(it.end)), &self.addresses))
+            .filter(|it| !it.is_empty())
+    }
+
+    /// The snapshot's pages that have been copied, because they were written to.
+    pub fn copied(&self) -> io::Result<Vec<Range<u64>>> {
+        let Kind::PrivateRam(memory) = self.kind else { return Ok(Vec::new()) };
+        Ok(self.private_pages()?.intersection(&self.inherited(memory).collect()).collect())
+    }
+
+    /// Copies the pages now, as a write would.
+    pub fn copy_ahead(&self, range: &Range<u64>) {
+        let range = overlap(range, &self.addresses);
+        if !range.is_empty() {
+            let start = std::ptr::with_exposed_provenance_mut(self.host_address(&range));
+            // SAFETY: this advice changes no contents. A host before Linux 5.14 declines it.
+            let _ = unsafe {
+                madvise(start, (range.end - range.start) as usize, Advice::LinuxPopulateWrite)
+            };
         }
     }
 

@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeSet;
 
 use super::areas::{Area, overlap};
 use super::file::{FIRST_PAGE, Opened, damaged};
@@ -32,11 +32,20 @@ impl Source {
     }
 }
 
+/// What a later layer has cleared has no source.
+type Piece = (Range<u64>, Option<Source>);
+
 #[derive(Default)]
 pub struct Chain {
     files: Vec<File>,
-    /// What a later layer has cleared has no source.
-    pieces: RangeMap<u64, Option<Source>>,
+    /// In order, and apart. A tree would take a good part of a restore's time to build.
+    pieces: Vec<Piece>,
+}
+
+fn clip<'a>(pieces: &'a [Piece], range: &'a Range<u64>) -> impl Iterator<Item = Piece> + 'a {
+    let first = pieces.partition_point(|(piece, _)| piece.end <= range.start);
+    let clipped = pieces[first..].iter().map(|(piece, source)| (overlap(piece, range), *source));
+    clipped.take_while(|(piece, _)| !piece.is_empty())
 }
 
 fn bytes(page: u64, count: u64) -> io::Result<Range<u64>> {
@@ -49,8 +58,9 @@ fn bytes(page: u64, count: u64) -> io::Result<Range<u64>> {
 impl Chain {
     /// Lays a snapshot over its parent.
     pub fn push(&mut self, opened: Opened, pages: &Pages) -> io::Result<()> {
+        let mut layer = Vec::with_capacity(pages.stored.len() + pages.cleared.len());
         for &[page, count] in &pages.cleared {
-            self.pieces.insert(bytes(page, count)?, None);
+            layer.push((bytes(page, count)?, None));
         }
         for &[page, count, offset] in &pages.stored {
             let (addresses, place) = (bytes(page, count)?, bytes(offset, count)?);
@@ -58,8 +68,19 @@ impl Chain {
                 return Err(damaged("a run lies outside the pages"));
             }
             let shift = place.start.wrapping_sub(addresses.start);
-            self.pieces.insert(addresses, Some(Source { layer: self.files.len(), shift }));
+            layer.push((addresses, Some(Source { layer: self.files.len(), shift })));
         }
+        layer.sort_by_key(|(addresses, _)| addresses.start);
+        let (below, mut end) = (std::mem::take(&mut self.pieces), 0);
+        for piece in layer {
+            if piece.0.start < end {
+                return Err(damaged("two runs overlap"));
+            }
+            self.pieces.extend(clip(&below, &(end..piece.0.start)));
+            end = piece.0.end;
+            self.pieces.push(piece);
+        }
+        self.pieces.extend(clip(&below, &(end..u64::MAX)));
         self.files.push(opened.file);
         Ok(())
     }
@@ -72,17 +93,10 @@ impl Chain {
         self.pieces.iter().filter_map(|(range, source)| source.and(Some(range)))
     }
 
-    fn within<'a>(
-        &'a self,
-        range: &'a Range<u64>,
-    ) -> impl Iterator<Item = (Range<u64>, Option<Source>)> + 'a {
-        self.pieces.overlapping(range).map(|(piece, &source)| (overlap(piece, range), source))
-    }
-
     /// Reads the stored parts of `range` into their places in `buffer`, and returns them.
     pub fn read(&self, range: &Range<u64>, buffer: &mut [u8]) -> io::Result<RangeSet<u64>> {
         let mut known = RangeSet::new();
-        for (piece, source) in self.within(range) {
+        for (piece, source) in clip(&self.pieces, range) {
             let Some(source) = source else { continue };
             let room = (piece.start - range.start) as usize..(piece.end - range.start) as usize;
             self.files[source.layer]
@@ -96,7 +110,7 @@ impl Chain {
     pub fn overlays(&self, ram: impl Iterator<Item = Range<u64>>) -> Vec<Overlay<'_>> {
         let mut overlays = Vec::new();
         for region in ram {
-            let pieces: Vec<_> = self.within(&region).collect();
+            let pieces: Vec<_> = clip(&self.pieces, &region).collect();
             // Between neighbours with one source, that file has a hole.
             for group in pieces.chunk_by(|one, next| one.1 == next.1) {
                 let (Range { start, .. }, Some(source)) = group[0] else { continue };
@@ -116,14 +130,14 @@ impl Chain {
     /// Copies all that the `overlays` leave out.
     pub fn fill(&self, areas: &[Area], overlays: &[Overlay]) -> io::Result<()> {
         let room: RangeSet<_> = areas.iter().map(|it| it.addresses.clone()).collect();
-        if self.stored().any(|piece| room.gaps(piece).next().is_some()) {
+        if room.gaps(&(0..u64::MAX)).any(|gap| clip(&self.pieces, &gap).any(|it| it.1.is_some())) {
             let cause = "it has writes to pmem that this VM lacks; give that discard_writes=on";
             return Err(io::Error::other(cause));
         }
         let mapped: RangeSet<_> = overlays.iter().map(|it| it.addresses.clone()).collect();
         for area in areas {
             for rest in mapped.gaps(&area.addresses) {
-                for (piece, source) in self.within(&rest) {
+                for (piece, source) in clip(&self.pieces, &rest) {
                     let Some(source) = source else { continue };
                     let offset = source.offset(piece.start);
                     area.fill(piece, &self.files[source.layer], offset)?;

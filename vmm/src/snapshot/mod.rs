@@ -14,6 +14,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+pub use areas::areas;
 use chain::Chain;
 use file::Draft;
 use pages::Pages;
@@ -107,7 +108,7 @@ impl<V> Snapshot<V> {
         let mappable = layout::ram(config.size).filter(|_| !config.is_in_a_file());
         let overlays = self.chain.overlays(mappable);
         let memory = machine::allocate(config, &overlays)?;
-        let filled = self.chain.fill(&areas::areas(&memory, pmem), &overlays);
+        let filled = self.chain.fill(&areas(&memory, pmem), &overlays);
         filled.map(|()| memory).map_err(Error::restoring(&self.directory))
     }
 }
@@ -154,7 +155,7 @@ impl Writer {
     }
 
     pub fn add_memory(&mut self, memory: &Memory, pmem: &[PmemRange]) -> io::Result<()> {
-        self.pages = pages::write(&mut self.draft, &areas::areas(memory, pmem), &self.ancestors)?;
+        self.pages = pages::write(&mut self.draft, &areas(memory, pmem), &self.ancestors)?;
         Ok(())
     }
 

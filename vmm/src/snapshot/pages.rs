@@ -19,9 +19,33 @@ use crate::protection::PAGE;
 #[derive(Default, Deserialize, Serialize)]
 pub struct Pages {
     /// The guest's address, the length and the offset in the file, in ascending order.
+    #[serde(with = "packed")]
     pub stored: Vec<[u64; 3]>,
     /// The address and length of what the parent has, and is now as in a new VM.
+    #[serde(with = "packed")]
     pub cleared: Vec<[u64; 2]>,
+}
+
+/// Runs as one string of bytes, which is much faster to read than thousands of numbers.
+mod packed {
+    use serde::{Deserializer, Serializer, de};
+    use zerocopy::{FromBytes, IntoBytes};
+
+    pub fn serialize<S: Serializer, const N: usize>(
+        runs: &[[u64; N]],
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(runs.as_bytes())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>, const N: usize>(
+        from: D,
+    ) -> Result<Vec<[u64; N]>, D::Error> {
+        let bytes: Vec<u8> = serde_bytes::deserialize(from)?;
+        let runs =
+            bytes.chunks(size_of::<[u64; N]>()).map(|run| FromBytes::read_from_bytes(run).ok());
+        runs.collect::<Option<_>>().ok_or_else(|| de::Error::custom("a run is cut short"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
