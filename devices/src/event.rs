@@ -1,7 +1,7 @@
 //! Eventfds, which carry kicks, interrupts and requests to stop.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -24,4 +24,11 @@ pub fn signal(event: impl AsFd) -> io::Result<()> {
 /// Clears a non-blocking eventfd, and returns whether it was signalled.
 pub fn take(event: impl AsFd) -> bool {
     rustix::io::read(event, &mut [0; 8]).is_ok()
+}
+
+/// How often an eventfd was signalled since it was last cleared, if `/proc` tells.
+pub fn peek(event: impl AsFd) -> Option<u64> {
+    let about = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", event.as_fd().as_raw_fd()));
+    u64::from_str_radix(about.ok()?.split_once("eventfd-count:")?.1.split_whitespace().next()?, 16)
+        .ok()
 }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -14,6 +14,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader};
 use rustix::io::Errno;
 
 use crate::event;
+use crate::sandbox::{self, Role};
 
 /// The rest between two rounds, in which the kernel merges the events of a busy file.
 const REST: Duration = Duration::from_millis(10);
@@ -57,11 +58,12 @@ impl Inotify {
     pub fn listen(
         &self,
         name: &str,
+        role: Role,
         mut round: impl FnMut() -> Option<Duration> + Send + 'static,
     ) -> io::Result<Listener> {
         let (stop, wake) = (Arc::<AtomicBool>::default(), event::new()?);
         let (inotify, stopped, woken) = (self.0.clone(), stop.clone(), wake.clone());
-        let thread = thread::Builder::new().name(name.into()).spawn(move || {
+        let thread = sandbox::spawn(name, role, move || {
             while !stopped.load(Relaxed) {
                 let timeout = round();
                 let mut sources = [&woken, &inotify].map(|it| PollFd::new(it, PollFlags::IN));

@@ -21,6 +21,7 @@ mod queue;
 mod rate_limit;
 pub mod regions;
 mod running;
+pub mod sandbox;
 mod socket_file;
 pub mod state;
 mod traffic;
@@ -36,7 +37,7 @@ pub use queue::{Bookmark, Queue};
 pub use rate_limit::RateLimit;
 pub use running::Running;
 pub use socket_file::{SocketFile, connect};
-pub use traffic::Counts;
+pub use traffic::{Counts, QueueCounts};
 pub use transport::{
     Activation, Active, DEFAULT_POLL, Description, GuestDevice, LiveConfig, Notify, QueueSetup,
 };

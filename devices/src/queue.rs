@@ -3,10 +3,11 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ringlet_virtqueue::{Chain, Memory, Position, Recorder, Ring};
 
-use crate::{Fault, QueueSetup, event};
+use crate::{Fault, QueueCounts, QueueSetup, event};
 
 /// A virtqueue during a round of [`Handler::process`](crate::Handler::process).
 ///
@@ -21,6 +22,9 @@ pub struct Queue<R> {
     budget: u16,
     demand: Demand,
     kicks_enabled: bool,
+    counts: Arc<QueueCounts>,
+    /// The requests and bytes since the last publication.
+    uncounted: (usize, usize),
 }
 
 /// The slots in which a request was made, which later completions will overwrite.
@@ -37,7 +41,8 @@ enum Demand {
 
 impl<R: Ring> Queue<R> {
     pub(crate) fn new(memory: &Memory, features: u64, setup: &QueueSetup) -> Result<Self, Fault> {
-        let QueueSetup { ring: config, position, journal, interrupt, .. } = setup;
+        let QueueSetup { ring: config, position, journal, interrupt, counts, .. } = setup;
+        counts.is_served.store(true, Relaxed);
         let (mut ring, recorder) = match journal {
             Some(journal) => {
                 let (ring, recorder) = journal.attach(memory, config, features, *position)?;
@@ -54,6 +59,8 @@ impl<R: Ring> Queue<R> {
             budget: config.size,
             demand: Demand::Met,
             kicks_enabled: false,
+            counts: counts.clone(),
+            uncounted: (0, 0),
         })
     }
 
@@ -119,20 +126,34 @@ impl<R: Ring> Queue<R> {
     #[inline]
     pub fn complete(&mut self, chain: &Chain, written: usize) {
         debug_assert!(written <= chain.writable().len());
+        self.uncounted.0 += 1;
+        self.uncounted.1 += chain.readable().len() + written;
         match &mut self.recorder {
             Some(recorder) => recorder.complete(&mut self.ring, chain.ticket(), written as u32),
             None => self.ring.complete(chain.ticket(), written as u32),
         }
     }
 
+    /// Notes that a request has failed, or was dropped.
+    #[cold]
+    pub fn count_error(&self) {
+        self.counts.errors.fetch_add(1, Relaxed);
+    }
+
     /// Shows the driver the completions so far, so that it can work while the round goes on.
     #[inline]
     pub fn publish(&mut self) -> io::Result<()> {
+        let (requests, bytes) = std::mem::take(&mut self.uncounted);
+        self.counts.requests.add(requests, bytes);
         let interrupt = match &mut self.recorder {
             Some(recorder) => recorder.publish(&mut self.ring),
             None => self.ring.publish(),
         };
-        if interrupt { event::signal(&self.interrupt) } else { Ok(()) }
+        if interrupt {
+            self.counts.interrupts.fetch_add(1, Relaxed);
+            event::signal(&self.interrupt)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn begin_round(&mut self) {

@@ -4,13 +4,13 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use ringlet_virtqueue::{Memory, Position};
 use serde_bytes::ByteBuf;
 
 use crate::state::{decode, encode};
-use crate::{Activation, Device, Fault, Poller, QueueSetup, Worker, event, warn_limited};
+use crate::{Activation, Device, Fault, Poller, QueueSetup, Worker, event, sandbox, warn_limited};
 
 /// A device at work. Dropping this stops its threads, and it touches guest memory no more.
 pub struct Running {
@@ -33,7 +33,7 @@ impl Thread {
             poller.wake_on(&setup.kick)?;
         }
         let (name, stopped, on_fault) = (worker.name, stop.clone(), activation.on_fault.clone());
-        let handle = thread::Builder::new().name(name.into()).spawn(move || {
+        let handle = sandbox::spawn(name, worker.role.clone(), move || {
             let (positions, outcome) = serve(&poller, &stopped);
             if let Err(fault) = outcome {
                 warn_limited!("{name} needs a reset: {fault}");

@@ -6,6 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 /// A non-blocking listener whose file is removed on drop.
@@ -22,8 +23,20 @@ impl SocketFile {
         Self::bind_as(path, SocketType::STREAM)
     }
 
+    /// The same, for a socket that only its owner can connect to.
+    pub fn bind_private(path: &Path) -> io::Result<Self> {
+        let socket = new_socket(SocketType::STREAM)?;
+        // Its file is made with this mode.
+        rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+        Self::listen(socket, path)
+    }
+
     /// The same, for a socket of any type that takes connections.
     pub(crate) fn bind_as(path: &Path, socket_type: SocketType) -> io::Result<Self> {
+        Self::listen(new_socket(socket_type)?, path)
+    }
+
+    fn listen(listener: OwnedFd, path: &Path) -> io::Result<Self> {
         let address = address(path)?;
         if let Ok(existing) = fs::symlink_metadata(path) {
             if !existing.file_type().is_socket() {
@@ -36,12 +49,17 @@ impl SocketFile {
             }
             fs::remove_file(path)?;
         }
-        let (listener, absolute) = (new_socket(socket_type)?, std::path::absolute(path)?);
+        let absolute = std::path::absolute(path)?;
         net::bind(&listener, &address)?;
         let socket = Self { listener: listener.into(), path: absolute };
         // Linux lowers the backlog to the most that the host allows.
         net::listen(&socket.listener, i32::MAX)?;
         Ok(socket)
+    }
+
+    /// Where its file is.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The socket.

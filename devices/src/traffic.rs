@@ -1,7 +1,7 @@
 //! Counts the data that a device moves.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// A device's counts by name, since it was made.
 pub type Counts = Vec<(&'static str, u64)>;
@@ -19,6 +19,30 @@ impl Tally {
     pub(crate) fn add(&self, transfers: usize, bytes: usize) {
         self.transfers.store(self.transfers.load(Relaxed).wrapping_add(transfers as u64), Relaxed);
         self.bytes.store(self.bytes.load(Relaxed).wrapping_add(bytes as u64), Relaxed);
+    }
+}
+
+/// What one queue has carried. Only its worker writes here.
+#[derive(Default)]
+#[repr(align(64))]
+pub struct QueueCounts {
+    pub(crate) is_served: AtomicBool,
+    pub(crate) requests: Tally,
+    pub(crate) interrupts: AtomicU64,
+    pub(crate) errors: AtomicU64,
+}
+
+impl QueueCounts {
+    /// Nothing, unless a worker of this process has served the queue.
+    pub fn read(&self) -> Option<Counts> {
+        let Self { is_served, requests, interrupts, errors } = self;
+        let counts = [
+            ("requests", &requests.transfers),
+            ("bytes", &requests.bytes),
+            ("interrupts", interrupts),
+            ("errors", errors),
+        ];
+        is_served.load(Relaxed).then(|| counts.map(|(name, it)| (name, it.load(Relaxed))).into())
     }
 }
 

@@ -11,7 +11,7 @@ use ringlet_virtqueue::{Journal, Layout, Memory, Position, RingConfig};
 
 use crate::regions::{Mapper, Region};
 use crate::state::DeviceState;
-use crate::{Counts, Device, Fault, Running};
+use crate::{Counts, Device, Fault, QueueCounts, Running};
 
 /// How long workers poll by default. On a single processor that would only hold up the driver.
 pub static DEFAULT_POLL: LazyLock<Duration> = LazyLock::new(|| {
@@ -47,12 +47,14 @@ pub struct QueueSetup {
     pub position: Option<Position>,
     /// Where to record the requests in flight.
     pub journal: Option<Journal>,
+    /// Where its traffic is counted.
+    pub counts: Arc<QueueCounts>,
 }
 
 impl QueueSetup {
     /// A new ring, without a journal.
     pub fn new(ring: RingConfig, kick: Arc<OwnedFd>, interrupt: Arc<OwnedFd>) -> Self {
-        Self { ring, kick, interrupt, position: None, journal: None }
+        Self { ring, kick, interrupt, position: None, journal: None, counts: Arc::default() }
     }
 }
 

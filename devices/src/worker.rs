@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use ringlet_virtqueue::{Layout, PackedRing, Position, Ring, SplitRing};
 use rustix::event::epoll::EventFlags;
 
+use crate::sandbox::Role;
 use crate::{Activation, Fault, Poller, Queue};
 
 /// A device's logic for a group of `N` queues. It lasts until the device is reset, and may be
@@ -60,6 +61,7 @@ type Load = Box<dyn Fn(&[u8]) -> io::Result<()> + Send>;
 /// A [`Handler`] and the queues that it serves.
 pub struct Worker {
     pub(crate) name: &'static str,
+    pub(crate) role: Role,
     pub(crate) queues: Vec<usize>,
     pub(crate) attach: Attach,
     pub(crate) save: Save,
@@ -83,7 +85,12 @@ impl Worker {
                 Layout::Packed => attach::<PackedRing, N>(handler.clone(), queues, activation),
                 Layout::Split => attach::<SplitRing, N>(handler.clone(), queues, activation),
             });
-        Self { name, queues: queues.into(), attach, save, load }
+        Self { name, role: Role::Plain, queues: queues.into(), attach, save, load }
+    }
+
+    /// Gives the worker more in a sandbox than [`Role::Plain`] has.
+    pub fn in_role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 }
 
@@ -101,6 +108,9 @@ fn attach<R: Ring + 'static, const N: usize>(
     Ok(Box::new(move |poller, stop| {
         let mut handler = handler.lock();
         let outcome = serve(&mut *handler, &mut queues, poller, stop, window);
+        if outcome.is_err() {
+            queues.iter().for_each(Queue::count_error);
+        }
         handler.finish(&mut queues);
         let published = queues.iter_mut().try_for_each(Queue::publish);
         (queues.map(Queue::detach).into(), outcome.and(published.map_err(Fault::Host)))

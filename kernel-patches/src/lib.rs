@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 pub use cache::directory as cache_directory;
 pub use distribution::{distribution, distribution_at_hand};
-pub use modules::modules;
+pub use modules::{module_directory, modules};
 pub use recipe::{Progress, build, build_unpatched, built};
 
 /// Why a kernel could not be found or built.

@@ -11,14 +11,15 @@ use crate::{At, Error, Result};
 /// `None` means that it has no modules beside it or in `/lib/modules`, like a kernel with all of
 /// its drivers built in.
 pub fn modules(image: &Path, drivers: &[&str]) -> Result<Option<Vec<PathBuf>>> {
-    let Some(directory) = directory_of(image) else { return Ok(None) };
+    let Some(directory) = module_directory(image) else { return Ok(None) };
     let read = |name| fs::read_to_string(directory.join(name)).at(&directory.join(name));
     let files = load_order(&read("modules.dep")?, &read("modules.builtin")?, drivers)
         .map_err(|name| Error::MissingModule { kernel: image.into(), name: name.into() })?;
     Ok(Some(files.iter().map(|file| directory.join(file)).collect()))
 }
 
-fn directory_of(image: &Path) -> Option<PathBuf> {
+/// Where the modules of the kernel at `image` are.
+pub fn module_directory(image: &Path) -> Option<PathBuf> {
     let release = release_of(image)?;
     let image = image.canonicalize().ok()?;
     (image.ancestors().nth(2).into_iter().chain([Path::new("/")]))

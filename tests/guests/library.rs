@@ -16,7 +16,7 @@ crate::scenarios! {
     Once: the_examples_work,
 }
 
-fn shell(script: &str) -> Command {
+pub fn shell(script: &str) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", script]);
     command
@@ -68,7 +68,7 @@ fn commands_behave_like_those_of_std(guest: &Guest) {
 }
 
 /// The process's threads, descriptors, mappings of guests' memory and of KVM, and signal handlers.
-fn resources() -> (usize, usize, usize, String) {
+pub fn resources() -> (usize, usize, usize, String) {
     let count = |directory| fs::read_dir(directory).unwrap().count();
     let maps = fs::read_to_string("/proc/self/smaps").unwrap();
     let status = fs::read_to_string("/proc/self/status").unwrap();

@@ -8,6 +8,7 @@ mod balloon;
 mod clocks;
 mod daemons;
 mod disks;
+mod embedding;
 mod emulate;
 mod fs;
 mod harness;
@@ -26,7 +27,8 @@ mod vsock;
 use harness::Scenario;
 
 fn main() -> std::process::ExitCode {
-    let scenarios: [&[Scenario]; 20] = [
+    let scenarios: [&[Scenario]; _] = [
+        embedding::SCENARIOS,
         fs::SCENARIOS,
         fs::coherence::SCENARIOS,
         run::SCENARIOS,

@@ -76,7 +76,7 @@ impl Emulator {
     /// Boots a host on which a VM like `vm` is to run in its stead. If `vm` has a
     /// [user network](crate::Network::user), that one gets it, with its published ports.
     pub fn start_for(&self, vm: &PreparedVm) -> Result<EmulatedHost> {
-        self.boot(vm.passt.as_ref())
+        self.boot(vm.passt())
     }
 
     fn boot(&self, passt: Option<&Passt>) -> Result<EmulatedHost> {

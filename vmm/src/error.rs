@@ -74,6 +74,18 @@ pub enum Error {
     #[error("the VM is paused; resume it first")]
     Paused,
 
+    /// The VM has no device `id` that could be removed, but has those that are `known`.
+    #[error("there is no device {id:?} to remove; the VM has {known:?}")]
+    #[non_exhaustive]
+    NoDevice { id: String, known: Vec<String> },
+
+    /// The guest has yet to let go of the device `id`.
+    #[error(
+        "the guest still has {id:?}, which goes once it lets go; its kernel needs ACPI PCI hotplug"
+    )]
+    #[non_exhaustive]
+    DeviceKept { id: String },
+
     /// No snapshot was made in `directory`. The VM and any earlier snapshot are as they were.
     #[error("can't save the VM in {}", directory.display())]
     #[non_exhaustive]

@@ -3,6 +3,7 @@
 use std::io;
 
 use kvm_ioctls::{Cap, Kvm};
+use ringlet_devices::sandbox::{Access, Rule};
 
 use crate::machine;
 
@@ -44,6 +45,17 @@ pub enum KvmError {
 /// `RINGLET_KVM=never` the answer is no.
 pub fn check_kvm() -> Result<(), KvmError> {
     open_kvm().map(drop)
+}
+
+/// The paths that any VM uses. This is no part of the library's interface.
+#[doc(hidden)]
+pub fn rules() -> [Rule; 3] {
+    [
+        ("/dev/kvm", Access::Write),
+        ("/proc/self", Access::Read),
+        ("/sys/kernel/debug/kvm", Access::Read),
+    ]
+    .map(|(path, access)| Rule::new(path, access))
 }
 
 pub(crate) fn open_kvm() -> Result<Kvm, KvmError> {

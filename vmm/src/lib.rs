@@ -16,13 +16,21 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Ringlet runs on x86-64 Linux");
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+mod embedding_guide {}
+
+mod asynchronous;
 mod config;
 mod devices;
 mod emulator;
 mod ending;
 mod error;
+mod events;
 mod guest;
 pub mod host;
+mod hotplug;
+mod keeper;
 pub mod kernel;
 mod machine;
 mod passt;
@@ -39,17 +47,20 @@ mod vm;
 mod vsock;
 mod warm;
 
+pub use asynchronous::{AsyncChild, AsyncVm};
 pub use config::{
-    Balloon, Cache, Console, Disk, HugePages, Latency, Network, Pmem, Reclaim, Ring, Root, Share,
-    VmBuilder, Vsock,
+    Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Pmem, Reclaim, Ring, Root,
+    Share, VmBuilder, Vsock,
 };
 pub use emulator::{EmulatedHost, Emulator};
 pub use ending::Exit;
 pub use error::{Error, Result};
+pub use events::{Event, Events};
+pub use hotplug::Plugged;
 #[cfg(feature = "cli")]
 pub use machine::teardown::defer_teardown;
 pub use prepare::PreparedVm;
-pub use process::{Child, Command, Remote, Stdio};
+pub use process::{Capabilities, Child, Command, Container, Process, Remote, Stdio};
 pub use protection::{OnWrite, PageProtection, ProtectedWrite};
 pub use statistics::{Counters, MemoryStatistics};
 pub use vm::Vm;

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddrV4, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddrV4, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
-use ringlet_agent::protocol::{Interface, NETWORK_PORT_PATH};
+use ringlet_agent::protocol::{NETWORK_PORT_PATH, Prefix};
 
 use crate::error::Doing;
 use crate::{Error, Result};
@@ -25,10 +25,9 @@ const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 const START_LIMIT: Duration = Duration::from_secs(20);
 
-/// How the guest must set up its interface `name`.
-pub fn interface(name: String) -> Interface {
-    Interface { name, address: GUEST, netmask: NETMASK, gateway: GATEWAY }
-}
+pub const ADDRESS: Prefix = (IpAddr::V4(GUEST), NETMASK.to_bits().count_ones() as u8);
+pub const DEFAULT_ROUTE: (Prefix, Option<IpAddr>) =
+    ((IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0), Some(IpAddr::V4(GATEWAY)));
 
 /// On an emulated host, the port that leads to a passt outside.
 pub fn from_outside() -> Result<Option<OwnedFd>> {

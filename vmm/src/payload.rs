@@ -2,30 +2,31 @@
 
 use std::path::PathBuf;
 
-use crate::config::{Init, VmConfig};
+use crate::config::{Init, Source, VmConfig};
 use crate::guest::{self, Plan};
-use crate::machine::boot::{self, Kernel, Software};
+use crate::machine::boot::{Kernel, Software};
 use crate::{Error, Result};
 
 enum Initramfs {
     None,
-    File(PathBuf),
+    File(Source),
     /// With the drivers of the VM's devices.
     Agent(Box<Plan>, Vec<&'static str>),
 }
 
 pub struct Payload {
-    kernel: PathBuf,
+    kernel: Source,
     initramfs: Initramfs,
     command_line: String,
     end_of_pmem: u64,
+    hotplug: bool,
     opened: Option<Software>,
 }
 
 impl Payload {
     pub fn new(
         config: &VmConfig,
-        kernel: PathBuf,
+        kernel: Source,
         agent: Option<(Plan, Vec<&'static str>)>,
         end_of_pmem: u64,
     ) -> Self {
@@ -38,7 +39,18 @@ impl Payload {
             }
             (_, None) => Initramfs::None,
         };
-        Self { kernel, initramfs, command_line, end_of_pmem, opened: None }
+        Self { kernel, initramfs, command_line, end_of_pmem, hotplug: config.hotplug, opened: None }
+    }
+
+    /// The files that are yet to be opened, should the guest boot.
+    pub fn unopened(&self) -> Vec<PathBuf> {
+        let more = match &self.initramfs {
+            _ if self.opened.is_some() => return Vec::new(),
+            Initramfs::None => None,
+            Initramfs::File(path) => Some(path.to_path_buf()),
+            Initramfs::Agent(..) => ringlet_kernel::module_directory(&self.kernel),
+        };
+        more.into_iter().chain([self.kernel.to_path_buf()]).collect()
     }
 
     pub fn software(&mut self) -> Result<&Software> {
@@ -51,11 +63,11 @@ impl Payload {
         let initramfs = match &self.initramfs {
             Initramfs::None => None,
             Initramfs::File(path) => {
-                Some(boot::open_file(path).map_err(Error::unusable("the initramfs", path))?.0)
+                Some(path.open().map_err(Error::unusable("the initramfs", path))?.0)
             }
             Initramfs::Agent(plan, drivers) => Some(plan.initramfs(&self.kernel, drivers)?),
         };
         let (command_line, end_of_pmem) = (self.command_line.clone(), self.end_of_pmem);
-        Ok(Software { kernel, initramfs, command_line, end_of_pmem })
+        Ok(Software { kernel, initramfs, command_line, end_of_pmem, hotplug: self.hotplug })
     }
 }

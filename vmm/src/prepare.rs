@@ -1,22 +1,23 @@
 //! Turns a configuration into devices and a loaded kernel or snapshot.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use ringlet_devices::balloon::Balloon;
-use ringlet_devices::rng::Rng;
+use ringlet_devices::sandbox::{self, Access, Rule};
 use ringlet_devices::vsock::Connector;
 use ringlet_virtqueue::Layout;
 
-use crate::config::{Init, Origin, VmConfig};
+use crate::config::{Init, Origin, Source, VmConfig};
 use crate::devices::Devices;
+use crate::error::Doing;
 use crate::machine::boot::Kernel;
-use crate::machine::{Hardware, Start};
+use crate::machine::{Hardware, Start, pmem_of};
 use crate::passt::Passt;
 use crate::payload::Payload;
-use crate::supervisor::Event;
-use crate::{Error, Result, Ring, Vm, VsockConnector, warm};
+use crate::supervisor::Order;
+use crate::{Result, Ring, Vm, VsockConnector, guest, warm};
 
 /// A VM that is checked and loaded, and holds its files, but has not touched KVM.
 pub struct PreparedVm {
@@ -31,19 +32,25 @@ pub struct PreparedVm {
     pub(crate) config: VmConfig,
     /// Files to empty once the start is certain.
     pub(crate) logs: Vec<Arc<File>>,
-    pub(crate) passt: Option<Passt>,
-    pub(crate) events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
+    /// What the devices will open or remove later.
+    rules: Vec<Rule>,
+    pub(crate) orders: (mpsc::Sender<Order>, mpsc::Receiver<Order>),
 }
 
 impl VmConfig {
-    fn choose_kernel(&mut self) -> Result<PathBuf> {
-        let kernel = self.kernel.take().or_else(crate::kernel::built);
-        Ok(self.kernel.insert(kernel.map_or_else(crate::kernel::distribution, Ok)?).clone())
+    fn choose_kernel(&mut self) -> Result<Source> {
+        let default = || crate::kernel::built().map_or_else(crate::kernel::distribution, Ok);
+        let kernel = self.kernel.take().map_or_else(|| default().map(Source::at), Ok)?;
+        Ok(self.kernel.insert(kernel).clone())
     }
 }
 
 impl PreparedVm {
-    pub(crate) fn new(mut config: VmConfig) -> Result<Self> {
+    pub(crate) fn new(config: VmConfig) -> Result<Self> {
+        sandbox::for_threads_of(config.sandbox, || Self::open(config))
+    }
+
+    fn open(mut config: VmConfig) -> Result<Self> {
         let mut snapshot = None;
         if let Origin::Snapshot(saved) = config.origin.clone() {
             config.inherit(snapshot.insert(saved).vm.config.to_config())?;
@@ -60,34 +67,40 @@ impl PreparedVm {
         }
         let uses_daemons = config.uses_daemons();
         config.memory.shared.get_or_insert(uses_daemons);
-        let events = mpsc::channel();
-        let mut devices = Devices::new(config.memory.size, events.0.clone());
+        if let Init::Agent(_) = config.init {
+            config.vsock.get_or_insert_default();
+        }
+        config.name_devices()?;
+        let orders = mpsc::channel();
+        let mut devices = Devices::new(&config, orders.0.clone());
         config.disks.iter().try_for_each(|disk| devices.add_disk(disk))?;
         config.pmem.iter().try_for_each(|pmem| devices.add_pmem(pmem))?;
         if let Init::Agent(root) = &config.init {
-            devices.add_root(root, uses_daemons)?;
-            config.vsock.get_or_insert_default();
+            devices.add_root(root, &config)?;
         }
         config.shares.iter().try_for_each(|share| devices.add_share(share))?;
-        for (index, network) in config.networks.iter_mut().enumerate() {
-            devices.add_network(index, network)?;
+        config.networks.iter_mut().try_for_each(|network| devices.add_network(network))?;
+        devices.add_rng(&config.entropy_source)?;
+        config.vsock.iter().try_for_each(|vsock| devices.add_vsock(vsock))?;
+        if config.hotplug {
+            devices.drivers.extend([guest::DISK_DRIVER, guest::NETWORK_DRIVER]);
+            devices.drivers.extend(guest::PMEM_DRIVERS);
         }
-        let rng = Rng::open(&config.entropy_source);
-        devices.add(rng.map_err(Error::unusable("the entropy source", &config.entropy_source))?);
-        let vsock = config.vsock.as_ref().map_or(Ok(None), |it| devices.add_vsock(it))?;
         let balloon = config.balloon.map(|it| devices.add_balloon(&it)).transpose()?;
 
         // The default kernel comes late, since it may take a download.
         let (kernel, end_of_pmem, cpus) =
-            (config.choose_kernel()?, devices.end_of_pmem(), config.cpus as u8);
+            (config.choose_kernel()?, devices.end_of_pmem(config.hotplug), config.cpus as u8);
         let agent = devices.plan.take().map(|plan| (plan, devices.drivers.clone()));
         let mut payload = Payload::new(&config, kernel, agent, end_of_pmem);
         let start = match snapshot {
-            Some(it) => Start::Restore(it.memory(&config.memory, &devices.pmem)?, it),
+            Some(it) => Start::Restore(it.memory(&config.memory, &pmem_of(&devices.attached))?, it),
             None => Start::Boot(payload.software()?.load(&config.memory, cpus)?),
         };
 
         let serial = devices.add_consoles(&config)?;
+        (config.places, config.end_of_pmem) = (devices.places, Some(end_of_pmem));
+        config.anchor_paths();
         let ring = match config.ring {
             Ring::Packed => Layout::Packed,
             Ring::Split => Layout::Split,
@@ -97,28 +110,52 @@ impl PreparedVm {
                 cpus,
                 timing: config.timing.clone(),
                 ring,
-                devices: devices.virtio,
-                counted: devices.counted,
+                devices: devices.attached,
                 protection: Arc::default(),
-                pmem: devices.pmem,
                 end_of_pmem,
                 serial,
             },
             payload,
             start,
             cache,
-            vsock,
+            vsock: devices.vsock,
             balloon,
             config,
             logs: devices.logs,
-            passt: devices.passt,
-            events,
+            rules: devices.rules,
+            orders,
         })
     }
 
     /// Like [`Vm::vsock`], for listeners that must be there before the guest starts.
     pub fn vsock(&self) -> Result<VsockConnector> {
         VsockConnector::of(self.vsock.as_ref())
+    }
+
+    pub(crate) fn passt(&self) -> Option<&Passt> {
+        self.hardware.devices.values().find_map(|it| it.passt.as_ref())
+    }
+
+    /// Confines the calling thread for good, with every thread that it starts from now on. That is
+    /// for a program that has no other thread yet, and nothing left to do but run this VM.
+    ///
+    /// It can then start no program and open no network socket. Of all files it keeps only what the
+    /// VM needs, the `readable` paths and the `writable` ones, with everything below them.
+    pub fn confine_process(&self, readable: &[&Path], writable: &[&Path]) -> Result<()> {
+        let rules: Vec<_> = (self.rules().into_iter())
+            .chain(readable.iter().map(|path| Rule::new(path, Access::Read)))
+            .chain(writable.iter().map(|path| Rule::new(path, Access::Write)))
+            .collect();
+        sandbox::confine_process(Some(&rules)).doing("confine the process")
+    }
+
+    /// The paths that the VM has yet to use. This is no part of the library's interface.
+    #[doc(hidden)]
+    pub fn rules(&self) -> Vec<Rule> {
+        (self.rules.iter().cloned().chain(crate::host::rules()))
+            .chain(self.payload.unopened().into_iter().map(|it| Rule::new(it, Access::Read)))
+            .chain(self.cache.iter().map(|it| Rule::new(it.directory(), Access::Write)))
+            .collect()
     }
 
     /// For the command's REST server. This is no part of the library's interface.
@@ -130,12 +167,12 @@ impl PreparedVm {
 
     /// Starts the VM. One that takes commands is ready for them on return.
     pub fn start(self) -> Result<Vm> {
-        Vm::start(self, false)
+        sandbox::for_threads_of(self.config.sandbox, || Vm::start(self, false))
     }
 
     /// The same, but the VM is [paused](Vm::pause) on return. Only one that has to boot in order to
     /// take commands has run at all.
     pub fn start_paused(self) -> Result<Vm> {
-        Vm::start(self, true)
+        sandbox::for_threads_of(self.config.sandbox, || Vm::start(self, true))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ringlet_devices::balloon::Statistics;
 
-/// Counts by source, such as `vcpu0` or `_disk0`, and then by name.
+/// Counts by source, such as `vcpu0`, `_disk0` or `_disk0/queue0`, and then by name.
 pub type Counters = BTreeMap<String, BTreeMap<String, u64>>;
 
 /// A guest's own figures, which it may make up. Those that it doesn't give are `None`.

@@ -3,26 +3,28 @@
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use ringlet_agent::protocol::{self, PORT, Request};
 use ringlet_devices::balloon;
-use ringlet_devices::vsock::Connector;
+use ringlet_devices::sandbox::{self, Role};
 
-use crate::config::{Init, Origin, SavedConfig};
-use crate::ending::Ending;
+use crate::config::{Init, Origin};
+use crate::ending::printable;
 use crate::error::{Doing, invalid};
 use crate::guest::Control;
 use crate::machine::Start;
 use crate::protection::Protection;
-use crate::snapshot::{SavedVm, Writer};
-use crate::supervisor::{Event, Supervisor};
+use crate::snapshot::Writer;
+use crate::supervisor::{Order, Shared, Supervisor};
 use crate::{
-    Balloon, Child, Command, Counters, Error, Exit, MemoryStatistics, OnWrite, PageProtection,
-    PreparedVm, ProtectedWrite, Result, VmBuilder, VsockConnector, host, random,
+    Balloon, Child, Command, Counters, Error, Events, Exit, MemoryStatistics, OnWrite,
+    PageProtection, PreparedVm, Process, ProtectedWrite, Result, VmBuilder, VsockConnector, host,
+    random,
 };
 
 /// How long a guest has to give its statistics.
@@ -32,15 +34,14 @@ const PATIENCE: Duration = Duration::from_secs(10);
 ///
 /// Dropping it is like pulling the plug, and frees its threads, descriptors and memory.
 pub struct Vm {
-    events: mpsc::Sender<Event>,
+    pub(crate) orders: mpsc::Sender<Order>,
+    pub(crate) shared: Arc<Shared>,
+    /// Held while a device is added, so that no two get one place.
+    pub(crate) plugging: Mutex<()>,
     supervisor: Option<JoinHandle<()>>,
-    ending: Arc<Ending>,
-    vsock: Option<Connector>,
     balloon: Option<balloon::Balloon>,
     ram_size: u64,
-    config: SavedConfig,
     agent: Option<Agent>,
-    paused: Arc<AtomicBool>,
     protection: Arc<Protection>,
 }
 
@@ -64,15 +65,21 @@ impl Vm {
             cache,
             vsock,
             balloon,
-            config,
+            mut config,
             logs,
-            passt,
-            events,
+            orders,
+            ..
         } = prepared;
-        let has_agent = matches!(config.init, Init::Agent(_));
-        let ((events, inbox), ending) = (events, Arc::<Ending>::default());
+        let (has_agent, (orders, inbox)) = (matches!(config.init, Init::Agent(_)), orders);
         let (cpus, protection) = (hardware.cpus, hardware.protection.clone());
-        let paused = Arc::new(AtomicBool::new(true));
+        let origin = std::mem::replace(&mut config.origin, Origin::Boot);
+        let memory = config.memory.clone();
+        let shared = Arc::new(Shared {
+            config: config.into(),
+            vsock: vsock.clone().into(),
+            paused: true.into(),
+            ..Default::default()
+        });
         let untrained = match &start {
             Start::Restore(memory, _) => cache.clone().filter(|it| !it.prefetch(memory)),
             Start::Boot(_) => None,
@@ -82,24 +89,24 @@ impl Vm {
             hardware,
             payload,
             reboots: !has_agent,
+            resets: 0,
             inbox,
-            events: events.clone(),
-            ending: ending.clone(),
-            paused: paused.clone(),
+            orders: orders.clone(),
+            shared: shared.clone(),
+            recalled: BTreeMap::new(),
             untrained,
-            _passt: passt,
         };
-        let (machine, boots) = match (supervisor.start(&start, 0), &cache) {
+        let (machine, boots) = match (supervisor.start(&start), &cache) {
             (Err(error @ Error::Restore { .. }), Some(cache)) => {
                 cache.reject(&error);
                 supervisor.untrained = None;
-                let guest = supervisor.payload.software()?.load(&config.memory, cpus)?;
-                (supervisor.start(&Start::Boot(guest), 0)?, true)
+                let guest = supervisor.payload.software()?.load(&memory, cpus)?;
+                (supervisor.start(&Start::Boot(guest))?, true)
             }
             (machine, _) => (machine?, matches!(start, Start::Boot(_))),
         };
         // A snapshot's logs have the beginning of its story.
-        for log in logs.iter().filter(|_| !matches!(config.origin, Origin::Snapshot(_))) {
+        for log in logs.iter().filter(|_| !matches!(origin, Origin::Snapshot(_))) {
             // Pipes and terminals have nothing to empty, and refuse.
             let _ = log.set_len(0);
         }
@@ -107,28 +114,26 @@ impl Vm {
         let control = control.transpose().doing("listen for the guest")?;
         supervisor.set_paused(&machine, stays_paused && control.is_none());
 
-        let thread = thread::Builder::new().name("ringlet-vm".into()).spawn(move || {
-            let (ending, protection) =
-                (supervisor.ending.clone(), supervisor.hardware.protection.clone());
+        let thread = sandbox::spawn("ringlet-vm", Role::Control, move || {
+            let (shared, protection) =
+                (supervisor.shared.clone(), supervisor.hardware.protection.clone());
             // By the time anyone hears of the end, locks and sockets have been released.
-            ending.end(supervisor.run(machine));
+            shared.end(supervisor.run(machine));
             protection.close();
         });
-        let supervisor = Some(thread.doing("start the VM's thread")?);
         let mut vm = Self {
-            events,
-            supervisor,
-            ending,
-            vsock,
+            orders,
+            shared,
+            plugging: Mutex::default(),
+            supervisor: Some(thread.doing("start the VM's thread")?),
             balloon,
-            ram_size: config.memory.size,
-            config: SavedConfig::new(&config),
+            ram_size: memory.size,
             agent: has_agent.then_some(Agent::Restored),
-            paused,
             protection,
         };
         if let Some(control) = control {
-            vm.agent = Some(Agent::Booted(Control::await_ready(control, cpus, vm.ending.clone())?));
+            vm.agent =
+                Some(Agent::Booted(Control::await_ready(control, cpus, vm.shared.ending.clone())?));
             stays_paused.then(|| vm.pause()).transpose()?;
             cache.inspect(|cache| cache.fill(&vm));
         }
@@ -136,11 +141,11 @@ impl Vm {
     }
 
     fn connect_to_agent(&self) -> Result<UnixStream> {
-        let (Some(connector), Some(_)) = (&self.vsock, &self.agent) else {
+        let (Some(connector), Some(_)) = (self.shared.vsock.lock().clone(), &self.agent) else {
             invalid!("a VM with its own init takes no commands");
         };
         self.check_not_paused()?;
-        connector.connect_socket(PORT).map_err(|_| self.ending.explain())
+        connector.connect_socket(PORT).map_err(|_| self.shared.ending.explain())
     }
 
     pub(crate) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {
@@ -148,16 +153,29 @@ impl Vm {
         // A stock kernel may not have heard yet that it is a copy.
         if let Some(Agent::Restored) = self.agent {
             let seed = Request::Reseed(random::bytes().doing("choose a seed")?);
-            protocol::send(&connection, &seed).map_err(|_| self.ending.explain())?;
+            protocol::send(&connection, &seed).map_err(|_| self.shared.ending.explain())?;
         }
-        Child::start(command, captures, connection, self.ending.clone())
+        Child::start(command, captures, connection, self.shared.ending.clone())
+    }
+
+    /// The processes that commands have started, in a VM that takes commands.
+    pub fn processes(&self) -> Result<Vec<Process>> {
+        let connection = self.connect_to_agent()?;
+        let list: Vec<protocol::Process> = protocol::send(&connection, &Request::ListProcesses)
+            .and_then(|()| protocol::receive(&connection))
+            .map_err(|_| self.shared.ending.explain())?;
+        let convert = |protocol::Process { id, user, command }| {
+            let command = String::from_utf8_lossy(&command).replace(['\0', '\n'], " ");
+            Process { id, user, command: printable(command.trim_end()) }
+        };
+        Ok(list.into_iter().map(convert).collect())
     }
 
     /// Makes vsock streams with the guest. In a VM that takes commands, port 1023 is Ringlet's.
     ///
     /// This fails if the VM has no vsock device, or that of a daemon.
     pub fn vsock(&self) -> Result<VsockConnector> {
-        VsockConnector::of(self.vsock.as_ref())
+        VsockConnector::of(self.shared.vsock.lock().as_ref())
     }
 
     fn balloon(&self) -> Result<&balloon::Balloon> {
@@ -168,7 +186,9 @@ impl Vm {
     /// and the guest may give less.
     pub fn resize_balloon(&self, bytes: u64) -> Result<()> {
         Balloon::check_size(bytes, self.ram_size)?;
-        self.balloon().map(|balloon| balloon.resize(bytes))
+        self.balloon()?.resize(bytes);
+        self.shared.config.lock().balloon.iter_mut().for_each(|it| it.size = bytes);
+        Ok(())
     }
 
     /// The bytes that the guest has in its [`Balloon`] now, by its own account.
@@ -183,16 +203,16 @@ impl Vm {
         let answer = self.try_wait()?.is_none().then(|| balloon.statistics(PATIENCE));
         match (answer.flatten(), self.try_wait()?) {
             (Some(statistics), _) => Ok(MemoryStatistics::new(statistics)),
-            (None, Some(_)) => Err(self.ending.explain()),
+            (None, Some(_)) => Err(self.shared.ending.explain()),
             (None, None) => self.check_not_paused().and(Err(Error::NoStatistics)),
         }
     }
 
-    fn ask<T>(&self, event: impl FnOnce(mpsc::Sender<T>) -> Event) -> Result<T> {
+    pub(crate) fn ask<T>(&self, order: impl FnOnce(mpsc::Sender<T>) -> Order) -> Result<T> {
         let (sender, reply) = mpsc::channel();
         // Once the supervisor has gone, so has the sender.
-        drop(self.events.send(event(sender)));
-        reply.recv().map_err(|_| self.ending.explain())
+        drop(self.orders.send(order(sender)));
+        reply.recv().map_err(|_| self.shared.ending.explain())
     }
 
     /// Stops the guest's processors, and returns once none of them runs. A paused VM stays so.
@@ -200,17 +220,21 @@ impl Vm {
     /// Devices still finish what the guest has asked of them. The guest's clocks go on, so that it
     /// knows the time when it resumes.
     pub fn pause(&self) -> Result<()> {
-        self.ask(|done| Event::SetPaused(true, done))
+        self.ask(|done| Order::SetPaused(true, done))
     }
 
     /// Lets a paused guest go on. One that runs is left alone.
     pub fn resume(&self) -> Result<()> {
-        self.ask(|done| Event::SetPaused(false, done))
+        self.ask(|done| Order::SetPaused(false, done))
     }
 
     /// Whether the VM is [paused](Self::pause). One that has ended is not.
     pub fn is_paused(&self) -> bool {
-        self.paused.load(SeqCst) && matches!(self.try_wait(), Ok(None))
+        self.shared.paused.load(SeqCst) && matches!(self.try_wait(), Ok(None))
+    }
+
+    pub(crate) fn check_not_ended(&self) -> Result<()> {
+        self.try_wait()?.map_or(Ok(()), |_| Err(self.shared.ending.explain()))
     }
 
     fn check_not_paused(&self) -> Result<()> {
@@ -239,19 +263,14 @@ impl Vm {
     fn save(&self, directory: &Path, parent: Option<&Path>) -> Result<()> {
         let failed = |source| Error::Save { directory: directory.into(), source };
         let writer = Writer::begin(directory, parent).map_err(failed)?.into();
-        let (writer, machine) = self.ask(|reply| Event::Save(writer, reply))?.map_err(failed)?;
-        let mut config = self.config.clone();
-        config
-            .balloon
-            .iter_mut()
-            .zip(&self.balloon)
-            .for_each(|(saved, it)| saved.size = it.target());
-        writer.commit(SavedVm { config, machine }).map_err(failed)
+        let (writer, saved) = self.ask(|reply| Order::Save(writer, reply))?.map_err(failed)?;
+        writer.commit(saved).map_err(failed)
     }
 
-    /// What KVM has counted since the guest last booted, and the traffic of disks and networks.
+    /// What KVM has counted since the guest last booted, and the traffic of devices and
+    /// of their queues.
     pub fn counters(&self) -> Result<Counters> {
-        self.ask(Event::Count)?
+        self.ask(Order::Count)?
     }
 
     /// Protects parts of the 4 KiB page at the guest-physical `address` from the guest's processors,
@@ -261,7 +280,7 @@ impl Vm {
     /// KVM emulates every write to such a page. That is slow, not atomic between vCPUs, and fails
     /// for AVX instructions and for page tables. Devices write there unhindered.
     pub fn protect_page(&self, address: u64, map: u32, on_write: OnWrite) -> Result<()> {
-        self.ask(|reply| Event::Protect(address, PageProtection { map, on_write }, reply))?
+        self.ask(|reply| Order::Protect(address, PageProtection { map, on_write }, reply))?
     }
 
     /// The [protected](Self::protect_page) pages, by their addresses.
@@ -272,13 +291,13 @@ impl Vm {
     /// Takes the writes to [protected](Self::protect_page) memory so far, oldest first, and waits up
     /// to `timeout` if there is none. This fails once the VM has ended and all are taken.
     pub fn take_protected_writes(&self, timeout: Duration) -> Result<Vec<ProtectedWrite>> {
-        self.protection.take(timeout).ok_or_else(|| self.ending.explain())
+        self.protection.take(timeout).ok_or_else(|| self.shared.ending.explain())
     }
 
     /// Waits until the VM has ended and released its files and memory.
     pub fn wait(&self) -> Result<Exit> {
         loop {
-            if let Some(outcome) = self.ending.wait_within(Duration::MAX) {
+            if let Some(outcome) = self.shared.ending.wait_within(Duration::MAX) {
                 return outcome;
             }
         }
@@ -286,23 +305,40 @@ impl Vm {
 
     /// How the VM ended, or `None` if it still runs.
     pub fn try_wait(&self) -> Result<Option<Exit>> {
-        self.ending.wait_within(Duration::ZERO).transpose()
+        self.shared.ending.wait_within(Duration::ZERO).transpose()
+    }
+
+    /// What happens to the VM from now on. One who asks after the end still hears of that.
+    pub fn events(&self) -> Events {
+        self.shared.audience.join()
+    }
+
+    /// Presses the reset button of a VM with its own init, which then runs even if it was paused.
+    pub fn reboot(&self) -> Result<()> {
+        if self.agent.is_some() {
+            invalid!("a VM that takes commands boots only once; start another");
+        }
+        self.ask(Order::Reboot)
     }
 
     /// Presses the ACPI power button. What follows is up to the guest's own init.
     pub fn press_power_button(&self) {
-        let _ = self.events.send(Event::PowerButton);
+        let _ = self.orders.send(Order::PowerButton);
     }
 
     /// Pulls the plug, without waiting. What the guest has not written out is lost.
     pub fn stop(&self) {
-        let _ = self.events.send(Event::Stop);
+        let _ = self.orders.send(Order::Stop);
     }
 
     /// Ends the VM in order. The guest's processes are killed, and on return everything that they
     /// wrote to shares and disks is on the host. For that, protected pages are released and a
     /// paused guest is resumed. A VM with its own init is simply stopped.
     pub fn shutdown(self) -> Result<()> {
+        self.quiesce()
+    }
+
+    pub(crate) fn quiesce(&self) -> Result<()> {
         let Some(agent) = &self.agent else { return Ok(()) };
         // The guest reuses the pages of the processes that it kills, also for data on its way out.
         for page in self.protected_pages().into_keys() {
@@ -312,7 +348,7 @@ impl Vm {
         match agent {
             Agent::Booted(control) => control.quiesce(),
             Agent::Restored => {
-                Control::new(self.connect_to_agent()?, self.ending.clone()).quiesce()
+                Control::new(self.connect_to_agent()?, self.shared.ending.clone()).quiesce()
             }
         }
     }
@@ -320,7 +356,7 @@ impl Vm {
     /// The last lines that the guest wrote to its serial port, without control characters. In a
     /// VM that takes commands, these are the kernel's errors.
     pub fn kernel_log(&self) -> String {
-        self.ending.log_tail()
+        self.shared.ending.log_tail()
     }
 }
 

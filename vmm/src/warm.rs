@@ -20,6 +20,8 @@ const MAX_ENTRIES: usize = 8;
 
 /// What is left of a boot's work would otherwise be done again at each start.
 const SETTLING: Duration = Duration::from_millis(100);
+/// That includes the first report of free pages, which Ringlet's kernel makes after a second.
+const SETTLING_WITH_REPORTS: Duration = Duration::from_millis(1200);
 /// Lists the snapshot's pages that a short command had the guest write to.
 const WORKING_SET: &str = "working-set";
 const MAX_WORKING_SET: u64 = 4 << 20;
@@ -38,7 +40,7 @@ fn remembered(config: &VmConfig) -> impl Iterator<Item = &Path> {
     (config.kernel.iter().chain(shares.map(|it| &it.path)))
         .chain(config.disks.iter().map(|it| &it.path))
         .chain(config.pmem.iter().map(|it| &it.path))
-        .map(PathBuf::as_path)
+        .map(|it| &**it)
         .chain([root, Path::new("/proc/self/exe")])
 }
 
@@ -46,12 +48,21 @@ impl Entry {
     /// `config` must have its kernel.
     pub fn of(config: &VmConfig) -> Result<Self> {
         let mut key = DefaultHasher::new();
-        encode(&SavedConfig::new(config)).hash(&mut key);
+        let mut anchored = config.clone();
+        anchored.anchor_paths();
+        encode(&SavedConfig::new(&anchored)).hash(&mut key);
         // One that is missing is refused when it is opened.
         for it in remembered(config).flat_map(Path::metadata) {
             (it.len(), it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()).hash(&mut key);
         }
         Ok(Self(ringlet_kernel::cache_directory()?.join(format!("warm/{:016x}", key.finish()))))
+    }
+
+    /// Where all entries are. It is made now, since a sandbox can allow only what exists.
+    pub fn directory(&self) -> &Path {
+        let directory = self.0.parent().expect("it is in the cache");
+        let _ = fs::create_dir_all(directory);
+        directory
     }
 
     pub fn open(&self) -> Option<Snapshot> {
@@ -91,7 +102,9 @@ impl Entry {
     /// Saves a guest that has just booted. A failure only costs the next start its time.
     pub fn fill(&self, vm: &Vm) {
         let _ = fs::remove_file(self.0.join(WORKING_SET));
-        std::thread::sleep(SETTLING);
+        let reports =
+            vm.shared.config.lock().balloon.is_some_and(|it| it.options.free_page_reporting);
+        std::thread::sleep(if reports { SETTLING_WITH_REPORTS } else { SETTLING });
         match vm.snapshot(&self.0) {
             Ok(()) => self.evict(),
             // Another start has just the same to save.

@@ -18,6 +18,7 @@ pub use statistics::Statistics;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::sandbox::Role;
 use crate::{Activation, Device, LiveConfig, Notify, Worker};
 
 /// The driver uses no page from the balloon before the device has heard of it.
@@ -148,10 +149,11 @@ impl Device for Balloon {
         let poison = self.state.lock().config.poison;
         let requests = Requests::new(activation, self.options.reclaim, poison, &self.inquiries);
         // Linux numbers only the queues that were negotiated.
-        vec![match (activation.features & (STATISTICS | REPORTING)).count_ones() {
+        let worker = match (activation.features & (STATISTICS | REPORTING)).count_ones() {
             0 => Worker::new(NAME, [0, 1], requests),
             1 => Worker::new(NAME, [0, 1, 2], requests),
             _ => Worker::new(NAME, [0, 1, 2, 3], requests),
-        }]
+        };
+        vec![worker.in_role(Role::Storage)]
     }
 }

@@ -50,7 +50,7 @@ impl Disk {
     }
 
     pub(super) fn execute(&self, request: &Request, write_through: bool) -> io::Result<()> {
-        let Request { chain, operation } = request;
+        let Request { chain, operation, .. } = request;
         match *operation {
             Operation::Read { offset } => return self.read(offset, room(chain)),
             Operation::Flush => return self.flush(),

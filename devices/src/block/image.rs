@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
+use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_getfl, fcntl_setfl, statx};
 
 use super::SECTOR_SIZE;
 
@@ -24,6 +24,9 @@ pub enum ImageError {
     /// It is a directory, a pipe or the like.
     #[error("it is neither a file nor a block device")]
     NotAnImage,
+    /// It was opened for less than it is to be used for.
+    #[error("it is not open for both reading and writing; open it so, or make it read-only")]
+    WrongMode,
     /// It has the header of a qcow2 file. The field is its path, quoted for a shell.
     #[error(
         "it is a qcow2 file; convert it with `qemu-img convert -f qcow2 -O raw {0} disk.raw`, or \
@@ -73,9 +76,18 @@ impl Image {
     /// Opens and locks the file or block device at `path`.
     pub fn open(path: &Path, options: ImageOptions) -> Result<Self, ImageError> {
         // O_NONBLOCK keeps a FIFO from hanging the open.
-        let mut file = (File::options().read(true).write(!options.read_only))
+        let file = (File::options().read(true).write(!options.read_only))
             .custom_flags(libc::O_NONBLOCK)
             .open(path)?;
+        Self::adopt(file, path, options)
+    }
+
+    /// The same for a file that is open already.
+    pub fn adopt(mut file: File, path: &Path, options: ImageOptions) -> Result<Self, ImageError> {
+        let mode = fcntl_getfl(&file).map_err(io::Error::from)? & (OFlags::RWMODE | OFlags::PATH);
+        if mode != OFlags::RDWR && !(options.read_only && mode == OFlags::RDONLY) {
+            return Err(ImageError::WrongMode);
+        }
         let kind = file.metadata()?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             return Err(ImageError::NotAnImage);

@@ -19,6 +19,7 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+use crate::sandbox::Role;
 use crate::traffic::Traffic;
 use crate::{Activation, Counts, Device, Worker};
 
@@ -133,7 +134,7 @@ impl Device for Block {
         let write_through = features & 1 << VIRTIO_BLK_F_FLUSH == 0;
         let worker = |(queue, traffic): (usize, &Arc<Traffic>)| {
             let requests = Requests::new(self.disk.clone(), traffic.clone(), write_through);
-            Worker::new("virtio-blk", [queue], requests)
+            Worker::new("virtio-blk", [queue], requests).in_role(Role::Storage)
         };
         self.traffic.iter().enumerate().map(worker).collect()
     }

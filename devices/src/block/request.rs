@@ -40,6 +40,7 @@ pub(super) enum Operation {
 pub(super) struct Request {
     pub(super) chain: Chain,
     pub(super) operation: Operation,
+    pub(super) has_failed: bool,
 }
 
 /// The data of a write.

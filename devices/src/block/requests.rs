@@ -45,7 +45,10 @@ impl Engines {
 
     /// Starts what was pushed, waits for `completions`, and completes all that is finished.
     fn advance(&mut self, queue: &mut Queue<impl Ring>, completions: usize) -> io::Result<()> {
-        let mut complete = |chain: Chain| {
+        let mut complete = |Request { chain, has_failed, .. }| {
+            if has_failed {
+                queue.count_error();
+            }
             queue.complete(&chain, chain.writable().len());
             self.spare_chains.push(chain);
         };
@@ -54,12 +57,12 @@ impl Engines {
             uring.collect(|request, whole| match whole {
                 true => {
                     set_status(&request.chain, Ok(()));
-                    complete(request.chain);
+                    complete(request);
                 }
                 false => self.pool.push(request),
             });
         }
-        self.pool.collect(|request| complete(request.chain));
+        self.pool.collect(complete);
         queue.publish()
     }
 }
@@ -72,7 +75,9 @@ impl Handler<1> for Requests {
         });
         let (uring, disk, write_through) = (uring.ok(), self.disk.clone(), self.write_through);
         let pool = Pool::new("virtio-blk-io", move |request: &mut Request| {
-            set_status(&request.chain, disk.execute(request, write_through));
+            let outcome = disk.execute(request, write_through);
+            request.has_failed = outcome.is_err();
+            set_status(&request.chain, outcome);
         })?;
         uring.iter().try_for_each(|uring| poller.wake_on(uring))?;
         poller.wake_on(pool.event())?;
@@ -96,6 +101,7 @@ impl Handler<1> for Requests {
                 Ok(operation) => operation,
                 Err(error) => {
                     set_status(&chain, Err(error));
+                    queue.count_error();
                     queue.complete(&chain, chain.writable().len());
                     continue;
                 }
@@ -106,7 +112,7 @@ impl Handler<1> for Requests {
                 _ => {}
             }
             let needs_flush = self.write_through && matches!(operation, Operation::Write { .. });
-            let request = Request { chain, operation };
+            let request = Request { chain, operation, has_failed: false };
             let left = match engines.uring.as_mut().filter(|_| !needs_flush) {
                 Some(uring) => uring.push(request),
                 None => Some(request),

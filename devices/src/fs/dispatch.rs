@@ -83,24 +83,37 @@ fn is_slow(opcode: u32, mut args: Arguments) -> bool {
     }
 }
 
+/// The errors that tell of trouble. The others are ordinary answers, such as that a name is free.
+const FAILURES: [Errno; 7] =
+    [Errno::DQUOT, Errno::FAULT, Errno::IO, Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOSPC];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Reply {
+    pub(super) len: usize,
+    pub(super) is_failure: bool,
+}
+
+impl Reply {
+    pub(super) const IMPOSSIBLE: Self = Self { len: 0, is_failure: true };
+}
+
 impl Server {
-    /// Serves one request, and returns the length of the reply.
+    /// Serves one request.
     pub(super) fn serve(
         &self,
         chain: &Chain,
         patience: Patience,
-    ) -> std::result::Result<usize, Delay> {
+    ) -> std::result::Result<Reply, Delay> {
         let mut request = chain.readable();
-        let Some(header) = request.take::<InHeader>() else { return Ok(0) };
+        let Some(header) = request.take::<InHeader>() else { return Ok(Reply::IMPOSSIBLE) };
         let len = (header.len as usize).saturating_sub(size_of::<InHeader>());
         let args = Arguments(request.limit(len));
         if matches!(header.opcode, FORGET | BATCH_FORGET | INTERRUPT) {
             // These have no reply in which to report a malformed request.
-            let _ = self.take_note(&header, args);
-            return Ok(0);
+            return Ok(Reply { len: 0, is_failure: self.take_note(&header, args).is_err() });
         }
         let Some((header_room, room)) = chain.writable().split_at(size_of::<OutHeader>()) else {
-            return Ok(0);
+            return Ok(Reply::IMPOSSIBLE);
         };
         if patience == Patience::None && is_slow(header.opcode, args) {
             return Err(Delay::Slow);
@@ -119,7 +132,7 @@ impl Server {
         };
         header_room
             .copy_from(OutHeader { len: len as u32, error, unique: header.unique }.as_bytes());
-        Ok(len)
+        Ok(Reply { len, is_failure: outcome.is_err_and(|errno| FAILURES.contains(&errno)) })
     }
 
     fn take_note(&self, header: &InHeader, mut args: Arguments) -> Result<()> {

@@ -36,6 +36,7 @@ pub use view::View;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use crate::regions::Region;
+use crate::sandbox::{self, Role, Rule};
 use crate::{Activation, Device, Worker};
 
 /// The longest tag, in bytes.
@@ -72,6 +73,7 @@ pub struct Fs {
     config: Vec<u8>,
     root: Root,
     options: Options,
+    rules: Vec<Rule>,
 }
 
 impl Fs {
@@ -79,7 +81,27 @@ impl Fs {
     pub fn new(tag: &str, directory: &Path, options: Options) -> io::Result<Self> {
         let config = config(tag, options.queues)?;
         options.check().map_err(io::Error::other)?;
-        Ok(Self { config, root: Root::open(directory, options.descriptor_directory)?, options })
+        let root = Root::open(directory, options.descriptor_directory)?;
+        let whole = |access| Rule::for_open(root.fd.clone(), access);
+        let rules = match &options.access {
+            Access::ReadWrite => vec![whole(sandbox::Access::Write)],
+            Access::ReadOnly => vec![whole(sandbox::Access::Read)],
+            Access::Partial(view) => {
+                let shown = view.shown(directory).into_iter();
+                let shown = shown.map(|path| Rule::new(path, sandbox::Access::Read));
+                shown.chain([whole(sandbox::Access::List)]).collect()
+            }
+        };
+        Ok(Self { config, root, options, rules })
+    }
+
+    /// What a sandbox must allow the device, and a process that has it.
+    pub fn rules(&self) -> Vec<Rule> {
+        let table = match &self.options.cache {
+            Cache::Shared(table) => Some(Rule::to_remove(table.path())),
+            _ => None,
+        };
+        self.rules.iter().cloned().chain(table).collect()
     }
 }
 
@@ -111,6 +133,7 @@ impl Device for Fs {
         let requests = |is_first| Requests::new(server.clone(), is_first);
         let further = (2..=self.options.queues.into())
             .map(|queue| Worker::new("virtio-fs", [queue], requests(false)));
-        [Worker::new("virtio-fs", [0, 1], requests(true))].into_iter().chain(further).collect()
+        let all = [Worker::new("virtio-fs", [0, 1], requests(true))].into_iter().chain(further);
+        all.map(|worker| worker.in_role(Role::Files(self.rules.clone()))).collect()
     }
 }

@@ -12,7 +12,7 @@ use ringlet_virtqueue::{Chain, Ring};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-use super::dispatch::{Delay, Patience};
+use super::dispatch::{Delay, Patience, Reply};
 use super::server::Server;
 use crate::pool::Pool;
 use crate::state::{decode, encode};
@@ -26,7 +26,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 struct Deferred {
     queue: usize,
     chain: Chain,
-    written: usize,
+    reply: Reply,
     /// Only for one that waits for a lock, which a stop hands back.
     bookmark: Bookmark,
 }
@@ -57,6 +57,11 @@ impl Requests {
     }
 }
 
+fn complete(queue: &mut Queue<impl Ring>, chain: &Chain, reply: Reply) {
+    reply.is_failure.then(|| queue.count_error());
+    queue.complete(chain, reply.len);
+}
+
 impl Helpers {
     fn try_again_after(&mut self, pause: Duration) -> io::Result<()> {
         (self.pause, self.next_try) = (pause, Instant::now() + pause);
@@ -74,12 +79,12 @@ impl Helpers {
         self.unlocks = server.locks.unlocks();
         self.blocked.retain(|Deferred { queue, chain, .. }| {
             let outcome = server.serve(chain, Patience::None);
-            outcome.map(|written| queues[*queue].complete(chain, written)).is_err()
+            outcome.map(|reply| complete(&mut queues[*queue], chain, reply)).is_err()
         });
     }
 
     fn collect(&mut self, queues: &mut [Queue<impl Ring>]) {
-        self.pool.collect(|it| queues[it.queue].complete(&it.chain, it.written));
+        self.pool.collect(|it| complete(&mut queues[it.queue], &it.chain, it.reply));
     }
 }
 
@@ -87,7 +92,7 @@ impl<const N: usize> Handler<N> for Requests {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
         let server = self.server.clone();
         let pool = Pool::new("virtio-fs-slow", move |request: &mut Deferred| {
-            request.written = server.serve(&request.chain, Patience::Ample).unwrap_or(0);
+            request.reply = server.serve(&request.chain, Patience::Ample).unwrap_or(request.reply);
         })?;
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         poller.wake_on(pool.event())?;
@@ -111,11 +116,11 @@ impl<const N: usize> Handler<N> for Requests {
                 let defer = |chain: &mut Chain, bookmark| Deferred {
                     queue: index,
                     chain: std::mem::take(chain),
-                    written: 0,
+                    reply: Reply::IMPOSSIBLE,
                     bookmark,
                 };
                 match outcome {
-                    Ok(written) => queues[index].complete(chain, written),
+                    Ok(reply) => complete(&mut queues[index], chain, reply),
                     Err(Delay::Slow) => helpers.pool.push(defer(chain, Bookmark::default())),
                     Err(Delay::Blocked) => {
                         let bookmark = queues[index].bookmark(chain);

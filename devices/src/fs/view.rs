@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{FileType, Mode};
@@ -43,6 +43,16 @@ impl View {
             let Some(below) = rule else { return };
             view = Arc::make_mut(below);
         }
+    }
+
+    /// The outermost paths that are shown, if this is the view of `directory`. A symbolic link is
+    /// left out, since the guest follows it by itself.
+    pub(super) fn shown(&self, directory: &Path) -> Vec<PathBuf> {
+        if self.shows_the_rest {
+            return Vec::from_iter((!directory.is_symlink()).then(|| directory.into()));
+        }
+        let below = self.rules.iter().filter_map(|(name, rule)| Some((name, rule.as_ref()?)));
+        below.flat_map(|(name, view)| view.shown(&directory.join(name))).collect()
     }
 
     /// The view of the entry `name` with `mode`, unless it is hidden.

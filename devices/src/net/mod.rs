@@ -29,6 +29,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
 pub use wire::Wire;
 
+use crate::sandbox::Role;
 use crate::traffic::Traffic;
 use crate::{Activation, Counts, Device, Worker};
 
@@ -86,7 +87,7 @@ impl<L: Link> Device for Net<L> {
         let worker = |(index, link): (usize, &Arc<Mutex<L>>)| {
             let pair =
                 Pair::<L>::new(link.clone(), self.traffic[index].clone(), features, self.mtu);
-            Worker::new("virtio-net", [2 * index, 2 * index + 1], pair)
+            Worker::new("virtio-net", [2 * index, 2 * index + 1], pair).in_role(Role::Network)
         };
         self.links.iter().enumerate().map(worker).collect()
     }

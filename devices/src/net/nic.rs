@@ -8,6 +8,7 @@ use ringlet_virtqueue::{Chain, Layout, Readable, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
+use crate::sandbox::Role;
 use crate::state::DeviceState;
 use crate::{
     Activation, Active, Counts, Description, Device, Fault, GuestDevice, Handler, Poller, Queue,
@@ -145,7 +146,7 @@ impl Device for Commands {
     }
 
     fn workers(&self, _: &Activation) -> Vec<Worker> {
-        vec![Worker::new("virtio-net-ctl", [0], self.clone())]
+        vec![Worker::new("virtio-net-ctl", [0], self.clone()).in_role(Role::Network)]
     }
 }
 

@@ -78,7 +78,10 @@ impl<L: Link> Pair<L> {
                         self.waits_to_send = true;
                         break;
                     }
-                    Err(error) => warn_limited!("dropped a frame from the guest: {error}"),
+                    Err(error) => {
+                        queue.count_error();
+                        warn_limited!("dropped a frame from the guest: {error}");
+                    }
                 }
                 queue.complete(chain, 0);
             }
@@ -111,10 +114,12 @@ impl<L: Link> Pair<L> {
                 Some(header) if len <= longest => {
                     self.traffic.to_guest.add(1, len);
                     self.inbox.accept(queue, header, len);
+                    continue;
                 }
                 Some(_) => warn_limited!("dropped a frame of {len} bytes, which is over the MTU"),
                 None => warn_limited!("dropped a frame with an offload that the guest declined"),
             }
+            queue.count_error();
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ pub use image::{ALIGNMENT, MappedImage, Writes};
 use ringlet_virtqueue::{Chain, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
+use crate::sandbox::Role;
 use crate::{Activation, Device, Fault, Handler, Poller, Queue, Worker, warn_limited};
 
 const QUEUE_SIZE: u16 = 64;
@@ -76,7 +77,10 @@ impl Device for Pmem {
 
     fn workers(&self, _: &Activation) -> Vec<Worker> {
         let batch = (0..QUEUE_SIZE).map(|_| Chain::default()).collect();
-        vec![Worker::new("virtio-pmem", [0], Flushes { storage: self.storage.clone(), batch })]
+        vec![
+            Worker::new("virtio-pmem", [0], Flushes { storage: self.storage.clone(), batch })
+                .in_role(Role::Storage),
+        ]
     }
 }
 
@@ -97,6 +101,7 @@ impl Handler<1> for Flushes {
             for chain in &self.batch[..count] {
                 let succeeded = chain.readable().take() == Some(FLUSH)
                     && *is_durable.get_or_insert_with(|| self.storage.flush());
+                (!succeeded).then(|| queue.count_error());
                 let status = if succeeded { SUCCESS } else { FAILURE };
                 queue.complete(chain, chain.writable().copy_from(&status.to_le_bytes()));
             }

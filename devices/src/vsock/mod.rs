@@ -27,6 +27,7 @@ pub use pipe::Pipe;
 use ringlet_virtqueue::features;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
+use crate::sandbox::{Role, Rule};
 use crate::{Activation, Device, Worker};
 
 /// Receive, transmit, and events, of which there are none to report.
@@ -73,6 +74,17 @@ pub struct Options {
     pub forwards: Vec<Forward>,
     /// All are on by default.
     pub optimizations: Optimizations,
+}
+
+impl Options {
+    /// What a sandbox must allow a process that has the device, which removes its sockets at the end.
+    pub fn rules(&self) -> Vec<Rule> {
+        let forwards = self.forwards.iter().filter_map(|forward| match forward {
+            Forward::ToGuest { path, .. } => Some(path),
+            Forward::ToHost { .. } => None,
+        });
+        self.socket.iter().chain(forwards).map(|path| Rule::to_remove(path)).collect()
+    }
 }
 
 /// Why there is no device.
@@ -134,6 +146,6 @@ impl Device for Vsock {
         let has_seqpacket = features & FEATURE_SEQPACKET != 0;
         let muxer =
             Muxer::new(self.guest_cid.into(), has_seqpacket, self.host.clone(), self.optimizations);
-        vec![Worker::new("virtio-vsock", [0, 1], muxer)]
+        vec![Worker::new("virtio-vsock", [0, 1], muxer).in_role(Role::Sockets)]
     }
 }

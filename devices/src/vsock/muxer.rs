@@ -66,7 +66,12 @@ impl Muxer {
         let mut batch = std::mem::take(&mut self.batch);
         let (packets, is_full) = pop_batch(queue, &mut batch, limit)?;
         for run in packets.chunk_by(Packet::goes_on_in) {
-            self.on_guest_packets(run, poller);
+            if run[0].header.src_cid == self.guest_cid {
+                self.on_guest_packets(run, poller);
+            } else {
+                queue.count_error();
+                warn_limited!("dropped a vsock packet without a valid header");
+            }
         }
         packets.iter().for_each(|packet| queue.complete(&packet.chain, 0));
         self.batch = batch;
@@ -76,9 +81,6 @@ impl Muxer {
     /// Takes one packet, or several of data for one connection.
     fn on_guest_packets(&mut self, packets: &[Packet], poller: &Poller) {
         let first @ Packet { header, .. } = &packets[0];
-        if header.src_cid != self.guest_cid {
-            return warn_limited!("dropped a vsock packet without a valid header");
-        }
         let is_for_host = header.dst_cid == HOST_CID;
         if is_for_host && let Some(index) = self.table.find(first.ports()) {
             let connection = &mut self.table.connections[index];

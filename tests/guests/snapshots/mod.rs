@@ -86,9 +86,9 @@ fn clones_go_their_own_ways_with_protection_and_fresh_randomness(guest: &Guest) 
 
 fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
     let room = |directory: &str| fs::metadata(file_in(directory)).unwrap().blocks() * 512 / MIB;
-    // Its RAM crosses the hole.
+    // Its RAM crosses the hole, by enough that Linux reports free pages of the upper zone.
     let builder =
-        guest.builder().memory(3200 * MIB).balloon(Balloon::new().free_page_reporting(true));
+        guest.builder().memory(3400 * MIB).balloon(Balloon::new().free_page_reporting(true));
     let vm = builder.start().unwrap();
     sh(&vm, "true");
     vm.snapshot("all/empty").unwrap();

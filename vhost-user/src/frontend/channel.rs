@@ -4,9 +4,10 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use ringlet_devices::regions::{Mapper, Source};
+use ringlet_devices::sandbox::{self, Role};
 use rustix::net::{Shutdown, shutdown};
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
 use vhost::vhost_user::{Error, FrontendReqHandler, VhostUserFrontendReqHandler};
@@ -50,7 +51,7 @@ impl Channel {
         let theirs =
             unsafe { BorrowedFd::borrow_raw(handler.get_tx_raw_fd()) }.try_clone_to_owned()?;
         let to_close = theirs.try_clone()?;
-        let thread = thread::Builder::new().name("vhost-user-maps".into()).spawn(move || {
+        let thread = sandbox::spawn("vhost-user-maps", Role::Windows, move || {
             while let Ok(_) | Err(Error::ReqHandlerError(_)) = handler.handle_request() {}
             // Or a daemon that has sent nonsense would wait for its answer.
             let _ = shutdown(to_close, Shutdown::Both);

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use connection::Connection;
 pub use kind::Kind;
 use parking_lot::Mutex;
+use ringlet_devices::sandbox::{self, Role};
 use ringlet_devices::state::DeviceState;
 use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, event, warn_limited};
 use ringlet_virtqueue::{Layout, PackedRing, Ring, SplitRing, features};
@@ -96,8 +97,9 @@ impl Remote {
             fault: event::new()?,
             closing: event::new()?,
         });
-        let (watched, builder) = (shared.clone(), thread::Builder::new().name("vhost-user".into()));
-        let monitor = builder.spawn(move || watched.monitor().unwrap_or_else(on_loss))?;
+        let watched = shared.clone();
+        let watch = move || watched.monitor().unwrap_or_else(on_loss);
+        let monitor = sandbox::spawn("vhost-user", Role::Sockets, watch)?;
         Ok(Self { shared, monitor: Some(monitor) })
     }
 }

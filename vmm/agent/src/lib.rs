@@ -2,5 +2,6 @@
 //!
 //! The agent is built into the host's binary, so both ends always have the same version.
 
+pub mod confinement;
 pub mod protocol;
 pub mod relay;

@@ -8,11 +8,13 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::confinement::Confinement;
 
 /// Where the initramfs has the [`Setup`].
 pub const SETUP_PATH: &str = "/setup";
@@ -41,14 +43,14 @@ pub struct Setup {
     pub files: Vec<(String, String)>,
     /// Further file systems, and where they go.
     pub mounts: Vec<(Mount, OsString)>,
-    /// A network interface to set up.
-    pub interface: Option<Interface>,
+    /// Network interfaces to set up.
+    pub interfaces: Vec<Interface>,
 }
 
 impl Setup {
     /// Nothing but a root.
     pub fn new(transport: Transport, root: Mount) -> Self {
-        Self { transport, root, files: Vec::new(), mounts: Vec::new(), interface: None }
+        Self { transport, root, files: Vec::new(), mounts: Vec::new(), interfaces: Vec::new() }
     }
 }
 
@@ -57,10 +59,13 @@ impl Setup {
 #[allow(missing_docs)]
 pub struct Interface {
     pub name: String,
-    pub address: Ipv4Addr,
-    pub netmask: Ipv4Addr,
-    pub gateway: Ipv4Addr,
+    pub addresses: Vec<Prefix>,
+    /// Each network, with its gateway if it has one.
+    pub routes: Vec<(Prefix, Option<IpAddr>)>,
 }
+
+/// An address, and how many of its bits name the network.
+pub type Prefix = (IpAddr, u8);
 
 /// How the agent reaches the host.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -98,6 +103,20 @@ pub enum Request {
     SetTime(Duration),
     /// Have the kernel's random numbers depend on this from now on. There is no reply.
     Reseed([u8; 32]),
+    /// Like [`Exec`](Self::Exec), for a command that is confined.
+    Launch(Exec, Box<Confinement>),
+    /// Reply with a list of each [`Process`].
+    ListProcesses,
+}
+
+/// A process of the guest's, other than the agent.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Process {
+    pub id: u32,
+    pub user: u32,
+    /// Each argument ends in a NUL.
+    pub command: Vec<u8>,
 }
 
 /// A reply with nothing more to say.
@@ -152,6 +171,8 @@ pub enum SpawnError {
     Program(i32),
     /// The guest is out of pipes, terminals or the like.
     Resources(i32),
+    /// It can't be confined as asked, for this reason.
+    Confinement(String),
 }
 
 /// Everything after [`Spawned`].

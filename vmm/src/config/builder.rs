@@ -1,11 +1,12 @@
 //! The library's way to describe a VM.
 
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
     Balloon, Console, Disk, HugePages, Init, Latency, Network, Origin, Pmem, Ring, Root, Share,
-    VmConfig, Vsock,
+    Source, VmConfig, Vsock,
 };
 use crate::snapshot::Snapshot;
 use crate::{PreparedVm, Result, Vm};
@@ -16,7 +17,7 @@ use crate::{PreparedVm, Result, Vm};
 /// [`Root::Host`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct VmBuilder(VmConfig);
+pub struct VmBuilder(pub(crate) VmConfig);
 
 impl VmBuilder {
     /// Describes the VM of the [snapshot](Vm::snapshot) in `directory`, which is opened and checked
@@ -95,7 +96,13 @@ impl VmBuilder {
     /// A vmlinux or bzImage. The default is Ringlet's kernel if it is
     /// [built](crate::kernel::built), and else a [distribution's](crate::kernel::distribution).
     pub fn kernel(mut self, path: impl Into<PathBuf>) -> Self {
-        self.0.kernel = Some(path.into());
+        self.0.kernel = Some(Source::at(path));
+        self
+    }
+
+    /// Like [`kernel`](Self::kernel), for a file that is open.
+    pub fn kernel_fd(mut self, file: impl Into<OwnedFd>) -> Self {
+        self.0.kernel = Some(Source::of(file));
         self
     }
 
@@ -114,7 +121,27 @@ impl VmBuilder {
     /// Boots the guest's own init, from `initramfs` or from a disk that the command line names.
     /// Such a VM takes no commands, and boots again when the guest resets.
     pub fn own_init(mut self, initramfs: Option<PathBuf>) -> Self {
-        self.0.init = Init::Own { initramfs };
+        self.0.init = Init::Own { initramfs: initramfs.map(Source::at) };
+        self
+    }
+
+    /// Like [`own_init`](Self::own_init), for an initramfs that is open.
+    pub fn own_init_fd(mut self, initramfs: impl Into<OwnedFd>) -> Self {
+        self.0.init = Init::Own { initramfs: Some(Source::of(initramfs)) };
+        self
+    }
+
+    /// Lets devices be [added](Vm::add_device) and removed later. It makes the boot a little longer.
+    pub fn hotplug(mut self, hotplug: bool) -> Self {
+        self.0.hotplug = hotplug;
+        self
+    }
+
+    /// Confines each of the VM's threads to the system calls of its kind, and each share's to its
+    /// directory. Your own threads stay as they are, unless you
+    /// [confine them too](PreparedVm::confine_process).
+    pub fn sandbox(mut self, sandbox: bool) -> Self {
+        self.0.sandbox = sandbox;
         self
     }
 

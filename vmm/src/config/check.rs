@@ -1,6 +1,6 @@
 //! Everything that can be found wrong with a configuration without opening a file.
 
-use super::{Console, Disk, HugePages, Init, Network, Origin, Pmem, VmConfig};
+use super::{Console, Disk, HugePages, Init, Origin, Pmem, VmConfig};
 use crate::Result;
 use crate::error::invalid;
 use crate::machine::HUGE_PAGE_SIZE;
@@ -38,7 +38,7 @@ impl VmConfig {
         self.disks.iter().try_for_each(Disk::check)?;
         self.pmem.iter().try_for_each(Pmem::check)?;
         self.balloon.iter().try_for_each(|balloon| balloon.check(self))?;
-        self.networks.iter().try_for_each(Network::check)?;
+        self.networks.iter().try_for_each(|network| network.check(&self.init))?;
         if self.networks.iter().filter(|network| network.is_user()).count() > 1 {
             invalid!("a VM has at most one user network");
         }

@@ -1,9 +1,11 @@
 //! The description of a disk.
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use ringlet_devices::block::{ImageOptions, MAX_SERIAL_LEN};
 
+use super::Source;
 use super::check::check_queues;
 use crate::Result;
 use crate::error::invalid;
@@ -12,8 +14,9 @@ use crate::error::invalid;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Disk {
+    pub(crate) id: String,
     /// The image, or the daemon's socket.
-    pub(crate) path: PathBuf,
+    pub(crate) path: Source,
     pub(crate) vhost_user: bool,
     pub(crate) image: ImageOptions,
     pub(crate) serial: String,
@@ -23,8 +26,14 @@ pub struct Disk {
 impl Disk {
     /// A writable disk, which no other VM can use at the same time.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        let (image, serial) = Default::default();
-        Self { path: path.into(), vhost_user: false, image, serial, queues: 1 }
+        let (id, image, serial) = Default::default();
+        Self { id, path: Source::at(path), vhost_user: false, image, serial, queues: 1 }
+    }
+
+    /// The same for an image that is open. Its lock belongs to the open file, so keep that to one
+    /// VM, and close all copies of it afterwards.
+    pub fn from_fd(image: impl Into<OwnedFd>) -> Self {
+        Self { path: Source::of(image), ..Self::new("") }
     }
 
     /// The disk of the vhost-user daemon at `socket`, which decides all but the number of queues.

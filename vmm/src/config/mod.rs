@@ -3,6 +3,7 @@
 mod balloon;
 mod builder;
 mod check;
+mod device;
 mod disk;
 #[cfg(feature = "cli")]
 mod json;
@@ -11,6 +12,7 @@ mod pmem;
 mod restoring;
 mod saved;
 mod share;
+mod source;
 mod timing;
 mod vsock;
 
@@ -19,6 +21,8 @@ use std::sync::Arc;
 
 pub use balloon::{Balloon, Reclaim};
 pub use builder::VmBuilder;
+pub use device::Device;
+pub(crate) use device::{Place, Places};
 pub use disk::Disk;
 pub(crate) use network::Connection;
 pub use network::Network;
@@ -26,6 +30,7 @@ pub use pmem::Pmem;
 pub(crate) use saved::{SavedConfig, twin};
 pub(crate) use share::Target;
 pub use share::{Cache, Share};
+pub(crate) use source::Source;
 pub use timing::Latency;
 pub(crate) use timing::Timing;
 pub use vsock::Vsock;
@@ -115,7 +120,7 @@ pub(crate) enum Init {
     /// Ringlet's agent, which runs commands in this root.
     Agent(Root),
     /// Whatever the guest brings, from an initramfs or a disk.
-    Own { initramfs: Option<PathBuf> },
+    Own { initramfs: Option<Source> },
 }
 
 #[derive(Clone, Debug)]
@@ -124,7 +129,7 @@ pub(crate) struct VmConfig {
     pub timing: Timing,
     pub memory: MemoryConfig,
     pub ring: Ring,
-    pub kernel: Option<PathBuf>,
+    pub kernel: Option<Source>,
     pub command_line: String,
     pub init: Init,
     pub disks: Vec<Disk>,
@@ -137,6 +142,11 @@ pub(crate) struct VmConfig {
     pub serial: Console,
     pub console: Console,
     pub origin: Origin,
+    pub hotplug: bool,
+    pub sandbox: bool,
+    /// These two are chosen at the start, and then stay as the guest knows them.
+    pub places: Places,
+    pub end_of_pmem: Option<u64>,
 }
 
 impl VmConfig {
@@ -168,6 +178,10 @@ impl Default for VmConfig {
             serial: Console::Off,
             console: Console::Off,
             origin: Origin::Boot,
+            hotplug: false,
+            sandbox: false,
+            places: Places::new(),
+            end_of_pmem: None,
         }
     }
 }

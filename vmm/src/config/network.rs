@@ -1,12 +1,14 @@
 //! The description of a network card.
 
-use std::net::SocketAddrV4;
+use std::net::{IpAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use ringlet_agent::protocol::Prefix;
 use ringlet_devices::net::{MIN_MTU, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP};
 
+use super::Init;
 use super::check::check_queues;
 use crate::error::invalid;
 use crate::{Result, passt};
@@ -15,13 +17,16 @@ use crate::{Result, passt};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Network {
+    pub(crate) id: String,
     pub(crate) connection: Connection,
     pub(crate) published: Vec<(SocketAddrV4, u16)>,
+    pub(crate) addresses: Vec<Prefix>,
+    pub(crate) routes: Vec<(Prefix, Option<IpAddr>)>,
     pub(crate) mac: Option<[u8; 6]>,
     pub(crate) mtu: Option<u16>,
     pub(crate) pairs: u16,
     /// The offloads that are turned off, as feature bits.
-    pub(super) declined: u64,
+    pub(crate) declined: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -34,7 +39,8 @@ pub(crate) enum Connection {
 
 impl Network {
     fn new(connection: Connection) -> Self {
-        Self { connection, published: Vec::new(), mac: None, mtu: None, pairs: 1, declined: 0 }
+        let (id, published, addresses, routes, mac, mtu) = Default::default();
+        Self { id, connection, published, addresses, routes, mac, mtu, pairs: 1, declined: 0 }
     }
 
     /// IPv4 through the host's own sockets, which takes the program `passt` and no privilege. The
@@ -64,6 +70,20 @@ impl Network {
     /// [`user`](Self::user) network can.
     pub fn publish(mut self, host: SocketAddrV4, guest_port: u16) -> Self {
         self.published.push((host, guest_port));
+        self
+    }
+
+    /// Gives the guest's interface an IP address, in a network whose prefix has so many `bits`. Only
+    /// a VM that takes commands sets this up.
+    pub fn address(mut self, address: IpAddr, bits: u8) -> Self {
+        self.addresses.push((address, bits));
+        self
+    }
+
+    /// Likewise, has the guest reach a network through this interface, and a `gateway` if given. The
+    /// default route has a prefix of 0 `bits`.
+    pub fn route(mut self, network: IpAddr, bits: u8, gateway: Option<IpAddr>) -> Self {
+        self.routes.push(((network, bits), gateway));
         self
     }
 
@@ -113,7 +133,28 @@ impl Network {
         matches!(self.connection, Connection::User)
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn is_set_up_by_agent(&self) -> bool {
+        self.is_user() || self.addresses.len() + self.routes.len() > 0
+    }
+
+    fn check_addresses(&self, init: &Init) -> Result<()> {
+        let addresses = self.addresses.iter().map(|&prefix| (prefix, None));
+        for ((address, bits), gateway) in addresses.chain(self.routes.iter().copied()) {
+            if matches!(init, Init::Own { .. }) {
+                invalid!(
+                    "a guest with its own init sets its network up itself; leave out {address}"
+                );
+            } else if bits > if address.is_ipv4() { 32 } else { 128 } {
+                invalid!("the prefix of {address}/{bits} is longer than its address");
+            } else if gateway.is_some_and(|it| it.is_ipv4() != address.is_ipv4()) {
+                invalid!("the gateway for {address}/{bits} must have the same version of IP");
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self, init: &Init) -> Result<()> {
+        self.check_addresses(init)?;
         check_queues("a network card", 2 * usize::from(self.pairs))?;
         let max_mtu = if self.is_user() { passt::MAX_MTU } else { u16::MAX };
         if let Some(mtu) = self.mtu.filter(|mtu| !(MIN_MTU..=max_mtu).contains(mtu)) {

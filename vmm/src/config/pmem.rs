@@ -1,9 +1,11 @@
 //! The description of persistent memory.
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use ringlet_devices::pmem::{ALIGNMENT, Writes};
 
+use super::Source;
 use crate::Result;
 use crate::error::invalid;
 
@@ -11,7 +13,8 @@ use crate::error::invalid;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pmem {
-    pub(crate) path: PathBuf,
+    pub(crate) id: String,
+    pub(crate) path: Source,
     pub(crate) size: Option<u64>,
     pub(crate) raw: bool,
     pub(super) read_only: bool,
@@ -22,7 +25,13 @@ impl Pmem {
     /// A writable image, which no other VM can use at the same time. Its holes are allocated at the
     /// start, and its length must be a multiple of 2 MiB.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), size: None, raw: false, read_only: false, discard_writes: false }
+        let (id, size, raw, read_only, discard_writes) = Default::default();
+        Self { id, path: Source::at(path), size, raw, read_only, discard_writes }
+    }
+
+    /// The same for an image that is open, as with [`Disk::from_fd`](crate::Disk::from_fd).
+    pub fn from_fd(image: impl Into<OwnedFd>) -> Self {
+        Self { path: Source::of(image), ..Self::new("") }
     }
 
     /// The size that the guest sees, a multiple of 2 MiB. By default it is the image's, rounded up.

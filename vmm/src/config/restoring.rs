@@ -1,14 +1,23 @@
 //! What a restored VM takes over from its snapshot, and what it may change.
 
-use super::{Connection, Console, Init, VmConfig};
+use super::{Connection, Console, Init, Network, VmConfig};
 use crate::Result;
 use crate::error::invalid;
 use crate::machine::layout::MIB;
 
 /// A list that is given takes the place of the saved one.
-fn replace<T>(given: &mut Vec<T>, saved: Vec<T>, name: &str) -> Result<()> {
-    if given.is_empty() {
+fn replace<T>(
+    given: &mut Vec<T>,
+    mut saved: Vec<T>,
+    name: &str,
+    id: fn(&mut T) -> &mut String,
+    is_lost: fn(&T) -> bool,
+) -> Result<()> {
+    if given.is_empty() && saved.iter().any(is_lost) {
+        invalid!("the snapshot's {name} came as descriptors; give them again");
+    } else if given.is_empty() {
         *given = saved;
+        return Ok(());
     } else if given.len() != saved.len() {
         invalid!(
             "the snapshot's {name} number {}, not {}; give all or none",
@@ -16,6 +25,14 @@ fn replace<T>(given: &mut Vec<T>, saved: Vec<T>, name: &str) -> Result<()> {
             given.len()
         );
     }
+    given.iter_mut().zip(&mut saved).try_for_each(|(given, saved)| keep_id(id(given), id(saved)))
+}
+
+fn keep_id(given: &mut String, saved: &str) -> Result<()> {
+    if !given.is_empty() && given != saved {
+        invalid!("the snapshot's device in the place of {given:?} is {saved:?}; leave out the id");
+    }
+    *given = saved.into();
     Ok(())
 }
 
@@ -27,7 +44,7 @@ impl VmConfig {
     }
 
     /// What a guest can't be given another of.
-    fn shape(&self) -> [String; 7] {
+    fn shape(&self) -> [String; 8] {
         let with = |has: bool, part| format!("{} {part}", if has { "a" } else { "no" });
         let has_agent = matches!(self.init, Init::Agent(_));
         [
@@ -38,6 +55,7 @@ impl VmConfig {
             with(self.balloon.is_some(), "balloon"),
             with(self.vsock.is_some() || has_agent, "vsock device"),
             with(self.console != Console::Off, "virtio console"),
+            with(self.hotplug, "hotplug controller"),
         ]
     }
 
@@ -50,16 +68,22 @@ impl VmConfig {
             );
         }
         let addresses: Vec<_> = saved.networks.iter().map(|it| it.mac).collect();
-        replace(&mut self.disks, saved.disks, "disks")?;
-        replace(&mut self.pmem, saved.pmem, "pmem images")?;
-        replace(&mut self.shares, saved.shares, "shares")?;
-        replace(&mut self.networks, saved.networks, "networks")?;
+        replace(&mut self.disks, saved.disks, "disks", |it| &mut it.id, |it| it.path.is_lost())?;
+        replace(
+            &mut self.pmem,
+            saved.pmem,
+            "pmem images",
+            |it| &mut it.id,
+            |it| it.path.is_lost(),
+        )?;
+        replace(&mut self.shares, saved.shares, "shares", |it| &mut it.id, |it| it.path.is_lost())?;
+        let lacks_tap = |it: &Network| matches!(&it.connection, Connection::TapQueues(queues) if queues.is_empty());
+        replace(&mut self.networks, saved.networks, "networks", |it| &mut it.id, lacks_tap)?;
         for (network, mac) in self.networks.iter_mut().zip(addresses) {
             network.mac = network.mac.or(mac);
-            if matches!(&network.connection, Connection::TapQueues(queues) if queues.is_empty()) {
-                invalid!("the snapshot's tap came as descriptors; give its networks again");
-            }
         }
-        Ok(())
+        (self.places, self.end_of_pmem) = (saved.places, saved.end_of_pmem);
+        let mut vsock = self.vsock.iter_mut().zip(saved.vsock);
+        vsock.try_for_each(|(given, saved)| keep_id(&mut given.id, &saved.id))
     }
 }

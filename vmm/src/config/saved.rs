@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::net::SocketAddrV4;
-use std::path::{Path, PathBuf};
+use std::net::{IpAddr, SocketAddrV4};
 use std::time::Duration;
 
 use ringlet_devices::block::ImageOptions;
@@ -57,13 +56,18 @@ pub(crate) struct SavedConfig {
     init: SavedInit,
     disks: Vec<SavedDisk>,
     pmem: Vec<SavedPmem>,
-    pub balloon: Option<SavedBalloon>,
+    balloon: Option<SavedBalloon>,
     shares: Vec<SavedShare>,
     networks: Vec<SavedNetwork>,
     vsock: Option<SavedVsock>,
     entropy_source: OsString,
     serial: SavedConsole,
     console: SavedConsole,
+    #[serde(default)]
+    hotplug: bool,
+    #[serde(default)]
+    places: Places,
+    end_of_pmem: Option<u64>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -76,6 +80,8 @@ enum SavedInit {
 
 #[derive(Clone, Deserialize, Serialize)]
 struct SavedDisk {
+    #[serde(default)]
+    id: String,
     path: OsString,
     vhost_user: bool,
     read_only: bool,
@@ -87,6 +93,8 @@ struct SavedDisk {
 
 #[derive(Clone, Deserialize, Serialize)]
 struct SavedPmem {
+    #[serde(default)]
+    id: String,
     path: OsString,
     size: Option<u64>,
     raw: bool,
@@ -95,8 +103,8 @@ struct SavedPmem {
 }
 
 #[derive(Clone, Deserialize, Serialize)]
-pub(crate) struct SavedBalloon {
-    pub size: u64,
+struct SavedBalloon {
+    size: u64,
     deflate_on_oom: bool,
     free_page_reporting: bool,
     reclaim: SavedReclaim,
@@ -104,6 +112,8 @@ pub(crate) struct SavedBalloon {
 
 #[derive(Clone, Deserialize, Serialize)]
 struct SavedShare {
+    #[serde(default)]
+    id: String,
     path: OsString,
     vhost_user: bool,
     target: SavedTarget,
@@ -126,8 +136,14 @@ enum SavedTarget {
 
 #[derive(Clone, Deserialize, Serialize)]
 struct SavedNetwork {
+    #[serde(default)]
+    id: String,
     connection: SavedConnection,
     published: Vec<(SocketAddrV4, u16)>,
+    #[serde(default)]
+    addresses: Vec<(IpAddr, u8)>,
+    #[serde(default)]
+    routes: Vec<((IpAddr, u8), Option<IpAddr>)>,
     mac: Option<[u8; 6]>,
     mtu: Option<u16>,
     pairs: u16,
@@ -144,6 +160,8 @@ enum SavedConnection {
 
 #[derive(Clone, Deserialize, Serialize)]
 struct SavedVsock {
+    #[serde(default)]
+    id: String,
     cid: u32,
     daemon: Option<OsString>,
     socket: Option<OsString>,
@@ -157,16 +175,6 @@ enum SavedConsole {
     Null,
     Stdio,
     File(OsString),
-}
-
-/// A file is found again from any working directory.
-fn file(path: impl AsRef<Path>) -> OsString {
-    std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into()).into()
-}
-
-/// A socket's path stays as it is, since it has little room to grow.
-fn file_or_socket(path: PathBuf, is_socket: bool) -> OsString {
-    if is_socket { path.into() } else { file(path) }
 }
 
 fn convert<A, B: From<A>>(list: Vec<A>) -> Vec<B> {
@@ -193,6 +201,10 @@ impl SavedConfig {
             serial,
             console,
             origin: _,
+            hotplug,
+            sandbox: _,
+            places,
+            end_of_pmem,
         } = config.clone();
         Self {
             cpus,
@@ -203,7 +215,7 @@ impl SavedConfig {
             shared_memory: memory.shared,
             huge_pages: memory.huge_pages.into(),
             ring: ring.into(),
-            kernel: kernel.map(file),
+            kernel: kernel.map(|it| it.to_saved()),
             command_line,
             init: init.into(),
             disks: convert(disks),
@@ -212,13 +224,16 @@ impl SavedConfig {
             shares: convert(shares),
             networks: convert(networks),
             vsock: vsock.map(Into::into),
-            entropy_source: file(entropy_source),
+            entropy_source: entropy_source.into(),
             serial: serial.into(),
             console: console.into(),
+            hotplug,
+            places,
+            end_of_pmem,
         }
     }
 
-    /// A tap that was given by descriptors has none.
+    /// What was given by descriptors is lost.
     pub(crate) fn to_config(&self) -> VmConfig {
         let it = self.clone();
         let (affinity, halt_polling, latency) = (it.affinity, it.halt_polling, it.latency.into());
@@ -228,7 +243,7 @@ impl SavedConfig {
             timing: Timing { affinity, halt_polling, latency },
             memory: MemoryConfig { size, shared, huge_pages },
             ring: it.ring.into(),
-            kernel: it.kernel.map(Into::into),
+            kernel: it.kernel.map(Source::at),
             command_line: it.command_line,
             init: it.init.into(),
             disks: convert(it.disks),
@@ -241,6 +256,10 @@ impl SavedConfig {
             serial: it.serial.into(),
             console: it.console.into(),
             origin: Origin::Boot,
+            hotplug: it.hotplug,
+            sandbox: false,
+            places: it.places,
+            end_of_pmem: it.end_of_pmem,
         }
     }
 }
@@ -249,9 +268,9 @@ impl From<Init> for SavedInit {
     fn from(init: Init) -> Self {
         match init {
             Init::Agent(Root::Host) => Self::AgentOnHost,
-            Init::Agent(Root::Directory(path)) => Self::AgentOnDirectory(file(path)),
-            Init::Agent(Root::Image(path)) => Self::AgentOnImage(file(path)),
-            Init::Own { initramfs } => Self::Own(initramfs.map(file)),
+            Init::Agent(Root::Directory(path)) => Self::AgentOnDirectory(path.into()),
+            Init::Agent(Root::Image(path)) => Self::AgentOnImage(path.into()),
+            Init::Own { initramfs } => Self::Own(initramfs.map(|it| it.to_saved())),
         }
     }
 }
@@ -262,36 +281,35 @@ impl From<SavedInit> for Init {
             SavedInit::AgentOnHost => Self::Agent(Root::Host),
             SavedInit::AgentOnDirectory(path) => Self::Agent(Root::Directory(path.into())),
             SavedInit::AgentOnImage(path) => Self::Agent(Root::Image(path.into())),
-            SavedInit::Own(initramfs) => Self::Own { initramfs: initramfs.map(Into::into) },
+            SavedInit::Own(initramfs) => Self::Own { initramfs: initramfs.map(Source::at) },
         }
     }
 }
 
 impl From<Disk> for SavedDisk {
-    fn from(Disk { path, vhost_user, image, serial, queues }: Disk) -> Self {
-        let (path, ImageOptions { read_only, direct, raw }) =
-            (file_or_socket(path, vhost_user), image);
-        Self { path, vhost_user, read_only, direct, raw, serial, queues }
+    fn from(Disk { id, path, vhost_user, image, serial, queues }: Disk) -> Self {
+        let (path, ImageOptions { read_only, direct, raw }) = (path.to_saved(), image);
+        Self { id, path, vhost_user, read_only, direct, raw, serial, queues }
     }
 }
 
 impl From<SavedDisk> for Disk {
     fn from(disk: SavedDisk) -> Self {
-        let SavedDisk { path, vhost_user, read_only, direct, raw, serial, queues } = disk;
+        let SavedDisk { id, path, vhost_user, read_only, direct, raw, serial, queues } = disk;
         let image = ImageOptions { read_only, direct, raw };
-        Self { path: path.into(), vhost_user, image, serial, queues }
+        Self { id, path: Source::at(path), vhost_user, image, serial, queues }
     }
 }
 
 impl From<Pmem> for SavedPmem {
-    fn from(Pmem { path, size, raw, read_only, discard_writes }: Pmem) -> Self {
-        Self { path: file(path), size, raw, read_only, discard_writes }
+    fn from(Pmem { id, path, size, raw, read_only, discard_writes }: Pmem) -> Self {
+        Self { id, path: path.to_saved(), size, raw, read_only, discard_writes }
     }
 }
 
 impl From<SavedPmem> for Pmem {
-    fn from(SavedPmem { path, size, raw, read_only, discard_writes }: SavedPmem) -> Self {
-        Self { path: path.into(), size, raw, read_only, discard_writes }
+    fn from(SavedPmem { id, path, size, raw, read_only, discard_writes }: SavedPmem) -> Self {
+        Self { id, path: Source::at(path), size, raw, read_only, discard_writes }
     }
 }
 
@@ -320,8 +338,9 @@ impl From<Share> for SavedShare {
             Target::MountPoint(path) => SavedTarget::MountPoint(path.into()),
             Target::Tag(tag) => SavedTarget::Tag(tag),
         };
-        let (path, cache) = (file_or_socket(share.path, vhost_user), share.cache.map(Into::into));
+        let (path, cache) = (share.path.to_saved(), share.cache.map(Into::into));
         Self {
+            id: share.id,
             path,
             vhost_user,
             target,
@@ -347,8 +366,9 @@ impl From<SavedShare> for Share {
             SavedTarget::MountPoint(path) => Target::MountPoint(path.into()),
             SavedTarget::Tag(tag) => Target::Tag(tag),
         };
-        let (path, cache) = (share.path.into(), share.cache.map(Into::into));
+        let (path, cache) = (Source::at(share.path), share.cache.map(Into::into));
         Self {
+            id: share.id,
             path,
             vhost_user,
             target,
@@ -365,20 +385,22 @@ impl From<SavedShare> for Share {
 }
 
 impl From<Network> for SavedNetwork {
-    fn from(Network { connection, published, mac, mtu, pairs, declined }: Network) -> Self {
+    fn from(
+        Network { id, connection, published, addresses, routes, mac, mtu, pairs, declined }: Network,
+    ) -> Self {
         let connection = match connection {
             Connection::User => SavedConnection::User,
             Connection::Tap(name) => SavedConnection::Tap(name),
             Connection::TapQueues(_) => SavedConnection::Descriptors,
             Connection::VhostUser(socket) => SavedConnection::VhostUser(socket.into()),
         };
-        Self { connection, published, mac, mtu, pairs, declined }
+        Self { id, connection, published, addresses, routes, mac, mtu, pairs, declined }
     }
 }
 
 impl From<SavedNetwork> for Network {
     fn from(
-        SavedNetwork { connection, published, mac, mtu, pairs, declined }: SavedNetwork,
+        SavedNetwork { id, connection, published, addresses, routes, mac, mtu, pairs, declined }: SavedNetwork,
     ) -> Self {
         let connection = match connection {
             SavedConnection::User => Connection::User,
@@ -386,12 +408,12 @@ impl From<SavedNetwork> for Network {
             SavedConnection::Descriptors => Connection::TapQueues([].into()),
             SavedConnection::VhostUser(socket) => Connection::VhostUser(socket.into()),
         };
-        Self { connection, published, mac, mtu, pairs, declined }
+        Self { id, connection, published, addresses, routes, mac, mtu, pairs, declined }
     }
 }
 
 impl From<Vsock> for SavedVsock {
-    fn from(Vsock { cid, options, daemon }: Vsock) -> Self {
+    fn from(Vsock { id, cid, options, daemon }: Vsock) -> Self {
         let forwards = options.forwards.into_iter().map(|forward| match forward {
             Forward::ToGuest { path, port, socket_type } => {
                 (port, path.into(), Some(socket_type.into()))
@@ -399,13 +421,13 @@ impl From<Vsock> for SavedVsock {
             Forward::ToHost { port, path } => (port, path.into(), None),
         });
         let (daemon, socket) = (daemon.map(Into::into), options.socket.map(Into::into));
-        Self { cid, daemon, socket, forwards: forwards.collect() }
+        Self { id, cid, daemon, socket, forwards: forwards.collect() }
     }
 }
 
 impl From<SavedVsock> for Vsock {
-    fn from(SavedVsock { cid, daemon, socket, forwards }: SavedVsock) -> Self {
-        let mut vsock = Self { daemon: daemon.map(Into::into), ..Self::new(cid) };
+    fn from(SavedVsock { id, cid, daemon, socket, forwards }: SavedVsock) -> Self {
+        let mut vsock = Self { id, daemon: daemon.map(Into::into), ..Self::new(cid) };
         vsock.options.socket = socket.map(Into::into);
         forwards.into_iter().fold(vsock, |vsock, (port, path, socket_type)| match socket_type {
             Some(SavedSocketType::Stream) => vsock.forward_to_guest(port, path),
@@ -421,7 +443,7 @@ impl From<Console> for SavedConsole {
             Console::Off => Self::Off,
             Console::Null => Self::Null,
             Console::Stdio => Self::Stdio,
-            Console::File(path) => Self::File(file(path)),
+            Console::File(path) => Self::File(path.into()),
         }
     }
 }

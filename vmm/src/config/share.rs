@@ -1,11 +1,13 @@
 //! A host directory for the guest.
 
+use std::os::fd::OwnedFd;
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
 use ringlet_devices::fs::{DEFAULT_WINDOW, IdRange, MAX_TAG_LEN};
 
 use super::Init;
+use super::Source;
 use super::check::check_queues;
 use crate::Result;
 use crate::error::invalid;
@@ -32,8 +34,9 @@ pub enum Cache {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Share {
+    pub(crate) id: String,
     /// The directory, or the daemon's socket.
-    pub(crate) path: PathBuf,
+    pub(crate) path: Source,
     pub(crate) vhost_user: bool,
     pub(crate) target: Target,
     pub(crate) read_only: bool,
@@ -57,7 +60,8 @@ impl Share {
         let (cache, timeout, window, users, groups) = Default::default();
         let (vhost_user, read_only, writeback) = (false, false, false);
         Self {
-            path,
+            id: String::new(),
+            path: Source::at(path),
             vhost_user,
             target,
             read_only,
@@ -76,9 +80,19 @@ impl Share {
         Self::with_target(directory.into(), Target::MountPoint(mount_point.into()))
     }
 
+    /// The same for a directory that is open.
+    pub fn from_fd(directory: impl Into<OwnedFd>, mount_point: impl Into<PathBuf>) -> Self {
+        Self { path: Source::of(directory), ..Self::new("", mount_point) }
+    }
+
     /// Offers `directory` under a `tag` of 1 to 36 bytes, for the guest to mount by itself.
     pub fn tagged(directory: impl Into<PathBuf>, tag: impl Into<String>) -> Self {
         Self::with_target(directory.into(), Target::Tag(tag.into()))
+    }
+
+    /// The same for a directory that is open.
+    pub fn tagged_fd(directory: impl Into<OwnedFd>, tag: impl Into<String>) -> Self {
+        Self { path: Source::of(directory), ..Self::tagged("", tag) }
     }
 
     /// Like [`tagged`](Self::tagged), for the directory of the vhost-user daemon at `socket`. The

@@ -15,6 +15,7 @@ use crate::error::invalid;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Vsock {
+    pub(crate) id: String,
     pub(crate) cid: u32,
     pub(crate) options: Options,
     pub(crate) daemon: Option<PathBuf>,
@@ -30,7 +31,7 @@ impl Default for Vsock {
 impl Vsock {
     /// Gives the guest the address `cid`, from 3 up.
     pub fn new(cid: u32) -> Self {
-        Self { cid, options: Options::default(), daemon: None }
+        Self { id: String::new(), cid, options: Options::default(), daemon: None }
     }
 
     /// The device of the vhost-user daemon at `socket`, which decides all else. Only a guest with

@@ -6,7 +6,6 @@ mod image;
 mod initramfs;
 
 use std::fs::File;
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 pub use control::Control;
@@ -15,7 +14,7 @@ pub use image::{FileSystem, identify};
 pub use initramfs::initramfs;
 use ringlet_agent::protocol::{Interface, Mount, Setup, Transport};
 
-use crate::Result;
+use crate::{Network, Result, passt};
 
 /// The kernel's errors go to the serial port, where the host keeps the last of them. On some
 /// processors, the emulated one among them, the early scan of PCI would try all 256 buses twice.
@@ -35,6 +34,7 @@ pub const ROOT_TAG: &str = "ringlet.root";
 pub struct Plan {
     setup: Setup,
     drivers: Vec<&'static str>,
+    networks: usize,
 }
 
 fn mount(source: &str, fs_type: &str, read_only: bool) -> Mount {
@@ -44,7 +44,7 @@ fn mount(source: &str, fs_type: &str, read_only: bool) -> Mount {
 impl Plan {
     fn new(root: Mount, files: Vec<(String, String)>) -> Self {
         let setup = Setup { files, ..Setup::new(Transport::Vsock, root) };
-        Self { setup, drivers: DRIVERS.into() }
+        Self { setup, drivers: DRIVERS.into(), networks: 0 }
     }
 
     /// The root is the virtio-fs with [`ROOT_TAG`], which may be the [`host_view`].
@@ -72,9 +72,22 @@ impl Plan {
         plan
     }
 
-    pub fn configure(&mut self, interface: Interface, name_server: Ipv4Addr) {
-        self.setup.interface = Some(interface);
-        self.setup.files.push(("/etc/resolv.conf".into(), format!("nameserver {name_server}\n")));
+    /// Linux names the cards in the order of these calls.
+    pub fn add_network(&mut self, network: &Network) {
+        let name = format!("eth{}", self.networks);
+        let Network { mut addresses, mut routes, .. } = network.clone();
+        self.networks += 1;
+        if network.is_user() {
+            addresses.push(passt::ADDRESS);
+            routes.push(passt::DEFAULT_ROUTE);
+            let text = format!("nameserver {}\n", passt::NAME_SERVER);
+            self.setup.files.push(("/etc/resolv.conf".into(), text));
+        }
+        self.setup.interfaces.extend(network.is_set_up_by_agent().then_some(Interface {
+            name,
+            addresses,
+            routes,
+        }));
     }
 
     /// Returns the tag that the share must have.

@@ -4,9 +4,10 @@ use acpi_tables::aml::{self, AddressSpace, AddressSpaceCacheable, Device, EISANa
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{self, GAS};
 use acpi_tables::madt::{self, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
-use acpi_tables::{Aml, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
+use acpi_tables::{Aml, AmlSink, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
 
 use super::layout::*;
+use crate::pci::MAX_DEVICES;
 
 const OEM: [u8; 6] = *b"RNGLET";
 const OEM_TABLE: [u8; 8] = *b"RINGLET ";
@@ -19,9 +20,11 @@ const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 /// A press to a button, and a new ID to a generation counter.
 const NOTIFY_CHANGE: u8 = 0x80;
+const NOTIFY_DEVICE_CHECK: u8 = 1;
+const NOTIFY_EJECT: u8 = 3;
 
 /// All tables, to be placed at [`ACPI`]. The root pointer comes first.
-pub fn tables(cpus: u8, end_of_pmem: u64) -> Vec<u8> {
+pub fn tables(cpus: u8, end_of_pmem: u64, hotplug: bool) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -29,7 +32,7 @@ pub fn tables(cpus: u8, end_of_pmem: u64) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(end_of_pmem));
+    let dsdt = append(&dsdt(end_of_pmem, hotplug));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
     xsdt.add_entry(append(&fadt(dsdt).finalize()));
     xsdt.add_entry(append(&madt(cpus)));
@@ -64,7 +67,7 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-fn dsdt(end_of_pmem: u64) -> Sdt {
+fn dsdt(end_of_pmem: u64, hotplug: bool) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
     let mut body = Vec::new();
     let mut device =
@@ -85,7 +88,12 @@ fn dsdt(end_of_pmem: u64) -> Sdt {
     let (high, cached) = (high_pci_window(end_of_pmem), AddressSpaceCacheable::PreFetchable);
     let high = AddressSpace::new_memory(cached, true, high.start, high.end - 1, None);
     let resources: Vec<&dyn Aml> = vec![&buses, &config_ports, &window, &high];
-    device("_SB_.PCI0", &EISAName::new("PNP0A03"), resources, None);
+    device("_SB_.PCI0", &EISAName::new("PNP0A03"), resources, hotplug.then_some(&Slots));
+    if hotplug {
+        let tell = aml::MethodCall::new("\\_SB_.PCI0.NEWS".into(), vec![]);
+        let on_event = aml::Method::new("_EVT".into(), 1, false, vec![&tell]);
+        device("_SB_.GED2", &"ACPI0013", vec![&irq(HOTPLUG_IRQ)], Some(&on_event));
+    }
 
     let serial_ports = ports(SERIAL_PORTS.start, SERIAL_PORTS.len());
     device("_SB_.COM1", &EISAName::new("PNP0501"), vec![&serial_ports, &irq(SERIAL_IRQ)], None);
@@ -111,4 +119,48 @@ fn dsdt(end_of_pmem: u64) -> Sdt {
     Name::new("_S5_".into(), &aml::Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut body);
     dsdt.append_slice(&body);
     dsdt
+}
+
+/// The bus's slots, each of which can be ejected, and the method `NEWS` that reads what is new.
+struct Slots;
+
+impl Aml for Slots {
+    fn to_aml_bytes(&self, sink: &mut dyn AmlSink) {
+        use aml::{
+            FieldAccessType, FieldEntry, FieldLockRule, FieldUpdateRule, Local, Path, Store,
+        };
+        let (start, len) = (HOTPLUG_PORTS.start, HOTPLUG_PORTS.len());
+        aml::OpRegion::new("PLUG".into(), aml::OpRegionSpace::SystemIO, &start, &len)
+            .to_aml_bytes(sink);
+        let registers = [b"CAME", b"GONE", b"EJCT"].map(|name| FieldEntry::Named(*name, 32));
+        let (lock, update) = (FieldLockRule::NoLock, FieldUpdateRule::WriteAsZeroes);
+        aml::Field::new("PLUG".into(), FieldAccessType::DWord, lock, update, registers.into())
+            .to_aml_bytes(sink);
+
+        let mut news = Vec::new();
+        Store::new(&Local(0), &Path::new("CAME")).to_aml_bytes(&mut news);
+        Store::new(&Local(1), &Path::new("GONE")).to_aml_bytes(&mut news);
+        for slot in 1..=MAX_DEVICES as u32 {
+            let (name, bit, register) = (format!("SL{slot:02}"), 1u32 << slot, Path::new("EJCT"));
+            let store = Store::new(&register, &bit);
+            let eject = aml::Method::new("_EJ0".into(), 1, false, vec![&store]);
+            let (address, number) =
+                (Name::new("_ADR".into(), &(slot << 16)), Name::new("_SUN".into(), &slot));
+            Device::new(Path::new(&name), vec![&address, &number, &eject]).to_aml_bytes(sink);
+            for (local, event) in [(Local(0), NOTIFY_DEVICE_CHECK), (Local(1), NOTIFY_EJECT)] {
+                let (is_set, device) = (aml::And::new(&aml::ZERO, &local, &bit), Path::new(&name));
+                aml::If::new(&is_set, vec![&aml::Notify::new(&device, &event)])
+                    .to_aml_bytes(&mut news);
+            }
+        }
+        aml::Method::new("NEWS".into(), 0, true, vec![&Encoded(news)]).to_aml_bytes(sink);
+    }
+}
+
+struct Encoded(Vec<u8>);
+
+impl Aml for Encoded {
+    fn to_aml_bytes(&self, sink: &mut dyn AmlSink) {
+        sink.vec(&self.0);
+    }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 pub const MIB: u64 = 1 << 20;
-const GIB: u64 = 1 << 30;
+pub const GIB: u64 = 1 << 30;
 
 /// Where the BIOS data area says whether a reset is warm.
 pub const RESET_FLAG: u64 = 0x472;
@@ -34,11 +34,13 @@ pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub const PANIC_PORT: u16 = 0x505;
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
+pub const HOTPLUG_PORTS: Range<u16> = 0x610..0x61c;
 pub const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
 
 pub const SERIAL_IRQ: u32 = 4;
 pub const POWER_BUTTON_IRQ: u32 = 5;
 pub const GENERATION_IRQ: u32 = 6;
+pub const HOTPLUG_IRQ: u32 = 7;
 
 /// The address ranges of `size` bytes of RAM.
 pub fn ram(size: u64) -> impl Iterator<Item = Range<u64>> {

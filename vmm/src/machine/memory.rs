@@ -6,7 +6,6 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use kvm_ioctls::VmFd;
 use parking_lot::Mutex;
@@ -166,17 +165,23 @@ pub struct VmWithMemory {
     pub fd: VmFd,
     last_reference: Option<io_uring::IoUring>,
     pub memory: Memory,
-    slots: AtomicU32,
+    /// How many numbers have been given out, and those that came back.
+    slots: Mutex<(u32, Vec<u32>)>,
 }
 
 impl VmWithMemory {
     pub fn new(fd: VmFd, memory: Memory) -> Self {
-        Self { fd, last_reference: None, memory, slots: 0.into() }
+        Self { fd, last_reference: None, memory, slots: Mutex::default() }
     }
 
     /// The number of a memory slot that is not in use.
     pub fn new_slot(&self) -> u32 {
-        self.slots.fetch_add(1, Relaxed)
+        let (count, free) = &mut *self.slots.lock();
+        free.pop().unwrap_or_else(|| std::mem::replace(count, *count + 1))
+    }
+
+    pub fn free_slot(&self, number: u32) {
+        self.slots.lock().1.push(number);
     }
 }
 

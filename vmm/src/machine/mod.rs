@@ -9,6 +9,7 @@ mod generation;
 pub mod layout;
 mod memory;
 mod platform;
+mod plugging;
 mod pmem;
 mod ram_slots;
 mod regions;
@@ -22,7 +23,7 @@ mod truncation;
 mod vcpu;
 mod wiring;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -35,9 +36,10 @@ use kvm_ioctls::{Kvm, VmFd};
 use memory::VmWithMemory;
 pub use memory::{HUGE_PAGE_SIZE, Overlay, allocate};
 use platform::Platform;
+pub use plugging::Attached;
 pub use pmem::PmemRange;
 use ram_slots::RamSlots;
-use ringlet_devices::{GuestDevice, event};
+use ringlet_devices::{event, sandbox};
 use ringlet_virtqueue::{Layout, Memory};
 pub use saving::MachineState;
 pub use serial::Ends;
@@ -52,7 +54,7 @@ use wiring::KvmWiring;
 use crate::config::Timing;
 use crate::ending::Ending;
 use crate::error::{Doing, invalid};
-use crate::pci::{PciBus, VirtioPci};
+use crate::keeper::Keeper;
 use crate::protection::Protection;
 use crate::snapshot::Snapshot;
 use crate::{Counters, Error, Result};
@@ -62,14 +64,25 @@ pub struct Hardware {
     pub cpus: u8,
     pub timing: Timing,
     pub ring: Layout,
-    pub devices: Vec<Arc<dyn GuestDevice>>,
-    /// Those that have counters, by id.
-    pub counted: Vec<(String, Arc<dyn GuestDevice>)>,
-    pub pmem: Vec<PmemRange>,
-    /// Where pmem would begin, if there is none.
+    /// By their slots.
+    pub devices: BTreeMap<u8, Attached>,
+    /// Where the room for pmem ends.
     pub end_of_pmem: u64,
     pub serial: Ends,
     pub protection: Arc<Protection>,
+}
+
+impl Hardware {
+    pub fn pmem(&self) -> Vec<PmemRange> {
+        pmem_of(&self.devices)
+    }
+}
+
+/// In the order of their addresses.
+pub fn pmem_of(devices: &BTreeMap<u8, Attached>) -> Vec<PmemRange> {
+    let mut pmem: Vec<_> = devices.values().filter_map(|it| it.pmem.clone()).collect();
+    pmem.sort_by_key(|it| it.address);
+    pmem
 }
 
 /// Memory that is ready for a machine, and how its vCPUs begin.
@@ -84,10 +97,15 @@ pub struct Machine {
     serial: SerialLine,
     vcpus: Vcpus,
     power_button: Arc<OwnedFd>,
+    hotplug_interrupt: Arc<OwnedFd>,
     counters: KvmCounters,
     ram: RamSlots,
     platform: Arc<Platform>,
+    wiring: Arc<KvmWiring>,
+    keeper: Option<Arc<Keeper>>,
     vm: Arc<VmWithMemory>,
+    /// The end of the addresses that the guest can use.
+    reach: u64,
 }
 
 impl Machine {
@@ -104,18 +122,11 @@ impl Machine {
         let supported = kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES);
         let supported = supported.doing("ask KVM for its processor features")?;
         let reach = 1 << cpuid::address_bits(&supported).min(63);
-        let end_of_ram = memory.mapping().last_addr().0 + 1;
-        if hardware.pmem.last().map_or(end_of_ram, PmemRange::end) > reach {
-            invalid!(
-                "this host's guests can address only {} GiB; ask for less memory or pmem",
-                reach >> 30
-            );
-        }
+        check_reach(reach, memory.mapping().last_addr().0 + 1, "pmem")?;
 
         let vm = Arc::new(create_vm(kvm, memory).doing("create a KVM VM")?);
         let ram = RamSlots::new(vm.clone()).doing("give KVM the memory")?;
         timing::set_up(&vm.fd, &hardware.timing)?;
-        hardware.pmem.iter().try_for_each(|it| it.register(&vm)).doing("give KVM the pmem")?;
         let guard = Arc::<Guard>::default();
         let wiring = Arc::new(KvmWiring::new(vm.clone(), guard.clone()).doing("route interrupts")?);
         // A restored device interrupts at once, so the APICs must be there before it.
@@ -135,21 +146,9 @@ impl Machine {
         let (ends, interrupt) = (hardware.serial.clone(), pin(layout::SERIAL_IRQ)?);
         let serial = SerialLine::new(ends, registers, interrupt, ending.clone());
         let serial = serial.doing("create the serial port")?;
-        let high_window = layout::high_pci_window(hardware.end_of_pmem);
-        let mut pci = PciBus::new(layout::PCI_WINDOW.start.into(), high_window.start);
-        for device in &hardware.devices {
-            let function =
-                VirtioPci::new(device.clone(), hardware.ring, &vm.memory, wiring.clone());
-            pci.add(function.doing("create a virtio device")?);
-        }
-        if pci.end_of_regions().is_some_and(|end| end > reach) {
-            invalid!(
-                "this host's guests can address only {} GiB; ask for less memory or smaller DAX windows",
-                reach >> 30
-            );
-        }
         let platform =
-            Arc::new(Platform::new(pci, guard, hardware, serial.port.clone(), vm.clone()));
+            Platform::new(guard, hardware, serial.port.clone(), vm.clone(), reporter.clone());
+        let platform = Arc::new(platform);
 
         let counters = KvmCounters::open(&vm.fd, vcpus.iter().map(|vcpu| &vcpu.fd));
         let mut machine = Self {
@@ -158,9 +157,19 @@ impl Machine {
             ram,
             power_button: pin(layout::POWER_BUTTON_IRQ)?,
             counters: counters.doing("open KVM's statistics")?,
+            hotplug_interrupt: pin(layout::HOTPLUG_IRQ)?,
             platform: platform.clone(),
+            keeper: sandbox::is_on().then(Keeper::start).transpose().doing("start a thread")?,
+            wiring,
             vm,
+            reach,
         };
+        for (&slot, device) in &hardware.devices {
+            machine.attach(slot, device, hardware.ring)?;
+        }
+        let high_window = layout::high_pci_window(hardware.end_of_pmem);
+        let end = platform.pci.place_bars(layout::PCI_WINDOW.start.into(), high_window.start);
+        end.into_iter().try_for_each(|end| check_reach(reach, end, "smaller DAX windows"))?;
         for vcpu in vcpus {
             let host_cpus = hardware.timing.affinity.get(&vcpu.index.into()).cloned();
             machine.vcpus.add(vcpu, host_cpus, platform.clone(), reporter.clone())?;
@@ -185,13 +194,38 @@ impl Machine {
         self.ram.trap(pages).doing("change KVM's memory slots")
     }
 
-    pub fn counters(&self) -> Result<Counters> {
-        self.counters.read().doing("read KVM's statistics")
+    pub fn counters(&self, hardware: &Hardware) -> Result<Counters> {
+        let mut counters = self.counters.read().doing("read KVM's statistics")?;
+        for (&slot, Attached { id, device, .. }) in &hardware.devices {
+            let queues = self.platform.pci.counts(slot).into_iter();
+            let queues = queues.map(|(index, counts)| (format!("{id}/queue{index}"), counts));
+            for (source, counts) in queues.chain([(id.clone(), device.counts())]) {
+                for (name, count) in counts {
+                    counters.entry(source.clone()).or_default().insert(name.into(), count);
+                }
+            }
+        }
+        Ok(counters)
+    }
+
+    /// Stops the guest, and leaves its memory as a new machine expects to find it.
+    pub fn dismantle(self) {
+        let Self { serial, vcpus, platform, vm, .. } = self;
+        drop((serial, vcpus));
+        std::mem::take(&mut *platform.pmem.write()).into_values().for_each(|it| it.unregister(&vm));
     }
 
     pub fn press_power_button(&self) {
         event::signal(&self.power_button).expect("an eventfd of our own takes a write");
     }
+}
+
+fn check_reach(reach: u64, end: u64, what: &str) -> Result<()> {
+    if end > reach {
+        let gib = reach >> 30;
+        invalid!("this host's guests can address only {gib} GiB; ask for less memory or {what}");
+    }
+    Ok(())
 }
 
 fn new_vcpus(vm: &VmFd, supported: &CpuId, count: u8, guest: &Loaded) -> io::Result<Vec<Vcpu>> {

@@ -1,19 +1,21 @@
 //! What a vCPU finds behind I/O ports and trapped addresses, and how the ends of a guest are told apart.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use parking_lot::RwLock;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
-use super::Hardware;
 use super::acpi::{RESET_VALUE, SLEEP_TYPE_OFF};
 use super::layout::*;
 use super::memory::VmWithMemory;
-use super::pmem::PmemRange;
+use super::pmem::Registered;
 use super::serial::SerialPort;
 use super::truncation::Guard;
+use super::{Hardware, Report, Reporter};
 use crate::pci::PciBus;
 use crate::protection::Protection;
-use crate::{Exit, ProtectedWrite};
+use crate::{Exit, ProtectedWrite, Result};
 
 /// Has Linux reset at once after a panic, and ask for a warm reset only then. This detects a panic
 /// in any kernel and at any stage of its boot, where the pvpanic device needs its driver.
@@ -30,7 +32,9 @@ const PANICKED: u8 = 1;
 pub struct Platform {
     pub pci: PciBus,
     pub guard: Arc<Guard>,
-    pub pmem: Vec<PmemRange>,
+    /// By their devices' slots.
+    pub pmem: RwLock<BTreeMap<u8, Registered>>,
+    reporter: Reporter,
     protection: Arc<Protection>,
     serial: Arc<SerialPort>,
     vm: Arc<VmWithMemory>,
@@ -38,14 +42,18 @@ pub struct Platform {
 
 impl Platform {
     pub fn new(
-        pci: PciBus,
         guard: Arc<Guard>,
         hardware: &Hardware,
         serial: Arc<SerialPort>,
         vm: Arc<VmWithMemory>,
+        reporter: Reporter,
     ) -> Self {
-        let (pmem, protection) = (hardware.pmem.clone(), hardware.protection.clone());
-        Self { pci, guard, pmem, protection, serial, vm }
+        let (pmem, protection) = (RwLock::default(), hardware.protection.clone());
+        Self { pci: PciBus::new(), guard, pmem, reporter, protection, serial, vm }
+    }
+
+    pub fn check_pmem(&self) -> Result<()> {
+        self.pmem.read().values().try_for_each(Registered::check)
     }
 
     /// Returns a write that must wait, while the VM pauses.
@@ -67,6 +75,9 @@ impl Platform {
             (_, data) if PCI_CONFIG_PORTS.contains(&port) => {
                 self.pci.read_port(port - PCI_CONFIG_PORTS.start, data);
             }
+            (_, data) if HOTPLUG_PORTS.contains(&port) => {
+                self.pci.hotplug.read(port - HOTPLUG_PORTS.start, data);
+            }
             (_, [byte]) if SERIAL_PORTS.contains(&port) => {
                 *byte = self.serial.read((port - SERIAL_PORTS.start) as u8);
             }
@@ -81,6 +92,10 @@ impl Platform {
         match (port, data) {
             _ if PCI_CONFIG_PORTS.contains(&port) => {
                 self.pci.write_port(port - PCI_CONFIG_PORTS.start, data);
+            }
+            _ if HOTPLUG_PORTS.contains(&port) => {
+                let is_news = self.pci.hotplug.write(port - HOTPLUG_PORTS.start, data);
+                is_news.then(|| (self.reporter)(Report::Ejected));
             }
             (_, &[byte]) if SERIAL_PORTS.contains(&port) => {
                 self.serial.write((port - SERIAL_PORTS.start) as u8, byte);

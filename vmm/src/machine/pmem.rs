@@ -29,20 +29,45 @@ impl PmemRange {
         self.address + self.image.size()
     }
 
-    pub(super) fn register(&self, vm: &VmWithMemory) -> Result<(), kvm_ioctls::Error> {
+    pub(super) fn register(&self, vm: &VmWithMemory) -> Result<Registered, kvm_ioctls::Error> {
+        let registered = Registered { range: self.clone(), slot: vm.new_slot() };
+        registered
+            .set_size(vm, self.image.size())
+            .inspect_err(|_| vm.free_slot(registered.slot))?;
         vm.memory.place(&(self.image.clone() as _), Some(self.address));
+        Ok(registered)
+    }
+}
+
+/// An image that is a memory slot of a VM.
+pub struct Registered {
+    range: PmemRange,
+    slot: u32,
+}
+
+impl Registered {
+    fn set_size(&self, vm: &VmWithMemory, memory_size: u64) -> Result<(), kvm_ioctls::Error> {
+        let PmemRange { address, image, .. } = &self.range;
         let slot = kvm_userspace_memory_region {
-            slot: vm.new_slot(),
-            flags: if self.image.writes() == Writes::Refused { KVM_MEM_READONLY } else { 0 },
-            guest_phys_addr: self.address,
-            memory_size: self.image.size(),
-            userspace_addr: self.image.start() as u64,
+            slot: self.slot,
+            flags: if image.writes() == Writes::Refused { KVM_MEM_READONLY } else { 0 },
+            guest_phys_addr: *address,
+            memory_size,
+            userspace_addr: image.start() as u64,
         };
-        // SAFETY: the VM's memory, which outlives it, now holds the image too.
+        // SAFETY: the VM's memory, which outlives it, holds the image for as long as it is a slot.
         unsafe { vm.fd.set_user_memory_region(slot) }
     }
 
+    pub(super) fn unregister(self, vm: &VmWithMemory) {
+        if self.set_size(vm, 0).is_ok() {
+            vm.free_slot(self.slot);
+            vm.memory.place(&(self.range.image as _), None);
+        }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
-        self.image.check().map_err(|source| Error::ImageLost { path: self.path.clone(), source })
+        let PmemRange { path, image, .. } = &self.range;
+        image.check().map_err(|source| Error::ImageLost { path: path.clone(), source })
     }
 }

@@ -107,5 +107,6 @@ impl Drop for KvmRegions {
                 std::mem::forget(std::mem::take(&mut self.slots));
             }
         }
+        self.slots.iter().for_each(|slot| self.vm.free_slot(slot.number));
     }
 }

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use ringlet_devices::sandbox::{self, Role};
 use ringlet_devices::{event, warn_limited};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
@@ -157,8 +158,9 @@ impl SerialLine {
         let port = Arc::new(SerialPort(Mutex::new(serial)));
         let feeder = ends.input.map(|input| {
             let (port, stop) = (port.clone(), stop.clone());
-            let thread = thread::Builder::new().name("serial-input".into());
-            thread.spawn(move || port.feed(&input, &fifo_empty, &stop))
+            sandbox::spawn("serial-input", Role::Plain, move || {
+                port.feed(&input, &fifo_empty, &stop)
+            })
         });
         Ok(Self { port, stop, feeder: feeder.transpose()? })
     }

@@ -2,10 +2,11 @@
 
 use std::io;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use ringlet_devices::sandbox::{self, Role};
 
 use super::gate::Gate;
 use super::platform::Platform;
@@ -42,12 +43,12 @@ impl Vcpus {
         platform: Arc<Platform>,
         reporter: Reporter,
     ) -> Result<()> {
-        let builder = thread::Builder::new().name(format!("vcpu{}", vcpu.index));
+        let name = format!("vcpu{}", vcpu.index);
         let (around, vcpu) =
             (Surroundings { platform, gate: self.gate.clone(), reporter }, Some(vcpu));
         let vcpu = Arc::new(Mutex::new(vcpu));
         self.vcpus.push(vcpu.clone());
-        let thread = builder.spawn(move || {
+        let thread = sandbox::spawn(name, Role::Vcpu, move || {
             let pinned = host_cpus.map_or(Ok(()), |it| timing::pin_this_thread(&it));
             if let Some(exit) = pinned.and_then(|()| run(&vcpu, &around)).transpose() {
                 (around.reporter)(Report::Ended(exit));
@@ -96,10 +97,11 @@ fn run(shared: &Shared, around: &Surroundings) -> Result<Option<Exit>> {
     const PRESENT: &str = "only this thread takes the vCPU away";
     signals::prepare(&shared.lock().as_ref().expect(PRESENT).fd)
         .doing("set a vCPU's signal mask")?;
-    let has_pmem = !around.platform.pmem.is_empty();
-    let metronome = has_pmem.then(|| Metronome::start(pmem::CHECK_INTERVAL));
-    let _metronome = metronome.transpose().doing("start a vCPU's timer")?;
+    let mut metronome = None;
     while let Some(pass) = around.gate.enter() {
+        if metronome.is_none() && !around.platform.pmem.read().is_empty() {
+            metronome = Some(Metronome::start(pmem::CHECK_INTERVAL).doing("start a vCPU's timer")?);
+        }
         let mut vcpu = shared.lock();
         if let Some(end) = vcpu.as_mut().expect(PRESENT).step(pass, around).transpose() {
             *vcpu = None;

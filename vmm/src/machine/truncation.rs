@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use ringlet_devices::inotify::{Inotify, Listener};
 use ringlet_devices::regions::{CHUNK, Source, Window};
+use ringlet_devices::sandbox::Role;
 use ringlet_devices::warn_limited;
 use ringlet_virtqueue::{DeviceMemory, try_read};
 use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
@@ -71,9 +72,11 @@ impl Guard {
         let (window, spare, inotify) = (Window::new(size)?, Window::new(size)?, Inotify::new()?);
         let shared = Arc::new(Shared { window, spare, inotify, state: Mutex::default() });
         let ours = shared.clone();
-        let listener = shared.inotify.listen("dax-guard", move || ours.tend())?;
+        let listener = shared.inotify.listen("dax-guard", Role::Windows, move || ours.tend())?;
         let window = Arc::new(GuardedWindow { listener, shared });
-        self.windows.lock().push(Arc::downgrade(&window));
+        let mut windows = self.windows.lock();
+        windows.retain(|it| it.strong_count() > 0);
+        windows.push(Arc::downgrade(&window));
         Ok(window)
     }
 

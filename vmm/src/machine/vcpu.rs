@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::gate::{Gate, Hold, Pass};
 use super::platform::Platform;
-use super::pmem::PmemRange;
 use super::signals;
 use crate::{Error, Exit, ProtectedWrite, Result};
 
@@ -19,6 +18,8 @@ pub enum Report {
     Ended(Result<Exit>),
     /// The write asks for a pause. Its vCPU waits until the hold is dropped.
     Caught(ProtectedWrite, Hold),
+    /// The guest has let go of some devices.
+    Ejected,
 }
 
 pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
@@ -101,13 +102,13 @@ impl Vcpu {
             // EAGAIN: a secondary processor has just been woken for the first time.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
                 signals::clear_kick();
-                platform.pmem.iter().try_for_each(PmemRange::check)?;
+                platform.check_pmem()?;
             }
             Err(error)
                 if error.errno() == libc::EFAULT && platform.guard.mend(&mut self.openings) => {}
             failure => {
                 let reason = explain(failure);
-                platform.pmem.iter().try_for_each(PmemRange::check)?;
+                platform.check_pmem()?;
                 let address = self.fd.get_regs().map_or(0, |registers| registers.rip);
                 return Err(Error::Vcpu { index: self.index, address, reason });
             }

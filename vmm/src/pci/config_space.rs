@@ -66,18 +66,27 @@ impl ConfigSpace {
         let index = self.bar_sizes.iter().position(|&it| it == 0).expect("there are few regions");
         self.bar_sizes[index] = size;
         self.writable[BAR + 8 * index..][..8].copy_from_slice(&size.wrapping_neg().to_le_bytes());
+        self.place_bar(index, 0);
         index
+    }
+
+    fn place_bar(&mut self, index: usize, start: u64) {
+        let flags = if index == REGISTERS { BAR_64_BIT } else { BAR_64_BIT | BAR_PREFETCHABLE };
+        self.set(BAR + 8 * index, &(start | flags).to_le_bytes());
     }
 
     /// Puts the registers at or after `low` and the other BARs at or after `high`, and moves both on.
     pub fn place_bars(&mut self, low: &mut u64, high: &mut u64) {
         for (index, size) in self.bar_sizes.into_iter().enumerate().filter(|(_, size)| *size > 0) {
-            let (next, flags) =
-                if index == REGISTERS { (&mut *low, 0) } else { (&mut *high, BAR_PREFETCHABLE) };
+            let next = if index == REGISTERS { &mut *low } else { &mut *high };
             let start = next.next_multiple_of(size);
-            self.set(BAR + 8 * index, &(start | flags | BAR_64_BIT).to_le_bytes());
+            self.place_bar(index, start);
             *next = start + size;
         }
+    }
+
+    pub fn turn_off(&mut self) {
+        self.bytes[COMMAND] = 0;
     }
 
     /// Where a BAR answers, if the guest has turned it on.

@@ -1,6 +1,7 @@
 //! One PCI bus, reached through the configuration ports. Nothing here knows KVM.
 
 mod config_space;
+mod hotplug;
 mod msix;
 mod saving;
 mod virtio;
@@ -12,8 +13,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use config_space::{ConfigSpace, Identity, REGISTERS};
+use hotplug::Hotplug;
 pub use msix::MsiMessage;
 use parking_lot::{Mutex, RwLock};
+use ringlet_devices::Counts;
 use ringlet_devices::regions::{Mapper, Region};
 pub use saving::BusState;
 pub use virtio::VirtioPci;
@@ -61,6 +64,14 @@ pub trait Function: Send {
 
     fn write_bar(&mut self, _offset: u64, _data: &[u8]) {}
 
+    /// Lets go of all that the hypervisor has of it.
+    fn unplug(&mut self) {}
+
+    /// The counts of each queue that this process serves, by its index.
+    fn counts(&self) -> Vec<(usize, Counts)> {
+        Vec::new()
+    }
+
     /// Stops all work, and returns what the configuration space doesn't tell.
     fn suspend(&mut self) -> io::Result<Option<VirtioState>> {
         Ok(None)
@@ -83,40 +94,63 @@ impl Function for HostBridge {
     }
 }
 
+#[derive(Default)]
 struct Slot {
-    function: Mutex<Box<dyn Function>>,
+    function: Mutex<Option<Box<dyn Function>>>,
     /// A copy of where its registers answer, so that finding one device waits for no other.
     decoded: RwLock<Option<Range<u64>>>,
 }
 
+impl Slot {
+    fn with<T>(&self, task: impl FnOnce(&mut dyn Function) -> T) -> Option<T> {
+        Some(task(self.function.lock().as_deref_mut()?))
+    }
+
+    fn follow(&self, function: &mut dyn Function) {
+        *self.decoded.write() = function.config_space().decoded(REGISTERS);
+    }
+}
+
 pub struct PciBus {
-    slots: Vec<Slot>,
+    slots: [Slot; MAX_DEVICES + 1],
     config_address: AtomicU32,
-    next_low: u64,
-    /// From the start of the window for regions to the end of the last.
-    high: Range<u64>,
+    pub hotplug: Hotplug,
 }
 
 impl PciBus {
-    /// A bus that places registers from `low` upwards, and regions from `high`.
-    pub fn new(low: u64, high: u64) -> Self {
-        let mut bus =
-            Self { slots: Vec::new(), config_address: 0.into(), next_low: low, high: high..high };
+    pub fn new() -> Self {
+        let (slots, config_address, hotplug) = Default::default();
+        let bus = Self { slots, config_address, hotplug };
         // The ids that the PCI ID registry has for a generic virtual host bridge.
         let bridge = Identity { vendor: 0x1b36, device: 0x0008, class: 0x06_00_00, revision: 0 };
-        bus.add(HostBridge(ConfigSpace::new(&bridge)));
+        bus.insert(0, HostBridge(ConfigSpace::new(&bridge)));
         bus
     }
 
-    pub fn add(&mut self, mut function: impl Function + 'static) {
-        assert!(self.slots.len() <= MAX_DEVICES, "the configuration was checked");
-        function.config_space().place_bars(&mut self.next_low, &mut self.high.end);
-        self.slots.push(Slot { function: Mutex::new(Box::new(function)), decoded: None.into() });
+    pub fn insert(&self, slot: u8, function: impl Function + 'static) {
+        *self.slots[usize::from(slot)].function.lock() = Some(Box::new(function));
     }
 
-    /// Where the last region ends, if there is any.
-    pub fn end_of_regions(&self) -> Option<u64> {
-        (!self.high.is_empty()).then_some(self.high.end)
+    pub fn remove(&self, index: u8) {
+        let slot = &self.slots[usize::from(index)];
+        let function = slot.function.lock().take();
+        *slot.decoded.write() = None;
+        function.into_iter().for_each(|mut it| it.unplug());
+        self.hotplug.forget(index);
+    }
+
+    /// Places registers from `low` upwards and regions from `high`, as firmware would. Returns where
+    /// the last region ends, if there is any.
+    pub fn place_bars(&self, mut low: u64, high: u64) -> Option<u64> {
+        let mut end = high;
+        for slot in &self.slots {
+            slot.with(|function| function.config_space().place_bars(&mut low, &mut end));
+        }
+        (end > high).then_some(end)
+    }
+
+    pub fn counts(&self, slot: u8) -> Vec<(usize, Counts)> {
+        self.slots[usize::from(slot)].with(|function| function.counts()).unwrap_or_default()
     }
 
     /// The slot and the register that a data port stands for at the moment.
@@ -133,7 +167,7 @@ impl PciBus {
         if port == ADDRESS_PORT && data.len() == 4 {
             data.copy_from_slice(&self.config_address.load(Relaxed).to_le_bytes());
         } else if let Some((slot, offset)) = self.selected(port, data.len()) {
-            slot.function.lock().read_config(offset, data);
+            slot.with(|function| function.read_config(offset, data));
         }
     }
 
@@ -141,9 +175,10 @@ impl PciBus {
         if let (ADDRESS_PORT, Ok(address)) = (port, data.try_into()) {
             self.config_address.store(u32::from_le_bytes(address), Relaxed);
         } else if let Some((slot, offset)) = self.selected(port, data.len()) {
-            let mut function = slot.function.lock();
-            function.write_config(offset, data);
-            *slot.decoded.write() = function.config_space().decoded(REGISTERS);
+            slot.with(|function| {
+                function.write_config(offset, data);
+                slot.follow(function);
+            });
         }
     }
 
@@ -157,13 +192,13 @@ impl PciBus {
     pub fn read_memory(&self, address: u64, data: &mut [u8]) {
         data.fill(0xff);
         if let Some((slot, offset)) = self.decode(address) {
-            slot.function.lock().read_bar(offset, data);
+            slot.with(|function| function.read_bar(offset, data));
         }
     }
 
     pub fn write_memory(&self, address: u64, data: &[u8]) {
         if let Some((slot, offset)) = self.decode(address) {
-            slot.function.lock().write_bar(offset, data);
+            slot.with(|function| function.write_bar(offset, data));
         }
     }
 }

@@ -8,11 +8,11 @@ use std::process::{ExitStatus, Output};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
-use ringlet_agent::protocol::{self, Message, Request, SpawnError, Spawned, Stream};
+use ringlet_agent::protocol::{self, Message, SpawnError, Spawned, Stream};
 use ringlet_agent::relay::{Relay, Sender};
 
 use super::{Command, stdio};
-use crate::ending::Ending;
+use crate::ending::{Ending, printable};
 use crate::error::Doing;
 use crate::{Error, Result};
 
@@ -69,9 +69,9 @@ impl Child {
         ending: Arc<Ending>,
     ) -> Result<Self> {
         let streams = stdio::connect(command, captures).doing("open the command's streams")?;
-        let exec = command.to_exec(streams.each_ref().map(|stream| stream.wiring));
+        let request = command.to_request(streams.each_ref().map(|stream| stream.wiring));
         let cannot_run = |source| Error::Spawn { program: command.program.clone(), source };
-        let spawned: Spawned = (protocol::send(&connection, &Request::Exec(exec)))
+        let spawned: Spawned = (protocol::send(&connection, &request))
             .and_then(|()| protocol::receive(&connection))
             .map_err(|error| match error.kind() {
                 io::ErrorKind::ArgumentListTooLong => cannot_run(error),
@@ -85,6 +85,7 @@ impl Child {
                 command.directory.display(),
                 cause(errno)
             )),
+            SpawnError::Confinement(reason) => Error::Guest(printable(&reason)),
             SpawnError::Resources(errno) => {
                 Error::Guest(format!("can't open the command's streams: {}", cause(errno)))
             }

@@ -5,7 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Output};
 
-use ringlet_agent::protocol::{Exec, Stream, Wiring};
+use ringlet_agent::confinement::Confinement;
+use ringlet_agent::protocol::{Exec, Request, Stream, Wiring};
 
 use super::{Child, Stdio};
 use crate::{Result, Vm};
@@ -15,7 +16,7 @@ const DEFAULT_ENVIRONMENT: [(&str, &str); 2] =
 
 /// A command for a guest, like [`std::process::Command`].
 ///
-/// It runs as root in `/`, with only `PATH` and `HOME` set. Its output ends when it exits, even if
+/// By default it runs as root in `/`, with only `PATH` and `HOME` set. Its output ends when it exits, even if
 /// it leaves other processes behind.
 #[derive(Clone, Debug)]
 pub struct Command {
@@ -26,6 +27,7 @@ pub struct Command {
     /// By [`Stream`].
     pub(super) streams: [Option<Stdio>; 3],
     pub(super) terminal: Option<(u16, u16)>,
+    pub(super) confinement: Confinement,
 }
 
 impl Command {
@@ -40,6 +42,7 @@ impl Command {
             directory: "/".into(),
             streams: Default::default(),
             terminal: None,
+            confinement: Confinement::default(),
         }
     }
 
@@ -128,14 +131,18 @@ impl Command {
         vm.spawn(self, true)?.wait_with_output()
     }
 
-    pub(super) fn to_exec(&self, wiring: [Wiring; 3]) -> Exec {
-        Exec {
+    pub(super) fn to_request(&self, wiring: [Wiring; 3]) -> Request {
+        let exec = Exec {
             program: self.program.clone(),
             arguments: self.arguments.clone(),
             environment: self.environment.clone().into_iter().collect(),
             directory: self.directory.clone().into(),
             wiring,
             terminal: self.terminal,
+        };
+        match self.confinement == Confinement::default() {
+            true => Request::Exec(exec),
+            false => Request::Launch(exec, self.confinement.clone().into()),
         }
     }
 }

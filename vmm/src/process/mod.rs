@@ -2,8 +2,10 @@
 
 mod child;
 mod command;
+mod container;
 mod stdio;
 
 pub use child::{Child, Remote};
 pub use command::Command;
+pub use container::{Capabilities, Container, Process};
 pub use stdio::Stdio;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crc32fast::Hasher;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::machine::boot::open_file;
+use crate::config::Source;
 use crate::protection::PAGE;
 
 const NAME: &str = "vm.snapshot";
@@ -101,12 +101,13 @@ pub struct Opened {
 
 /// Reading all pages would undo the gain of mapping them, so that is done once for each copy.
 pub fn open(directory: &Path) -> io::Result<Opened> {
-    let (file, len) = open_file(&directory.join(NAME)).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
-            io::Error::new(error.kind(), format!("that is no directory with a {NAME} in it"))
-        }
-        _ => error,
-    })?;
+    let (file, len) =
+        Source::at(directory.join(NAME)).open().map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
+                io::Error::new(error.kind(), format!("that is no directory with a {NAME} in it"))
+            }
+            _ => error,
+        })?;
     let header = Header::read(&file, len)?;
     let mut state = vec![0; header.state_len as usize];
     file.read_exact_at(&mut state, header.state_offset)?;

@@ -48,7 +48,7 @@ impl Identity {
 /// The shared directory.
 #[derive(Clone)]
 pub(super) struct Root {
-    fd: Arc<OwnedFd>,
+    pub(super) fd: Arc<OwnedFd>,
     identity: Identity,
     /// The directory of this process's descriptors.
     pub(super) descriptors: Arc<OwnedFd>,

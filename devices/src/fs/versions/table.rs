@@ -102,6 +102,10 @@ impl VersionTable {
         Ok(Self { file, path, window })
     }
 
+    pub(in crate::fs) fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Removes the file unless another server has it. Dropping the table does this too.
     pub fn leave(&self) {
         let _ = remove_if_unused(&self.file, &self.path);

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use super::{Change, VersionTable};
 use crate::fs::nodes::{Nodes, Root, stat};
 use crate::inotify::{Inotify, Listener};
+use crate::sandbox::Role;
 use crate::warn_limited;
 
 /// How often guests look again regardless, for what inotify doesn't report.
@@ -50,10 +51,12 @@ impl Watcher {
         let (inotify, watches) = (Inotify::new()?, Mutex::default());
         let shared = Arc::new(Shared { inotify, table, root, nodes, watches });
         let ours = shared.clone();
-        let _listener = shared.inotify.listen("virtio-fs-watch", move || {
-            ours.announce_events();
-            Some(ours.table.sweep(SWEEP))
-        })?;
+        // It opens directories only with `O_PATH`, which takes no rule.
+        let _listener =
+            shared.inotify.listen("virtio-fs-watch", Role::Files(Vec::new()), move || {
+                ours.announce_events();
+                Some(ours.table.sweep(SWEEP))
+            })?;
         Ok(Self { _listener, shared })
     }
 

@@ -14,7 +14,7 @@ use ringlet_agent::protocol::{
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::{Doing, sys, transport};
+use crate::{Doing, network, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -114,11 +114,11 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     rustix::system::sethostname(b"ringlet")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
     // A kernel without networking has no loopback, and is none the worse.
-    let _ = sys::bring_up("lo");
+    let _ = network::bring_up_loopback();
     if let Transport::SerialPorts { network: true } = setup.transport {
         symlink(transport::find_serial_port(NETWORK_PORT)?, NETWORK_PORT_PATH)?;
     }
-    setup.interface.iter().try_for_each(sys::configure).doing("set up the network")
+    setup.interfaces.iter().try_for_each(network::configure).doing("set up the network")
 }
 
 fn furnish(setup: &Setup) -> io::Result<()> {

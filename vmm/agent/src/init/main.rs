@@ -1,6 +1,11 @@
 //! The init of Ringlet's guests: it mounts the file systems and runs the host's commands.
 
 mod boot;
+mod container;
+mod launch;
+mod mounts;
+mod network;
+mod processes;
 mod reaper;
 mod session;
 mod sys;
@@ -59,7 +64,11 @@ fn quiesce(reaper: &Reaper) {
 fn answer(connection: File, reaper: &Reaper) -> io::Result<()> {
     loop {
         match protocol::receive(&connection)? {
-            Request::Exec(exec) => return session::serve(exec, connection, reaper),
+            Request::Exec(exec) => return session::serve(exec, None, connection, reaper),
+            Request::Launch(exec, confinement) => {
+                return session::serve(exec, Some(&confinement), connection, reaper);
+            }
+            Request::ListProcesses => protocol::send(&connection, &processes::list())?,
             Request::Quiesce => {
                 quiesce(reaper);
                 let _ = protocol::send(&connection, &Done);
@@ -84,6 +93,13 @@ fn take_commands(commands: Commands, reaper: &'static Reaper) {
 }
 
 fn main() -> ExitCode {
+    if let [_, flag, socket] = &Vec::from_iter(std::env::args_os())[..]
+        && flag == launch::FLAG
+    {
+        // The agent has been told why, if that could be done at all.
+        let _ = launch::main(&socket.to_string_lossy());
+        return ExitCode::FAILURE;
+    }
     if std::process::id() != 1 {
         eprintln!("this program is the init of Ringlet's guests, and runs only as process 1");
         return ExitCode::FAILURE;

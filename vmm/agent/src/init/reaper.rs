@@ -67,6 +67,10 @@ impl Reaper {
         Ok((pid, status))
     }
 
+    pub fn is_running(&self, pid: i32) -> bool {
+        self.state.lock().waiters.contains_key(&pid)
+    }
+
     /// Signals a command or its group, unless it has ended and its id may be another's.
     pub fn signal(&self, pid: i32, signal: i32, group: bool) {
         let state = self.state.lock();

@@ -6,13 +6,14 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{io, thread};
 
+use ringlet_agent::confinement::Confinement;
 use ringlet_agent::protocol::{self, Exec, Message, SpawnError, Spawned, Stream, Wiring};
 use ringlet_agent::relay::{Relay, Sender};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, OutputModes, Winsize};
 
 use crate::reaper::Reaper;
-use crate::sys;
+use crate::{launch, sys};
 
 /// The agent's ends of a command's streams.
 #[derive(Default)]
@@ -22,16 +23,32 @@ struct Ends {
     terminal: Option<OwnedFd>,
 }
 
-/// An error means that the host has gone, so there is nobody to tell.
-pub fn serve(exec: Exec, connection: File, reaper: &Reaper) -> io::Result<()> {
-    let errno = |error: io::Error| error.raw_os_error().unwrap_or(libc::EINVAL);
+pub fn errno(error: io::Error) -> i32 {
+    error.raw_os_error().unwrap_or(libc::EINVAL)
+}
+
+pub fn command(exec: &Exec) -> Command {
     let mut command = Command::new(&exec.program);
     command.args(&exec.arguments).current_dir(&exec.directory);
     command.env_clear().envs(exec.environment.iter().cloned());
+    command
+}
+
+/// An error means that the host has gone, so there is nobody to tell.
+pub fn serve(
+    exec: Exec,
+    confinement: Option<&Confinement>,
+    connection: File,
+    reaper: &Reaper,
+) -> io::Result<()> {
+    let mut command = confinement.map_or_else(|| command(&exec), |_| launch::command());
     let started = (|| {
+        let ends = wire(&exec, &mut command).map_err(errno).map_err(SpawnError::Resources)?;
+        if let Some(confinement) = confinement {
+            return Ok((ends, launch::spawn(command, &exec, confinement, reaper)?));
+        }
         let directory = fs::metadata(Path::new(&exec.directory).join("."));
         directory.map_err(errno).map_err(SpawnError::Directory)?;
-        let ends = wire(&exec, &mut command).map_err(errno).map_err(SpawnError::Resources)?;
         Ok((ends, reaper.spawn(command).map_err(errno).map_err(SpawnError::Program)?))
     })();
     let (ends, (pid, status)) = match started {

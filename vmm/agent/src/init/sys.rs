@@ -3,13 +3,13 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use ringlet_agent::protocol::Interface;
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::thread::UnshareFlags;
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -43,45 +43,6 @@ pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// # Safety
-///
-/// `code` must be a request that only reads a `T`, and follows no pointer in it.
-unsafe fn network_request<T>(code: libc::c_ulong, argument: &T) -> io::Result<()> {
-    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    // SAFETY: the caller vouches for the request.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), code as _, argument) })
-}
-
-fn set(name: &str, code: libc::c_ulong, value: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
-    let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru: value };
-    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
-    // SAFETY: this module's callers set flags and addresses, which lie within the `ifreq`.
-    unsafe { network_request(code, &request) }
-}
-
-pub fn bring_up(name: &str) -> io::Result<()> {
-    set(name, libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ })
-}
-
-pub fn configure(Interface { name, address, netmask, gateway }: &Interface) -> io::Result<()> {
-    let raw = |address: &Ipv4Addr| {
-        let mut sa_data = [0; 14];
-        // The address follows the port.
-        sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as _));
-        libc::sockaddr { sa_family: libc::AF_INET as _, sa_data }
-    };
-    for (code, address) in [(libc::SIOCSIFADDR, address), (libc::SIOCSIFNETMASK, netmask)] {
-        set(name, code, libc::__c_anonymous_ifr_ifru { ifru_addr: raw(address) })?;
-    }
-    bring_up(name)?;
-    // SAFETY: zero is a valid `rtentry`.
-    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
-    (route.rt_dst, route.rt_genmask) = (raw(&Ipv4Addr::UNSPECIFIED), raw(&Ipv4Addr::UNSPECIFIED));
-    (route.rt_gateway, route.rt_flags) = (raw(gateway), libc::RTF_UP | libc::RTF_GATEWAY);
-    // SAFETY: SIOCADDRT only reads the `rtentry`, whose one pointer is null.
-    unsafe { network_request(libc::SIOCADDRT, &route) }
-}
-
 /// Mixes `seed` into the kernel's pool, and has the generator take a new key from that.
 pub fn reseed(seed: &[u8]) -> io::Result<()> {
     const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
@@ -105,4 +66,28 @@ pub fn start_session(command: &mut Command, terminal: Option<OwnedFd>) {
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(in_child) };
+}
+
+/// Has the command inherit `file`, under its present number.
+pub fn pass_on(command: &mut Command, file: OwnedFd) {
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(fcntl_setfd(&file, FdFlags::empty())?)) };
+}
+
+/// Takes what was [passed on](pass_on), once, before this process has opened anything.
+pub fn take_passed(number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: F_SETFD takes no pointer.
+    check(unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: it is open, and nothing else in this process knows of it.
+    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+}
+
+pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: the descriptor table, which is what makes this call unsafe, stays as it is.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+pub fn set_limit(resource: u32, rlim_cur: u64, rlim_max: u64) -> io::Result<()> {
+    // SAFETY: `setrlimit` only reads the limits.
+    check(unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur, rlim_max }) })
 }

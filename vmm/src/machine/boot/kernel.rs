@@ -9,6 +9,7 @@ use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
 use vm_memory::{ByteValued, GuestAddress, GuestMemoryMmap};
 
+use crate::config::Source;
 use crate::machine::layout::LEGACY;
 use crate::{Error, Result};
 
@@ -87,12 +88,12 @@ fn inspect(file: &File, len: u64) -> std::result::Result<(Format, u64), &'static
 }
 
 impl Kernel {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Source) -> Result<Self> {
         let unusable = Error::unusable("the kernel", path);
-        let (file, len) = super::open_file(path).map_err(&unusable)?;
+        let (file, len) = path.open().map_err(&unusable)?;
         let (format, end) =
             inspect(&file, len).map_err(|why| unusable(std::io::Error::other(why)))?;
-        Ok(Self { path: path.into(), file, format, end })
+        Ok(Self { path: path.to_path_buf(), file, format, end })
     }
 
     pub fn path(&self) -> &Path {

@@ -6,8 +6,6 @@ mod registers;
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 
 use kernel::Entry;
 pub use kernel::Kernel;
@@ -30,16 +28,6 @@ const INITRAMFS_LIMIT: u64 = 2048 * MIB;
 const WORKING_MEMORY: u64 = 24 * MIB;
 const WORKING_MEMORY_PER_CPU: u64 = MIB / 2;
 
-/// Opens a regular file, and returns its length.
-pub fn open_file(path: &Path) -> io::Result<(File, u64)> {
-    // O_NONBLOCK keeps a FIFO from hanging the open.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    match file.metadata()? {
-        metadata if metadata.is_file() => Ok((file, metadata.len())),
-        _ => Err(io::Error::other("it is not a regular file")),
-    }
-}
-
 /// What a guest boots.
 pub struct Software {
     pub kernel: Kernel,
@@ -47,6 +35,7 @@ pub struct Software {
     pub command_line: String,
     /// For the ACPI tables, which put the PCI window after it.
     pub end_of_pmem: u64,
+    pub hotplug: bool,
 }
 
 /// Memory in which a kernel is ready to be entered.
@@ -94,7 +83,10 @@ impl Software {
         }
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
-            ram.write_slice(&acpi::tables(cpus, self.end_of_pmem), GuestAddress(ACPI))?;
+            ram.write_slice(
+                &acpi::tables(cpus, self.end_of_pmem, self.hotplug),
+                GuestAddress(ACPI),
+            )?;
             ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
             registers::write_tables(ram)?;
             info::write(ram, size, &entry, start..start + initramfs_len)

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use common::Common;
 pub use common::VirtioState;
 use ringlet_devices::regions::Region;
-use ringlet_devices::{GuestDevice, event, warn_limited};
+use ringlet_devices::{Counts, GuestDevice, event, warn_limited};
 use ringlet_virtqueue::{Layout, Memory};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_NET};
 
@@ -209,6 +209,16 @@ impl Function for VirtioPci {
             (MSIX_TABLE, at) => self.common.msix.write_table(at, data),
             _ => {}
         }
+    }
+
+    fn unplug(&mut self) {
+        self.common.set_status(0);
+        self.space.turn_off();
+        self.follow_config_space();
+    }
+
+    fn counts(&self) -> Vec<(usize, Counts)> {
+        self.common.counts()
     }
 
     fn suspend(&mut self) -> io::Result<Option<VirtioState>> {

@@ -54,10 +54,11 @@ struct Guest(PciBus, Arc<Recorder>);
 
 impl Guest {
     fn new(ring: Layout) -> Self {
-        let (mut bus, wiring) = (PciBus::new(BAR, 1 << 32), Arc::<Recorder>::default());
+        let (bus, wiring) = (PciBus::new(), Arc::<Recorder>::default());
         let device = Arc::new(Rng::open("/dev/zero".as_ref()).unwrap());
         let memory = ringlet_test_driver::memory(1 << 16);
-        bus.add(VirtioPci::new(device, ring, &memory, wiring.clone()).unwrap());
+        bus.insert(1, VirtioPci::new(device, ring, &memory, wiring.clone()).unwrap());
+        bus.place_bars(BAR, 1 << 32);
         let guest = Self(bus, wiring);
         guest.set_config(4, 1, 0b110);
         guest

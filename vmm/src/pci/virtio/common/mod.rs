@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 
 use ringlet_devices::{
-    Activation, Active, DEFAULT_POLL, Description, GuestDevice, Notify, QueueSetup, event,
-    warn_limited,
+    Activation, Active, Counts, DEFAULT_POLL, Description, GuestDevice, Notify, QueueCounts,
+    QueueSetup, event, warn_limited,
 };
 use ringlet_virtqueue::{Memory, RingConfig, features};
 pub use saving::VirtioState;
@@ -86,6 +86,7 @@ pub struct Common {
     pub offer: Description,
     pub msix: Msix,
     pub kicks: Vec<Arc<OwnedFd>>,
+    counts: Vec<Arc<QueueCounts>>,
     pub regions: Option<Arc<dyn Regions>>,
     memory: Memory,
 }
@@ -106,6 +107,7 @@ impl Common {
         let common = Self {
             state: State::new(&offer),
             kicks: offer.queue_sizes.iter().map(|_| event::new()).collect::<io::Result<_>>()?,
+            counts: offer.queue_sizes.iter().map(|_| Arc::default()).collect(),
             offer,
             device,
             msix,
@@ -114,6 +116,16 @@ impl Common {
         };
         common.reset_config();
         Ok(common)
+    }
+
+    /// No worker reads its kicks, so each eventfd has their sum.
+    pub fn counts(&self) -> Vec<(usize, Counts)> {
+        let of_queue = |(index, (counts, kick)): (_, (&Arc<QueueCounts>, _))| {
+            let mut counts = counts.read()?;
+            counts.extend(event::peek(kick).map(|count| ("kicks", count)));
+            Some((index, counts))
+        };
+        self.counts.iter().zip(&self.kicks).enumerate().filter_map(of_queue).collect()
     }
 
     fn config_interrupt(&self) -> Notify {
@@ -225,7 +237,7 @@ impl Common {
         }
     }
 
-    fn set_status(&mut self, status: u8) {
+    pub fn set_status(&mut self, status: u8) {
         if status == 0 {
             self.state = State::new(&self.offer);
             self.empty_regions();
@@ -265,7 +277,8 @@ impl Common {
     fn activation(&self) -> Activation {
         let queues = self.state.queues.iter().enumerate().map(|(index, &(ring, enabled))| {
             let (kick, interrupt) = (self.kicks[index].clone(), self.msix.event(1 + index));
-            enabled.then_some(QueueSetup::new(ring, kick, interrupt))
+            let counts = self.counts[index].clone();
+            enabled.then_some(QueueSetup { counts, ..QueueSetup::new(ring, kick, interrupt) })
         });
         Activation {
             memory: self.memory.clone(),

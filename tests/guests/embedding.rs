@@ -1,0 +1,173 @@
+//! What a container runtime needs of the `ringlet` crate.
+
+use std::fs::{self, File};
+use std::thread;
+
+use ringlet::{Command, Container, Disk, Error, Event, Exit, Pmem, Root, Share, Stdio, VmBuilder};
+use ringlet_test_driver::daemon::eventually;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::harness::wants_everything;
+use crate::library::{resources, shell};
+use crate::support::*;
+
+crate::scenarios! {
+    Once: two_hundred_vms_leave_nothing_behind,
+    EachKernel: descriptors_stand_for_paths_and_devices_come_and_go,
+    Once: tasks_on_one_thread_run_vms_and_hear_their_events,
+    EachKernel: containers_share_a_vm_and_nothing_else,
+}
+
+fn two_hundred_vms_leave_nothing_behind(guest: &Guest) {
+    host("mkdir -p root/bin shared; cp /bin/busybox root/bin/echo; truncate -s 1M disk");
+    let cold = (guest
+        .builder()
+        .kernel(in_memory(guest.kernel.to_str().unwrap()))
+        .root(Root::Directory("root".into())))
+    .share(Share::new("shared", "/shared"))
+    .disk(Disk::new("disk"));
+    cold.clone().start().unwrap().snapshot("saved").unwrap();
+    let mappings = || fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+    let (before, mut settled) = (resources(), 0);
+    for round in 0..200 {
+        // On an emulated host a boot takes seconds.
+        let boots = round % 40 == 0 || wants_everything();
+        let builder = if boots { cold.clone() } else { VmBuilder::from_snapshot("saved").unwrap() };
+        let vm = builder.sandbox(true).start().unwrap();
+        let output = Command::new("echo").arg(round.to_string()).output(&vm).unwrap();
+        assert_eq!(text(&output.stdout), format!("{round}\n"));
+        if round == 20 {
+            settled = mappings();
+        }
+    }
+    eventually("the last command's threads have ended", || resources().0 <= before.0);
+    assert_eq!(resources(), before);
+    // The C library keeps some stacks and heaps for the next threads.
+    assert!(mappings() <= settled, "{} against {settled}", mappings());
+}
+
+fn descriptors_stand_for_paths_and_devices_come_and_go(guest: &Guest) {
+    host(
+        "echo first > first; echo second > second; truncate -s 2M first second pmem; mkdir -p a b; echo b > b/file",
+    );
+    let open = |path: &str| {
+        File::options().read(true).write(!["a", "b"].contains(&path)).open(path).unwrap()
+    };
+    let (first, second, pmem) = (open("first"), open("second"), open("pmem"));
+    host("rm first second");
+    let builder = guest.builder().hotplug(true).share(Share::from_fd(open("a"), "/a"));
+    let vm = builder.disk(Disk::from_fd(first).id("first")).start().unwrap();
+    let mut events = vm.events();
+    assert_eq!(sh(&vm, "head -n 1 /dev/vda; touch /a/made"), "first\n");
+    assert!(fs::exists("a/made").unwrap());
+
+    let plugged = vm.add_device(Disk::from_fd(second)).unwrap();
+    vm.add_device(Share::tagged_fd(open("b"), "b")).unwrap();
+    vm.add_device(Pmem::from_fd(pmem)).unwrap();
+    let script = "until [ -e /dev/vdb -a -e /dev/pmem0 ] && mount -t virtiofs b /tmp 2> /dev/null; do sleep 0.1; done
+        head -n 1 /dev/vdb; readlink -f /sys/block/vdb; dd if=/tmp/file of=/dev/pmem0 conv=fsync status=none";
+    let report = sh(&vm, script);
+    assert!(report.starts_with("second\n") && report.contains(&plugged.bdf), "{report}");
+    assert!(fs::read("pmem").unwrap().starts_with(b"b\n"));
+
+    let late = vm.add_device(Share::new("b", "/b")).err();
+    assert!(matches!(&late, Some(Error::Config(it)) if it.contains("a tag")), "{late:?}");
+    assert!(matches!(vm.remove_device("_vsock0"), Err(Error::Config(_))));
+    assert!(matches!(vm.remove_device("missing"), Err(Error::NoDevice { .. })));
+    vm.remove_device("first").unwrap();
+    // A guest may give a device up by itself.
+    let slot = u8::from_str_radix(&plugged.bdf[8..10], 16).unwrap();
+    sh(&vm, &format!("test ! -e /dev/vda; echo 0 > /sys/bus/pci/slots/{slot}/power"));
+    let heard: Vec<_> = (0..5).map(|_| events.blocking_recv().unwrap()).collect();
+    let added = ["_disk0", "_fs1", "_pmem0"].map(|id| Event::DeviceAdded(id.into()));
+    let removed = ["first", "_disk0"].map(|id| Event::DeviceRemoved(id.into()));
+    assert_eq!(heard, [&added[..], &removed].concat());
+    vm.shutdown().unwrap();
+
+    let fixed = guest
+        .builder()
+        .kernel_fd(File::open(ringlet::kernel::built().unwrap()).unwrap())
+        .start()
+        .unwrap();
+    let refusal = fixed.add_device(Pmem::new("pmem")).err();
+    assert!(
+        matches!(&refusal, Some(Error::Config(it)) if it.contains("without hotplug")),
+        "{refusal:?}"
+    );
+}
+
+fn tasks_on_one_thread_run_vms_and_hear_their_events(guest: &Guest) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    runtime.block_on(async {
+        let (one, two) =
+            tokio::try_join!(guest.builder().start_async(), guest.builder().start_async()).unwrap();
+        let mut events = one.events();
+        let mut cat = two
+            .spawn(Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()))
+            .await
+            .unwrap();
+        let (mut input, mut output) = (cat.stdin.take().unwrap(), cat.stdout.take().unwrap());
+        let (data, mut echo) = (noise(1 << 20), Vec::new());
+        let write = async {
+            input.write_all(&data).await.unwrap();
+            drop(input);
+        };
+        // Each of these two waits for the other.
+        let [left, right] = [
+            "touch /tmp/a; until [ -e /tmp/b ]; do sleep 0.1; done; exit 3",
+            "touch /tmp/b; until [ -e /tmp/a ]; do sleep 0.1; done; echo b",
+        ]
+        .map(shell);
+        let (_, read, left, right) = tokio::join!(
+            write,
+            output.read_to_end(&mut echo),
+            one.output(&left),
+            one.output(&right)
+        );
+        assert!(read.is_ok() && echo == data && cat.wait().await.unwrap().success());
+        assert_eq!((left.unwrap().status.code(), text(&right.unwrap().stdout)), (Some(3), "b\n"));
+
+        one.call(|vm| vm.pause().and_then(|()| vm.resume())).await.unwrap();
+        drop(one.spawn(&shell("echo c > /proc/sysrq-trigger")).await);
+        for event in
+            [Some(Event::Paused), Some(Event::Resumed), Some(Event::Ended(Exit::Panic)), None]
+        {
+            assert_eq!(events.recv().await, event);
+        }
+        assert_eq!(one.wait().await.unwrap(), Exit::Panic);
+        let (ended, waited) = tokio::join!(two.clone().shutdown(), two.wait());
+        assert!(ended.is_ok() && waited.is_ok());
+    });
+}
+
+fn containers_share_a_vm_and_nothing_else(guest: &Guest) {
+    let vm = guest.builder().start().unwrap();
+    sh(&vm, "for it in a b; do mkdir -p /tmp/$it/bin; cp /bin/busybox /tmp/$it/bin/sh; done");
+    let first = |name: &str| {
+        let container = Container::new(name, format!("/tmp/{name}")).hostname(name);
+        let container = container.mount("proc", "proc", "/proc", ["nosuid"]).limit("pids.max", "9");
+        shell("read -r line").in_new_container(container).stdin(Stdio::piped()).spawn(&vm)
+    };
+    let mut firsts = ["a", "b"].map(|name| first(name).unwrap());
+    assert!(matches!(first("a"), Err(Error::Guest(it)) if it.contains("runs already")));
+    let run = |name, script| {
+        shell(script).in_container(name).output(&vm).map(|it| String::from_utf8(it.stdout).unwrap())
+    };
+    thread::scope(|scope| {
+        for name in ["a", "b"] {
+            scope.spawn(move || {
+                assert_eq!(
+                    run(name, "echo $$ /proc/[0-9]* /*; exec hostname").unwrap(),
+                    format!("2 /proc/1 /proc/2 /bin /proc\n{name}\n")
+                )
+            });
+        }
+    });
+    assert_eq!(
+        vm.processes().unwrap().iter().filter(|it| it.command == "sh -c read -r line").count(),
+        2
+    );
+    firsts[0].wait().unwrap();
+    assert!(matches!(run("a", "true"), Err(Error::Guest(it)) if it.contains("no container")));
+    assert_eq!(run("b", "echo still").unwrap(), "still\n");
+}

@@ -1,0 +1,80 @@
+//! Sets interfaces up, through rtnetlink.
+
+use std::net::IpAddr;
+use std::{fs, io};
+
+use ringlet_agent::protocol::Interface;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+const LOOPBACK: u32 = 1;
+
+fn request(kind: u16, header: &[u8], attributes: &[(u16, Vec<u8>)]) -> io::Result<()> {
+    let mut body = header.to_vec();
+    // Every value here is a whole number of words.
+    for (kind, value) in attributes {
+        body.extend([4 + value.len() as u16, *kind].map(u16::to_ne_bytes).as_flattened());
+        body.extend(value);
+    }
+    let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE) as u16;
+    let len = 16 + body.len() as u32;
+    let message =
+        [&len.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body];
+    let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    rustix::io::write(&socket, &message.concat())?;
+    let mut reply = [0; 20];
+    rustix::io::read(&socket, &mut reply)?;
+    match -i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
+        // Linux adds the route to an address's own network by itself.
+        0 | libc::EEXIST => Ok(()),
+        errno => Err(Errno::from_raw_os_error(errno).into()),
+    }
+}
+
+fn family_and_bytes(address: IpAddr) -> (u8, Vec<u8>) {
+    match address {
+        IpAddr::V4(it) => (libc::AF_INET as u8, it.octets().into()),
+        IpAddr::V6(it) => (libc::AF_INET6 as u8, it.octets().into()),
+    }
+}
+
+fn bring_up(index: u32) -> io::Result<()> {
+    let up = libc::IFF_UP as u32;
+    request(libc::RTM_SETLINK, [0, index, up, up].map(u32::to_ne_bytes).as_flattened(), &[])
+}
+
+pub fn bring_up_loopback() -> io::Result<()> {
+    bring_up(LOOPBACK)
+}
+
+pub fn configure(Interface { name, addresses, routes }: &Interface) -> io::Result<()> {
+    let index = fs::read_to_string(format!("/sys/class/net/{name}/ifindex"))?;
+    let index: u32 = index.trim().parse().map_err(io::Error::other)?;
+    bring_up(index)?;
+    for &(address, bits) in addresses {
+        let (family, bytes) = family_and_bytes(address);
+        let header = [[family, bits, libc::IFA_F_NODAD as u8, 0], index.to_ne_bytes()];
+        let mut attributes = vec![(libc::IFA_LOCAL, bytes)];
+        if let (IpAddr::V4(address), ..31) = (address, bits) {
+            let broadcast = address.to_bits() | u32::MAX >> bits;
+            attributes.push((libc::IFA_BROADCAST, broadcast.to_be_bytes().into()));
+        }
+        request(libc::RTM_NEWADDR, header.as_flattened(), &attributes)?;
+    }
+    // A gateway must be in reach before it is used.
+    let (direct, others): (Vec<_>, Vec<_>) = routes.iter().partition(|(_, via)| via.is_none());
+    for &((network, bits), gateway) in direct.into_iter().chain(others) {
+        let (family, bytes) = family_and_bytes(network);
+        let scope = if gateway.is_some() { libc::RT_SCOPE_UNIVERSE } else { libc::RT_SCOPE_LINK };
+        let header = [
+            [family, bits, 0, 0],
+            [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, scope, libc::RTN_UNICAST],
+            [0; 4],
+        ];
+        let mut attributes =
+            vec![(libc::RTA_DST, bytes), (libc::RTA_OIF, index.to_ne_bytes().into())];
+        attributes.extend(gateway.map(|it| (libc::RTA_GATEWAY, family_and_bytes(it).1)));
+        request(libc::RTM_NEWROUTE, header.as_flattened(), &attributes)?;
+    }
+    Ok(())
+}

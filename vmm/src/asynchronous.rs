@@ -1,0 +1,147 @@
+//! VMs and commands for tasks on tokio.
+
+use std::io;
+use std::process::{ExitStatus, Output};
+use std::sync::Arc;
+
+use tokio::net::unix::pipe;
+use tokio::sync::oneshot;
+use tokio::task;
+
+use crate::error::Doing;
+use crate::{Child, Command, Error, Events, Exit, Remote, Result, Vm, VmBuilder};
+
+/// A [`Vm`] for async code. Its clones are the same VM, and dropping the last one pulls the plug.
+///
+/// Only short calls take a thread of tokio's blocking pool. Waiting for a command or for the VM
+/// takes none.
+#[derive(Clone)]
+pub struct AsyncVm(Arc<Vm>);
+
+/// A [`Child`] for async code. Dropping it leaves the command running.
+pub struct AsyncChild {
+    /// The command's input, if piped.
+    pub stdin: Option<pipe::Sender>,
+    /// The command's output, if piped.
+    pub stdout: Option<pipe::Receiver>,
+    /// The command's errors, if piped.
+    pub stderr: Option<pipe::Receiver>,
+    remote: Remote,
+    end: oneshot::Receiver<Result<ExitStatus>>,
+    outcome: Option<Result<ExitStatus, Arc<Error>>>,
+}
+
+async fn blocking<T: Send + 'static>(
+    task: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    match task::spawn_blocking(task).await.map_err(task::JoinError::try_into_panic) {
+        Ok(outcome) => outcome,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(cancelled)) => Err(cancelled).doing("use the async runtime"),
+    }
+}
+
+fn on_a_thread<T: Send + 'static>(
+    task: impl FnOnce() -> T + Send + 'static,
+) -> Result<oneshot::Receiver<T>> {
+    let (sender, receiver) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("ringlet-wait".into());
+    thread.spawn(move || drop(sender.send(task()))).doing("start a thread").map(|_| receiver)
+}
+
+fn received<T>(outcome: Result<Result<T>, oneshot::error::RecvError>) -> Result<T> {
+    outcome.map_err(io::Error::other).doing("wait for the command")?
+}
+
+impl VmBuilder {
+    /// Like [`start`](Self::start). If this is cancelled, the VM ends once it has started.
+    pub async fn start_async(self) -> Result<AsyncVm> {
+        blocking(|| self.start().map(AsyncVm::from)).await
+    }
+}
+
+impl From<Vm> for AsyncVm {
+    fn from(vm: Vm) -> Self {
+        Self(vm.into())
+    }
+}
+
+impl AsyncVm {
+    /// Makes any call of [`Vm`]'s on the blocking pool, as in `vm.call(Vm::pause).await`.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Vm) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let vm = self.0.clone();
+        blocking(move || call(&vm)).await
+    }
+
+    async fn start(&self, command: &Command, captures: bool) -> Result<Child> {
+        let command = command.clone();
+        self.call(move |vm| vm.spawn(&command, captures)).await
+    }
+
+    /// Like [`Command::spawn`]. Piped streams need a runtime with I/O.
+    pub async fn spawn(&self, command: &Command) -> Result<AsyncChild> {
+        let mut child = self.start(command, false).await?;
+        let stdin = child.stdin.take().map(|it| pipe::Sender::from_owned_fd(it.into()));
+        let [stdout, stderr] = [child.stdout.take(), child.stderr.take()].map(|pipe| {
+            let pipe = pipe.map(|it| pipe::Receiver::from_owned_fd(it.into()));
+            pipe.transpose().doing("open the command's streams")
+        });
+        Ok(AsyncChild {
+            stdin: stdin.transpose().doing("open the command's streams")?,
+            stdout: stdout?,
+            stderr: stderr?,
+            remote: child.remote(),
+            end: on_a_thread(move || child.wait())?,
+            outcome: None,
+        })
+    }
+
+    /// Like [`Command::output`]. If this is cancelled, the command goes on.
+    pub async fn output(&self, command: &Command) -> Result<Output> {
+        let child = self.start(command, true).await?;
+        received(on_a_thread(|| child.wait_with_output())?.await)
+    }
+
+    /// Like [`Vm::events`].
+    pub fn events(&self) -> Events {
+        self.0.events()
+    }
+
+    /// Like [`Vm::wait`]. This is safe to cancel.
+    pub async fn wait(&self) -> Result<Exit> {
+        let mut events = self.events();
+        while events.recv().await.is_some() {}
+        self.0.wait()
+    }
+
+    /// Like [`Vm::shutdown`], also for the clones.
+    pub async fn shutdown(self) -> Result<()> {
+        self.call(|vm| {
+            let outcome = vm.quiesce();
+            vm.stop();
+            drop(vm.wait());
+            outcome
+        })
+        .await
+    }
+}
+
+impl AsyncChild {
+    /// The handle for signals and resizes.
+    pub fn remote(&self) -> Remote {
+        self.remote.clone()
+    }
+
+    /// Like [`Child::wait`]. This is safe to cancel.
+    pub async fn wait(&mut self) -> Result<ExitStatus> {
+        self.stdin = None;
+        let outcome = match self.outcome.take() {
+            Some(outcome) => outcome,
+            None => received((&mut self.end).await).map_err(Arc::new),
+        };
+        self.outcome.insert(outcome).clone().map_err(Error::Failed)
+    }
+}

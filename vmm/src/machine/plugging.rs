@@ -1,0 +1,69 @@
+//! Puts devices in a machine's slots, and takes them out.
+
+use std::sync::Arc;
+
+use ringlet_devices::{GuestDevice, event};
+use ringlet_virtqueue::Layout;
+
+use super::{Machine, PmemRange};
+use crate::Result;
+use crate::error::Doing;
+use crate::passt::Passt;
+use crate::pci::VirtioPci;
+
+/// A device, and what lasts as long as it does.
+pub struct Attached {
+    pub id: String,
+    pub device: Arc<dyn GuestDevice>,
+    pub pmem: Option<PmemRange>,
+    pub passt: Option<Passt>,
+}
+
+impl Machine {
+    /// Leaves the slot empty after an error. The machine must be paused if the device is pmem.
+    pub(super) fn attach(&mut self, slot: u8, it: &Attached, ring: Layout) -> Result<()> {
+        let device = it.device.clone();
+        let device = self.keeper.as_ref().map_or(device.clone(), |keeper| keeper.keep(device));
+        let function = VirtioPci::new(device, ring, &self.vm.memory, self.wiring.clone());
+        let function = function.doing("create a virtio device")?;
+        if let Some(pmem) = &it.pmem {
+            super::check_reach(self.reach, pmem.end(), "pmem")?;
+            let registered = pmem.register(&self.vm).doing("give KVM the pmem")?;
+            self.platform.pmem.write().insert(slot, registered);
+        }
+        self.platform.pci.insert(slot, function);
+        Ok(())
+    }
+
+    /// The guest chooses the addresses of a device that it is told of.
+    pub fn plug(&mut self, slot: u8, device: &Attached, ring: Layout) -> Result<()> {
+        self.attach(slot, device, ring)?;
+        self.platform.pci.hotplug.announce(slot);
+        self.tell_news();
+        Ok(())
+    }
+
+    /// Asks the guest to eject a device.
+    pub fn recall(&self, slot: u8) {
+        self.platform.pci.hotplug.recall(slot);
+        self.tell_news();
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.platform.pci.hotplug.news() != [0; 2]
+    }
+
+    pub fn tell_news(&self) {
+        event::signal(&self.hotplug_interrupt).expect("an eventfd of our own takes a write");
+    }
+
+    pub fn take_ejected(&self) -> impl Iterator<Item = u8> + use<> {
+        self.platform.pci.hotplug.take_ejected()
+    }
+
+    pub fn unplug(&mut self, slot: u8) {
+        self.platform.pci.remove(slot);
+        let pmem = self.platform.pmem.write().remove(&slot);
+        pmem.into_iter().for_each(|it| it.unregister(&self.vm));
+    }
+}
