@@ -35,7 +35,11 @@ struct Guest {
 impl Guest {
     fn start(contender: &Contender, work: &str) -> Self {
         let mut command = Command::new("./vmm");
-        command.args(if contender.is_ringlet { &["vm"][..] } else { &["--seccomp", "false"] });
+        command.args(if contender.is_ringlet {
+            ["vm", "--no-sandbox"]
+        } else {
+            ["--seccomp", "false"]
+        });
         let flags = "--kernel kernel --initramfs initramfs --console off --serial tty";
         command.args(flags.split(' ').chain(contender.flags.split_whitespace()));
         command.args(["--cmdline", &format!("console=ttyS0 loglevel=2 work={work}")]);

@@ -52,7 +52,7 @@ impl Guest {
                 &format!("{socket}.vmm"),
             ));
             let flags = format!(
-                "vm --kernel kernel --initramfs initramfs --memory size={mib}M --console off \
+                "vm --no-sandbox --kernel kernel --initramfs initramfs --memory size={mib}M --console off \
                  --serial tty --fs tag=share,{source} --cmdline"
             );
             command.args(flags.split_whitespace());

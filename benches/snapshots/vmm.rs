@@ -95,10 +95,10 @@ impl Vmm {
         request("PUT /snapshot/create", &body);
     }
 
-    /// Restores the guest, for which `input` is waiting.
+    /// Restores the guest, for which `input` is waiting. Neither VMM has its sandbox.
     pub fn restore(self, input: &str) -> Guest {
         let flags = if self == Self::Ringlet {
-            "vm --restore source_url=file://saved"
+            "vm --no-sandbox --restore source_url=file://saved"
         } else {
             FIRECRACKER
         };

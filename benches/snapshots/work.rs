@@ -16,16 +16,16 @@ const CLONES: usize = 8;
 const REST: Duration = Duration::from_secs(5);
 const MIB: f64 = (1 << 20) as f64;
 
-/// The median in milliseconds, after one run that loads what the others find in the page cache.
+/// The median in milliseconds, after two runs that fill the caches.
 fn time<T>(task: impl Fn() -> T) -> f64 {
     let sample = |_| {
-        // The kernel is still clearing away the last VM.
-        thread::sleep(Duration::from_millis(200));
+        // The kernel is still clearing away the last VM, and a saved guest's timers should be due.
+        thread::sleep(REST);
         let start = Instant::now();
         let _outcome = task();
         start.elapsed().as_secs_f64() * 1e3
     };
-    median((0..=SAMPLES).map(sample).collect::<Vec<_>>().into_iter().skip(1)).unwrap()
+    median((0..SAMPLES + 2).map(sample).collect::<Vec<_>>().into_iter().skip(2)).unwrap()
 }
 
 fn mib_in(file: &str, field: &str) -> f64 {

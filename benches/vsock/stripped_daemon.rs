@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use ringlet_devices::vsock::{Optimizations, Options, Vsock};
-use ringlet_vhost_user::daemon::{self, Stop};
+use ringlet_vhost_user::daemon::{self, Server};
 
 pub const ROLE: &str = "--optimizations";
 
@@ -15,16 +15,20 @@ struct Arguments {
     daemon: daemon::Options,
 }
 
-fn run(Arguments { optimizations: count, daemon }: Arguments, stop: &Stop) -> anyhow::Result<()> {
+fn run(
+    Arguments { optimizations: count, daemon }: Arguments,
+    server: &Server,
+) -> anyhow::Result<()> {
     let optimizations = Optimizations {
         lazy_credit: count > 0,
         gathered_writes: count > 1,
         scattered_reads: count > 2,
     };
     let options = Options { socket: Some("vsock".into()), optimizations, ..Options::default() };
-    stop.serve([(daemon.endpoint()?, daemon.backend(Vsock::new(3, options)?, None)?)])
+    let (rules, device) = (options.rules(), Vsock::new(3, options)?);
+    server.serve_within(rules, [(daemon.endpoint()?, daemon.backend(device, None)?)])
 }
 
 pub fn main() -> ExitCode {
-    daemon::main("", run)
+    daemon::main("", |it| &it.daemon, run)
 }

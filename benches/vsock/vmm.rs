@@ -119,10 +119,12 @@ fn command(vmm: Vmm, parameters: &str) -> Command {
     const GUEST: &str = "--kernel kernel --initramfs initramfs --memory size=256M --console off";
     const VSOCK: &str = "--vsock cid=3,socket=vsock";
     let flags = match vmm {
-        Vmm::Ringlet | Vmm::Library => format!("vm {GUEST} {VSOCK} --cmdline"),
-        Vmm::Tcp => format!("vm {GUEST} --net tap=bench --cmdline"),
+        Vmm::Ringlet | Vmm::Library => format!("vm --no-sandbox {GUEST} {VSOCK} --cmdline"),
+        Vmm::Tcp => format!("vm --no-sandbox {GUEST} --net tap=bench --cmdline"),
         Vmm::Stripped { ring, .. } => {
-            format!("vm {GUEST} --vsock vhost_user=on,socket=daemon --ring {ring} --cmdline")
+            format!(
+                "vm --no-sandbox {GUEST} --vsock vhost_user=on,socket=daemon --ring {ring} --cmdline"
+            )
         }
         Vmm::CloudHypervisor => format!("{GUEST} {VSOCK} --seccomp false --cmdline"),
         Vmm::Firecracker => "--no-api --no-seccomp --enable-pci --level Error --config-file".into(),

@@ -28,7 +28,7 @@ pub const BLK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-blk");
 pub const NET: &str = env!("CARGO_BIN_EXE_ringlet-vhost-net");
 pub const VSOCK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-vsock");
 
-const RINGLET_FLAGS: &str = "--cpus boot=2 --disk vhost_user=on,socket=blk,num_queues=2
+pub const RINGLET_FLAGS: &str = "--cpus boot=2 --disk vhost_user=on,socket=blk,num_queues=2
     --fs tag=stuff,socket=fs,num_queues=2 tag=host,socket=host --vsock vhost_user=on,socket=vsock
     --net vhost_user=on,socket=net,num_queues=4,mac=02:00:00:00:00:42";
 
@@ -43,7 +43,7 @@ pub fn ours(program: &str, socket: &str, flags: &str) -> Daemon {
     start(program, socket, &format!("--socket-path {socket} {flags}"))
 }
 
-fn prepare_files() -> Vec<u8> {
+pub fn prepare_files() -> Vec<u8> {
     let data = noise(1 << 20);
     host("truncate -s 8M disk; mkdir shared");
     fs::write("shared/data", &data).unwrap();
@@ -51,7 +51,7 @@ fn prepare_files() -> Vec<u8> {
 }
 
 /// The block daemon comes first, and the network's second.
-fn all_four() -> [Daemon; 5] {
+pub fn all_four() -> [Daemon; 5] {
     make_tap("multi_queue");
     [
         ours(BLK, "blk", "--blk-file disk --serial four"),

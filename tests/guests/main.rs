@@ -18,6 +18,7 @@ mod own_init;
 mod pmem;
 mod protection;
 mod run;
+mod sandbox;
 mod snapshots;
 mod support;
 mod terminal;
@@ -44,6 +45,9 @@ fn main() -> std::process::ExitCode {
         snapshots::clocks::SCENARIOS,
         snapshots::format::SCENARIOS,
         api::SCENARIOS,
+        api::lifecycle::SCENARIOS,
+        api::openapi::SCENARIOS,
+        sandbox::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,
         daemons::SCENARIOS,

@@ -78,17 +78,20 @@ fn a_tap_carries_several_queues_with_offloads(guest: &Guest) {
     assert!(means.iter().all(|&mean| mean > 1100), "frames were not left whole: {means:?}");
 }
 
-fn an_inherited_tap_gets_no_offload_that_was_declined(guest: &Guest) {
-    make_tap("");
+/// The same command, with the number of an open `tap0` in place of the word `DESCRIPTOR`.
+pub fn with_tap_open(command: Command) -> Command {
     // TUNSETIFF, for a tap with virtio headers and no packet information.
     let opener = r#"$^F = 99; open(my $tap, "+<", "/dev/net/tun") or die;
         ioctl($tap, 0x400454ca, my $request = pack("Z16 s x22", "tap0", 0x5002)) or die;
         s/DESCRIPTOR/fileno($tap)/e for @ARGV; exec @ARGV"#;
-    let (report, means) = measure(guest, "fd=[DESCRIPTOR],offload_csum=off", |vm| {
-        let mut perl = piped("perl");
-        perl.args(["-e", opener]).arg(vm.get_program()).args(vm.get_args());
-        perl
-    });
+    let mut perl = piped("perl");
+    perl.args(["-e", opener]).arg(command.get_program()).args(command.get_args());
+    perl
+}
+
+fn an_inherited_tap_gets_no_offload_that_was_declined(guest: &Guest) {
+    make_tap("");
+    let (report, means) = measure(guest, "fd=[DESCRIPTOR],offload_csum=off", with_tap_open);
     assert_eq!(report, "1500 rx-0 tx-0 0000010000000001");
     assert!(means.iter().all(|&mean| mean <= 1526), "{means:?}");
 }

@@ -13,6 +13,10 @@ pub const MOUNT_HOST: &str = r#"mount -t virtiofs host /host; mount -t tmpfs non
     for it in dev proc sys; do mount -o bind /$it /host/$it; done
     hosts() { chroot /host /usr/bin/env PATH=/usr/bin "$@"; }"#;
 
+/// Says `ready`, and then takes orders from [`Session::run`]. They can use `await TEST`.
+pub const OBEY: &str = r#"set +e; await() { until test "$@"; do sleep 0.1; done; }; echo ready
+    while read -r line; do (set -e; eval "$line") < /dev/null; echo status $?; done"#;
+
 const DRIVERS: &[&str] = &[
     "virtio_pci",
     "virtio_console",
@@ -33,7 +37,7 @@ pub fn make_initramfs(guest: &Guest, script: &str) {
     make_initramfs_with(&[], guest, script);
 }
 
-fn make_initramfs_with(drivers: &[&str], guest: &Guest, script: &str) {
+pub fn make_initramfs_with(drivers: &[&str], guest: &Guest, script: &str) {
     let drivers = [DRIVERS, drivers].concat();
     let modules = ringlet_kernel::modules(&guest.kernel, &drivers).unwrap().unwrap_or_default();
     host(
@@ -91,6 +95,15 @@ impl Session {
 
     pub fn say(&mut self, line: &str) {
         self.0.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+    }
+
+    /// Has a guest that runs [`OBEY`] run one line, and returns its output.
+    #[track_caller]
+    pub fn run(&mut self, line: &str) -> String {
+        self.say(&format!("{line}\n"));
+        let (output, status) = (self.expect("status "), self.expect("\n"));
+        assert_eq!(status, "0", "{output}");
+        output
     }
 
     /// Expects a power-off and no more output, and returns what the VMM logged.

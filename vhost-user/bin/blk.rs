@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ringlet_devices::block::{self, Block, Image, ImageError, ImageOptions};
-use ringlet_vhost_user::daemon::{self, Stop};
+use ringlet_vhost_user::daemon::{self, Server};
 
 /// A killed predecessor keeps its lock until the kernel has finished its last writes.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
@@ -41,7 +41,7 @@ struct Arguments {
     journal: Option<PathBuf>,
 }
 
-fn run(arguments: Arguments, stop: &Stop) -> Result<()> {
+fn run(arguments: Arguments, server: &Server) -> Result<()> {
     let Arguments { daemon, blk_file, read_only, direct, image_type, .. } = arguments;
     let endpoint = daemon.endpoint()?;
     let journal = arguments.journal.or(endpoint.journal_path());
@@ -59,9 +59,13 @@ fn run(arguments: Arguments, stop: &Stop) -> Result<()> {
     };
     let serial = arguments.serial.unwrap_or_default();
     let device = Block::new(image, block::Options { queues: arguments.num_queues, serial })?;
-    stop.serve([(endpoint, daemon.backend(device, journal.as_deref())?)])
+    server.serve([(endpoint, daemon.backend(device, journal.as_deref())?)])
 }
 
 fn main() -> ExitCode {
-    daemon::main(r#"{"type": "block", "features": ["read-only", "blk-file"]}"#, run)
+    daemon::main(
+        r#"{"type": "block", "features": ["read-only", "blk-file"]}"#,
+        |it| &it.daemon,
+        run,
+    )
 }

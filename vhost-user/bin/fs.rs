@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use ringlet_devices::fs::{self, Access, Fs, IdMap, IdRange, VersionTable};
 use ringlet_devices::units::{seconds, size};
-use ringlet_vhost_user::daemon::{self, Stop, sandbox};
+use ringlet_vhost_user::daemon::{self, Server, sandbox};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Cache {
@@ -56,8 +56,8 @@ struct Arguments {
     /// Refuse every change
     #[arg(long, alias = "read-only")]
     readonly: bool,
-    /// How the daemon confines itself to the directory
-    #[arg(long, value_enum, default_value = "namespace")]
+    /// How the daemon makes the directory its root
+    #[arg(long, value_enum, default_value = "namespace", conflicts_with = "no_sandbox")]
     sandbox: sandbox::Kind,
     /// The most request queues that the VMM may use; each one in use has a thread
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=255))]
@@ -91,7 +91,7 @@ impl Arguments {
     }
 }
 
-fn run(arguments: Arguments, stop: &Stop) -> Result<()> {
+fn run(arguments: Arguments, server: &Server) -> Result<()> {
     let Arguments { daemon, shared_dir, .. } = &arguments;
     let refusal = || format!("can't share {}", shared_dir.display());
     let options = arguments.options().with_context(refusal)?;
@@ -103,7 +103,8 @@ fn run(arguments: Arguments, stop: &Stop) -> Result<()> {
     let mut device = open(shared_dir, options.clone())?;
     // This reads /proc, so it comes before the sandbox.
     std::sync::LazyLock::force(&ringlet_devices::DEFAULT_POLL);
-    let janitor = sandbox::enter(arguments.sandbox, shared_dir, &mut endpoint, || {
+    let kind = if daemon.no_sandbox { sandbox::Kind::None } else { arguments.sandbox };
+    let janitor = sandbox::enter(kind, shared_dir, &mut endpoint, || {
         if let fs::Cache::Shared(table) = &options.cache {
             table.leave();
         }
@@ -113,9 +114,9 @@ fn run(arguments: Arguments, stop: &Stop) -> Result<()> {
         let descriptor_directory = sandbox::DESCRIPTOR_DIRECTORY;
         device = open("/".as_ref(), fs::Options { descriptor_directory, ..options })?;
     }
-    stop.serve([(endpoint, daemon.backend(device, None)?)])
+    server.serve_within(device.rules(), [(endpoint, daemon.backend(device, None)?)])
 }
 
 fn main() -> ExitCode {
-    daemon::main(r#"{"type": "fs", "features": ["separate-options"]}"#, run)
+    daemon::main(r#"{"type": "fs", "features": ["separate-options"]}"#, |it| &it.daemon, run)
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use ringlet_devices::inherited;
 use ringlet_devices::net::{Counters, Link, MIN_MTU, Net, Sink, Tap, Wire};
 use ringlet_vhost_user::backend::Backend;
-use ringlet_vhost_user::daemon::{self, Endpoint, Stop};
+use ringlet_vhost_user::daemon::{self, Endpoint, Server};
 
 /// Carries a guest's network frames, for a VMM over vhost-user.
 #[derive(clap::Parser)]
@@ -58,35 +58,35 @@ impl Arguments {
     }
 }
 
-fn run(mut arguments: Arguments, stop: &Stop) -> Result<()> {
+fn run(mut arguments: Arguments, server: &Server) -> Result<()> {
     let OtherEnd { tap, tap_fd, wire, sink, echo } = &arguments.other_end;
     let tap_fds = tap_fd.iter().map(|&number| inherited(number)).collect::<Result<_, _>>()?;
     let (endpoint, pairs) = (arguments.daemon.endpoint()?, 0..arguments.queue_pairs);
     if let Some(name) = tap {
         let taps = Tap::open(name, pairs.len(), arguments.mtu);
         let taps = taps.with_context(|| format!("can't use the tap {name:?}"))?;
-        stop.serve([arguments.service(endpoint, taps)?])
+        server.serve([arguments.service(endpoint, taps)?])
     } else if let Some(path) = wire {
         let ([near, far], far_endpoint) = (Wire::pair()?, Endpoint::listen(path)?);
         let first = arguments.service(endpoint, vec![near])?;
         arguments.journal = None;
-        stop.serve([first, arguments.service(far_endpoint, vec![far])?])
+        server.serve([first, arguments.service(far_endpoint, vec![far])?])
     } else if *sink {
         let counters = Arc::<Counters>::default();
         let sinks = pairs.map(|_| Sink::new(counters.clone())).collect();
-        stop.serve([arguments.service(endpoint, sinks)?])?;
+        server.serve([arguments.service(endpoint, sinks)?])?;
         let (frames, bytes) = (counters.frames.load(Relaxed), counters.bytes.load(Relaxed));
         tracing::info!("dropped {frames} frames of {bytes} bytes");
         Ok(())
     } else if *echo {
         let loops = pairs.map(|_| Wire::echo()).collect::<Result<_, _>>()?;
-        stop.serve([arguments.service(endpoint, loops)?])
+        server.serve([arguments.service(endpoint, loops)?])
     } else {
         let taps = Tap::adopt(tap_fds).context("can't use a descriptor as a tap")?;
-        stop.serve([arguments.service(endpoint, taps)?])
+        server.serve([arguments.service(endpoint, taps)?])
     }
 }
 
 fn main() -> ExitCode {
-    daemon::main(r#"{"type": "net"}"#, run)
+    daemon::main(r#"{"type": "net"}"#, |it| &it.daemon, run)
 }

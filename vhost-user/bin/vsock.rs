@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use ringlet_devices::vsock::packet::SocketType;
 use ringlet_devices::vsock::{Forward, Options, Vsock};
-use ringlet_vhost_user::daemon::{self, Stop};
+use ringlet_vhost_user::daemon::{self, Server};
 
 /// Joins a guest's vsock to Unix sockets, for a VMM over vhost-user.
 #[derive(clap::Parser)]
@@ -60,11 +60,13 @@ impl From<Sockets> for Options {
     }
 }
 
-fn run(Arguments { daemon, guest_cid, sockets }: Arguments, stop: &Stop) -> Result<()> {
+fn run(Arguments { daemon, guest_cid, sockets }: Arguments, server: &Server) -> Result<()> {
     let endpoint = daemon.endpoint()?;
-    stop.serve([(endpoint, daemon.backend(Vsock::new(guest_cid, sockets.into())?, None)?)])
+    let options = Options::from(sockets);
+    let (rules, device) = (options.rules(), Vsock::new(guest_cid, options)?);
+    server.serve_within(rules, [(endpoint, daemon.backend(device, None)?)])
 }
 
 fn main() -> ExitCode {
-    daemon::main(r#"{"type": "vsock"}"#, run)
+    daemon::main(r#"{"type": "vsock"}"#, |it| &it.daemon, run)
 }

@@ -115,7 +115,7 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
     let mut waiting = Session::start(guest.ringlet("vm --api-socket idle"));
     eventually("the process listens", || Path::new("idle").exists());
     guest.ringlet("ctl --api-socket idle restore source_url=tree").fails(1, &["no directory with"]);
-    guest.ringlet("ctl --api-socket idle pause").fails(1, &["there is no VM yet"]);
+    guest.ringlet("ctl --api-socket idle pause").fails(1, &["there is no VM;"]);
     signal(&waiting.0, Signal::TERM);
     assert_eq!(waiting.0.wait().unwrap().code(), Some(143));
 

@@ -19,7 +19,7 @@ const QUEUE_LEN: u64 = Journal::size(MAX_RING_SIZE) as u64;
 ///
 /// Dropping it removes the file, unless a ring was left running.
 pub struct JournalFile {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     store: Memory,
     queues: usize,
 }

@@ -14,8 +14,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use endpoint::Endpoint;
+use ringlet_devices::sandbox::{Rule, confine_process};
 use ringlet_devices::{DEFAULT_POLL, Device, warn_limited};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use ringlet_program::log::{self, Log};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::backend::{Backend, JournalFile};
@@ -32,6 +33,11 @@ pub struct Options {
     /// The longest to poll a busy queue before sleeping [default: 50, or 0 on a single CPU]
     #[arg(long, value_name = "MICROSECONDS", value_parser = clap::value_parser!(u64).range(..=1_000_000))]
     poll_us: Option<u64>,
+    /// Leave system calls and paths unrestricted
+    #[arg(long)]
+    pub no_sandbox: bool,
+    #[command(flatten)]
+    log: Log,
     /// Describe this daemon in JSON, and exit
     #[arg(long)]
     print_capabilities: bool,
@@ -64,26 +70,45 @@ impl Options {
     }
 }
 
-/// A socket that becomes readable when the daemon is to stop, and its other end.
-pub struct Stop(UnixStream, UnixStream);
+/// What a daemon serves its front ends with.
+pub struct Server {
+    /// Becomes readable when the daemon is to stop.
+    stop: UnixStream,
+    stopper: UnixStream,
+    is_sandboxed: bool,
+}
 
-impl Stop {
-    fn on_signals() -> io::Result<Self> {
-        let (reader, writer) = UnixStream::pair()?;
+impl Server {
+    fn new(is_sandboxed: bool) -> io::Result<Self> {
+        let (stop, stopper) = UnixStream::pair()?;
         for signal in [SIGINT, SIGTERM] {
-            signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
+            signal_hook::low_level::pipe::register(signal, stopper.try_clone()?)?;
         }
-        Ok(Self(reader, writer))
+        Ok(Self { stop, stopper, is_sandboxed })
     }
 
-    /// Serves one front end after another at each endpoint, until a signal comes or one of the
-    /// endpoints can have no more.
+    /// Enters the sandbox, and serves one front end after another at each endpoint, until a signal
+    /// comes or one of the endpoints can have no more.
     pub fn serve<const N: usize>(&self, services: [(Endpoint, Backend); N]) -> Result<()> {
+        self.serve_within(Vec::new(), services)
+    }
+
+    /// The same for devices that go on to use the paths of these `rules`.
+    pub fn serve_within<const N: usize>(
+        &self,
+        mut rules: Vec<Rule>,
+        services: [(Endpoint, Backend); N],
+    ) -> Result<()> {
+        for (endpoint, backend) in &services {
+            rules.extend(endpoint.file.as_ref().map(|it| Rule::to_remove(it.path())));
+            rules.extend(backend.journal.as_ref().map(|it| Rule::to_remove(&it.path)));
+        }
+        self.is_sandboxed.then(|| confine_process(Some(&rules))).transpose()?;
         thread::scope(|scope| {
             let threads = services.map(|(endpoint, backend)| {
                 scope.spawn(move || {
                     let outcome = self.serve_one(endpoint, &backend);
-                    (&self.1).write_all(b"!")?;
+                    (&self.stopper).write_all(b"!")?;
                     outcome
                 })
             });
@@ -92,8 +117,8 @@ impl Stop {
     }
 
     fn serve_one(&self, mut endpoint: Endpoint, backend: &Backend) -> Result<()> {
-        while let Some(connection) = endpoint.accept(self.0.as_fd()).context("can't accept")? {
-            match backend.serve(connection, self.0.as_fd()) {
+        while let Some(connection) = endpoint.accept(self.stop.as_fd()).context("can't accept")? {
+            match backend.serve(connection, self.stop.as_fd()) {
                 Err(error) if endpoint.listens() => warn_limited!("dropped a front end: {error}"),
                 outcome => outcome.context("dropped the front end")?,
             }
@@ -103,26 +128,24 @@ impl Stop {
 }
 
 /// Runs a daemon. `capabilities` is the JSON that `--print-capabilities` prints.
-pub fn main<A: clap::Parser>(capabilities: &str, run: fn(A, &Stop) -> Result<()>) -> ExitCode {
+pub fn main<A: clap::Parser>(
+    capabilities: &str,
+    options: fn(&A) -> &Options,
+    run: fn(A, &Server) -> Result<()>,
+) -> ExitCode {
     // The protocol's conventions have this option override all others, valid or not.
     if std::env::args_os().any(|argument| argument == "--print-capabilities") {
         return u8::from(writeln!(io::stdout(), "{capabilities}").is_err()).into();
     }
-    let mut command = A::command().version(env!("CARGO_PKG_VERSION"));
-    let matches = command.get_matches_mut();
-    let arguments = A::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let name = command.get_name().to_owned();
-    drop((command, matches));
-
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).init();
-    // Guests' open files and connections are this process's descriptors.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let stop = Stop::on_signals().context("can't catch signals");
-    match stop.and_then(|stop| run(arguments, &stop)) {
+    let arguments = ringlet_program::parse().unwrap_or_else(|error| error.exit());
+    let &Options { log, no_sandbox, .. } = options(&arguments);
+    log.start(tracing_subscriber::fmt::format().with_target(false));
+    ringlet_program::raise_descriptor_limit();
+    let server = Server::new(!no_sandbox).context("can't catch signals");
+    match server.and_then(|server| run(arguments, &server)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "{name}: {error:#}");
+            log::fail(A::command().get_name(), &error);
             ExitCode::FAILURE
         }
     }

@@ -22,7 +22,7 @@ pub enum Kind {
     Namespace,
     /// A changed root, for root in a container that can't make namespaces
     Chroot,
-    /// Not at all
+    /// Not at all, which leaves seccomp and Landlock
     None,
 }
 

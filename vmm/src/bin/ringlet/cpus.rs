@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use ringlet::VmBuilder;
 
-use crate::options::{List, parsed};
+use crate::options::{Options, parsed};
 
 type Affinity = Vec<(u32, Vec<usize>)>;
 
@@ -37,8 +37,8 @@ impl From<Latency> for ringlet::Latency {
 }
 
 impl Cpus {
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let list = List::parse(text, &["boot", "affinity", "halt_poll_ns"])?;
+    pub fn parse<O: Options + ?Sized>(options: &O) -> Result<Self, String> {
+        let list = options.list(&["boot", "affinity", "halt_poll_ns"])?;
         Ok(Self {
             count: list.get("boot", parsed)?,
             affinity: list.get("affinity", affinity)?.unwrap_or_default(),

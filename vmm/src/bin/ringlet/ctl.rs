@@ -1,19 +1,19 @@
 //! `ringlet ctl`, with the verbs of Cloud Hypervisor's `ch-remote`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
-use http_body_util::BodyExt;
-use hyper::body::Bytes;
-use hyper::client::conn::http1;
-use hyper::header::HOST;
-use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use anyhow::{Context, Result, anyhow};
+use ringlet::{Device, Disk, Pmem, Share, Vsock};
+use serde_json::{Value, json};
 
-use crate::api::{OnWrite, ProtectPage, ROOT, Resize, Restore, Route, Snapshot, Url};
+use crate::api::{
+    Client, OnWrite, ProtectPage, RemoveDevice, Resize, Restore, Route, Snapshot, Url,
+};
+use crate::json::{self, Kind};
 use crate::options::size;
+use crate::{devices, top};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,8 +30,60 @@ enum Verb {
     Ping,
     /// Print the VM's configuration and state
     Info,
-    /// Print KVM's statistics, and the traffic of disks and networks
+    /// Print KVM's statistics, and the traffic of devices and their queues
     Counters,
+    /// Print the same for Prometheus
+    Metrics,
+    /// Show each queue's traffic as it happens
+    Top(top::Arguments),
+    /// Describe a VM to a process without one
+    Create {
+        /// The JSON of vm.create
+        #[arg(value_name = "FILE", default_value = "-")]
+        config: PathBuf,
+    },
+    /// Start a VM that was created or shut down
+    Boot,
+    /// Stop the VM at once, and keep its description
+    Shutdown,
+    /// Press the reset button
+    Reboot,
+    /// Stop the VM if it runs, and forget it
+    Delete,
+    /// Add a disk
+    AddDisk {
+        /// As for `ringlet vm --disk`
+        #[arg(value_parser = devices::disk::<str>)]
+        options: Disk,
+    },
+    /// Add a shared directory
+    AddFs {
+        /// As for `ringlet vm --fs`
+        #[arg(value_parser = devices::fs::<str>)]
+        options: Share,
+    },
+    /// Add persistent memory
+    AddPmem {
+        /// As for `ringlet vm --pmem`
+        #[arg(value_parser = devices::pmem::<str>)]
+        options: Pmem,
+    },
+    /// Add a network card
+    AddNet {
+        /// As for `ringlet vm --net`; the descriptors are those of this command
+        options: String,
+    },
+    /// Add the socket device
+    AddVsock {
+        /// As for `ringlet vm --vsock`
+        #[arg(value_parser = devices::vsock::<str>)]
+        options: Vsock,
+    },
+    /// Take a device away, once the guest has let go of it
+    RemoveDevice {
+        /// As `info` or an `add-` verb has printed it
+        id: String,
+    },
     /// Stop the guest's processors
     Pause,
     /// Let a paused guest go on
@@ -92,63 +144,72 @@ fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     })
 }
 
-impl Verb {
-    fn into_request(self) -> Result<Request<String>> {
-        let mut body = String::new();
-        let route = match self {
-            Self::Ping => Route::Ping,
-            Self::Info => Route::Info,
-            Self::Counters => Route::Counters,
-            Self::Pause => Route::Pause,
-            Self::Resume => Route::Resume,
-            Self::PowerButton => Route::PowerButton,
-            Self::ShutdownVmm => Route::ShutdownVmm,
-            Self::ProtectedPages => Route::ProtectedPages,
-            Self::TakeWrites => Route::TakeWrites,
-            Self::ProtectPage { address, map, on_write } => {
-                body = serde_json::to_string(&ProtectPage { address, map, on_write })?;
-                Route::ProtectPage
-            }
-            Self::Snapshot { destination: destination_url, parent: parent_url } => {
-                body = serde_json::to_string(&Snapshot { destination_url, parent_url })?;
-                Route::Snapshot
-            }
-            Self::Restore { options } => {
-                body = serde_json::to_string(&options)?;
-                Route::Restore
-            }
-            Self::Resize { balloon, cpus, memory } => {
-                let wish =
-                    Resize { desired_vcpus: cpus, desired_ram: memory, desired_balloon: balloon };
-                body = serde_json::to_string(&wish)?;
-                Route::Resize
-            }
-        };
-        let request = Request::builder().method(route.method()).header(HOST, "localhost");
-        Ok(request.uri([ROOT, route.name()].concat()).body(body)?)
+/// The server has another working directory.
+fn with_absolute_paths(device: impl Into<Device>) -> Result<Value> {
+    let mut body = device.into().to_json();
+    for field in ["path", "file", "socket", "vhost_socket"] {
+        if let Some(Value::String(path)) = body.get_mut(field) {
+            let absolute = std::path::absolute(&path)?.into_os_string().into_string();
+            *path = absolute.ok().context("the API takes paths in UTF-8")?;
+        }
     }
-}
-
-async fn exchange(socket: &Path, request: Request<String>) -> Result<(StatusCode, Bytes)> {
-    let stream = UnixStream::connect(socket).await?;
-    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    let response = sender.send_request(request).await?;
-    Ok((response.status(), response.collect().await?.to_bytes()))
+    Ok(body)
 }
 
 pub fn run(Arguments { api_socket, verb }: Arguments) -> Result<u8> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let (status, body) =
-        runtime.block_on(exchange(&api_socket, verb.into_request()?)).with_context(|| {
-            format!("no VM answers at {}; start one with --api-socket", api_socket.display())
-        })?;
-    if !status.is_success() {
-        let causes = serde_json::from_slice::<Vec<String>>(&body);
-        bail!(causes.map_or(format!("the API answered {status}"), |it| it.join(": ")));
-    }
-    if !body.is_empty() {
-        io::stdout().write_all(&[&body[..], b"\n"].concat()).context("can't print the answer")?;
+    let mut passed = Vec::<OwnedFd>::new();
+    let (route, body) = match verb {
+        Verb::Top(arguments) => return top::run(&Client::new(api_socket)?, arguments),
+        Verb::Ping => (Route::Ping, None),
+        Verb::Info => (Route::Info, None),
+        Verb::Counters => (Route::Counters, None),
+        Verb::Metrics => (Route::Metrics, None),
+        Verb::Boot => (Route::Boot, None),
+        Verb::Shutdown => (Route::Shutdown, None),
+        Verb::Reboot => (Route::Reboot, None),
+        Verb::Delete => (Route::Delete, None),
+        Verb::Pause => (Route::Pause, None),
+        Verb::Resume => (Route::Resume, None),
+        Verb::PowerButton => (Route::PowerButton, None),
+        Verb::ShutdownVmm => (Route::ShutdownVmm, None),
+        Verb::ProtectedPages => (Route::ProtectedPages, None),
+        Verb::TakeWrites => (Route::TakeWrites, None),
+        Verb::Create { config } => {
+            let body = json::read_file(&config).and_then(|text| Ok(json::parse(&text)?));
+            (
+                Route::Create,
+                Some(body.with_context(|| {
+                    format!("can't use {} as the configuration", config.display())
+                })?),
+            )
+        }
+        Verb::AddDisk { options } => (Route::Add(Kind::Disk), Some(with_absolute_paths(options)?)),
+        Verb::AddFs { options } => (Route::Add(Kind::Fs), Some(with_absolute_paths(options)?)),
+        Verb::AddPmem { options } => (Route::Add(Kind::Pmem), Some(with_absolute_paths(options)?)),
+        Verb::AddVsock { options } => {
+            (Route::Add(Kind::Vsock), Some(with_absolute_paths(options)?))
+        }
+        Verb::AddNet { options } => {
+            passed = devices::tap_queues(&options).map_err(|why| anyhow!(why))?;
+            let network = devices::net(&options).map_err(|why| anyhow!(why))?;
+            (Route::Add(Kind::Net), Some(with_absolute_paths(network)?))
+        }
+        Verb::RemoveDevice { id } => (Route::RemoveDevice, Some(json!(RemoveDevice { id }))),
+        Verb::ProtectPage { address, map, on_write } => {
+            (Route::ProtectPage, Some(json!(ProtectPage { address, map, on_write })))
+        }
+        Verb::Snapshot { destination: destination_url, parent: parent_url } => {
+            (Route::Snapshot, Some(serde_json::to_value(Snapshot { destination_url, parent_url })?))
+        }
+        Verb::Restore { options } => (Route::Restore, Some(serde_json::to_value(options)?)),
+        Verb::Resize { balloon: desired_balloon, cpus: desired_vcpus, memory: desired_ram } => {
+            (Route::Resize, Some(json!(Resize { desired_vcpus, desired_ram, desired_balloon })))
+        }
+    };
+    let answer = Client::new(api_socket)?.ask(route, body, &passed)?;
+    if !answer.is_empty() {
+        let line = [answer.trim_ascii_end(), b"\n"].concat();
+        io::stdout().write_all(&line).context("can't print the answer")?;
     }
     Ok(0)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ringlet::{Balloon, Disk, Network, Pmem, Reclaim, Share, Vsock};
 
-use crate::options::{List, parsed, size, switch};
+use crate::options::{List, Options, parsed, size, switch};
 use crate::share;
 
 /// The daemon's socket if `vhost_user=on`. Otherwise one of the `local` keys must be given.
@@ -20,7 +20,7 @@ fn daemon(list: &List, local: &[&str]) -> Result<Option<PathBuf>, String> {
     }
 }
 
-pub fn disk(text: &str) -> Result<Disk, String> {
+pub fn disk<O: Options + ?Sized>(options: &O) -> Result<Disk, String> {
     let keys = [
         "path",
         "readonly",
@@ -30,8 +30,9 @@ pub fn disk(text: &str) -> Result<Disk, String> {
         "num_queues",
         "vhost_user",
         "socket",
+        "id",
     ];
-    let list = List::parse(text, &keys)?;
+    let list = options.list(&keys)?;
     let mut disk = match daemon(&list, &["path"])? {
         Some(socket) => Disk::vhost_user(socket),
         None => Disk::new(list.require("path", parsed::<PathBuf>)?),
@@ -40,6 +41,7 @@ pub fn disk(text: &str) -> Result<Disk, String> {
     disk = list.apply(disk, "direct", switch, Disk::direct)?;
     disk = list.apply(disk, "image_type", is_raw, Disk::force_raw)?;
     disk = list.apply(disk, "serial", parsed::<String>, Disk::serial)?;
+    disk = list.apply(disk, "id", parsed::<String>, Disk::id)?;
     list.apply(disk, "num_queues", parsed, Disk::queues)
 }
 
@@ -48,18 +50,19 @@ fn is_raw(text: &str) -> Result<bool, String> {
     text.eq_ignore_ascii_case("raw").then_some(true).ok_or(advice.into())
 }
 
-pub fn pmem(text: &str) -> Result<Pmem, String> {
-    let list = List::parse(text, &["file", "size", "discard_writes", "readonly", "image_type"])?;
+pub fn pmem<O: Options + ?Sized>(options: &O) -> Result<Pmem, String> {
+    let list = options.list(&["file", "size", "discard_writes", "readonly", "image_type", "id"])?;
     let mut pmem = Pmem::new(list.require("file", parsed::<PathBuf>)?);
     pmem = list.apply(pmem, "size", size, Pmem::size)?;
     pmem = list.apply(pmem, "discard_writes", switch, Pmem::discard_writes)?;
     pmem = list.apply(pmem, "readonly", switch, Pmem::read_only)?;
+    pmem = list.apply(pmem, "id", parsed::<String>, Pmem::id)?;
     list.apply(pmem, "image_type", is_raw, Pmem::force_raw)
 }
 
-/// Applies the options in `text` to the `defaults`.
-pub fn balloon(text: &str, defaults: Balloon) -> Result<Balloon, String> {
-    let list = List::parse(text, &["size", "deflate_on_oom", "free_page_reporting", "reclaim"])?;
+/// Applies the `options` to the `defaults`.
+pub fn balloon<O: Options + ?Sized>(options: &O, defaults: Balloon) -> Result<Balloon, String> {
+    let list = options.list(&["size", "deflate_on_oom", "free_page_reporting", "reclaim"])?;
     let mut balloon = list.apply(defaults, "size", size, Balloon::size)?;
     balloon = list.apply(balloon, "deflate_on_oom", switch, Balloon::deflate_on_oom)?;
     balloon = list.apply(balloon, "free_page_reporting", switch, Balloon::free_page_reporting)?;
@@ -74,27 +77,57 @@ fn reclaim(text: &str) -> Result<Reclaim, String> {
     }
 }
 
-pub fn fs(text: &str) -> Result<Share, String> {
-    let keys = [&["tag", "path", "readonly", "num_queues", "socket"][..], &share::KEYS].concat();
-    let list = List::parse(text, &keys)?;
+pub fn fs<O: Options + ?Sized>(options: &O) -> Result<Share, String> {
+    let keys =
+        [&["tag", "path", "readonly", "num_queues", "socket", "id"][..], &share::KEYS].concat();
+    let list = options.list(&keys)?;
     let key = list.one_of(&["path", "socket"])?;
     let (path, tag) =
         (list.require(key, parsed::<PathBuf>)?, list.require("tag", parsed::<String>)?);
     let mut share =
         if key == "path" { Share::tagged(path, tag) } else { Share::vhost_user(path, tag) };
     share = list.apply(share, "readonly", switch, Share::read_only)?;
+    share = list.apply(share, "id", parsed::<String>, Share::id)?;
     share::apply(&list, list.apply(share, "num_queues", parsed, Share::queues)?)
 }
 
+const NET_KEYS: [&str; 11] = [
+    "tap",
+    "mac",
+    "mtu",
+    "num_queues",
+    "vhost_user",
+    "socket",
+    "offload_csum",
+    "offload_tso",
+    "offload_ufo",
+    "id",
+    "fd",
+];
+
+/// The descriptors that `fd=` names.
+pub fn tap_queues(text: &str) -> Result<Vec<OwnedFd>, String> {
+    Ok(text.list(&NET_KEYS)?.get("fd", descriptors)?.unwrap_or_default())
+}
+
 pub fn net(text: &str) -> Result<Network, String> {
-    let keys = ["tap", "fd", "mac", "mtu", "num_queues", "vhost_user", "socket"];
-    let offloads = ["offload_csum", "offload_tso", "offload_ufo"];
-    let list = List::parse(text, &[&keys[..], &offloads].concat())?;
-    let mut network = match (daemon(&list, &["tap", "fd"])?, list.get("fd", descriptors)?) {
-        (Some(socket), _) => Network::vhost_user(socket),
-        (None, Some(queues)) => Network::tap_queues(queues),
-        (None, None) => Network::tap(list.require("tap", parsed::<String>)?),
+    network(&text.list(&NET_KEYS)?, tap_queues(text)?)
+}
+
+/// Here the `queues` came with the options, in which a number would name one of our own descriptors.
+pub fn net_with(options: &impl Options, queues: Vec<OwnedFd>) -> Result<Network, String> {
+    let mut list = options.list(&NET_KEYS[..NET_KEYS.len() - 1])?;
+    list.0.extend((!queues.is_empty()).then(|| ("fd".into(), String::new())));
+    network(&list, queues)
+}
+
+fn network(list: &List, queues: Vec<OwnedFd>) -> Result<Network, String> {
+    let mut network = match daemon(list, &["tap", "fd"])? {
+        Some(socket) => Network::vhost_user(socket),
+        None if queues.is_empty() => Network::tap(list.require("tap", parsed::<String>)?),
+        None => Network::tap_queues(queues),
     };
+    network = list.apply(network, "id", parsed::<String>, Network::id)?;
     network = list.apply(network, "mac", mac, Network::mac)?;
     network = list.apply(network, "mtu", parsed, Network::mtu)?;
     network = list.apply(network, "num_queues", pairs, Network::queue_pairs)?;
@@ -122,16 +155,19 @@ fn pairs(text: &str) -> Result<u16, String> {
     }
 }
 
-pub fn vsock(text: &str) -> Result<Vsock, String> {
-    let list = List::parse(text, &["cid", "socket", "vhost_user"])?;
-    match (list.get("vhost_user", switch)?, list.get("cid", parsed)?) {
-        (Some(true), None) => Ok(Vsock::vhost_user(list.require("socket", parsed::<PathBuf>)?)),
-        (Some(true), Some(_)) => Err("a daemon chooses the CID itself; leave out `cid=`".into()),
+pub fn vsock<O: Options + ?Sized>(options: &O) -> Result<Vsock, String> {
+    let list = options.list(&["cid", "socket", "vhost_user", "id"])?;
+    let vsock = match (list.get("vhost_user", switch)?, list.get("cid", parsed)?) {
+        (Some(true), None) => Vsock::vhost_user(list.require("socket", parsed::<PathBuf>)?),
+        (Some(true), Some(_)) => {
+            return Err("a daemon chooses the CID itself; leave out `cid=`".into());
+        }
         (_, cid) => {
             let vsock = Vsock::new(cid.ok_or("`cid=` is missing")?);
-            list.apply(vsock, "socket", parsed::<PathBuf>, Vsock::socket)
+            list.apply(vsock, "socket", parsed::<PathBuf>, Vsock::socket)?
         }
-    }
+    };
+    list.apply(vsock, "id", parsed::<String>, Vsock::id)
 }
 
 #[derive(Clone)]

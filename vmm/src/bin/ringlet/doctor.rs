@@ -32,6 +32,11 @@ fn user_network() -> Finding {
     if on_path("passt") { Ok("through passt".into()) } else { Err(advice.into()) }
 }
 
+fn landlock() -> Finding {
+    let advice = "only system calls are restricted; paths take Linux 5.19 with `landlock` in lsm=";
+    ringlet_devices::sandbox::has_landlock().then(|| "through Landlock".into()).ok_or(advice.into())
+}
+
 /// The file lists the choices, with the current one in brackets.
 fn huge_pages(setting: &str) -> Finding {
     let path = format!("/sys/kernel/mm/transparent_hugepage/{setting}");
@@ -65,6 +70,7 @@ pub fn run() -> Result<u8> {
         ("Guest kernel", guest_kernel),
         ("Ringlet's kernel", own_kernel()),
         ("Rootless network", user_network()),
+        ("Sandbox for paths", landlock()),
         ("Huge pages, private", huge_pages("enabled")),
         ("Huge pages, shared", huge_pages("shmem_enabled")),
     ] {

@@ -24,7 +24,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { instruction_time, memory, command }: Arguments) -> Result<u8> {
     if instruction_time || ringlet::host::check_kvm().is_err() {
-        crate::raise_descriptor_limit();
+        ringlet_program::raise_descriptor_limit();
         let emulator = Emulator::new().memory(memory).instruction_time(instruction_time);
         return on_emulated_host(|| emulator.start(), &command);
     }

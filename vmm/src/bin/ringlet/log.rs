@@ -7,7 +7,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-struct Line;
+pub struct Line;
 
 impl<S, N> FormatEvent<S, N> for Line
 where
@@ -24,8 +24,4 @@ where
         context.format_fields(line.by_ref(), event)?;
         line.write_str(if crate::terminal::is_raw() { "\r\n" } else { "\n" })
     }
-}
-
-pub fn start() {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).event_format(Line).init();
 }

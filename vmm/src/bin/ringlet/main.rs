@@ -3,24 +3,28 @@
 mod api;
 mod cpus;
 mod ctl;
+mod description;
 mod devices;
 mod doctor;
 mod emulate;
 mod foreground;
+mod json;
 mod kernel;
 mod log;
 mod options;
 mod run;
+mod sandbox;
 mod share;
 mod slot;
 mod terminal;
+mod top;
 mod vm;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use ringlet_program::log::{Log, fail};
 
 // The statuses of container runtimes, for the subcommands that otherwise return a command's.
 const OWN_FAILURE: u8 = 125;
@@ -29,7 +33,7 @@ const NOT_FOUND: u8 = 127;
 
 /// Runs commands in microVMs.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "ringlet")]
 struct Arguments {
     #[command(subcommand)]
     action: Action,
@@ -57,17 +61,9 @@ fn spawn_status(error: &io::Error) -> u8 {
     if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }
 }
 
-/// Guests' open files and connections are this process's descriptors.
-fn raise_descriptor_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    // Once there are threads, each growth of the table waits for an RCU grace period.
-    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 1000);
-}
-
 fn main() -> ExitCode {
     let wraps_command = std::env::args_os().nth(1).is_some_and(|it| it == "run" || it == "emulate");
-    let arguments = match Arguments::try_parse() {
+    let arguments = match ringlet_program::parse::<Arguments>() {
         Ok(arguments) => arguments,
         Err(error) if error.use_stderr() && wraps_command => {
             let _ = error.print();
@@ -75,7 +71,12 @@ fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    log::start();
+    let log = match &arguments.action {
+        Action::Run(arguments) => arguments.log,
+        Action::Vm(arguments) => arguments.log,
+        _ => Log::default(),
+    };
+    log.start(log::Line);
     let outcome = match arguments.action {
         Action::Run(arguments) => run::run(arguments),
         Action::Vm(arguments) => vm::run(*arguments),
@@ -85,7 +86,7 @@ fn main() -> ExitCode {
         Action::Doctor => doctor::run(),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "ringlet: {error:#}");
+        fail("ringlet", &error);
         match error.downcast_ref() {
             Some(ringlet::Error::Spawn { source, .. }) => spawn_status(source),
             _ if wraps_command => OWN_FAILURE,

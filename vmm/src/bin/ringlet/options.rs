@@ -35,10 +35,21 @@ pub fn parsed<T: FromStr>(text: &str) -> Result<T, String> {
 
 /// A list such as `path=a.img,readonly=on`. Double quotes keep commas in a value, as do the
 /// brackets of `fd=[3,4]`.
-pub struct List(Vec<(String, String)>);
+pub struct List(pub Vec<(String, String)>);
+
+/// The text of a flag, or the same options in JSON.
+pub trait Options {
+    /// Refuses by name any key that is not among the `known`.
+    fn list(&self, known: &[&str]) -> Result<List, String>;
+}
+
+impl Options for str {
+    fn list(&self, known: &[&str]) -> Result<List, String> {
+        List::parse(self, known)
+    }
+}
 
 impl List {
-    /// Refuses by name any key that is not among the `known`.
     pub fn parse(text: &str, known: &[&str]) -> Result<Self, String> {
         let (mut quoted, mut depth) = (false, 0);
         let has_brackets = (["fd", "affinity"].iter())

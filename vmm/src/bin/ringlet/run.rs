@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use ringlet::{Balloon, Emulator, Network, Root, Share, Vm, VmBuilder};
+use ringlet_program::log::Log;
 
 use crate::{devices, emulate, foreground, options, share};
 
@@ -55,6 +56,11 @@ pub struct Arguments {
     /// Skip the boot, by going on from a cached snapshot that the first such run makes
     #[arg(long)]
     warm: bool,
+    /// Leave this process's system calls and paths unrestricted
+    #[arg(long)]
+    no_sandbox: bool,
+    #[command(flatten)]
+    pub log: Log,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -84,7 +90,7 @@ fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    crate::raise_descriptor_limit();
+    ringlet_program::raise_descriptor_limit();
     ringlet::defer_teardown();
     let has_network = arguments.net || !arguments.publish.is_empty();
     let reaches_out = has_network || !arguments.share.is_empty();
@@ -105,7 +111,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     }
     // Bad input is refused here, before any emulation. Locks too must be taken here, since those
     // in an emulated host exclude nobody outside it.
-    let prepared = builder.ring(arguments.ring.into()).warm(arguments.warm).prepare()?;
+    builder = builder.ring(arguments.ring.into()).warm(arguments.warm);
+    let prepared = builder.sandbox(!arguments.no_sandbox).prepare()?;
     if let Err(reason) = ringlet::host::check_kvm() {
         tracing::info!("using an emulated host, which is slow, because {reason}");
         let program = env::current_exe().context("can't find this program")?;
@@ -114,6 +121,9 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         return emulate::on_emulated_host(|| emulator.start_for(&prepared), &words);
     }
 
+    if !arguments.no_sandbox {
+        prepared.confine_process(&[], &[])?;
+    }
     let mut command = foreground::command(&arguments.command);
     command.current_dir(arguments.workdir);
     command.envs(arguments.env.into_iter().filter_map(|(name, value)| Some((name, value?))));

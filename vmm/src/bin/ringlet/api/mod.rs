@@ -1,76 +1,90 @@
 //! The REST API, with Cloud Hypervisor's routes and bodies.
 
+mod client;
+mod metrics;
 mod routes;
 mod server;
 mod snapshots;
+mod socket;
 
 use std::path::PathBuf;
 
+pub use client::Client;
 use hyper::Method;
+pub use metrics::queue_of;
 pub use routes::Api;
 use serde::{Deserialize, Serialize};
 pub use server::Server;
 pub use snapshots::{Restore, Snapshot, Url};
 
+use crate::json::Kind;
 use crate::options::{List, parsed};
 
-pub const ROOT: &str = "/api/v1/";
+const ROOT: &str = "/api/v1/";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Ping,
     ShutdownVmm,
+    Create,
+    Boot,
+    Shutdown,
+    Reboot,
+    Delete,
+    PowerButton,
     Info,
     Counters,
+    Metrics,
     Pause,
     Resume,
     Snapshot,
     Restore,
     Resize,
-    PowerButton,
+    Add(Kind),
+    RemoveDevice,
     ProtectPage,
     ProtectedPages,
     TakeWrites,
 }
 
-impl Route {
-    const ALL: [Self; 13] = [
-        Self::Ping,
-        Self::ShutdownVmm,
-        Self::Info,
-        Self::Counters,
-        Self::Pause,
-        Self::Resume,
-        Self::Snapshot,
-        Self::Restore,
-        Self::Resize,
-        Self::PowerButton,
-        Self::ProtectPage,
-        Self::ProtectedPages,
-        Self::TakeWrites,
-    ];
+const ROUTES: [(Route, &str); 25] = [
+    (Route::Ping, "vmm.ping"),
+    (Route::ShutdownVmm, "vmm.shutdown"),
+    (Route::Create, "vm.create"),
+    (Route::Boot, "vm.boot"),
+    (Route::Shutdown, "vm.shutdown"),
+    (Route::Reboot, "vm.reboot"),
+    (Route::Delete, "vm.delete"),
+    (Route::PowerButton, "vm.power-button"),
+    (Route::Info, "vm.info"),
+    (Route::Counters, "vm.counters"),
+    (Route::Metrics, "vm.metrics"),
+    (Route::Pause, "vm.pause"),
+    (Route::Resume, "vm.resume"),
+    (Route::Snapshot, "vm.snapshot"),
+    (Route::Restore, "vm.restore"),
+    (Route::Resize, "vm.resize"),
+    (Route::Add(Kind::Disk), "vm.add-disk"),
+    (Route::Add(Kind::Fs), "vm.add-fs"),
+    (Route::Add(Kind::Pmem), "vm.add-pmem"),
+    (Route::Add(Kind::Net), "vm.add-net"),
+    (Route::Add(Kind::Vsock), "vm.add-vsock"),
+    (Route::RemoveDevice, "vm.remove-device"),
+    (Route::ProtectPage, "vm.protect-page"),
+    (Route::ProtectedPages, "vm.protected-pages"),
+    (Route::TakeWrites, "vm.take-writes"),
+];
 
+impl Route {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Ping => "vmm.ping",
-            Self::ShutdownVmm => "vmm.shutdown",
-            Self::Info => "vm.info",
-            Self::Counters => "vm.counters",
-            Self::Pause => "vm.pause",
-            Self::Resume => "vm.resume",
-            Self::Snapshot => "vm.snapshot",
-            Self::Restore => "vm.restore",
-            Self::Resize => "vm.resize",
-            Self::PowerButton => "vm.power-button",
-            Self::ProtectPage => "vm.protect-page",
-            Self::ProtectedPages => "vm.protected-pages",
-            Self::TakeWrites => "vm.take-writes",
-        }
+        ROUTES.iter().find(|it| it.0 == self).expect("all are listed").1
     }
 
     pub fn method(self) -> Method {
         match self {
-            Self::Ping | Self::Info | Self::Counters | Self::ProtectedPages => Method::GET,
+            Self::Ping | Self::Info | Self::Counters | Self::Metrics | Self::ProtectedPages => {
+                Method::GET
+            }
             _ => Method::PUT,
         }
     }
@@ -82,6 +96,12 @@ pub struct Resize {
     pub desired_vcpus: Option<u64>,
     pub desired_ram: Option<u64>,
     pub desired_balloon: Option<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveDevice {
+    pub id: String,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, Serialize, clap::ValueEnum)]

@@ -19,9 +19,11 @@ use serde_json::Value;
 use tokio::net::UnixListener;
 use tokio::{runtime, task, time};
 
-use super::routes::{self, Api, Refusal};
+use super::metrics;
+use super::routes::{self, Api, Refusal, Reply};
+use super::socket::{Descriptors, Socket};
+use crate::json::MAX_LEN;
 
-const MAX_BODY: usize = 1 << 20;
 /// How long requests under way may take, once the VM has ended.
 const LAST_CALL: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
@@ -35,7 +37,7 @@ pub struct Server {
 impl Server {
     /// Clients wait from here on, until the server [serves](Self::serve_during).
     pub fn bind(path: &std::path::Path) -> io::Result<Self> {
-        let file = SocketFile::bind(path)?;
+        let file = SocketFile::bind_private(path)?;
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         let copy = file.listener().try_clone()?;
         let listener = runtime.block_on(async { UnixListener::from_std(copy) })?;
@@ -62,9 +64,11 @@ async fn accept(listener: &UnixListener, api: Arc<Api>, all: &GracefulShutdown) 
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let api = api.clone();
-                let service = service_fn(move |request| respond(api.clone(), request));
-                task::spawn(all.watch(http.serve_connection(TokioIo::new(stream), service)));
+                let (api, passed) = (api.clone(), Descriptors::default());
+                let socket = TokioIo::new(Socket(stream, passed.clone()));
+                let service =
+                    service_fn(move |request| respond(api.clone(), request, passed.clone()));
+                task::spawn(all.watch(http.serve_connection(socket, service)));
             }
             Err(error) => {
                 warn_limited!("can't accept a client of the API: {error}");
@@ -74,34 +78,46 @@ async fn accept(listener: &UnixListener, api: Arc<Api>, all: &GracefulShutdown) 
     }
 }
 
-async fn answer(api: Arc<Api>, request: Request<Incoming>) -> Result<Option<Value>, Refusal> {
+async fn answer(
+    api: Arc<Api>,
+    request: Request<Incoming>,
+    passed: Descriptors,
+) -> Result<Reply, Refusal> {
     let route = routes::find(request.method(), request.uri().path())?;
-    if request.body().size_hint().lower() > MAX_BODY as u64 {
+    if request.body().size_hint().lower() > MAX_LEN as u64 {
         return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "a body has at most 1 MiB".into()));
     }
-    let body = Limited::new(request.into_body(), MAX_BODY).collect().await.map_err(|error| {
+    let body = Limited::new(request.into_body(), MAX_LEN).collect().await.map_err(|error| {
         Refusal::new(StatusCode::BAD_REQUEST, format!("can't read a body of up to 1 MiB: {error}"))
     })?;
-    let outcome = task::spawn_blocking(move || api.perform(route, &body.to_bytes())).await;
+    let passed = std::mem::take(&mut *passed.lock());
+    let outcome = task::spawn_blocking(move || api.perform(route, &body.to_bytes(), passed)).await;
     outcome.map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
 }
 
 async fn respond(
     api: Arc<Api>,
     request: Request<Incoming>,
+    passed: Descriptors,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
-    let (status, body) = match answer(api, request).await {
-        Ok(None) => (StatusCode::NO_CONTENT, None),
-        Ok(body) => (StatusCode::OK, body),
-        Err(Refusal(status, causes)) => (status, Some(causes.into())),
+    let path = request.uri().path().to_owned();
+    let json = |value: Value| Some(("application/json", value.to_string()));
+    let (status, body) = match answer(api, request, passed.clone()).await {
+        Ok(Reply::Nothing) => (StatusCode::NO_CONTENT, None),
+        Ok(Reply::Json(value)) => (StatusCode::OK, json(value)),
+        Ok(Reply::Metrics(text)) => (StatusCode::OK, Some((metrics::CONTENT_TYPE, text))),
+        Err(Refusal(status, causes)) => (status, json(causes.into())),
     };
+    // Those of a refused request must not go to the next.
+    passed.lock().clear();
+    tracing::debug!(path, status = status.as_u16(), "answered a request");
     let mut response = Response::default();
     *response.status_mut() = status;
     // `ch-remote` takes the whole rest of the status line for the number.
     response.extensions_mut().insert(ReasonPhrase::from_static(b""));
-    if let Some(body) = body {
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        *response.body_mut() = body.to_string().into();
+    if let Some((kind, body)) = body {
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        *response.body_mut() = body.into();
     }
     Ok(response)
 }

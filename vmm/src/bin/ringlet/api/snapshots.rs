@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
+use crate::json::is_idle;
 use crate::options::{List, switch};
 
 /// A directory, with or without `file://` before it. As in Cloud Hypervisor, nothing is escaped.
@@ -73,14 +74,8 @@ impl Restore {
         })
     }
 
-    /// A field that asks for something that Ringlet lacks. `ch-remote` sends all of its own, also
-    /// those that it leaves at their defaults.
+    /// A field that asks for something that Ringlet lacks.
     pub fn unsupported(&self) -> Option<&str> {
-        let asks = |(name, value): &(&String, &Value)| match value {
-            Value::Null | Value::Bool(false) => false,
-            Value::Array(items) => !items.is_empty(),
-            _ => *name != "memory_restore_mode",
-        };
-        self.others.iter().find(asks).map(|(name, _)| name.as_str())
+        self.others.iter().find(|(name, value)| !is_idle(name, value)).map(|it| it.0.as_str())
     }
 }

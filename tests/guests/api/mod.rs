@@ -1,5 +1,8 @@
 //! The REST API and `ringlet ctl`.
 
+pub mod lifecycle;
+pub mod openapi;
+
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
