@@ -1,14 +1,17 @@
 # Each target installs the Debian packages that it needs. None of them is a kernel.
 RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
-TEST_PACKAGES := acl attr busybox-static dpdk-dev e2fsprogs erofs-utils fio git iperf3 iproute2 \
-	libacl1-dev libcap-ng-dev libseccomp-dev perl procps socat sqlite3 squashfs-tools strace \
-	xfsprogs
+TEST_PACKAGES := acl attr busybox-static containerd dpdk-dev e2fsprogs erofs-utils fio git iperf3 \
+	iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark perl podman procps socat \
+	sqlite3 squashfs-tools strace xfsprogs
 # Other people's daemons, for the tests to try the front end with, and their file system tests.
 TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
 
 NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-PROGRAMS := ringlet ringlet-vhost-blk ringlet-vhost-fs ringlet-vhost-net ringlet-vhost-vsock
+PROGRAMS := ringlet ringlet-oci $(addprefix ringlet-vhost-,blk fs net vsock)
+BASH := share/bash-completion/completions
+FISH := share/fish/vendor_completions.d
+ZSH := share/zsh/site-functions
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
 # Given the name of a file that git tracks, this would take it for source code.
@@ -42,9 +45,13 @@ dist:
 	@.ci/install-packages gcc libc6-dev git
 	cargo build --locked --release --package ringlet --bins
 	rm -rf dist
-	mkdir -p dist/$(NAME)/bin dist/$(NAME)/lib/systemd/system
+	mkdir -p $(addprefix dist/$(NAME)/,bin lib/systemd/system $(BASH) $(FISH) $(ZSH))
 	git archive --prefix=$(NAME)-src/ --output=dist/$(NAME)-src.tar.gz HEAD
 	cp $(PROGRAMS:%='$(TARGET_DIR)/release/%') dist/$(NAME)/bin/
+	cd dist/$(NAME) && for it in $(PROGRAMS); do \
+		bin/$$it --man-pages share/man/man1 && bin/$$it --completions bash > $(BASH)/$$it && \
+		bin/$$it --completions fish > $(FISH)/$$it.fish && bin/$$it --completions zsh > $(ZSH)/_$$it \
+		|| exit; done
 	cp vhost-user/systemd/* dist/$(NAME)/lib/systemd/system/
 	cp -R README.md LICENSE kernel-patches/LICENSE-GPL-2.0 docs dist/$(NAME)/
 	tar -C dist --owner=0 --group=0 -czf dist/$(NAME)-x86_64-linux.tar.gz $(NAME)

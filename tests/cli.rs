@@ -202,9 +202,85 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
         ("--restore source_url=file://missing", 1, "can't restore the snapshot in missing"),
         ("--restore source_url=http://host/dir", 2, "write file://DIR"),
         ("--restore source_url=.,prefault=on", 2, "`prefault` is not supported"),
+        ("--disk path=text,id=a --pmem file=text,id=a", 1, "two devices have the id"),
+        ("--disk path=text,id=vcpu0", 1, "Ringlet's own"),
+        ("--config missing", 1, "can't use missing as the configuration: No such file"),
+        ("--config /dev/zero", 1, "more than 1 MiB"),
+        ("--landlock-rules path=.,access=x", 2, "neither r nor rw"),
+        ("--landlock-rules path=missing,access=r", 2, "can't find missing"),
         ("--tpm socket=s", 2, "'--tpm'"),
     ] {
         host.refuses(&format!("vm --kernel kernel {flags}"), status, words);
+    }
+}
+
+#[test]
+fn a_configuration_file_is_refused_by_its_field() {
+    let host = Host::new();
+    for (json, words) in [
+        ("{", "this is not JSON: EOF"),
+        ("[]", "must be an object"),
+        (r#"{"disks": {}}"#, "disks: invalid type"),
+        (
+            r#"{"disks": [{"path": "text"}, {"path": "text", "sparse": false}]}"#,
+            "disks[1]: `sparse` is not",
+        ),
+        (r#"{"disks": [{"path": ["text"]}]}"#, "`path` takes a single value"),
+        (
+            r#"{"disks": [{"path": "a,\"b", "image_type": "Unknown", "queue_size": 128}]}"#,
+            "can't use a,\"b as",
+        ),
+        (r#"{"net": [{"fd": 0}]}"#, "`fd` is not supported"),
+        (r#"{"net": [{"fds": [0]}]}"#, "pass the descriptors"),
+        (r#"{"cpus": {"boot_vcpus": 1, "max_vcpus": 2}}"#, "vCPUs is fixed"),
+        (r#"{"cpus": {"features": {"amx": true}}}"#, "`features` is not supported"),
+        (r#"{"memory": {"size": -1}}"#, "memory: size: "),
+        (r#"{"serial": {"mode": "Pty"}}"#, "the modes are Off, Null, Tty and File"),
+        (r#"{"payload": {"firmware": "a"}}"#, "`firmware` is not supported"),
+        (
+            "\u{feff}{\r\n\"iommu\": false, \"numa\": null, \"debug_console\": {\"mode\": \"Off\"}}",
+            "KVM is not usable",
+        ),
+    ] {
+        host.write("config", json.as_bytes());
+        host.refuses("vm --kernel kernel --config config", 1, words);
+    }
+    host.write("config", b"\xff\xfe{\0}\0");
+    host.refuses("vm --config config", 1, "save it as UTF-8");
+}
+
+#[test]
+fn a_log_in_json_has_the_last_error_too() {
+    let output = Host::new().ringlet("vm --log-format json --kernel missing");
+    let line: serde_json::Value = serde_json::from_slice(&output.stderr).unwrap();
+    assert!(line["level"] == "ERROR" && line["message"].as_str().unwrap().contains("No such file"));
+}
+
+#[test]
+fn every_program_has_completions_and_man_pages() {
+    let host = Host::new();
+    for (name, page, flag) in [
+        ("ringlet", "ringlet-ctl-top", "--interval"),
+        ("ringlet-oci", "ringlet-oci-exec", "--console-socket"),
+        ("ringlet-vhost-blk", "ringlet-vhost-blk", "--blk-file"),
+        ("ringlet-vhost-fs", "ringlet-vhost-fs", "--shared-dir"),
+        ("ringlet-vhost-net", "ringlet-vhost-net", "--tap-fd"),
+        ("ringlet-vhost-vsock", "ringlet-vhost-vsock", "--guest-cid"),
+    ] {
+        let script = r#""$0" --man-pages man; "$0" --completions zsh | grep -q -- "$2"; source <("$0" --completions bash)
+            COMP_WORDS=("$1" --man); COMP_CWORD=1; $(complete -p "$1" | grep -o ' _[a-z_-]*') "$1" --man "$1"; echo "${COMPREPLY[@]}""#;
+        let program = std::path::Path::new(env!("CARGO_BIN_EXE_ringlet")).with_file_name(name);
+        let mut bash = Command::new("bash");
+        let output = bash
+            .args(["-ec", script])
+            .arg(program)
+            .args([name, flag])
+            .current_dir(&host.0)
+            .output()
+            .unwrap();
+        assert_eq!(output.stdout, b"--man-pages\n", "{output:?}");
+        let page = fs::read_to_string(host.0.path().join(format!("man/{page}.1"))).unwrap();
+        assert!(page.contains(&flag.replace('-', "\\-")), "{page}");
     }
 }
 

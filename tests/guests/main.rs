@@ -6,6 +6,7 @@
 mod api;
 mod balloon;
 mod clocks;
+mod containers;
 mod daemons;
 mod disks;
 mod embedding;
@@ -29,6 +30,7 @@ use harness::Scenario;
 
 fn main() -> std::process::ExitCode {
     let scenarios: [&[Scenario]; _] = [
+        containers::engines::SCENARIOS,
         embedding::SCENARIOS,
         fs::SCENARIOS,
         fs::coherence::SCENARIOS,
@@ -47,6 +49,7 @@ fn main() -> std::process::ExitCode {
         api::SCENARIOS,
         api::lifecycle::SCENARIOS,
         api::openapi::SCENARIOS,
+        containers::SCENARIOS,
         sandbox::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,

@@ -1,0 +1,100 @@
+//! `ringlet-oci exec`.
+
+use std::io::{stderr, stdin, stdout};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::deputy::{Deputy, Handles, OWN_FAILURE};
+use crate::link::{self, Link, Request};
+use crate::process::{Process, status_for};
+use crate::signals::{Catcher, Notice};
+use crate::store::{Container, Status, Store};
+use crate::{Id, spec};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The command, as the JSON of config.json's `process` [default: like the container's first]
+    #[arg(long, short, value_name = "FILE")]
+    process: Option<PathBuf>,
+    /// Return once the command has started
+    #[arg(long, short)]
+    detach: bool,
+    /// Give the command a terminal
+    #[arg(long, short)]
+    tty: bool,
+    /// The working directory
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Set a variable
+    #[arg(long, short, value_name = "K=V")]
+    env: Vec<String>,
+    /// The ids to run as
+    #[arg(long, short, value_name = "UID[:GID]", value_parser = user)]
+    user: Option<(u32, Option<u32>)>,
+    #[command(flatten)]
+    handles: Handles,
+    #[command(flatten)]
+    id: Id,
+    /// The command and its arguments
+    #[arg(
+        trailing_var_arg = true,
+        value_name = "CMD",
+        required_unless_present = "process",
+        conflicts_with = "process"
+    )]
+    command: Vec<String>,
+}
+
+fn user(text: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {
+    match text.split_once(':') {
+        Some((uid, gid)) => Ok((uid.parse()?, Some(gid.parse()?))),
+        None => Ok((text.parse()?, None)),
+    }
+}
+
+impl Arguments {
+    fn describe(&self, first: &Process) -> Result<Process> {
+        let mut process = self.process.as_deref().map_or_else(|| Ok(first.clone()), spec::read)?;
+        if self.process.is_none() {
+            (process.args, process.terminal) = (self.command.clone(), false);
+        }
+        process.terminal |= self.tty;
+        process.capabilities = process.capabilities.or_else(|| first.capabilities.clone());
+        process.cwd = self.cwd.clone().unwrap_or(process.cwd);
+        process.env.extend(self.env.iter().cloned());
+        if let Some((uid, gid)) = self.user {
+            (process.user.uid, process.user.gid) = (uid, gid.unwrap_or(process.user.gid));
+        }
+        Ok(process)
+    }
+}
+
+fn launch(container: &Container, process: &Process, handles: &Handles) -> Result<(Link, Catcher)> {
+    let (mut monitor, catcher) = (container.connect(Status::Running)?, Catcher::new()?);
+    handles.take_over(process)?;
+    monitor.send(&Request::Exec(process.clone().into()))?;
+    monitor.await_reply::<()>()?;
+    link::pass(monitor.socket(), b"\n", &[stdin().as_fd(), stdout().as_fd(), stderr().as_fd()])?;
+    monitor.await_reply::<()>().map(|()| (monitor, catcher))
+}
+
+pub fn run(store: &Store, arguments: Arguments) -> Result<u8> {
+    let (container, handles) = (store.open(&arguments.id.id)?, &arguments.handles);
+    let process = arguments.describe(&container.record.process)?;
+    handles.check(&process, !arguments.detach)?;
+    let mut deputy = Deputy::fork(|parent| {
+        let launched = launch(&container, &process, handles);
+        parent.reply(launched.as_ref().map(drop));
+        let Ok((mut monitor, catcher)) = launched else { return Ok(OWN_FAILURE) };
+        let sender = monitor.sender()?;
+        catcher.forward(move |signal| drop(sender.send(&Notice::of(signal))));
+        // The end of a container kills its other commands.
+        Ok(monitor.await_reply().unwrap_or(status_for(libc::SIGKILL)))
+    })?;
+    let catcher = Catcher::new()?;
+    deputy.link.await_reply::<()>()?;
+    handles.announce(&deputy)?;
+    if arguments.detach { Ok(0) } else { deputy.attend(catcher, process.terminal) }
+}

@@ -1,0 +1,198 @@
+//! The process that has a container's VM.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{process, thread};
+
+use anyhow::{Context, Result, anyhow, bail};
+use libc::{SIGKILL, SIGWINCH};
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
+use ringlet::{Child, Remote, Vm};
+
+use crate::deputy::{Handles, OWN_FAILURE};
+use crate::guest::{CONTAINER, Plan};
+use crate::link::{Link, Request};
+use crate::process::{Process, code, status_for};
+use crate::signals::{Catcher, Notice};
+use crate::spec::Spec;
+use crate::store::Store;
+use crate::{console, hooks, log, namespaces};
+
+/// How long a guest has to act on SIGKILL and write its files out.
+const LAST_CALL: Duration = Duration::from_secs(10);
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub struct Monitor<'a> {
+    pub store: &'a Store,
+    pub id: &'a str,
+    pub spec: &'a Spec,
+    pub handles: &'a Handles,
+    pub listener: UnixListener,
+}
+
+/// Tells whoever waits at the `link` how a step went. That one reports a failure.
+fn step<T>(link: &Link, outcome: Result<T>) -> T {
+    link.reply(outcome.as_ref().map(drop));
+    outcome.unwrap_or_else(|_| process::exit(OWN_FAILURE.into()))
+}
+
+impl Monitor<'_> {
+    pub fn run(self, mut plan: Plan, mut creator: Link) -> Result<u8> {
+        let Self { spec, .. } = self;
+        step(
+            &creator,
+            self.handles.take_over(&spec.process).and_then(|()| namespaces::enter(spec)),
+        );
+        let Some(()) = creator.receive() else { return Ok(OWN_FAILURE) };
+        let gathered = self.store.open(self.id).and_then(|container| {
+            hooks::require("createContainer", &spec.hooks.create_container, &container.state())?;
+            plan.binds.gather(&container.stage()).map(|()| container.stage())
+        });
+        let stage = step(&creator, gathered);
+        drop(creator);
+
+        let starter = self.await_request(|it| matches!(it, Request::Start))?;
+        if spec.holds_a_pod() {
+            starter.reply(Ok([(); 0]));
+            starter.reply(Ok(()));
+            self.await_request(|it| matches!(it, Request::Signal { number: 1.., .. }))?
+                .reply(Ok(()));
+            return Ok(0);
+        }
+        ringlet_program::raise_descriptor_limit();
+        let catcher = Catcher::new()?;
+        let prepared = plan.prepare(spec, &stage, |interfaces| starter.reply(Ok(interfaces)));
+        let started = prepared.and_then(|prepared| {
+            let vm = prepared.start()?;
+            if spec.process.terminal {
+                let (rows, columns) = console::size(io::stdout());
+                plan.command.terminal(rows, columns);
+            }
+            match plan.command.spawn(&vm) {
+                // Engines tell these causes apart only by the status.
+                Err(error @ ringlet::Error::Spawn { .. }) => Ok((vm, Err(error))),
+                child => Ok((vm, Ok(child?))),
+            }
+        });
+        let (vm, child) = step(&starter, started);
+        drop(starter);
+        child.map_or_else(|error| Ok(explain(error)), |child| self.serve(vm, child, catcher))
+    }
+
+    fn await_request(&self, is_awaited: fn(&Request) -> bool) -> Result<Link> {
+        loop {
+            let mut link = Link::new(self.listener.accept()?.0);
+            match link.receive() {
+                Some(request) if is_awaited(&request) => return Ok(link),
+                _ => link.reply::<()>(Err(&anyhow!("container {} has no VM", self.id))),
+            }
+        }
+    }
+
+    fn serve(self, vm: Vm, mut child: Child, catcher: Catcher) -> Result<u8> {
+        let guest = Arc::new(Guest { vm: Some(vm).into(), command: child.remote() });
+        let (command, served) = (child.remote(), guest.clone());
+        // The terminal may have changed during the boot.
+        Notice::of(SIGWINCH).give(&command);
+        catcher.forward(move |signal| Notice::of(signal).give(&command));
+        thread::spawn(move || {
+            for socket in self.listener.incoming().flatten() {
+                let guest = served.clone();
+                // Without a thread the connection closes, and the client reports that.
+                let _ = thread::Builder::new().spawn(move || guest.answer(Link::new(socket)));
+            }
+        });
+        let status = code(child.wait()?);
+        let vm = guest.vm.write().take();
+        vm.map(Vm::shutdown).transpose()?;
+        Ok(status)
+    }
+}
+
+fn explain(error: ringlet::Error) -> u8 {
+    let is_missing = matches!(&error, ringlet::Error::Spawn { source, .. } if source.kind() == ErrorKind::NotFound);
+    log::fail(&error.into());
+    if is_missing { NOT_FOUND } else { CANNOT_EXECUTE }
+}
+
+struct Guest {
+    vm: RwLock<Option<Vm>>,
+    command: Remote,
+}
+
+impl Guest {
+    fn vm(&self) -> Result<MappedRwLockReadGuard<'_, Vm>> {
+        RwLockReadGuard::try_map(self.vm.read(), Option::as_ref)
+            .ok()
+            .context("container not running")
+    }
+
+    fn answer(&self, mut link: Link) {
+        let Some(request) = link.receive() else { return };
+        let outcome = match request {
+            Request::Exec(process) => return drop(self.exec(&process, link)),
+            Request::Processes => return link.reply(self.processes().as_ref()),
+            Request::Start => Err(anyhow!("the container has started already")),
+            Request::Pause => self.vm().and_then(|vm| Ok(vm.pause()?)),
+            Request::Resume => self.vm().and_then(|vm| Ok(vm.resume()?)),
+            Request::Signal { number, to_group } => self.signal(number, to_group),
+        };
+        link.reply(outcome.as_ref());
+    }
+
+    fn signal(&self, number: i32, to_group: bool) -> Result<()> {
+        if number == SIGKILL {
+            thread::Builder::new().spawn(|| {
+                thread::sleep(LAST_CALL);
+                process::exit(status_for(SIGKILL).into())
+            })?;
+            self.vm()?.resume()?;
+        }
+        if self.command.has_exited() {
+            bail!("container not running");
+        }
+        if to_group {
+            self.command.signal_group(number)
+        } else {
+            self.command.signal(number)
+        }
+        Ok(())
+    }
+
+    fn processes(&self) -> Result<String> {
+        let row = |it: ringlet::Process| format!("\n{:<8} {:<7} {}", it.user, it.id, it.command);
+        let rows: String = self.vm()?.processes()?.into_iter().map(row).collect();
+        Ok(format!("UID      PID     CMD{rows}"))
+    }
+
+    fn exec(&self, process: &Process, mut link: Link) -> Result<()> {
+        link.reply(Ok(()));
+        let started = link.receive_streams().and_then(|[stdin, stdout, stderr]| {
+            let (mut command, (rows, columns)) = (process.to_command()?, console::size(&stdout));
+            if process.terminal {
+                command.terminal(rows, columns);
+            }
+            Ok(command
+                .in_container(CONTAINER)
+                .stdin(stdin)
+                .stdout(stdout)
+                .stderr(stderr)
+                .spawn(&*self.vm()?)?)
+        });
+        link.reply(started.as_ref().map(drop));
+        let (mut child, sender) = (started?, link.sender()?);
+        let command = child.remote();
+        thread::Builder::new().spawn(move || {
+            while let Some(notice) = link.receive::<Notice>() {
+                notice.give(&command);
+            }
+            // Its deputy has been killed, or has exited after it.
+            command.signal(SIGKILL);
+        })?;
+        sender.reply(child.wait().map(code).map_err(Into::into).as_ref());
+        Ok(())
+    }
+}
