@@ -36,7 +36,7 @@ impl Server {
     /// One of Ringlet's daemons, on both layouts.
     pub fn ours(program: &'static str, arguments: &str) -> Vec<Self> {
         // Polling is the default, except where a daemon sees a single processor.
-        let arguments = format!("--socket-path {SOCKET} --poll-us 50 {arguments}");
+        let arguments = format!("--socket-path {SOCKET} --poll-us 50 --no-sandbox {arguments}");
         let name = Path::new(program).file_name().unwrap().to_str().unwrap();
         let on = |layout| Self { is_ours: true, ..Self::peer(name, layout, program, &arguments) };
         vec![on(Layout::Packed), on(Layout::Split)]

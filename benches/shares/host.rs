@@ -42,7 +42,7 @@ impl Guest {
         let program = server.program().unwrap();
         let daemon = |flags: &str| {
             let mut command = Command::new(in_memory(&program, &format!("{socket}.daemon")));
-            command.args(["--shared-dir=share", "--sandbox=none", "--socket-path", socket]);
+            command.args(["--shared-dir=share", "--socket-path", socket]);
             command.args(flags.split_whitespace()).stdout(Stdio::null());
             Daemon::start(command, socket)
         };
@@ -60,10 +60,13 @@ impl Guest {
         };
         let (daemon, (mut command, share)) = match server {
             Server::InProcess(options) => (None, vm(format!("path=share,{options}"))),
-            Server::Daemon(flags) => (Some(daemon(flags)), vm(format!("socket={socket}"))),
+            Server::Daemon(flags) => {
+                (Some(daemon(&format!("{flags} --no-sandbox"))), vm(format!("socket={socket}")))
+            }
             Server::Virtiofsd(flags) => {
-                let flags =
-                    format!("{flags} --seccomp=none --inode-file-handles=never --log-level=error");
+                let flags = format!(
+                    "{flags} --sandbox=none --seccomp=none --inode-file-handles=never --log-level=error"
+                );
                 (Some(daemon(&flags)), vm(format!("socket={socket}")))
             }
             Server::NineP => {

@@ -98,7 +98,12 @@ impl Running {
             }
             Vmm::Stripped { optimizations, .. } => {
                 let mut daemon = Command::new(in_memory(&env::current_exe().unwrap(), "program"));
-                daemon.args([stripped_daemon::ROLE, &optimizations.to_string(), "--socket=daemon"]);
+                daemon.args([
+                    stripped_daemon::ROLE,
+                    &optimizations.to_string(),
+                    "--socket=daemon",
+                    "--no-sandbox",
+                ]);
                 processes.push(Daemon::start(daemon, "vsock"));
             }
             _ => {}

@@ -16,7 +16,7 @@ pub type SmallReads = Requests<Transfers<READ, 1>>;
 
 /// All have `cache=auto`. virtiofsd keeps a descriptor for each file, which is its fastest way.
 pub fn servers() -> Vec<Server> {
-    let arguments = "--shared-dir ../files --sandbox namespace";
+    let arguments = "--shared-dir ../files";
     let mut servers = Server::ours(env!("CARGO_BIN_EXE_ringlet-vhost-fs"), arguments);
     for (name, threads) in [("virtiofsd", 0), ("virtiofsd (4 threads)", 4)] {
         let arguments = format!(
