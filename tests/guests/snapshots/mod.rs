@@ -62,7 +62,8 @@ fn clones_go_their_own_ways_with_protection_and_fresh_randomness(guest: &Guest) 
     let reports = all.map(|vm| {
         vm.resume().unwrap();
         assert_eq!(caught(vm), [(1, 8, vec![0xff; 8])]);
-        vm.protect_page(page, 1, OnWrite::Allow).and_then(|()| vm.resume()).unwrap();
+        // A clone's writer is about to exit, and the next program to get its page would fault there.
+        vm.protect_page(page, 0, OnWrite::Allow).and_then(|()| vm.resume()).unwrap();
         let script = "od -An -N16 -tx8 /dev/urandom; until [ -s /tmp/drawn ]; do sleep 0.1; done
             cat /tmp/drawn; mkdir /tmp/only-here";
         sh(vm, script).lines().map(String::from).collect::<Vec<_>>()

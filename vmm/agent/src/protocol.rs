@@ -97,7 +97,7 @@ pub type Greeting = Result<(), String>;
 pub enum Request {
     /// Makes the connection a command's. The reply is [`Spawned`].
     Exec(Exec),
-    /// End all processes, write out their data, reply [`Done`] and power off.
+    /// End all processes, write out their data, and reply [`Done`].
     Quiesce,
     /// Set the wall clock to this long after 1970, and reply [`Done`].
     SetTime(Duration),

@@ -71,8 +71,8 @@ fn answer(connection: File, reaper: &Reaper) -> io::Result<()> {
             Request::ListProcesses => protocol::send(&connection, &processes::list())?,
             Request::Quiesce => {
                 quiesce(reaper);
-                let _ = protocol::send(&connection, &Done);
-                reboot(RebootCommand::PowerOff)?;
+                // The host ends the VM, since a power-off could overtake this answer.
+                protocol::send(&connection, &Done)?;
             }
             Request::SetTime(time) => {
                 // A time that Linux refuses is no better than the one that it has.
