@@ -89,7 +89,7 @@ fn a_container_gets_what_its_configuration_says(guest: &Guest) {
     let spec = &mut bundle.spec;
     let set = json!(["CAP_NET_BIND_SERVICE", "CAP_SYS_ADMIN"]);
     spec["process"] = json!({
-        "cwd": "/work", "env": ["PATH=/bin", "TEXT=a b=$c"], "noNewPrivileges": true,
+        "cwd": "/data", "env": ["PATH=/bin", "TEXT=a b=$c"], "noNewPrivileges": true,
         "user": { "uid": 1000, "gid": 1001, "additionalGids": [7], "umask": 0o027 },
         "capabilities": { "bounding": set, "permitted": set, "inheritable": set, "ambient": set },
         "rlimits": [{ "type": "RLIMIT_NOFILE", "soft": 100, "hard": 200 }],
@@ -98,7 +98,7 @@ fn a_container_gets_what_its_configuration_says(guest: &Guest) {
     (spec["hostname"], spec["root"]["readonly"], spec["annotations"]) =
         ("box".into(), true.into(), json!({ "ringlet.cpus": "2" }));
     spec["mounts"].as_array_mut().unwrap().extend([
-        json!({ "source": "volume", "destination": "/work", "options": ["rbind", "rshared"] }),
+        json!({ "source": "volume", "destination": "/data", "options": ["rbind", "rshared"] }),
         json!({ "source": "file", "destination": "/etc/file", "options": ["bind", "ro"] }),
         json!({ "source": "/dev/null", "destination": "/device", "type": "bind" }),
     ]);
@@ -111,15 +111,15 @@ fn a_container_gets_what_its_configuration_says(guest: &Guest) {
     let script = r#"exec 2>&1; echo $$ $(id -u; id -G; hostname; pwd; umask; nproc; ulimit -n; ulimit -Hn) "$TEXT" $HOME
         echo $(grep -E '^(CapEff|CapBnd|NoNewPrivs)' /proc/self/status | cut -f 2)
         cd /sys/fs/cgroup; echo $(cat memory.max cpu.max pids.max /proc/sys/net/core/somaxconn /proc/version /etc/file)
-        cat > /work/input; touch /tmp/new || true; grep -c '/proc/sys proc ro' /proc/mounts
+        cat > /data/input; touch /tmp/new || true; grep -c '/proc/sys proc ro' /proc/mounts
         dd if=/dev/zero of=/dev/null bs=100M count=1 & wait $! 2> /dev/null || exit"#;
     let output = bundle.save(script).oci("run it").feed(b"piped");
-    let expected = "1 1000 1001 7 box /work 0027 2 100 200 a b=$c /home/user\n0000000000200400 0000000000200400 1\n\
+    let expected = "1 1000 1001 7 box /data 0027 2 100 200 a b=$c /home/user\n0000000000200400 0000000000200400 1\n\
         67108864 150000 100000 30 77 given\ntouch: /tmp/new: Read-only file system\n1\n";
     let warnings = text(&output.stderr);
     assert_eq!((text(&output.stdout), output.status.code()), (expected, Some(137)), "{warnings}");
     for name in
-        ["ignoring linux.seccomp, process.apparmorProfile,", "rshared for /work", "/dev/null"]
+        ["ignoring linux.seccomp, process.apparmorProfile,", "rshared for /data", "/dev/null"]
     {
         assert!(warnings.contains(name) && warnings.lines().count() == 3, "{warnings}");
     }
