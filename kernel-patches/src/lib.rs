@@ -1,5 +1,5 @@
-//! Kernels for Ringlet's guests: its own, built from the config and patches beside this crate, and
-//! a distribution's, with the modules that it needs. Nothing is installed into the system.
+//! Kernels for guests and emulated hosts: Ringlet's own, built from the configs and patches beside
+//! this crate, and a distribution's, with its modules. Nothing is installed into the system.
 
 mod cache;
 mod debian;
@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 pub use cache::directory as cache_directory;
 pub use distribution::{distribution, distribution_at_hand};
 pub use modules::{module_directory, modules};
-pub use recipe::{Progress, build, build_unpatched, built};
+pub use recipe::{Progress, build, build_host, build_unpatched, built, built_host};
 
 /// Why a kernel could not be found or built.
 #[derive(Debug, thiserror::Error)]

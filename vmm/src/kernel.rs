@@ -1,8 +1,8 @@
-//! Kernels for guests: Ringlet's own, and a distribution's.
+//! Kernels for guests and emulated hosts: Ringlet's own, and a distribution's.
 
 use std::path::PathBuf;
 
-pub use ringlet_kernel::{Error, Progress, build, built};
+pub use ringlet_kernel::{Error, Progress, build, build_host, built, built_host};
 
 /// The path of a distribution's kernel that can run commands. If none is installed, Debian's is
 /// downloaded into Ringlet's cache.

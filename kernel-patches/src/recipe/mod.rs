@@ -1,4 +1,4 @@
-//! Builds Ringlet's guest kernel into the cache.
+//! Builds Ringlet's kernels into the cache.
 
 #[cfg(test)]
 mod tests;
@@ -24,10 +24,18 @@ const TOOLS: [Tool; 6] = [
     Tool("bc", "bc"),
 ];
 
-const UNPATCHED: Recipe = Recipe { config: include_str!("../../guest/config"), patches: &[] };
+const UNPATCHED: Recipe =
+    Recipe { config: include_str!("../../guest/config"), patches: &[], ..GUEST };
 const GUEST: Recipe = Recipe {
+    side: "guest",
     config: concat!(include_str!("../../guest/config"), include_str!("../../guest/patched.config")),
     patches: include!(concat!(env!("OUT_DIR"), "/guest_patches.rs")),
+};
+
+const HOST: Recipe = Recipe {
+    side: "host",
+    config: include_str!("../../host/config"),
+    patches: include!(concat!(env!("OUT_DIR"), "/host_patches.rs")),
 };
 
 /// What a build is doing.
@@ -42,7 +50,12 @@ pub enum Progress<'a> {
 
 /// The path of Ringlet's guest kernel, if it has been built with this version's config and patches.
 pub fn built() -> Option<PathBuf> {
-    Some(GUEST.image(&cache::directory().ok()?)).filter(|image| image.exists())
+    GUEST.built()
+}
+
+/// The same for the kernel of [`build_host`].
+pub fn built_host() -> Option<PathBuf> {
+    HOST.built()
 }
 
 /// Builds Ringlet's guest kernel and returns its path. If the cache has it, built from the same
@@ -54,12 +67,18 @@ pub fn build(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> Resul
     GUEST.build_in_cache(source, &mut progress)
 }
 
+/// Like [`build`], for the kernel of an emulated host. Its vhost devices have packed rings.
+pub fn build_host(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
+    HOST.build_in_cache(source, &mut progress)
+}
+
 /// Like [`build`], without the patches, for benchmarks that need a stock guest.
 pub fn build_unpatched(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
     UNPATCHED.build_in_cache(None, &mut progress)
 }
 
 struct Recipe {
+    side: &'static str,
     config: &'static str,
     /// Each patch's name and text.
     patches: &'static [(&'static str, &'static str)],
@@ -74,7 +93,11 @@ impl Recipe {
         let mut hash = Sha256::new();
         self.settings().for_each(|line| hash.update(line));
         self.patches.iter().for_each(|(_, text)| hash.update(text));
-        cache.join(format!("guest-{}/vmlinux", hex(hash)))
+        cache.join(format!("{}-{}/vmlinux", self.side, hex(hash)))
+    }
+
+    fn built(&self) -> Option<PathBuf> {
+        Some(self.image(&cache::directory().ok()?)).filter(|image| image.exists())
     }
 
     /// The config's lines, less its comments.

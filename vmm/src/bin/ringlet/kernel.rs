@@ -19,20 +19,28 @@ pub enum Action {
         /// Linux 6.12.y as a tarball, a tree or a .deb [default: download Debian's source package]
         #[arg(long, value_name = "PATH")]
         source: Option<PathBuf>,
+        /// Build the kernel for `ringlet emulate --kernel` instead, whose vhost has packed rings
+        #[arg(long)]
+        host: bool,
     },
     /// Print the path of Ringlet's guest kernel
     Path {
         /// Print that of a distribution's kernel instead, downloading one if need be
         #[arg(long)]
         distribution: bool,
+        /// Print that of `ringlet kernel build --host` instead
+        #[arg(long, conflicts_with = "distribution")]
+        host: bool,
     },
 }
 
 pub fn run(action: Action) -> Result<u8> {
     let path = match action {
-        Action::Build { source } => build(source.as_deref())?,
-        Action::Path { distribution: true } => kernel::distribution()?,
-        Action::Path { distribution: false } => {
+        Action::Build { source, host } => build(source.as_deref(), host)?,
+        Action::Path { distribution: true, .. } => kernel::distribution()?,
+        Action::Path { host: true, .. } => kernel::built_host()
+            .context("Ringlet's host kernel is not built; run `ringlet kernel build --host`")?,
+        Action::Path { .. } => {
             kernel::built().context("Ringlet's kernel is not built; run `ringlet kernel build`")?
         }
     };
@@ -40,10 +48,10 @@ pub fn run(action: Action) -> Result<u8> {
     Ok(0)
 }
 
-fn build(source: Option<&Path>) -> Result<PathBuf> {
+fn build(source: Option<&Path>, host: bool) -> Result<PathBuf> {
     let style = ProgressStyle::with_template("{spinner} [{elapsed}] {pos} files {wide_msg}")?;
     let bar = ProgressBar::no_length().with_style(style);
-    let built = kernel::build(source, |progress| match progress {
+    let show = |progress: Progress| match progress {
         Progress::Step(step) => {
             bar.enable_steady_tick(Duration::from_millis(200));
             bar.suspend(|| tracing::info!("{step}"));
@@ -56,7 +64,8 @@ fn build(source: Option<&Path>) -> Result<PathBuf> {
             }
         }
         _ => {}
-    });
+    };
+    let built = if host { kernel::build_host(source, show) } else { kernel::build(source, show) };
     bar.finish_and_clear();
     Ok(built?)
 }
