@@ -38,7 +38,13 @@ fn every_device_works(guest: &Guest) {
     let flags = "--cpus boot=2 --memory size=256M,shared=on --rng src=entropy --serial file=serial
         --disk path=data,readonly=on path=blank --fs tag=stuff,path=shared --vsock cid=3,socket=vsock";
     let mut vm = Session::start(vm(guest, flags, "", &script));
-    guest.assert_rings(&vm.expect("end\n"), &[2, 2, 3, 4, 19, 26]);
+    let report = vm.expect("end\n");
+    guest.assert_rings(&report, &[2, 2, 3, 4, 19, 26]);
+    // Only the patched driver knows in-order completion, and disks and shares don't keep the order.
+    let in_order = report.lines().filter(|it| it.split(' ').nth(1).unwrap()[35..].starts_with('1'));
+    let expected = guest.is_patched() && guest.ring == ringlet::Ring::Packed;
+    let expected = if expected { &["0x0004", "0x0013", "0x0003"][..] } else { &[] };
+    assert_eq!(in_order.map(|it| &it[..6]).collect::<Vec<_>>(), expected);
     guest.boot("vm --disk path=blank").fails(1, &["it is in use"]);
     vm.say("you\n");
     assert_eq!(vm.expect("2\n1\n2\n"), "heard you\n1\n2049\n0\nwrite back\ncopy\nrandom\n");
