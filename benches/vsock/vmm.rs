@@ -50,15 +50,6 @@ pub struct Running {
     _resources: Box<dyn Any>,
 }
 
-fn load_vhost_vsock() {
-    if !Path::new("/dev/vhost-vsock").exists() {
-        let kernel = ringlet::kernel::distribution().unwrap();
-        for module in ringlet_kernel::modules(&kernel, &["vhost_vsock"]).unwrap().unwrap() {
-            assert!(Command::new("/sbin/insmod").arg(module).status().unwrap().success());
-        }
-    }
-}
-
 impl Running {
     pub fn start(vmm: Vmm, kernel: &Path, initramfs: &Path) -> Self {
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
@@ -93,7 +84,6 @@ impl Running {
                 address = host_address(transport);
             }
             Vmm::VhostVsock => {
-                load_vhost_vsock();
                 address = host_address(transport);
             }
             Vmm::Stripped { optimizations, .. } => {

@@ -3,29 +3,35 @@
 //! QEMU stands in for an AMD processor with SVM. A distribution's kernel runs on that with its
 //! ordinary `kvm_amd`, Ringlet's agent as init, and this machine's files as its root.
 
-use std::io::{self, Read};
+mod counter;
+mod qemu;
+
+use std::ffi::OsString;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{self, Stdio};
-use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::path::{Path, PathBuf};
+use std::process;
+use std::sync::Arc;
 
 use command_fds::{CommandFdExt, FdMapping};
+use qemu::Process;
 use ringlet_agent::protocol::{Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use crate::config::Source;
 use crate::ending::Ending;
 use crate::error::{Doing, invalid};
 use crate::guest::{self, Control};
+use crate::machine::boot::Kernel;
 use crate::machine::layout::MIB;
 use crate::passt::{Passt, Relay};
-use crate::{Child, Command, Error, Exit, PreparedVm, Result, host};
+use crate::{Child, Command, Error, PreparedVm, Result, host};
 
 const QEMU: &str = "qemu-system-x86_64";
 const DRIVERS: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd", "tun?"];
-const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0 no_timer_check";
+const VHOST_DRIVERS: &[&str] = &["vhost_net?", "vhost_vsock?"];
+const IOMMU_DRIVERS: &[&str] = &["vfio_iommu_type1", "vfio_pci"];
+const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0 no_timer_check intel_iommu=on";
 const MIN_MEMORY: u64 = 256 * MIB;
 
 /// Describes an emulated KVM host, on which any command can use Ringlet or another VMM.
@@ -37,11 +43,15 @@ const MIN_MEMORY: u64 = 256 * MIB;
 pub struct Emulator {
     memory: u64,
     instruction_time: bool,
+    kernel: Option<PathBuf>,
+    iommu: bool,
+    qemu_arguments: Vec<OsString>,
 }
 
 impl Default for Emulator {
     fn default() -> Self {
-        Self { memory: 4096 * MIB, instruction_time: false }
+        let (instruction_time, kernel, iommu, qemu_arguments) = Default::default();
+        Self { memory: 4096 * MIB, instruction_time, kernel, iommu, qemu_arguments }
     }
 }
 
@@ -62,6 +72,23 @@ impl Emulator {
         Self { instruction_time, ..self }
     }
 
+    /// The host's kernel, such as that of [`build_host`](crate::kernel::build_host), in place of a
+    /// distribution's. It needs `kvm_amd`, virtio-pci, virtio-console and 9p over virtio.
+    pub fn kernel(self, path: impl Into<PathBuf>) -> Self {
+        Self { kernel: Some(path.into()), ..self }
+    }
+
+    /// Gives the host an IOMMU and the driver vfio-pci, so that it can pass devices through.
+    pub fn iommu(self, iommu: bool) -> Self {
+        Self { iommu, ..self }
+    }
+
+    /// Adds a word to QEMU's command line. `-device` and `edu` give the host a device, for example.
+    pub fn qemu_argument(mut self, word: impl Into<OsString>) -> Self {
+        self.qemu_arguments.push(word.into());
+        self
+    }
+
     /// QEMU's version, if it is installed.
     pub fn version() -> Result<String> {
         let output = process::Command::new(QEMU).arg("--version").output().map_err(no_qemu)?;
@@ -70,20 +97,25 @@ impl Emulator {
 
     /// Boots the host.
     pub fn start(&self) -> Result<EmulatedHost> {
-        self.boot(None)
+        self.boot(None, VHOST_DRIVERS)
     }
 
     /// Boots a host on which a VM like `vm` is to run in its stead. If `vm` has a
     /// [user network](crate::Network::user), that one gets it, with its published ports.
     pub fn start_for(&self, vm: &PreparedVm) -> Result<EmulatedHost> {
-        self.boot(vm.passt())
+        self.boot(vm.passt(), &[])
     }
 
-    fn boot(&self, passt: Option<&Passt>) -> Result<EmulatedHost> {
+    fn boot(&self, passt: Option<&Passt>, more_drivers: &[&str]) -> Result<EmulatedHost> {
         if self.memory < MIN_MEMORY {
             invalid!("an emulated host needs at least 256 MiB of memory");
         }
-        let kernel = ringlet_kernel::distribution(DRIVERS)?;
+        let drivers =
+            [DRIVERS, more_drivers, if self.iommu { IOMMU_DRIVERS } else { &[] }].concat();
+        let kernel = match &self.kernel {
+            Some(path) => Kernel::open(&Source::at(path)).map(|_| path.clone())?,
+            None => ringlet_kernel::distribution(&drivers)?,
+        };
         let root = Mount {
             source: "root".into(),
             fs_type: "9p".into(),
@@ -92,7 +124,7 @@ impl Emulator {
             read_only: false,
         };
         let setup = Setup::new(Transport::SerialPorts { network: passt.is_some() }, root);
-        let initramfs = guest::initramfs(&setup, &kernel, DRIVERS)?;
+        let initramfs = guest::initramfs(&setup, &kernel, &drivers)?;
         let pair = || UnixStream::pair().doing("connect to the emulator");
         let ((control, their_control), (connection, their_connection)) = (pair()?, pair()?);
 
@@ -129,7 +161,11 @@ impl Emulator {
         qemu.args(["-cpu", "max,-erms,-la57", "-m", &(self.memory / MIB).to_string()]);
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-initrd", "/proc/self/fd/3", "-kernel"]).arg(kernel);
-        qemu.args(["-append", &format!("{} {PARAMETERS}", guest::PARAMETERS)]);
+        let khz = counter::khz(self.instruction_time);
+        qemu.args(["-append", &format!("{} {PARAMETERS} tsc_early_khz={khz}", guest::PARAMETERS)]);
+        if self.iommu {
+            qemu.args(["-device", "intel-iommu,intremap=on,caching-mode=on"]);
+        }
         // QEMU 7.2 drops the memory barriers of a lone processor. Event indexes need those, or
         // a notification gets lost now and then, and the host waits for good.
         qemu.args(["-global", "virtio-device.event_idx=off"]);
@@ -142,6 +178,7 @@ impl Emulator {
         if self.instruction_time {
             qemu.args(["-icount", "shift=0,sleep=off"]);
         }
+        qemu.args(&self.qemu_arguments);
         let files = (3..).zip(files).map(|(child_fd, parent_fd)| FdMapping { parent_fd, child_fd });
         qemu.fd_mappings(files.collect()).expect("the numbers differ");
         qemu
@@ -178,60 +215,5 @@ impl EmulatedHost {
     /// Kills the host's processes, writes out their files, and ends it.
     pub fn shutdown(self) -> Result<()> {
         self.control.quiesce()
-    }
-}
-
-/// QEMU, killed on drop.
-struct Process {
-    pidfd: OwnedFd,
-    watcher: Option<JoinHandle<()>>,
-}
-
-impl Process {
-    fn start(qemu: process::Command, ending: Arc<Ending>) -> Result<Self> {
-        let (started, outcome) = mpsc::channel();
-        // QEMU dies with the thread that starts it, so that thread must be one that stays with it.
-        let watcher = thread::Builder::new().name("ringlet-qemu".into()).spawn(move || {
-            let (mut child, mut output) = match Self::spawn(qemu) {
-                Ok(spawned) => spawned,
-                Err(error) => return drop(started.send(Err(error))),
-            };
-            let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
-            let _ = started.send(pidfd.inspect_err(|_| drop(child.kill())).map_err(Into::into));
-            let mut buffer = [0; 4096];
-            while let Ok(len @ 1..) = output.read(&mut buffer) {
-                ending.log(&buffer[..len]);
-            }
-            ending.end(
-                match child.wait() {
-                    Ok(status) if status.success() => Ok(Exit::PowerOff),
-                    Ok(status) => Err(io::Error::other(format!("{status}\n{}", ending.log_tail()))),
-                    Err(error) => Err(error),
-                }
-                .doing("keep QEMU running"),
-            );
-        });
-        let watcher = Some(watcher.doing("start QEMU's thread")?);
-        let pidfd = outcome.recv().expect("the thread answers").map_err(no_qemu)?;
-        Ok(Self { pidfd, watcher })
-    }
-
-    #[allow(unsafe_code)]
-    fn spawn(mut qemu: process::Command) -> io::Result<(process::Child, io::PipeReader)> {
-        let (output, writer) = io::pipe()?;
-        // A group of its own keeps the terminal's Ctrl-C for the command.
-        qemu.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
-        let die_with_parent =
-            || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { qemu.pre_exec(die_with_parent) };
-        Ok((qemu.spawn()?, output))
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
-        let _ = self.watcher.take().map(JoinHandle::join);
     }
 }

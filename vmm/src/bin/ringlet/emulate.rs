@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::{env, process};
 
 use anyhow::{Context, Result};
@@ -17,15 +18,29 @@ pub struct Arguments {
     /// The emulated host's memory
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = options::size)]
     memory: u64,
+    /// The host's kernel; this too always emulates [default: a distribution's]
+    #[arg(long, value_name = "PATH")]
+    kernel: Option<PathBuf>,
+    /// Give the host an IOMMU and vfio-pci; this too always emulates
+    #[arg(long)]
+    iommu: bool,
+    /// One more word for QEMU, as in `--qemu -device --qemu edu`; this too always emulates
+    #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
+    qemu: Vec<OsString>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
-pub fn run(Arguments { instruction_time, memory, command }: Arguments) -> Result<u8> {
-    if instruction_time || ringlet::host::check_kvm().is_err() {
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let Arguments { instruction_time, memory, kernel, iommu, qemu, command } = arguments;
+    let is_special = instruction_time || kernel.is_some() || iommu || !qemu.is_empty();
+    if is_special || ringlet::host::check_kvm().is_err() {
         ringlet_program::raise_descriptor_limit();
-        let emulator = Emulator::new().memory(memory).instruction_time(instruction_time);
+        let emulator =
+            Emulator::new().memory(memory).instruction_time(instruction_time).iommu(iommu);
+        let emulator = kernel.into_iter().fold(emulator, Emulator::kernel);
+        let emulator = qemu.into_iter().fold(emulator, Emulator::qemu_argument);
         return on_emulated_host(|| emulator.start(), &command);
     }
     let error = process::Command::new(&command[0]).args(&command[1..]).exec();
