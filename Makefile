@@ -38,7 +38,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --package ringlet --no-default-features
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
-	shellcheck .ci/run .ci/install-packages tests/fetch-kernel-tools
+	shellcheck .ci/run .ci/install-packages tests/fetch-kernel-tools tests/fixtures/zpci/capture
 
 # A source package for `cargo install`, and the programs ready to run.
 dist:
@@ -53,6 +53,6 @@ dist:
 		bin/$$it --completions fish > $(FISH)/$$it.fish && bin/$$it --completions zsh > $(ZSH)/_$$it \
 		|| exit; done
 	cp vhost-user/systemd/* dist/$(NAME)/lib/systemd/system/
-	cp -R README.md LICENSE kernel-patches/LICENSE-GPL-2.0 docs dist/$(NAME)/
+	cp -R --parents README.md LICENSE kernel-patches/LICENSE-GPL-2.0 kernel-patches/README.md docs dist/$(NAME)/
 	tar -C dist --owner=0 --group=0 -czf dist/$(NAME)-x86_64-linux.tar.gz $(NAME)
 	rm -r dist/$(NAME)

@@ -27,6 +27,8 @@ pub struct Hosts {
     /// Work that takes no times does without, and so never wedges.
     pub counts_instructions: bool,
     pub quick: bool,
+    /// That of an emulated host, in place of a distribution's.
+    pub kernel: Option<PathBuf>,
     filters: Vec<String>,
 }
 
@@ -38,7 +40,13 @@ impl Hosts {
         }
         let filters = words.iter().filter(|word| !word.starts_with('-')).cloned().collect();
         let hardware = has("--hardware");
-        Self { hardware, counts_instructions: !hardware, quick: has("--quick"), filters }
+        Self {
+            hardware,
+            counts_instructions: !hardware,
+            quick: has("--quick"),
+            kernel: None,
+            filters,
+        }
     }
 
     pub fn wants(&self, label: &str) -> bool {
@@ -86,6 +94,7 @@ impl Hosts {
     ) -> (Vec<F>, bool) {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ringlet"));
         command.envs((!self.hardware).then_some(("RINGLET_KVM", "never"))).arg("emulate");
+        command.args(self.kernel.iter().flat_map(|it| ["--kernel".as_ref(), it.as_os_str()]));
         command.args(self.counts_instructions.then_some("--instruction-time")).arg("--");
         command
             .arg(env::current_exe().unwrap())

@@ -21,18 +21,18 @@ crate::scenarios! {
 
 pub const CHURN: &str = "--churn";
 const MIB: u64 = 1 << 20;
-const USE_MEMORY: &str = "dd if=/dev/zero of=/dev/shm/file bs=1M count=64 2> /dev/null";
+pub const USE_MEMORY: &str = "dd if=/dev/zero of=/dev/shm/file bs=1M count=64 2> /dev/null";
 /// Small blocks too, and without a stay on a processor's own list of free pages.
-const REPORT_AT_ONCE: &str = "page_reporting.delay_ms=1 page_reporting.page_reporting_order=5 \
+pub const REPORT_AT_ONCE: &str = "page_reporting.delay_ms=1 page_reporting.page_reporting_order=5 \
     sysctl.vm.percpu_pagelist_high_fraction=10000";
 
 /// How many batches of free pages the guest has reported.
-fn reports(vm: &Vm) -> u32 {
+pub fn reports(vm: &Vm) -> u32 {
     sh(vm, "awk '/reporting/ { print $2 }' /proc/interrupts").trim().parse().unwrap()
 }
 
 /// A line of a process's `smaps_rollup`, in bytes.
-fn memory_of(pid: u32, name: &str) -> u64 {
+pub fn memory_of(pid: u32, name: &str) -> u64 {
     let lines = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
     let value = lines.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"));
     value.unwrap().trim().parse::<u64>().unwrap() << 10

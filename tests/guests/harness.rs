@@ -4,6 +4,7 @@
 //! started through `ringlet emulate`. A worker takes the names of scenarios on its input, and runs
 //! this program once more for each. Some scenarios run it yet again, inside their guests.
 
+use std::ffi::OsString;
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -55,6 +56,28 @@ pub enum Scope {
     EmulatedEachKernel,
     /// The same, with Ringlet's kernel alone.
     EmulatedOnce,
+    /// Ringlet's kernel, on an emulated host of its own that has Ringlet's host kernel.
+    PatchedHost,
+    /// Ringlet's kernel, on an emulated host of its own that has devices behind an IOMMU.
+    WithIommu,
+}
+
+impl Scope {
+    /// The flags of `ringlet emulate`, for a scenario that has a host of its own.
+    fn own_host(self) -> Option<Vec<OsString>> {
+        match self {
+            Self::EmulatedEachKernel | Self::EmulatedOnce => Some(Vec::new()),
+            Self::PatchedHost => {
+                Some(vec!["--kernel".into(), ringlet::kernel::built_host().unwrap().into()])
+            }
+            Self::WithIommu => {
+                let devices =
+                    crate::passthrough::DEVICES.split_whitespace().flat_map(|it| ["--qemu", it]);
+                Some(devices.chain(["--iommu"]).map(Into::into).collect())
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -101,7 +124,11 @@ fn cases(scenarios: &[Scenario]) -> Vec<Case> {
             Scope::Crosswise => &[1, 2],
             Scope::EachKernel | Scope::EmulatedEachKernel => &[0, 1],
             Scope::EachRing | Scope::OutsideEachRing => &[0, 2],
-            Scope::Once | Scope::Outside | Scope::EmulatedOnce => &[0],
+            Scope::Once
+            | Scope::Outside
+            | Scope::EmulatedOnce
+            | Scope::PatchedHost
+            | Scope::WithIommu => &[0],
         };
         chosen.iter().map(move |&index| variants[index]).map(move |(variant, own_kernel, ring)| {
             let name = format!("{}::{variant}", scenario.name.trim_start_matches("guests::"));
@@ -121,6 +148,9 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
         [role] if role == WORKER => work(&cases),
         [role, name] if role == programs::FLAG => programs::main(name),
         [role, name] if role == crate::fs::programs::FLAG => crate::fs::programs::main(name),
+        [role, name] if role == crate::passthrough::drivers::FLAG => {
+            crate::passthrough::drivers::main(name)
+        }
         [role] if role == crate::balloon::CHURN => crate::balloon::churn(),
         [role] if role == crate::clocks::WATCH => crate::clocks::watch(),
         [role] if role == crate::protection::WRITER => crate::protection::writer(),
@@ -141,9 +171,10 @@ fn run_tests(cases: Vec<Case>) -> ExitCode {
     let processors = thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(processors.min(MAX_WORKERS));
     if !arguments.list {
-        for step in [&["kernel", "path", "--distribution"][..], &["kernel", "build"]] {
-            let status = Command::new(ringlet()).args(step).stdout(Stdio::null()).status();
-            assert!(status.unwrap().success(), "`ringlet {}` failed", step.join(" "));
+        for step in ["kernel path --distribution", "kernel build", "kernel build --host"] {
+            let status =
+                Command::new(ringlet()).args(step.split(' ')).stdout(Stdio::null()).status();
+            assert!(status.unwrap().success(), "`ringlet {step}` failed");
         }
     }
     let idle = Arc::new(Mutex::new(Vec::new()));
@@ -153,11 +184,11 @@ fn run_tests(cases: Vec<Case>) -> ExitCode {
             if matches!(case.scenario.scope, Scope::Outside | Scope::OutsideEachRing) {
                 return Ok(run_case(&env::current_exe()?, &case, ringlet(), &env::temp_dir())?);
             }
-            if matches!(case.scenario.scope, Scope::EmulatedEachKernel | Scope::EmulatedOnce) {
-                return Ok(Worker::start(&[("RINGLET_KVM", "never")])?.run(&case.name)??);
+            if let Some(flags) = case.scenario.scope.own_host() {
+                return Ok(Worker::start(Some(flags))?.run(&case.name)??);
             }
             let worker = idle.lock().unwrap().pop();
-            let mut worker = worker.map_or_else(|| Worker::start(&[]), Ok)?;
+            let mut worker = worker.map_or_else(|| Worker::start(None), Ok)?;
             let outcome = worker.run(&case.name)?;
             idle.lock().unwrap().push(worker);
             outcome.map_err(Failed::from)
@@ -173,10 +204,11 @@ fn ringlet() -> &'static Path {
 struct Worker(Child, BufReader<ChildStdout>);
 
 impl Worker {
-    fn start(environment: &[(&str, &str)]) -> io::Result<Self> {
+    fn start(own_host: Option<Vec<OsString>>) -> io::Result<Self> {
         let mut emulate = Command::new(ringlet());
-        emulate.envs(environment.iter().copied());
-        emulate.args(["emulate", "--memory", "6G"]).arg(env::current_exe()?).arg(WORKER);
+        emulate.envs(own_host.is_some().then_some(("RINGLET_KVM", "never")));
+        emulate.args(["emulate", "--memory", "6G"]).args(own_host.unwrap_or_default());
+        emulate.arg(env::current_exe()?).arg(WORKER);
         let mut child = emulate.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let replies = BufReader::new(child.stdout.take().unwrap());
         Ok(Self(child, replies))

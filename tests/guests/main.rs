@@ -16,6 +16,7 @@ mod harness;
 mod library;
 mod network;
 mod own_init;
+mod passthrough;
 mod pmem;
 mod protection;
 mod run;
@@ -23,6 +24,7 @@ mod sandbox;
 mod snapshots;
 mod support;
 mod terminal;
+mod vhost;
 mod vm;
 mod vsock;
 
@@ -31,6 +33,8 @@ use harness::Scenario;
 fn main() -> std::process::ExitCode {
     let scenarios: [&[Scenario]; _] = [
         containers::engines::SCENARIOS,
+        passthrough::SCENARIOS,
+        vhost::SCENARIOS,
         embedding::SCENARIOS,
         fs::SCENARIOS,
         fs::coherence::SCENARIOS,

@@ -2,12 +2,14 @@
 //!
 //! The [`frontend`] makes a daemon look like any other device to a VMM. The `backend` serves any
 //! device to a VMM, and `daemon` has what the four programs around it share.
+//! [`kernel`] does for the back ends in the host's kernel what the front end does for daemons.
 
 #[cfg(feature = "daemon")]
 pub mod backend;
 #[cfg(feature = "daemon")]
 pub mod daemon;
 pub mod frontend;
+pub mod kernel;
 
 use vhost::vhost_user::VhostUserVirtioFeatures;
 

@@ -15,22 +15,25 @@ use ringlet_devices::fs::{self, Access, Fs, IdMap, VersionTable};
 use ringlet_devices::net::{Net, Nic, Stream, Tap};
 use ringlet_devices::pmem::{self, MappedImage, Writes};
 use ringlet_devices::rng::Rng;
-use ringlet_devices::sandbox::Rule;
+use ringlet_devices::sandbox::{self, Rule};
 use ringlet_devices::vsock::{self, Connector};
 use ringlet_devices::{GuestDevice, console};
+use ringlet_vfio::Location;
 use ringlet_vhost_user::frontend::{Kind, Remote};
+use ringlet_vhost_user::kernel;
 use ringlet_virtqueue::DeviceMemory;
 
 use crate::config::{Connection, Place, Places, Source, Target, VmConfig};
 use crate::error::{Doing, invalid};
 use crate::guest::{self, Plan};
 use crate::machine::layout::{self, GIB, MIB};
-use crate::machine::{Attached, Ends, PmemRange};
+use crate::machine::{Attached, Backend, Ends, PmemRange};
 use crate::passt::{self, Passt};
 use crate::pci::MAX_DEVICES;
 use crate::supervisor::Order;
 use crate::{
-    Balloon, Cache, Console, Device, Disk, Error, Network, Pmem, Result, Root, Share, Vsock,
+    Balloon, Cache, Console, Device, Disk, Error, Network, Passthrough, Pmem, Result, Root, Share,
+    Vsock,
 };
 
 const ROOT: &str = "the root";
@@ -105,8 +108,12 @@ impl Devices {
         Self { attached, places, logs, vsock, plan, drivers, rules, end_of_pmem, ram_size, orders }
     }
 
-    /// Puts a device where it was, or else in the first slot that is free.
     fn add(&mut self, id: &str, device: impl GuestDevice + 'static) -> Result<&mut Attached> {
+        self.give_slot(id, Backend::Virtio(Arc::new(device)))
+    }
+
+    /// Puts a device where it was, or else in the first slot that is free.
+    fn give_slot(&mut self, id: &str, backend: Backend) -> Result<&mut Attached> {
         let mut slots = 1..=MAX_DEVICES as u8;
         let slot = match self.places.get(id) {
             Some(place) => slots.find(|&it| it == place.slot && !self.attached.contains_key(&it)),
@@ -114,8 +121,7 @@ impl Devices {
         };
         let Some(slot) = slot else { invalid!("the VM has no slot for {id:?}") };
         self.places.entry(id.into()).or_insert(Place { slot, memory: None });
-        let attached =
-            Attached { id: id.into(), device: Arc::new(device), pmem: None, passt: None };
+        let attached = Attached { id: id.into(), backend, pmem: None, passt: None };
         Ok(self.attached.entry(slot).or_insert(attached))
     }
 
@@ -126,7 +132,17 @@ impl Devices {
             Device::Share(it) => self.add_share(it),
             Device::Network(it) => self.add_network(it),
             Device::Vsock(it) => self.add_vsock(it),
+            Device::Passthrough(it) => self.add_passthrough(it),
         }
+    }
+
+    pub fn add_passthrough(&mut self, device: &Passthrough) -> Result<()> {
+        let location =
+            Location::find(&device.path).map_err(Error::passing_through(device.path.display()))?;
+        let files = [ringlet_vfio::CONTAINER.into(), location.group_file()];
+        self.rules.extend(files.map(|path| Rule::new(path, sandbox::Access::Write)));
+        self.rules.push(Rule::new(ringlet_vfio::GROUPS, sandbox::Access::List));
+        self.give_slot(&device.id, Backend::Host(location)).map(drop)
     }
 
     pub fn add_rng(&mut self, source: &Path) -> Result<()> {
@@ -169,8 +185,9 @@ impl Devices {
         let (image, unusable) = (open_image(ROOT, path, options)?, Error::unusable(ROOT, path));
         let file_system = guest::identify(image.file()).map_err(&unusable)?;
         let is_affordable = self.cost_of_pmem_with(image.size()) <= self.ram_size / 8;
-        // A daemon couldn't see what a program writes from its own constants.
-        let suits = file_system.suits_dax && is_affordable && !config.uses_daemons();
+        // A program may write straight from its own constants.
+        let suits =
+            file_system.suits_dax && is_affordable && !config.has_device_that_sees_only_ram();
         if self.places.get(ROOT_ID).map_or(suits, |known| known.memory.is_some()) {
             self.plan = Some(Plan::on_pmem(config.pmem.len(), &file_system));
             let image = MappedImage::new(image, None, Writes::Refused).map_err(unusable)?;
@@ -284,9 +301,12 @@ impl Devices {
     pub fn add_network(&mut self, network: &mut Network) -> Result<()> {
         let (mac, mtu) = (network.mac.map_or_else(random_mac, Ok)?, network.mtu);
         network.mac = Some(mac);
-        let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| match taps {
-            Ok(taps) => Ok(Box::new(Net::new(taps, mtu))),
-            Err(source) => Err(Error::Tap { tap: tap.into(), source }),
+        let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| -> Result<Box<dyn GuestDevice>> {
+            let taps = taps.map_err(|source| Error::Tap { tap: tap.into(), source })?;
+            Ok(match network.vhost {
+                true => Box::new(kernel::Net::open(taps).doing("use the kernel's vhost-net")?),
+                false => Box::new(Net::new(taps, mtu)),
+            })
         };
         let mut passt = None;
         let data_path: Box<dyn GuestDevice> = match &network.connection {
@@ -320,6 +340,9 @@ impl Devices {
     pub fn add_vsock(&mut self, config: &Vsock) -> Result<()> {
         if let Some(socket) = &config.daemon {
             return self.add(&config.id, self.connect(socket, Kind::Vsock)?).map(drop);
+        } else if config.vhost {
+            let device = kernel::Vsock::open(config.cid).doing("use the kernel's vhost-vsock")?;
+            return self.add(&config.id, device).map(drop);
         }
         let device =
             vsock::Vsock::new(config.cid, config.options.clone()).map_err(|it| match it {

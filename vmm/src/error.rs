@@ -56,6 +56,11 @@ pub enum Error {
     #[non_exhaustive]
     Tap { tap: String, source: io::Error },
 
+    /// The host's `device` can't be given to the guest.
+    #[error("can't pass {device} through")]
+    #[non_exhaustive]
+    Passthrough { device: String, source: io::Error },
+
     /// The VM was stopped, because the vhost-user daemon at `socket` went for good.
     #[error("stopped the VM, which lost the daemon at {}", socket.display())]
     #[non_exhaustive]
@@ -137,6 +142,10 @@ fn show_log(log: &str) -> String {
 impl Error {
     pub(crate) fn unusable(role: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
         move |source| Self::File { role, path: path.into(), source }
+    }
+
+    pub(crate) fn passing_through(device: impl ToString) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Passthrough { device: device.to_string(), source }
     }
 
     pub(crate) fn restoring(directory: &Path) -> impl Fn(io::Error) -> Self {

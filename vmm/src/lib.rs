@@ -43,14 +43,15 @@ mod random;
 mod snapshot;
 mod statistics;
 mod supervisor;
+pub mod vfio;
 mod vm;
 mod vsock;
 mod warm;
 
 pub use asynchronous::{AsyncChild, AsyncVm};
 pub use config::{
-    Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Pmem, Reclaim, Ring, Root,
-    Share, VmBuilder, Vsock,
+    Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Passthrough, Pmem, Reclaim,
+    Ring, Root, Share, VmBuilder, Vsock,
 };
 pub use emulator::{EmulatedHost, Emulator};
 pub use ending::Exit;

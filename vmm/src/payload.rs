@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::config::{Init, Source, VmConfig};
 use crate::guest::{self, Plan};
+use crate::machine::Bus;
 use crate::machine::boot::{Kernel, Software};
 use crate::{Error, Result};
 
@@ -18,8 +19,7 @@ pub struct Payload {
     kernel: Source,
     initramfs: Initramfs,
     command_line: String,
-    end_of_pmem: u64,
-    hotplug: bool,
+    bus: Bus,
     opened: Option<Software>,
 }
 
@@ -39,7 +39,9 @@ impl Payload {
             }
             (_, None) => Initramfs::None,
         };
-        Self { kernel, initramfs, command_line, end_of_pmem, hotplug: config.hotplug, opened: None }
+        let is_extended = config.hotplug || !config.passthrough.is_empty();
+        let bus = Bus { end_of_pmem, hotplug: config.hotplug, is_extended };
+        Self { kernel, initramfs, command_line, bus, opened: None }
     }
 
     /// The files that are yet to be opened, should the guest boot.
@@ -67,7 +69,6 @@ impl Payload {
             }
             Initramfs::Agent(plan, drivers) => Some(plan.initramfs(&self.kernel, drivers)?),
         };
-        let (command_line, end_of_pmem) = (self.command_line.clone(), self.end_of_pmem);
-        Ok(Software { kernel, initramfs, command_line, end_of_pmem, hotplug: self.hotplug })
+        Ok(Software { kernel, initramfs, command_line: self.command_line.clone(), bus: self.bus })
     }
 }

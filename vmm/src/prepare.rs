@@ -82,6 +82,7 @@ impl PreparedVm {
         config.networks.iter_mut().try_for_each(|network| devices.add_network(network))?;
         devices.add_rng(&config.entropy_source)?;
         config.vsock.iter().try_for_each(|vsock| devices.add_vsock(vsock))?;
+        config.passthrough.iter().try_for_each(|device| devices.add_passthrough(device))?;
         if config.hotplug {
             devices.drivers.extend([guest::DISK_DRIVER, guest::NETWORK_DRIVER]);
             devices.drivers.extend(guest::PMEM_DRIVERS);

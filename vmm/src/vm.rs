@@ -173,7 +173,7 @@ impl Vm {
 
     /// Makes vsock streams with the guest. In a VM that takes commands, port 1023 is Ringlet's.
     ///
-    /// This fails if the VM has no vsock device, or that of a daemon.
+    /// This fails if the VM has no vsock device, or that of a daemon or of the kernel.
     pub fn vsock(&self) -> Result<VsockConnector> {
         VsockConnector::of(self.shared.vsock.lock().as_ref())
     }
@@ -186,8 +186,10 @@ impl Vm {
     /// and the guest may give less.
     pub fn resize_balloon(&self, bytes: u64) -> Result<()> {
         Balloon::check_size(bytes, self.ram_size)?;
-        self.balloon()?.resize(bytes);
-        self.shared.config.lock().balloon.iter_mut().for_each(|it| it.size = bytes);
+        let (balloon, mut config) = (self.balloon()?, self.shared.config.lock());
+        config.check_balloon_can_take(bytes)?;
+        balloon.resize(bytes);
+        config.balloon.iter_mut().for_each(|it| it.size = bytes);
         Ok(())
     }
 

@@ -50,7 +50,8 @@ impl Ram {
         })
     }
 
-    /// Releases the whole pages in `ranges`, with one call for each run of neighbours.
+    /// Releases the whole pages in `ranges`, with one call for each run of neighbours. Pinned
+    /// memory stays as it is.
     pub(super) fn release(&self, ranges: &mut Vec<Range<u64>>, afterwards: Afterwards) {
         merge(ranges);
         for range in ranges.drain(..) {
@@ -58,8 +59,9 @@ impl Ram {
                 let base = region.start_addr().0;
                 let start = range.start.saturating_sub(base).next_multiple_of(PAGE);
                 let end = range.end.saturating_sub(base).min(region.len()) / PAGE * PAGE;
+                let release = || self.release_in(region, start, end - start, afterwards);
                 if start < end
-                    && let Err(error) = self.release_in(region, start, end - start, afterwards)
+                    && let Some(Err(error)) = self.memory.unless_pinned(release)
                 {
                     warn_limited!("can't give a guest's memory back to the host: {error}");
                 }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, c_int};
 use ringlet_virtqueue::Readable;
@@ -112,6 +112,26 @@ impl Tap {
         fds.into_iter().map(adopt).collect()
     }
 
+    /// Has the host send frames to this queue, with the offloads among a driver's `features`.
+    pub fn attach(&self, features: u64) -> io::Result<()> {
+        let flag = |feature: u32, flag| if features & 1 << feature != 0 { flag } else { 0 };
+        let tcp = flag(VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4)
+            | flag(VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6);
+        let ecn = if tcp != 0 { flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN) } else { 0 };
+        let segmentation = tcp | ecn | flag(VIRTIO_NET_F_GUEST_UFO, libc::TUN_F_UFO);
+        let offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM | segmentation);
+        self.set_queue(libc::IFF_ATTACH_QUEUE)?;
+        let (fd, offloads) = (self.fd.as_raw_fd(), libc::c_ulong::from(offloads));
+        // SAFETY: this takes its flags by value.
+        Ok(checked(unsafe { libc::ioctl(fd, libc::TUNSETOFFLOAD, offloads) })?)
+    }
+
+    /// Leaves the frames to the other queues, if there are any.
+    pub fn detach(&self) {
+        // It may be detached already, or the interface gone.
+        let _ = self.set_queue(libc::IFF_DETACH_QUEUE);
+    }
+
     fn set_queue(&self, state: c_int) -> Result<(), Errno> {
         if self.detaches {
             Request::new_zeroed().send(&self.fd, libc::TUNSETQUEUE, state)?;
@@ -138,26 +158,22 @@ fn configure(request: Request, mtu: Option<u16>) -> io::Result<()> {
     Ok(())
 }
 
+impl AsFd for Tap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
 impl Link for Tap {
     const OFFLOADS: u64 = OFFLOAD_CHECKSUM | OFFLOAD_TCP | OFFLOAD_UDP;
 
     fn start(&mut self, poller: &Poller, features: u64) -> io::Result<()> {
-        let flag = |feature: u32, flag| if features & 1 << feature != 0 { flag } else { 0 };
-        let tcp = flag(VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4)
-            | flag(VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6);
-        let ecn = if tcp != 0 { flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN) } else { 0 };
-        let segmentation = tcp | ecn | flag(VIRTIO_NET_F_GUEST_UFO, libc::TUN_F_UFO);
-        let offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM | segmentation);
-        self.set_queue(libc::IFF_ATTACH_QUEUE)?;
-        let (fd, offloads) = (self.fd.as_raw_fd(), libc::c_ulong::from(offloads));
-        // SAFETY: this takes its flags by value.
-        checked(unsafe { libc::ioctl(fd, libc::TUNSETOFFLOAD, offloads) })?;
+        self.attach(features)?;
         poller.watch(&self.fd, 0, EventFlags::IN | EventFlags::OUT)
     }
 
     fn stop(&mut self) {
-        // It may be detached already, or the interface gone.
-        let _ = self.set_queue(libc::IFF_DETACH_QUEUE);
+        self.detach();
         (self.readable, self.writable) = (false, true);
     }
 

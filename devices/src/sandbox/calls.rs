@@ -65,8 +65,9 @@ const THREADS: &[Call] = calls![
 ];
 
 const VCPU: &[Call] = calls![
-    SYS_fstatfs SYS_rt_sigtimedwait SYS_sched_setaffinity SYS_timer_create SYS_timer_delete
-    SYS_timer_settime;
+    SYS_fstatfs SYS_pread64 SYS_pwrite64 SYS_rt_sigtimedwait SYS_sched_setaffinity SYS_timer_create
+    SYS_timer_delete SYS_timer_settime;
+    ioctl(0x3b6e), // VFIO_DEVICE_SET_IRQS
     ioctl(0xae46), // KVM_SET_USER_MEMORY_REGION
     ioctl(0xae6a), // KVM_SET_GSI_ROUTING
     ioctl(0xae76), // KVM_IRQFD
@@ -84,8 +85,12 @@ const CONTENTS: &[Call] = calls![
 
 const URING: &[Call] = calls![SYS_io_uring_enter SYS_io_uring_setup];
 
-const TAPS: &[Call] =
-    calls![SYS_epoll_create1; ioctl(TUNSETOFFLOAD as u16), ioctl(TUNSETQUEUE as u16)];
+const TAPS: &[Call] = calls![
+    SYS_epoll_create1;
+    ioctl(TUNSETOFFLOAD as u16),
+    ioctl(TUNSETQUEUE as u16),
+    ioctl(0xaf30), // VHOST_NET_SET_BACKEND
+];
 
 const MESSAGES: &[Call] = calls![SYS_recvmsg SYS_sendmsg];
 
@@ -109,7 +114,9 @@ const CONTROL: &[Call] = calls![
     SYS_bind SYS_faccessat SYS_faccessat2 SYS_getcwd SYS_geteuid SYS_getpgrp SYS_getsockname
     SYS_io_uring_register SYS_kill SYS_listen SYS_memfd_create SYS_mkdir SYS_newfstatat SYS_pipe2
     SYS_readlink SYS_rename SYS_rmdir SYS_unlink SYS_wait4;
+    ioctls_of_type(0x3b), // VFIO
     ioctls_of_type(0xae), // KVM
+    ioctls_of_type(0xaf), // vhost
     ioctl(SIOCGIFFLAGS as u16),
     ioctl(SIOCGIFMTU as u16),
     ioctl(SIOCSIFFLAGS as u16),

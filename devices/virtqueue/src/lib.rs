@@ -20,7 +20,7 @@ pub use buffers::{Readable, Writable, read_scattered, send_gathered};
 pub use chain::{Chain, Ticket};
 pub use device_memory::{DeviceMemory, try_read};
 pub use journal::{Journal, Recorder, Slots};
-pub use memory::{Memory, Owner};
+pub use memory::{Memory, Owner, Pinned};
 pub use packed::PackedRing;
 pub use split::SplitRing;
 

@@ -28,6 +28,15 @@ pub trait Owner: Send + Sync + 'static {
 
 impl Owner for () {}
 
+/// For as long as this lasts, nobody gives pages of the memory back to the host.
+pub struct Pinned(Memory);
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        *self.0.0.pins.write().unwrap_or_else(PoisonError::into_inner) -= 1;
+    }
+}
+
 struct Shared {
     regions: Box<[Region]>,
     mapping: GuestMemoryMmap,
@@ -35,6 +44,7 @@ struct Shared {
     /// Each with its guest address.
     devices: RwLock<Vec<(u64, Arc<dyn DeviceMemory>)>>,
     is_incomplete: AtomicBool,
+    pins: RwLock<usize>,
     #[cfg(loom)]
     shadow: crate::area::Shadow,
 }
@@ -78,6 +88,7 @@ impl Memory {
             owner: Box::new(owner),
             devices: RwLock::default(),
             is_incomplete: false.into(),
+            pins: RwLock::default(),
             #[cfg(loom)]
             shadow: Default::default(),
         }))
@@ -99,6 +110,18 @@ impl Memory {
         let mut devices = self.0.devices.write().unwrap_or_else(PoisonError::into_inner);
         devices.retain(|(_, other)| !Arc::ptr_eq(other, device));
         devices.extend(address.map(|address| (address, device.clone())));
+    }
+
+    /// For a device that does DMA. It would go on using a page that the guest has had replaced.
+    pub fn pin(&self) -> Pinned {
+        *self.0.pins.write().unwrap_or_else(PoisonError::into_inner) += 1;
+        Pinned(self.clone())
+    }
+
+    /// Runs `task` unless the memory is [pinned](Self::pin), which it doesn't become meanwhile.
+    pub fn unless_pinned<T>(&self, task: impl FnOnce() -> T) -> Option<T> {
+        let pins = self.0.pins.read().unwrap_or_else(PoisonError::into_inner);
+        (*pins == 0).then(task)
     }
 
     /// Notes that the guest may have memory that this process hasn't. A buffer at an unknown

@@ -148,7 +148,9 @@ fn the_file_describes_the_server(guest: &Guest) {
     api.call("/vm.create", config, 204);
     api.call("/vm.pause", nothing(), 400);
     api.call("/vm.add-disk", json!({ "path": "disk" }), 204);
+    api.call("/vm.add-device", json!({ "path": "/sys/bus/pci/devices/none", "id": "card" }), 204);
     api.call("/vm.info", nothing(), 200);
+    api.call("/vm.remove-device", json!({ "id": "card" }), 204);
     api.call("/vm.boot", nothing(), 204);
     vm.expect("ready\n");
     api.call("/vm.add-disk", json!({ "path": "missing" }), 500);

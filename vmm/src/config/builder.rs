@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
-    Balloon, Console, Disk, HugePages, Init, Latency, Network, Origin, Pmem, Ring, Root, Share,
-    Source, VmConfig, Vsock,
+    Balloon, Console, Disk, HugePages, Init, Latency, Network, Origin, Passthrough, Pmem, Ring,
+    Root, Share, Source, VmConfig, Vsock,
 };
 use crate::snapshot::Snapshot;
 use crate::{PreparedVm, Result, Vm};
@@ -178,6 +178,12 @@ impl VmBuilder {
     /// Sets the socket device. A VM that takes commands has one anyway.
     pub fn vsock(mut self, vsock: Vsock) -> Self {
         self.0.vsock = Some(vsock);
+        self
+    }
+
+    /// Adds a PCI device of the host.
+    pub fn passthrough(mut self, device: Passthrough) -> Self {
+        self.0.passthrough.push(device);
         self
     }
 

@@ -35,6 +35,7 @@ impl VmConfig {
         self.vsock.iter().try_for_each(|vsock| vsock.check(&self.init))?;
         self.check_memory()?;
         self.check_device_count()?;
+        self.check_passthrough()?;
         self.disks.iter().try_for_each(Disk::check)?;
         self.pmem.iter().try_for_each(Pmem::check)?;
         self.balloon.iter().try_for_each(|balloon| balloon.check(self))?;
@@ -79,10 +80,15 @@ impl VmConfig {
             self.balloon.is_some(),
         ];
         let room = MAX_DEVICES - others.into_iter().filter(|&present| present).count();
-        let wanted = self.disks.len() + self.pmem.len() + self.shares.len() + self.networks.len();
+        let wanted = self.disks.len()
+            + self.pmem.len()
+            + self.shares.len()
+            + self.networks.len()
+            + self.passthrough.len();
         if wanted > room {
             invalid!(
-                "this VM has room for {room} disks, pmem images, shares and networks, not {wanted}"
+                "this VM has room for {room} disks, pmem images, shares, networks and devices of the \
+                 host, not {wanted}"
             );
         }
         Ok(())

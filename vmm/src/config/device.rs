@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Disk, Init, Network, Pmem, Share, Target, VmConfig, Vsock};
+use super::{Disk, Init, Network, Passthrough, Pmem, Share, Target, VmConfig, Vsock};
 use crate::error::invalid;
 use crate::{Error, Result};
 
@@ -27,6 +27,8 @@ pub enum Device {
     Network(Network),
     /// The socket device, of which a VM has at most one.
     Vsock(Vsock),
+    /// A PCI device of the host.
+    Passthrough(Passthrough),
 }
 
 macro_rules! kinds {
@@ -46,7 +48,7 @@ macro_rules! kinds {
         }
     )*};
 }
-kinds!(Disk Pmem Share Network Vsock);
+kinds!(Disk Pmem Share Network Vsock Passthrough);
 
 /// Where the guest finds a device. Snapshots have this.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -67,6 +69,7 @@ impl Device {
             Self::Share(it) => ("fs", &mut it.id),
             Self::Network(it) => ("net", &mut it.id),
             Self::Vsock(it) => ("vsock", &mut it.id),
+            Self::Passthrough(it) => ("vfio", &mut it.id),
         }
     }
 }
@@ -86,6 +89,7 @@ impl VmConfig {
             .chain(self.shares.iter_mut().map(|it| ("fs", &mut it.id)))
             .chain(self.networks.iter_mut().map(|it| ("net", &mut it.id)))
             .chain(self.vsock.iter_mut().map(|it| ("vsock", &mut it.id)))
+            .chain(self.passthrough.iter_mut().map(|it| ("vfio", &mut it.id)))
     }
 
     /// Checks the ids that are given, and chooses the others. Returns them all.
@@ -115,6 +119,7 @@ impl VmConfig {
             Device::Share(it) => self.shares.push(it),
             Device::Network(it) => self.networks.push(it),
             Device::Vsock(it) => self.vsock = Some(it),
+            Device::Passthrough(it) => self.passthrough.push(it),
         }
     }
 
@@ -175,6 +180,7 @@ impl VmConfig {
         self.shares.retain(|it| it.id != id);
         self.networks.retain(|it| it.id != id);
         self.vsock.take_if(|it| it.id == id);
+        self.passthrough.retain(|it| it.id != id);
         self.places.remove(id);
     }
 }

@@ -8,7 +8,8 @@ use ringlet_devices::net::{OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, QUEUE_SIZ
 use serde_json::{Value, json};
 
 use super::{
-    Connection, Console, Disk, HugePages, Init, Network, Pmem, Share, Target, VmConfig, Vsock,
+    Connection, Console, Disk, HugePages, Init, Network, Passthrough, Pmem, Share, Target,
+    VmConfig, Vsock,
 };
 use crate::{Device, Result, Vm, VmBuilder};
 
@@ -51,7 +52,7 @@ fn network(network: &Network) -> Value {
         "mac": network.mac.map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":")),
         "mtu": network.mtu, "num_queues": 2 * network.pairs, "queue_size": QUEUE_SIZE,
         "offload_csum": offers(OFFLOAD_CHECKSUM), "offload_tso": offers(OFFLOAD_TCP),
-        "offload_ufo": offers(OFFLOAD_UDP),
+        "offload_ufo": offers(OFFLOAD_UDP), "vhost": network.vhost,
     })
 }
 
@@ -77,8 +78,13 @@ fn vsock(vsock: &Vsock) -> Value {
         Some(socket) => json!({ "id": vsock.id, "vhost_user": true, "socket": text(socket) }),
         None => json!({
             "id": vsock.id, "cid": vsock.cid, "socket": vsock.options.socket.as_deref().map(text),
+            "vhost": vsock.vhost,
         }),
     }
+}
+
+fn passthrough(device: &Passthrough) -> Value {
+    json!({ "id": device.id, "path": text(&device.path) })
 }
 
 fn console(console: &Console) -> Value {
@@ -103,6 +109,7 @@ impl Device {
             Self::Share(it) => share(it),
             Self::Network(it) => network(it),
             Self::Vsock(it) => vsock(it),
+            Self::Passthrough(it) => passthrough(it),
         }
     }
 }
@@ -170,6 +177,7 @@ impl VmConfig {
             "net": list(self.networks.iter().map(network)),
             "fs": list(self.shares.iter().map(share)),
             "pmem": list(self.pmem.iter().map(pmem)),
+            "devices": list(self.passthrough.iter().map(passthrough)),
             "balloon": balloon,
             "vsock": self.vsock.as_ref().map(vsock),
             "rng": { "src": text(&self.entropy_source) },

@@ -8,6 +8,7 @@ mod disk;
 #[cfg(feature = "cli")]
 mod json;
 mod network;
+mod passthrough;
 mod pmem;
 mod restoring;
 mod saved;
@@ -26,6 +27,7 @@ pub(crate) use device::{Place, Places};
 pub use disk::Disk;
 pub(crate) use network::Connection;
 pub use network::Network;
+pub use passthrough::Passthrough;
 pub use pmem::Pmem;
 pub(crate) use saved::{SavedConfig, twin};
 pub(crate) use share::Target;
@@ -138,6 +140,7 @@ pub(crate) struct VmConfig {
     pub shares: Vec<Share>,
     pub networks: Vec<Network>,
     pub vsock: Option<Vsock>,
+    pub passthrough: Vec<Passthrough>,
     pub entropy_source: PathBuf,
     pub serial: Console,
     pub console: Console,
@@ -155,6 +158,13 @@ impl VmConfig {
             || self.shares.iter().any(|share| share.vhost_user)
             || self.networks.iter().any(|it| matches!(it.connection, Connection::VhostUser(_)))
             || self.vsock.as_ref().is_some_and(|vsock| vsock.daemon.is_some())
+    }
+
+    /// Whether any device can't reach buffers that lie in pmem or in a DAX window.
+    pub(crate) fn has_device_that_sees_only_ram(&self) -> bool {
+        self.uses_daemons()
+            || self.networks.iter().any(|it| it.vhost)
+            || !self.passthrough.is_empty()
     }
 }
 
@@ -174,6 +184,7 @@ impl Default for VmConfig {
             shares: Vec::new(),
             networks: Vec::new(),
             vsock: None,
+            passthrough: Vec::new(),
             entropy_source: "/dev/urandom".into(),
             serial: Console::Off,
             console: Console::Off,

@@ -27,6 +27,7 @@ pub struct Network {
     pub(crate) pairs: u16,
     /// The offloads that are turned off, as feature bits.
     pub(crate) declined: u64,
+    pub(crate) vhost: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -40,7 +41,18 @@ pub(crate) enum Connection {
 impl Network {
     fn new(connection: Connection) -> Self {
         let (id, published, addresses, routes, mac, mtu) = Default::default();
-        Self { id, connection, published, addresses, routes, mac, mtu, pairs: 1, declined: 0 }
+        Self {
+            id,
+            connection,
+            published,
+            addresses,
+            routes,
+            mac,
+            mtu,
+            pairs: 1,
+            declined: 0,
+            vhost: false,
+        }
     }
 
     /// IPv4 through the host's own sockets, which takes the program `passt` and no privilege. The
@@ -100,6 +112,12 @@ impl Network {
     /// The number of pairs of a receive and a transmit queue, from 1 to 32.
     pub fn queue_pairs(self, pairs: u16) -> Self {
         Self { pairs, ..self }
+    }
+
+    /// Has the host's kernel move the frames of a tap, with vhost-net. The rings are then packed
+    /// only if that kernel offers it.
+    pub fn vhost(self, vhost: bool) -> Self {
+        Self { vhost, ..self }
     }
 
     /// Whether checksums may be left to the receiver, as by default. The other offloads need this.
@@ -164,6 +182,9 @@ impl Network {
             invalid!("a card's MAC address is not zero, and its first byte is even");
         }
         match &self.connection {
+            Connection::User | Connection::VhostUser(_) if self.vhost => {
+                invalid!("the kernel's vhost serves only taps; give a tap, or leave out vhost=on");
+            }
             Connection::User if self.pairs > 1 => invalid!("a user network has one pair of queues"),
             Connection::TapQueues(queues) if queues.len() != usize::from(self.pairs) => {
                 invalid!("{} pairs of queues take as many descriptors of the tap", self.pairs);

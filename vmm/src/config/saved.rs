@@ -148,6 +148,8 @@ struct SavedNetwork {
     mtu: Option<u16>,
     pairs: u16,
     declined: u64,
+    #[serde(default)]
+    vhost: bool,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -164,6 +166,8 @@ struct SavedVsock {
     id: String,
     cid: u32,
     daemon: Option<OsString>,
+    #[serde(default)]
+    vhost: bool,
     socket: Option<OsString>,
     /// The port, the path, and the type if it leads to the guest.
     forwards: Vec<(u32, OsString, Option<SavedSocketType>)>,
@@ -200,6 +204,7 @@ impl SavedConfig {
             entropy_source,
             serial,
             console,
+            passthrough: _,
             origin: _,
             hotplug,
             sandbox: _,
@@ -255,6 +260,7 @@ impl SavedConfig {
             entropy_source: it.entropy_source.into(),
             serial: it.serial.into(),
             console: it.console.into(),
+            passthrough: Vec::new(),
             origin: Origin::Boot,
             hotplug: it.hotplug,
             sandbox: false,
@@ -386,7 +392,7 @@ impl From<SavedShare> for Share {
 
 impl From<Network> for SavedNetwork {
     fn from(
-        Network { id, connection, published, addresses, routes, mac, mtu, pairs, declined }: Network,
+        Network { id, connection, published, addresses, routes, mac, mtu, pairs, declined, vhost }: Network,
     ) -> Self {
         let connection = match connection {
             Connection::User => SavedConnection::User,
@@ -394,13 +400,24 @@ impl From<Network> for SavedNetwork {
             Connection::TapQueues(_) => SavedConnection::Descriptors,
             Connection::VhostUser(socket) => SavedConnection::VhostUser(socket.into()),
         };
-        Self { id, connection, published, addresses, routes, mac, mtu, pairs, declined }
+        Self { id, connection, published, addresses, routes, mac, mtu, pairs, declined, vhost }
     }
 }
 
 impl From<SavedNetwork> for Network {
     fn from(
-        SavedNetwork { id, connection, published, addresses, routes, mac, mtu, pairs, declined }: SavedNetwork,
+        SavedNetwork {
+            id,
+            connection,
+            published,
+            addresses,
+            routes,
+            mac,
+            mtu,
+            pairs,
+            declined,
+            vhost,
+        }: SavedNetwork,
     ) -> Self {
         let connection = match connection {
             SavedConnection::User => Connection::User,
@@ -408,12 +425,12 @@ impl From<SavedNetwork> for Network {
             SavedConnection::Descriptors => Connection::TapQueues([].into()),
             SavedConnection::VhostUser(socket) => Connection::VhostUser(socket.into()),
         };
-        Self { id, connection, published, addresses, routes, mac, mtu, pairs, declined }
+        Self { id, connection, published, addresses, routes, mac, mtu, pairs, declined, vhost }
     }
 }
 
 impl From<Vsock> for SavedVsock {
-    fn from(Vsock { id, cid, options, daemon }: Vsock) -> Self {
+    fn from(Vsock { id, cid, options, daemon, vhost }: Vsock) -> Self {
         let forwards = options.forwards.into_iter().map(|forward| match forward {
             Forward::ToGuest { path, port, socket_type } => {
                 (port, path.into(), Some(socket_type.into()))
@@ -421,13 +438,13 @@ impl From<Vsock> for SavedVsock {
             Forward::ToHost { port, path } => (port, path.into(), None),
         });
         let (daemon, socket) = (daemon.map(Into::into), options.socket.map(Into::into));
-        Self { id, cid, daemon, socket, forwards: forwards.collect() }
+        Self { id, cid, daemon, vhost, socket, forwards: forwards.collect() }
     }
 }
 
 impl From<SavedVsock> for Vsock {
-    fn from(SavedVsock { id, cid, daemon, socket, forwards }: SavedVsock) -> Self {
-        let mut vsock = Self { id, daemon: daemon.map(Into::into), ..Self::new(cid) };
+    fn from(SavedVsock { id, cid, daemon, vhost, socket, forwards }: SavedVsock) -> Self {
+        let mut vsock = Self { id, daemon: daemon.map(Into::into), vhost, ..Self::new(cid) };
         vsock.options.socket = socket.map(Into::into);
         forwards.into_iter().fold(vsock, |vsock, (port, path, socket_type)| match socket_type {
             Some(SavedSocketType::Stream) => vsock.forward_to_guest(port, path),

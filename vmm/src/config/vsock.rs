@@ -19,6 +19,7 @@ pub struct Vsock {
     pub(crate) cid: u32,
     pub(crate) options: Options,
     pub(crate) daemon: Option<PathBuf>,
+    pub(crate) vhost: bool,
 }
 
 /// The first address that is not reserved.
@@ -31,13 +32,20 @@ impl Default for Vsock {
 impl Vsock {
     /// Gives the guest the address `cid`, from 3 up.
     pub fn new(cid: u32) -> Self {
-        Self { id: String::new(), cid, options: Options::default(), daemon: None }
+        Self { id: String::new(), cid, options: Options::default(), daemon: None, vhost: false }
     }
 
     /// The device of the vhost-user daemon at `socket`, which decides all else. Only a guest with
     /// its own init can have one.
     pub fn vhost_user(socket: impl Into<PathBuf>) -> Self {
         Self { daemon: Some(socket.into()), ..Self::default() }
+    }
+
+    /// Has the host's kernel serve the device, with vhost-vsock. Programs of the host then use
+    /// `AF_VSOCK`, and no other VM there may have this CID. Only a guest with its own init can have
+    /// one. The rings are packed only if that kernel offers it.
+    pub fn vhost(self, vhost: bool) -> Self {
+        Self { vhost, ..self }
     }
 
     /// Listens at `path`, where a client sends `CONNECT <port>\n` and reads `OK <n>\n`. The guest's
@@ -72,12 +80,15 @@ impl Vsock {
         if let cid @ (0..=2 | u32::MAX) = self.cid {
             invalid!("the vsock CID {cid} is reserved; choose one from 3 to {}", u32::MAX - 1);
         }
-        if self.daemon.is_some() && matches!(init, Init::Agent(_)) {
+        if (self.daemon.is_some() || self.vhost) && matches!(init, Init::Agent(_)) {
             invalid!("commands travel over vsock, so a VM that takes them serves it itself");
         }
         let Options { socket, forwards, .. } = &self.options;
         if self.daemon.is_some() && (socket.is_some() || !forwards.is_empty()) {
             invalid!("a daemon decides where vsock leads; give such options to the daemon");
+        }
+        if self.vhost && (self.daemon.is_some() || socket.is_some() || !forwards.is_empty()) {
+            invalid!("with vhost=on the host uses AF_VSOCK; leave out Unix sockets and daemons");
         }
         Ok(())
     }

@@ -1,10 +1,12 @@
 //! The ACPI tables of a hardware-reduced platform.
 
+use std::ops::Range;
+
 use acpi_tables::aml::{self, AddressSpace, AddressSpaceCacheable, Device, EISAName, Name};
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{self, GAS};
 use acpi_tables::madt::{self, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
-use acpi_tables::{Aml, AmlSink, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
+use acpi_tables::{Aml, AmlSink, mcfg::MCFG, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
 
 use super::layout::*;
 use crate::pci::MAX_DEVICES;
@@ -23,8 +25,18 @@ const NOTIFY_CHANGE: u8 = 0x80;
 const NOTIFY_DEVICE_CHECK: u8 = 1;
 const NOTIFY_EJECT: u8 = 3;
 
+/// What the tables say of the PCI bus.
+#[derive(Clone, Copy)]
+pub struct Bus {
+    /// The window for large BARs comes after this.
+    pub end_of_pmem: u64,
+    pub hotplug: bool,
+    /// Only devices of the host have an extended configuration space.
+    pub is_extended: bool,
+}
+
 /// All tables, to be placed at [`ACPI`]. The root pointer comes first.
-pub fn tables(cpus: u8, end_of_pmem: u64, hotplug: bool) -> Vec<u8> {
+pub fn tables(cpus: u8, bus: Bus) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -32,10 +44,15 @@ pub fn tables(cpus: u8, end_of_pmem: u64, hotplug: bool) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(end_of_pmem, hotplug));
+    let dsdt = append(&dsdt(bus));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
     xsdt.add_entry(append(&fadt(dsdt).finalize()));
     xsdt.add_entry(append(&madt(cpus)));
+    if bus.is_extended {
+        let mut mcfg = MCFG::new(OEM, OEM_TABLE, 1);
+        mcfg.add_ecam(PCI_CONFIG_WINDOW.start, 0, 0, 0);
+        xsdt.add_entry(append(&mcfg));
+    }
     let mut root = Vec::new();
     Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root);
     bytes[..root.len()].copy_from_slice(&root);
@@ -67,7 +84,7 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-fn dsdt(end_of_pmem: u64, hotplug: bool) -> Sdt {
+fn dsdt(Bus { end_of_pmem, hotplug, is_extended }: Bus) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
     let mut body = Vec::new();
     let mut device =
@@ -93,6 +110,12 @@ fn dsdt(end_of_pmem: u64, hotplug: bool) -> Sdt {
         let tell = aml::MethodCall::new("\\_SB_.PCI0.NEWS".into(), vec![]);
         let on_event = aml::Method::new("_EVT".into(), 1, false, vec![&tell]);
         device("_SB_.GED2", &"ACPI0013", vec![&irq(HOTPLUG_IRQ)], Some(&on_event));
+    }
+    if is_extended {
+        // Linux uses the window only if a device of the motherboard claims it.
+        let Range { start, end } = PCI_CONFIG_WINDOW;
+        let window = aml::Memory32Fixed::new(true, start as u32, (end - start) as u32);
+        device("_SB_.ECAM", &EISAName::new("PNP0C02"), vec![&window], None);
     }
 
     let serial_ports = ports(SERIAL_PORTS.start, SERIAL_PORTS.len());

@@ -25,6 +25,8 @@ pub const HOLE: Range<u64> = 0xc000_0000..1 << 32;
 pub const PCI_WINDOW: Range<u32> = 0xc000_0000..0xfec0_0000;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
+/// The configuration spaces of bus 0, whole.
+pub const PCI_CONFIG_WINDOW: Range<u64> = 0xfef0_0000..0xff00_0000;
 /// Four pages that KVM needs on Intel processors.
 pub const KVM_IDENTITY_MAP: u64 = 0xfffb_c000;
 pub const KVM_TSS: usize = 0xfffb_d000;

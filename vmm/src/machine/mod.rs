@@ -8,6 +8,8 @@ mod gate;
 mod generation;
 pub mod layout;
 mod memory;
+mod movable;
+mod passthrough;
 mod platform;
 mod plugging;
 mod pmem;
@@ -28,6 +30,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+pub use acpi::Bus;
 use boot::Loaded;
 use counters::KvmCounters;
 pub use cpuid::has_virtualization;
@@ -35,8 +38,9 @@ use kvm_bindings::CpuId;
 use kvm_ioctls::{Kvm, VmFd};
 use memory::VmWithMemory;
 pub use memory::{HUGE_PAGE_SIZE, Overlay, allocate};
+use passthrough::HostDevices;
 use platform::Platform;
-pub use plugging::Attached;
+pub use plugging::{Attached, Backend};
 pub use pmem::PmemRange;
 use ram_slots::RamSlots;
 use ringlet_devices::{event, sandbox};
@@ -103,6 +107,7 @@ pub struct Machine {
     platform: Arc<Platform>,
     wiring: Arc<KvmWiring>,
     keeper: Option<Arc<Keeper>>,
+    host_devices: HostDevices,
     vm: Arc<VmWithMemory>,
     /// The end of the addresses that the guest can use.
     reach: u64,
@@ -160,6 +165,7 @@ impl Machine {
             hotplug_interrupt: pin(layout::HOTPLUG_IRQ)?,
             platform: platform.clone(),
             keeper: sandbox::is_on().then(Keeper::start).transpose().doing("start a thread")?,
+            host_devices: HostDevices::default(),
             wiring,
             vm,
             reach,
@@ -167,9 +173,7 @@ impl Machine {
         for (&slot, device) in &hardware.devices {
             machine.attach(slot, device, hardware.ring)?;
         }
-        let high_window = layout::high_pci_window(hardware.end_of_pmem);
-        let end = platform.pci.place_bars(layout::PCI_WINDOW.start.into(), high_window.start);
-        end.into_iter().try_for_each(|end| check_reach(reach, end, "smaller DAX windows"))?;
+        machine.place_bars(hardware.end_of_pmem)?;
         for vcpu in vcpus {
             let host_cpus = hardware.timing.affinity.get(&vcpu.index.into()).cloned();
             machine.vcpus.add(vcpu, host_cpus, platform.clone(), reporter.clone())?;
@@ -179,6 +183,17 @@ impl Machine {
             restored.map_err(Error::restoring(&snapshot.directory))?;
         }
         Ok(machine)
+    }
+
+    fn place_bars(&self, end_of_pmem: u64) -> Result<()> {
+        let (low, high) = (layout::PCI_WINDOW, layout::high_pci_window(end_of_pmem));
+        let [low_end, high_end] = self.platform.pci.place_bars(low.start.into(), high.start);
+        if low_end > low.end.into() {
+            invalid!("the devices' registers don't fit below 4 GiB; pass fewer devices through");
+        } else if high_end > high.start {
+            check_reach(self.reach, high_end, "smaller DAX windows and devices")?;
+        }
+        Ok(())
     }
 
     pub fn memory(&self) -> &Memory {
@@ -196,7 +211,8 @@ impl Machine {
 
     pub fn counters(&self, hardware: &Hardware) -> Result<Counters> {
         let mut counters = self.counters.read().doing("read KVM's statistics")?;
-        for (&slot, Attached { id, device, .. }) in &hardware.devices {
+        for (&slot, Attached { id, backend, .. }) in &hardware.devices {
+            let Backend::Virtio(device) = backend else { continue };
             let queues = self.platform.pci.counts(slot).into_iter();
             let queues = queues.map(|(index, counts)| (format!("{id}/queue{index}"), counts));
             for (source, counts) in queues.chain([(id.clone(), device.counts())]) {

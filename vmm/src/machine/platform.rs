@@ -61,8 +61,19 @@ impl Platform {
         if self.vm.memory.mapping().address_in_range(GuestAddress(address)) {
             return self.protection.write(&self.vm.memory, vcpu, address, data);
         }
-        self.pci.write_memory(address, data);
+        match PCI_CONFIG_WINDOW.contains(&address) {
+            true => self.pci.write_window(address - PCI_CONFIG_WINDOW.start, data),
+            false => self.pci.write_memory(address, data),
+        }
         None
+    }
+
+    pub fn read_memory(&self, address: u64, data: &mut [u8]) {
+        data.fill(0xff);
+        match PCI_CONFIG_WINDOW.contains(&address) {
+            true => self.pci.read_window(address - PCI_CONFIG_WINDOW.start, data),
+            false => self.pci.read_memory(address, data),
+        }
     }
 
     pub fn release_write(&self, address: u64, data: &[u8]) {

@@ -3,18 +3,26 @@
 use std::sync::Arc;
 
 use ringlet_devices::{GuestDevice, event};
+use ringlet_vfio::Location;
 use ringlet_virtqueue::Layout;
 
 use super::{Machine, PmemRange};
-use crate::Result;
 use crate::error::Doing;
 use crate::passt::Passt;
 use crate::pci::VirtioPci;
+use crate::{Error, Result};
+
+/// What does a device's work.
+pub enum Backend {
+    Virtio(Arc<dyn GuestDevice>),
+    /// Each machine opens it anew, which resets it.
+    Host(Location),
+}
 
 /// A device, and what lasts as long as it does.
 pub struct Attached {
     pub id: String,
-    pub device: Arc<dyn GuestDevice>,
+    pub backend: Backend,
     pub pmem: Option<PmemRange>,
     pub passt: Option<Passt>,
 }
@@ -22,7 +30,15 @@ pub struct Attached {
 impl Machine {
     /// Leaves the slot empty after an error. The machine must be paused if the device is pmem.
     pub(super) fn attach(&mut self, slot: u8, it: &Attached, ring: Layout) -> Result<()> {
-        let device = it.device.clone();
+        let device = match &it.backend {
+            Backend::Virtio(device) => device.clone(),
+            Backend::Host(location) => {
+                let function = self.host_devices.open(&self.vm, location, self.wiring.clone());
+                let function = function.map_err(Error::passing_through(location.name()))?;
+                self.platform.pci.insert(slot, function);
+                return Ok(());
+            }
+        };
         let device = self.keeper.as_ref().map_or(device.clone(), |keeper| keeper.keep(device));
         let function = VirtioPci::new(device, ring, &self.vm.memory, self.wiring.clone());
         let function = function.doing("create a virtio device")?;

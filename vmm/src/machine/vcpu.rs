@@ -97,7 +97,7 @@ impl Vcpu {
             Ok(VcpuExit::MmioWrite(at, data)) => {
                 self.caught = around.write_memory(self.index, at, data)
             }
-            Ok(VcpuExit::MmioRead(address, data)) => platform.pci.read_memory(address, data),
+            Ok(VcpuExit::MmioRead(address, data)) => platform.read_memory(address, data),
             Ok(VcpuExit::Shutdown) => return Ok(Some(platform.after_triple_fault())),
             // EAGAIN: a secondary processor has just been woken for the first time.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
@@ -130,7 +130,7 @@ impl Vcpu {
                     self.postponed.push_back(Write::Memory(at, data.into()))
                 }
                 Ok(VcpuExit::IoIn(port, data)) => platform.read_port(port, data),
-                Ok(VcpuExit::MmioRead(address, data)) => platform.pci.read_memory(address, data),
+                Ok(VcpuExit::MmioRead(address, data)) => platform.read_memory(address, data),
                 Err(error) if error.errno() == libc::EINTR => self.is_within_instruction = false,
                 failure => outcome = Err(io::Error::other(explain(failure))),
             }

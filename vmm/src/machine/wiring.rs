@@ -1,9 +1,8 @@
 //! Connects eventfds to KVM, so that kicks and interrupts bypass the VMM.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use kvm_bindings::*;
@@ -11,12 +10,11 @@ use kvm_ioctls::{IoEventAddress, NoDatamatch};
 use parking_lot::Mutex;
 use ringlet_devices::event;
 use ringlet_devices::regions::Region;
-use vmm_sys_util::eventfd::EventFd;
 
 use super::memory::VmWithMemory;
 use super::regions::KvmRegions;
 use super::truncation::Guard;
-use crate::pci::{MsiMessage, Regions, Wiring};
+use crate::pci::{MsiMessage, Placeable, Regions, Wiring, as_event_fd};
 
 pub struct KvmWiring {
     vm: Arc<VmWithMemory>,
@@ -26,12 +24,6 @@ pub struct KvmWiring {
 
 /// The interrupt lines after the I/O APIC's, each with the eventfd that uses it and its message.
 type Routes = Vec<(i32, MsiMessage)>;
-
-/// `kvm-ioctls` wants this type, and only reads its number.
-fn borrow(event: &OwnedFd) -> ManuallyDrop<EventFd> {
-    // SAFETY: it is never dropped, and each caller uses it only while `event` is borrowed.
-    ManuallyDrop::new(unsafe { EventFd::from_raw_fd(event.as_raw_fd()) })
-}
 
 fn line(index: usize) -> u32 {
     KVM_IOAPIC_NUM_PINS + index as u32
@@ -48,7 +40,7 @@ impl KvmWiring {
     /// An eventfd that raises a pin of the I/O APIC.
     pub fn pin(&self, pin: u32) -> io::Result<Arc<OwnedFd>> {
         let event = event::new()?;
-        self.vm.fd.register_irqfd(&borrow(&event), pin)?;
+        self.vm.fd.register_irqfd(&as_event_fd(&event), pin)?;
         Ok(event)
     }
 
@@ -81,6 +73,10 @@ impl Wiring for KvmWiring {
         Ok(Arc::new(KvmRegions::new(self.vm.clone(), &self.guard, regions)?))
     }
 
+    fn map_bar(&self, file: &dyn AsRawFd, offsets: Range<u64>) -> io::Result<Box<dyn Placeable>> {
+        super::passthrough::map_bar(&self.vm, file, offsets)
+    }
+
     fn connect_interrupt(&self, event: &OwnedFd, message: MsiMessage) -> io::Result<()> {
         let mut routes = self.routes.lock();
         let route = (event.as_raw_fd(), message);
@@ -92,18 +88,18 @@ impl Wiring for KvmWiring {
             }
             self.install(&routes)?;
         }
-        Ok(self.vm.fd.register_irqfd(&borrow(event), line(index))?)
+        Ok(self.vm.fd.register_irqfd(&as_event_fd(event), line(index))?)
     }
 
     fn disconnect_interrupt(&self, event: &OwnedFd) -> io::Result<()> {
         let index = self.routes.lock().iter().position(|known| known.0 == event.as_raw_fd());
         let index = index.ok_or(io::ErrorKind::NotConnected)?;
-        Ok(self.vm.fd.unregister_irqfd(&borrow(event), line(index))?)
+        Ok(self.vm.fd.unregister_irqfd(&as_event_fd(event), line(index))?)
     }
 
     fn connect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
         Ok(self.vm.fd.register_ioevent(
-            &borrow(event),
+            &as_event_fd(event),
             &IoEventAddress::Mmio(address),
             NoDatamatch,
         )?)
@@ -111,7 +107,7 @@ impl Wiring for KvmWiring {
 
     fn disconnect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
         Ok(self.vm.fd.unregister_ioevent(
-            &borrow(event),
+            &as_event_fd(event),
             &IoEventAddress::Mmio(address),
             NoDatamatch,
         )?)

@@ -1,21 +1,24 @@
-//! One PCI bus, reached through the configuration ports. Nothing here knows KVM.
+//! One PCI bus, reached through the configuration ports or through memory. Nothing here knows KVM.
 
 mod config_space;
 mod hotplug;
+mod interrupt;
 mod msix;
+mod passthrough;
 mod saving;
 mod virtio;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use config_space::{ConfigSpace, Identity, REGISTERS};
+use config_space::{BARS, ConfigSpace, Identity};
 use hotplug::Hotplug;
-pub use msix::MsiMessage;
+pub use interrupt::{MsiMessage, as_event_fd};
 use parking_lot::{Mutex, RwLock};
+pub use passthrough::Passthrough;
 use ringlet_devices::Counts;
 use ringlet_devices::regions::{Mapper, Region};
 pub use saving::BusState;
@@ -35,10 +38,18 @@ pub trait Regions: Mapper {
     fn place(&self, region: u8, address: Option<u64>) -> io::Result<()>;
 }
 
+/// Memory that the guest reaches without an exit.
+pub trait Placeable: Send {
+    /// Shows it to the guest at `address`, or not at all.
+    fn place(&self, address: Option<u64>) -> io::Result<()>;
+}
+
 /// The hypervisor's shortcuts between a guest and its devices.
 pub trait Wiring: Send + Sync {
     /// Makes empty regions, which the guest doesn't see yet.
     fn add_regions(&self, regions: &[Region]) -> io::Result<Arc<dyn Regions>>;
+    /// Maps whole pages of the file of a host's device, which the guest doesn't see yet.
+    fn map_bar(&self, file: &dyn AsRawFd, offsets: Range<u64>) -> io::Result<Box<dyn Placeable>>;
     /// Delivers `message` whenever `event` is signalled, and at once if it already is.
     fn connect_interrupt(&self, event: &OwnedFd, message: MsiMessage) -> io::Result<()>;
     /// From here on, signals stay pending in `event`.
@@ -60,9 +71,9 @@ pub trait Function: Send {
         self.config_space().write(offset, data);
     }
 
-    fn read_bar(&mut self, _offset: u64, _data: &mut [u8]) {}
+    fn read_bar(&mut self, _bar: usize, _offset: u64, _data: &mut [u8]) {}
 
-    fn write_bar(&mut self, _offset: u64, _data: &[u8]) {}
+    fn write_bar(&mut self, _bar: usize, _offset: u64, _data: &[u8]) {}
 
     /// Lets go of all that the hypervisor has of it.
     fn unplug(&mut self) {}
@@ -97,8 +108,8 @@ impl Function for HostBridge {
 #[derive(Default)]
 struct Slot {
     function: Mutex<Option<Box<dyn Function>>>,
-    /// A copy of where its registers answer, so that finding one device waits for no other.
-    decoded: RwLock<Option<Range<u64>>>,
+    /// A copy of where its BARs answer, so that finding one device waits for no other.
+    decoded: RwLock<[Option<Range<u64>>; BARS]>,
 }
 
 impl Slot {
@@ -107,7 +118,14 @@ impl Slot {
     }
 
     fn follow(&self, function: &mut dyn Function) {
-        *self.decoded.write() = function.config_space().decoded(REGISTERS);
+        *self.decoded.write() = std::array::from_fn(|bar| function.config_space().decoded(bar));
+    }
+
+    fn write_config(&self, offset: usize, data: &[u8]) {
+        self.with(|function| {
+            function.write_config(offset, data);
+            self.follow(function);
+        });
     }
 }
 
@@ -134,19 +152,18 @@ impl PciBus {
     pub fn remove(&self, index: u8) {
         let slot = &self.slots[usize::from(index)];
         let function = slot.function.lock().take();
-        *slot.decoded.write() = None;
+        *slot.decoded.write() = Default::default();
         function.into_iter().for_each(|mut it| it.unplug());
         self.hotplug.forget(index);
     }
 
-    /// Places registers from `low` upwards and regions from `high`, as firmware would. Returns where
-    /// the last region ends, if there is any.
-    pub fn place_bars(&self, mut low: u64, high: u64) -> Option<u64> {
-        let mut end = high;
+    /// Places registers from `low` upwards and plain memory from `high`, as firmware would. Returns
+    /// where each ends.
+    pub fn place_bars(&self, mut low: u64, mut high: u64) -> [u64; 2] {
         for slot in &self.slots {
-            slot.with(|function| function.config_space().place_bars(&mut low, &mut end));
+            slot.with(|function| function.config_space().place_bars(&mut low, &mut high));
         }
-        (end > high).then_some(end)
+        [low, high]
     }
 
     pub fn counts(&self, slot: u8) -> Vec<(usize, Counts)> {
@@ -175,30 +192,47 @@ impl PciBus {
         if let (ADDRESS_PORT, Ok(address)) = (port, data.try_into()) {
             self.config_address.store(u32::from_le_bytes(address), Relaxed);
         } else if let Some((slot, offset)) = self.selected(port, data.len()) {
-            slot.with(|function| {
-                function.write_config(offset, data);
-                slot.follow(function);
-            });
+            slot.write_config(offset, data);
         }
     }
 
-    fn decode(&self, address: u64) -> Option<(&Slot, u64)> {
+    /// The same for an offset in the window that has 4 KiB for each function.
+    fn in_window(&self, offset: u64, len: usize) -> Option<(&Slot, usize)> {
+        let exists = offset & 0x7000 == 0 && offset as usize % 4 + len <= 4;
+        Some((self.slots.get(offset as usize >> 15).filter(|_| exists)?, offset as usize & 0xfff))
+    }
+
+    pub fn read_window(&self, offset: u64, data: &mut [u8]) {
+        if let Some((slot, offset)) = self.in_window(offset, data.len()) {
+            slot.with(|function| function.read_config(offset, data));
+        }
+    }
+
+    pub fn write_window(&self, offset: u64, data: &[u8]) {
+        if let Some((slot, offset)) = self.in_window(offset, data.len()) {
+            slot.write_config(offset, data);
+        }
+    }
+
+    fn decode(&self, address: u64) -> Option<(&Slot, usize, u64)> {
         self.slots.iter().find_map(|slot| {
-            let range = slot.decoded.read().clone().filter(|range| range.contains(&address))?;
-            Some((slot, address - range.start))
+            slot.decoded.read().iter().enumerate().find_map(|(bar, range)| {
+                let range = range.as_ref().filter(|range| range.contains(&address))?;
+                Some((slot, bar, address - range.start))
+            })
         })
     }
 
     pub fn read_memory(&self, address: u64, data: &mut [u8]) {
         data.fill(0xff);
-        if let Some((slot, offset)) = self.decode(address) {
-            slot.with(|function| function.read_bar(offset, data));
+        if let Some((slot, bar, offset)) = self.decode(address) {
+            slot.with(|function| function.read_bar(bar, offset, data));
         }
     }
 
     pub fn write_memory(&self, address: u64, data: &[u8]) {
-        if let Some((slot, offset)) = self.decode(address) {
-            slot.with(|function| function.write_bar(offset, data));
+        if let Some((slot, bar, offset)) = self.decode(address) {
+            slot.with(|function| function.write_bar(bar, offset, data));
         }
     }
 }

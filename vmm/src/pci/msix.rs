@@ -1,38 +1,28 @@
 //! MSI-X: the table, and the eventfds that raise its vectors.
-//!
-//! Each source of interrupts has an eventfd, which is connected to the hypervisor while its vector
-//! is unmasked. Otherwise a signal stays in the eventfd, which thus serves as the pending bit.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ringlet_devices::{event, warn_limited};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use ringlet_devices::event;
 use serde::{Deserialize, Serialize};
 
 use super::config_space::ConfigSpace;
-use super::{Wiring, read_registers};
+use super::interrupt::Interrupt;
+use super::{MsiMessage, Wiring, read_registers};
 
 pub const NO_VECTOR: u16 = 0xffff;
 
-const CAPABILITY_ID: u8 = 0x11;
+pub const CAPABILITY_ID: u8 = 0x11;
 const CONTROL_ENABLED: u16 = 1 << 15;
 const CONTROL_ALL_MASKED: u16 = 1 << 14;
-const ENTRY_SIZE: usize = 16;
+pub const ENTRY_SIZE: usize = 16;
 /// The address, the data, and a set mask bit.
 const MASKED_ENTRY: u128 = 1 << 96;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct MsiMessage {
-    pub address: u64,
-    pub data: u32,
-}
-
 struct Source {
-    event: Arc<OwnedFd>,
+    interrupt: Interrupt,
     vector: u16,
-    connected: Option<MsiMessage>,
 }
 
 pub struct Msix {
@@ -61,19 +51,42 @@ impl Msix {
         wiring: Arc<dyn Wiring>,
     ) -> io::Result<Self> {
         let body = [&(count - 1).to_le_bytes()[..], &table.to_le_bytes(), &pending.to_le_bytes()];
-        let writable = (CONTROL_ENABLED | CONTROL_ALL_MASKED).to_le_bytes();
-        let source = |_| Ok(Source { event: event::new()?, vector: NO_VECTOR, connected: None });
+        let capability = space.add_capability(CAPABILITY_ID, &body.concat(), &[]);
+        Self::at(space, capability, count, wiring)
+    }
+
+    /// Takes charge of a capability that is there already.
+    pub fn at(
+        space: &mut ConfigSpace,
+        capability: usize,
+        count: u16,
+        wiring: Arc<dyn Wiring>,
+    ) -> io::Result<Self> {
+        space.allow(capability + 2, &(CONTROL_ENABLED | CONTROL_ALL_MASKED).to_le_bytes());
+        let source = |_| Ok(Source { interrupt: Interrupt::new()?, vector: NO_VECTOR });
         Ok(Self {
             wiring,
-            capability: space.add_capability(CAPABILITY_ID, &body.concat(), &writable),
+            capability,
             control: 0,
             table: vec![MASKED_ENTRY.to_le_bytes(); count.into()],
             sources: (0..count).map(source).collect::<io::Result<_>>()?,
         })
     }
 
+    /// Gives each source the vector of its own number.
+    pub fn one_to_one(mut self) -> Self {
+        (0..).zip(&mut self.sources).for_each(|(vector, source)| source.vector = vector);
+        self
+    }
+
+    /// Every source's, if the guest has turned MSI-X on.
+    pub fn events_in_use(&self) -> Vec<Arc<OwnedFd>> {
+        let sources = self.sources.iter().filter(|_| self.control & CONTROL_ENABLED != 0);
+        sources.map(|source| source.interrupt.event.clone()).collect()
+    }
+
     pub fn event(&self, source: usize) -> Arc<OwnedFd> {
-        self.sources[source].event.clone()
+        self.sources[source].interrupt.event.clone()
     }
 
     pub fn vector(&self, source: usize) -> u16 {
@@ -90,7 +103,7 @@ impl Msix {
     pub fn clear_sources(&mut self) {
         for source in 0..self.sources.len() {
             self.set_vector(source, NO_VECTOR);
-            event::take(&self.sources[source].event);
+            event::take(&self.sources[source].interrupt.event);
         }
     }
 
@@ -114,8 +127,7 @@ impl Msix {
     pub fn read_pending(&self, offset: usize, data: &mut [u8]) {
         let mut bits = vec![0; self.table.len().div_ceil(8)];
         for source in self.sources.iter().filter(|source| source.vector != NO_VECTOR) {
-            let mut signalled = [PollFd::new(&source.event, PollFlags::IN)];
-            if poll(&mut signalled, Some(&Timespec::default())) == Ok(1) {
+            if source.interrupt.is_pending() {
                 bits[usize::from(source.vector / 8)] |= 1 << (source.vector % 8);
             }
         }
@@ -139,7 +151,7 @@ impl Msix {
 
     pub fn signal_all(&self) -> io::Result<()> {
         let mut used = self.sources.iter().filter(|source| source.vector != NO_VECTOR);
-        used.try_for_each(|source| event::signal(&source.event))
+        used.try_for_each(|source| event::signal(&source.interrupt.event))
     }
 
     fn rewire(&mut self) {
@@ -149,25 +161,7 @@ impl Msix {
                 .map(|entry| u128::from_le_bytes(*entry))
                 .filter(|entry| live && entry & MASKED_ENTRY == 0)
                 .map(|entry| MsiMessage { address: entry as u64, data: (entry >> 64) as u32 });
-            if let Err(error) = source.connect(&*self.wiring, wanted) {
-                warn_limited!("can't route an interrupt: {error}");
-            }
+            source.interrupt.connect(&*self.wiring, wanted);
         }
-    }
-}
-
-impl Source {
-    fn connect(&mut self, wiring: &dyn Wiring, wanted: Option<MsiMessage>) -> io::Result<()> {
-        if self.connected == wanted {
-            return Ok(());
-        }
-        if self.connected.take().is_some() {
-            wiring.disconnect_interrupt(&self.event)?;
-        }
-        if let Some(message) = wanted {
-            wiring.connect_interrupt(&self.event, message)?;
-            self.connected = wanted;
-        }
-        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use ringlet::{Device, Disk, Pmem, Share, Vsock};
+use ringlet::{Device, Disk, Passthrough, Pmem, Share, Vsock};
 use serde_json::{Value, json};
 
 use crate::api::{
@@ -78,6 +78,12 @@ enum Verb {
         /// As for `ringlet vm --vsock`
         #[arg(value_parser = devices::vsock::<str>)]
         options: Vsock,
+    },
+    /// Pass a PCI device of the host through
+    AddDevice {
+        /// As for `ringlet vm --device`
+        #[arg(value_parser = devices::passthrough::<str>)]
+        options: Passthrough,
     },
     /// Take a device away, once the guest has let go of it
     RemoveDevice {
@@ -188,6 +194,9 @@ pub fn run(Arguments { api_socket, verb }: Arguments) -> Result<u8> {
         Verb::AddPmem { options } => (Route::Add(Kind::Pmem), Some(with_absolute_paths(options)?)),
         Verb::AddVsock { options } => {
             (Route::Add(Kind::Vsock), Some(with_absolute_paths(options)?))
+        }
+        Verb::AddDevice { options } => {
+            (Route::Add(Kind::Passthrough), Some(Device::from(options).to_json()))
         }
         Verb::AddNet { options } => {
             passed = devices::tap_queues(&options).map_err(|why| anyhow!(why))?;

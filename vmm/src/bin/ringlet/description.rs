@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use ringlet::{Balloon, Console, Disk, HugePages, Network, Pmem, Share, VmBuilder, Vsock};
+use ringlet::{
+    Balloon, Console, Disk, HugePages, Network, Passthrough, Pmem, Share, VmBuilder, Vsock,
+};
 
 use crate::cpus::{Cpus, Latency};
 use crate::devices::{self, Forward};
@@ -45,16 +47,19 @@ pub struct Description {
     #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::fs::<str>)]
     pub fs: Vec<Share>,
     /// tap=NAME, fd=N or vhost_user=on,socket=PATH, with mac=ADDRESS,mtu=N,num_queues=N,id=ID and
-    /// offload_csum, offload_tso, offload_ufo=on|off
+    /// vhost, offload_csum, offload_tso, offload_ufo=on|off
     #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::net)]
     pub net: Vec<Network>,
-    /// cid=N,socket=PATH,id=ID, or vhost_user=on,socket=PATH,id=ID
+    /// cid=N,id=ID with socket=PATH or vhost=on, or vhost_user=on,socket=PATH,id=ID
     #[arg(long, value_name = "OPTIONS", value_parser = devices::vsock::<str>)]
     pub vsock: Option<Vsock>,
     /// to_guest=PORT,socket=PATH,seqpacket=on|off to listen at PATH for one port of the guest, or
     /// to_host=PORT,socket=PATH to join the guest to a listener there
     #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = Forward::parse)]
     pub vsock_forward: Vec<Forward>,
+    /// path=/sys/bus/pci/devices/ADDRESS,id=ID to pass a device of the host through
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::passthrough::<str>)]
+    pub device: Vec<Passthrough>,
     /// The source of entropy
     #[arg(long, value_name = "src=PATH", num_args = 0..=1, default_missing_value = "", value_parser = rng::<str>)]
     pub rng: Option<PathBuf>,
@@ -132,6 +137,7 @@ impl Description {
         builder = self.balloon.into_iter().fold(builder, VmBuilder::balloon);
         builder = self.fs.into_iter().fold(builder, VmBuilder::share);
         builder = self.net.into_iter().fold(builder, VmBuilder::network);
+        builder = self.device.into_iter().fold(builder, VmBuilder::passthrough);
         let forward = |vsock: Option<_>, it: Forward| Some(it.add_to(vsock.unwrap_or_default()));
         let vsock = self.vsock_forward.into_iter().fold(self.vsock, forward);
         vsock.into_iter().fold(builder, VmBuilder::vsock)

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use ringlet::{Balloon, Disk, Network, Pmem, Reclaim, Share, Vsock};
+use ringlet::{Balloon, Disk, Network, Passthrough, Pmem, Reclaim, Share, Vsock};
 
 use crate::options::{List, Options, parsed, size, switch};
 use crate::share;
@@ -91,11 +91,12 @@ pub fn fs<O: Options + ?Sized>(options: &O) -> Result<Share, String> {
     share::apply(&list, list.apply(share, "num_queues", parsed, Share::queues)?)
 }
 
-const NET_KEYS: [&str; 11] = [
+const NET_KEYS: [&str; 12] = [
     "tap",
     "mac",
     "mtu",
     "num_queues",
+    "vhost",
     "vhost_user",
     "socket",
     "offload_csum",
@@ -131,6 +132,7 @@ fn network(list: &List, queues: Vec<OwnedFd>) -> Result<Network, String> {
     network = list.apply(network, "mac", mac, Network::mac)?;
     network = list.apply(network, "mtu", parsed, Network::mtu)?;
     network = list.apply(network, "num_queues", pairs, Network::queue_pairs)?;
+    network = list.apply(network, "vhost", switch, Network::vhost)?;
     network = list.apply(network, "offload_csum", switch, Network::checksum_offload)?;
     network = list.apply(network, "offload_tso", switch, Network::tcp_offload)?;
     list.apply(network, "offload_ufo", switch, Network::udp_offload)
@@ -156,18 +158,26 @@ fn pairs(text: &str) -> Result<u16, String> {
 }
 
 pub fn vsock<O: Options + ?Sized>(options: &O) -> Result<Vsock, String> {
-    let list = options.list(&["cid", "socket", "vhost_user", "id"])?;
+    let list = options.list(&["cid", "socket", "vhost", "vhost_user", "id"])?;
+    let vhost = list.get("vhost", switch)?.unwrap_or_default();
     let vsock = match (list.get("vhost_user", switch)?, list.get("cid", parsed)?) {
         (Some(true), None) => Vsock::vhost_user(list.require("socket", parsed::<PathBuf>)?),
         (Some(true), Some(_)) => {
             return Err("a daemon chooses the CID itself; leave out `cid=`".into());
         }
         (_, cid) => {
-            let vsock = Vsock::new(cid.ok_or("`cid=` is missing")?);
+            let vsock = cid.map(Vsock::new).or(vhost.then(Vsock::default));
+            let vsock = vsock.ok_or("`cid=` is missing")?;
             list.apply(vsock, "socket", parsed::<PathBuf>, Vsock::socket)?
         }
     };
-    list.apply(vsock, "id", parsed::<String>, Vsock::id)
+    list.apply(vsock.vhost(vhost), "id", parsed::<String>, Vsock::id)
+}
+
+pub fn passthrough<O: Options + ?Sized>(options: &O) -> Result<Passthrough, String> {
+    let list = options.list(&["path", "id"])?;
+    let device = Passthrough::new(list.require("path", parsed::<PathBuf>)?);
+    list.apply(device, "id", parsed::<String>, Passthrough::id)
 }
 
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use ringlet::{Balloon, Console, Device, Disk, Network, Pmem, Share, Vsock};
+use ringlet::{Balloon, Console, Device, Disk, Network, Passthrough, Pmem, Share, Vsock};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -190,6 +190,10 @@ fn vsock(value: Value) -> Result<Vsock, String> {
     devices::vsock(&Fields::of(value)?)
 }
 
+fn passthrough(value: Value) -> Result<Passthrough, String> {
+    devices::passthrough(&Fields::of(value)?)
+}
+
 /// What a route adds.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -198,6 +202,7 @@ pub enum Kind {
     Pmem,
     Net,
     Vsock,
+    Passthrough,
 }
 
 fn value(text: &[u8]) -> Result<Value, String> {
@@ -213,13 +218,14 @@ pub fn device(kind: Kind, text: &[u8], queues: Vec<OwnedFd>) -> Result<Device, S
         Kind::Pmem => pmem(value).map(Into::into),
         Kind::Net => net(value, queues).map(Into::into),
         Kind::Vsock => vsock(value).map(Into::into),
+        Kind::Passthrough => passthrough(value).map(Into::into),
     }
 }
 
 pub fn description(text: &[u8]) -> Result<Description, String> {
-    const PARTS: [&str; 12] = [
-        "payload", "cpus", "memory", "disks", "pmem", "fs", "net", "vsock", "balloon", "rng",
-        "serial", "console",
+    const PARTS: [&str; 13] = [
+        "payload", "cpus", "memory", "disks", "pmem", "fs", "net", "vsock", "devices", "balloon",
+        "rng", "serial", "console",
     ];
     let mut fields = Fields::of(value(text)?)?;
     let payload =
@@ -236,6 +242,7 @@ pub fn description(text: &[u8]) -> Result<Description, String> {
         fs: fields.take_all("fs", fs)?,
         net: fields.take_all("net", |it| net(it, Vec::new()))?,
         vsock: fields.take("vsock", vsock)?,
+        device: fields.take_all("devices", passthrough)?,
         balloon: fields.take("balloon", |it| devices::balloon(&Fields::of(it)?, Balloon::new()))?,
         rng: fields.take("rng", |it| description::rng(&Fields::of(it)?))?,
         serial: fields.take("serial", console)?,

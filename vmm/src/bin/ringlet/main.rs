@@ -18,6 +18,7 @@ mod share;
 mod slot;
 mod terminal;
 mod top;
+mod vfio;
 mod vm;
 
 use std::io;
@@ -49,9 +50,12 @@ enum Action {
     Ctl(ctl::Arguments),
     /// Run a command where KVM works: here if it does, else on an emulated host
     Emulate(emulate::Arguments),
-    /// Build or find a guest kernel
+    /// Build or find a kernel
     #[command(subcommand)]
     Kernel(kernel::Action),
+    /// Look at a device that could be passed through
+    #[command(subcommand)]
+    Vfio(vfio::Action),
     /// Say what this host can do, and how to get the rest
     Doctor,
 }
@@ -83,6 +87,7 @@ fn main() -> ExitCode {
         Action::Ctl(arguments) => ctl::run(arguments),
         Action::Emulate(arguments) => emulate::run(arguments),
         Action::Kernel(action) => kernel::run(action),
+        Action::Vfio(action) => vfio::run(action),
         Action::Doctor => doctor::run(),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

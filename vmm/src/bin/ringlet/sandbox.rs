@@ -9,8 +9,14 @@ use ringlet_devices::sandbox::{Access, Rule, confine_process, has_landlock};
 use crate::options::{List, parsed};
 
 /// What devices open when a request brings them, besides the paths that it names.
-const FOR_DEVICES: [(&str, Access); 2] =
-    [("/dev/urandom", Access::Read), ("/dev/net/tun", Access::Write)];
+const FOR_DEVICES: [(&str, Access); 6] = [
+    ("/dev/urandom", Access::Read),
+    ("/dev/net/tun", Access::Write),
+    ("/dev/vhost-net", Access::Write),
+    ("/dev/vhost-vsock", Access::Write),
+    (ringlet_vfio::CONTAINER, Access::Write),
+    (ringlet_vfio::GROUPS, Access::List),
+];
 
 #[derive(clap::Args)]
 pub struct Sandbox {

@@ -33,9 +33,7 @@ pub struct Software {
     pub kernel: Kernel,
     pub initramfs: Option<File>,
     pub command_line: String,
-    /// For the ACPI tables, which put the PCI window after it.
-    pub end_of_pmem: u64,
-    pub hotplug: bool,
+    pub bus: acpi::Bus,
 }
 
 /// Memory in which a kernel is ready to be entered.
@@ -83,10 +81,7 @@ impl Software {
         }
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
-            ram.write_slice(
-                &acpi::tables(cpus, self.end_of_pmem, self.hotplug),
-                GuestAddress(ACPI),
-            )?;
+            ram.write_slice(&acpi::tables(cpus, self.bus), GuestAddress(ACPI))?;
             ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
             registers::write_tables(ram)?;
             info::write(ram, size, &entry, start..start + initramfs_len)

@@ -14,11 +14,14 @@ use ringlet_devices::{Counts, GuestDevice, event, warn_limited};
 use ringlet_virtqueue::{Layout, Memory};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_NET};
 
-use super::config_space::{ConfigSpace, Identity, REGISTERS};
+use super::config_space::{Bar, ConfigSpace, Identity};
 use super::msix::Msix;
 use super::{Function, Wiring, read_registers};
 
-// The first BAR has a page for each of these.
+/// The first BAR. Those of the regions follow, and each takes two indices.
+const REGISTERS: usize = 0;
+
+// It has a page for each of these.
 const PAGE: u32 = 0x1000;
 const COMMON: u32 = 0;
 const INTERRUPT_STATUS: u32 = PAGE;
@@ -72,10 +75,13 @@ fn describe(
     space.add_capability(VENDOR_CAPABILITY, &body, &writable)
 }
 
-/// Gives a region a BAR of its own.
-fn describe_region(space: &mut ConfigSpace, &Region { id, size, .. }: &Region) {
-    let bar = 2 * space.add_bar(size) as u8;
-    let header = [24, Structure::SharedMemory as u8, bar, id, 0, 0];
+fn with_bars(regions: &[Region]) -> impl Iterator<Item = (usize, &Region)> {
+    (REGISTERS + 2..).step_by(2).zip(regions)
+}
+
+fn describe_region(space: &mut ConfigSpace, bar: usize, &Region { id, size, .. }: &Region) {
+    space.add_bar(bar, Bar::of_memory(size));
+    let header = [24, Structure::SharedMemory as u8, bar as u8, id, 0, 0];
     // The low halves of the offset and the length, and then the high ones.
     let place = [0, size as u32, 0, (size >> 32) as u32].map(u32::to_le_bytes);
     space.add_capability(VENDOR_CAPABILITY, &[&header, place.as_flattened()].concat(), &[]);
@@ -97,7 +103,7 @@ impl VirtioPci {
         };
         let id = Identity { vendor: 0x1af4, device: 0x1040 + offer.id as u16, class, revision: 1 };
         let mut space = ConfigSpace::new(&id);
-        space.add_bar(BAR_SIZE.into());
+        space.add_bar(REGISTERS, Bar::of_registers(BAR_SIZE.into()));
         let (queues, config_len) = (offer.queue_sizes.len(), offer.config.len());
         describe(&mut space, Structure::Common, COMMON, common::SIZE, &[]);
         describe(&mut space, Structure::InterruptStatus, INTERRUPT_STATUS, 1, &[]);
@@ -109,7 +115,8 @@ impl VirtioPci {
         let window = describe(&mut space, Structure::Window, 0, 0, &[0; 4]);
         let msix =
             Msix::new(&mut space, queues as u16 + 1, [MSIX_TABLE, MSIX_PENDING], wiring.clone())?;
-        offer.regions.iter().for_each(|region| describe_region(&mut space, region));
+        with_bars(&offer.regions)
+            .for_each(|(bar, region)| describe_region(&mut space, bar, region));
         let regions = (!offer.regions.is_empty()).then(|| wiring.add_regions(&offer.regions));
         let common = Common::new(device, offer, memory.clone(), regions.transpose()?, msix)?;
         Ok(Self { space, window, common, wiring, kicks_at: None })
@@ -142,7 +149,7 @@ impl VirtioPci {
 
     fn place_regions(&self) {
         let Some(regions) = &self.common.regions else { return };
-        for (bar, region) in (REGISTERS + 1..).zip(&self.common.offer.regions) {
+        for (bar, region) in with_bars(&self.common.offer.regions) {
             if let Err(error) = regions.place(region.id, self.space.decoded(bar).map(|it| it.start))
             {
                 warn_limited!("can't put a device's memory where the guest wants it: {error}");
@@ -172,7 +179,7 @@ impl Function for VirtioPci {
     fn read_config(&mut self, offset: usize, data: &mut [u8]) {
         if let Some((at, len)) = self.through_window(offset) {
             let mut value = [0; 4];
-            self.read_bar(at, &mut value[..len]);
+            self.read_bar(REGISTERS, at, &mut value[..len]);
             self.space.set(self.window + WINDOW_DATA, &value);
         }
         self.space.read(offset, data);
@@ -181,13 +188,14 @@ impl Function for VirtioPci {
     fn write_config(&mut self, offset: usize, data: &[u8]) {
         self.space.write(offset, data);
         if let Some((at, len)) = self.through_window(offset) {
-            self.write_bar(at, &self.space.get::<4>(self.window + WINDOW_DATA)[..len]);
+            self.write_bar(REGISTERS, at, &self.space.get::<4>(self.window + WINDOW_DATA)[..len]);
         }
         self.follow_config_space();
     }
 
-    fn read_bar(&mut self, offset: u64, data: &mut [u8]) {
+    fn read_bar(&mut self, bar: usize, offset: u64, data: &mut [u8]) {
         match page_and_offset(offset) {
+            _ if bar != REGISTERS => {}
             (COMMON, at) => self.common.read(at, data),
             (INTERRUPT_STATUS, 0) => {
                 read_registers(&[self.common.take_interrupt_status()], 0, data)
@@ -199,8 +207,9 @@ impl Function for VirtioPci {
         }
     }
 
-    fn write_bar(&mut self, offset: u64, data: &[u8]) {
+    fn write_bar(&mut self, bar: usize, offset: u64, data: &[u8]) {
         match page_and_offset(offset) {
+            _ if bar != REGISTERS => {}
             (COMMON, at) => self.common.write(at, data),
             (DEVICE_CONFIG, at) => self.common.write_device_config(at, data),
             (KICKS, at) => {

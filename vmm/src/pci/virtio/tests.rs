@@ -9,7 +9,10 @@ use proptest::test_runner::RngSeed;
 use ringlet_devices::rng::Rng;
 use ringlet_virtqueue::features;
 
+use std::ops::Range;
+
 use super::*;
+use crate::pci::Placeable;
 use crate::pci::{MsiMessage, PciBus, Regions};
 
 const BAR: u64 = 0xc000_0000;
@@ -26,6 +29,10 @@ struct Recorder {
 impl Wiring for Recorder {
     fn add_regions(&self, _: &[Region]) -> io::Result<Arc<dyn Regions>> {
         unreachable!("an entropy device has none")
+    }
+
+    fn map_bar(&self, _: &dyn AsRawFd, _: Range<u64>) -> io::Result<Box<dyn Placeable>> {
+        unreachable!("only a device of the host has any")
     }
 
     fn connect_interrupt(&self, event: &OwnedFd, message: MsiMessage) -> io::Result<()> {

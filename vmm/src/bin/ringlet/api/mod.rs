@@ -47,7 +47,7 @@ pub enum Route {
     TakeWrites,
 }
 
-const ROUTES: [(Route, &str); 25] = [
+const ROUTES: [(Route, &str); 26] = [
     (Route::Ping, "vmm.ping"),
     (Route::ShutdownVmm, "vmm.shutdown"),
     (Route::Create, "vm.create"),
@@ -69,6 +69,7 @@ const ROUTES: [(Route, &str); 25] = [
     (Route::Add(Kind::Pmem), "vm.add-pmem"),
     (Route::Add(Kind::Net), "vm.add-net"),
     (Route::Add(Kind::Vsock), "vm.add-vsock"),
+    (Route::Add(Kind::Passthrough), "vm.add-device"),
     (Route::RemoveDevice, "vm.remove-device"),
     (Route::ProtectPage, "vm.protect-page"),
     (Route::ProtectedPages, "vm.protected-pages"),

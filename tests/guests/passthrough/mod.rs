@@ -1,0 +1,180 @@
+//! Devices of the host in a guest.
+
+pub mod drivers;
+
+use std::fs;
+
+use ringlet::vfio::{self, Capability};
+use ringlet::{Balloon, Passthrough, Share};
+use ringlet_test_driver::daemon::eventually;
+use serde_json::{Value, json};
+
+use crate::api::ctl;
+use crate::balloon::{REPORT_AT_ONCE, USE_MEMORY, memory_of, reports};
+use crate::own_init::*;
+use crate::support::*;
+
+crate::scenarios! {
+    WithIommu: edu_does_dma_and_interrupts_in_pinned_memory,
+    WithIommu: a_stock_driver_works_nvme_and_mistakes_get_a_remedy,
+}
+
+/// What QEMU gives the host. The last two share a group, and the host drives one of them.
+pub const DEVICES: &str = "-device edu,addr=8.0 -device nvme,addr=9.0,serial=passed,drive=disk
+    -drive if=none,id=disk,driver=null-co,read-zeroes=on,size=16M,snapshot=on
+    -device edu,addr=a.0,multifunction=on -device virtio-rng-pci,addr=a.1";
+const EDU: &str = "0000:00:08.0";
+const NVME: &str = "0000:00:09.0";
+const IN_COMPANY: &str = "0000:00:0a.0";
+const MIB: u64 = 1 << 20;
+
+fn bind(address: &str, driver: &str) {
+    host(&format!(
+        "cd /sys/bus/pci/devices/{address}; [ ! -e driver ] || echo {address} > driver/unbind
+        echo {driver} > driver_override; echo {address} > /sys/bus/pci/drivers_probe"
+    ));
+}
+
+fn locked_mib() -> u64 {
+    host(&format!("awk '/VmLck/ {{ print $2 / 1024 }}' /proc/{}/status", std::process::id()))
+        .trim()
+        .parse()
+        .unwrap()
+}
+
+fn edu_does_dma_and_interrupts_in_pinned_memory(guest: &Guest) {
+    [EDU, NVME].into_iter().for_each(|address| bind(address, "vfio-pci"));
+    let (directory, program) = this_program();
+    let builder = guest.builder().share(Share::new(directory, "/mnt")).command_line(REPORT_AT_ONCE);
+    let builder = builder.balloon(Balloon::new().free_page_reporting(true)).hotplug(true);
+    let vm = builder.passthrough(Passthrough::new(EDU)).start().unwrap();
+    let drive = |name| sh(&vm, &format!("{} {} {name}", program.display(), drivers::FLAG));
+    let resident = || memory_of(std::process::id(), "Anonymous:") / MIB;
+    let churn = || {
+        sh(&vm, USE_MEMORY);
+        let before = reports(&vm);
+        sh(&vm, "rm /dev/shm/file");
+        eventually("the guest reports", || reports(&vm) > before);
+    };
+    let exits = || vm.counters().unwrap()["vcpu0"]["mmio_exits"];
+
+    churn();
+    let before = exits();
+    drive("edu");
+    assert!(exits() - before < drivers::READS / 10, "the registers are not mapped");
+    assert!((256..300).contains(&resident()), "{} MiB", resident());
+    let refusal = vm.resize_balloon(MIB).unwrap_err().to_string();
+    assert!(refusal.contains("pins all memory"), "{refusal}");
+
+    let twice =
+        vm.add_device(Passthrough::new(format!("/sys/bus/pci/devices/{EDU}/"))).unwrap_err();
+    assert!(format!("{twice:?}").contains("has it already"), "{twice:?}");
+    for _ in 0..2 {
+        let nvme = vm.add_device(Passthrough::new(NVME)).unwrap();
+        drive("nvme");
+        assert_eq!(locked_mib(), 256, "memory counts once");
+        vm.remove_device(&nvme.id).unwrap();
+    }
+    vm.remove_device("_vfio0").unwrap();
+    assert_eq!(
+        (
+            locked_mib(),
+            &*host(&format!(
+                "ls -l /proc/{}/fd | grep -c '/vfio\\|vfio-device' || true",
+                std::process::id()
+            ))
+        ),
+        (0, "0\n")
+    );
+    churn();
+    eventually("memory returns", || resident() < 220);
+    vm.snapshot("saved").unwrap();
+
+    // The pages that have gone back are pinned anew.
+    vm.add_device(Passthrough::new(EDU)).unwrap();
+    drive("edu");
+    vm.shutdown().unwrap();
+
+    let info = vfio::info(EDU).unwrap();
+    assert_eq!(
+        info.regions.iter().map(|it| (it.index, it.size)).collect::<Vec<_>>(),
+        [(0, MIB), (7, 256)]
+    );
+    let avoids_msis = |it: &_| matches!(it, Capability::IovaRanges { ranges, .. } if ranges[0] == (0..=0xfedf_ffff));
+    assert!(info.iommu.capabilities.iter().any(avoids_msis), "{info:?}");
+}
+
+fn check_remedies(guest: &Guest) {
+    let vm =
+        |address: &str| vm(guest, &format!("--device path=/sys/bus/pci/devices/{address}"), "", "");
+    vm("0000:00:0a.1")
+        .fails(1, &["can't pass 0000:00:0a.1", "its driver is virtio-pci", "driverctl"]);
+    guest
+        .ringlet("vfio info 00:08.0")
+        .fails(1, &["it has no driver", "set-override 0000:00:08.0 vfio-pci"]);
+    [EDU, IN_COMPANY].into_iter().for_each(|address| bind(address, "vfio-pci"));
+    vm(IN_COMPANY).fails(1, &["shares the IOMMU group", "with 0000:00:0a.1 (virtio-pci)"]);
+
+    // Root of a user namespace can't lock beyond the limit.
+    let (command, mut limited) = (vm(EDU), piped("prlimit"));
+    limited.args(["--memlock=8388608", "unshare", "--map-root-user"]).arg(command.get_program());
+    limited.args(command.get_args()).fails(1, &["512 MiB", "`ulimit -l 524288`"]);
+}
+
+fn a_stock_driver_works_nvme_and_mistakes_get_a_remedy(guest: &Guest) {
+    check_remedies(guest);
+    bind(NVME, "vfio-pci");
+    let lines = guest.ringlet(&format!("vfio info {NVME}")).ok();
+    for line in [
+        "0000:00:09.0: can be reset\n",
+        "\nBAR 0: 16384 bytes, read, write, map\n  msix_mappable\n",
+        " 65 MSI-X",
+    ] {
+        assert!(lines.contains(line), "{lines}");
+    }
+    let info: Value =
+        serde_json::from_str(&guest.ringlet(&format!("vfio info {NVME} --json")).ok()).unwrap();
+    assert_eq!(info["regions"][0]["capabilities"], json!([{ "name": "msix_mappable" }]));
+
+    let stock = Guest::new(guest.program.clone(), false, guest.ring);
+    let flags =
+        format!("--api-socket api --cpus boot=2 --memory size=256M --device path={NVME},id=card");
+    let mut vm = Session::start(vm_with(
+        &["crc64_rocksoft_generic?", "crct10dif_generic?", "nvme"],
+        &stock,
+        &flags,
+        "",
+        OBEY,
+    ));
+    vm.expect("ready\n");
+    let read = "await -e /dev/nvme0n1; dd if=/dev/nvme0n1 bs=256k count=8 iflag=direct 2> /dev/null | md5sum";
+    let sum = vm.run(
+        "await -e /dev/nvme0n1; head -c 2097152 /dev/urandom > data; md5sum < data; \
+         taskset 2 dd if=data of=/dev/nvme0n1 bs=256k oflag=direct conv=fsync 2> /dev/null",
+    );
+    assert_eq!(vm.run(read), sum);
+    let report = "cd /sys/class/nvme/nvme0; echo $(cat serial device/msi_irqs/*; wc -c < device/config); \
+        awk '/nvme0q2/ { print ($2 + $3 > 0) }' /proc/interrupts";
+    assert_eq!(vm.run(report), "passed msix msix msix 4096\n1\n");
+    guest.ringlet(&format!("vfio info {NVME}")).fails(1, &["its IOMMU group is in use"]);
+    let words = ["0000:00:09.0 is passed through", "remove it first"];
+    guest.ringlet("ctl --api-socket api snapshot file://saved").fails(1, &words);
+    assert!(fs::read_dir("saved").into_iter().flatten().next().is_none());
+
+    ctl(guest, "reboot");
+    vm.expect("ready\n");
+    assert_eq!(vm.run(read), sum);
+    ctl(guest, "remove-device card");
+    vm.run("test ! -e /dev/nvme0n1");
+    let added = ctl(guest, &format!("add-device path=/sys/bus/pci/devices/{NVME}"));
+    assert_eq!(ctl(guest, "info")["config"]["devices"][0]["id"], added["id"]);
+    assert_eq!(vm.run(read), sum);
+    vm.say("poweroff -f\n");
+    vm.finish();
+
+    let modules = ringlet_kernel::module_directory(&stock.kernel).unwrap();
+    host(&format!("modprobe -d '{}' nvme", modules.ancestors().nth(3).unwrap().display()));
+    bind(NVME, "nvme");
+    eventually("the host has its disk", || fs::exists("/dev/nvme0n1").unwrap());
+    assert_eq!(host("head -c 2097152 /dev/nvme0n1 | md5sum"), sum);
+}

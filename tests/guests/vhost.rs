@@ -1,0 +1,198 @@
+//! The back ends in the host's kernel. Each scenario has an emulated host, so it may open `AF_VSOCK`.
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::thread;
+
+use ringlet::Ring;
+use ringlet_test_driver::daemon::eventually;
+use rustix::process::Signal;
+use socket2::{Socket, Type};
+
+use crate::api::ctl;
+use crate::harness::wants_everything;
+use crate::network::{JOIN_TAP, make_tap, received_by_tap};
+use crate::own_init::*;
+use crate::support::*;
+use crate::vsock::programs::listen;
+
+crate::scenarios! {
+    PatchedHost: ringlet_uses_packed_rings_across_snapshots,
+    PatchedHost: qemu_uses_packed_rings_across_stops,
+    EmulatedOnce: ringlet_uses_split_rings_on_a_stock_host,
+}
+
+const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M
+    --net tap=tap0,num_queues=4,vhost=on --vsock cid=42,vhost=on";
+const LAP: u64 = 256;
+
+/// The host's ends of the guest's two echoes.
+struct Echoes {
+    listeners: [Socket; 2],
+    streams: Vec<Socket>,
+}
+
+/// Makes an initramfs that says which layout each device has, and echoes on both.
+fn prepare(guest: &Guest, tap_flags: &str) -> Echoes {
+    make_tap(tap_flags);
+    let script = format!(
+        "{JOIN_TAP}; cd /sys/bus/virtio/drivers
+        echo $(cut -c 35 virtio_net/virtio*/features vmw_vsock*/virtio*/features)
+        echo_on() {{ /usr/bin/socat -b $2 $1 'EXEC:/bin/busybox cat' 2> /dev/null || true; }}
+        echo_on TCP:10.9.0.1:7000,nodelay 20000 &
+        while true; do echo_on VSOCK-CONNECT:2:7000 1000; done &
+        read -r line; dmesg | grep 'virtio.*\\(not a head\\|out of range\\)' || true"
+    );
+    make_initramfs(guest, &script);
+    host(
+        "mkdir -p more; cp --parents /usr/bin/socat $(ldd /usr/bin/socat | grep -o '/[^ ]*') more; cd more
+        find . | busybox cpio -o -H newc >> ../initramfs 2> /dev/null",
+    );
+    let listeners =
+        [TcpListener::bind("10.9.0.1:7000").unwrap().into(), listen(Type::STREAM, 7000)];
+    Echoes { listeners, streams: Vec::new() }
+}
+
+impl Echoes {
+    fn accept(&mut self, vm: &mut Session, ring: Ring) {
+        assert_eq!(vm.expect("\n"), if ring == Ring::Packed { "1 1" } else { "0 0" });
+        self.streams = self.listeners.iter().map(|it| it.accept().unwrap().0).collect();
+        self.streams[0].set_tcp_nodelay(true).unwrap();
+    }
+
+    /// Keeps each busy with checked pieces of all sizes, for some laps after each call of `disturb`.
+    fn check(&self, disturbances: usize, mut disturb: impl FnMut()) {
+        let (data, is_done) = (noise(1 << 17), AtomicBool::new(false));
+        let progress: Vec<_> = self.streams.iter().map(|_| AtomicUsize::new(0)).collect();
+        let last_progress = || progress.last().unwrap().load(SeqCst);
+        let work = |mut stream: &Socket, progress: &AtomicUsize| {
+            let mut echo = vec![0; data.len()];
+            for round in (0..).take_while(|_| !is_done.load(SeqCst)) {
+                let piece = &data[round % 999..][..(1 << (round % 17)) + round % 7];
+                stream.write_all(piece).unwrap();
+                stream.read_exact(&mut echo[..piece.len()]).unwrap();
+                assert!(echo[..piece.len()] == *piece);
+                progress.fetch_add(piece.len(), SeqCst);
+            }
+        };
+        thread::scope(|scope| {
+            for (stream, progress) in self.streams.iter().zip(&progress) {
+                scope.spawn(|| work(stream, progress));
+            }
+            for round in 0..=disturbances {
+                (round > 0).then(&mut disturb);
+                let (frames, bytes) = (received_by_tap().1, last_progress());
+                eventually("the rings have wrapped twice", || {
+                    received_by_tap().1 > frames + 2 * LAP
+                        && last_progress() > bytes + 2000 * LAP as usize
+                });
+            }
+            is_done.store(true, SeqCst);
+        });
+    }
+}
+
+fn end(mut vm: Session) {
+    vm.say("\n");
+    vm.finish();
+}
+
+fn use_ringlet(guest: &Guest, ring: Ring) {
+    let mut echoes = prepare(guest, "multi_queue");
+    let boot = |flags: &str| {
+        let mut command = guest.boot(&format!("vm --initramfs initramfs {flags}"));
+        command.args(["--cmdline", "console=hvc0 loglevel=0 pci=noearly"]);
+        command
+    };
+    let mut vm = Session::start(boot(FLAGS));
+    echoes.accept(&mut vm, ring);
+    boot("--vsock cid=42,vhost=on").fails(1, &["another VM has the CID 42"]);
+    echoes.check(2, || drop(ctl(guest, "snapshot file://saved")));
+
+    for verb in ["pause", "snapshot file://saved", "shutdown-vmm"] {
+        ctl(guest, verb);
+    }
+    vm.finish();
+    let mut vm =
+        Session::start(guest.ringlet("vm --api-socket api --restore source_url=file://saved"));
+    // The guest has been told that this connection is gone, and makes another.
+    echoes.streams[1] = echoes.listeners[1].accept().unwrap().0;
+    echoes.check(0, || {});
+
+    ctl(guest, "reboot");
+    echoes.accept(&mut vm, ring);
+    echoes.check(0, || {});
+    end(vm);
+}
+
+fn ringlet_uses_packed_rings_across_snapshots(guest: &Guest) {
+    use_ringlet(guest, Ring::Packed);
+}
+
+fn ringlet_uses_split_rings_on_a_stock_host(guest: &Guest) {
+    use_ringlet(guest, Ring::Split);
+}
+
+fn qemu(guest: &Guest, machine: &str, [ring, card]: [&str; 2]) -> Command {
+    let mut qemu = piped("qemu-system-x86_64");
+    let words = format!(
+        "-machine q35,kernel-irqchip=split -accel kvm -cpu host -m 256 -nodefaults -display none {machine}
+        -no-reboot -initrd initramfs -monitor unix:monitor,server=on,wait=off
+        -chardev stdio,id=console,signal=off -device virtio-serial-pci -device virtconsole,chardev=console
+        -netdev tap,id=lan,ifname=tap0,script=no,vhost=on
+        -device virtio-net-pci,netdev=lan,romfile=,disable-legacy=on,{ring},{card}
+        -device vhost-vsock-pci,guest-cid=42,disable-legacy=on,{ring}"
+    );
+    qemu.args(words.split_whitespace()).arg("-kernel").arg(&guest.kernel);
+    qemu.args(["-append", "console=hvc0 loglevel=0 panic=-1 pci=noearly intel_iommu=on iommu=pt"]);
+    qemu
+}
+
+/// Returns once QEMU has done it all.
+fn monitor(commands: &str) {
+    let mut socket = UnixStream::connect("monitor").unwrap();
+    for command in commands.split("; ") {
+        read_until(&mut socket, "(qemu) ");
+        writeln!(socket, "{command}").unwrap();
+    }
+    read_until(&mut socket, "(qemu) ");
+}
+
+fn qemu_uses_packed_rings_across_stops(guest: &Guest) {
+    let mut echoes = prepare(guest, "");
+    let stop_and_start = |echoes: &mut Echoes, command| {
+        let mut vm = Session::start(command);
+        echoes.accept(&mut vm, Ring::Packed);
+        echoes.check(2, || monitor("stop; cont"));
+        vm
+    };
+    let chains = ["packed=on,indirect_desc=off,event_idx=off", "mrg_rxbuf=off"];
+    end(stop_and_start(&mut echoes, qemu(guest, "", chains)));
+
+    let usual = ["packed=on", "mrg_rxbuf=on"];
+    let mut vm = stop_and_start(&mut echoes, qemu(guest, "", usual));
+    // A running guest's copy is whole only if the kernel has logged its writes. vsock stays behind.
+    echoes.streams.truncate(1);
+    echoes.check(1, || {
+        monitor("migrate_set_parameter max-bandwidth 10G; migrate \"exec:cat > state\"");
+        signal(&vm.0, Signal::KILL);
+        vm.0.wait().unwrap();
+        let mut successor = qemu(guest, "", usual);
+        successor.args(["-incoming", "exec:cat state"]);
+        vm = Session::start(successor);
+    });
+    end(vm);
+
+    if wants_everything() {
+        // Only a distribution's kernel drives an IOMMU.
+        host("ip link delete tap0");
+        drop(echoes);
+        let stock = Guest::new(guest.program.clone(), false, guest.ring);
+        let (iommu, ring) =
+            ("-device intel-iommu,device-iotlb=on", "packed=on,iommu_platform=on,ats=on");
+        end(stop_and_start(&mut prepare(&stock, ""), qemu(&stock, iommu, [ring, "mrg_rxbuf=on"])));
+    }
+}

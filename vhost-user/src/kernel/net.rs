@@ -1,0 +1,126 @@
+//! vhost-net, with a device of the kernel's for each queue of a tap.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use ringlet_devices::net::{Link, QUEUE_SIZE, Tap};
+use ringlet_devices::state::DeviceState;
+use ringlet_devices::{
+    Activation, Active, Description, Fault, GuestDevice, QueueSetup, warn_limited,
+};
+use ringlet_virtqueue::{Layout, Memory};
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::{VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
+
+use super::vhost::{self, Vhost};
+
+/// The data path of a [`Nic`](ringlet_devices::net::Nic).
+pub struct Net(Arc<[(Vhost, Tap)]>);
+
+impl Net {
+    /// A pair of queues for each of `taps`, of which there is at least one.
+    pub fn open(taps: Vec<Tap>) -> io::Result<Self> {
+        taps.into_iter()
+            .map(|tap| Ok((Vhost::open("vhost-net")?, tap)))
+            .collect::<io::Result<_>>()
+            .map(Self)
+    }
+}
+
+impl GuestDevice for Net {
+    fn describe(&self, ring: Layout) -> Description {
+        let several = u64::from(self.0.len() > 1) << VIRTIO_NET_F_MQ;
+        Description {
+            id: VIRTIO_ID_NET,
+            features: self.0[0].0.offer(ring, 1 << VIRTIO_NET_F_MRG_RXBUF)
+                | Tap::OFFLOADS
+                | several,
+            queue_sizes: vec![QUEUE_SIZE; 2 * self.0.len()],
+            config: Vec::new(),
+            regions: Vec::new(),
+        }
+    }
+
+    fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {
+        let Activation { memory, features, .. } = activation.clone();
+        let mut session = Session {
+            pairs: self.0.clone(),
+            rings: Vec::new(),
+            features,
+            in_use: 0,
+            running: 0,
+            _memory: memory,
+        };
+        for ((vhost, _), first) in self.0.iter().zip((0..activation.queues.len()).step_by(2)) {
+            let rings = vhost::rings(&activation, first)?;
+            vhost.prepare(&activation.memory, features, &rings)?;
+            session.rings.push(rings);
+        }
+        session.use_queues(usize::MAX)?;
+        Ok(Box::new(session))
+    }
+}
+
+struct Session {
+    pairs: Arc<[(Vhost, Tap)]>,
+    /// Of the pairs that the driver has set up.
+    rings: Vec<[QueueSetup; 2]>,
+    features: u64,
+    in_use: usize,
+    /// Those may be suspended.
+    running: usize,
+    _memory: Memory,
+}
+
+impl Session {
+    /// Starts the first `count` pairs, and stops the others. The kernel keeps their positions.
+    fn run(&mut self, count: usize) -> io::Result<()> {
+        while self.running > count {
+            self.running -= 1;
+            self.pairs[self.running].0.set_tap(None)?;
+        }
+        while self.running < count {
+            let ((vhost, tap), rings) = (&self.pairs[self.running], &self.rings[self.running]);
+            self.running += 1;
+            vhost.set_tap(Some(tap.as_fd().as_raw_fd()))?;
+            Vhost::kick(rings)?;
+        }
+        Ok(())
+    }
+}
+
+impl Active for Session {
+    fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
+        let count = self.rings.len().min(count / 2);
+        let before = std::mem::replace(&mut self.in_use, count);
+        self.pairs
+            .iter()
+            .take(count)
+            .skip(before)
+            .try_for_each(|(_, tap)| tap.attach(self.features))?;
+        self.run(count)?;
+        self.pairs.iter().take(before).skip(count).for_each(|(_, tap)| tap.detach());
+        Ok(())
+    }
+
+    fn suspend(&mut self) -> io::Result<DeviceState> {
+        self.run(0)?;
+        let positions =
+            self.pairs[..self.rings.len()].iter().map(|it| it.0.positions(self.features));
+        Ok(DeviceState::new(positions.collect::<io::Result<Vec<_>>>()?.concat(), Vec::new()))
+    }
+
+    fn resume(&mut self) -> Result<(), Fault> {
+        Ok(self.run(self.in_use)?)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let stopped = self.use_queues(0);
+        if let Err(error) = stopped.and(self.pairs.iter().try_for_each(|it| Ok(it.0.release()?))) {
+            warn_limited!("can't stop vhost-net: {error}");
+        }
+    }
+}

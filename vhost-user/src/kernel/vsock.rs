@@ -1,0 +1,109 @@
+//! vhost-vsock, which joins a guest to the host's own `AF_VSOCK`.
+
+use std::io;
+use std::sync::Arc;
+
+use ringlet_devices::state::DeviceState;
+use ringlet_devices::vsock::{FEATURES, QUEUE_SIZES};
+use ringlet_devices::{
+    Activation, Active, Description, Fault, GuestDevice, QueueSetup, event, warn_limited,
+};
+use ringlet_virtqueue::{Chain, Layout, PackedRing, Position, Ring, SplitRing};
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+
+use super::vhost::{self, Vhost};
+
+/// The kernel leaves this queue to us.
+const EVENTS: usize = 2;
+const TRANSPORT_RESET: u32 = 0;
+
+/// A socket device.
+pub struct Vsock {
+    vhost: Arc<Vhost>,
+    cid: u32,
+}
+
+impl Vsock {
+    /// Takes the address `cid`, which is then no other VM's.
+    pub fn open(cid: u32) -> io::Result<Self> {
+        let vhost = Vhost::open("vhost-vsock")?;
+        vhost.set_guest_cid(cid).map_err(|error| match error.kind() {
+            kind @ io::ErrorKind::AddrInUse => {
+                io::Error::new(kind, format!("another VM has the CID {cid}; choose another"))
+            }
+            _ => error,
+        })?;
+        Ok(Self { vhost: vhost.into(), cid })
+    }
+}
+
+/// Tells a restored guest that its connections have stayed behind. Returns the queue's position.
+fn report_reset<R: Ring>(activation: &Activation, queue: &QueueSetup) -> Result<Position, Fault> {
+    let mut ring = R::new(&activation.memory, &queue.ring, activation.features, queue.position)?;
+    let mut chain = Chain::default();
+    if ring.pop(&mut chain)? {
+        let written = chain.writable().copy_from(&TRANSPORT_RESET.to_le_bytes());
+        ring.complete(chain.ticket(), written as u32);
+        ring.publish().then(|| event::signal(&queue.interrupt)).transpose()?;
+    }
+    Ok(ring.position())
+}
+
+impl GuestDevice for Vsock {
+    fn describe(&self, ring: Layout) -> Description {
+        Description {
+            id: VIRTIO_ID_VSOCK,
+            features: self.vhost.offer(ring, FEATURES),
+            queue_sizes: QUEUE_SIZES.into(),
+            config: u64::from(self.cid).to_le_bytes().into(),
+            regions: Vec::new(),
+        }
+    }
+
+    fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {
+        let rings = vhost::rings(&activation, 0)?;
+        let mut session = Session { vhost: self.vhost.clone(), rings, events: None, activation };
+        let activation = &session.activation;
+        self.vhost.prepare(&activation.memory, activation.features, &session.rings)?;
+        if let (Some(_), Some(Some(queue))) = (&activation.saved, activation.queues.get(EVENTS)) {
+            session.events = Some(match Layout::negotiated(activation.features) {
+                Layout::Packed => report_reset::<PackedRing>(activation, queue)?,
+                Layout::Split => report_reset::<SplitRing>(activation, queue)?,
+            });
+        }
+        session.resume()?;
+        Ok(Box::new(session))
+    }
+}
+
+struct Session {
+    vhost: Arc<Vhost>,
+    rings: [QueueSetup; 2],
+    events: Option<Position>,
+    activation: Activation,
+}
+
+impl Active for Session {
+    fn use_queues(&mut self, _count: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn suspend(&mut self) -> io::Result<DeviceState> {
+        self.vhost.set_running(false)?;
+        let positions = self.vhost.positions(self.activation.features)?;
+        Ok(DeviceState::new(positions.into_iter().chain([self.events]), Vec::new()))
+    }
+
+    fn resume(&mut self) -> Result<(), Fault> {
+        self.vhost.set_running(true)?;
+        Ok(Vhost::kick(&self.rings)?)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if let Err(error) = self.vhost.set_running(false).and(self.vhost.release()) {
+            warn_limited!("can't stop vhost-vsock: {error}");
+        }
+    }
+}
