@@ -138,6 +138,17 @@ pub fn load_whole_program() {
     rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT).unwrap();
 }
 
+/// A program that waits for an emulated host's own files, its libraries too, makes the clock leap.
+/// This makes the working directory the root, with what `./vmm` needs.
+#[allow(dead_code, reason = "only some time a program's start")]
+pub fn leave_the_slow_root() {
+    shell(
+        "cp --parents $(ldd vmm | grep -o '/[^ ]*') .
+        for it in dev proc sys; do mkdir $it; mount --bind /$it $it; done",
+    );
+    std::os::unix::fs::chroot(".").unwrap();
+}
+
 /// A peer's program, or its name if it is missing.
 pub fn on_path(name: &'static str) -> Result<PathBuf, &'static str> {
     let directories = env::var_os("PATH").unwrap_or_default();

@@ -49,15 +49,6 @@ impl Job {
     }
 }
 
-/// A program that waits for an emulated host's own files, its libraries too, makes the clock leap.
-fn leave_the_slow_root() {
-    hosts::shell(
-        "cp --parents $(ldd vmm | grep -o '/[^ ]*') .
-        for it in dev proc sys; do mkdir $it; mount --bind /$it $it; done",
-    );
-    std::os::unix::fs::chroot(".").unwrap();
-}
-
 fn host(job: Job, kernel: &str, initramfs: &str, is_emulated: bool) {
     let directory = tempfile::tempdir_in("/dev/shm").unwrap();
     env::set_current_dir(&directory).unwrap();
@@ -67,7 +58,7 @@ fn host(job: Job, kernel: &str, initramfs: &str, is_emulated: bool) {
     in_memory(&vmm.program().unwrap(), "vmm");
     work::make_root();
     if is_emulated {
-        leave_the_slow_root();
+        hosts::leave_the_slow_root();
     }
     hosts::report(&match job {
         Job::Restore(vmm, size) => work::restore(vmm, size),

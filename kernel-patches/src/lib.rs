@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 pub use cache::directory as cache_directory;
 pub use distribution::{distribution, distribution_at_hand};
 pub use modules::{module_directory, modules};
-pub use recipe::{Progress, build, build_host, build_unpatched, built, built_host};
+pub use recipe::{Progress, build, build_baseline, build_host, build_unpatched, built, built_host};
 
 /// Why a kernel could not be found or built.
 #[derive(Debug, thiserror::Error)]

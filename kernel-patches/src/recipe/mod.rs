@@ -26,6 +26,8 @@ const TOOLS: [Tool; 6] = [
 
 const UNPATCHED: Recipe =
     Recipe { config: include_str!("../../guest/config"), patches: &[], ..GUEST };
+const BASELINE: Recipe =
+    Recipe { config: include_str!("../../guest/baseline.config"), ..UNPATCHED };
 const GUEST: Recipe = Recipe {
     side: "guest",
     config: concat!(include_str!("../../guest/config"), include_str!("../../guest/patched.config")),
@@ -75,6 +77,11 @@ pub fn build_host(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> 
 /// Like [`build`], without the patches, for benchmarks that need a stock guest.
 pub fn build_unpatched(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
     UNPATCHED.build_in_cache(None, &mut progress)
+}
+
+/// Likewise, with a config that isn't tuned either.
+pub fn build_baseline(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
+    BASELINE.build_in_cache(None, &mut progress)
 }
 
 struct Recipe {
