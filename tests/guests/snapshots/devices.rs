@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use crate::api::ctl;
 use crate::daemons::{BLK, NET, VSOCK, ours};
 use crate::harness::wants_everything;
-use crate::network::{JOIN_TAP, make_tap};
+use crate::network::{JOIN_TAP, make_tap, sent_by_tap};
 use crate::own_init::*;
 use crate::support::*;
 
@@ -24,7 +24,7 @@ crate::scenarios! {
 
 /// Each named job copies new data through a device and compares it, over and over. A line of input
 /// is echoed once each has done so again. After an empty one, the open files are read.
-fn script(prelude: &str, jobs: &str, ending: &str) -> String {
+pub fn script(prelude: &str, jobs: &str, ending: &str) -> String {
     format!(
         r#"{JOIN_TAP}; mkdir /dax /jobs; mount -t virtiofs files /mnt; mount -t virtiofs -o dax dax /dax
         echo open > /mnt/open; echo deleted > /mnt/gone; exec 3< /mnt/open 4< /mnt/gone; rm /mnt/gone
@@ -51,7 +51,7 @@ fn script(prelude: &str, jobs: &str, ending: &str) -> String {
     )
 }
 
-fn start_echo_server() {
+pub fn start_echo_server() {
     let listener = TcpListener::bind("10.9.0.1:7000").unwrap();
     thread::spawn(move || {
         for stream in listener.incoming().map(Result::unwrap) {
@@ -60,7 +60,7 @@ fn start_echo_server() {
     });
 }
 
-fn check_progress(vm: &mut Session) {
+pub fn check_progress(vm: &mut Session) {
     vm.say("busy\n");
     assert_eq!(vm.expect("busy\n"), "");
 }
@@ -96,6 +96,10 @@ fn move_around(guest: &Guest, mut vm: Session, mut meanwhile: impl FnMut()) -> S
     vm
 }
 
+/// As on a new tap. The requests are TUNSETIFF and TUNSETOFFLOAD.
+const TURN_OFFLOADS_OFF: &str = r#"perl -e 'open(my $tap, "+<", "/dev/net/tun") or die;
+    ioctl($tap, 0x400454ca, my $request = pack("Z16 s x22", "tap0", 0x5102)) or die;
+    ioctl($tap, 0x400454d0, 0) or die'"#;
 const COMMON_FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=256M";
 
 fn every_device_goes_on(guest: &Guest) {
@@ -113,7 +117,14 @@ fn every_device_goes_on(guest: &Guest) {
     let script = script(prelude, "disk pmem files dax net", ending);
     let drivers = [&PMEM_DRIVERS[..], &["virtio_balloon"]].concat();
     let vm = Session::start(vm_with(&drivers, guest, &flags, "", &script));
-    let mut vm = move_around(guest, vm, || host("echo changed > files/open").clear());
+    let mut vm = move_around(guest, vm, || {
+        host("echo changed > files/open");
+        host(TURN_OFFLOADS_OFF);
+    });
+    let before = sent_by_tap();
+    (0..3).for_each(|_| check_progress(&mut vm));
+    let after = sent_by_tap();
+    assert!((after.0 - before.0) / (after.1 - before.1) > 1514, "frames were segmented");
 
     let kept = || ctl(guest, "info")["memory_actual_size"].as_u64().unwrap() >> 20;
     eventually("the balloon is full", || kept() == 224);
@@ -169,7 +180,7 @@ fn every_daemon_goes_on(guest: &Guest) {
     });
 
     // The journal of a restored ring is good for a crash, and its daemon for another snapshot.
-    daemons[0].restart(Signal::KILL);
+    daemons[..2].iter_mut().for_each(|daemon| daemon.restart(Signal::KILL));
     check_progress(&mut vm);
     ctl(guest, "snapshot file://saved0");
     check_progress(&mut vm);

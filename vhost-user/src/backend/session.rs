@@ -233,8 +233,11 @@ impl Session {
         if let Some(file) = &self.backend.journal {
             let journal = setup.journal.insert(file.of_queue(index));
             journal.guest = identity(memory, config.descriptors)?;
-            journal.required = self.features & RESUMES_FROM_JOURNAL != 0 && !has_been_stopped;
-            journal.front_end = (self.backend.device.id() == VIRTIO_ID_NET).then_some(given_base);
+            // A front end that relies on the journal discards nothing, and its base means nothing.
+            let is_relied_on = self.features & RESUMES_FROM_JOURNAL != 0;
+            let may_discard = self.backend.device.id() == VIRTIO_ID_NET && !is_relied_on;
+            journal.required = is_relied_on && !has_been_stopped;
+            journal.front_end = may_discard.then_some(given_base);
         }
         let running = match &mut self.running {
             Some(running) => running,
