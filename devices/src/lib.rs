@@ -22,6 +22,7 @@ mod rate_limit;
 pub mod regions;
 mod running;
 pub mod sandbox;
+mod shortage;
 mod socket_file;
 pub mod state;
 mod traffic;
@@ -36,6 +37,7 @@ pub use poller::Poller;
 pub use queue::{Bookmark, Queue};
 pub use rate_limit::RateLimit;
 pub use running::Running;
+pub use shortage::shortage;
 pub use socket_file::{SocketFile, connect};
 pub use traffic::{Counts, QueueCounts};
 pub use transport::{

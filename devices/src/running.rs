@@ -37,7 +37,7 @@ impl Thread {
             let (positions, outcome) = serve(&poller, &stopped);
             if let Err(fault) = outcome {
                 warn_limited!("{name} needs a reset: {fault}");
-                on_fault();
+                on_fault(&fault);
             }
             positions
         })?;

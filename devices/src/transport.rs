@@ -71,8 +71,8 @@ pub struct Activation {
     pub mapper: Option<Arc<dyn Mapper>>,
     /// The longest that a worker polls before it sleeps.
     pub poll: Duration,
-    /// Tells the driver that the device needs a reset. Called on any thread.
-    pub on_fault: Notify,
+    /// Tells the transport why the device needs a reset. Called on any thread.
+    pub on_fault: Arc<dyn Fn(&Fault) + Send + Sync>,
     /// What a predecessor has left, if the driver is not new. See [`after`](Self::after).
     pub saved: Option<DeviceState>,
 }

@@ -6,7 +6,6 @@ use crate::support::*;
 crate::scenarios! {
     isolated;
     EachRing: fio_verifies_several_queues_and_ranges_are_freed,
-    Once: a_full_host_disk_is_an_io_error,
 }
 
 fn fio_verifies_several_queues_and_ranges_are_freed(guest: &Guest) {
@@ -28,15 +27,4 @@ fn fio_verifies_several_queues_and_ranges_are_freed(guest: &Guest) {
     vm.say("\n");
     vm.finish();
     assert_eq!(host("du -k disk; tr -d '\\0' < disk"), "0\tdisk\n");
-}
-
-fn a_full_host_disk_is_an_io_error(guest: &Guest) {
-    host("mkdir small; mount -t tmpfs -o size=1M none small; truncate -s 8M small/disk");
-    let script =
-        "yes | dd of=/dev/vda bs=64k count=32 iflag=fullblock oflag=direct 2>&1 | grep -o 'Input.*'
-        head -c 2 /dev/vda; echo still there | dd of=/dev/vda conv=fsync 2> /dev/null; echo done";
-    let mut vm = Session::start(vm(guest, "--disk path=small/disk", "", script));
-    assert_eq!(vm.expect("done\n"), "Input/output error\ny\n");
-    assert!(vm.finish_with_log().contains("a disk request failed: No space left on device"));
-    assert_eq!(host("head -n 1 small/disk"), "still there\n");
 }

@@ -14,6 +14,7 @@ mod emulate;
 mod fs;
 mod harness;
 mod library;
+mod limits;
 mod network;
 mod own_init;
 mod passthrough;
@@ -22,6 +23,7 @@ mod protection;
 mod run;
 mod sandbox;
 mod snapshots;
+mod soak;
 mod support;
 mod terminal;
 mod vhost;
@@ -33,6 +35,7 @@ use harness::Scenario;
 fn main() -> std::process::ExitCode {
     let scenarios: [&[Scenario]; _] = [
         containers::engines::SCENARIOS,
+        soak::SCENARIOS,
         passthrough::SCENARIOS,
         vhost::SCENARIOS,
         embedding::SCENARIOS,
@@ -55,6 +58,8 @@ fn main() -> std::process::ExitCode {
         api::openapi::SCENARIOS,
         containers::SCENARIOS,
         sandbox::SCENARIOS,
+        limits::SCENARIOS,
+        limits::memory::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,
         daemons::SCENARIOS,

@@ -33,6 +33,11 @@ pub enum Error {
     #[error(transparent)]
     Kernel(#[from] crate::kernel::Error),
 
+    /// The host doesn't give the guest its `bytes` of memory.
+    #[error("can't allocate {} MiB for the guest; ask for less, or raise `ulimit -v`", bytes >> 20)]
+    #[non_exhaustive]
+    Memory { bytes: u64, source: io::Error },
+
     /// The host's pool doesn't have this many huge `pages`.
     #[error("the host lacks {pages} free huge pages of 2 MiB; add them to vm.nr_hugepages")]
     #[non_exhaustive]

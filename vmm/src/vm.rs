@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_agent::protocol::{self, PORT, Request};
-use ringlet_devices::balloon;
 use ringlet_devices::sandbox::{self, Role};
+use ringlet_devices::{balloon, shortage};
 
 use crate::config::{Init, Origin};
 use crate::ending::printable;
@@ -145,7 +145,10 @@ impl Vm {
             invalid!("a VM with its own init takes no commands");
         };
         self.check_not_paused()?;
-        connector.connect_socket(PORT).map_err(|_| self.shared.ending.explain())
+        connector.connect_socket(PORT).map_err(|error| match shortage(&error) {
+            Some(source) => Error::System { task: "connect to the guest", source },
+            None => self.shared.ending.explain(),
+        })
     }
 
     pub(crate) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {

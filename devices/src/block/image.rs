@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_getfl, fcntl_setfl, statx};
 
@@ -66,6 +66,8 @@ pub struct ImageOptions {
 #[derive(Debug)]
 pub struct Image {
     pub(super) file: File,
+    /// For the log.
+    pub(super) path: PathBuf,
     pub(super) len: u64,
     /// The unit of I/O, which only direct I/O makes larger than a sector.
     pub(super) block_size: u32,
@@ -102,7 +104,7 @@ impl Image {
         let flags = if options.direct { OFlags::DIRECT } else { OFlags::empty() };
         fcntl_setfl(&file, flags).map_err(|_| ImageError::NoDirect)?;
         let block_size = if options.direct { direct_unit(&file)? } else { SECTOR_SIZE };
-        Ok(Self { len: file.seek(SeekFrom::End(0))?, file, block_size, options })
+        Ok(Self { len: file.seek(SeekFrom::End(0))?, file, path: path.into(), block_size, options })
     }
 
     /// Its length in bytes, when it was opened.

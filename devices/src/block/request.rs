@@ -6,6 +6,7 @@ use ringlet_virtqueue::{Chain, Readable, Writable};
 use virtio_bindings::virtio_blk::*;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::Image;
 use super::disk::Disk;
 use super::{MAX_RANGE_SECTORS, SECTOR_SIZE};
 use crate::warn_limited;
@@ -56,15 +57,21 @@ pub(super) fn room(chain: &Chain) -> Writable<'_> {
 }
 
 #[inline]
-pub(super) fn set_status(chain: &Chain, outcome: io::Result<()>) {
-    let status = match outcome {
-        Ok(()) => VIRTIO_BLK_S_OK,
-        Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
-        Err(error) => {
-            warn_limited!("a disk request failed: {error}");
-            VIRTIO_BLK_S_IOERR
-        }
-    };
+pub(super) fn set_success(chain: &Chain) {
+    set_status(chain, VIRTIO_BLK_S_OK);
+}
+
+#[cold]
+pub(super) fn set_failure(chain: &Chain, image: &Image, error: &io::Error) {
+    if error.kind() == io::ErrorKind::Unsupported {
+        return set_status(chain, VIRTIO_BLK_S_UNSUPP);
+    }
+    warn_limited!("a request to the disk {} failed: {error}", image.path.display());
+    set_status(chain, VIRTIO_BLK_S_IOERR);
+}
+
+#[inline]
+fn set_status(chain: &Chain, status: u32) {
     chain.writable().skip(room(chain).len()).copy_from(&[status as u8]);
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 use ringlet_virtqueue::{Chain, Ring};
 
 use super::disk::Disk;
-use super::request::{Operation, Request, data, decode, room, set_status};
+use super::request::{Operation, Request, data, decode, room, set_failure, set_success};
 use super::uring::Uring;
 use crate::pool::Pool;
 use crate::traffic::Traffic;
@@ -56,7 +56,7 @@ impl Engines {
             uring.submit(completions)?;
             uring.collect(|request, whole| match whole {
                 true => {
-                    set_status(&request.chain, Ok(()));
+                    set_success(&request.chain);
                     complete(request);
                 }
                 false => self.pool.push(request),
@@ -77,7 +77,10 @@ impl Handler<1> for Requests {
         let pool = Pool::new("virtio-blk-io", move |request: &mut Request| {
             let outcome = disk.execute(request, write_through);
             request.has_failed = outcome.is_err();
-            set_status(&request.chain, outcome);
+            match outcome {
+                Ok(()) => set_success(&request.chain),
+                Err(error) => set_failure(&request.chain, &disk.image, &error),
+            }
         })?;
         uring.iter().try_for_each(|uring| poller.wake_on(uring))?;
         poller.wake_on(pool.event())?;
@@ -100,7 +103,7 @@ impl Handler<1> for Requests {
             let operation = match decode(&chain, &self.disk) {
                 Ok(operation) => operation,
                 Err(error) => {
-                    set_status(&chain, Err(error));
+                    set_failure(&chain, &self.disk.image, &error);
                     queue.count_error();
                     queue.complete(&chain, chain.writable().len());
                     continue;

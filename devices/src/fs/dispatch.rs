@@ -11,6 +11,7 @@ use super::creation::Caller;
 use super::protocol::{opcode::*, *};
 use super::server::Server;
 use super::xattrs;
+use crate::warn_limited;
 
 /// Room for a name and the target of a symbolic link.
 const MAX_STRINGS: usize = 1024 + libc::PATH_MAX as usize + 2;
@@ -126,6 +127,9 @@ impl Server {
             (Err(Errno::AGAIN), SETLKW, Patience::Spent(errno)) => Err(errno),
             (outcome, ..) => outcome,
         };
+        if outcome == Err(Errno::MFILE) {
+            warn_limited!("a share has run out of descriptors; raise the limit with `ulimit -n`");
+        }
         let (len, error) = match outcome {
             Ok(len) => (size_of::<OutHeader>() + len, 0),
             Err(errno) => (size_of::<OutHeader>(), -errno.raw_os_error()),

@@ -84,5 +84,6 @@ pub fn confine_process(rules: Option<&[Rule]>) -> io::Result<()> {
 }
 
 fn explain(error: io::Error) -> io::Error {
-    io::Error::other(format!("the sandbox doesn't work here ({error}); --no-sandbox turns it off"))
+    let advice = format!("the sandbox doesn't work here ({error}); --no-sandbox turns it off");
+    crate::shortage(&error).unwrap_or_else(|| io::Error::other(advice))
 }

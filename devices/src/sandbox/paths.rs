@@ -52,13 +52,14 @@ impl Rule {
         Self::new(path.with_file_name("."), Access::Remove)
     }
 
-    fn open(&self) -> Option<Arc<OwnedFd>> {
+    fn open(&self) -> io::Result<Option<Arc<OwnedFd>>> {
         match &self.0 {
-            Place::Open(file) => Some(file.clone()),
+            Place::Open(file) => Ok(Some(file.clone())),
             Place::Path(path) => {
-                rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-                    .map(Arc::new)
-                    .ok()
+                match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+                    Ok(file) => Ok(Some(file.into())),
+                    Err(errno) => crate::shortage(&errno.into()).map_or(Ok(None), Err),
+                }
             }
         }
     }
@@ -85,7 +86,10 @@ pub(super) fn restrict(rules: &[Rule]) -> io::Result<Vec<Arc<OwnedFd>>> {
     if !has_landlock() {
         return Ok(Vec::new());
     }
-    let open: Vec<_> = rules.iter().filter_map(|it| Some((it.open()?, it.rights()))).collect();
+    let mut open = Vec::new();
+    for rule in rules {
+        open.extend(rule.open()?.map(|file| (file, rule.rights())));
+    }
     let apply = || {
         let rules = open.iter().map(|(file, rights)| Ok(PathBeneath::new(file, *rights)));
         let ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.create()?;

@@ -97,7 +97,7 @@ impl Driver {
             queues: queues.iter().map(|queue| Some(queue.setup.clone())).collect(),
             mapper: (!regions.is_empty()).then(|| regions.clone() as _),
             poll: *DEFAULT_POLL,
-            on_fault: Arc::new(move || event::signal(&on_fault).unwrap()),
+            on_fault: Arc::new(move |_| event::signal(&on_fault).unwrap()),
             saved: None,
         };
         Self {
@@ -207,6 +207,11 @@ impl Driver {
         let state = self.active.take().unwrap().suspend().unwrap();
         self.regions.empty();
         state
+    }
+
+    /// Resets the device, and leaves the rings as they then are.
+    pub fn stop(&mut self) {
+        self.active = None;
     }
 
     /// Has `device` go on where the one that was [taken](Self::take_device) stopped.

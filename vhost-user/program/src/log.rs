@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use clap::ValueEnum;
+use rustix::io::Errno;
 use tracing::Level;
 use tracing_subscriber::fmt::FormatEvent;
 use tracing_subscriber::fmt::format::DefaultFields;
@@ -62,8 +63,13 @@ impl Log {
 
 /// Says why the `program` ends.
 pub fn fail(program: &str, error: &anyhow::Error) {
+    let mut text = format!("{error:#}");
+    // Any step can be the one that runs out, and most keep only the words of their cause.
+    if text.contains(&io::Error::from(Errno::MFILE).to_string()) {
+        text += "; raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit";
+    }
     match IS_JSON.load(Relaxed) {
-        true => tracing::error!("{error:#}"),
-        false => drop(writeln!(io::stderr(), "{program}: {error:#}")),
+        true => tracing::error!("{text}"),
+        false => drop(writeln!(io::stderr(), "{program}: {text}")),
     }
 }

@@ -210,7 +210,7 @@ impl Session {
             queues: Vec::new(),
             mapper: self.regions.clone().map(|regions| regions as _),
             poll: self.backend.poll,
-            on_fault: Arc::new(move || events.lock().iter().flatten().for_each(signal)),
+            on_fault: Arc::new(move |_| events.lock().iter().flatten().for_each(signal)),
             saved,
         };
         Running::start(&*self.backend.device, activation)

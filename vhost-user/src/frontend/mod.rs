@@ -132,7 +132,12 @@ impl Shared {
                 [true, ..] => return Ok(()),
                 [_, true, _] => {
                     event::take(&self.fault);
-                    self.state.lock().session.iter().for_each(|it| (it.activation.on_fault)());
+                    let fault = Fault::Driver("the daemon has found a ring broken");
+                    self.state
+                        .lock()
+                        .session
+                        .iter()
+                        .for_each(|it| (it.activation.on_fault)(&fault));
                 }
                 _ => self.await_restart()?,
             }

@@ -112,7 +112,7 @@ impl Owner for Reservation {
 pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
     map(config, overlays).map_err(|source| match config.huge_pages {
         HugePages::Reserved => Error::HugePages { pages: config.size / HUGE_PAGE_SIZE, source },
-        _ => Error::System { task: "allocate the guest's memory", source },
+        _ => Error::Memory { bytes: config.size, source },
     })
 }
 

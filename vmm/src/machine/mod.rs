@@ -4,6 +4,7 @@ mod acpi;
 pub mod boot;
 mod counters;
 mod cpuid;
+mod essential;
 mod gate;
 mod generation;
 pub mod layout;
@@ -171,7 +172,7 @@ impl Machine {
             reach,
         };
         for (&slot, device) in &hardware.devices {
-            machine.attach(slot, device, hardware.ring)?;
+            machine.attach(slot, device, hardware.ring, Some(reporter.clone()))?;
         }
         machine.place_bars(hardware.end_of_pmem)?;
         for vcpu in vcpus {

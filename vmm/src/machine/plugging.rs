@@ -6,7 +6,8 @@ use ringlet_devices::{GuestDevice, event};
 use ringlet_vfio::Location;
 use ringlet_virtqueue::Layout;
 
-use super::{Machine, PmemRange};
+use super::essential::Essential;
+use super::{Machine, PmemRange, Reporter};
 use crate::error::Doing;
 use crate::passt::Passt;
 use crate::pci::VirtioPci;
@@ -29,7 +30,14 @@ pub struct Attached {
 
 impl Machine {
     /// Leaves the slot empty after an error. The machine must be paused if the device is pmem.
-    pub(super) fn attach(&mut self, slot: u8, it: &Attached, ring: Layout) -> Result<()> {
+    /// Only a device that the guest starts with has a `reporter`, since the VM can't do without it.
+    pub(super) fn attach(
+        &mut self,
+        slot: u8,
+        it: &Attached,
+        ring: Layout,
+        reporter: Option<Reporter>,
+    ) -> Result<()> {
         let device = match &it.backend {
             Backend::Virtio(device) => device.clone(),
             Backend::Host(location) => {
@@ -40,6 +48,9 @@ impl Machine {
             }
         };
         let device = self.keeper.as_ref().map_or(device.clone(), |keeper| keeper.keep(device));
+        let device = reporter
+            .into_iter()
+            .fold(device, |device, reporter| Arc::new(Essential { device, reporter }));
         let function = VirtioPci::new(device, ring, &self.vm.memory, self.wiring.clone());
         let function = function.doing("create a virtio device")?;
         if let Some(pmem) = &it.pmem {
@@ -53,7 +64,7 @@ impl Machine {
 
     /// The guest chooses the addresses of a device that it is told of.
     pub fn plug(&mut self, slot: u8, device: &Attached, ring: Layout) -> Result<()> {
-        self.attach(slot, device, ring)?;
+        self.attach(slot, device, ring, None)?;
         self.platform.pci.hotplug.announce(slot);
         self.tell_news();
         Ok(())

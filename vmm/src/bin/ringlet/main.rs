@@ -1,6 +1,7 @@
 //! The `ringlet` command.
 
 mod api;
+mod cgroup;
 mod cpus;
 mod ctl;
 mod description;

@@ -113,6 +113,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     // in an emulated host exclude nobody outside it.
     builder = builder.ring(arguments.ring.into()).warm(arguments.warm);
     let prepared = builder.sandbox(!arguments.no_sandbox).prepare()?;
+    crate::cgroup::warn_if_tight(&prepared);
     if let Err(reason) = ringlet::host::check_kvm() {
         tracing::info!("using an emulated host, which is slow, because {reason}");
         let program = env::current_exe().context("can't find this program")?;

@@ -54,6 +54,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let recipe =
         if builder.is_some() { Recipe { flags: Default::default(), ..recipe } } else { recipe };
     let prepared = builder.map(|it| it.prepare()).transpose()?;
+    prepared.iter().for_each(crate::cgroup::warn_if_tight);
     let server = api_socket.as_ref().map(|path| {
         let server = Server::bind(path);
         server.with_context(|| format!("can't use {} as the API's socket", path.display()))

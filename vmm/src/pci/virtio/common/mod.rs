@@ -280,13 +280,14 @@ impl Common {
             let counts = self.counts[index].clone();
             enabled.then_some(QueueSetup { counts, ..QueueSetup::new(ring, kick, interrupt) })
         });
+        let report = self.fault_report();
         Activation {
             memory: self.memory.clone(),
             features: self.state.accepted,
             queues: queues.collect(),
             mapper: self.regions.clone().map(|regions| regions as _),
             poll: *DEFAULT_POLL,
-            on_fault: self.fault_report(),
+            on_fault: Arc::new(move |_| report()),
             saved: None,
         }
     }

@@ -1,0 +1,92 @@
+//! Checked traffic on every device, while everything that can happen to a VM does.
+
+use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use rustix::process::Signal;
+
+use crate::api::ctl;
+use crate::balloon::memory_of;
+use crate::daemons::{BLK, NET, ours};
+use crate::harness::wants_everything;
+use crate::network::make_tap;
+use crate::own_init::*;
+use crate::snapshots::devices::{check_progress, script, start_echo_server};
+use crate::support::*;
+
+crate::scenarios! {
+    isolated;
+    Once: nothing_is_lost_and_nothing_grows,
+}
+
+const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M --vsock cid=3,socket=vsock
+    --disk vhost_user=on,socket=blk,num_queues=2 --net vhost_user=on,socket=net --pmem file=pmem
+    --fs tag=files,path=files,cache=shared tag=dax,path=dax,dax=16M tag=host,path=/,readonly=on
+    --balloon size=0,free_page_reporting=on";
+const EVENTS: usize = 6;
+
+/// Each process's descriptors and own memory.
+fn usage(pids: [u32; 3]) -> [(usize, u64); 3] {
+    pids.map(|pid| {
+        (fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(), memory_of(pid, "Anonymous:"))
+    })
+}
+
+fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
+    host("mkdir files dax; truncate -s 2M disk pmem extra");
+    make_tap("");
+    start_echo_server();
+    let listener = UnixListener::bind("vsock_7000").unwrap();
+    thread::spawn(move || {
+        for stream in listener.incoming().map(Result::unwrap) {
+            io::copy(&mut &stream, &mut &stream).unwrap();
+        }
+    });
+    let mut daemons = [ours(BLK, "blk", "--blk-file disk"), ours(NET, "net", "--tap tap0")];
+    let prelude = format!(
+        "{MOUNT_HOST}; until [ -e /dev/pmem0 ]; do sleep 0.1; done
+        vsock() {{ hosts socat -t 600 - VSOCK-CONNECT:2:7000; }}"
+    );
+    let script = script(&prelude, "disk pmem files dax net vsock", "true");
+    let mut vm = Session::start(vm(guest, FLAGS, "", &script));
+    assert_eq!(vm.expect("ready\n"), "");
+
+    let (start, length) =
+        (Instant::now(), Duration::from_secs(if wants_everything() { 1800 } else { 60 }));
+    let (mut choices, mut baseline) = (noise(1 << 16).into_iter().map(usize::from), None);
+    // Each event comes once, and then they come at random.
+    for round in (0..).take_while(|&round| round < 2 * EVENTS || start.elapsed() < length) {
+        let choice = choices.next().unwrap();
+        let event = if round < EVENTS { round } else { choice % EVENTS };
+        println!("{:.0?}: event {event}", start.elapsed());
+        match event {
+            0 => ["pause", "resume"].into_iter().for_each(|verb| _ = ctl(guest, verb)),
+            1 => _ = ctl(guest, "snapshot file://saved"),
+            2 => _ = ctl(guest, &format!("resize --balloon {}M", choice / 8)),
+            3 => {
+                ctl(guest, "add-disk path=extra,id=extra");
+                check_progress(&mut vm);
+                ctl(guest, "remove-device extra");
+            }
+            daemon => daemons[daemon % 2].restart(Signal::KILL),
+        }
+        check_progress(&mut vm);
+        if round >= EVENTS {
+            let now = usage([vm.0.id(), daemons[0].child.id(), daemons[1].child.id()]);
+            let first = baseline.get_or_insert(now);
+            // Files and connections of the jobs come and go.
+            let is_level = |(now, first): (&(_, _), &(usize, u64))| {
+                now.0 < first.0 + 16 && now.1 < first.1 + (4 << 20)
+            };
+            assert!(
+                now.iter().zip(&*first).all(is_level),
+                "round {round}: {now:?} after {first:?}"
+            );
+        }
+    }
+    vm.say("\n");
+    assert_eq!(vm.expect("end\n"), "open\ndeleted\nmapped\n");
+    let log = vm.finish_with_log();
+    assert!(log.lines().all(|it| it.contains("has gone; waiting")), "{log}");
+}
