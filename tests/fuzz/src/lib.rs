@@ -1,0 +1,70 @@
+//! Feeds any bytes to each of Ringlet's parsers. A panic on any thread, or a hang, is a fault.
+#![allow(missing_docs)]
+
+mod agent;
+mod bus;
+mod descriptions;
+mod fuse;
+mod requests;
+mod rings;
+mod snapshot;
+mod vhost_user;
+
+/// Modules that are private where they belong.
+macro_rules! include_modules {
+    ($($name:ident $path:literal)*) => {$(
+        #[path = $path]
+        #[allow(dead_code, unused_imports)]
+        mod $name;
+    )*};
+}
+
+include_modules! {
+    cpus "../../../vmm/src/bin/ringlet/cpus.rs"
+    description "../../../vmm/src/bin/ringlet/description.rs"
+    devices "../../../vmm/src/bin/ringlet/devices.rs"
+    json "../../../vmm/src/bin/ringlet/json.rs"
+    options "../../../vmm/src/bin/ringlet/options.rs"
+    pci "../../../vmm/src/pci/mod.rs"
+    share "../../../vmm/src/bin/ringlet/share.rs"
+}
+
+use arbitrary::{Result, Unstructured};
+use ringlet_virtqueue::{PackedRing, SplitRing};
+
+type Target = fn(&mut Unstructured) -> Result<()>;
+
+pub const TARGETS: &[(&str, Target)] = &[
+    ("agent", agent::messages),
+    ("balloon", requests::balloon),
+    ("block", requests::block),
+    ("console", requests::console),
+    ("fuse", fuse::requests),
+    ("json", descriptions::json),
+    ("net", requests::net),
+    ("options", descriptions::options),
+    ("packed_ring", rings::memory::<PackedRing>),
+    ("pci", bus::accesses),
+    ("pmem", requests::pmem),
+    ("rng", requests::rng),
+    ("snapshot", snapshot::state),
+    ("split_ring", rings::memory::<SplitRing>),
+    ("vhost_user_backend", vhost_user::requests),
+    ("vhost_user_frontend", vhost_user::replies),
+    ("vsock", requests::vsock),
+];
+
+pub fn run(target: &str, bytes: &[u8]) {
+    let (_, target) = TARGETS.iter().find(|it| it.0 == target).expect("there is no such target");
+    // An error only means that the bytes have run out.
+    let _ = target(&mut Unstructured::new(bytes));
+}
+
+fn rest<'a>(input: &mut Unstructured<'a>) -> Result<&'a [u8]> {
+    input.bytes(input.len())
+}
+
+/// In memory, since there is one for each input.
+fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").unwrap()
+}

@@ -1,0 +1,31 @@
+//! Runs each target on the cases that are kept, and on some random bytes.
+
+use std::path::Path;
+use std::{fs, panic, process};
+
+#[test]
+fn no_target_finds_a_fault() {
+    // A device's thread that panics fails nobody else.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |it| {
+        report(it);
+        process::abort();
+    }));
+    let (cases, mut state) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("cases"), 1u64);
+    for directory in cases.read_dir().unwrap().map(Result::unwrap) {
+        for case in directory.path().read_dir().unwrap().map(|it| it.unwrap().path()) {
+            eprintln!("{}", case.display());
+            ringlet_fuzz::run(directory.file_name().to_str().unwrap(), &fs::read(case).unwrap());
+        }
+    }
+    let mut next = || {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 56) as u8
+    };
+    for (target, _) in ringlet_fuzz::TARGETS {
+        eprintln!("{target}");
+        for len in (0..1000).step_by(10) {
+            ringlet_fuzz::run(target, &(0..len).map(|_| next()).collect::<Vec<_>>());
+        }
+    }
+}
