@@ -33,9 +33,9 @@ const SHUT_RD: &str = "SOCK_STREAM SHUT_RD";
 
 pub fn the_suite_of_linux_passes(guest: &Guest) {
     let kernel = ringlet::kernel::distribution().unwrap();
-    for module in ringlet_kernel::modules(&kernel, &["vsock_loopback"]).unwrap().unwrap() {
-        piped("/sbin/insmod").arg(module).ok();
-    }
+    let modules = ringlet_kernel::modules(&kernel, &["vsock_loopback"]).unwrap().unwrap();
+    // The others are those that it depends on, which the host has loaded for vhost.
+    piped("/sbin/insmod").arg(modules.last().unwrap()).ok();
     fs::copy(Path::new(TOOLS).join("vsock_test"), "vsock_test").expect("`make test` builds it");
     make_tap("");
     let builder =
