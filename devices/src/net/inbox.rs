@@ -111,6 +111,8 @@ impl Inbox {
                 break;
             }
             if chain.writable().len() < Header::SIZE {
+                // The held buffers can go back only after this one.
+                queue.unpop(&chain);
                 return Err(Fault::Driver("a receive buffer has no room for a header"));
             }
             self.room += chain.writable().len();

@@ -67,7 +67,11 @@ impl Inbox {
                 break;
             }
             match payload_room(&chain).len() {
-                0 => return Err(Fault::Driver("a receive buffer has no room for a packet")),
+                0 => {
+                    // The held buffers can go back only after this one.
+                    queue.unpop(&chain);
+                    return Err(Fault::Driver("a receive buffer has no room for a packet"));
+                }
                 room => self.room += room,
             }
             self.held.push_back(chain);
