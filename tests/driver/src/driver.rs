@@ -61,7 +61,8 @@ pub struct Driver {
 
 fn wait_for(event: &OwnedFd, timeout: Duration) -> bool {
     let timeout = timeout.try_into().unwrap();
-    poll(&mut [PollFd::new(event, PollFlags::IN)], Some(&timeout)).unwrap();
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(event, PollFlags::IN)], Some(&timeout)))
+        .unwrap();
     event::take(event)
 }
 
