@@ -28,7 +28,7 @@ const START_LIMIT: Duration = Duration::from_secs(2);
 /// How long a daemon may take to answer.
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 /// How long a daemon that has died may take to come back.
-pub const RESTART_LIMIT: Duration = Duration::from_secs(15);
+const RESTART_LIMIT: Duration = Duration::from_secs(15);
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// A device that a daemon serves. The guest's memory must be backed by files.

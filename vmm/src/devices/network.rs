@@ -1,0 +1,86 @@
+//! Network cards and vsock.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use ringlet_devices::net::{Net, Nic, Stream, Tap};
+use ringlet_devices::{GuestDevice, vsock};
+use ringlet_vhost_user::frontend::Kind;
+use ringlet_vhost_user::kernel;
+
+use super::Devices;
+use crate::config::Connection;
+use crate::error::Doing;
+use crate::passt::{self, Passt};
+use crate::{Error, Network, Result, Vsock, guest};
+
+fn random_mac() -> Result<[u8; 6]> {
+    let mut mac: [u8; 6] = crate::random::bytes().doing("choose a MAC address")?;
+    // Locally administered, and not multicast.
+    mac[0] = mac[0] & !1 | 2;
+    Ok(mac)
+}
+
+impl Devices {
+    /// One without a MAC address is given one.
+    pub fn add_network(&mut self, network: &mut Network) -> Result<()> {
+        let (mac, mtu) = (network.mac.map_or_else(random_mac, Ok)?, network.mtu);
+        network.mac = Some(mac);
+        let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| -> Result<Box<dyn GuestDevice>> {
+            let taps = taps.map_err(|source| Error::Tap { tap: tap.into(), source })?;
+            Ok(match network.vhost {
+                true => Box::new(kernel::Net::open(taps).doing("use the kernel's vhost-net")?),
+                false => Box::new(Net::new(taps, mtu)),
+            })
+        };
+        let mut passt = None;
+        let data_path: Box<dyn GuestDevice> = match &network.connection {
+            Connection::Tap(name) => on_taps(Tap::open(name, network.pairs.into(), mtu), name)?,
+            Connection::TapQueues(queues) => {
+                let copies: io::Result<_> = queues.iter().map(OwnedFd::try_clone).collect();
+                on_taps(copies.and_then(Tap::adopt), "a descriptor")?
+            }
+            Connection::VhostUser(socket) => {
+                Box::new(self.connect(socket, Kind::Net { pairs: network.pairs })?)
+            }
+            Connection::User => {
+                let stream = match passt::from_outside()? {
+                    Some(port) => port,
+                    None => {
+                        let started =
+                            Passt::start(mac, mtu.unwrap_or_default(), &network.published)?;
+                        passt.insert(started).socket().doing("connect to passt")?.into()
+                    }
+                };
+                Box::new(Net::new(vec![Stream::new(stream).doing("connect to passt")?], mtu))
+            }
+        };
+        let withheld = network.withheld_features();
+        self.add(&network.id, Nic { data_path, mac, mtu, withheld })?.passt = passt;
+        self.drivers.push(guest::NETWORK_DRIVER);
+        self.plan.iter_mut().for_each(|plan| plan.add_network(network));
+        Ok(())
+    }
+
+    pub fn add_vsock(&mut self, config: &Vsock) -> Result<()> {
+        if let Some(socket) = &config.daemon {
+            return self.add(&config.id, self.connect(socket, Kind::Vsock)?).map(drop);
+        } else if config.vhost {
+            let device = kernel::Vsock::open(config.cid).doing("use the kernel's vhost-vsock")?;
+            return self.add(&config.id, device).map(drop);
+        }
+        let device =
+            vsock::Vsock::new(config.cid, config.options.clone()).map_err(|it| match it {
+                vsock::Error::Socket { path, source } => {
+                    Error::unusable("a vsock socket", &path)(source)
+                }
+                vsock::Error::System(source) => {
+                    Error::System { task: "create the vsock device", source }
+                }
+                vsock::Error::Repeated(_) => Error::Config(it.to_string()),
+            })?;
+        self.vsock = Some(device.connector());
+        self.rules.extend(config.options.rules());
+        self.add(&config.id, device).map(drop)
+    }
+}

@@ -1,0 +1,122 @@
+//! Disks, shares and the root.
+
+use std::io;
+use std::path::Path;
+
+use ringlet_devices::block::{self, Block, Image, ImageOptions};
+use ringlet_devices::fs::{self, Access, Fs, IdMap, VersionTable};
+use ringlet_devices::pmem::{MappedImage, Writes};
+use ringlet_vhost_user::frontend::Kind;
+
+use super::Devices;
+use crate::config::{Source, Target, VmConfig};
+use crate::guest::{self, Plan};
+use crate::{Cache, Disk, Error, Result, Root, Share};
+
+const ROOT: &str = "the root";
+const ROOT_ID: &str = "__root";
+
+pub(super) fn open_image(
+    role: &'static str,
+    path: &Source,
+    options: ImageOptions,
+) -> Result<Image> {
+    let image = match path.given().map_err(Error::unusable(role, path))? {
+        Some(file) => Image::adopt(file, path, options),
+        None => Image::open(path, options),
+    };
+    image.map_err(|error| Error::unusable(role, path)(error.into()))
+}
+
+fn fs_options(share: &Share) -> io::Result<fs::Options> {
+    Ok(fs::Options {
+        access: if share.read_only { Access::ReadOnly } else { Access::ReadWrite },
+        cache: match share.cache.unwrap_or_default() {
+            Cache::Never => fs::Cache::Never,
+            Cache::Auto => fs::Cache::Auto(share.timeout.unwrap_or(fs::DEFAULT_TIMEOUT)),
+            Cache::Always => fs::Cache::Always,
+            Cache::Shared => fs::Cache::Shared(VersionTable::open(&share.path)?.into()),
+        },
+        writeback: share.writeback,
+        xattr: true,
+        window: share.window,
+        users: IdMap::new(&share.users).map_err(io::Error::other)?,
+        groups: IdMap::new(&share.groups).map_err(io::Error::other)?,
+        queues: share.queues,
+        ..Default::default()
+    })
+}
+
+impl Devices {
+    pub fn add_disk(&mut self, disk: &Disk) -> Result<()> {
+        const ROLE: &str = "a disk";
+        let Disk { id, path, queues, .. } = disk;
+        if disk.vhost_user {
+            self.add(id, self.connect(path, Kind::Block { queues: *queues })?)?;
+        } else {
+            let options = block::Options { queues: *queues, serial: disk.serial.clone() };
+            let block = Block::new(open_image(ROLE, path, disk.image)?, options);
+            self.add(id, block.map_err(Error::unusable(ROLE, path))?)?;
+        }
+        self.drivers.push(guest::DISK_DRIVER);
+        Ok(())
+    }
+
+    pub fn add_share(&mut self, share: &Share) -> Result<()> {
+        let tag = match (&share.target, &mut self.plan) {
+            (Target::MountPoint(path), Some(plan)) => {
+                plan.mount_share(path, share.read_only, share.window.is_some())
+            }
+            (Target::MountPoint(_), None) => unreachable!("the configuration was checked"),
+            (Target::Tag(tag), _) => tag.clone(),
+        };
+        if share.vhost_user {
+            let daemon = self.connect(&share.path, Kind::Fs { tag, queues: share.queues })?;
+            self.add(&share.id, daemon).map(drop)
+        } else {
+            let fs = fs_options(share).and_then(|options| Fs::new(&tag, &share.path, options));
+            self.add_fs(&share.id, fs.map_err(Error::unusable("a shared directory", &share.path))?)
+        }
+    }
+
+    fn add_fs(&mut self, id: &str, fs: Fs) -> Result<()> {
+        self.rules.extend(fs.rules());
+        self.add(id, fs).map(drop)
+    }
+
+    /// This comes after the disks and the pmem, whose names in the guest then never vary.
+    pub fn add_root(&mut self, root: &Root, config: &VmConfig) -> Result<()> {
+        let (directory, access) = match root {
+            Root::Host => (Path::new("/"), Access::Partial(guest::host_view().into())),
+            Root::Directory(directory) => (&**directory, Access::ReadOnly),
+            Root::Image(path) => return self.add_root_image(&Source::at(path), config),
+        };
+        // An overlay expects its lower layer not to change, so nothing is gained by looking again.
+        let options =
+            fs::Options { access, cache: fs::Cache::Always, is_layer: true, ..Default::default() };
+        let fs = Fs::new(guest::ROOT_TAG, directory, options);
+        self.add_fs(ROOT_ID, fs.map_err(Error::unusable(ROOT, directory))?)?;
+        self.plan = Some(Plan::on_shared_root(*root == Root::Host));
+        Ok(())
+    }
+
+    fn add_root_image(&mut self, path: &Source, config: &VmConfig) -> Result<()> {
+        let options = ImageOptions { read_only: true, ..Default::default() };
+        let (image, unusable) = (open_image(ROOT, path, options)?, Error::unusable(ROOT, path));
+        let file_system = guest::identify(image.file()).map_err(&unusable)?;
+        let is_affordable = self.cost_of_pmem_with(image.size()) <= self.ram_size / 8;
+        // A program may write straight from its own constants.
+        let suits =
+            file_system.suits_dax && is_affordable && !config.has_device_that_sees_only_ram();
+        if self.places.get(ROOT_ID).map_or(suits, |known| known.memory.is_some()) {
+            self.plan = Some(Plan::on_pmem(config.pmem.len(), &file_system));
+            let image = MappedImage::new(image, None, Writes::Refused).map_err(unusable)?;
+            self.place(ROOT_ID, path, image)?;
+        } else {
+            self.plan = Some(Plan::on_disk(config.disks.len(), &file_system));
+            self.add(ROOT_ID, Block::new(image, Default::default()).map_err(unusable)?)?;
+            self.drivers.push(guest::DISK_DRIVER);
+        }
+        Ok(())
+    }
+}
