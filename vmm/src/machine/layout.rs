@@ -19,9 +19,11 @@ pub const LEGACY: Range<u64> = 0xa_0000..MIB;
 pub const GENERATION_ID: u64 = 0xd_fff0;
 /// Where a guest that isn't told finds the ACPI root pointer too.
 pub const ACPI: u64 = 0xe_0000;
+/// The start of the one large area that Linux searches for it.
+pub const MP_TABLE: u64 = 0xf_0000;
 
 /// RAM that would lie here continues at its end.
-pub const HOLE: Range<u64> = 0xc000_0000..1 << 32;
+const HOLE: Range<u64> = 0xc000_0000..1 << 32;
 pub const PCI_WINDOW: Range<u32> = 0xc000_0000..0xfec0_0000;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;

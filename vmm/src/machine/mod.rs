@@ -10,6 +10,7 @@ mod generation;
 pub mod layout;
 mod memory;
 mod movable;
+mod mp_table;
 mod passthrough;
 mod platform;
 mod plugging;

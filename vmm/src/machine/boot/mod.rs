@@ -13,9 +13,9 @@ use kvm_ioctls::VcpuFd;
 use ringlet_virtqueue::Memory;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestMemoryResult};
 
-use super::layout::{ACPI, COMMAND_LINE, MIB, RESET_FLAG};
+use super::layout::{ACPI, COMMAND_LINE, MIB, MP_TABLE, RESET_FLAG};
 use super::platform::{NO_RESET, PANIC_PARAMETERS};
-use super::{acpi, memory};
+use super::{acpi, memory, mp_table};
 use crate::Result;
 use crate::config::MemoryConfig;
 use crate::error::{Doing, invalid};
@@ -82,6 +82,7 @@ impl Software {
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
             ram.write_slice(&acpi::tables(cpus, self.bus), GuestAddress(ACPI))?;
+            ram.write_slice(&mp_table::tables(cpus), GuestAddress(MP_TABLE))?;
             ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
             registers::write_tables(ram)?;
             info::write(ram, size, &entry, start..start + initramfs_len)
