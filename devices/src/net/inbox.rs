@@ -2,8 +2,9 @@
 //!
 //! A tap doesn't tell a frame's length before it is read. So buffers for the longest frame are kept
 //! popped, and if the driver has given too few, the rest of a frame waits in a buffer of our own.
+//! While frames are short, a read gets only the first buffer, since the kernel looks at each.
 
-use std::collections::VecDeque;
+use std::collections::{VecDeque, vec_deque};
 use std::io;
 use std::os::fd::AsFd;
 
@@ -13,16 +14,19 @@ use zerocopy::IntoBytes;
 use super::{Header, MAX_FRAME};
 use crate::{Fault, Queue, warn_limited};
 
+/// After so many frames that took one buffer, the next is expected to. If not, it is copied.
+const SHORT_RUN: u8 = 8;
+
 /// Room for one frame: the driver's buffers, and then our own.
 pub struct Room<'a> {
-    held: &'a VecDeque<Chain>,
+    held: vec_deque::Iter<'a, Chain>,
     overflow: &'a mut [u8],
 }
 
 /// The buffers, without the place of the header.
-fn payload(held: &VecDeque<Chain>) -> impl Iterator<Item = Writable<'_>> {
+fn payload(held: vec_deque::Iter<'_, Chain>) -> impl Iterator<Item = Writable<'_>> {
     let skips = [Header::SIZE].into_iter().chain(std::iter::repeat(0));
-    held.iter().zip(skips).map(|(chain, skip)| chain.writable().skip(skip))
+    held.zip(skips).map(|(chain, skip)| chain.writable().skip(skip))
 }
 
 impl Room<'_> {
@@ -53,7 +57,7 @@ struct Partial {
     header: Header,
     /// With the header.
     len: usize,
-    /// How much the held buffers had room for when the frame came.
+    /// How much the offered buffers had room for, and their number.
     placed: usize,
     chains: usize,
 }
@@ -66,6 +70,8 @@ pub(super) struct Inbox {
     spare: Vec<Chain>,
     overflow: Vec<u8>,
     partial: Option<Partial>,
+    /// How many frames in a row took one buffer.
+    short_frames: u8,
 }
 
 impl Inbox {
@@ -77,18 +83,14 @@ impl Inbox {
             spare: Vec::new(),
             overflow: Vec::new(),
             partial: None,
+            short_frames: 0,
         }
     }
 
     /// Takes buffers, and finishes a waiting frame. Returns the room for the next, if there is any.
     pub(super) fn room(&mut self, queue: &mut Queue<impl Ring>) -> Result<Option<Room<'_>>, Fault> {
         self.gather(queue)?;
-        if let Some(partial) = self.partial.take_if(|partial| partial.len <= self.room) {
-            let mut rest = &self.overflow[..partial.len - partial.placed];
-            for chain in self.held.range(partial.chains..) {
-                rest = &rest[chain.writable().copy_from(rest)..];
-            }
-            self.deliver(queue, partial.header, partial.len);
+        if self.finish_partial(queue) {
             self.gather(queue)?;
         } else if self.partial.is_some() && queue.is_exhausted_by(self.held.iter()) {
             warn_limited!("dropped a frame that is longer than all receive buffers together");
@@ -100,7 +102,26 @@ impl Inbox {
         if self.overflow.is_empty() {
             self.overflow = vec![0; MAX_FRAME];
         }
-        Ok(Some(Room { held: &self.held, overflow: &mut self.overflow }))
+        let (chains, _) = self.offer();
+        Ok(Some(Room { held: self.held.range(..chains), overflow: &mut self.overflow }))
+    }
+
+    /// How many of the held buffers a frame goes straight into, and their bytes.
+    fn offer(&self) -> (usize, usize) {
+        match self.short_frames {
+            SHORT_RUN.. => (1, self.held[0].writable().len()),
+            _ => (self.held.len(), self.room),
+        }
+    }
+
+    fn finish_partial(&mut self, queue: &mut Queue<impl Ring>) -> bool {
+        let Some(partial) = self.partial.take_if(|it| it.len <= self.room) else { return false };
+        let mut rest = &self.overflow[..partial.len - partial.placed];
+        for chain in self.held.range(partial.chains..) {
+            rest = &rest[chain.writable().copy_from(rest)..];
+        }
+        self.deliver(queue, partial.header, partial.len);
+        true
     }
 
     fn gather(&mut self, queue: &mut Queue<impl Ring>) -> Result<(), Fault> {
@@ -123,11 +144,12 @@ impl Inbox {
 
     /// Passes on the `len` bytes that were put into the last [`Room`].
     pub(super) fn accept(&mut self, queue: &mut Queue<impl Ring>, header: Header, len: usize) {
-        let (len, placed) = (Header::SIZE + len, self.room);
+        let (len, (chains, placed)) = (Header::SIZE + len, self.offer());
         if len <= placed {
             self.deliver(queue, header, len);
         } else if self.mergeable {
-            self.partial = Some(Partial { header, len, placed, chains: self.held.len() });
+            self.partial = Some(Partial { header, len, placed, chains });
+            self.finish_partial(queue);
         } else {
             warn_limited!("dropped a frame of {len} bytes, which is longer than a receive buffer");
         }
@@ -140,6 +162,7 @@ impl Inbox {
             total - chain.writable().len() < len
         };
         let count = self.held.iter().take_while(is_needed).count();
+        self.short_frames = if count == 1 { self.short_frames.saturating_add(1) } else { 0 };
         self.held[0].writable().copy_from(header.in_buffers(count).as_bytes());
         let mut rest = len;
         for chain in self.held.drain(..count) {

@@ -41,6 +41,34 @@ fn a_frame_is_spread_over_mergeable_buffers_even_if_they_come_late() {
 }
 
 #[test]
+fn a_long_frame_is_whole_after_any_run_of_short_ones() {
+    for_each_ring(|ring| {
+        let mut driver = Driver::start(&echo(1, None), ring);
+        (0..100).for_each(|_| _ = driver.submit(0, &[], &[1000]));
+        for len in (0..12).flat_map(|run| [vec![988; run], vec![989 + 5000 * run]]).flatten() {
+            let frame = crate::pattern(len);
+            driver.request(1, &[&HEADER, &frame], &[]);
+            let (received, buffers) = receive(&mut driver, 0);
+            assert!(received == frame, "{len}");
+            (0..buffers).for_each(|_| _ = driver.submit(0, &[], &[1000]));
+        }
+    });
+}
+
+#[test]
+fn a_useless_receive_buffer_goes_back_with_those_before_it() {
+    for_each_ring(|ring| {
+        let mut driver = Driver::start(&echo(1, None), ring);
+        driver.submit(0, &[], &[100]);
+        driver.submit(0, &[], &[5, 5]);
+        driver.submit(1, &[&HEADER, &[1; 60]], &[]);
+        driver.expect_fault();
+        let [next_available, next_used] = driver.take_device().positions[0].unwrap();
+        assert_eq!(next_available, next_used);
+    });
+}
+
+#[test]
 fn a_frame_that_can_never_fit_is_dropped_alone() {
     for_each_ring(|ring| {
         let mergeable = ring | 1 << VIRTIO_NET_F_MRG_RXBUF;

@@ -2,7 +2,7 @@ mod local;
 mod messages;
 mod streams;
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 
@@ -85,5 +85,19 @@ fn a_successor_resets_the_old_connections_and_takes_new_ones() {
         let reset = [(); 2].map(|()| guest.expect(OP_RST, 0)).map(|it| (it.src_port, it.dst_port));
         assert_eq!(reset, [(7000, 1), (incoming.host_port, 52)]);
         assert_ne!(guest.accept(listener).host_port, incoming.host_port);
+    });
+}
+
+#[test]
+fn a_useless_receive_buffer_goes_back_with_those_before_it() {
+    on_each_ring(|host, mut guest| {
+        let socket = Socket::new(1, 7000);
+        let mut stream = host.accept(&mut guest, socket);
+        guest.0.submit(RECEIVE, &[], &[100]);
+        guest.0.submit(RECEIVE, &[], &[5, 5]);
+        stream.write_all(&[1; 1000]).unwrap();
+        guest.0.expect_fault();
+        let [next_available, next_used] = guest.0.take_device().positions[RECEIVE].unwrap();
+        assert_eq!(next_available, next_used);
     });
 }
