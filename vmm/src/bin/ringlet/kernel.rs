@@ -1,15 +1,13 @@
 //! `ringlet kernel`.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
 use ringlet::kernel::{self, Progress};
 
-/// Without a terminal, progress is a line for every so many files.
+/// Progress is a line for every so many files, and a terminal sees each.
 const FILES_PER_LINE: u64 = 200;
 
 #[derive(clap::Subcommand)]
@@ -49,23 +47,19 @@ pub fn run(action: Action) -> Result<u8> {
 }
 
 fn build(source: Option<&Path>, host: bool) -> Result<PathBuf> {
-    let style = ProgressStyle::with_template("{spinner} [{elapsed}] {pos} files {wide_msg}")?;
-    let bar = ProgressBar::no_length().with_style(style);
+    let mut files = 0u64;
     let show = |progress: Progress| match progress {
-        Progress::Step(step) => {
-            bar.enable_steady_tick(Duration::from_millis(200));
-            bar.suspend(|| tracing::info!("{step}"));
-        }
-        Progress::Compiling(file) => {
-            bar.inc(1);
-            bar.set_message(file.to_owned());
-            if bar.is_hidden() && bar.position().is_multiple_of(FILES_PER_LINE) {
-                tracing::info!("compiled {} files", bar.position());
+        Progress::Step(step) => tracing::info!("{step}"),
+        Progress::Compiling(_) => {
+            files += 1;
+            if files.is_multiple_of(FILES_PER_LINE) {
+                tracing::info!("compiled {files} files");
+            } else if io::stderr().is_terminal() {
+                // The next line of any kind is longer, and covers this.
+                let _ = write!(io::stderr(), "{files} files\r");
             }
         }
         _ => {}
     };
-    let built = if host { kernel::build_host(source, show) } else { kernel::build(source, show) };
-    bar.finish_and_clear();
-    Ok(built?)
+    Ok(if host { kernel::build_host(source, show) } else { kernel::build(source, show) }?)
 }

@@ -41,7 +41,9 @@ struct Arguments {
     action: Action,
 }
 
+// Only the flags of the subcommand in use are built.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Action {
     /// Run a command in a new microVM, as if it were a local process
     Run(run::Arguments),
