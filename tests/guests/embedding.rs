@@ -9,11 +9,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::wants_everything;
 use crate::library::{resources, shell};
+use crate::own_init::make_initramfs;
 use crate::support::*;
 
 crate::scenarios! {
     Once: two_hundred_vms_leave_nothing_behind,
     EachKernel: descriptors_stand_for_paths_and_devices_come_and_go,
+    Once: an_initramfs_may_be_a_descriptor,
     Once: tasks_on_one_thread_run_vms_and_hear_their_events,
     EachKernel: containers_share_a_vm_and_nothing_else,
 }
@@ -94,6 +96,15 @@ fn descriptors_stand_for_paths_and_devices_come_and_go(guest: &Guest) {
         matches!(&refusal, Some(Error::Config(it)) if it.contains("without hotplug")),
         "{refusal:?}"
     );
+}
+
+fn an_initramfs_may_be_a_descriptor(guest: &Guest) {
+    make_initramfs(guest, "echo greeting > /dev/vda; sync");
+    let builder = guest.builder().own_init_fd(File::open("initramfs").unwrap());
+    host("rm initramfs; truncate -s 1M disk");
+    let vm = builder.command_line("console=ttyS0 quiet").disk(Disk::new("disk")).start().unwrap();
+    assert_eq!(vm.wait().unwrap(), Exit::PowerOff);
+    assert!(fs::read("disk").unwrap().starts_with(b"greeting\n"), "{}", vm.kernel_log());
 }
 
 fn tasks_on_one_thread_run_vms_and_hear_their_events(guest: &Guest) {
