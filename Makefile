@@ -4,6 +4,7 @@ KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
 TEST_PACKAGES := acl attr busybox-static containerd dpdk-dev e2fsprogs erofs-utils fio git iperf3 \
 	iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark perl podman procps socat \
 	sqlite3 squashfs-tools strace xfsprogs
+BENCH_PACKAGES := busybox-static dpdk-dev e2fsprogs iproute2
 # Other people's daemons, for the tests to try the front end with, and their file system tests.
 TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
 
@@ -18,7 +19,7 @@ KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
 CHECKPATCH := '$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet
 LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 
-.PHONY: run test lint dist
+.PHONY: run test lint bench dist
 
 run:
 	@.ci/install-packages $(RUN_PACKAGES) >&2
@@ -39,6 +40,12 @@ lint:
 	cargo check --locked --package ringlet --no-default-features
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
 	shellcheck .ci/run .ci/install-packages tests/fetch-kernel-tools tests/fixtures/zpci/capture
+
+# Every figure of docs/performance.md. BENCH_FLAGS=--hardware has guests use this machine's KVM.
+bench:
+	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(BENCH_PACKAGES)
+	cargo bench --locked --package ringlet-benches
+	cargo bench --locked --package ringlet --bench '*' --no-fail-fast -- $(BENCH_FLAGS)
 
 # A source package for `cargo install`, and the programs ready to run.
 dist:

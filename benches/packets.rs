@@ -1,31 +1,23 @@
 //! Small packets a second between a guest and its host, with and without the patches for rings.
 //!
-//! Arguments select the rows whose names contain any of them. `--quick` measures once. Where KVM
-//! works, `--hardware` uses it instead of counting instructions; that needs root, and the host
-//! series in the running kernel.
-//!
-//! This program is also what runs on each host and in each guest.
+//! `--hardware` needs the host series in the running kernel.
 
-#[path = "guests/hosts.rs"]
-#[allow(dead_code, reason = "there are no peers")]
-mod hosts;
-#[path = "guests/meter.rs"]
-#[allow(dead_code, reason = "one processor does all the work")]
-mod meter;
+#[path = "guests/mod.rs"]
+mod guests;
 
 use std::io::{self, Write};
 use std::net::UdpSocket;
-use std::path::Path;
-use std::sync::Mutex;
 use std::time::Duration;
 use std::{env, fs};
 
-use hosts::{Hosts, in_memory, median, shell};
-use meter::Meter;
+use guests::files::{make_initramfs, scratch, shell};
+use guests::host::{self, Host};
+use guests::hosts::Hosts;
+use guests::meter::Meter;
+use guests::report::table;
 use ringlet::{Network, Ring, Vm, Vsock};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-const HOST: &str = "--host";
 const GUEST: &str = "--guest";
 const HOST_ADDRESS: &str = "10.9.0.1";
 const GUEST_ADDRESS: &str = "10.9.0.2";
@@ -121,18 +113,15 @@ fn listen_to_vsock(vhost: bool) -> Socket {
     listener.bind(&address).and_then(|()| listener.listen(1)).map(|()| listener).unwrap()
 }
 
-fn host(row: &Row, kernel: &Path, initramfs: &Path) {
-    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-    env::set_current_dir(&directory).unwrap();
+fn measure(name: String, host: &Host) {
+    let row = ROWS.iter().find(|it| it.name == name).unwrap();
     // SAFETY: this concerns no descriptor.
     #[allow(unsafe_code)]
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.unwrap();
     shell(&format!("ip tuntap add tap0 mode tap; ip address add {HOST_ADDRESS}/24 dev tap0"));
+    let builder = Vm::builder().kernel("kernel").memory(256 << 20).ring(row.ring);
     let builder =
-        Vm::builder().kernel(in_memory(kernel, "kernel")).memory(256 << 20).ring(row.ring);
-    let builder = builder
-        .own_init(Some(in_memory(initramfs, "initramfs")))
-        .command_line("console=ttyS0 quiet pci=noearly");
+        builder.own_init(Some("initramfs".into())).command_line("console=ttyS0 quiet pci=noearly");
     let builder = builder.network(Network::tap("tap0").vhost(row.vhost));
     let vsock =
         if row.vhost { Vsock::new(7042).vhost(true) } else { Vsock::new(3).socket("vsock") };
@@ -156,68 +145,38 @@ fn host(row: &Row, kernel: &Path, initramfs: &Path) {
             assert_eq!(io::copy(&mut stream, &mut io::sink()).unwrap(), 64 * PACKETS as u64);
         },
     ];
-    for work in &work[hosts::reported()..] {
+    for work in &work[host.reported..] {
         let (cost, packets) = (meter.measure(work), PACKETS as f64);
-        hosts::report(&[
+        host::report(&[
             packets / cost.time.as_secs_f64() / 1e3,
             100. * cost.exits as f64 / packets,
         ]);
     }
 }
 
-fn table(hosts: &Hosts) -> String {
-    let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+fn main() {
+    host::serve(measure);
+    if env::args().any(|it| it == GUEST) {
+        return guest();
+    }
+    let (mut hosts, scratch) = (Hosts::from_arguments(), scratch());
+    hosts.kernel =
+        hosts.counts_instructions.then(|| ringlet_kernel::build_host(None, |_| {}).unwrap());
     let init = format!(
         "mkdir /sys; mount -t sysfs none /sys; ip address add {GUEST_ADDRESS}/24 dev eth0
         ip link set eth0 up; exec /program {GUEST}"
     );
-    let initramfs = hosts::make_initramfs(scratch.path(), &init, &[]);
+    let initramfs = make_initramfs(scratch.path(), &init, &[]);
     let with_kernel = |row: &'static Row| match row.name.contains("stock") {
         true => (row, ringlet_kernel::build_unpatched(|_| {}).unwrap()),
         false => (row, ringlet_kernel::build(None, |_| {}).unwrap()),
     };
     let rows: Vec<_> = ROWS.iter().filter(|it| hosts.wants(it.name)).map(with_kernel).collect();
-    let runs = Mutex::new(Vec::<(_, Vec<Figure>)>::new());
-    hosts.repeat(&rows, |_, (row, kernel)| {
-        eprintln!("Measuring {}", row.name);
-        let arguments = [HOST.as_ref(), row.name.as_ref(), kernel.as_ref(), initramfs.as_ref()];
-        let figures = hosts.run(&arguments, Duration::from_secs(60));
-        runs.lock().unwrap().push((row.name, figures));
+    let figures = hosts.medians(&rows, |(row, kernel)| {
+        hosts.run::<Figure>(row.name, [kernel, &initramfs], Duration::from_secs(10)).concat()
     });
-    let runs = runs.into_inner().unwrap();
-    let mut table = format!("| Thousands a second (exits per 100) | {} |\n", WORK.join(" | "));
-    table += "| --- | --- | --- | --- |\n";
-    for (Row { name, .. }, _) in rows {
-        let cell = |work: usize| {
-            let figures = || runs.iter().filter(|(row, _)| row == name).map(|(_, it)| it[work]);
-            let [rate, exits] = [0, 1].map(|part| median(figures().map(|it| it[part])).unwrap());
-            format!(" {rate:.1} ({exits:.1}) |")
-        };
-        table += &format!("| {name} |{}\n", (0..WORK.len()).map(cell).collect::<String>());
-    }
-    table
-}
-
-fn main() {
-    let words: Vec<_> = env::args().skip(1).collect();
-    match &words[..] {
-        [role] if role == GUEST => guest(),
-        [role, name, kernel, initramfs] if role == HOST => {
-            hosts::load_whole_program();
-            host(
-                ROWS.iter().find(|it| it.name == name).unwrap(),
-                kernel.as_ref(),
-                initramfs.as_ref(),
-            );
-        }
-        _ => {
-            let mut hosts = Hosts::new(&words);
-            hosts.kernel = hosts
-                .counts_instructions
-                .then(|| ringlet_kernel::build_host(None, |_| {}).unwrap());
-            let table = table(&hosts);
-            println!("{table}");
-            hosts::save("packets.md", &format!("# Small packets\n\n{}.\n\n{table}", hosts.kind()));
-        }
-    }
+    let rows = rows.iter().zip(&figures).map(|((row, _), figures)| {
+        (row.name, figures.chunks(2).map(|it| format!("{:.1} ({:.1})", it[0], it[1])))
+    });
+    hosts.publish("packets", "Thousands of packets a second (exits for 100)", &table(&WORK, rows));
 }

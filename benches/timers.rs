@@ -1,25 +1,19 @@
 //! How late a guest's timers fire, with each of the options for that.
-//!
-//! Arguments select the rows whose names contain any of them. `--quick` measures once. Where KVM
-//! works, `--hardware` uses it instead of counting instructions; that needs root.
-//!
-//! This program is also what runs on each host and in each guest.
 
-#[path = "guests/hosts.rs"]
-#[allow(dead_code, reason = "here a host gives one figure, and there are no peers")]
-mod hosts;
+#[path = "guests/mod.rs"]
+mod guests;
 
-use std::path::Path;
-use std::sync::Mutex;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use hosts::{Hosts, in_memory, median, shell};
+use guests::files::{make_initramfs, scratch, shell};
+use guests::host::{self, Host, in_memory};
+use guests::hosts::Hosts;
+use guests::report::{cells, table};
 use ringlet::{Exit, Latency, Vm, VmBuilder};
 use rustix::thread::clock_nanosleep_absolute;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-const HOST: &str = "--host";
 const GUEST: &str = "--guest";
 const RESULT: &str = "lateness ";
 /// Longer than KVM polls by default.
@@ -28,6 +22,7 @@ const PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 400_000 };
 const WARM_UP: usize = 500;
 const SAMPLES: usize = 2000;
 const PERCENTILES: [usize; 5] = [0, 50, 90, 99, 100];
+const COLUMNS: [&str; 6] = ["Least", "p50", "p90", "p99", "Most", "KVM's advance"];
 const ADVANCE: &str = "/sys/module/kvm/parameters/lapic_timer_advance";
 
 struct Row {
@@ -57,9 +52,6 @@ const ROWS: &[Row] = &[
     Row { name: "Low latency", advances: true, configure: low },
     Row { name: "Low latency, no advance", advances: false, configure: low },
 ];
-
-/// The percentiles and KVM's advance, in microseconds.
-type Figures = Vec<f64>;
 
 fn guest() {
     rustix::thread::set_current_timer_slack(std::num::NonZero::new(1)).unwrap();
@@ -96,18 +88,17 @@ fn advances_here() -> bool {
     fs::read_to_string(ADVANCE).map_or(true, |it| it.trim() == "Y")
 }
 
-fn host(row: &Row, kernel: &Path, initramfs: &Path, is_emulated: bool) {
-    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-    env::set_current_dir(&directory).unwrap();
-    if is_emulated && !row.advances {
+fn measure(name: String, host: &Host) {
+    let row = ROWS.iter().find(|it| it.name == name).unwrap();
+    if host.counts_instructions && !row.advances {
         reload_kvm_without_advance();
     }
     assert_eq!(advances_here(), row.advances);
     shell("[ -e /sys/kernel/debug/kvm ] || mount -t debugfs none /sys/kernel/debug");
-    let builder = Vm::builder().kernel(in_memory(kernel, "kernel")).memory(256 << 20);
-    let builder = builder.own_init(Some(in_memory(initramfs, "initramfs")));
+    let builder = Vm::builder().kernel("kernel").memory(256 << 20);
+    let builder = builder.own_init(Some("initramfs".into()));
     let vm = (row.configure)(builder.command_line("console=ttyS0 loglevel=2")).start().unwrap();
-    let mut figures: Figures = loop {
+    let mut figures: Vec<f64> = loop {
         thread::sleep(Duration::from_secs(1));
         let log = vm.kernel_log();
         assert_eq!(vm.try_wait().unwrap(), None::<Exit>, "{log}");
@@ -116,55 +107,26 @@ fn host(row: &Row, kernel: &Path, initramfs: &Path, is_emulated: bool) {
         }
     };
     figures.push(vm.counters().unwrap()["vcpu0"]["lapic_timer_advance_ns"] as f64 / 1e3);
-    hosts::report(&figures);
-}
-
-fn table(hosts: &Hosts) -> String {
-    let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
-    let initramfs = hosts::make_initramfs(scratch.path(), &format!("exec /program {GUEST}"), &[]);
-    let is_emulated = hosts.counts_instructions;
-    let (rows, others): (Vec<_>, Vec<_>) = (ROWS.iter().filter(|it| hosts.wants(it.name)))
-        .partition(|it| is_emulated || it.advances == advances_here());
-    let runs = Mutex::new(Vec::<(_, Figures)>::new());
-    hosts.repeat(&rows, |_, row| {
-        eprintln!("Measuring {}", row.name);
-        let emulated = is_emulated.to_string();
-        let words = [HOST, row.name, &emulated].map(AsRef::as_ref);
-        let arguments = [&words[..], &[kernel.as_ref(), initramfs.as_ref()]].concat();
-        let figures = hosts.run(&arguments, Duration::from_secs(90)).pop().unwrap();
-        runs.lock().unwrap().push((row.name, figures));
-    });
-    let runs = runs.into_inner().unwrap();
-    let mut table = String::from("| µs | Least | p50 | p90 | p99 | Most | KVM's advance |\n");
-    table += "| --- | --- | --- | --- | --- | --- | --- |\n";
-    for Row { name, .. } in rows {
-        let cell = |column: usize| {
-            let figures = runs.iter().filter(|(row, _)| row == name).map(|(_, it)| it[column]);
-            format!(" {:.1} |", median(figures).unwrap())
-        };
-        table += &format!("| {name} |{}\n", (0..=PERCENTILES.len()).map(cell).collect::<String>());
-    }
-    for Row { name, .. } in others {
-        table += &format!("\n- Left out {name}: load KVM with the other value of {ADVANCE}");
-    }
-    table
+    host::report(&figures);
 }
 
 fn main() {
-    let words: Vec<_> = env::args().skip(1).collect();
-    match &words[..] {
-        [role] if role == GUEST => guest(),
-        [role, name, is_emulated, kernel, initramfs] if role == HOST => {
-            let row = ROWS.iter().find(|it| it.name == name).unwrap();
-            hosts::load_whole_program();
-            host(row, kernel.as_ref(), initramfs.as_ref(), is_emulated.parse().unwrap());
-        }
-        _ => {
-            let hosts = Hosts::new(&words);
-            let table = table(&hosts);
-            println!("{table}");
-            hosts::save("timers.md", &format!("# Timer lateness\n\n{}.\n\n{table}", hosts.kind()));
-        }
+    host::serve(measure);
+    if env::args().any(|it| it == GUEST) {
+        return guest();
     }
+    let (hosts, scratch) = (Hosts::from_arguments(), scratch());
+    let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
+    let initramfs = make_initramfs(scratch.path(), &format!("exec /program {GUEST}"), &[]);
+    let (rows, others): (Vec<_>, Vec<_>) = (ROWS.iter().filter(|it| hosts.wants(it.name)))
+        .partition(|it| hosts.counts_instructions || it.advances == advances_here());
+    let figures = hosts.medians(&rows, |row| {
+        hosts.run(row.name, [&kernel, &initramfs], Duration::from_secs(20)).pop().unwrap()
+    });
+    let mut text =
+        table(&COLUMNS, rows.iter().zip(figures).map(|(row, it)| (row.name, cells(&it))));
+    for Row { name, .. } in others {
+        text += &format!("\n- Left out {name}: load KVM with the other value of {ADVANCE}");
+    }
+    hosts.publish("timers", "Timer lateness, in µs", &text);
 }

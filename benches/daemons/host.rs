@@ -40,11 +40,9 @@ impl Host {
     }
 
     pub fn describe(&self) -> String {
-        let info = fs::read_to_string("/proc/cpuinfo").unwrap();
-        let model = info.lines().find_map(|line| line.strip_prefix("model name\t: "));
         format!(
             "Native, on {}. The load has one processor, and each server has {}.",
-            model.unwrap_or("an unnamed processor"),
+            cpus::model(),
             self.server_cpus.len()
         )
     }

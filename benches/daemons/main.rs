@@ -10,12 +10,14 @@ mod host;
 mod idle;
 mod load;
 mod net;
+#[path = "../guests/report.rs"]
+#[allow(dead_code, reason = "these comparisons have their own tables")]
+mod report;
 mod server;
 mod usage;
 mod vsock;
 
 use std::env;
-use std::path::Path;
 
 use host::Host;
 use vsock::Work;
@@ -23,10 +25,10 @@ use vsock::Work;
 fn main() {
     let filter = env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
     let host = Host::new();
-    let mut report = String::new();
+    let mut text = String::new();
     let mut add = |section: String| {
         println!("{section}");
-        report += &(section + "\n");
+        text += &(section + "\n");
     };
     add(format!("# Daemons beside their peers\n\n{}\n", host.describe()));
 
@@ -45,10 +47,6 @@ fn main() {
         add(idle::table(&host));
     }
 
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("benchmarks");
-    std::fs::create_dir_all(&directory).unwrap();
-    for (name, contents) in [("daemons.md", report), ("daemons.svg", chart::draw(&outcomes))] {
-        std::fs::write(directory.join(name), contents).unwrap();
-        println!("Wrote {}", directory.join(name).display());
-    }
+    report::save("daemons.md", &text);
+    report::save("daemons.svg", &chart::draw(&outcomes));
 }

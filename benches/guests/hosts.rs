@@ -1,22 +1,23 @@
 //! Runs a benchmark's own program on hosts that count instructions, or on this machine's KVM.
 
-use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, thread};
 
+use ringlet_test_driver::cpus;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use super::host::{self, Host, Order};
+use super::report::{self, median};
 
 /// QEMU delivers a guest's interrupt a second time, even with interrupts off, if its processor's loop
 /// ends before the next VM exit. Counting instructions makes that likely, and it hangs or crashes the
 /// guest. Another host then takes over, unless so many in a row gave no figure.
 const ATTEMPTS: usize = 8;
-/// The variable that tells a host how many figures its predecessors gave.
-const REPORTED: &str = "FIGURES_REPORTED";
 const TIME_TO_START: Duration = Duration::from_secs(30);
 const MAX_HOSTS: usize = 4;
 
@@ -33,7 +34,8 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub fn new(words: &[String]) -> Self {
+    pub fn from_arguments() -> Self {
+        let words: Vec<_> = env::args().skip(1).collect();
         let has = |flag| words.iter().any(|word| word == flag);
         if has("--hardware") {
             ringlet::host::check_kvm().expect("--hardware needs KVM");
@@ -53,8 +55,12 @@ impl Hosts {
         self.filters.is_empty() || self.filters.iter().any(|word| label.contains(word))
     }
 
-    pub fn kind(&self) -> &'static str {
-        if self.hardware { "On hardware" } else { "In instruction time" }
+    /// Saves `NAME.md`, with the kind of its figures and the machine.
+    pub fn publish(&self, name: &str, title: &str, body: &str) {
+        let kind = if self.hardware { "On hardware" } else { "In instruction time" };
+        let text = format!("# {title}\n\n{kind}, on {}.\n\n{body}", cpus::model());
+        println!("{text}");
+        report::save(&format!("{name}.md"), &text);
     }
 
     /// Does each job in three rounds, or one if quick, several at a time where that changes nothing.
@@ -70,36 +76,56 @@ impl Hosts {
         });
     }
 
-    /// Runs this program on a new host, and returns all that it [`report`]s. Each figure must come
-    /// within `patience`.
-    pub fn run<F: DeserializeOwned>(&self, arguments: &[&OsStr], patience: Duration) -> Vec<F> {
+    /// Like [`repeat`](Self::repeat), and returns the median of each of each job's figures.
+    pub fn medians<J: Sync>(
+        &self,
+        jobs: &[J],
+        work: impl Fn(&J) -> Vec<f64> + Sync,
+    ) -> Vec<Vec<f64>> {
+        let jobs: Vec<_> = jobs.iter().map(|job| (job, Mutex::new(Vec::new()))).collect();
+        self.repeat(&jobs, |_, (job, runs)| {
+            let figures = work(job);
+            runs.lock().unwrap().push(figures);
+        });
+        let middle = |runs: Vec<Vec<f64>>| {
+            (0..runs[0].len()).filter_map(|index| median(runs.iter().map(|it| it[index]))).collect()
+        };
+        jobs.into_iter().map(|(_, runs)| middle(runs.into_inner().unwrap())).collect()
+    }
+
+    /// Has a new host [`serve`](host::serve) the job, and returns all that it reports. Each figure
+    /// must come within `patience`.
+    pub fn run<F: DeserializeOwned>(
+        &self,
+        job: impl Serialize,
+        [kernel, initramfs]: [&Path; 2],
+        patience: Duration,
+    ) -> Vec<F> {
+        let name = serde_json::to_string(&job).unwrap();
+        eprintln!("Measuring {name}");
+        let host = Host { counts_instructions: self.counts_instructions, reported: 0 };
+        let mut order = Order { job, kernel: kernel.into(), initramfs: initramfs.into(), host };
         let (mut figures, mut failures) = (Vec::new(), 0);
         while failures < ATTEMPTS {
-            let (more, is_complete) = self.attempt(arguments, figures.len(), patience);
+            order.host.reported = figures.len();
+            let (more, is_complete) =
+                self.attempt(&serde_json::to_string(&order).unwrap(), patience);
             failures = if more.is_empty() { failures + 1 } else { 0 };
             figures.extend(more);
             if is_complete {
                 return figures;
             }
-            eprintln!("A host failed or got stuck after {} figures: {arguments:?}", figures.len());
+            eprintln!("A host failed or got stuck after {} figures of {name}", figures.len());
         }
         panic!("every attempt failed")
     }
 
-    fn attempt<F: DeserializeOwned>(
-        &self,
-        arguments: &[&OsStr],
-        reported: usize,
-        patience: Duration,
-    ) -> (Vec<F>, bool) {
+    fn attempt<F: DeserializeOwned>(&self, order: &str, patience: Duration) -> (Vec<F>, bool) {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ringlet"));
         command.envs((!self.hardware).then_some(("RINGLET_KVM", "never"))).arg("emulate");
         command.args(self.kernel.iter().flat_map(|it| ["--kernel".as_ref(), it.as_os_str()]));
         command.args(self.counts_instructions.then_some("--instruction-time")).arg("--");
-        command
-            .arg(env::current_exe().unwrap())
-            .args(arguments)
-            .env(REPORTED, reported.to_string());
+        command.arg(env::current_exe().unwrap()).args([host::ROLE, order]);
         let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
         let (output, (sender, lines)) = (child.stdout.take().unwrap(), mpsc::channel());
         thread::spawn(move || BufReader::new(output).lines().try_for_each(|it| sender.send(it)));
@@ -115,76 +141,4 @@ impl Hosts {
         }
         (figures, child.wait().unwrap().success())
     }
-}
-
-/// On a host, the number of figures to leave out, since earlier hosts gave them.
-pub fn reported() -> usize {
-    env::var(REPORTED).unwrap().parse().unwrap()
-}
-
-/// On a host, hands a figure to [`Hosts::run`].
-pub fn report(figure: &impl Serialize) {
-    println!("{}", serde_json::to_string(figure).unwrap());
-}
-
-/// An emulated host's own files are slow, and the wait for them makes its clock leap.
-pub fn in_memory(file: &Path, name: &str) -> PathBuf {
-    fs::copy(file, name).unwrap();
-    std::path::absolute(name).unwrap()
-}
-
-/// The same for this program and its libraries.
-pub fn load_whole_program() {
-    rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT).unwrap();
-}
-
-/// A program that waits for an emulated host's own files, its libraries too, makes the clock leap.
-/// This makes the working directory the root, with what `./vmm` needs.
-#[allow(dead_code, reason = "only some time a program's start")]
-pub fn leave_the_slow_root() {
-    shell(
-        "cp --parents $(ldd vmm | grep -o '/[^ ]*') .
-        for it in dev proc sys; do mkdir $it; mount --bind /$it $it; done",
-    );
-    std::os::unix::fs::chroot(".").unwrap();
-}
-
-/// A peer's program, or its name if it is missing.
-pub fn on_path(name: &'static str) -> Result<PathBuf, &'static str> {
-    let directories = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&directories).map(|it| it.join(name)).find(|it| it.is_file()).ok_or(name)
-}
-
-pub fn shell(script: &str) {
-    let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
-    assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success(), "{script}");
-}
-
-/// Packs BusyBox, this program as `/program` with its libraries, `files` in `/files`, and the
-/// shell script `init`.
-pub fn make_initramfs(directory: &Path, init: &str, files: &[PathBuf]) -> PathBuf {
-    let script = r#"mkdir -p tree/bin tree/dev tree/files; cd tree; cp /bin/busybox bin; cp "$1" program
-        for library in $(ldd program | grep -o '/[^ ]*'); do cp --parents "$library" .; done
-        printf '#!/bin/busybox sh\nset -e\n/bin/busybox --install -s /bin\n%s\n' "$2" > init
-        chmod +x init; shift 2; for file; do cp "$file" files; done
-        find . | busybox cpio -o -H newc > ../initramfs 2> /dev/null"#;
-    let mut shell = Command::new("sh");
-    shell.args(["-ec", script, "sh"]).arg(env::current_exe().unwrap()).arg(init).args(files);
-    let status = shell.current_dir(directory).status().unwrap();
-    assert!(status.success(), "is busybox-static installed?");
-    directory.join("initramfs")
-}
-
-pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
-}
-
-pub fn save(name: &str, contents: &str) {
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("benchmarks");
-    fs::create_dir_all(&directory)
-        .and_then(|()| fs::write(directory.join(name), contents))
-        .unwrap();
-    println!("Wrote {}", directory.join(name).display());
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::hosts::shell;
+use super::files::shell;
 
 pub struct Cost {
     pub time: Duration,

@@ -1,26 +1,14 @@
 //! Who takes part in what.
 
-use std::path::PathBuf;
-
 use crate::guest::{ANONYMOUS_FAULTS, FILE_FAULTS, READ_ROOT, TOUCH_AND_FREE};
-use crate::hosts::on_path;
+use crate::guests::vmm::Vmm;
 
 pub struct Contender {
     pub name: &'static str,
-    pub is_ringlet: bool,
+    pub vmm: Vmm,
     /// Whether the guest has Debian's kernel instead of Ringlet's.
     pub is_stock: bool,
     pub flags: &'static str,
-}
-
-impl Contender {
-    /// The VMM, or its name if it is missing.
-    pub fn program(&self) -> Result<PathBuf, &'static str> {
-        match self.is_ringlet {
-            true => Ok(env!("CARGO_BIN_EXE_ringlet").into()),
-            false => on_path("cloud-hypervisor"),
-        }
-    }
 }
 
 pub struct Comparison {
@@ -34,11 +22,11 @@ pub struct Comparison {
 }
 
 const fn ringlet(name: &'static str, flags: &'static str) -> Contender {
-    Contender { name, is_ringlet: true, is_stock: false, flags }
+    Contender { name, vmm: Vmm::Ringlet, is_stock: false, flags }
 }
 
 const fn peer(name: &'static str, flags: &'static str) -> Contender {
-    Contender { is_ringlet: false, ..ringlet(name, flags) }
+    Contender { vmm: Vmm::CloudHypervisor, ..ringlet(name, flags) }
 }
 
 const fn stock(contender: Contender) -> Contender {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::mount::{MountFlags, mount};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
-use crate::hosts::make_initramfs;
+use crate::guests::files::make_initramfs;
 
 pub const ROLE: &str = "--guest";
 

@@ -1,20 +1,20 @@
 //! The host's program, which starts guests with one vCPU and watches its own free memory.
 
 use std::io::{BufRead, BufReader};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use ringlet_test_driver::daemon::Daemon;
 use serde::{Deserialize, Serialize};
 
-use crate::comparison::Contender;
+use crate::comparison::{COMPARISONS, Comparison, Contender};
 use crate::guest::{MARK, READ_ROOT, ROOT_FILES, TOUCH_AND_FREE, TOUCHED_MIB};
-use crate::hosts::{in_memory, report, shell};
+use crate::guests::files::shell;
+use crate::guests::host::{Host, in_memory, report};
+use crate::guests::vmm::Vmm;
 
-pub const ROLE: &str = "--host";
 const SAMPLING: Duration = Duration::from_millis(50);
 /// How long the host is watched after the guest has freed its memory, in seconds.
 pub const WATCH: f64 = 16.0;
@@ -35,7 +35,7 @@ struct Guest {
 impl Guest {
     fn start(contender: &Contender, work: &str) -> Self {
         let mut command = Command::new("./vmm");
-        command.args(if contender.is_ringlet {
+        command.args(if contender.vmm == Vmm::Ringlet {
             ["vm", "--no-sandbox"]
         } else {
             ["--seccomp", "false"]
@@ -109,14 +109,13 @@ fn weigh_ten(contender: &Contender) -> f64 {
     before - free_mib() + (fs::metadata("root").unwrap().len() >> 20) as f64
 }
 
-pub fn measure(work: &str, contender: &Contender, kernel: &Path, initramfs: &Path) {
-    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-    env::set_current_dir(&directory).unwrap();
-    in_memory(kernel, "kernel");
-    in_memory(initramfs, "initramfs");
-    in_memory(&contender.program().unwrap(), "vmm");
+pub fn measure([title, name]: [String; 2], _: &Host) {
+    let Comparison { work, contenders, .. } =
+        COMPARISONS.iter().find(|it| it.title == title).unwrap();
+    let contender = contenders.iter().find(|it| it.name == name).unwrap();
+    in_memory(&contender.vmm.program().unwrap(), "vmm");
     let single = |figure| Outcome { figures: vec![figure], ..Default::default() };
-    report(&match work {
+    report(&match *work {
         TOUCH_AND_FREE => follow(&Guest::start(contender, work)),
         READ_ROOT => single(weigh_ten(contender)),
         _ => single(Guest::start(contender, work).line().parse().unwrap()),

@@ -1,45 +1,36 @@
 //! What guests cost their host in memory, under Ringlet and under Cloud Hypervisor.
 //!
-//! Arguments select the comparisons whose titles contain any of them. `--quick` measures once.
-//! Where KVM works, `--hardware` uses it instead of counting instructions, and wants a quiet machine.
-//!
-//! This program is also what runs on each host and in each guest.
+//! `--hardware` wants a quiet machine.
 
 mod chart;
 mod comparison;
 mod guest;
+#[path = "../guests/mod.rs"]
+mod guests;
 mod host;
-#[path = "../guests/hosts.rs"]
-#[allow(dead_code, reason = "here a host gives all of its figures at once")]
-mod hosts;
 
 use std::env;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use comparison::{COMPARISONS, Comparison, Contender};
+use guests::files::scratch;
+use guests::hosts::Hosts;
+use guests::report::{self, median};
 use host::Outcome;
-use hosts::{Hosts, median};
 
 fn measure(hosts: &Hosts, comparison: &Comparison) -> Vec<(&'static Contender, Outcome)> {
-    let present: Vec<_> = comparison.contenders.iter().filter(|it| it.program().is_ok()).collect();
+    let present: Vec<_> =
+        comparison.contenders.iter().filter(|it| it.vmm.program().is_ok()).collect();
     let (mut hosts, is_timed) = (hosts.clone(), comparison.work != guest::READ_ROOT);
     hosts.counts_instructions &= is_timed;
     let patience = Duration::from_secs(if is_timed { 240 } else { 600 });
     let outcomes = Mutex::new(Vec::new());
     hosts.repeat(&present, |_, contender| {
-        let (title, name) = (comparison.title, contender.name);
-        eprintln!("Measuring {title}: {name}");
-        let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let scratch = scratch();
         let (kernel, initramfs) = guest::prepare(scratch.path(), contender.is_stock);
-        let arguments = [
-            host::ROLE.as_ref(),
-            title.as_ref(),
-            name.as_ref(),
-            kernel.as_ref(),
-            initramfs.as_ref(),
-        ];
-        let outcome = hosts.run(&arguments, patience).pop().unwrap();
+        let job = [comparison.title, contender.name];
+        let outcome = hosts.run(job, [&kernel, &initramfs], patience).pop().unwrap();
         outcomes.lock().unwrap().push((*contender, outcome));
     });
     outcomes.into_inner().unwrap()
@@ -51,15 +42,14 @@ fn table(comparison: &Comparison, outcomes: &[(&Contender, Outcome)]) -> String 
         let runs = outcomes.iter().filter(|(who, _)| who.name == contender.name);
         median(runs.map(|(_, outcome)| outcome.figures[column]))
     };
-    let rule = " --- |".repeat(1 + columns.len());
-    let mut table = format!("## {title}\n\n| | {} |\n|{rule}\n", columns.join(" | "));
-    for contender in *contenders {
+    let rows = contenders.iter().map(|contender| {
         let cells = (0..columns.len()).map(|column| match middle(contender, column) {
-            Some(figure) => format!(" {figure:.2} |"),
-            None => format!(" `{}` is not on PATH |", contender.program().unwrap_err()),
+            Some(figure) => format!("{figure:.2}"),
+            None => format!("`{}` is not on PATH", contender.vmm.program().unwrap_err()),
         });
-        table += &format!("| {} |{}\n", contender.name, cells.collect::<String>());
-    }
+        (contender.name, cells)
+    });
+    let mut table = format!("## {title}\n\n{}", report::table(columns, rows));
     let (first, last) = (&contenders[0], &contenders[contenders.len() - 1]);
     if let Some((ours, theirs)) = middle(first, 0).zip(middle(last, 0)) {
         let (ratio, column) = (theirs / ours, columns[0]);
@@ -79,28 +69,19 @@ fn compare(hosts: &Hosts, comparison: &Comparison) -> String {
     };
     let courses: Vec<_> = comparison.contenders.iter().filter_map(first_course).collect();
     if !courses.is_empty() {
-        hosts::save("memory.svg", &chart::draw(&courses));
+        report::save("memory.svg", &chart::draw(&courses));
     }
-    let table = table(comparison, &outcomes);
-    println!("{table}");
-    table + "\n"
+    table(comparison, &outcomes) + "\n"
 }
 
 fn main() {
-    let words: Vec<_> = env::args().skip(1).collect();
-    match &words[..] {
-        [role, work] if role == guest::ROLE => guest::main(work),
-        [role, title, name, kernel, initramfs] if role == host::ROLE => {
-            let comparison = COMPARISONS.iter().find(|it| it.title == title).unwrap();
-            let contender = comparison.contenders.iter().find(|it| it.name == name).unwrap();
-            hosts::load_whole_program();
-            host::measure(comparison.work, contender, kernel.as_ref(), initramfs.as_ref());
-        }
-        _ => {
-            let hosts = Hosts::new(&words);
-            let wanted = COMPARISONS.iter().filter(|it| hosts.wants(it.title));
-            let tables: String = wanted.map(|it| compare(&hosts, it)).collect();
-            hosts::save("memory.md", &format!("# Memory\n\n{}.\n\n{tables}", hosts.kind()));
-        }
+    guests::host::serve(host::measure);
+    if let [_, role, work] = &Vec::from_iter(env::args())[..]
+        && role == guest::ROLE
+    {
+        return guest::main(work);
     }
+    let hosts = Hosts::from_arguments();
+    let wanted = COMPARISONS.iter().filter(|it| hosts.wants(it.title));
+    hosts.publish("memory", "Memory", &wanted.map(|it| compare(&hosts, it)).collect::<String>());
 }

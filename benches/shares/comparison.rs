@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::guest::{BIG_FILE, COMMON_FILE, SOURCE_TREE, STAT_WALK};
-use crate::hosts::on_path;
+use crate::guests::files::on_path;
 
 /// virtiofsd has no thread pool, which is its fastest setting for one caller.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,20 +1,17 @@
 //! The host's program, which starts guests with one vCPU on a tmpfs, and takes the measurements.
 
-use std::env;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
-use std::path::Path;
 use std::process::{ChildStdout, Command, Stdio};
 
 use ringlet_test_driver::daemon::Daemon;
 use serde::{Deserialize, Serialize};
 
-use crate::comparison::{Contender, Server};
+use crate::comparison::{COMPARISONS, Comparison, Contender, Server};
 use crate::guest::{BEGIN, BIG_FILE, COMMON_FILE, DONE, END, PAGE};
-use crate::hosts::{in_memory, report, reported};
-use crate::meter::Meter;
+use crate::guests::host::{Host, in_memory, report};
+use crate::guests::meter::Meter;
 
-pub const ROLE: &str = "--host";
 const MEMORY_MIB: u64 = 256;
 
 #[derive(Deserialize, Serialize)]
@@ -130,7 +127,7 @@ fn weigh(contender: &Contender) {
     report(&Figure { name, amount: before - free_mib(), unit, exits_and_interrupts: None });
 }
 
-fn time(contender: &Contender, work: &str) {
+fn time(contender: &Contender, work: &str, reported: usize) {
     if work == BIG_FILE {
         write_data(2 * MEMORY_MIB);
     }
@@ -150,13 +147,13 @@ fn time(contender: &Contender, work: &str) {
             exits_and_interrupts: Some([cost.exits, cost.interrupts]),
         })
     });
-    figures.skip(reported()).for_each(|figure| report(&figure));
+    figures.skip(reported).for_each(|figure| report(&figure));
 }
 
-pub fn measure(work: &str, contender: &Contender, kernel: &Path, initramfs: &Path) {
-    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-    env::set_current_dir(&directory).and_then(|()| fs::create_dir("share")).unwrap();
-    in_memory(kernel, "kernel");
-    in_memory(initramfs, "initramfs");
-    if work == COMMON_FILE { weigh(contender) } else { time(contender, work) }
+pub fn measure([title, name]: [String; 2], host: &Host) {
+    let Comparison { work, contenders, .. } =
+        COMPARISONS.iter().find(|it| it.title == title).unwrap();
+    let contender = contenders.iter().find(|it| it.name == name).unwrap();
+    fs::create_dir("share").unwrap();
+    if *work == COMMON_FILE { weigh(contender) } else { time(contender, work, host.reported) }
 }

@@ -1,8 +1,8 @@
 //! A comparison's medians as a table, with the ratios below it.
 
 use crate::comparison::{Comparison, Contender};
+use crate::guests::report::median;
 use crate::host::Figure;
-use crate::hosts::median;
 
 pub fn table(comparison: &Comparison, figures: &[(&Contender, Figure)]) -> String {
     let Comparison { title, contenders, ours, targets, .. } = comparison;

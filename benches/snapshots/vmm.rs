@@ -1,48 +1,22 @@
-//! Boots, saves and restores a guest under each VMM, with its serial port on pipes.
+//! Boots, saves and restores a guest under each VMM.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
-use ringlet_test_driver::daemon::Daemon;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::hosts::on_path;
+use crate::guests::vmm::{Guest, Vmm, firecracker_config};
 
 const PARAMETERS: &str = "console=ttyS0 loglevel=2 panic=0 pci=noearly";
 const FIRECRACKER: &str = "--no-seccomp --level Error --api-sock api";
 /// Between tries to reach a socket that isn't there yet.
 const PAUSE: Duration = Duration::from_micros(200);
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub enum Vmm {
-    Ringlet,
-    Firecracker,
-}
-
-pub struct Guest(pub Daemon);
-
-impl Guest {
-    pub fn start(flags: &str, more: &[&str]) -> Self {
-        let _ = fs::remove_file("api");
-        let mut command = Command::new("./vmm");
-        command.args(flags.split_whitespace()).args(more);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped());
-        Self(Daemon::spawn(command))
-    }
-
-    pub fn say(&self, line: &str) {
-        self.0.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
-    }
-
-    pub fn expect(&mut self, word: &str) {
-        let mut lines = BufReader::new(self.0.child.stdout.as_mut().unwrap()).lines();
-        assert!(lines.any(|line| line.unwrap().contains(word)), "the guest never said {word}");
-    }
+fn start(flags: &str, more: &[&str]) -> Guest {
+    let _ = fs::remove_file("api");
+    Guest::start(flags, more)
 }
 
 fn request(method_and_path: &str, body: &Value) {
@@ -61,26 +35,16 @@ fn request(method_and_path: &str, body: &Value) {
 }
 
 impl Vmm {
-    pub fn program(self) -> Result<PathBuf, &'static str> {
-        match self {
-            Self::Ringlet => Ok(env!("CARGO_BIN_EXE_ringlet").into()),
-            Self::Firecracker => on_path("firecracker"),
-        }
-    }
-
     /// Firecracker has no device and no PCI, which is its fastest. Ringlet always has entropy.
     pub fn boot(self, mib: u32) -> Guest {
         if self == Self::Ringlet {
             let flags = "vm --kernel kernel --initramfs initramfs --serial tty --console off --api-socket api";
-            return Guest::start(&format!("{flags} --memory size={mib}M --cmdline"), &[PARAMETERS]);
+            return start(&format!("{flags} --memory size={mib}M --cmdline"), &[PARAMETERS]);
         }
-        let config = json!({
-            "boot-source": {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": PARAMETERS},
-            "machine-config": {"vcpu_count": 1, "mem_size_mib": mib, "track_dirty_pages": true},
-            "drives": [],
-        });
+        let mut config = firecracker_config(PARAMETERS, mib);
+        config["machine-config"]["track_dirty_pages"] = true.into();
         fs::write("config", config.to_string()).unwrap();
-        Guest::start(FIRECRACKER, &["--config-file", "config"])
+        start(FIRECRACKER, &["--config-file", "config"])
     }
 
     /// Fills the directory `saved`.
@@ -102,7 +66,7 @@ impl Vmm {
         } else {
             FIRECRACKER
         };
-        let guest = Guest::start(flags, &[]);
+        let guest = start(flags, &[]);
         guest.say(input);
         if self == Self::Firecracker {
             let memory = json!({"backend_type": "File", "backend_path": "saved/memory"});

@@ -5,8 +5,9 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use crate::hosts::{median, shell};
-use crate::vmm::{Guest, Vmm};
+use crate::guests::files::shell;
+use crate::guests::report::median;
+use crate::guests::vmm::{Guest, Vmm};
 
 /// An answer takes an interrupt, the scheduler and a program, so it shows that the guest is back.
 pub const INIT: &str = "stty -echo; echo ready; while read -r line; do echo $line; done";

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::hosts::on_path;
+use crate::guests::files::on_path;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Vmm {

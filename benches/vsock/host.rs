@@ -1,17 +1,15 @@
 //! The host's program, which gives the guest its orders and takes the measurements.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
-use crate::contender::Contender;
+use crate::contender::CONTENDERS;
 use crate::guest::{Buffers, CONNECT, ECHO, Order, RECEIVE, SEND};
-use crate::hosts;
+use crate::guests::host::{Host, report};
 use crate::vmm::{Running, Stream};
 
-pub const ROLE: &str = "--host";
 /// The sizes that have targets.
 pub const KEY_SIZES: [u32; 3] = [64, 4 << 10, 64 << 10];
 pub const ECHO_SIZE: u32 = 64;
@@ -80,8 +78,9 @@ impl Session {
     }
 }
 
-pub fn measure(contender: &Contender, kernel: &Path, initramfs: &Path, quick: bool) {
-    let mut running = Running::start(contender.vmm, kernel, initramfs);
+pub fn measure((label, quick): (String, bool), host: &Host) {
+    let contender = CONTENDERS.iter().find(|it| it.label() == label).unwrap();
+    let mut running = Running::start(contender.vmm);
     let mut session = Session { stream: (running.listener)(), running, buffers: Buffers::new() };
     // The first touch of each page costs far more than any later one.
     for task in [SEND, RECEIVE] {
@@ -89,6 +88,6 @@ pub fn measure(contender: &Contender, kernel: &Path, initramfs: &Path, quick: bo
     }
     let sizes = (5..=19).map(|order| 1 << order).filter(|size| !quick || KEY_SIZES.contains(size));
     let streams = sizes.flat_map(|size| [(SEND, size), (RECEIVE, size)]);
-    let tasks = streams.chain([(ECHO, ECHO_SIZE), (CONNECT, 1)]).skip(hosts::reported());
-    tasks.for_each(|(task, size)| hosts::report(&session.figure(task, size)));
+    let tasks = streams.chain([(ECHO, ECHO_SIZE), (CONNECT, 1)]).skip(host.reported);
+    tasks.for_each(|(task, size)| report(&session.figure(task, size)));
 }

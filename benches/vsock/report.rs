@@ -16,7 +16,6 @@ struct Row {
 
 pub struct Report {
     rows: Vec<Row>,
-    kind: &'static str,
 }
 
 fn megabits(figure: &Figure) -> f64 {
@@ -30,14 +29,14 @@ fn amount(size: u32) -> String {
 impl Row {
     fn median(&self, task: u32, size: u32, value: impl Fn(&Figure) -> f64) -> f64 {
         let runs = self.figures.iter().filter(|it| (it.task, it.size) == (task, size));
-        crate::hosts::median(runs.map(value)).unwrap_or(f64::NAN)
+        crate::guests::report::median(runs.map(value)).unwrap_or(f64::NAN)
     }
 }
 
 impl Report {
-    pub fn new(contenders: &[&'static Contender], kind: &'static str) -> Self {
+    pub fn new(contenders: &[&'static Contender]) -> Self {
         let rows = contenders.iter().map(|&contender| Row { contender, figures: Vec::new() });
-        Self { rows: rows.collect(), kind }
+        Self { rows: rows.collect() }
     }
 
     pub fn add(&mut self, contender: &Contender, figures: Vec<Figure>) {
@@ -167,8 +166,6 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let kind = self.kind;
-        writeln!(out, "# vsock with a real guest\n\n{kind}, with one vCPU and 256 MiB.\n")?;
         let sizes = self.sizes();
         let columns: Vec<_> = sizes.iter().copied().map(amount).collect();
         for (task, direction) in DIRECTIONS {

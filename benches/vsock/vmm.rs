@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::io::{self, Read, Write};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 use std::{env, fs};
@@ -15,8 +14,9 @@ use tokio::runtime::Runtime;
 
 use crate::contender::Vmm;
 use crate::guest::{Connection, PORT, host_address};
-use crate::hosts::{in_memory, shell};
-use crate::meter::Meter;
+use crate::guests::files::shell;
+use crate::guests::host::in_memory;
+use crate::guests::meter::Meter;
 use crate::stripped_daemon;
 
 const PARAMETERS: &str = "console=ttyS0 loglevel=2 panic=0";
@@ -51,13 +51,8 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn start(vmm: Vmm, kernel: &Path, initramfs: &Path) -> Self {
-        let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-        env::set_current_dir(&directory).unwrap();
-        in_memory(kernel, "kernel");
-        in_memory(initramfs, "initramfs");
-        let running = if vmm == Vmm::Library { Self::in_process() } else { Self::as_program(vmm) };
-        Self { _resources: Box::new((running._resources, directory)), ..running }
+    pub fn start(vmm: Vmm) -> Self {
+        if vmm == Vmm::Library { Self::in_process() } else { Self::as_program(vmm) }
     }
 
     fn in_process() -> Self {
@@ -137,12 +132,8 @@ fn command(vmm: Vmm, parameters: &str) -> Command {
 }
 
 fn firecracker_config(parameters: &str) -> &'static str {
-    let config = serde_json::json!({
-        "boot-source": {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": parameters},
-        "machine-config": {"vcpu_count": 1, "mem_size_mib": 256},
-        "drives": [],
-        "vsock": {"guest_cid": 3, "uds_path": "vsock"},
-    });
+    let mut config = crate::guests::vmm::firecracker_config(parameters, 256);
+    config["vsock"] = serde_json::json!({"guest_cid": 3, "uds_path": "vsock"});
     fs::write("config", config.to_string()).unwrap();
     "config"
 }

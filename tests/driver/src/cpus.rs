@@ -16,3 +16,10 @@ pub fn pin(cpus: &[usize]) {
     cpus.iter().for_each(|&cpu| set.set(cpu));
     sched_setaffinity(None, &set).unwrap();
 }
+
+/// The processors' name.
+pub fn model() -> String {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let model = info.lines().find_map(|line| line.strip_prefix("model name\t: "));
+    model.unwrap_or("an unnamed processor").into()
+}
