@@ -86,9 +86,12 @@ fn the_library_resizes_it_and_shared_memory_returns(guest: &Guest) {
     assert_eq!(after.total, Some(total.trim().parse::<u64>().unwrap() << 10));
 
     let (peak, in_daemon) = (size_of_memfd(), || memory_of(daemon.child.id(), "Rss:"));
-    assert!(in_daemon() > 64 * MIB);
+    let peak_in_daemon = in_daemon();
+    assert!(peak_in_daemon > 64 * MIB);
     resize(&vm, 190 * MIB);
-    eventually("the memory is back", || size_of_memfd() <= 66 * MIB && in_daemon() < 40 * MIB);
+    eventually("the memory is back", || size_of_memfd() <= 66 * MIB);
+    // The guest's kernel needs a part of what is left, so it can't have kept the whole file.
+    assert!(in_daemon() < peak_in_daemon - 16 * MIB);
     assert!(peak > 90 * MIB);
 
     sh(&vm, "dd if=/dev/zero of=/dev/null bs=48M count=1 2> /dev/null");

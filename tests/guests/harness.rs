@@ -219,7 +219,8 @@ impl Worker {
         // The worker keeps the time limit itself, unless its whole host is stuck.
         let pid = Pid::from_child(&self.0);
         let kill = || _ = rustix::process::kill_process(pid, Signal::KILL);
-        within(2 * time_limit(), kill, || receive(&mut self.1))
+        let reply = within(2 * time_limit(), kill, || receive(&mut self.1));
+        reply.map_err(|error| io::Error::other(format!("its host ended or got stuck: {error}")))
     }
 }
 

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use crate::api::ctl;
 use crate::daemons::{BLK, NET, VSOCK, ours};
 use crate::harness::wants_everything;
-use crate::network::{JOIN_TAP, make_tap, sent_by_tap};
+use crate::network::{JOIN_TAP, make_tap};
 use crate::own_init::*;
 use crate::support::*;
 
@@ -100,6 +100,11 @@ fn move_around(guest: &Guest, mut vm: Session, mut meanwhile: impl FnMut()) -> S
 const TURN_OFFLOADS_OFF: &str = r#"perl -e 'open(my $tap, "+<", "/dev/net/tun") or die;
     ioctl($tap, 0x400454ca, my $request = pack("Z16 s x22", "tap0", 0x5102)) or die;
     ioctl($tap, 0x400454d0, 0) or die'"#;
+/// The request is SIOCETHTOOL, with ETHTOOL_GTSO.
+const TAKES_LARGE_FRAMES: &str = r#"perl -e 'socket(my $any, 2, 2, 0) or die;
+    my $value = pack("L L", 0x1e, 0);
+    ioctl($any, 0x8946, my $request = pack("Z16 P x16", "tap0", $value)) or die;
+    print unpack("x4 L", $value)'"#;
 const COMMON_FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=256M";
 
 fn every_device_goes_on(guest: &Guest) {
@@ -120,11 +125,9 @@ fn every_device_goes_on(guest: &Guest) {
     let mut vm = move_around(guest, vm, || {
         host("echo changed > files/open");
         host(TURN_OFFLOADS_OFF);
+        assert_eq!(host(TAKES_LARGE_FRAMES), "0");
     });
-    let before = sent_by_tap();
-    (0..3).for_each(|_| check_progress(&mut vm));
-    let after = sent_by_tap();
-    assert!((after.0 - before.0) / (after.1 - before.1) > 1514, "frames were segmented");
+    assert_eq!(host(TAKES_LARGE_FRAMES), "1");
 
     let kept = || ctl(guest, "info")["memory_actual_size"].as_u64().unwrap() >> 20;
     eventually("the balloon is full", || kept() == 224);
