@@ -23,7 +23,7 @@ const MEMORY_MIB: u32 = 256;
 const REST: Duration = Duration::from_secs(2);
 const COLUMNS: [&str; 6] = ["ms", "ms at 10x", "Ratio", "KiB", "KiB at 10x", "Ratio"];
 const INIT: &str = "stty -echo; ulimit -n 20000; mount -t devtmpfs none /dev; echo ready
-    while read -r line; do eval $line; echo done; done";
+    while read -r line; do eval \"$line\"; echo done; done";
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 enum Work {
@@ -100,7 +100,7 @@ fn cost(work: Work, count: u32) -> [f64; 2] {
         }
         Work::Queues => {
             let disks: String = (0..count).map(|it| format!(" --disk path={path}/{it}")).collect();
-            do_in(boot(mib, &disks), "cat /dev/vd* > /dev/null 2>&1", &mut || {})
+            do_in(boot(mib, &disks), "find /dev -name 'vd*' -exec cat {} + > /dev/null", &mut || {})
         }
         Work::Vms => (0..count).map(|_| boot(mib, "")).collect(),
         Work::Ram => Vec::from_iter((count > 0).then(|| boot(mib, ""))),
@@ -130,7 +130,7 @@ fn main() {
     let rows: Vec<_> = ROWS.into_iter().filter(|(.., name)| hosts.wants(name)).collect();
     let figures = hosts.medians(&rows, |&(work, count, _)| {
         let costs: Vec<[f64; 2]> =
-            hosts.run((work, count), [&kernel, &initramfs], Duration::from_secs(40));
+            hosts.run((work, count), [&kernel, &initramfs], Duration::from_secs(80));
         // What a run with none costs would hide the growth.
         [0, 1].map(|kind| [1, 2].map(|run| costs[run][kind] - costs[0][kind])).concat()
     });
