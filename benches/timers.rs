@@ -121,7 +121,7 @@ fn main() {
     let (rows, others): (Vec<_>, Vec<_>) = (ROWS.iter().filter(|it| hosts.wants(it.name)))
         .partition(|it| hosts.counts_instructions || it.advances == advances_here());
     let figures = hosts.medians(&rows, |row| {
-        hosts.run(row.name, [&kernel, &initramfs], Duration::from_secs(20)).pop().unwrap()
+        hosts.run(row.name, [&kernel, &initramfs], Duration::from_secs(60)).pop().unwrap()
     });
     let mut text =
         table(&COLUMNS, rows.iter().zip(figures).map(|(row, it)| (row.name, cells(&it))));
