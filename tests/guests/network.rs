@@ -29,20 +29,11 @@ pub fn make_tap(flags: &str) {
 
 pub const JOIN_TAP: &str = "ip address add 10.9.0.2/24 dev eth0; ip link set eth0 up";
 
-fn tap_counts(first_column: usize) -> (u64, u64) {
-    let table = fs::read_to_string("/proc/self/net/dev").unwrap();
-    let mut fields = table.split_once("tap0:").unwrap().1.split_whitespace().skip(first_column);
-    [0, 1].map(|_| fields.next().unwrap().parse().unwrap()).into()
-}
-
 /// The bytes and the frames that the guest has sent.
 pub fn received_by_tap() -> (u64, u64) {
-    tap_counts(0)
-}
-
-/// Those that it has been sent.
-pub fn sent_by_tap() -> (u64, u64) {
-    tap_counts(8)
+    let table = fs::read_to_string("/proc/self/net/dev").unwrap();
+    let mut fields = table.split_once("tap0:").unwrap().1.split_whitespace();
+    [0, 1].map(|_| fields.next().unwrap().parse().unwrap()).into()
 }
 
 pub fn iperf3_server() -> Daemon {
