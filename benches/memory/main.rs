@@ -83,5 +83,6 @@ fn main() {
     }
     let hosts = Hosts::from_arguments();
     let wanted = COMPARISONS.iter().filter(|it| hosts.wants(it.title));
-    hosts.publish("memory", "Memory", &wanted.map(|it| compare(&hosts, it)).collect::<String>());
+    let tables = wanted.map(|it| compare(&hosts, it)).inspect(|table| eprintln!("{table}"));
+    hosts.publish("memory", "Memory", &tables.collect::<String>());
 }

@@ -30,6 +30,13 @@ const WALKS: usize = 3;
 /// Some of Linux's headers. Each request takes the emulator milliseconds, so they are few.
 const TREE: [&str; 4] = ["linux/netfilter", "mtd", "rdma", "sound"];
 
+/// Makes `tree.tar`.
+pub fn pack_tree(directory: &Path) {
+    let mut tar = Command::new("tar");
+    tar.args(["-cf", "tree.tar", "--owner=0", "--group=0", "-C", "/usr/include"]).args(TREE);
+    assert!(tar.current_dir(directory).status().unwrap().success(), "is libc6-dev installed?");
+}
+
 /// Returns a kernel and an initramfs. Ringlet's kernel has no 9p, but Debian's does.
 pub fn prepare(directory: &Path, needs_9p: bool) -> (PathBuf, PathBuf) {
     let kernel = match needs_9p {
@@ -45,9 +52,7 @@ pub fn prepare(directory: &Path, needs_9p: bool) -> (PathBuf, PathBuf) {
         files.iter().map(load).collect::<String>()
     );
     files.push(directory.join("tree.tar"));
-    let mut tar = Command::new("tar");
-    tar.args(["-cf", "tree.tar", "--owner=0", "--group=0", "-C", "/usr/include"]).args(TREE);
-    assert!(tar.current_dir(directory).status().unwrap().success(), "is libc6-dev installed?");
+    pack_tree(directory);
     (kernel, make_initramfs(directory, &init, &files))
 }
 
@@ -129,10 +134,8 @@ fn source_tree() {
 
 fn stat_walk() {
     let root = Path::new(".");
-    untar();
-    // By then the host has reported the last of those changes.
-    sleep(Duration::from_secs(1));
     let files = walk(root).len();
+    assert!(files > 100);
     timed("stat walk", || (0..WALKS).for_each(|_| assert_eq!(walk(root).len(), files)));
 }
 

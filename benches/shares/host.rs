@@ -8,7 +8,8 @@ use ringlet_test_driver::daemon::Daemon;
 use serde::{Deserialize, Serialize};
 
 use crate::comparison::{COMPARISONS, Comparison, Contender, Server};
-use crate::guest::{BEGIN, BIG_FILE, COMMON_FILE, DONE, END, PAGE};
+use crate::guest::{BEGIN, BIG_FILE, COMMON_FILE, DONE, END, PAGE, STAT_WALK, pack_tree};
+use crate::guests::files::shell;
 use crate::guests::host::{Host, in_memory, report};
 use crate::guests::meter::Meter;
 
@@ -130,6 +131,9 @@ fn weigh(contender: &Contender) {
 fn time(contender: &Contender, work: &str, reported: usize) {
     if work == BIG_FILE {
         write_data(2 * MEMORY_MIB);
+    } else if work == STAT_WALK {
+        pack_tree(".".as_ref());
+        shell("tar -xf tree.tar -C share");
     }
     let mut guest = Guest::start(contender, work, MEMORY_MIB, "socket");
     let meter = Meter::new(guest.processes.iter().map(|it| it.child.id()).collect());

@@ -21,10 +21,12 @@ fn compare(hosts: &Hosts, comparison: &Comparison) -> String {
         comparison.contenders.iter().partition(|it| it.server.program().is_ok());
     let scratch = scratch();
     let (kernel, initramfs) = guest::prepare(scratch.path(), comparison.needs_9p());
+    let is_long = [guest::BIG_FILE, guest::COMMON_FILE].contains(&comparison.work);
+    let patience = Duration::from_secs(if is_long { 90 } else { 30 });
     let figures = Mutex::new(Vec::new());
     hosts.repeat(&present, |_, contender| {
         let job = [comparison.title, contender.name];
-        let found = hosts.run(job, [&kernel, &initramfs], Duration::from_secs(90));
+        let found = hosts.run(job, [&kernel, &initramfs], patience);
         figures.lock().unwrap().extend(found.into_iter().map(|figure| (*contender, figure)));
     });
     let mut table = report::table(comparison, &figures.into_inner().unwrap());
@@ -43,5 +45,6 @@ fn main() {
     }
     let hosts = Hosts::from_arguments();
     let wanted = COMPARISONS.iter().filter(|it| hosts.wants(it.title));
-    hosts.publish("shares", "Shares", &wanted.map(|it| compare(&hosts, it)).collect::<String>());
+    let tables = wanted.map(|it| compare(&hosts, it)).inspect(|table| eprintln!("{table}"));
+    hosts.publish("shares", "Shares", &tables.collect::<String>());
 }
