@@ -1,9 +1,12 @@
 //! What the command does before a guest starts. None of this needs KVM.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 use std::process::{Command, Output};
+use std::thread;
+use std::time::Duration;
 
 use ringlet_devices::block::{Image, ImageOptions};
 use tempfile::TempDir;
@@ -124,6 +127,20 @@ fn ctl_refuses_bad_input_and_names_a_missing_vm() {
     ] {
         host.refuses(&format!("ctl --api-socket api {verb}"), status, words);
     }
+}
+
+#[test]
+fn ctl_waits_for_a_process_that_is_still_starting() {
+    let host = Host::new();
+    let socket = host.0.path().join("api");
+    thread::spawn(move || {
+        thread::sleep(Duration::from_millis(200));
+        let (mut client, _) = UnixListener::bind(socket).unwrap().accept().unwrap();
+        BufReader::new(&client).lines().find(|line| line.as_ref().unwrap().is_empty());
+        client.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+    });
+    let output = host.ringlet("ctl --api-socket api pause");
+    assert!(output.status.success(), "{output:?}");
 }
 
 #[test]
@@ -287,6 +304,11 @@ fn every_program_has_completions_and_man_pages() {
         assert_eq!(output.stdout, b"--man-pages\n", "{output:?}");
         let page = fs::read_to_string(host.0.path().join(format!("man/{page}.1"))).unwrap();
         assert!(page.contains(&flag.replace('-', "\\-")), "{page}");
+    }
+    for page in fs::read_dir(host.0.path().join("man")).unwrap() {
+        let page = fs::read_to_string(page.unwrap().path()).unwrap();
+        let name = page.lines().skip_while(|&line| line != ".SH NAME").nth(1).unwrap();
+        assert!(name.contains(" \\- "), "{name} has no summary");
     }
 }
 

@@ -31,9 +31,8 @@ enum Detail {
     Debug,
 }
 
-/// The flags of the log.
 #[derive(Clone, Copy, Default, clap::Args)]
-#[command(about = None, long_about = None)]
+#[allow(missing_docs, reason = "it would become the summary of each command with these flags")]
 pub struct Log {
     /// The form of each line on standard error
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t)]

@@ -9,7 +9,7 @@ use clap::{Args, Command, FromArgMatches, Parser};
 use clap_complete::Shell;
 
 #[derive(Args)]
-#[command(about = None, long_about = None, next_help_heading = "Manual")]
+#[command(next_help_heading = "Manual")]
 struct Wish {
     /// Print completions for a shell, and exit
     #[arg(long, value_name = "SHELL", exclusive = true)]

@@ -32,7 +32,7 @@ enum Verb {
     Info,
     /// Print KVM's statistics, and the traffic of devices and their queues
     Counters,
-    /// Print the same for Prometheus
+    /// Print the counters for Prometheus
     Metrics,
     /// Show each queue's traffic as it happens
     Top(top::Arguments),

@@ -1,9 +1,10 @@
 //! Makes requests.
 
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use http_body_util::BodyExt;
@@ -19,6 +20,10 @@ use tokio::runtime::{self, Runtime};
 
 use super::socket::MAX_DESCRIPTORS;
 use super::{ROOT, Route};
+
+/// Scripts start a VM in the background, and talk to it on the next line.
+const START_LIMIT: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 pub struct Client {
     socket: PathBuf,
@@ -36,7 +41,20 @@ fn pass(stream: &UnixStream, descriptors: &[OwnedFd]) -> Result<()> {
 
 impl Client {
     pub fn new(socket: PathBuf) -> Result<Self> {
-        Ok(Self { socket, runtime: runtime::Builder::new_current_thread().enable_io().build()? })
+        Ok(Self { socket, runtime: runtime::Builder::new_current_thread().enable_all().build()? })
+    }
+
+    async fn connect(&self) -> io::Result<UnixStream> {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        let deadline = Instant::now() + START_LIMIT;
+        loop {
+            let outcome = UnixStream::connect(&self.socket).await;
+            match outcome.as_ref().map_err(io::Error::kind) {
+                Err(NotFound | ConnectionRefused) if Instant::now() < deadline => {}
+                _ => return outcome,
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
     }
 
     async fn exchange(
@@ -44,7 +62,7 @@ impl Client {
         request: Request<String>,
         passed: &[OwnedFd],
     ) -> Result<(StatusCode, Bytes)> {
-        let stream = UnixStream::connect(&self.socket).await?;
+        let stream = self.connect().await?;
         if !passed.is_empty() {
             pass(&stream, passed)?;
         }
