@@ -10,7 +10,7 @@ use ringlet::{Command, Disk, Error, Exit, Stdio, Vm};
 use crate::support::*;
 
 crate::scenarios! {
-    Everything: commands_behave_like_those_of_std,
+    Crosswise: commands_behave_like_those_of_std,
     Once: several_vms_run_at_once_and_leave_nothing_behind,
     Once: waiters_hear_how_the_vm_ended,
     Once: the_examples_work,

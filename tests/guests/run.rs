@@ -11,8 +11,8 @@ use rustix::process::Signal;
 use crate::support::*;
 
 crate::scenarios! {
-    Everything: arguments_environment_and_streams_are_exact,
-    Everything: shares_are_passed_through,
+    Crosswise: arguments_environment_and_streams_are_exact,
+    Crosswise: shares_are_passed_through,
     Crosswise: the_default_root_is_public_and_thrown_away,
     Crosswise: an_image_is_a_root_and_stays_unchanged,
     Crosswise: signals_reach_the_command,

@@ -14,7 +14,7 @@ use crate::terminal::Terminal;
 
 crate::scenarios! {
     Everything: every_device_works,
-    Everything: vsock_streams_go_both_ways,
+    Crosswise: vsock_streams_go_both_ways,
     Crosswise: a_reset_boots_again_and_the_power_button_is_heard,
     EachKernel: a_panic_is_a_failure,
     Once: every_kind_of_reset_and_crash_is_recognized,
