@@ -38,7 +38,7 @@ pub use queue::{Bookmark, Queue};
 pub use rate_limit::RateLimit;
 pub use running::Running;
 pub use shortage::shortage;
-pub use socket_file::{SocketFile, connect};
+pub use socket_file::{SocketFile, await_listener, connect, is_unattended};
 pub use traffic::{Counts, QueueCounts};
 pub use transport::{
     Activation, Active, DEFAULT_POLL, Description, GuestDevice, LiveConfig, Notify, QueueSetup,

@@ -4,10 +4,32 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+/// How long a process that was started a moment ago may take to listen.
+const START_LIMIT: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(25);
+
+/// Whether a failure to connect only means that nothing listens yet.
+pub fn is_unattended(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
+}
+
+/// Repeats `connect` while the listener may still be starting.
+pub fn await_listener<T>(mut connect: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + START_LIMIT;
+    loop {
+        match connect() {
+            Err(error) if is_unattended(&error) && Instant::now() < deadline => {}
+            outcome => return outcome,
+        }
+        std::thread::sleep(RETRY_PAUSE);
+    }
+}
 
 /// A non-blocking listener whose file is removed on drop.
 #[derive(Debug)]

@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use connection::Connection;
@@ -17,14 +17,13 @@ use parking_lot::Mutex;
 use ringlet_devices::sandbox::{self, Role};
 use ringlet_devices::state::DeviceState;
 use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, event, warn_limited};
+use ringlet_devices::{await_listener, is_unattended};
 use ringlet_virtqueue::{Layout, PackedRing, Ring, SplitRing, features};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use crate::RESUMES_FROM_JOURNAL;
 
-/// How long a daemon that was started just before the VM may take to listen.
-const START_LIMIT: Duration = Duration::from_secs(2);
 /// How long a daemon may take to answer.
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 /// How long a daemon that has died may take to come back.
@@ -77,17 +76,14 @@ impl Remote {
         kind: Kind,
         on_loss: impl FnOnce(io::Error) + Send + 'static,
     ) -> io::Result<Self> {
-        use io::ErrorKind::{ConnectionRefused, NotFound};
-        let deadline = Instant::now() + START_LIMIT;
-        let mut connection = loop {
-            match Connection::open(path, kind.queues()) {
-                Err(error) if !matches!(error.kind(), NotFound | ConnectionRefused) => Err(error)?,
-                Err(error) if Instant::now() > deadline => {
-                    Err(io::Error::new(error.kind(), "nothing listens there; start the daemon"))?;
-                }
-                Err(_) => thread::sleep(RETRY_PAUSE),
-                Ok(connection) => break connection,
+        let mut connection = match await_listener(|| Connection::open(path, kind.queues())) {
+            Err(error) if is_unattended(&error) => {
+                return Err(io::Error::new(
+                    error.kind(),
+                    "nothing listens there; start the daemon",
+                ));
             }
+            outcome => outcome?,
         };
         let shared = Arc::new(Shared {
             path: std::path::absolute(path)?,

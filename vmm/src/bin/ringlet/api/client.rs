@@ -1,10 +1,10 @@
 //! Makes requests.
 
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use http_body_util::BodyExt;
@@ -13,6 +13,7 @@ use hyper::client::conn::http1;
 use hyper::header::HOST;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
+use ringlet_devices::await_listener;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::Value;
 use tokio::net::UnixStream;
@@ -20,10 +21,6 @@ use tokio::runtime::{self, Runtime};
 
 use super::socket::MAX_DESCRIPTORS;
 use super::{ROOT, Route};
-
-/// Scripts start a VM in the background, and talk to it on the next line.
-const START_LIMIT: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 pub struct Client {
     socket: PathBuf,
@@ -41,20 +38,7 @@ fn pass(stream: &UnixStream, descriptors: &[OwnedFd]) -> Result<()> {
 
 impl Client {
     pub fn new(socket: PathBuf) -> Result<Self> {
-        Ok(Self { socket, runtime: runtime::Builder::new_current_thread().enable_all().build()? })
-    }
-
-    async fn connect(&self) -> io::Result<UnixStream> {
-        use io::ErrorKind::{ConnectionRefused, NotFound};
-        let deadline = Instant::now() + START_LIMIT;
-        loop {
-            let outcome = UnixStream::connect(&self.socket).await;
-            match outcome.as_ref().map_err(io::Error::kind) {
-                Err(NotFound | ConnectionRefused) if Instant::now() < deadline => {}
-                _ => return outcome,
-            }
-            tokio::time::sleep(RETRY_PAUSE).await;
-        }
+        Ok(Self { socket, runtime: runtime::Builder::new_current_thread().enable_io().build()? })
     }
 
     async fn exchange(
@@ -62,7 +46,10 @@ impl Client {
         request: Request<String>,
         passed: &[OwnedFd],
     ) -> Result<(StatusCode, Bytes)> {
-        let stream = self.connect().await?;
+        // Scripts start a VM in the background, and talk to it on the next line.
+        let stream = await_listener(|| net::UnixStream::connect(&self.socket))?;
+        stream.set_nonblocking(true)?;
+        let stream = UnixStream::from_std(stream)?;
         if !passed.is_empty() {
             pass(&stream, passed)?;
         }
