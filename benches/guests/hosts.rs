@@ -123,6 +123,8 @@ impl Hosts {
     fn attempt<F: DeserializeOwned>(&self, order: &str, patience: Duration) -> (Vec<F>, bool) {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ringlet"));
         command.envs((!self.hardware).then_some(("RINGLET_KVM", "never"))).arg("emulate");
+        // Cargo's folders would be searched at each start of a program.
+        command.env_remove("LD_LIBRARY_PATH");
         command.args(self.kernel.iter().flat_map(|it| ["--kernel".as_ref(), it.as_os_str()]));
         command.args(self.counts_instructions.then_some("--instruction-time")).arg("--");
         command.arg(env::current_exe().unwrap()).args([host::ROLE, order]);

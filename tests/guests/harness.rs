@@ -272,6 +272,9 @@ fn run_case(this: &Path, case: &Case, ringlet: &Path, scratch: &Path) -> Result<
         .arg(ringlet)
         .current_dir(&directory)
         .env("RUST_BACKTRACE", "0");
+    // On an emulated host, the search through Cargo's and the user's folders takes longer than most programs.
+    let path = format!("/usr/bin:/usr/sbin:{}", env::var("PATH").unwrap());
+    command.env_remove("LD_LIBRARY_PATH").env("PATH", path);
     command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
     let mut child = command.process_group(0).spawn().unwrap();
     let group = Pid::from_child(&child);

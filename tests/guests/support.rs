@@ -143,7 +143,7 @@ pub fn piped(program: impl AsRef<OsStr>) -> Command {
 /// Runs a script on the host.
 #[track_caller]
 pub fn host(script: &str) -> String {
-    piped("sh").args(["-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")]).ok()
+    piped("sh").args(["-ec", script]).ok()
 }
 
 pub fn write_script(path: impl AsRef<Path>, script: &str) {
