@@ -71,7 +71,7 @@ impl<R: Ring> Queue<R> {
     }
 
     /// Takes the next request. After a false, another round comes as soon as there is one.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, chain: &mut Chain) -> Result<bool, Fault> {
         if self.budget == 0 {
             self.demand = Demand::BudgetSpent;
@@ -123,7 +123,7 @@ impl<R: Ring> Queue<R> {
     }
 
     /// Completes a request, with `written` bytes in its writable buffers.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, chain: &Chain, written: usize) {
         debug_assert!(written <= chain.writable().len());
         self.uncounted.0 += 1;

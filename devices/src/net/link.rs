@@ -11,7 +11,9 @@ use crate::Poller;
 /// Where frames go to and come from. Nothing here blocks.
 pub trait Link: Send + 'static {
     /// The offloads that the link can carry, as feature bits.
-    const OFFLOADS: u64 = 0;
+    fn offloads(&self) -> u64 {
+        0
+    }
 
     /// Begins to serve a driver with `features`.
     fn start(&mut self, _poller: &Poller, _features: u64) -> io::Result<()> {

@@ -49,30 +49,33 @@ const LINK_HEADER: usize = 18;
 const MAX_FRAME: usize = LINK_HEADER + 40 + u16::MAX as usize;
 
 /// The data path of a network card.
-pub struct Net<L> {
-    links: Vec<Arc<Mutex<L>>>,
+pub struct Net {
+    /// With a type parameter, the loop would be compiled in the caller's crate, and there for size.
+    links: Vec<Arc<Mutex<dyn Link>>>,
+    offloads: u64,
     traffic: Vec<Arc<Traffic>>,
     mtu: Option<u16>,
 }
 
-impl<L: Link> Net<L> {
+impl Net {
     /// A pair of queues for each link. Received packets over `mtu` are dropped, unless they are to
     /// be segmented.
-    pub fn new(links: Vec<L>, mtu: Option<u16>) -> Self {
+    pub fn new(links: Vec<impl Link>, mtu: Option<u16>) -> Self {
         let traffic = Traffic::for_workers(links.len());
-        let links = links.into_iter().map(|link| Arc::new(Mutex::new(link))).collect();
-        Self { links, traffic, mtu }
+        let offloads = links.first().map_or(0, Link::offloads);
+        let links = links.into_iter().map(|link| Arc::new(Mutex::new(link)) as _).collect();
+        Self { links, offloads, traffic, mtu }
     }
 }
 
-impl<L: Link> Device for Net<L> {
+impl Device for Net {
     fn id(&self) -> u32 {
         VIRTIO_ID_NET
     }
 
     fn features(&self) -> u64 {
         let several = u64::from(self.links.len() > 1) << VIRTIO_NET_F_MQ;
-        L::OFFLOADS | several | 1 << VIRTIO_NET_F_MRG_RXBUF | features::IN_ORDER
+        self.offloads | several | 1 << VIRTIO_NET_F_MRG_RXBUF | features::IN_ORDER
     }
 
     fn queue_sizes(&self) -> Vec<u16> {
@@ -84,9 +87,8 @@ impl<L: Link> Device for Net<L> {
     }
 
     fn workers(&self, &Activation { features, .. }: &Activation) -> Vec<Worker> {
-        let worker = |(index, link): (usize, &Arc<Mutex<L>>)| {
-            let pair =
-                Pair::<L>::new(link.clone(), self.traffic[index].clone(), features, self.mtu);
+        let worker = |(index, link): (usize, &Arc<Mutex<dyn Link>>)| {
+            let pair = Pair::new(link.clone(), self.traffic[index].clone(), features, self.mtu);
             Worker::new("virtio-net", [2 * index, 2 * index + 1], pair).in_role(Role::Network)
         };
         self.links.iter().enumerate().map(worker).collect()

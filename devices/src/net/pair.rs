@@ -18,10 +18,10 @@ const BATCH: usize = 32;
 /// Frames received in a round, so that a flood can't keep the guest from sending.
 const RECEIVE_BUDGET: usize = 64;
 
-pub(super) struct Pair<L> {
-    shared: Arc<Mutex<L>>,
+pub(super) struct Pair {
+    shared: Arc<Mutex<dyn Link>>,
     /// The link outlives a reset, but is this pair's alone while it is started.
-    link: Option<ArcMutexGuard<RawMutex, L>>,
+    link: Option<ArcMutexGuard<RawMutex, dyn Link>>,
     traffic: Arc<Traffic>,
     features: u64,
     longest_plain_frame: usize,
@@ -34,9 +34,9 @@ pub(super) struct Pair<L> {
 
 const STARTED: &str = "the handler is started";
 
-impl<L: Link> Pair<L> {
+impl Pair {
     pub(super) fn new(
-        shared: Arc<Mutex<L>>,
+        shared: Arc<Mutex<dyn Link>>,
         traffic: Arc<Traffic>,
         features: u64,
         mtu: Option<u16>,
@@ -125,7 +125,7 @@ impl<L: Link> Pair<L> {
     }
 }
 
-impl<L: Link> Handler<2> for Pair<L> {
+impl Handler<2> for Pair {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
         self.link.insert(self.shared.lock_arc()).start(poller, self.features)
     }

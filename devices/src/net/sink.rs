@@ -37,7 +37,6 @@ impl Link for Sink {
         false
     }
 
-    #[inline]
     fn send(&mut self, frame: Readable) -> io::Result<()> {
         self.bytes += frame.skip(Header::SIZE).copy_to(&mut self.buffer) as u64;
         self.frames += 1;

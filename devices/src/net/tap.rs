@@ -56,6 +56,9 @@ pub struct Tap {
 }
 
 impl Tap {
+    /// What a tap can carry, as feature bits.
+    pub const OFFLOADS: u64 = OFFLOAD_CHECKSUM | OFFLOAD_TCP | OFFLOAD_UDP;
+
     /// Opens `count` queues of the tap `name`, which is made if need be. Brings it up, with `mtu`.
     pub fn open(name: &str, count: usize, mtu: Option<u16>) -> io::Result<Vec<Self>> {
         let mut request = Request::new_zeroed();
@@ -165,7 +168,9 @@ impl AsFd for Tap {
 }
 
 impl Link for Tap {
-    const OFFLOADS: u64 = OFFLOAD_CHECKSUM | OFFLOAD_TCP | OFFLOAD_UDP;
+    fn offloads(&self) -> u64 {
+        Self::OFFLOADS
+    }
 
     fn start(&mut self, poller: &Poller, features: u64) -> io::Result<()> {
         self.attach(features)?;

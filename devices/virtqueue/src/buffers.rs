@@ -40,14 +40,19 @@ impl<'a> Window<'a> {
 
     #[inline]
     fn split_at(self, middle: usize) -> Option<(Self, Self)> {
-        let len = self.len.checked_sub(middle)?;
-        let mut tail = Self { skip: self.skip + middle, len, ..self };
-        while let [first, rest @ ..] = tail.segments
-            && first.len <= tail.skip
+        (middle <= self.len).then(|| (self.limit(middle), self.skip(middle)))
+    }
+
+    #[inline]
+    fn skip(self, len: usize) -> Self {
+        let len = self.len.min(len);
+        let (mut segments, mut skip) = (self.segments, self.skip + len);
+        while let [first, rest @ ..] = segments
+            && first.len <= skip
         {
-            (tail.segments, tail.skip) = (rest, tail.skip - first.len);
+            (segments, skip) = (rest, skip - first.len);
         }
-        Some((Self { len: middle, ..self }, tail))
+        Self { segments, skip, len: self.len - len, ..self }
     }
 
     #[inline]
@@ -106,9 +111,10 @@ impl<'a> Window<'a> {
         step: impl Fn(Self, libc::off_t) -> io::Result<usize>,
     ) -> io::Result<usize> {
         let mut done = 0;
-        while let Some((_, rest)) = self.split_at(done).filter(|(_, rest)| rest.len > 0) {
+        while done < self.len {
             let position = offset.checked_add(done as u64).and_then(|at| at.try_into().ok());
-            match step(rest, position.ok_or(io::Error::from_raw_os_error(libc::EINVAL))?) {
+            match step(self.skip(done), position.ok_or(io::Error::from_raw_os_error(libc::EINVAL))?)
+            {
                 Ok(0) => break,
                 Ok(moved) => done += moved,
                 Err(error) if done == 0 => return Err(error),
@@ -216,7 +222,7 @@ macro_rules! view {
             /// What remains after `len` bytes, which may be nothing.
             #[inline]
             pub fn skip(self, len: usize) -> Self {
-                self.split_at(len).map_or(self.limit(0), |(_, tail)| tail)
+                Self(self.0.skip(len))
             }
         }
     };

@@ -98,17 +98,21 @@ impl Chain {
     }
 
     /// Empties the chain. It stays empty unless the builder finishes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn build<'a>(&'a mut self, memory: &'a Memory) -> ChainBuilder<'a> {
         self.segments.clear();
         (self.readable_segments, self.readable_len, self.ticket) = (0, 0, Ticket::default());
-        if std::mem::take(&mut self.is_fragile) {
-            self.devices.clear();
-        }
-        if !self.memory.as_ref().is_some_and(|held| held.is(memory)) {
-            (self.memory, self.region) = (Some(memory.clone()), Region::default());
+        if self.is_fragile || !self.memory.as_ref().is_some_and(|held| held.is(memory)) {
+            self.hold_only(memory);
         }
         ChainBuilder { chain: self, memory, readable_segments: 0, readable_len: 0, writable_len: 0 }
+    }
+
+    #[cold]
+    fn hold_only(&mut self, memory: &Memory) {
+        (self.memory, self.region) = (Some(memory.clone()), Region::default());
+        self.is_fragile = false;
+        self.devices.clear();
     }
 
     #[cold]

@@ -192,7 +192,7 @@ pub struct Recorder {
 
 impl Recorder {
     /// [`Ring::pop`].
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, ring: &mut impl Ring, chain: &mut Chain) -> Result<bool, Error> {
         let first = ring.position().next_available;
         if !ring.pop(chain)? {
@@ -224,14 +224,14 @@ impl Recorder {
     }
 
     /// [`Ring::complete`].
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, ring: &mut impl Ring, ticket: Ticket, written: u32) {
         self.completed += u64::from(ticket.slots);
         self.close(ticket, self.completed);
         ring.complete(ticket, written);
     }
 
-    #[inline]
+    #[inline(always)]
     fn close(&mut self, ticket: Ticket, completed: u64) {
         let mut index = ticket.record;
         for _ in 0..ticket.slots {

@@ -135,6 +135,38 @@ impl PackedRing {
         (control.flags() & (AVAILABLE | USED) == at.available_flags()).then_some(control)
     }
 
+    /// Takes the next request, whose first descriptor has `control`.
+    fn take_any(&mut self, chain: &mut Chain, mut control: Control) -> Result<(), Error> {
+        let mut chain = chain.build(self.descriptors.memory());
+        let free_slots = u32::from(self.size) - self.held_slots;
+        let mut cursor = self.next_available;
+        let mut slots = 0;
+        loop {
+            if u32::from(slots) == free_slots {
+                return Err(if slots == 0 { Error::Overrun } else { Error::Chain });
+            }
+            let address = self.descriptors.load_u64(cursor.offset(), Relaxed);
+            cursor = cursor.advanced(1, self.size);
+            slots += 1;
+            if control.has(INDIRECT) {
+                if slots > 1 || control.has(NEXT) {
+                    return Err(Error::Indirect);
+                }
+                self.push_table(&mut chain, address, control.len())?;
+                break;
+            }
+            chain.push(address, control.len(), control.has(WRITE))?;
+            if !control.has(NEXT) {
+                break;
+            }
+            control = Control(self.descriptors.load_u64(cursor.offset() + 8, Relaxed));
+        }
+        chain.finish(control.id(), slots)?;
+        self.next_available = cursor;
+        self.held_slots += u32::from(slots);
+        Ok(())
+    }
+
     #[inline]
     fn push_table(&self, chain: &mut ChainBuilder, address: u64, len: u32) -> Result<(), Error> {
         let entries = len as usize / DESCRIPTOR_SIZE;
@@ -237,38 +269,21 @@ impl Ring for PackedRing {
         self.available_control(self.next_available).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self, chain: &mut Chain) -> Result<bool, Error> {
-        let Some(mut control) = self.available_control(self.next_available) else {
+        let Some(control) = self.available_control(self.next_available) else {
             return Ok(false);
         };
-        let mut chain = chain.build(self.descriptors.memory());
-        let free_slots = u32::from(self.size) - self.held_slots;
-        let mut cursor = self.next_available;
-        let mut slots = 0;
-        loop {
-            if u32::from(slots) == free_slots {
-                return Err(if slots == 0 { Error::Overrun } else { Error::Chain });
-            }
-            let address = self.descriptors.load_u64(cursor.offset(), Relaxed);
-            cursor = cursor.advanced(1, self.size);
-            slots += 1;
-            if control.has(INDIRECT) {
-                if slots > 1 || control.has(NEXT) {
-                    return Err(Error::Indirect);
-                }
-                self.push_table(&mut chain, address, control.len())?;
-                break;
-            }
-            chain.push(address, control.len(), control.has(WRITE))?;
-            if !control.has(NEXT) {
-                break;
-            }
-            control = Control(self.descriptors.load_u64(cursor.offset() + 8, Relaxed));
+        if control.has(NEXT | INDIRECT) || self.held_slots == u32::from(self.size) {
+            return self.take_any(chain, control).map(|()| true);
         }
-        chain.finish(control.id(), slots)?;
-        self.next_available = cursor;
-        self.held_slots += u32::from(slots);
+        // A lone descriptor, as most small packets are, takes too little work for a call and a loop.
+        let address = self.descriptors.load_u64(self.next_available.offset(), Relaxed);
+        let mut chain = chain.build(self.descriptors.memory());
+        chain.push(address, control.len(), control.has(WRITE))?;
+        chain.finish(control.id(), 1)?;
+        self.next_available = self.next_available.advanced(1, self.size);
+        self.held_slots += 1;
         Ok(true)
     }
 
@@ -280,7 +295,7 @@ impl Ring for PackedRing {
         self.held_slots -= u32::from(ticket.slots);
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, ticket: Ticket, written: u32) {
         let at = self.mergeable.unwrap_or(self.next_used);
         let lap = if at.wrap { AVAILABLE | USED } else { 0 };

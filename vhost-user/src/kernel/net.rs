@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use ringlet_devices::net::{Link, QUEUE_SIZE, Tap};
+use ringlet_devices::net::{QUEUE_SIZE, Tap};
 use ringlet_devices::state::DeviceState;
 use ringlet_devices::{
     Activation, Active, Description, Fault, GuestDevice, QueueSetup, warn_limited,

@@ -74,7 +74,7 @@ impl Area {
 
     #[inline]
     fn pointer<T>(&self, offset: usize) -> *mut T {
-        assert!(offset < self.len && size_of::<T>() <= self.len - offset);
+        assert!(offset.checked_add(size_of::<T>()).is_some_and(|end| end <= self.len));
         let pointer = std::ptr::with_exposed_provenance_mut::<T>(self.host + offset);
         assert!(pointer.is_aligned());
         pointer

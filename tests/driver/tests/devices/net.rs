@@ -11,7 +11,7 @@ use virtio_bindings::virtio_net::*;
 const HEADER: [u8; 12] = [0; 12];
 const MOMENT: Duration = Duration::from_millis(50);
 
-fn echo(pairs: usize, mtu: Option<u16>) -> Net<Wire> {
+fn echo(pairs: usize, mtu: Option<u16>) -> Net {
     Net::new((0..pairs).map(|_| Wire::echo().unwrap()).collect(), mtu)
 }
 
