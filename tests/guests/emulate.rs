@@ -16,6 +16,7 @@ crate::scenarios! {
     Outside: signals_pass_through_both_layers,
     Outside: a_terminal_passes_through_both_layers,
     Outside: the_emulator_dies_with_ringlet,
+    Outside: a_silent_host_gets_interrupts_that_leave_no_trace,
     Outside: reserved_huge_pages_back_a_guest,
     Once: nothing_is_emulated_where_kvm_works,
 }
@@ -77,6 +78,16 @@ fn the_emulator_dies_with_ringlet(guest: &Guest) {
     let mut ended = [rustix::event::PollFd::new(&qemu, rustix::event::PollFlags::IN)];
     assert_eq!(rustix::event::poll(&mut ended, None), Ok(1));
     assert_eq!(child.stdout.unwrap().read(&mut [0]).unwrap(), 0);
+}
+
+/// They bring on a timer's interrupt that QEMU has overlooked.
+fn a_silent_host_gets_interrupts_that_leave_no_trace(guest: &Guest) {
+    let script = r"count() { sed -n 's/^0:.* \(tx:[0-9]*\) rx:\([0-9]*\).*/\1 \2/p' /proc/tty/driver/serial; }
+        set -- $(count); sent=$1 enough=$(($2 + 3))
+        for _ in $(seq 100); do sleep 0.5; set -- $(count); [ $2 -lt $enough ] || break; done
+        [ $2 -ge $enough ] && echo interrupted; [ $1 = $sent ] && echo no echo";
+    let report = without_kvm(guest.ringlet("emulate -- sh -c").arg(script)).ok();
+    assert_eq!(report, "interrupted\nno echo\n");
 }
 
 /// The pool is the emulated host's to change, unlike this machine's.

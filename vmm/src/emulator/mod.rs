@@ -13,6 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::Arc;
+use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
 use qemu::Process;
@@ -134,7 +135,11 @@ impl Emulator {
         let ports = [their_control, their_connection].into_iter().chain(their_network);
         let files = [initramfs.into()].into_iter().chain(ports.map(Into::into)).collect();
         let ending = Arc::<Ending>::default();
-        let process = Process::start(self.qemu(&kernel, files), ending.clone())?;
+        // QEMU 7.2 can overlook an interrupt that comes just as a nested guest exits. If it was
+        // the timer's, the host stands still until another comes. In instruction time, timers
+        // run on the processor's own thread.
+        let nudge = (!self.instruction_time).then_some(Duration::from_secs(1));
+        let process = Process::start(self.qemu(&kernel, files), nudge, ending.clone())?;
         let control = Control::await_ready(control, 1, ending.clone())?;
         Ok(EmulatedHost {
             control,

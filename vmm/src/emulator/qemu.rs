@@ -2,17 +2,23 @@
 
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{self, Stdio};
+use std::process;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
+use rustix::net::{SendFlags, send};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::no_qemu;
 use crate::ending::Ending;
 use crate::error::Doing;
 use crate::{Exit, Result};
+
+/// A terminal takes this without showing it or passing it on.
+const XON: u8 = 0x11;
 
 /// QEMU, killed on drop.
 pub struct Process {
@@ -21,20 +27,22 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn start(qemu: process::Command, ending: Arc<Ending>) -> Result<Self> {
+    /// The host gets an interrupt whenever its console has been silent for `nudge`.
+    pub fn start(
+        qemu: process::Command,
+        nudge: Option<Duration>,
+        ending: Arc<Ending>,
+    ) -> Result<Self> {
         let (started, outcome) = mpsc::channel();
         // QEMU dies with the thread that starts it, so that thread must be one that stays with it.
         let watcher = thread::Builder::new().name("ringlet-qemu".into()).spawn(move || {
-            let (mut child, mut output) = match Self::spawn(qemu) {
+            let (mut child, console) = match Self::spawn(qemu, nudge) {
                 Ok(spawned) => spawned,
                 Err(error) => return drop(started.send(Err(error))),
             };
             let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
             let _ = started.send(pidfd.inspect_err(|_| drop(child.kill())).map_err(Into::into));
-            let mut buffer = [0; 4096];
-            while let Ok(len @ 1..) = output.read(&mut buffer) {
-                ending.log(&buffer[..len]);
-            }
+            attend(console, &ending);
             ending.end(
                 match child.wait() {
                     Ok(status) if status.success() => Ok(Exit::PowerOff),
@@ -50,15 +58,34 @@ impl Process {
     }
 
     #[allow(unsafe_code)]
-    fn spawn(mut qemu: process::Command) -> io::Result<(process::Child, io::PipeReader)> {
-        let (output, writer) = io::pipe()?;
+    fn spawn(
+        mut qemu: process::Command,
+        nudge: Option<Duration>,
+    ) -> io::Result<(process::Child, UnixStream)> {
+        let (console, theirs) = UnixStream::pair()?;
+        console.set_read_timeout(nudge)?;
+        let theirs = OwnedFd::from(theirs);
         // A group of its own keeps the terminal's Ctrl-C for the command.
-        qemu.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+        qemu.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs).process_group(0);
         let die_with_parent =
             || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { qemu.pre_exec(die_with_parent) };
-        Ok((qemu.spawn()?, output))
+        Ok((qemu.spawn()?, console))
+    }
+}
+
+/// Logs the console until QEMU ends, and types on it each time that a read times out.
+fn attend(mut console: UnixStream, ending: &Ending) {
+    let mut buffer = [0; 4096];
+    loop {
+        match console.read(&mut buffer).map_err(|error| error.kind()) {
+            Ok(len @ 1..) => ending.log(&buffer[..len]),
+            Err(io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                let _ = send(&console, &[XON], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            }
+            _ => return,
+        }
     }
 }
 
