@@ -127,7 +127,8 @@ impl Window {
     }
 }
 
-impl DeviceMemory for Window {
+// SAFETY: the range lies in the reservation, which only `drop` unmaps and nothing refers to.
+unsafe impl DeviceMemory for Window {
     fn start(&self) -> usize {
         self.reservation.next_multiple_of(CHUNK as usize)
     }

@@ -133,7 +133,9 @@ impl MappedImage {
     }
 }
 
-impl DeviceMemory for MappedImage {
+#[allow(unsafe_code)]
+// SAFETY: this is the range of the window, which the image owns and never replaces.
+unsafe impl DeviceMemory for MappedImage {
     fn start(&self) -> usize {
         self.window.start()
     }

@@ -6,8 +6,22 @@
 
 use std::ptr;
 
-/// A range of host addresses, which stay reserved until this is dropped.
-pub trait DeviceMemory: Send + Sync {
+/// A range of host addresses that a guest's requests may read and write.
+///
+/// # Safety
+///
+/// [`start`](Self::start) and [`size`](Self::size) must always give the same range. That range must
+/// stay reserved until the value is dropped, and no reference may ever point into it.
+///
+/// ```compile_fail,E0200
+/// struct Anywhere;
+///
+/// impl ringlet_virtqueue::DeviceMemory for Anywhere {
+///     fn start(&self) -> usize { 4096 }
+///     fn size(&self) -> u64 { 4096 }
+/// }
+/// ```
+pub unsafe trait DeviceMemory: Send + Sync {
     /// The first address.
     fn start(&self) -> usize;
 

@@ -35,8 +35,11 @@ pub struct Janitor {
 impl Janitor {
     #[allow(unsafe_code)]
     fn start(endpoint: &mut Endpoint, tidy: impl FnOnce()) -> io::Result<Self> {
+        if fs::read_dir("/proc/self/task")?.count() > 1 {
+            return Err(io::Error::other("the daemon has started threads, so it can't fork"));
+        }
         let ((mut inbox, orders), file) = (io::pipe()?, endpoint.file.take());
-        // SAFETY: the caller of `enter` has a single thread, so the child may do anything.
+        // SAFETY: this is the only thread, as was just checked, so the child may do anything.
         match unsafe { libc::fork() } {
             ..0 => Err(io::Error::last_os_error()),
             0 => {
@@ -65,7 +68,7 @@ impl Drop for Janitor {
     }
 }
 
-/// Makes `directory` the root, unless `kind` is `None`. The process must have a single thread.
+/// Makes `directory` the root, unless `kind` is `None`. This fails in a process with threads.
 /// The janitor calls `tidy` at the end.
 pub fn enter(
     kind: Kind,

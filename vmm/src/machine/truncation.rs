@@ -148,7 +148,9 @@ impl GuardedWindow {
     }
 }
 
-impl DeviceMemory for GuardedWindow {
+#[allow(unsafe_code)]
+// SAFETY: this is the range of the window, which `shared` owns and never replaces.
+unsafe impl DeviceMemory for GuardedWindow {
     fn start(&self) -> usize {
         self.shared.window.start()
     }

@@ -5,7 +5,9 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
@@ -55,8 +57,19 @@ impl Interrupt {
     }
 }
 
-/// The crates for KVM and VFIO want this type, and only read its number.
-pub fn as_event_fd(event: &OwnedFd) -> ManuallyDrop<EventFd> {
-    // SAFETY: it is never dropped, and each caller uses it only while `event` is borrowed.
-    ManuallyDrop::new(unsafe { EventFd::from_raw_fd(event.as_raw_fd()) })
+/// A borrowed eventfd, as the type that the crates for KVM and VFIO take.
+pub struct BorrowedEventFd<'a>(ManuallyDrop<EventFd>, PhantomData<&'a OwnedFd>);
+
+impl Deref for BorrowedEventFd<'_> {
+    type Target = EventFd;
+
+    fn deref(&self) -> &EventFd {
+        &self.0
+    }
+}
+
+pub fn as_event_fd(event: &OwnedFd) -> BorrowedEventFd<'_> {
+    // SAFETY: the wrapper can't outlive `event`, and lets nobody move or drop the `EventFd`.
+    let borrowed = unsafe { EventFd::from_raw_fd(event.as_raw_fd()) };
+    BorrowedEventFd(ManuallyDrop::new(borrowed), PhantomData)
 }
