@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::event;
+use crate::{event, threads};
 
 const MAX_THREADS: usize = 16;
 
@@ -82,8 +82,9 @@ impl<T: Send + 'static> Pool<T> {
     pub(crate) fn push(&mut self, request: T) {
         self.in_flight += 1;
         if self.threads.len() < self.in_flight.min(MAX_THREADS) {
-            let (shared, builder) = (self.shared.clone(), thread::Builder::new());
-            self.threads.extend(builder.name(self.name.into()).spawn(move || shared.work()));
+            let shared = self.shared.clone();
+            // At the host's limit on threads, those that are there do the work, or else this one.
+            self.threads.extend(threads::spawn(self.name, move || shared.work()));
         }
         if self.threads.is_empty() {
             return self.shared.execute(request);

@@ -16,6 +16,8 @@ use crate::{Activation, Device, Fault, Poller, QueueSetup, Worker, event, sandbo
 pub struct Running {
     workers: Vec<(Worker, Option<Thread>)>,
     activation: Activation,
+    /// A worker that has panicked leaves no positions, so the known ones are stale.
+    has_panicked: bool,
 }
 
 struct Thread {
@@ -44,11 +46,11 @@ impl Thread {
         Ok(Self { stop, wake, handle })
     }
 
-    fn stop(self) -> Vec<Position> {
+    /// Returns nothing if the thread has panicked, which it has reported itself.
+    fn stop(self) -> Option<Vec<Position>> {
         self.stop.store(true, Relaxed);
         event::signal(&self.wake).expect("an eventfd of our own takes a write");
-        // A panic has been reported by its thread already.
-        self.handle.join().unwrap_or_default()
+        self.handle.join().ok()
     }
 }
 
@@ -61,7 +63,7 @@ impl Running {
             workers.iter().zip(parts).try_for_each(|(worker, part)| (worker.load)(&part))?;
         }
         let workers = workers.into_iter().map(|it| (it, None)).collect();
-        let mut running = Self { workers, activation };
+        let mut running = Self { workers, activation, has_panicked: false };
         running.resume().map(|()| running)
     }
 
@@ -80,10 +82,18 @@ impl Running {
         Ok(())
     }
 
+    /// Tells the transport of a fault that no worker has met.
+    pub(crate) fn report(&self, fault: &Fault) {
+        (self.activation.on_fault)(fault);
+    }
+
     /// The handlers' part of a [`DeviceState`](crate::state::DeviceState).
     pub fn save(&self) -> io::Result<Vec<u8>> {
         if self.workers.iter().any(|(_, thread)| thread.is_some()) {
             return Err(io::Error::other("the device can't be saved until its rings are stopped"));
+        }
+        if self.has_panicked {
+            return Err(io::Error::other("a device's thread has panicked, and lost its state"));
         }
         let parts = self.workers.iter().map(|(worker, _)| (worker.save)().map(ByteBuf::from));
         Ok(encode(&parts.collect::<io::Result<Vec<_>>>()?))
@@ -96,7 +106,11 @@ impl Running {
 
     fn stop_workers(&mut self, is_meant: impl Fn(&Worker) -> bool) {
         for (worker, thread) in self.workers.iter_mut().filter(|(worker, _)| is_meant(worker)) {
-            let positions = thread.take().map(Thread::stop).unwrap_or_default();
+            let Some(thread) = thread.take() else { continue };
+            let Some(positions) = thread.stop() else {
+                self.has_panicked = true;
+                continue;
+            };
             for (&index, position) in worker.queues.iter().zip(positions) {
                 let setup = self.activation.queues[index].iter_mut();
                 setup.for_each(|setup| setup.position = Some(position));

@@ -187,6 +187,6 @@ impl Active for Local {
     }
 
     fn resume(&mut self) -> Result<(), Fault> {
-        self.running.resume()
+        self.running.resume().inspect_err(|fault| self.running.report(fault))
     }
 }

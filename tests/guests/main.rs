@@ -17,6 +17,7 @@ mod library;
 mod limits;
 mod network;
 mod own_init;
+mod panics;
 mod passthrough;
 mod pmem;
 mod protection;
@@ -60,6 +61,7 @@ fn main() -> std::process::ExitCode {
         sandbox::SCENARIOS,
         limits::SCENARIOS,
         limits::memory::SCENARIOS,
+        panics::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,
         daemons::SCENARIOS,

@@ -158,6 +158,7 @@ fn run(Arguments { root, kernel, no_sandbox, log, systemd_cgroup, verb }: Argume
 
 fn main() -> ExitCode {
     let arguments = ringlet_program::parse().unwrap_or_else(|error| error.exit());
+    ringlet_program::handle_faults("ringlet-oci", 1, || ());
     ExitCode::from(run(arguments).unwrap_or_else(|error| {
         log::fail(&error);
         1

@@ -1,20 +1,21 @@
 //! VMs and commands for tasks on tokio.
 
 use std::io;
+use std::panic::{self, AssertUnwindSafe};
 use std::process::{ExitStatus, Output};
 use std::sync::Arc;
 
+use ringlet_devices::threads;
 use tokio::net::unix::pipe;
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use tokio::task;
 
 use crate::error::Doing;
 use crate::{Child, Command, Error, Events, Exit, Remote, Result, Vm, VmBuilder};
 
 /// A [`Vm`] for async code. Its clones are the same VM, and dropping the last one pulls the plug.
 ///
-/// Only short calls take a thread of tokio's blocking pool. Waiting for a command or for the VM
-/// takes none.
+/// Calls that block run on threads of their own, and take none from tokio's blocking pool.
 #[derive(Clone)]
 pub struct AsyncVm(Arc<Vm>);
 
@@ -31,22 +32,25 @@ pub struct AsyncChild {
     outcome: Option<Result<ExitStatus, Arc<Error>>>,
 }
 
+/// tokio's blocking pool would panic, or wait for ever, at the host's limit on threads.
 async fn blocking<T: Send + 'static>(
     task: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    match task::spawn_blocking(task).await.map_err(task::JoinError::try_into_panic) {
-        Ok(outcome) => outcome,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        Err(Err(cancelled)) => Err(cancelled).doing("use the async runtime"),
-    }
+    let runtime = Handle::try_current().ok();
+    let outcome = on_a_thread(move || {
+        let _context = runtime.as_ref().map(Handle::enter);
+        panic::catch_unwind(AssertUnwindSafe(task))
+    })?;
+    let outcome = outcome.await.map_err(io::Error::other).doing("wait for a thread")?;
+    outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
 }
 
 fn on_a_thread<T: Send + 'static>(
     task: impl FnOnce() -> T + Send + 'static,
 ) -> Result<oneshot::Receiver<T>> {
     let (sender, receiver) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("ringlet-wait".into());
-    thread.spawn(move || drop(sender.send(task()))).doing("start a thread").map(|_| receiver)
+    threads::spawn("ringlet-wait", move || drop(sender.send(task()))).doing("start a thread")?;
+    Ok(receiver)
 }
 
 fn received<T>(outcome: Result<Result<T>, oneshot::error::RecvError>) -> Result<T> {
@@ -67,7 +71,7 @@ impl From<Vm> for AsyncVm {
 }
 
 impl AsyncVm {
-    /// Makes any call of [`Vm`]'s on the blocking pool, as in `vm.call(Vm::pause).await`.
+    /// Makes any call of [`Vm`]'s on a thread, as in `vm.call(Vm::pause).await`.
     pub async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Vm) -> Result<T> + Send + 'static,

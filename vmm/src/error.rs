@@ -34,7 +34,11 @@ pub enum Error {
     Kernel(#[from] crate::kernel::Error),
 
     /// The host doesn't give the guest its `bytes` of memory.
-    #[error("can't allocate {} MiB for the guest; ask for less, or raise `ulimit -v`", bytes >> 20)]
+    #[error(
+        "can't allocate {} MiB for the guest; ask for less, or raise `{}`",
+        bytes >> 20,
+        memory_limit(source)
+    )]
     #[non_exhaustive]
     Memory { bytes: u64, source: io::Error },
 
@@ -116,6 +120,11 @@ pub enum Error {
     #[non_exhaustive]
     Vcpu { index: u8, address: u64, reason: String },
 
+    /// The VM was stopped, because its `thread` panicked with this `message`.
+    #[error("stopped the VM, whose thread {thread} panicked ({message}); this is a bug in Ringlet")]
+    #[non_exhaustive]
+    ThreadPanicked { thread: String, message: String },
+
     /// The VM had failed earlier, with this error.
     #[error(transparent)]
     Failed(Arc<Error>),
@@ -138,6 +147,11 @@ pub enum Error {
     #[error("can't run {}", program.display())]
     #[non_exhaustive]
     Spawn { program: OsString, source: io::Error },
+}
+
+/// Shared memory is a file.
+fn memory_limit(cause: &io::Error) -> &'static str {
+    if cause.kind() == io::ErrorKind::FileTooLarge { "ulimit -f" } else { "ulimit -v" }
 }
 
 fn show_log(log: &str) -> String {

@@ -3,8 +3,6 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use ringlet_devices::sandbox;
-
 use crate::devices::Devices;
 use crate::supervisor::{Arrival, Order};
 use crate::{Device, Error, Result, Vm};
@@ -34,7 +32,7 @@ impl Vm {
         config.check_hotplug().and_then(|()| config.check_late_arrival(&device))?;
         let id = config.admit(&mut device)?;
         let mut devices = Devices::new(&config, self.orders.clone());
-        sandbox::for_threads_of(config.sandbox, || devices.add_any(&mut device))?;
+        self.threads.enter(|| devices.add_any(&mut device))?;
         let (_, attached) = devices.attached.pop_first().expect("one was added");
         let place = devices.places[&id].clone();
         let bdf = format!("0000:00:{:02x}.0", place.slot);

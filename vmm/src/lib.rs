@@ -43,6 +43,7 @@ mod random;
 mod snapshot;
 mod statistics;
 mod supervisor;
+mod thread_scope;
 pub mod vfio;
 mod vm;
 mod vsock;

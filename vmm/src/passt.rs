@@ -7,11 +7,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
 use ringlet_agent::protocol::{NETWORK_PORT_PATH, Prefix};
+use ringlet_devices::threads;
 
 use crate::error::Doing;
 use crate::{Error, Result};
@@ -133,15 +134,13 @@ impl Relay {
         relay.sockets[0].set_nonblocking(false)?;
         for (from, to) in [(0, 1), (1, 0)] {
             let (from, mut to) = (relay.sockets[from].try_clone()?, relay.sockets[to].try_clone()?);
-            relay.threads.push(thread::Builder::new().name("ringlet-net".into()).spawn(
-                move || {
-                    let mut frame = Vec::new();
-                    loop {
-                        read_frame(&from, &mut frame)?;
-                        to.write_all(&frame)?;
-                    }
-                },
-            )?);
+            relay.threads.push(threads::spawn("ringlet-net", move || {
+                let mut frame = Vec::new();
+                loop {
+                    read_frame(&from, &mut frame)?;
+                    to.write_all(&frame)?;
+                }
+            })?);
         }
         Ok((relay, theirs))
     }

@@ -17,6 +17,7 @@ use crate::machine::{Hardware, Start, pmem_of};
 use crate::passt::Passt;
 use crate::payload::Payload;
 use crate::supervisor::Order;
+use crate::thread_scope::ThreadScope;
 use crate::{Result, Ring, Vm, VsockConnector, guest, warm};
 
 /// A VM that is checked and loaded, and holds its files, but has not touched KVM.
@@ -34,8 +35,11 @@ pub struct PreparedVm {
     pub(crate) logs: Vec<Arc<File>>,
     /// What the devices will open or remove later.
     rules: Vec<Rule>,
-    pub(crate) orders: (mpsc::Sender<Order>, mpsc::Receiver<Order>),
+    pub(crate) orders: Orders,
+    pub(crate) threads: ThreadScope,
 }
+
+type Orders = (mpsc::Sender<Order>, mpsc::Receiver<Order>);
 
 impl VmConfig {
     fn choose_kernel(&mut self) -> Result<Source> {
@@ -47,10 +51,12 @@ impl VmConfig {
 
 impl PreparedVm {
     pub(crate) fn new(config: VmConfig) -> Result<Self> {
-        sandbox::for_threads_of(config.sandbox, || Self::open(config))
+        let orders = mpsc::channel();
+        let threads = ThreadScope::new(config.sandbox, orders.0.clone());
+        threads.enter(|| Self::open(config, orders, threads.clone()))
     }
 
-    fn open(mut config: VmConfig) -> Result<Self> {
+    fn open(mut config: VmConfig, orders: Orders, threads: ThreadScope) -> Result<Self> {
         let mut snapshot = None;
         if let Origin::Snapshot(saved) = config.origin.clone() {
             config.inherit(snapshot.insert(saved).vm.config.to_config())?;
@@ -71,7 +77,6 @@ impl PreparedVm {
             config.vsock.get_or_insert_default();
         }
         config.name_devices()?;
-        let orders = mpsc::channel();
         let mut devices = Devices::new(&config, orders.0.clone());
         config.disks.iter().try_for_each(|disk| devices.add_disk(disk))?;
         config.pmem.iter().try_for_each(|pmem| devices.add_pmem(pmem))?;
@@ -125,6 +130,7 @@ impl PreparedVm {
             logs: devices.logs,
             rules: devices.rules,
             orders,
+            threads,
         })
     }
 
@@ -168,12 +174,12 @@ impl PreparedVm {
 
     /// Starts the VM. One that takes commands is ready for them on return.
     pub fn start(self) -> Result<Vm> {
-        sandbox::for_threads_of(self.config.sandbox, || Vm::start(self, false))
+        self.threads.clone().enter(|| Vm::start(self, false))
     }
 
     /// The same, but the VM is [paused](Vm::pause) on return. Only one that has to boot in order to
     /// take commands has run at all.
     pub fn start_paused(self) -> Result<Vm> {
-        sandbox::for_threads_of(self.config.sandbox, || Vm::start(self, true))
+        self.threads.clone().enter(|| Vm::start(self, true))
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use kvm_ioctls::Kvm;
 use parking_lot::Mutex;
+use ringlet_devices::threads::catch_panic;
 use ringlet_devices::vsock::Connector;
 
 use crate::config::{Place, SavedConfig, VmConfig};
@@ -16,6 +17,7 @@ use crate::events::Audience;
 use crate::machine::{Attached, Hardware, Machine, Report, Reporter, Start};
 use crate::payload::Payload;
 use crate::snapshot::{SavedVm, Writer};
+use crate::thread_scope::ThreadScope;
 use crate::{Counters, Device, Error, Event, Exit, PageProtection, Result, warm};
 
 /// A guest that is still booting misses the interrupt for a new device, so that is repeated.
@@ -75,10 +77,11 @@ pub struct Supervisor {
     pub recalled: BTreeMap<u8, Vec<mpsc::Sender<Result<()>>>>,
     /// The cached snapshot that the guest came from, if its working set is not known yet.
     pub untrained: Option<warm::Entry>,
+    pub threads: ThreadScope,
 }
 
 impl Shared {
-    pub fn end(&self, outcome: Result<Exit>) {
+    fn end(&self, outcome: Result<Exit>) {
         *self.config.lock() = VmConfig::default();
         let event = outcome.as_ref().map_or(Event::Failed, |&exit| Event::Ended(exit));
         self.ending.end(outcome);
@@ -107,7 +110,21 @@ impl Supervisor {
         self.inbox.recv().unwrap_or(Order::Stop)
     }
 
-    pub fn run(mut self, mut machine: Machine) -> Result<Exit> {
+    /// By the time anyone hears of the end, locks and sockets have been released.
+    pub fn run(self, machine: Machine) {
+        let shared = self.shared.clone();
+        let protection = self.hardware.protection.clone();
+        let threads = self.threads.clone();
+        let outcome = catch_panic(|| self.take_orders(machine)).unwrap_or_else(|panic| {
+            threads.report(panic);
+            Ok(Exit::Stopped)
+        });
+        // All threads are joined by now, so even a panic during the last writes shows.
+        shared.end(threads.check().and(outcome));
+        protection.close();
+    }
+
+    fn take_orders(mut self, mut machine: Machine) -> Result<Exit> {
         loop {
             match self.next_order(&machine) {
                 // Several vCPUs may report the end of one machine.
@@ -193,6 +210,8 @@ impl Supervisor {
         machine.set_paused(true);
         let add_memory = || writer.add_memory(machine.memory(), &self.hardware.pmem());
         let state = machine.save(&self.kvm, &self.hardware, add_memory);
+        // A thread that has panicked has taken requests with it.
+        self.threads.check().map_err(io::Error::other)?;
         self.follow_pause(machine);
         Ok(SavedVm { config: SavedConfig::new(&self.shared.config.lock()), machine: state? })
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringlet_agent::protocol::{self, PORT, Request};
 use ringlet_devices::sandbox::{self, Role};
-use ringlet_devices::{balloon, shortage};
+use ringlet_devices::{balloon, shortage, sigxfsz};
 
 use crate::config::{Init, Origin};
 use crate::ending::printable;
@@ -21,6 +21,7 @@ use crate::machine::Start;
 use crate::protection::Protection;
 use crate::snapshot::Writer;
 use crate::supervisor::{Order, Shared, Supervisor};
+use crate::thread_scope::ThreadScope;
 use crate::{
     Balloon, Child, Command, Counters, Error, Events, Exit, MemoryStatistics, OnWrite,
     PageProtection, PreparedVm, Process, ProtectedWrite, Result, VmBuilder, VsockConnector, host,
@@ -38,6 +39,7 @@ pub struct Vm {
     pub(crate) shared: Arc<Shared>,
     /// Held while a device is added, so that no two get one place.
     pub(crate) plugging: Mutex<()>,
+    pub(crate) threads: ThreadScope,
     supervisor: Option<JoinHandle<()>>,
     balloon: Option<balloon::Balloon>,
     ram_size: u64,
@@ -68,6 +70,7 @@ impl Vm {
             mut config,
             logs,
             orders,
+            threads,
             ..
         } = prepared;
         let (has_agent, (orders, inbox)) = (matches!(config.init, Init::Agent(_)), orders);
@@ -95,6 +98,7 @@ impl Vm {
             shared: shared.clone(),
             recalled: BTreeMap::new(),
             untrained,
+            threads: threads.clone(),
         };
         let (machine, boots) = match (supervisor.start(&start), &cache) {
             (Err(error @ Error::Restore { .. }), Some(cache)) => {
@@ -114,17 +118,12 @@ impl Vm {
         let control = control.transpose().doing("listen for the guest")?;
         supervisor.set_paused(&machine, stays_paused && control.is_none());
 
-        let thread = sandbox::spawn("ringlet-vm", Role::Control, move || {
-            let (shared, protection) =
-                (supervisor.shared.clone(), supervisor.hardware.protection.clone());
-            // By the time anyone hears of the end, locks and sockets have been released.
-            shared.end(supervisor.run(machine));
-            protection.close();
-        });
+        let thread = sandbox::spawn("ringlet-vm", Role::Control, move || supervisor.run(machine));
         let mut vm = Self {
             orders,
             shared,
             plugging: Mutex::default(),
+            threads,
             supervisor: Some(thread.doing("start the VM's thread")?),
             balloon,
             ram_size: memory.size,
@@ -158,7 +157,8 @@ impl Vm {
             let seed = Request::Reseed(random::bytes().doing("choose a seed")?);
             protocol::send(&connection, &seed).map_err(|_| self.shared.ending.explain())?;
         }
-        Child::start(command, captures, connection, self.shared.ending.clone())
+        let ending = self.shared.ending.clone();
+        self.threads.enter(|| Child::start(command, captures, connection, ending))
     }
 
     /// The processes that commands have started, in a VM that takes commands.
@@ -269,7 +269,7 @@ impl Vm {
         let failed = |source| Error::Save { directory: directory.into(), source };
         let writer = Writer::begin(directory, parent).map_err(failed)?.into();
         let (writer, saved) = self.ask(|reply| Order::Save(writer, reply))?.map_err(failed)?;
-        writer.commit(saved).map_err(failed)
+        sigxfsz::blocked_during(|| writer.commit(saved)).map_err(failed)
     }
 
     /// What KVM has counted since the guest last booted, and the traffic of devices and

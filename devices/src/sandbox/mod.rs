@@ -11,10 +11,12 @@ use std::cell::Cell;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 pub use calls::Role;
 pub use paths::{Access, Rule, has_landlock};
+
+use crate::threads;
 
 static IS_ON_EVERYWHERE: AtomicBool = AtomicBool::new(false);
 
@@ -36,24 +38,23 @@ pub fn for_threads_of<T>(is_on: bool, task: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Starts a thread that is confined to its `role`, if the sandbox [is on](is_on).
+/// [Starts](threads::spawn) a thread that is confined to its `role`, if the sandbox [is on](is_on).
 pub fn spawn<T: Send + 'static>(
     name: impl Into<String>,
     role: Role,
     task: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    let builder = thread::Builder::new().name(name.into());
     // A confined thread passes its filter on, and none is wider than that of this role.
     if matches!(role, Role::Control) && IS_CONFINED.get() {
-        return builder.spawn(|| {
+        return threads::spawn(name, || {
             IS_CONFINED.set(true);
             task()
         });
     } else if !is_on() {
-        return builder.spawn(task);
+        return threads::spawn(name, task);
     }
     let (confined, outcome) = mpsc::channel();
-    let thread = builder.spawn(move || {
+    let thread = threads::spawn(name, move || {
         IS_CONFINED.set(true);
         let held = role.paths().map(paths::restrict).transpose();
         match held.and_then(|held| filter::restrict(role.calls()).map(|()| held)) {
@@ -63,8 +64,7 @@ pub fn spawn<T: Send + 'static>(
             }
             Err(error) => {
                 let _ = confined.send(Err(error));
-                // This ends the thread without a message.
-                std::panic::resume_unwind(Box::new(()))
+                threads::exit()
             }
         }
     })?;
@@ -84,6 +84,9 @@ pub fn confine_process(rules: Option<&[Rule]>) -> io::Result<()> {
 }
 
 fn explain(error: io::Error) -> io::Error {
-    let advice = format!("the sandbox doesn't work here ({error}); --no-sandbox turns it off");
+    let advice = format!(
+        "the sandbox doesn't work here ({error}); --no-sandbox turns it off, as does \
+         sandbox(false) in the library"
+    );
     crate::shortage(&error).unwrap_or_else(|| io::Error::other(advice))
 }

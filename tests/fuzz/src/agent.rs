@@ -23,7 +23,7 @@ pub fn messages(input: &mut Unstructured) -> Result<()> {
         }
     }
     drop(relay);
-    reader.join().unwrap();
+    reader.join().unwrap().unwrap();
     writers.into_iter().for_each(|thread| drop(thread.join().unwrap()));
     Ok(())
 }

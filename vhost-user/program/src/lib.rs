@@ -1,10 +1,12 @@
 //! What all of Ringlet's programs share.
 
+mod faults;
 pub mod log;
 mod manual;
 
 use std::io;
 
+pub use faults::handle_faults;
 pub use manual::parse;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -60,13 +60,25 @@ impl Log {
     }
 }
 
-/// Says why the `program` ends.
-pub fn fail(program: &str, error: &anyhow::Error) {
+/// An error with its causes, and with the remedy if a limit of the host is behind it.
+pub fn explain(error: &anyhow::Error) -> String {
     let mut text = format!("{error:#}");
     // Any step can be the one that runs out, and most keep only the words of their cause.
-    if text.contains(&io::Error::from(Errno::MFILE).to_string()) {
-        text += "; raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit";
+    for (errno, remedy) in [
+        (Errno::MFILE, "; raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit"),
+        (Errno::FBIG, "; raise the limit with `ulimit -f`, or LimitFSIZE= in a systemd unit"),
+        (Errno::AGAIN, "; raise the limit on threads with `ulimit -u`, or the cgroup's pids.max"),
+    ] {
+        if text.contains(&io::Error::from(errno).to_string()) && !text.contains("`ulimit") {
+            text += remedy;
+        }
     }
+    text
+}
+
+/// Says why the `program` ends.
+pub fn fail(program: &str, error: &anyhow::Error) {
+    let text = explain(error);
     match IS_JSON.load(Relaxed) {
         true => tracing::error!("{text}"),
         false => drop(writeln!(io::stderr(), "{program}: {text}")),

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::mpsc;
-use std::thread;
+
+use ringlet_devices::threads;
 
 use crate::MAX_STATE;
 use crate::frontend::ANSWER_LIMIT;
@@ -16,7 +17,7 @@ impl Transfer {
         copy: impl FnOnce() -> io::Result<Option<Vec<u8>>> + Send + 'static,
     ) -> io::Result<Self> {
         let (sender, outcome) = mpsc::channel();
-        thread::Builder::new().name("device-state".into()).spawn(move || sender.send(copy()))?;
+        threads::spawn("device-state", move || sender.send(copy()))?;
         Ok(Self(outcome))
     }
 

@@ -105,15 +105,26 @@ impl Server {
         }
         self.is_sandboxed.then(|| confine_process(Some(&rules))).transpose()?;
         thread::scope(|scope| {
-            let threads = services.map(|(endpoint, backend)| {
-                scope.spawn(move || {
+            let mut threads = Vec::new();
+            for (endpoint, backend) in services {
+                let serve = move || {
                     let outcome = self.serve_one(endpoint, &backend);
-                    (&self.stopper).write_all(b"!")?;
+                    self.stop_all()?;
                     outcome
-                })
-            });
-            threads.into_iter().try_for_each(|it| it.join().expect("the thread does not panic"))
+                };
+                match thread::Builder::new().spawn_scoped(scope, serve) {
+                    Ok(thread) => threads.push(thread),
+                    Err(error) => {
+                        return self.stop_all().and(Err(error)).context("can't start a thread");
+                    }
+                }
+            }
+            threads.into_iter().try_for_each(|thread| thread.join().expect("a panic exits"))
         })
+    }
+
+    fn stop_all(&self) -> io::Result<()> {
+        (&self.stopper).write_all(b"!")
     }
 
     fn serve_one(&self, mut endpoint: Endpoint, backend: &Backend) -> Result<()> {
@@ -140,6 +151,8 @@ pub fn main<A: clap::Parser>(
     let arguments = ringlet_program::parse().unwrap_or_else(|error| error.exit());
     let &Options { log, no_sandbox, .. } = options(&arguments);
     log.start(tracing_subscriber::fmt::format().with_target(false));
+    // After a panic the journal stays, as after a crash, and a successor goes on from it.
+    ringlet_program::handle_faults(A::command().get_name(), 1, || ());
     ringlet_program::raise_descriptor_limit();
     let server = Server::new(!no_sandbox).context("can't catch signals");
     match server.and_then(|server| run(arguments, &server)) {

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use ringlet_agent::protocol::{self, MODULES_PATH, SETUP_PATH, Setup};
+use ringlet_devices::sigxfsz;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::error::Doing;
@@ -20,7 +21,7 @@ pub fn initramfs(setup: &Setup, kernel: &Path, drivers: &[&str]) -> Result<File>
         let contents = fs::read(path).map_err(Error::unusable("a kernel module", path))?;
         modules.push((format!("{MODULES_PATH}/{index:03}-{name}"), contents));
     }
-    pack(setup, &modules).doing("make the initramfs")
+    sigxfsz::blocked_during(|| pack(setup, &modules)).doing("make the initramfs")
 }
 
 fn pack(setup: &Setup, modules: &[(String, Vec<u8>)]) -> io::Result<File> {

@@ -111,7 +111,9 @@ impl Owner for Reservation {
 /// Memory that is [in a file](MemoryConfig::is_in_a_file) takes no `overlays`.
 pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
     map(config, overlays).map_err(|source| match config.huge_pages {
-        HugePages::Reserved => Error::HugePages { pages: config.size / HUGE_PAGE_SIZE, source },
+        HugePages::Reserved if source.kind() != io::ErrorKind::FileTooLarge => {
+            Error::HugePages { pages: config.size / HUGE_PAGE_SIZE, source }
+        }
         _ => Error::Memory { bytes: config.size, source },
     })
 }

@@ -19,7 +19,7 @@ use crate::{Exit, Result};
 /// How long a snapshot waits for a vCPU that a device holds up.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// A thread locks its vCPU for each step, and takes it away when the guest ends.
+/// A thread locks its vCPU for each step. It leaves none after a step that ends the guest or panics.
 type Shared = Arc<Mutex<Option<Vcpu>>>;
 
 /// Running vCPUs. Dropping this stops them.
@@ -102,11 +102,12 @@ fn run(shared: &Shared, around: &Surroundings) -> Result<Option<Exit>> {
         if metronome.is_none() && !around.platform.pmem.read().is_empty() {
             metronome = Some(Metronome::start(pmem::CHECK_INTERVAL).doing("start a vCPU's timer")?);
         }
-        let mut vcpu = shared.lock();
-        if let Some(end) = vcpu.as_mut().expect(PRESENT).step(pass, around).transpose() {
-            *vcpu = None;
-            return end.map(Some);
+        let mut place = shared.lock();
+        let mut vcpu = place.take().expect(PRESENT);
+        if let Some(exit) = vcpu.step(pass, around)? {
+            return Ok(Some(exit));
         }
+        *place = Some(vcpu);
     }
     Ok(None)
 }

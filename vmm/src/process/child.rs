@@ -10,6 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use ringlet_agent::protocol::{self, Message, SpawnError, Spawned, Stream};
 use ringlet_agent::relay::{Relay, Sender};
+use ringlet_devices::threads;
 
 use super::{Command, stdio};
 use crate::ending::{Ending, printable};
@@ -37,6 +38,15 @@ pub struct Remote {
     sender: Sender,
     /// The wait status, or `None` if the connection broke first.
     status: Arc<OnceLock<Option<i32>>>,
+}
+
+/// Dropped without a status, as after a broken connection or a panic, it still ends all waits.
+struct StatusSender(Arc<OnceLock<Option<i32>>>);
+
+impl Drop for StatusSender {
+    fn drop(&mut self) {
+        let _ = self.0.set(None);
+    }
 }
 
 impl Remote {
@@ -100,7 +110,7 @@ impl Child {
     ) -> io::Result<Self> {
         let remote =
             Remote { sender: Sender::new(connection.try_clone()?), status: Arc::default() };
-        let mut relay = Relay::new(remote.sender.clone());
+        let mut relay = Relay::with_spawn(remote.sender.clone(), threads::spawn);
         if let Some(input) = stdin.relayed {
             relay.read_from(Stream::Stdin, input)?;
         }
@@ -113,11 +123,10 @@ impl Child {
         let (stdout, stderr) =
             (add_output(Stream::Stdout, stdout)?, add_output(Stream::Stderr, stderr)?);
 
-        let status = remote.status.clone();
-        thread::Builder::new().name("ringlet-command".into()).spawn(move || {
-            // A broken connection shows as a missing status.
-            let _ = listen(&connection, &mut relay, &status);
-            let _ = status.set(None);
+        let status = StatusSender(remote.status.clone());
+        threads::spawn("ringlet-command", move || {
+            let _ = listen(&connection, &mut relay, &status.0);
+            drop(status);
             let _ = connection.shutdown(Shutdown::Both);
             relay.finish();
         })?;

@@ -97,9 +97,15 @@ struct Incoming {
     queue: mpsc::Sender<Vec<u8>>,
 }
 
+/// The work of a stream's thread.
+pub type Task = Box<dyn FnOnce() -> io::Result<()> + Send>;
+/// Starts a thread with this name.
+pub type Spawn = fn(&'static str, Task) -> io::Result<JoinHandle<io::Result<()>>>;
+
 /// One end of a command's streams. Dropping it cancels those that have not ended.
 pub struct Relay {
     sender: Sender,
+    spawn: Spawn,
     outgoing: [Option<Arc<Flow>>; 3],
     incoming: [Option<Incoming>; 3],
     /// Incoming streams that have ended, and whose files may still be taking the rest.
@@ -109,18 +115,29 @@ pub struct Relay {
 impl Relay {
     /// A relay with no streams yet.
     pub fn new(sender: Sender) -> Self {
-        Self { sender, outgoing: Default::default(), incoming: Default::default(), ended: vec![] }
+        Self::with_spawn(sender, |name, task| thread::Builder::new().name(name.into()).spawn(task))
+    }
+
+    /// The same, with threads that `spawn` starts.
+    pub fn with_spawn(sender: Sender, spawn: Spawn) -> Self {
+        let (outgoing, incoming) = Default::default();
+        Self { sender, spawn, outgoing, incoming, ended: Vec::new() }
     }
 
     /// Sends what `file` yields as `stream`.
-    pub fn read_from(&mut self, stream: Stream, file: OwnedFd) -> io::Result<JoinHandle<()>> {
+    pub fn read_from(
+        &mut self,
+        stream: Stream,
+        file: OwnedFd,
+    ) -> io::Result<JoinHandle<io::Result<()>>> {
         let (flow, sender) = (Flow::new()?, self.sender.clone());
         self.outgoing[stream as usize] = Some(flow.clone());
-        thread::Builder::new().name("relay-read".into()).spawn(move || {
+        let task = move || {
             // A file that fails has ended too, as a terminal does when its last user leaves.
             let _ = pump_out(stream, file, &flow, &sender);
-            let _ = sender.send(&Message::End(stream));
-        })
+            sender.send(&Message::End(stream))
+        };
+        (self.spawn)("relay-read", Box::new(task))
     }
 
     /// Writes `stream` to `file`. The thread ends when all of it is written, and tells why if it
@@ -133,7 +150,7 @@ impl Relay {
         let (flow, sender) = (Flow::new()?, self.sender.clone());
         let (queue, chunks) = mpsc::channel();
         self.incoming[stream as usize] = Some(Incoming { flow: flow.clone(), queue });
-        thread::Builder::new().name("relay-write".into()).spawn(move || {
+        let task = move || {
             for chunk in chunks {
                 write_all(&file, &chunk, &flow)
                     .inspect_err(|_| drop(sender.send(&Message::Abandoned(stream))))?;
@@ -142,7 +159,8 @@ impl Relay {
                 let _ = sender.send(&Message::Delivered(stream, chunk.len() as u32));
             }
             Ok(())
-        })
+        };
+        (self.spawn)("relay-write", Box::new(task))
     }
 
     /// The handle that ends the outgoing streams.

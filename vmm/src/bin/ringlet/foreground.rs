@@ -1,14 +1,15 @@
 //! Makes a command in a guest behave like this process: its terminal, signals and exit status.
 
+use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
-use std::{env, thread};
 
 use anyhow::{Context, Result};
 use libc::{SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use parking_lot::Mutex;
 use ringlet::{Child, Command, Remote, Stdio};
+use ringlet_devices::threads;
 use signal_hook::iterator::Signals;
 
 use crate::terminal::{self, RawMode};
@@ -45,9 +46,10 @@ pub fn run<G>(
     let mut signals =
         Signals::new(ENDING_SIGNALS.iter().chain(&[SIGWINCH])).context("can't catch signals")?;
     let receiver = target.clone();
-    thread::spawn(move || {
+    threads::spawn("signals", move || {
         signals.forever().for_each(|signal| forward(signal, receiver.lock().as_ref()))
-    });
+    })
+    .context("can't start a thread")?;
 
     let mut guest = boot()?;
     // A signal that comes while the command is starting waits for it.

@@ -84,6 +84,8 @@ fn main() -> ExitCode {
         _ => Log::default(),
     };
     log.start(log::Line);
+    let own_failure = if wraps_command { OWN_FAILURE } else { 1 };
+    ringlet_program::handle_faults("ringlet", own_failure, terminal::restore);
     let outcome = match arguments.action {
         Action::Run(arguments) => run::run(arguments),
         Action::Vm(arguments) => vm::run(*arguments),
@@ -97,8 +99,7 @@ fn main() -> ExitCode {
         fail("ringlet", &error);
         match error.downcast_ref() {
             Some(ringlet::Error::Spawn { source, .. }) => spawn_status(source),
-            _ if wraps_command => OWN_FAILURE,
-            _ => 1,
+            _ => own_failure,
         }
     }))
 }

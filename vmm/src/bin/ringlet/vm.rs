@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 use ringlet::Exit;
+use ringlet_devices::threads;
 use ringlet_program::log::Log;
 use signal_hook::iterator::Signals;
 
@@ -74,7 +74,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 
     let stopped_by = Arc::new(OnceLock::new());
     let (target, first_signal) = (slot.clone(), stopped_by.clone());
-    thread::spawn(move || {
+    threads::spawn("signals", move || {
         for signal in &mut signals {
             if signal == libc::SIGPWR {
                 drop(target.running().inspect(|it| it.vm.press_power_button()));
@@ -83,10 +83,11 @@ pub fn run(arguments: Arguments) -> Result<u8> {
                 target.close();
             }
         }
-    });
+    })
+    .context("can't start a thread")?;
     if let Some(server) = server {
         let watched = slot.clone();
-        server.serve_during(Api(slot.clone()), move || drop(watched.wait()));
+        server.serve_during(Api(slot.clone()), move || drop(watched.wait()))?;
     }
     let running = slot.wait();
     let stopped = stopped_by.get().copied().map_or(0, status_for);

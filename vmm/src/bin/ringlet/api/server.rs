@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::ext::ReasonPhrase;
@@ -14,9 +15,10 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use hyper_util::server::graceful::GracefulShutdown;
-use ringlet_devices::{SocketFile, warn_limited};
+use ringlet_devices::{SocketFile, threads, warn_limited};
 use serde_json::Value;
 use tokio::net::UnixListener;
+use tokio::sync::oneshot;
 use tokio::{runtime, task, time};
 
 use super::metrics;
@@ -45,16 +47,28 @@ impl Server {
     }
 
     /// Serves until `task` returns.
-    pub fn serve_during(self, api: Api, task: impl FnOnce() + Send + 'static) {
+    pub fn serve_during(self, api: Api, task: impl FnOnce() + Send + 'static) -> Result<()> {
+        let done = on_a_thread("api-wait", task)?;
         self.runtime.block_on(async {
             let connections = GracefulShutdown::new();
             tokio::select! {
-                _ = task::spawn_blocking(task) => {}
+                _ = done => {}
                 never = accept(&self.listener, api.into(), &connections) => match never {},
             };
             let _ = time::timeout(LAST_CALL, connections.shutdown()).await;
         });
+        Ok(())
     }
+}
+
+/// tokio's blocking pool would panic, or wait for ever, at the host's limit on threads.
+fn on_a_thread<T: Send + 'static>(
+    name: &str,
+    task: impl FnOnce() -> T + Send + 'static,
+) -> Result<oneshot::Receiver<T>> {
+    let (sender, outcome) = oneshot::channel();
+    threads::spawn(name, move || drop(sender.send(task()))).context("can't start a thread")?;
+    Ok(outcome)
 }
 
 async fn accept(listener: &UnixListener, api: Arc<Api>, all: &GracefulShutdown) -> Infallible {
@@ -91,8 +105,8 @@ async fn answer(
         Refusal::new(StatusCode::BAD_REQUEST, format!("can't read a body of up to 1 MiB: {error}"))
     })?;
     let passed = std::mem::take(&mut *passed.lock());
-    let outcome = task::spawn_blocking(move || api.perform(route, &body.to_bytes(), passed)).await;
-    outcome.map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
+    let outcome = on_a_thread("api-request", move || api.perform(route, &body.to_bytes(), passed))?;
+    outcome.await.context("the request's thread has ended")?
 }
 
 async fn respond(

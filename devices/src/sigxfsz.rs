@@ -1,0 +1,48 @@
+//! Turns a write beyond `ulimit -f` into an error, where SIGXFSZ would kill the process.
+//!
+//! Linux sends that signal to the thread that wrote, and also fails the call with EFBIG. So a thread
+//! only has to block it, which leaves the process's handlers alone.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+fn signal_set() -> libc::sigset_t {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initializes the set.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), libc::SIGXFSZ);
+        set.assume_init()
+    }
+}
+
+/// Blocks the signal on the calling thread, and returns whether it was blocked before.
+pub(crate) fn block() -> bool {
+    let mut before = signal_set();
+    // SAFETY: both sets are initialized.
+    unsafe {
+        libc::pthread_sigmask(libc::SIG_BLOCK, &signal_set(), &mut before);
+        libc::sigismember(&before, libc::SIGXFSZ) == 1
+    }
+}
+
+/// Runs `task` with the signal blocked, on a thread that is not Ringlet's own.
+pub fn blocked_during<T>(task: impl FnOnce() -> T) -> T {
+    struct Unblock;
+
+    impl Drop for Unblock {
+        fn drop(&mut self) {
+            let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+            // SAFETY: the set is initialized, and the other pointers may be null.
+            unsafe {
+                // This takes the signal that the task may have left pending.
+                libc::sigtimedwait(&signal_set(), ptr::null_mut(), &at_once);
+                libc::pthread_sigmask(libc::SIG_UNBLOCK, &signal_set(), ptr::null_mut());
+            }
+        }
+    }
+
+    let _unblock = if block() { None } else { Some(Unblock) };
+    task()
+}

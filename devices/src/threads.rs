@@ -1,0 +1,141 @@
+//! Starts threads whose panics are reported, and which a limit on file sizes doesn't kill.
+//!
+//! A thread that has died leaves requests open for good. So each VM has a [`PanicHandler`], which
+//! passes from thread to thread as they start one another.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use crate::sigxfsz;
+
+/// A thread's panic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Panic {
+    /// The thread's name.
+    pub thread: String,
+    /// What the panic said.
+    pub message: String,
+}
+
+/// Called on a thread that has panicked, after it has unwound and before it can be joined.
+pub type PanicHandler = Arc<dyn Fn(Panic) + Send + Sync>;
+
+/// The payload of [`exit`].
+struct Exit;
+
+thread_local! {
+    static HANDLER: RefCell<Option<PanicHandler>> = const { RefCell::new(None) };
+    static IS_HANDLED: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Panic {
+    fn of_this_thread(payload: &(dyn Any + Send)) -> Self {
+        let literal = payload.downcast_ref::<&str>().copied();
+        let formatted = payload.downcast_ref::<String>().map(String::as_str);
+        Self {
+            thread: thread::current().name().unwrap_or("without a name").into(),
+            message: literal.or(formatted).unwrap_or("no message").into(),
+        }
+    }
+}
+
+/// Gives `handler` to the threads that `task` [`spawn`]s, and to those that they spawn.
+pub fn with_panic_handler<T>(handler: PanicHandler, task: impl FnOnce() -> T) -> T {
+    struct Restore(Option<PanicHandler>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            HANDLER.set(self.0.take());
+        }
+    }
+
+    let _restore = Restore(HANDLER.replace(Some(handler)));
+    task()
+}
+
+/// Whether a panic of the calling thread would reach a handler.
+pub fn has_panic_handler() -> bool {
+    IS_HANDLED.get()
+}
+
+/// Runs `task`, for a thread that has work left to do after a panic.
+pub fn catch_panic<T>(task: impl FnOnce() -> T) -> Result<T, Panic> {
+    panic::catch_unwind(AssertUnwindSafe(task)).map_err(|payload| Panic::of_this_thread(&*payload))
+}
+
+/// Ends the calling thread, which prints nothing and is no panic to its handler.
+pub(crate) fn exit() -> ! {
+    panic::resume_unwind(Box::new(Exit))
+}
+
+/// Starts a thread with the caller's panic handler. It has the caller's sandbox too, so one that
+/// serves a guest starts through [`sandbox::spawn`](crate::sandbox::spawn), which narrows that.
+pub fn spawn<T: Send + 'static>(
+    name: impl Into<String>,
+    task: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    let handler = HANDLER.with_borrow(Clone::clone);
+    thread::Builder::new().name(name.into()).spawn(move || {
+        sigxfsz::block();
+        let Some(handler) = handler else { return task() };
+        HANDLER.set(Some(handler.clone()));
+        IS_HANDLED.set(true);
+        panic::catch_unwind(AssertUnwindSafe(task)).unwrap_or_else(|payload| {
+            if !payload.is::<Exit>() {
+                handler(Panic::of_this_thread(&*payload));
+            }
+            panic::resume_unwind(payload)
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::inotify::Inotify;
+    use crate::pool::Pool;
+    use crate::sandbox::{self, Role};
+
+    /// The panics of the threads that `task` starts and joins.
+    fn panics_of(task: impl FnOnce()) -> Vec<String> {
+        let (sender, panics) = mpsc::channel();
+        with_panic_handler(Arc::new(move |panic| sender.send(panic).unwrap()), task);
+        assert!(HANDLER.with_borrow(Option::is_none));
+        panics.try_iter().map(|Panic { thread, message }| format!("{thread}: {message}")).collect()
+    }
+
+    #[test]
+    fn a_pool_that_a_confined_worker_starts_reports_its_panic() {
+        let worker = || {
+            let mut pool = Pool::new("pool", |number: &mut u32| panic!("at {number}")).unwrap();
+            pool.push(7);
+        };
+        let start = || sandbox::spawn("worker", Role::Storage, worker).unwrap().join().unwrap();
+        assert_eq!(panics_of(|| sandbox::for_threads_of(true, start)), ["pool: at 7"]);
+    }
+
+    #[test]
+    fn a_listener_reports_its_panic() {
+        let panics = panics_of(|| {
+            let (sender, round) = mpsc::channel();
+            let _listener = Inotify::new().unwrap().listen("listener", Role::Windows, move || {
+                sender.send(()).unwrap();
+                panic!("a bug")
+            });
+            round.recv().unwrap();
+        });
+        assert_eq!(panics, ["listener: a bug"]);
+    }
+
+    #[test]
+    fn a_thread_that_exits_has_not_panicked() {
+        let panics = panics_of(|| assert!(spawn("quiet", || exit()).unwrap().join().is_err()));
+        assert_eq!(panics, [""; 0]);
+    }
+}
