@@ -28,6 +28,8 @@ impl Host {
         host.write("kernel", &kernel);
         host.write("short-kernel", &kernel[..5000]);
         host.write("qcow2", b"QFI\xfb\0\0\0\x03");
+        host.write("vhdx", b"vhdxfile");
+        host.write("vhd", &[&[0; 1024][..], b"conectix", &[0; 504]].concat());
         host.write("text", b"not a kernel, nor an image\n");
         let mut ext4 = vec![0; 4096];
         (ext4[1080], ext4[1081], ext4[1120]) = (0x53, 0xef, 4);
@@ -82,6 +84,7 @@ fn run_refuses_bad_input_before_it_emulates() {
         ("--cpus 255", "1 to 254 vCPUs"),
         ("--root missing", "can't use missing as the root: No such file"),
         ("--root text", "nor a raw ext4, EROFS or SquashFS image"),
+        ("--root vhd", "it is a VHD file; convert it with `qemu-img convert -f vpc -O raw '/"),
         ("--root dirty", "wasn't unmounted; run e2fsck on it"),
         ("--balloon size=512M", "leaves nothing of 512 MiB"),
         ("--balloon reclaim=soon", "neither eager nor lazy"),
@@ -152,6 +155,8 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
         ("--disk path=/dev/null", 1, "neither a file nor a block device"),
         ("--pmem file=missing", 1, "can't use missing as pmem"),
         ("--pmem file=qcow2", 1, "it is a qcow2 file"),
+        ("--pmem file=vhd,readonly=on", 1, "it is a VHD file"),
+        ("--disk path=vhdx", 1, "it is a VHDX file"),
         ("--pmem file=text", 1, "needs 2097152; lengthen it with `truncate -s 2M`"),
         ("--pmem file=text,size=8M", 1, "`truncate -s 8M`"),
         ("--pmem file=text,size=3M", 1, "4M would do"),
@@ -270,6 +275,23 @@ fn a_configuration_file_is_refused_by_its_field() {
     }
     host.write("config", b"\xff\xfe{\0}\0");
     host.refuses("vm --config config", 1, "save it as UTF-8");
+}
+
+#[test]
+fn the_images_of_a_released_snapshot_pass_until_they_change() {
+    let host = Host::new();
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/images-2.tar.xz");
+    assert!(
+        Command::new("tar").args(["-xf", archive]).current_dir(&host.0).status().unwrap().success()
+    );
+    let restore = "vm --restore source_url=images --disk path=images/disk --pmem file=images/pmem";
+    for (image, words) in [("images/disk", "the disk"), ("images/pmem", "the pmem image")] {
+        host.refuses(restore, 1, "KVM is not usable");
+        let contents = fs::read(host.0.path().join(image)).unwrap();
+        host.write(image, &[b"!", &contents[1..]].concat());
+        host.refuses(restore, 1, &format!("{words} {image} has changed since the snapshot"));
+        host.write(image, &contents);
+    }
 }
 
 #[test]

@@ -73,6 +73,11 @@ pub trait Device: Send + Sync {
         Vec::new()
     }
 
+    /// The image behind a disk.
+    fn image(&self) -> Option<&block::Image> {
+        None
+    }
+
     /// What the device has counted.
     fn counts(&self) -> Counts {
         Counts::new()

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use ringlet_virtqueue::{Journal, Layout, Memory, Position, RingConfig};
 
+use crate::block::{Fingerprint, Image};
 use crate::regions::{Mapper, Region};
 use crate::state::DeviceState;
 use crate::{Counts, Device, Fault, QueueCounts, Running};
@@ -116,6 +117,14 @@ pub trait GuestDevice: Send + Sync {
         None
     }
 
+    /// The image behind a disk that this process serves.
+    fn image(&self) -> Option<&Image> {
+        None
+    }
+
+    /// Has a disk that a daemon serves refuse a restore, unless its image has this fingerprint.
+    fn expect_image(&self, _fingerprint: &Fingerprint) {}
+
     /// What the device has counted.
     fn counts(&self) -> Counts {
         Counts::new()
@@ -151,6 +160,10 @@ impl<D: Device> GuestDevice for D {
 
     fn live_config(&self) -> Option<&dyn LiveConfig> {
         Device::live_config(self)
+    }
+
+    fn image(&self) -> Option<&Image> {
+        Device::image(self)
     }
 
     fn counts(&self) -> Counts {

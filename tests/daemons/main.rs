@@ -1,5 +1,6 @@
 //! The daemons, natively: under the test driver through Ringlet's front end, and under DPDK.
 
+mod disks;
 mod dpdk;
 mod faults;
 mod fs;

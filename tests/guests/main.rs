@@ -54,6 +54,7 @@ fn main() -> std::process::ExitCode {
         snapshots::devices::SCENARIOS,
         snapshots::clocks::SCENARIOS,
         snapshots::format::SCENARIOS,
+        snapshots::images::SCENARIOS,
         api::SCENARIOS,
         api::lifecycle::SCENARIOS,
         api::openapi::SCENARIOS,

@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use ringlet_devices::block::{self, Block, Image, ImageError, ImageOptions};
+use ringlet_devices::block::{self, Block, FlushHistory, Image, ImageError, ImageOptions};
+use ringlet_vhost_user::backend::{Backend, JournalFile};
 use ringlet_vhost_user::daemon::{self, Server};
 
 /// A killed predecessor keeps its lock until the kernel has finished its last writes.
@@ -27,7 +29,7 @@ struct Arguments {
     /// Bypass the host's page cache
     #[arg(long)]
     direct: bool,
-    /// Take the image as raw even if it begins like a qcow2 file
+    /// Take the image as raw even if it looks like a qcow2, VHD or other such file
     #[arg(long, value_name = "raw", value_parser = ["raw"], hide_possible_values = true)]
     image_type: Option<String>,
     /// The serial number, of at most 20 bytes
@@ -47,19 +49,43 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
     let journal = arguments.journal.or(endpoint.journal_path());
     let follows_crash = journal.as_ref().is_some_and(|path| path.exists());
 
-    let options = ImageOptions { read_only, direct, raw: image_type.is_some() };
+    let options = ImageOptions { read_only, direct, raw: true };
+    let unusable = || format!("can't use {}", blk_file.display());
     let deadline = Instant::now() + LOCK_PATIENCE;
     let image = loop {
         match Image::open(&blk_file, options) {
             Err(ImageError::InUse) if follows_crash && Instant::now() < deadline => {
                 thread::sleep(Duration::from_millis(5));
             }
-            image => break image.with_context(|| format!("can't use {}", blk_file.display()))?,
+            image => break image.with_context(unusable)?,
         }
     };
-    let serial = arguments.serial.unwrap_or_default();
-    let device = Block::new(image, block::Options { queues: arguments.num_queues, serial })?;
-    server.serve([(endpoint, daemon.backend(device, journal.as_deref())?)])
+    let queues = arguments.num_queues;
+    let journal = journal.map(|path| daemon::open_journal(&path, queues.into())).transpose()?;
+    // A predecessor's guest must get its disk back, whatever it has written to it.
+    if !journal.as_ref().is_some_and(|journal| journal.is_of_image(image.metadata_at_open())) {
+        if image_type.is_none() {
+            image.check_format().with_context(unusable)?;
+        }
+        if let Some(journal) = &journal {
+            journal.set_image(image.metadata_at_open());
+        }
+    }
+    let options = block::Options { queues, serial: arguments.serial.unwrap_or_default() };
+    let device = Block::for_daemon(image, options, journal.clone().map(flush_history))?;
+    server.serve([(endpoint, Backend { journal, ..daemon.backend(device, None)? })])
+}
+
+fn flush_history(journal: Arc<JournalFile>) -> FlushHistory {
+    let has_failed = journal.has_failed_flush();
+    if has_failed {
+        tracing::warn!(
+            "an earlier flush lost data, so all flushes fail; stop the VM and this daemon, check \
+             the disk's file systems, and remove {}",
+            journal.path().display()
+        );
+    }
+    FlushHistory { has_failed, on_failure: Box::new(move || journal.note_failed_flush()) }
 }
 
 fn main() -> ExitCode {

@@ -78,8 +78,14 @@ impl PreparedVm {
         }
         config.name_devices()?;
         let mut devices = Devices::new(&config, orders.0.clone());
-        config.disks.iter().try_for_each(|disk| devices.add_disk(disk))?;
-        config.pmem.iter().try_for_each(|pmem| devices.add_pmem(pmem))?;
+        // A saved guest had its images as raw ones, whatever it has written to them.
+        let was_raw = matches!(config.origin, Origin::Snapshot(_));
+        for disk in &config.disks {
+            devices.add_disk(&disk.clone().force_raw(disk.image.raw || was_raw))?;
+        }
+        for pmem in &config.pmem {
+            devices.add_pmem(&pmem.clone().force_raw(pmem.raw || was_raw))?;
+        }
         if let Init::Agent(root) = &config.init {
             devices.add_root(root, &config)?;
         }
@@ -93,6 +99,13 @@ impl PreparedVm {
             devices.drivers.extend(guest::PMEM_DRIVERS);
         }
         let balloon = config.balloon.map(|it| devices.add_balloon(&it)).transpose()?;
+        if let Some(Err(error)) =
+            snapshot.as_ref().map(|saved| saved.check_images(&devices.attached))
+        {
+            let Some(cache) = &cache else { return Err(error) };
+            cache.reject(&error);
+            snapshot = None;
+        }
 
         // The default kernel comes late, since it may take a download.
         let (kernel, end_of_pmem, cpus) =

@@ -16,6 +16,7 @@ use crate::ending::Ending;
 use crate::events::Audience;
 use crate::machine::{Attached, Hardware, Machine, Report, Reporter, Start};
 use crate::payload::Payload;
+use crate::snapshot::images::{self, Purpose};
 use crate::snapshot::{SavedVm, Writer};
 use crate::thread_scope::ThreadScope;
 use crate::{Counters, Device, Error, Event, Exit, PageProtection, Result, warm};
@@ -38,7 +39,7 @@ pub enum Order {
     Count(mpsc::Sender<Result<Counters>>),
     Protect(u64, PageProtection, mpsc::Sender<Result<()>>),
     /// The writer comes back with the memory in it.
-    Save(Box<Writer>, mpsc::Sender<io::Result<(Box<Writer>, SavedVm)>>),
+    Save(Box<Writer>, Purpose, mpsc::Sender<io::Result<(Box<Writer>, SavedVm)>>),
     Plug(Box<Arrival>, mpsc::Sender<Result<()>>),
     /// The reply comes when the device is gone.
     Unplug(String, mpsc::Sender<Result<()>>),
@@ -164,8 +165,9 @@ impl Supervisor {
                 Order::Protect(page, protection, reply) => {
                     drop(reply.send(self.protect(&mut machine, page, protection)?));
                 }
-                Order::Save(mut writer, reply) => {
-                    drop(reply.send(self.save(&machine, &mut writer).map(|state| (writer, state))));
+                Order::Save(mut writer, purpose, reply) => {
+                    let saved = self.save(&machine, &mut writer, purpose);
+                    drop(reply.send(saved.map(|state| (writer, state))));
                 }
                 Order::Plug(arrival, reply) => drop(reply.send(self.plug(&mut machine, *arrival))),
                 Order::Unplug(id, reply) => match self.recall(&machine, &id) {
@@ -206,14 +208,25 @@ impl Supervisor {
         self.untrained.take().inspect(|entry| entry.learn(machine.memory()));
     }
 
-    fn save(&self, machine: &Machine, writer: &mut Writer) -> io::Result<SavedVm> {
+    fn save(
+        &self,
+        machine: &Machine,
+        writer: &mut Writer,
+        purpose: Purpose,
+    ) -> io::Result<SavedVm> {
+        let devices = &self.hardware.devices;
+        images::read_ahead(devices, purpose)?;
         machine.set_paused(true);
-        let add_memory = || writer.add_memory(machine.memory(), &self.hardware.pmem());
-        let state = machine.save(&self.kvm, &self.hardware, add_memory);
+        let state = machine.save(&self.kvm, &self.hardware, || {
+            writer.add_memory(machine.memory(), &self.hardware.pmem())?;
+            images::fingerprints(devices, purpose)
+        });
         // A thread that has panicked has taken requests with it.
         self.threads.check().map_err(io::Error::other)?;
         self.follow_pause(machine);
-        Ok(SavedVm { config: SavedConfig::new(&self.shared.config.lock()), machine: state? })
+        let (machine, images) = state?;
+        let config = SavedConfig::new(&self.shared.config.lock());
+        Ok(SavedVm { config, machine, images: Some(images) })
     }
 
     /// The inner error is the caller's. The outer one leaves a hole in RAM, and ends the VM.

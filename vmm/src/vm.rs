@@ -20,6 +20,7 @@ use crate::guest::Control;
 use crate::machine::Start;
 use crate::protection::Protection;
 use crate::snapshot::Writer;
+use crate::snapshot::images::Purpose;
 use crate::supervisor::{Order, Shared, Supervisor};
 use crate::thread_scope::ThreadScope;
 use crate::{
@@ -249,10 +250,10 @@ impl Vm {
     /// Saves the VM in `directory`, for [`VmBuilder::from_snapshot`]. A running VM stands still
     /// while its memory is copied. An earlier snapshot there is replaced in one step, or not at all.
     ///
-    /// Disks, shares and pmem that keeps writes are flushed but not copied. A restored guest must
-    /// find them as they were, so pause first, and then stop the VM or copy them.
+    /// Disks, shares and pmem that keeps writes are flushed but not copied. A restore refuses an
+    /// image that has changed since, so pause first, and then stop the VM or copy its images.
     pub fn snapshot(&self, directory: impl AsRef<Path>) -> Result<()> {
-        self.save(directory.as_ref(), None)
+        self.save(directory.as_ref(), None, Purpose::Any)
     }
 
     /// Like [`snapshot`](Self::snapshot), with only the pages that differ from those of the snapshot
@@ -262,13 +263,19 @@ impl Vm {
         directory: impl AsRef<Path>,
         parent: impl AsRef<Path>,
     ) -> Result<()> {
-        self.save(directory.as_ref(), Some(parent.as_ref()))
+        self.save(directory.as_ref(), Some(parent.as_ref()), Purpose::Any)
     }
 
-    fn save(&self, directory: &Path, parent: Option<&Path>) -> Result<()> {
+    pub(crate) fn save(
+        &self,
+        directory: &Path,
+        parent: Option<&Path>,
+        purpose: Purpose,
+    ) -> Result<()> {
         let failed = |source| Error::Save { directory: directory.into(), source };
         let writer = Writer::begin(directory, parent).map_err(failed)?.into();
-        let (writer, saved) = self.ask(|reply| Order::Save(writer, reply))?.map_err(failed)?;
+        let (writer, saved) =
+            self.ask(|reply| Order::Save(writer, purpose, reply))?.map_err(failed)?;
         sigxfsz::blocked_during(|| writer.commit(saved)).map_err(failed)
     }
 

@@ -12,6 +12,7 @@ use ringlet_virtqueue::Memory;
 
 use crate::config::{Init, SavedConfig, VmConfig};
 use crate::error::chain;
+use crate::snapshot::images::Purpose;
 use crate::snapshot::{Snapshot, areas};
 use crate::{Cache, Error, Result, Root, Vm};
 
@@ -105,7 +106,7 @@ impl Entry {
         let reports =
             vm.shared.config.lock().balloon.is_some_and(|it| it.options.free_page_reporting);
         std::thread::sleep(if reports { SETTLING_WITH_REPORTS } else { SETTLING });
-        match vm.snapshot(&self.0) {
+        match vm.save(&self.0, None, Purpose::WarmStart) {
             Ok(()) => self.evict(),
             // Another start has just the same to save.
             Err(Error::Save { source, .. })

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::image::PAGE_SIZE;
 use super::request::{Operation, Request, data, room};
-use super::{Image, MAX_SERIAL_LEN, SECTOR_SIZE};
+use super::{FlushHistory, Image, MAX_SERIAL_LEN, SECTOR_SIZE};
 
 /// The most that passes through a buffer of our own at a time.
 const CHUNK: usize = 128 << 10;
@@ -21,6 +21,7 @@ pub(super) struct Disk {
     /// Linux reports a failed write-back once and drops the data, so later flushes would lie. So
     /// would one that ran beside the flush which got the report.
     flush_failed: Mutex<bool>,
+    on_failed_flush: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 /// Lends out zeroes that are aligned for direct I/O.
@@ -31,8 +32,16 @@ fn with_buffer<T>(task: impl FnOnce(&mut [u8]) -> T) -> T {
 }
 
 impl Disk {
-    pub(super) fn new(image: Image, serial: [u8; MAX_SERIAL_LEN]) -> Self {
-        Self { image, serial, flush_failed: Mutex::new(false) }
+    pub(super) fn new(
+        image: Image,
+        serial: [u8; MAX_SERIAL_LEN],
+        history: Option<FlushHistory>,
+    ) -> Self {
+        let (has_failed, on_failed_flush) = match history {
+            Some(FlushHistory { has_failed, on_failure }) => (has_failed, Some(on_failure)),
+            None => (false, None),
+        };
+        Self { image, serial, flush_failed: Mutex::new(has_failed), on_failed_flush }
     }
 
     pub(super) fn sectors(&self) -> u64 {
@@ -134,6 +143,24 @@ impl Disk {
         if self.image.options.read_only {
             return Ok(());
         }
-        self.image.file.sync_data().inspect_err(|_| *failed = true)
+        let outcome = self.image.file.sync_data();
+        *failed = outcome.is_err();
+        if *failed && let Some(record) = &self.on_failed_flush {
+            record();
+        }
+        outcome
+    }
+
+    /// Notes what a finished request has changed. One that failed may have written a part.
+    #[inline]
+    pub(super) fn note_changes(&self, request: &Request) {
+        let (offset, len) = match request.operation {
+            Operation::Write { offset } => (offset, data(&request.chain).len() as u64),
+            Operation::Discard { offset, len } | Operation::Zero { offset, len, .. } => {
+                (offset, len)
+            }
+            Operation::Read { .. } | Operation::Flush | Operation::Serial => return,
+        };
+        self.image.tracker.note_write(offset, len);
     }
 }

@@ -1,17 +1,17 @@
 //! A raw disk image, locked against conflicting use.
 #![allow(unsafe_code)]
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_getfl, fcntl_setfl, statx};
 
-use super::SECTOR_SIZE;
+use super::fingerprint::Tracker;
+use super::{Format, SECTOR_SIZE};
 
-const QCOW_MAGIC: [u8; 4] = *b"QFI\xfb";
 /// Direct I/O in these units suits every disk, for file systems that don't say what they need.
 pub(super) const PAGE_SIZE: u32 = 4096;
 
@@ -27,12 +27,14 @@ pub enum ImageError {
     /// It was opened for less than it is to be used for.
     #[error("it is not open for both reading and writing; open it so, or make it read-only")]
     WrongMode,
-    /// It has the header of a qcow2 file. The field is its path, quoted for a shell.
+    /// It has the marks of this format. The second field is its path, quoted for a shell.
     #[error(
-        "it is a qcow2 file; convert it with `qemu-img convert -f qcow2 -O raw {0} disk.raw`, or \
-         give image_type=raw if it only begins like one"
+        "it is a {} file; convert it with `{}`. If it is raw and only looks like one, as a guest \
+         can make it, give image_type=raw (--image-type raw to the daemon, force_raw in the library)",
+        .0.name,
+        .0.conversion(.1)
     )]
-    Qcow2(String),
+    NotRaw(Format, String),
     /// It can't be opened with `O_DIRECT`.
     #[error("its file system has no direct I/O; use it without")]
     NoDirect,
@@ -58,7 +60,7 @@ pub struct ImageOptions {
     pub read_only: bool,
     /// Bypass the host's page cache.
     pub direct: bool,
-    /// Take it as raw, whatever it begins with.
+    /// Take it as raw, whatever it looks like.
     pub raw: bool,
 }
 
@@ -72,6 +74,8 @@ pub struct Image {
     /// The unit of I/O, which only direct I/O makes larger than a sector.
     pub(super) block_size: u32,
     pub(super) options: ImageOptions,
+    pub(super) tracker: Tracker,
+    at_open: Metadata,
 }
 
 impl Image {
@@ -95,16 +99,40 @@ impl Image {
             return Err(ImageError::NotAnImage);
         }
         lock(&file, options.read_only)?;
-        let mut magic = [0; 4];
-        if !options.raw && file.read_exact_at(&mut magic, 0).is_ok() && magic == QCOW_MAGIC {
-            // An absolute path can't be taken for an option or a protocol.
-            let path = std::path::absolute(path)?.display().to_string();
-            return Err(ImageError::Qcow2(format!("'{}'", path.replace('\'', r"'\''"))));
-        }
         let flags = if options.direct { OFlags::DIRECT } else { OFlags::empty() };
         fcntl_setfl(&file, flags).map_err(|_| ImageError::NoDirect)?;
         let block_size = if options.direct { direct_unit(&file)? } else { SECTOR_SIZE };
-        Ok(Self { len: file.seek(SeekFrom::End(0))?, file, path: path.into(), block_size, options })
+        let image = Self {
+            len: file.seek(SeekFrom::End(0))?,
+            at_open: file.metadata()?,
+            file,
+            path: path.into(),
+            block_size,
+            options,
+            tracker: Tracker::default(),
+        };
+        if !options.raw {
+            image.check_format()?;
+        }
+        Ok(image)
+    }
+
+    /// Fails if the image looks like one that isn't raw.
+    pub fn check_format(&self) -> Result<(), ImageError> {
+        let Some(format) = Format::of(&self.file, self.len)? else { return Ok(()) };
+        // An absolute path can't be taken for an option or a protocol.
+        let path = std::path::absolute(&self.path)?.display().to_string();
+        Err(ImageError::NotRaw(format, format!("'{}'", path.replace('\'', r"'\''"))))
+    }
+
+    /// The path that it was opened by.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its metadata, from just after it was locked.
+    pub fn metadata_at_open(&self) -> &Metadata {
+        &self.at_open
     }
 
     /// Its length in bytes, when it was opened.

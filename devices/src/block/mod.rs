@@ -4,6 +4,8 @@
 //! that io_uring left unfinished, and everything on a host that forbids io_uring.
 
 mod disk;
+mod fingerprint;
+mod format;
 mod image;
 mod request;
 mod requests;
@@ -13,13 +15,17 @@ use std::io;
 use std::sync::Arc;
 
 use disk::Disk;
+pub use fingerprint::{Comparison, Digest, Fingerprint, Stamp, changed_since_snapshot};
+pub use format::Format;
 pub use image::{Image, ImageError, ImageOptions};
 use requests::Requests;
+use serde_bytes::ByteBuf;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::sandbox::Role;
+use crate::state::encode;
 use crate::traffic::Traffic;
 use crate::{Activation, Counts, Device, Worker};
 
@@ -71,22 +77,49 @@ impl Default for Options {
     }
 }
 
+/// Carries a failed flush from a daemon to its successor, which Linux wouldn't tell of the loss.
+pub struct FlushHistory {
+    /// Whether a predecessor's flush has failed.
+    pub has_failed: bool,
+    /// Records a failure, before the guest hears of it.
+    pub on_failure: Box<dyn Fn() + Send + Sync>,
+}
+
 /// A disk backed by a raw [`Image`].
 pub struct Block {
     disk: Arc<Disk>,
     queues: u16,
     traffic: Vec<Arc<Traffic>>,
+    saves_fingerprint: bool,
 }
 
 impl Block {
     /// A disk of the image's size, rounded up to whole blocks.
-    pub fn new(image: Image, Options { queues, serial }: Options) -> io::Result<Self> {
+    pub fn new(image: Image, options: Options) -> io::Result<Self> {
+        Self::with_history(image, options, None)
+    }
+
+    /// The same for a daemon. Its VMM can't see the image, so the saved state has the fingerprint.
+    pub fn for_daemon(
+        image: Image,
+        options: Options,
+        history: Option<FlushHistory>,
+    ) -> io::Result<Self> {
+        Ok(Self { saves_fingerprint: true, ..Self::with_history(image, options, history)? })
+    }
+
+    fn with_history(
+        image: Image,
+        Options { queues, serial }: Options,
+        history: Option<FlushHistory>,
+    ) -> io::Result<Self> {
         let mut padded = [0; MAX_SERIAL_LEN];
         let too_long = || format!("a serial number has at most {MAX_SERIAL_LEN} bytes");
         (padded.get_mut(..serial.len()).ok_or_else(|| io::Error::other(too_long()))?)
             .copy_from_slice(serial.as_bytes());
         let traffic = Traffic::for_workers(queues.into());
-        Ok(Self { disk: Arc::new(Disk::new(image, padded)), queues, traffic })
+        let disk = Arc::new(Disk::new(image, padded, history));
+        Ok(Self { disk, queues, traffic, saves_fingerprint: false })
     }
 }
 
@@ -125,6 +158,10 @@ impl Device for Block {
         config.as_bytes().to_vec()
     }
 
+    fn image(&self) -> Option<&Image> {
+        Some(&self.disk.image)
+    }
+
     fn counts(&self) -> Counts {
         Traffic::sum(&self.traffic, ["read_ops", "read_bytes", "write_ops", "write_bytes"])
     }
@@ -133,9 +170,16 @@ impl Device for Block {
         // A driver that can't flush takes every completed write as durable.
         let write_through = features & 1 << VIRTIO_BLK_F_FLUSH == 0;
         let worker = |(queue, traffic): (usize, &Arc<Traffic>)| {
-            let requests = Requests::new(self.disk.clone(), traffic.clone(), write_through);
+            let saves_fingerprint = self.saves_fingerprint && queue == 0;
+            let requests =
+                Requests::new(self.disk.clone(), traffic.clone(), write_through, saves_fingerprint);
             Worker::new("virtio-blk", [queue], requests).in_role(Role::Storage)
         };
         self.traffic.iter().enumerate().map(worker).collect()
     }
+}
+
+/// The state in which a daemon's disk expects an image with this `fingerprint`.
+pub fn daemon_state(fingerprint: &Fingerprint) -> Vec<u8> {
+    encode(&[ByteBuf::from(encode(fingerprint))])
 }

@@ -6,9 +6,11 @@ use std::sync::{Arc, Once};
 use ringlet_virtqueue::{Chain, Ring};
 
 use super::disk::Disk;
+use super::fingerprint::{Comparison, changed_since_snapshot};
 use super::request::{Operation, Request, data, decode, room, set_failure, set_success};
 use super::uring::Uring;
 use crate::pool::Pool;
+use crate::state::{decode as decode_state, encode};
 use crate::traffic::Traffic;
 use crate::{Fault, Handler, Poller, Queue};
 
@@ -19,11 +21,14 @@ pub(super) struct Requests {
     disk: Arc<Disk>,
     traffic: Arc<Traffic>,
     write_through: bool,
+    /// Whether this queue's state has the image's fingerprint.
+    saves_fingerprint: bool,
     /// Only while started.
     engines: Option<Engines>,
 }
 
 struct Engines {
+    disk: Arc<Disk>,
     uring: Option<Uring>,
     pool: Pool<Request>,
     spare_chains: Vec<Chain>,
@@ -32,8 +37,13 @@ struct Engines {
 }
 
 impl Requests {
-    pub(super) fn new(disk: Arc<Disk>, traffic: Arc<Traffic>, write_through: bool) -> Self {
-        Self { disk, traffic, write_through, engines: None }
+    pub(super) fn new(
+        disk: Arc<Disk>,
+        traffic: Arc<Traffic>,
+        write_through: bool,
+        saves_fingerprint: bool,
+    ) -> Self {
+        Self { disk, traffic, write_through, saves_fingerprint, engines: None }
     }
 }
 
@@ -56,6 +66,7 @@ impl Engines {
             uring.submit(completions)?;
             uring.collect(|request, whole| match whole {
                 true => {
+                    self.disk.note_changes(&request);
                     set_success(&request.chain);
                     complete(request);
                 }
@@ -76,6 +87,7 @@ impl Handler<1> for Requests {
         let (uring, disk, write_through) = (uring.ok(), self.disk.clone(), self.write_through);
         let pool = Pool::new("virtio-blk-io", move |request: &mut Request| {
             let outcome = disk.execute(request, write_through);
+            disk.note_changes(request);
             request.has_failed = outcome.is_err();
             match outcome {
                 Ok(()) => set_success(&request.chain),
@@ -84,7 +96,13 @@ impl Handler<1> for Requests {
         })?;
         uring.iter().try_for_each(|uring| poller.wake_on(uring))?;
         poller.wake_on(pool.event())?;
-        self.engines = Some(Engines { uring, pool, spare_chains: Vec::new(), held_back: false });
+        self.engines = Some(Engines {
+            disk: self.disk.clone(),
+            uring,
+            pool,
+            spare_chains: Vec::new(),
+            held_back: false,
+        });
         Ok(())
     }
 
@@ -148,6 +166,20 @@ impl Handler<1> for Requests {
 
     /// A snapshot that outlasts a crash of the host needs the disk that its guest believes in.
     fn save(&mut self) -> io::Result<Vec<u8>> {
-        self.disk.flush().map(|()| Vec::new())
+        self.disk.flush()?;
+        if !self.saves_fingerprint {
+            return Ok(Vec::new());
+        }
+        Ok(encode(&self.disk.image.fingerprint(true)?))
+    }
+
+    fn load(&mut self, saved: &[u8]) -> io::Result<()> {
+        let image = &self.disk.image;
+        if !saved.is_empty()
+            && image.compare(&decode_state(saved)?, image.stamp()?)? == Comparison::Changed
+        {
+            return Err(changed_since_snapshot("the disk", &image.path));
+        }
+        Ok(())
     }
 }

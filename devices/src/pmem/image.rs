@@ -4,13 +4,16 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ringlet_virtqueue::DeviceMemory;
-use rustix::fs::{FallocateFlags, fallocate, fstatfs};
+use rustix::fs::{
+    FallocateFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fallocate, fstatfs, futimens,
+};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 
-use crate::block::Image;
+use crate::block::{Fingerprint, Image};
 use crate::regions::{Source, Window};
 
 /// Linux takes pmem only in multiples of this, at multiples of this.
@@ -37,6 +40,14 @@ pub struct MappedImage {
     writes: Writes,
     /// How much of the window the file fills.
     filled: u64,
+    /// Whether a snapshot may have the file's present stamp.
+    is_stamped: AtomicBool,
+}
+
+/// Changes the file's ctime, and with it the stamp.
+fn set_mtime(file: &File, mtime: Timespec) -> io::Result<()> {
+    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    Ok(futimens(file, &Timestamps { last_access: now, last_modification: mtime })?)
 }
 
 /// A store to memory can't report a full disk, so the blocks are taken beforehand.
@@ -85,9 +96,46 @@ impl MappedImage {
             Writes::Kept | Writes::Refused => window.map(pages, Some(source))?,
         }
         if writes == Writes::Kept {
-            reserve_blocks(file, size)?;
+            let reserved = reserve_blocks(file, size);
+            // That has changed no contents, and a snapshot of format 1 goes by this time.
+            let before = image.metadata_at_open();
+            let _ =
+                set_mtime(file, Timespec { tv_sec: before.mtime(), tv_nsec: before.mtime_nsec() });
+            reserved?;
         }
-        Ok(Self { image, window, writes, filled })
+        Ok(Self { image, window, writes, filled, is_stamped: true.into() })
+    }
+
+    /// The image that is mapped.
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    /// As in [`Image::fingerprint`]. The guest must be paused.
+    pub fn fingerprint(&self, wants_digest: bool) -> io::Result<Fingerprint> {
+        if self.writes != Writes::Kept {
+            return self.image.fingerprint(wants_digest);
+        }
+        self.sync()?;
+        self.is_stamped.store(true, Relaxed);
+        let stamp = self.image.settled_stamp()?;
+        let needs_digest = wants_digest || stamp.is_none();
+        Ok(Fingerprint {
+            stamp,
+            digest: needs_digest.then(|| self.image.read_digest()).transpose()?,
+        })
+    }
+
+    /// Call this before the guest runs. On some file systems, such as tmpfs, a store to a mapping
+    /// leaves the file's times alone, and a snapshot would take the image for unchanged.
+    pub fn expect_writes(&self) {
+        if self.writes == Writes::Kept && self.is_stamped.swap(false, Relaxed) {
+            // Only the owner may leave the mtime as it is.
+            let set = |tv_nsec| set_mtime(self.image.file(), Timespec { tv_sec: 0, tv_nsec });
+            if let Err(error) = set(UTIME_OMIT).or_else(|_| set(UTIME_NOW)) {
+                tracing::warn!("can't mark {} as changed: {error}", self.image.path().display());
+            }
+        }
     }
 
     /// What becomes of the guest's writes.

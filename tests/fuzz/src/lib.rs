@@ -5,6 +5,7 @@ mod agent;
 mod bus;
 mod descriptions;
 mod fuse;
+mod images;
 mod requests;
 mod rings;
 mod snapshot;
@@ -40,6 +41,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("block", requests::block),
     ("console", requests::console),
     ("fuse", fuse::requests),
+    ("image_format", images::format),
     ("json", descriptions::json),
     ("net", requests::net),
     ("options", descriptions::options),

@@ -1,10 +1,12 @@
 //! The files: what is refused, what a failure leaves, and what earlier releases wrote.
 
+use std::error::Error;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use ciborium::Value;
+use ringlet::{Disk, VmBuilder};
 use ringlet_test_driver::daemon::eventually;
 use rustix::process::Signal;
 
@@ -135,18 +137,23 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
 }
 
 /// An emulated processor is the same everywhere, but for the speed of its counter.
-fn unpack(name: &str) {
-    host(&format!("tar -xf {FIXTURES}/snapshots-1.tar.xz"));
+fn unpack(archive: &str, name: &str) {
+    host(&format!("tar -xf {FIXTURES}/{archive}.tar.xz"));
     let vcpu = kvm_ioctls::Kvm::new().and_then(|it| it.create_vm()?.create_vcpu(0)).unwrap();
     let khz = vcpu.get_tsc_khz().unwrap();
     rewrite(name, |state| *field(state, "vm.machine.clock.tsc_khz") = khz.into());
 }
 
 fn version_1_still_runs(guest: &Guest) {
-    unpack("diff");
+    unpack("snapshots-1", "diff");
     let output = guest.ringlet("vm --restore source_url=diff").feed(b"..!");
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 2\nregisters 3\n", ""));
     assert!(output.status.success());
+
+    unpack("images-2", "images");
+    let flags = "--restore source_url=images --disk path=images/disk --pmem file=images/pmem";
+    let output = guest.ringlet(&format!("vm {flags}")).feed(b".!");
+    assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));
 }
 
 /// Whether a later state has all that an earlier one has.
@@ -164,7 +171,7 @@ fn is_within(earlier: &Value, later: &Value) -> bool {
 }
 
 fn version_1_devices_still_load(guest: &Guest) {
-    unpack("devices");
+    unpack("snapshots-1", "devices");
     // Its files were in this place.
     host("mount --bind devices/mnt /mnt");
     let vm = Session::start(
@@ -180,6 +187,7 @@ fn version_1_devices_still_load(guest: &Guest) {
     assert!(File::open("/mnt/share/open").unwrap().try_lock().is_err());
     ctl(guest, "shutdown-vmm");
     vm.finish();
+    check_times_of_version_1_images();
 
     for part in ["vm.config", "vm.machine.pci", "vm.machine.serial", "vm.machine.protected_pages"] {
         let [earlier, later] = ["devices", "again"].map(|name| {
@@ -196,6 +204,28 @@ fn version_1_devices_still_load(guest: &Guest) {
         });
         assert!(is_within(&earlier, &later), "{earlier:?}\n{later:?}");
     }
+}
+
+fn check_times_of_version_1_images() {
+    let prepare = |disk: &str| {
+        let builder = VmBuilder::from_snapshot("devices").unwrap().disk(Disk::new(disk));
+        builder.prepare().map(drop).map_err(|error| error.source().unwrap().to_string())
+    };
+    // The first restore has mapped the pmem, and a plain copy is younger than the snapshot.
+    host("cp /mnt/disk faithful");
+    assert_eq!([prepare("/mnt/disk"), prepare("faithful")], [Ok(()), Ok(())]);
+
+    // Long after the unpacking, the disk is written to.
+    host(
+        "echo on | dd of=/mnt/disk conv=notrunc status=none; touch -d '1 hour' /mnt/disk; cp /mnt/disk late",
+    );
+    for disk in ["/mnt/disk", "late"] {
+        let refusal = prepare(disk).unwrap_err();
+        assert!(refusal.starts_with(&format!("the disk {disk} has changed since")), "{refusal}");
+    }
+    assert_eq!(prepare("faithful"), Ok(()));
+    host("touch -d '1 hour' /mnt/pmem");
+    assert!(prepare("faithful").unwrap_err().starts_with("the pmem image /mnt/pmem has changed"));
 }
 
 const STATEFUL_SLOTS: [usize; 2] = [3, 6];

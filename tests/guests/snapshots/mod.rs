@@ -3,6 +3,7 @@
 pub mod clocks;
 pub mod devices;
 pub mod format;
+pub mod images;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -1,25 +1,31 @@
 //! The file in which a daemon's successor finds the requests that were in flight.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use ringlet_virtqueue::{Journal, Memory};
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 
 use super::MAX_RING_SIZE;
 
 /// The file's first bytes, with the version of its format.
 const MAGIC: [u8; 16] = *b"ringlet journal1";
+/// Where a block daemon has the device, the inode and the birth time of its image.
+const IMAGE: GuestAddress = GuestAddress(16);
+/// A byte that is 1 once a flush of that image has failed.
+const FLUSH_FAILED: GuestAddress = GuestAddress(40);
+const IN_HEADER: &str = "the header is mapped";
 const FIRST_QUEUE: u64 = 128;
 const QUEUE_LEN: u64 = Journal::size(MAX_RING_SIZE) as u64;
 
 /// A journal for each queue. It needs no sync, since it matters only while the guest lives.
 ///
-/// Dropping it removes the file, unless a ring was left running.
+/// Dropping it removes the file, unless a ring was left running or a flush has failed.
 pub struct JournalFile {
-    pub(crate) path: PathBuf,
+    path: PathBuf,
     store: Memory,
     queues: usize,
 }
@@ -47,6 +53,32 @@ impl JournalFile {
         Ok(Self { path: std::path::absolute(path)?, store: Memory::new(mapping), queues })
     }
 
+    /// Whether the journal is that of a daemon that served this `image`.
+    pub fn is_of_image(&self, image: &Metadata) -> bool {
+        self.store.mapping().read_obj::<[u64; 3]>(IMAGE).expect(IN_HEADER) == identity(image)
+    }
+
+    /// Makes it the journal of `image`, with no flush that has failed.
+    pub fn set_image(&self, image: &Metadata) {
+        self.store.mapping().write_obj(0u8, FLUSH_FAILED).expect(IN_HEADER);
+        self.store.mapping().write_obj(identity(image), IMAGE).expect(IN_HEADER);
+    }
+
+    /// Whether a flush of the image has failed, in this daemon or a predecessor.
+    pub fn has_failed_flush(&self) -> bool {
+        self.store.mapping().read_obj::<u8>(FLUSH_FAILED).expect(IN_HEADER) != 0
+    }
+
+    /// Records that a flush has failed.
+    pub fn note_failed_flush(&self) {
+        self.store.mapping().write_obj(1u8, FLUSH_FAILED).expect(IN_HEADER);
+    }
+
+    /// The journal's absolute path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(super) fn of_queue(&self, index: usize) -> Journal {
         let offset = FIRST_QUEUE + index as u64 * QUEUE_LEN;
         Journal {
@@ -59,9 +91,16 @@ impl JournalFile {
     }
 }
 
+/// A new file may get the inode of one that was removed.
+fn identity(file: &Metadata) -> [u64; 3] {
+    let birth = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    [file.dev(), file.ino(), birth.unwrap_or_default().as_nanos() as u64]
+}
+
 impl Drop for JournalFile {
     fn drop(&mut self) {
-        if (0..self.queues).all(|index| self.of_queue(index).is_clear()) {
+        let is_clear = (0..self.queues).all(|index| self.of_queue(index).is_clear());
+        if is_clear && !self.has_failed_flush() {
             let _ = fs::remove_file(&self.path);
         }
     }

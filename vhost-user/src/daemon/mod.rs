@@ -58,16 +58,19 @@ impl Options {
         device: impl Device + 'static,
         journal: Option<&Path>,
     ) -> Result<Backend> {
-        let open = |path: &Path| {
-            let journal = JournalFile::open(path, device.queue_sizes().len()).map(Arc::new);
-            journal.with_context(|| format!("can't use {} as the journal", path.display()))
-        };
+        let open = |path| open_journal(path, device.queue_sizes().len());
         Ok(Backend {
             journal: journal.map(open).transpose()?,
             poll: self.poll_us.map_or(*DEFAULT_POLL, Duration::from_micros),
             device: Arc::new(device),
         })
     }
+}
+
+/// Opens or makes the journal of a device with so many `queues`.
+pub fn open_journal(path: &Path, queues: usize) -> Result<Arc<JournalFile>> {
+    let journal = JournalFile::open(path, queues).map(Arc::new);
+    journal.with_context(|| format!("can't use {} as the journal", path.display()))
 }
 
 /// What a daemon serves its front ends with.
@@ -101,7 +104,7 @@ impl Server {
     ) -> Result<()> {
         for (endpoint, backend) in &services {
             rules.extend(endpoint.file.as_ref().map(|it| Rule::to_remove(it.path())));
-            rules.extend(backend.journal.as_ref().map(|it| Rule::to_remove(&it.path)));
+            rules.extend(backend.journal.as_ref().map(|it| Rule::to_remove(it.path())));
         }
         self.is_sandboxed.then(|| confine_process(Some(&rules))).transpose()?;
         thread::scope(|scope| {

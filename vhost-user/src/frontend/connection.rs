@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 use std::time::Instant;
 
 use ringlet_devices::fs::WINDOW_REGION;
@@ -81,21 +82,27 @@ impl Connection {
 
     /// Runs an exchange, after whose failure the socket is closed.
     fn talk<T>(&mut self, task: impl FnOnce(&mut Frontend) -> vhost::Result<T>) -> io::Result<T> {
+        self.talk_within(ANSWER_LIMIT, task)
+    }
+
+    fn talk_within<T>(
+        &mut self,
+        limit: Duration,
+        task: impl FnOnce(&mut Frontend) -> vhost::Result<T>,
+    ) -> io::Result<T> {
         // The crate tries again when a socket's own timeout expires, so it takes a watchdog.
         let close = || drop(self.socket.shutdown(Shutdown::Both));
         let (talking, done) = mpsc::channel::<()>();
         thread::scope(|scope| {
             let watchdog = thread::Builder::new().spawn_scoped(scope, move || {
-                let expired =
-                    done.recv_timeout(ANSWER_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout);
+                let expired = done.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout);
                 expired.then(close).is_some()
             })?;
             let outcome = task(&mut self.frontend);
             drop(talking);
             if watchdog.join().unwrap_or(false) {
-                let cause = format!(
-                    "it did not answer within {ANSWER_LIMIT:?}; it may be serving another VM"
-                );
+                let cause =
+                    format!("it did not answer within {limit:?}; it may be serving another VM");
                 return Err(io::Error::new(io::ErrorKind::TimedOut, cause));
             }
             outcome.map_err(|error| io::Error::other(format!("the conversation failed: {error}")))
@@ -227,34 +234,43 @@ impl Connection {
         self.protocol.contains(Protocol::DEVICE_STATE)
     }
 
-    pub(super) fn save(&mut self) -> io::Result<Vec<u8>> {
+    pub(super) fn save(&mut self, limit: Duration) -> io::Result<Vec<u8>> {
         let mut state = Vec::new();
-        self.transfer(Direction::SAVE, |it| it.take(MAX_STATE).read_to_end(&mut state).map(drop))?;
+        self.transfer(Direction::SAVE, limit, |it| {
+            it.take(MAX_STATE).read_to_end(&mut state).map(drop)
+        })?;
         Ok(state)
     }
 
-    pub(super) fn load(&mut self, state: &[u8]) -> io::Result<()> {
-        self.transfer(Direction::LOAD, |mut channel| channel.write_all(state))
+    pub(super) fn load(&mut self, state: &[u8], limit: Duration) -> io::Result<()> {
+        self.transfer(Direction::LOAD, limit, |mut channel| channel.write_all(state))
     }
 
-    /// A daemon that declines stays connected.
+    /// A daemon that declines stays connected, and the error is of the kind `Unsupported`.
     fn transfer(
         &mut self,
         direction: Direction,
+        limit: Duration,
         copy: impl FnOnce(UnixStream) -> io::Result<()>,
     ) -> io::Result<()> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(ANSWER_LIMIT))?;
         ours.set_write_timeout(Some(ANSWER_LIMIT))?;
-        let answer = self.talk(|daemon| {
+        let answer = self.talk_within(limit, |daemon| {
             unless_declined(daemon.set_device_state_fd(direction, Phase::STOPPED, theirs.into()))
         })?;
-        let declined = || io::Error::other("it declines to transfer its state; its log says why");
+        let declined = || {
+            io::Error::new(
+                io::ErrorKind::Unsupported,
+                "it declines to transfer its state; its log says why",
+            )
+        };
         if answer.ok_or_else(declined)?.is_some() {
             return Err(io::Error::other("it wants a channel of its own for its state"));
         }
         let copied = copy(ours);
-        self.talk(|daemon| unless_declined(daemon.check_device_state()))?.ok_or_else(declined)?;
+        self.talk_within(limit, |daemon| unless_declined(daemon.check_device_state()))?
+            .ok_or_else(declined)?;
         copied
     }
 

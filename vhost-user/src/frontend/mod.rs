@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use connection::Connection;
 pub use kind::Kind;
 use parking_lot::Mutex;
+use ringlet_devices::block::{self, Fingerprint};
 use ringlet_devices::sandbox::{self, Role};
 use ringlet_devices::state::DeviceState;
 use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, event, warn_limited};
@@ -28,12 +29,16 @@ use crate::RESUMES_FROM_JOURNAL;
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 /// How long a daemon that has died may take to come back.
 const RESTART_LIMIT: Duration = Duration::from_secs(15);
+/// The bytes a second at which even a slow disk is read for its fingerprint.
+const SLOWEST_DISK: u64 = 10 << 20;
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// A device that a daemon serves. The guest's memory must be backed by files.
 pub struct Remote {
     shared: Arc<Shared>,
     monitor: Option<JoinHandle<()>>,
+    /// Of a disk that the VMM itself served when it was saved.
+    expected_image: Mutex<Option<Fingerprint>>,
 }
 
 struct Shared {
@@ -96,7 +101,7 @@ impl Remote {
         let watched = shared.clone();
         let watch = move || watched.monitor().unwrap_or_else(on_loss);
         let monitor = sandbox::spawn("vhost-user", Role::Sockets, watch)?;
-        Ok(Self { shared, monitor: Some(monitor) })
+        Ok(Self { shared, monitor: Some(monitor), expected_image: Mutex::default() })
     }
 }
 
@@ -111,6 +116,38 @@ impl Drop for Remote {
 impl Shared {
     fn blame(&self, error: io::Error) -> io::Error {
         io::Error::new(error.kind(), format!("the daemon at {}: {error}", self.path.display()))
+    }
+
+    /// How long the daemon may take to save or load its state, for which it may read a whole disk.
+    fn transfer_limit(&self) -> Duration {
+        match (&self.kind, self.description.config.first_chunk()) {
+            (Kind::Block { .. }, Some(&sectors)) => {
+                ANSWER_LIMIT
+                    + Duration::from_secs(u64::from_le_bytes(sectors) / (SLOWEST_DISK / 512))
+            }
+            _ => ANSWER_LIMIT,
+        }
+    }
+
+    fn load(&self, daemon: &mut Connection, contents: &[u8]) -> io::Result<()> {
+        if self.kind.has_state() {
+            check_transfer(daemon)?;
+            return daemon.load(contents, self.transfer_limit());
+        }
+        // Any daemon can go on with a disk, but Ringlet's checks that the image is the same.
+        if !matches!(self.kind, Kind::Block { .. })
+            || contents.is_empty()
+            || !daemon.transfers_state()
+        {
+            return Ok(());
+        }
+        daemon.load(contents, self.transfer_limit()).map_err(|error| match error.kind() {
+            io::ErrorKind::Unsupported => io::Error::other(
+                "its disk has changed since the snapshot or can't be read, as its log says; give \
+                 it a copy from the time of the snapshot, or boot the VM anew",
+            ),
+            _ => error,
+        })
     }
 
     /// Watches the daemon until the device is dropped or the daemon is lost.
@@ -223,6 +260,10 @@ impl GuestDevice for Remote {
         Description { features: description.features & !withheld, ..description }
     }
 
+    fn expect_image(&self, fingerprint: &Fingerprint) {
+        *self.expected_image.lock() = Some(*fingerprint);
+    }
+
     fn activate(&self, mut activation: Activation) -> Result<Box<dyn Active>, Fault> {
         let Activation { memory, features, queues, .. } = &mut activation;
         queues.truncate(self.shared.kind.queues());
@@ -233,14 +274,17 @@ impl GuestDevice for Remote {
                 Layout::Split => drop(SplitRing::new(memory, &queue.ring, *features, None)?),
             }
         }
-        let (shared, saved) = (&self.shared, activation.saved.take());
+        let (shared, mut saved) = (&self.shared, activation.saved.take());
+        if let (Some(saved), Some(fingerprint)) = (&mut saved, self.expected_image.lock().take()) {
+            saved.contents = block::daemon_state(&fingerprint);
+        }
         let session = Session(shared.clone());
         let mut state = shared.state.lock();
         state.session = Some(Rings { activation, in_use: usize::MAX, is_suspended: false });
         let outcome = state.ask(|daemon, rings| {
             daemon.introduce(&rings.activation, 0)?;
-            if let Some(saved) = saved.as_ref().filter(|_| shared.kind.has_state()) {
-                check_transfer(daemon).and_then(|()| daemon.load(&saved.contents))?;
+            if let Some(saved) = &saved {
+                shared.load(daemon, &saved.contents)?;
             }
             rings.start(daemon, &shared.fault)
         });
@@ -274,8 +318,8 @@ impl Active for Session {
             }
             rings.is_suspended = true;
             daemon.suspend(&mut rings.activation)?;
-            // A disk has nothing to hand over, but takes this occasion to flush.
-            let contents = if daemon.transfers_state() { daemon.save()? } else { Vec::new() };
+            let limit = self.0.transfer_limit();
+            let contents = if daemon.transfers_state() { daemon.save(limit)? } else { Vec::new() };
             let positions = rings.activation.queues.iter().map(|it| it.as_ref()?.position);
             Ok(DeviceState::new(positions, contents))
         });

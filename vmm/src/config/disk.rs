@@ -53,7 +53,7 @@ impl Disk {
         self
     }
 
-    /// Takes the image as raw even if it begins like a qcow2 file, which is otherwise refused.
+    /// Takes the image as raw even if it looks like a qcow2, VHD or other such file, which is otherwise refused.
     pub fn force_raw(mut self, raw: bool) -> Self {
         self.image.raw = raw;
         self

@@ -50,7 +50,7 @@ impl Pmem {
         Self { discard_writes, ..self }
     }
 
-    /// Takes the image as raw even if it begins like a qcow2 file, which is otherwise refused.
+    /// Takes the image as raw even if it looks like a qcow2, VHD or other such file, which is otherwise refused.
     pub fn force_raw(self, raw: bool) -> Self {
         Self { raw, ..self }
     }

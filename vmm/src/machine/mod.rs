@@ -203,7 +203,11 @@ impl Machine {
     }
 
     pub fn set_paused(&self, paused: bool) {
-        if paused { self.vcpus.pause() } else { self.vcpus.resume() }
+        if paused {
+            return self.vcpus.pause();
+        }
+        self.platform.pmem.read().values().for_each(pmem::Registered::expect_writes);
+        self.vcpus.resume();
     }
 
     /// Makes KVM hand over the writes to these pages, and to no others. The machine must be paused.

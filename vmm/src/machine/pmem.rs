@@ -66,6 +66,10 @@ impl Registered {
         }
     }
 
+    pub(super) fn expect_writes(&self) {
+        self.range.image.expect_writes();
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let PmemRange { path, image, .. } = &self.range;
         image.check().map_err(|source| Error::ImageLost { path: path.clone(), source })

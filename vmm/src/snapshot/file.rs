@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
+use ringlet_devices::sigxfsz;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::config::Source;
@@ -17,7 +18,7 @@ const PARTIAL_NAME: &str = "vm.snapshot.partial";
 const RECEIPT_NAME: &str = "vm.snapshot.verified";
 
 const MAGIC: [u8; 16] = *b"ringlet snapshot";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 pub const FIRST_PAGE: u64 = PAGE;
 /// How much is read or written at once.
 pub const BATCH: u64 = 1 << 20;
@@ -117,16 +118,15 @@ pub fn open(directory: &Path) -> io::Result<Opened> {
     let receipt = header.receipt(&file)?;
     if !fs::read(directory.join(RECEIPT_NAME)).is_ok_and(|it| it == receipt) {
         header.verify_pages(&file)?;
-        leave_receipt(directory, &receipt);
+        leave_receipt(&directory.join(RECEIPT_NAME), &receipt);
     }
     Ok(Opened { file, end_of_pages: header.state_offset, state })
 }
 
-/// Where this fails, as in a read-only directory, the pages are checked again next time.
-fn leave_receipt(directory: &Path, receipt: &[u8]) {
-    let path = directory.join(RECEIPT_NAME);
-    let _ = fs::remove_file(&path);
-    let _ = File::create_new(path).and_then(|file| file.write_all_at(receipt, 0));
+/// Where this fails, as in a read-only directory, the check is made again next time.
+pub fn leave_receipt(path: &Path, receipt: &[u8]) {
+    let _ = fs::remove_file(path);
+    let _ = sigxfsz::blocked_during(|| File::create_new(path)?.write_all_at(receipt, 0));
 }
 
 /// A snapshot that is being written. Until it is committed, the directory keeps its earlier one.
@@ -189,7 +189,7 @@ impl Draft {
         fs::rename(self.path.join(PARTIAL_NAME), self.path.join(NAME))?;
         self.is_committed = true;
         self.directory.sync_all()?;
-        leave_receipt(&self.path, &header.receipt(&self.file)?);
+        leave_receipt(&self.path.join(RECEIPT_NAME), &header.receipt(&self.file)?);
         Ok(())
     }
 }

@@ -6,12 +6,15 @@
 mod areas;
 mod chain;
 mod file;
+mod image_times;
+pub mod images;
 mod pages;
 #[cfg(test)]
 mod tests;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use std::{fmt, io};
 
 pub use areas::areas;
@@ -51,6 +54,9 @@ struct Parent {
 pub struct SavedVm {
     pub config: SavedConfig,
     pub machine: MachineState,
+    /// Format 1 has none.
+    #[serde(default)]
+    pub images: Option<images::Fingerprints>,
 }
 
 /// A snapshot that has been found sound. It stays usable even if it is replaced or removed.
@@ -58,6 +64,8 @@ pub struct Snapshot<V = SavedVm> {
     pub directory: PathBuf,
     pub vm: V,
     id: Id,
+    /// The mtime of its file.
+    written_at: SystemTime,
     /// Its own directory and those of its ancestors, without symbolic links.
     lineage: Vec<PathBuf>,
     chain: Chain,
@@ -77,6 +85,7 @@ impl<V: DeserializeOwned> Snapshot<V> {
     fn read(directory: &Path) -> io::Result<Self> {
         let opened = file::open(directory)?;
         let State { id, mut parent, pages, vm } = decode(&opened.state)?;
+        let written_at = opened.file.metadata()?.modified()?;
         let (mut layers, mut lineage) = (vec![(opened, pages)], vec![directory.canonicalize()?]);
         while let Some(Parent { id, path }) = parent {
             if layers.len() == MAX_LAYERS {
@@ -98,7 +107,7 @@ impl<V: DeserializeOwned> Snapshot<V> {
         }
         let mut chain = Chain::default();
         layers.into_iter().rev().try_for_each(|(opened, pages)| chain.push(opened, &pages))?;
-        Ok(Self { directory: directory.into(), vm, id, lineage, chain })
+        Ok(Self { directory: directory.into(), vm, id, written_at, lineage, chain })
     }
 }
 

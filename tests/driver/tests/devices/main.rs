@@ -4,6 +4,7 @@ mod balloon;
 mod block;
 mod console;
 mod fs;
+mod images;
 mod net;
 mod pmem;
 mod rng;

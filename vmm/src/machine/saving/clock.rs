@@ -4,7 +4,7 @@
 //! clock only says how long the guest was away. That is read once, and is never negative.
 
 use std::io;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use kvm_bindings::kvm_clock_data;
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
@@ -31,6 +31,10 @@ fn wall_time() -> u64 {
 }
 
 impl Clock {
+    pub fn saved_at(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_nanos(self.saved_at)
+    }
+
     pub fn save(vm: &VmFd, vcpus: &[&VcpuFd]) -> io::Result<Self> {
         let furthest = |tsc: u64, vcpu: &&VcpuFd| msrs::get(vcpu, TSC).map(|it| tsc.max(it));
         let tsc = vcpus.iter().try_fold(0, furthest)?;

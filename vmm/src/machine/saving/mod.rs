@@ -6,6 +6,7 @@ mod vcpu;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::SystemTime;
 
 use clock::Clock;
 use kvm_bindings::{CpuId, KVM_IRQCHIP_IOAPIC, kvm_irqchip};
@@ -34,12 +35,12 @@ pub struct MachineState {
 
 impl Machine {
     /// Stops the devices of a paused machine, and starts them again after `meanwhile`.
-    pub fn save(
+    pub fn save<T>(
         &self,
         kvm: &Kvm,
         hardware: &Hardware,
-        meanwhile: impl FnOnce() -> io::Result<()>,
-    ) -> io::Result<MachineState> {
+        meanwhile: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<(MachineState, T)> {
         let vm = &self.vm.fd;
         vcpu::check_xsave_size(vm)?;
         let (vcpus, msr_indices) = (self.vcpus.settle(&self.platform)?, msrs::indices(kvm)?);
@@ -54,8 +55,7 @@ impl Machine {
             let pages = hardware.protection.pages().into_iter();
             let protected_pages =
                 pages.map(|(at, it)| (at, (it.map, it.on_write.into()))).collect();
-            meanwhile()?;
-            Ok(MachineState { vcpus, clock, io_apic, serial, pci, protected_pages })
+            Ok((MachineState { vcpus, clock, io_apic, serial, pci, protected_pages }, meanwhile()?))
         });
         self.platform.pci.resume();
         state
@@ -74,6 +74,11 @@ impl Machine {
 }
 
 impl MachineState {
+    /// By the clock of the host that saved it.
+    pub fn saved_at(&self) -> SystemTime {
+        self.clock.saved_at()
+    }
+
     pub(super) fn create_vcpus(
         &self,
         vm: &VmFd,

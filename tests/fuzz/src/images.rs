@@ -1,0 +1,16 @@
+//! An image with any bytes at both ends.
+
+use std::fs;
+
+use arbitrary::{Result, Unstructured};
+use ringlet_devices::block::{Format, Image, ImageOptions};
+
+pub fn format(input: &mut Unstructured) -> Result<()> {
+    let bytes = crate::rest(input)?;
+    let directory = crate::scratch();
+    let path = directory.path().join("image");
+    fs::write(&path, bytes).unwrap();
+    let is_raw = Format::recognize(&bytes[..bytes.len().min(4096)], bytes).is_none();
+    assert_eq!(Image::open(&path, ImageOptions::default()).is_ok(), is_raw);
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! Keeps a restored guest from a disk or pmem image that has changed since its snapshot.
+//!
+//! The guest has the image's old contents in its caches, and would write on the strength of them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use ringlet_devices::block::{
+    Comparison, Digest, Fingerprint, Image, Stamp, changed_since_snapshot,
+};
+use ringlet_devices::pmem::Writes;
+use ringlet_devices::state::{decode, encode};
+
+use super::Snapshot;
+use super::file::leave_receipt;
+use crate::machine::{Attached, Backend};
+use crate::{Error, Result};
+
+/// Lists copies of images that have been read and found right, each by its digest and its stamp.
+const RECEIPTS_NAME: &str = "images.verified";
+const MAX_RECEIPTS: usize = 256;
+
+/// By the ids of their devices.
+pub type Fingerprints = BTreeMap<String, Fingerprint>;
+type Devices = BTreeMap<u8, Attached>;
+
+/// What a snapshot is made for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Any,
+    /// This takes only the very same files, which therefore needn't be read.
+    WarmStart,
+}
+
+fn image_of(device: &Attached) -> Option<&Image> {
+    match (&device.pmem, &device.backend) {
+        (Some(pmem), _) => Some(pmem.image.image()),
+        (None, Backend::Virtio(device)) => device.image(),
+        (None, Backend::Host(_)) => None,
+    }
+}
+
+fn unreadable(image: &Image) -> impl Fn(io::Error) -> io::Error {
+    |error| io::Error::new(error.kind(), format!("can't read {}: {error}", image.path().display()))
+}
+
+/// Reads the images while the guest still runs, so that a pause has to cover only its last writes.
+pub fn read_ahead(devices: &Devices, purpose: Purpose) -> io::Result<()> {
+    if purpose == Purpose::WarmStart {
+        return Ok(());
+    }
+    // Stores to a mapping leave no trace of where they went.
+    let is_mapped_for_writing = |device: &Attached| {
+        device.pmem.as_ref().is_some_and(|pmem| pmem.image.writes() == Writes::Kept)
+    };
+    // The first round is long, and the second takes what was written meanwhile.
+    for _round in 0..2 {
+        for image in
+            devices.values().filter(|device| !is_mapped_for_writing(device)).filter_map(image_of)
+        {
+            image.update_digest().map_err(unreadable(image))?;
+        }
+    }
+    Ok(())
+}
+
+/// The guest must be paused, and the devices suspended.
+pub fn fingerprints(devices: &Devices, purpose: Purpose) -> io::Result<Fingerprints> {
+    let wants_digest = purpose == Purpose::Any;
+    let mut fingerprints = Fingerprints::new();
+    for device in devices.values() {
+        let Some(image) = image_of(device) else { continue };
+        let fingerprint = match &device.pmem {
+            Some(pmem) => pmem.image.fingerprint(wants_digest),
+            None => image.fingerprint(wants_digest),
+        };
+        fingerprints.insert(device.id.clone(), fingerprint.map_err(unreadable(image))?);
+    }
+    Ok(fingerprints)
+}
+
+impl Snapshot {
+    /// Fails if the image of one of the `devices`, which are open but not started, has changed.
+    pub fn check_images(&self, devices: &Devices) -> Result<()> {
+        let checked = devices.values().try_for_each(|device| self.check_image(device));
+        checked.map_err(Error::restoring(&self.directory))
+    }
+
+    fn check_image(&self, device: &Attached) -> io::Result<()> {
+        let role = if device.pmem.is_some() { "the pmem image" } else { "the disk" };
+        let Some(fingerprints) = &self.vm.images else {
+            return image_of(device)
+                .map_or(Ok(()), |image| self.check_times(&device.id, role, image));
+        };
+        // A disk that a daemon served has its fingerprint in the device's state.
+        let Some(saved) = fingerprints.get(&device.id) else { return Ok(()) };
+        match (image_of(device), &device.backend) {
+            (Some(image), _) => {
+                if !is_unchanged(image, saved, &self.directory).map_err(unreadable(image))? {
+                    return Err(changed_since_snapshot(role, image.path()));
+                }
+            }
+            (None, Backend::Virtio(daemon)) => daemon.expect_image(saved),
+            (None, Backend::Host(_)) => {}
+        }
+        Ok(())
+    }
+}
+
+/// A copy is read once, and is then known by its receipt in `directory`.
+fn is_unchanged(image: &Image, saved: &Fingerprint, directory: &Path) -> io::Result<bool> {
+    let stamp = Stamp::of(image.metadata_at_open());
+    let path = directory.join(RECEIPTS_NAME);
+    let mut receipts: Vec<(Digest, Stamp)> = Vec::new();
+    if stamp != saved.stamp {
+        receipts = fs::read(&path).and_then(|bytes| decode(&bytes)).unwrap_or_default();
+    }
+    let has_receipt = saved.digest.zip(stamp).is_some_and(|receipt| receipts.contains(&receipt));
+    let expected = if has_receipt { Fingerprint { stamp, ..*saved } } else { *saved };
+    let comparison = image.compare(&expected, stamp)?;
+    if let (Comparison::SameContents(Some(stamp)), Some(digest)) = (&comparison, saved.digest) {
+        receipts.insert(0, (digest, *stamp));
+        receipts.truncate(MAX_RECEIPTS);
+        leave_receipt(&path, &encode(&receipts));
+    }
+    Ok(comparison != Comparison::Changed)
+}
