@@ -1,6 +1,6 @@
 //! A network without privilege, through `passt`, which turns the guest's frames into socket calls.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddrV4, TcpListener};
 use std::os::fd::OwnedFd;
@@ -12,13 +12,15 @@ use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
 use ringlet_agent::protocol::{NETWORK_PORT_PATH, Prefix};
+use ringlet_devices::net::{EgressFilter, MAX_USER_MTU};
 use ringlet_devices::threads;
 
 use crate::error::Doing;
 use crate::{Error, Result};
 
-/// Older passts misread a frame that their socket splits, as it does from 32 KiB.
-pub const MAX_MTU: u16 = 32_000;
+pub const MAX_MTU: u16 = MAX_USER_MTU;
+/// Each frame follows its length.
+const PREFIX: usize = size_of::<u32>();
 
 const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
@@ -29,6 +31,12 @@ const START_LIMIT: Duration = Duration::from_secs(20);
 pub const ADDRESS: Prefix = (IpAddr::V4(GUEST), NETMASK.to_bits().count_ones() as u8);
 pub const DEFAULT_ROUTE: (Prefix, Option<IpAddr>) =
     ((IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0), Some(IpAddr::V4(GATEWAY)));
+
+/// The filter for the name servers that passt finds.
+pub fn egress_filter() -> EgressFilter {
+    let resolv_conf = fs::read("/etc/resolv.conf").unwrap_or_default();
+    EgressFilter::for_host(&String::from_utf8_lossy(&resolv_conf))
+}
 
 /// On an emulated host, the port that leads to a passt outside.
 pub fn from_outside() -> Result<Option<OwnedFd>> {
@@ -112,7 +120,7 @@ impl Drop for Passt {
 
 /// Reads a frame with its length.
 fn read_frame(mut socket: &UnixStream, frame: &mut Vec<u8>) -> io::Result<()> {
-    let mut prefix = [0; 4];
+    let mut prefix = [0; PREFIX];
     socket.read_exact(&mut prefix)?;
     let len = u16::try_from(u32::from_be_bytes(prefix)).map_err(io::Error::other)?;
     frame.resize(prefix.len() + usize::from(len), 0);
@@ -129,16 +137,23 @@ pub struct Relay {
 impl Relay {
     /// Returns the emulator's end too.
     pub fn start(passt: &Passt) -> io::Result<(Self, UnixStream)> {
+        Self::for_socket(passt.socket()?, egress_filter())
+    }
+
+    /// Any program on the emulated host can write to the port, so its frames are checked here too.
+    fn for_socket(passt: UnixStream, filter: EgressFilter) -> io::Result<(Self, UnixStream)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut relay = Self { sockets: [passt.socket()?, ours], threads: Vec::new() };
+        let mut relay = Self { sockets: [passt, ours], threads: Vec::new() };
         relay.sockets[0].set_nonblocking(false)?;
-        for (from, to) in [(0, 1), (1, 0)] {
+        for (from, to, filter) in [(0, 1, None), (1, 0, Some(filter))] {
             let (from, mut to) = (relay.sockets[from].try_clone()?, relay.sockets[to].try_clone()?);
             relay.threads.push(threads::spawn("ringlet-net", move || {
                 let mut frame = Vec::new();
                 loop {
                     read_frame(&from, &mut frame)?;
-                    to.write_all(&frame)?;
+                    if filter.as_ref().is_none_or(|filter| filter.allows(&frame[PREFIX..])) {
+                        to.write_all(&frame)?;
+                    }
                 }
             })?);
         }
@@ -150,5 +165,23 @@ impl Drop for Relay {
     fn drop(&mut self) {
         self.sockets.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_relay_drops_frames_for_link_local_addresses() {
+        let (ours, stand_in_for_passt) = UnixStream::pair().unwrap();
+        let (_relay, mut port) = Relay::for_socket(ours, EgressFilter::default()).unwrap();
+        let [private, public] = [[169, 254, 169, 254], [192, 0, 2, 1]].map(|address| {
+            [&34u32.to_be_bytes()[..], &[0; 12], &[8, 0], &[0; 16], &address].concat()
+        });
+        port.write_all(&[private, public.clone()].concat()).unwrap();
+        let mut first = Vec::new();
+        read_frame(&stand_in_for_passt, &mut first).unwrap();
+        assert_eq!(first, public);
     }
 }

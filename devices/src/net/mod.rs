@@ -3,6 +3,7 @@
 //! [`Net`] moves frames between pairs of queues and a [`Link`] for each pair. [`Nic`] adds what
 //! belongs to the VMM even when a daemon moves the frames: the address and the control queue.
 
+mod egress;
 mod header;
 mod inbox;
 mod link;
@@ -15,6 +16,7 @@ mod wire;
 
 use std::sync::Arc;
 
+pub use egress::{EgressFilter, MAX_USER_MTU};
 pub use header::{Header, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP};
 pub use inbox::Room;
 pub use link::Link;

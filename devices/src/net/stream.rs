@@ -9,7 +9,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::{Header, Link, MAX_FRAME, Room};
+use super::{EgressFilter, Header, Link, MAX_FRAME, Room};
 use crate::Poller;
 
 const PREFIX: usize = size_of::<u32>();
@@ -24,6 +24,7 @@ pub struct Stream {
     end: usize,
     /// What the stream hasn't taken of the last frame.
     output: Vec<u8>,
+    filter: EgressFilter,
 }
 
 impl Stream {
@@ -31,7 +32,13 @@ impl Stream {
     pub fn new(stream: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&stream, true)?;
         let (file, input) = (Some(stream.into()), vec![0; 4 * MAX_FRAME]);
-        Ok(Self { file, readable: true, input, start: 0, end: 0, output: Vec::new() })
+        let filter = EgressFilter::default();
+        Ok(Self { file, readable: true, input, start: 0, end: 0, output: Vec::new(), filter })
+    }
+
+    /// Replaces the default filter, which lets nothing through to any private address.
+    pub fn with_filter(self, filter: EgressFilter) -> Self {
+        Self { filter, ..self }
     }
 
     fn fail(&mut self, error: io::Error) {
@@ -74,11 +81,6 @@ impl Stream {
     }
 }
 
-/// Older passts would deliver such a packet to the host's private services.
-fn is_for_loopback(frame: &[u8]) -> bool {
-    frame.get(12..14) == Some(&[8, 0]) && matches!(frame.get(30), Some(0 | 127))
-}
-
 impl Link for Stream {
     fn start(&mut self, poller: &Poller, _features: u64) -> io::Result<()> {
         self.file.iter().try_for_each(|it| poller.watch(it, 0, EventFlags::IN | EventFlags::OUT))
@@ -107,7 +109,7 @@ impl Link for Stream {
             self.output.extend((frame.len() as u32).to_be_bytes());
             self.output.resize(PREFIX + frame.len(), 0);
             frame.copy_to(&mut self.output[PREFIX..]);
-            if is_for_loopback(&self.output[PREFIX..]) {
+            if !self.filter.allows(&self.output[PREFIX..]) {
                 self.output.clear();
             }
             self.write();

@@ -40,6 +40,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("balloon", requests::balloon),
     ("block", requests::block),
     ("console", requests::console),
+    ("egress", requests::egress),
     ("fuse", fuse::requests),
     ("image_format", images::format),
     ("json", descriptions::json),

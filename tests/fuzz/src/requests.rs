@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
-use ringlet_devices::net::{Net, Nic, Stream, Wire};
+use ringlet_devices::net::{EgressFilter, Net, Nic, Stream, Wire};
 use ringlet_devices::state::{DeviceState, decode, encode};
 use ringlet_devices::vsock::packet::{HOST_CID, Header};
 use ringlet_devices::{GuestDevice, balloon, block, console, pmem, rng, vsock};
@@ -201,4 +201,20 @@ pub fn vsock(input: &mut Unstructured) -> Result<()> {
         drop(client.write(&[greeting.as_bytes(), bytes].concat()));
         clients.extend(bytes.first().is_some_and(|it| it % 2 == 0).then_some(client));
     })
+}
+
+/// Whatever else a frame holds, only DNS leaves for the metadata address.
+pub fn egress(input: &mut Unstructured) -> Result<()> {
+    let filter = EgressFilter::for_host(&format!(
+        "nameserver 169.254.169.254\n{}",
+        input.arbitrary::<&str>()?
+    ));
+    let mut frame = crate::rest(input)?.to_vec();
+    filter.allows(&frame);
+    frame.resize(frame.len().max(34), 0);
+    frame[12..14].copy_from_slice(&[8, 0]);
+    frame[30..34].copy_from_slice(&[169, 254, 169, 254]);
+    let port = 14 + 4 * usize::from(frame[14] & 0xf) + 2;
+    assert!(!filter.allows(&frame) || frame[port..port + 2] == [0, 53]);
+    Ok(())
 }

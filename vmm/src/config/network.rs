@@ -57,6 +57,8 @@ impl Network {
 
     /// IPv4 through the host's own sockets, which takes the program `passt` and no privilege. The
     /// guest is 10.0.2.15: a VM that takes commands is set up so, and any other can ask by DHCP.
+    ///
+    /// It doesn't reach the host's loopback, link-local addresses or a cloud's metadata service.
     pub fn user() -> Self {
         Self { mtu: Some(passt::MAX_MTU), ..Self::new(Connection::User) }
     }

@@ -52,7 +52,8 @@ impl Devices {
                         passt.insert(started).socket().doing("connect to passt")?.into()
                     }
                 };
-                Box::new(Net::new(vec![Stream::new(stream).doing("connect to passt")?], mtu))
+                let stream = Stream::new(stream).doing("connect to passt")?;
+                Box::new(Net::new(vec![stream.with_filter(passt::egress_filter())], mtu))
             }
         };
         let withheld = network.withheld_features();

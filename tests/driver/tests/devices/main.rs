@@ -3,6 +3,7 @@
 mod balloon;
 mod block;
 mod console;
+mod egress;
 mod fs;
 mod images;
 mod net;
