@@ -1,9 +1,15 @@
-//! A host that runs out of room, descriptors or memory.
+//! A host that runs out of room, descriptors, threads or memory.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
+use ringlet::{Console, Disk, Error, Share};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::harness::wants_everything;
+use crate::library::shell;
 use crate::own_init::*;
 use crate::support::*;
 
@@ -11,6 +17,7 @@ crate::scenarios! {
     isolated;
     Once: a_full_disk_fails_new_writes_and_keeps_old_ones,
     Once: too_few_descriptors_are_named_at_any_stage,
+    Once: a_limit_on_file_sizes_fails_writes_and_spares_the_process,
 }
 
 fn a_full_disk_fails_new_writes_and_keeps_old_ones(guest: &Guest) {
@@ -75,6 +82,36 @@ fn too_few_descriptors_are_named_at_any_stage(guest: &Guest) {
     );
 }
 
+/// Through the library, since that can't count on a handler for SIGXFSZ.
+fn a_limit_on_file_sizes_fails_writes_and_spares_the_process(guest: &Guest) {
+    host("mkdir shared; truncate -s 40M disk log output");
+    let limit = Some(20 << 20);
+    setrlimit(Resource::Fsize, Rlimit { current: limit, maximum: limit }).unwrap();
+    let refusal = guest.builder().shared_memory(true).prepare().err().unwrap().to_string();
+    assert!(refusal.contains("`ulimit -f`"), "{refusal}");
+
+    let log = File::options().append(true).open("log").unwrap();
+    let builder = guest.builder().disk(Disk::new("disk")).share(Share::new("shared", "/s"));
+    let vm = builder.serial(Console::File("log".into())).start().unwrap();
+    log.set_len(20 << 20).unwrap();
+    let write = |to: &str| format!("echo x | dd of={to} bs=1M seek=30 conv=fsync 2>&1 || true");
+    assert!(sh(&vm, &write("/s/file")).contains("File too large"));
+    assert!(sh(&vm, &write("/dev/vda")).contains("Input/output error"));
+    sh(&vm, "echo '<2>a line for the serial port' > /dev/kmsg");
+
+    let output = File::options().append(true).open("output").unwrap();
+    let failures = [shell("echo x").stdout(output).status(&vm).map(drop), vm.snapshot("saved")];
+    for failure in failures {
+        let (Err(Error::System { source, .. }) | Err(Error::Save { source, .. })) = failure else {
+            panic!("{failure:?}");
+        };
+        assert_eq!(source.kind(), ErrorKind::FileTooLarge);
+    }
+    assert_eq!(sh(&vm, "echo kept > /s/kept; cat /s/kept"), "kept\n");
+    let status = fs::read_to_string("/proc/thread-self/status").unwrap();
+    assert!(status.contains("SigBlk:\t0000000000000000"), "{status}");
+}
+
 /// This changes its host.
 pub mod memory {
     use super::*;
@@ -107,5 +144,41 @@ pub mod memory {
             "{log}"
         );
         assert!(fs::read("disk").unwrap().starts_with(b"flushed\n"));
+        check_every_limit_on_threads(guest);
+    }
+
+    fn check_every_limit_on_threads(guest: &Guest) {
+        host("cd /sys/fs/cgroup; mkdir few; echo +pids > cgroup.subtree_control");
+        let program = in_memory(guest.program.to_str().unwrap());
+        let run = |limit: u32, line: &str| {
+            fs::write("/sys/fs/cgroup/few/pids.max", limit.to_string()).unwrap();
+            let mut inside = piped("sh");
+            inside.args(["-c", r#"echo $$ > /sys/fs/cgroup/few/cgroup.procs; exec "$@""#, "sh"]);
+            inside.arg(&program).args(line.split(' ')).env("RINGLET_CACHE_DIR", "cache").feed(b"")
+        };
+        let warm = format!("run --warm --memory 128M --kernel {} true", guest.kernel.display());
+        assert!(run(99, &warm).status.success());
+        let mut logs = String::new();
+        let enough = (1..40).step_by(if wants_everything() { 1 } else { 3 }).find(|&limit| {
+            let output = run(limit, &warm);
+            let log = text(&output.stderr);
+            let is_explained = output.status.code() == Some(125) && log.contains("pids.max");
+            assert!(output.status.success() || is_explained, "{limit}: {}: {log}", output.status);
+            logs += log;
+            output.status.success()
+        });
+        assert!(enough.is_some() && !logs.contains("panicked"), "{logs}");
+        let server = run(2, "vm --api-socket api");
+        assert!(text(&server.stderr).contains("pids.max") && server.status.code() == Some(1));
+
+        // KVM starts a thread of its own when the guest first runs.
+        let vm = guest.builder().own_init(None).prepare().unwrap().start_paused().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        fs::write("/sys/fs/cgroup/few/cgroup.procs", "0").unwrap();
+        let failure = format!("{:#}", anyhow::Error::from(vm.resume().and(vm.wait()).unwrap_err()));
+        assert!(failure.starts_with("can't start KVM's own thread: KVM_RUN failed"), "{failure}");
+        fs::write("/sys/fs/cgroup/few/pids.max", "1").unwrap();
+        let failure = runtime.block_on(guest.builder().start_async()).err().unwrap();
+        assert_eq!(failure.to_string(), "can't start a thread");
     }
 }

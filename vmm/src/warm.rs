@@ -12,6 +12,7 @@ use ringlet_virtqueue::Memory;
 
 use crate::config::{Init, SavedConfig, VmConfig};
 use crate::error::chain;
+use crate::machine::IoctlError;
 use crate::snapshot::images::Purpose;
 use crate::snapshot::{Snapshot, areas};
 use crate::{Cache, Error, Result, Root, Vm};
@@ -97,7 +98,13 @@ impl Entry {
     }
 
     pub fn reject(&self, error: &Error) {
-        tracing::debug!("booting afresh: {}", chain(error));
+        let cause = if let Error::Restore { source, .. } = error { source.get_ref() } else { None };
+        // A new snapshot cures all else, but KVM would refuse that one too.
+        if cause.is_some_and(|cause| cause.is::<IoctlError>()) {
+            tracing::warn!("this start isn't warm: {}", chain(error));
+        } else {
+            tracing::debug!("booting afresh: {}", chain(error));
+        }
     }
 
     /// Saves a guest that has just booted. A failure only costs the next start its time.

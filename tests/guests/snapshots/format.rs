@@ -1,5 +1,6 @@
 //! The files: what is refused, what a failure leaves, and what earlier releases wrote.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -12,6 +13,7 @@ use rustix::process::Signal;
 
 use super::file_in;
 use crate::api::ctl;
+use crate::harness::wants_everything;
 use crate::own_init::*;
 use crate::support::*;
 
@@ -150,10 +152,45 @@ fn version_1_still_runs(guest: &Guest) {
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 2\nregisters 3\n", ""));
     assert!(output.status.success());
 
+    check_that_failed_kvm_calls_are_named(guest);
+
     unpack("images-2", "images");
     let flags = "--restore source_url=images --disk path=images/disk --pmem file=images/pmem";
     let output = guest.ringlet(&format!("vm {flags}")).feed(b".!");
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));
+}
+
+/// Makes one call of a restore fail after another.
+fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
+    let program = in_memory(guest.program.to_str().unwrap());
+    let restore = |injection: &str| {
+        let mut strace = piped("strace");
+        strace.args(format!("-o calls -e ioctl {injection}").split_whitespace()).arg(&program);
+        let output = strace.args(["vm", "--restore", "source_url=diff"]).feed(b"!");
+        (output, std::fs::read_to_string("calls").unwrap())
+    };
+    let mut names = BTreeSet::new();
+    for (index, line) in restore("").1.lines().filter(|line| line.starts_with("ioctl(")).enumerate()
+    {
+        let name = line.split([',', ')']).nth(1).unwrap().trim();
+        // These are parts of other steps.
+        let is_exempt = ["KVM_CHECK_EXTENSION", "KVM_GET_VCPU_MMAP_SIZE"].contains(&name);
+        let is_chosen =
+            wants_everything() || ["XCRS", "_IRQ", "TSS"].iter().any(|part| name.contains(part));
+        if name.starts_with("KVM_") && !is_exempt && is_chosen && names.insert(name.to_owned()) {
+            let (output, _) = restore(&format!("-e inject=ioctl:error=EIO:when={}", index + 1));
+            let log = text(&output.stderr);
+            assert!(log.contains(&format!("{name} failed: Input/output error")), "{name}: {log}");
+        }
+    }
+    assert!(names.contains("KVM_SET_XCRS"), "{names:?}");
+
+    // This is what a host without XSAVE saves, and it refuses the call.
+    rewrite("diff", |state| {
+        field(state, "vm.machine.vcpus.0.extended_control").as_bytes_mut().unwrap().fill(0);
+    });
+    let (_, calls) = restore("");
+    assert!(calls.contains("KVM_SET_XSAVE") && !calls.contains("KVM_SET_XCRS"), "{calls}");
 }
 
 /// Whether a later state has all that an earlier one has.

@@ -11,6 +11,7 @@ use std::os::unix::fs::FileExt;
 use kvm_ioctls::{VcpuFd, VmFd};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::ioctl::Named;
 use crate::Counters;
 
 const KVM_GET_STATS_FD: libc::Ioctl = libc::_IO(kvm_bindings::KVMIO, 0xce);
@@ -51,7 +52,7 @@ impl StatsFile {
                 error if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOTTY)) => {
                     Ok(None)
                 }
-                error => Err(error),
+                error => Err(error).named("KVM_GET_STATS_FD"),
             },
         }
     }

@@ -6,6 +6,7 @@ use kvm_ioctls::VmFd;
 use ringlet_virtqueue::Memory;
 use vm_memory::{Bytes, GuestAddress};
 
+use super::ioctl::Named;
 use super::layout::{GENERATION_ID, GENERATION_IRQ};
 use crate::random;
 
@@ -16,5 +17,7 @@ pub fn renew(memory: &Memory) -> io::Result<()> {
 
 /// Unlike an eventfd, this has the interrupt pending on return.
 pub fn announce(vm: &VmFd) -> io::Result<()> {
-    [true, false].into_iter().try_for_each(|level| Ok(vm.set_irq_line(GENERATION_IRQ, level)?))
+    [true, false]
+        .into_iter()
+        .try_for_each(|level| vm.set_irq_line(GENERATION_IRQ, level).named("KVM_IRQ_LINE"))
 }

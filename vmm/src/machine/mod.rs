@@ -7,6 +7,7 @@ mod cpuid;
 mod essential;
 mod gate;
 mod generation;
+mod ioctl;
 pub mod layout;
 mod memory;
 mod movable;
@@ -36,6 +37,8 @@ pub use acpi::Bus;
 use boot::Loaded;
 use counters::KvmCounters;
 pub use cpuid::has_virtualization;
+pub use ioctl::IoctlError;
+use ioctl::Named;
 use kvm_bindings::CpuId;
 use kvm_ioctls::{Kvm, VmFd};
 use memory::VmWithMemory;
@@ -126,7 +129,9 @@ impl Machine {
     ) -> Result<Self> {
         let (Start::Boot(Loaded { memory, .. }) | Start::Restore(memory, _)) = start;
         generation::renew(memory).doing("choose the VM's generation ID")?;
-        let supported = kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES);
+        let supported = kvm
+            .get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES)
+            .named("KVM_GET_SUPPORTED_CPUID");
         let supported = supported.doing("ask KVM for its processor features")?;
         let reach = 1 << cpuid::address_bits(&supported).min(63);
         check_reach(reach, memory.mapping().last_addr().0 + 1, "pmem")?;
@@ -258,17 +263,17 @@ fn new_vcpus(vm: &VmFd, supported: &CpuId, count: u8, guest: &Loaded) -> io::Res
     (0..count).map(create).collect()
 }
 
-fn create_vm(kvm: &Kvm, memory: &Memory) -> std::result::Result<VmWithMemory, kvm_ioctls::Error> {
+fn create_vm(kvm: &Kvm, memory: &Memory) -> io::Result<VmWithMemory> {
     // A signal can interrupt this, while it takes the locks of all of the process's mappings.
     let fd = loop {
         match kvm.create_vm() {
             Err(error) if error.errno() == libc::EINTR => {}
-            result => break result?,
+            result => break result.named("KVM_CREATE_VM")?,
         }
     };
     let vm = VmWithMemory::new(fd, memory.clone());
-    vm.fd.set_identity_map_address(layout::KVM_IDENTITY_MAP)?;
-    vm.fd.set_tss_address(layout::KVM_TSS)?;
-    vm.fd.create_irq_chip()?;
+    vm.fd.set_identity_map_address(layout::KVM_IDENTITY_MAP).named("KVM_SET_IDENTITY_MAP_ADDR")?;
+    vm.fd.set_tss_address(layout::KVM_TSS).named("KVM_SET_TSS_ADDR")?;
+    vm.fd.create_irq_chip().named("KVM_CREATE_IRQCHIP")?;
     Ok(vm)
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use kvm_bindings::kvm_userspace_memory_region;
 use parking_lot::Mutex;
 
+use super::ioctl::Named;
 use super::memory::VmWithMemory;
 use crate::pci::Placeable;
 
@@ -62,7 +63,8 @@ impl<T> Movable<T> {
                 let request =
                     kvm_userspace_memory_region { guest_phys_addr, memory_size, ..self.request };
                 // SAFETY: the backing has these bytes, and `drop` removes the slot before it goes.
-                unsafe { self.vm.fd.set_user_memory_region(request) }?;
+                unsafe { self.vm.fd.set_user_memory_region(request) }
+                    .named("KVM_SET_USER_MEMORY_REGION")?;
                 *address = step;
                 on_change(step);
             }

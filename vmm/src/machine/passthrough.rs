@@ -13,6 +13,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use vfio_ioctls::{VfioContainer, VfioDeviceFd, VfioError};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, MmapRegion};
 
+use super::ioctl::Named;
 use super::layout::MIB;
 use super::memory::VmWithMemory;
 use super::movable::Movable;
@@ -69,8 +70,13 @@ impl HostDevices {
     fn kvm(&mut self, vm: &VmWithMemory) -> io::Result<Arc<VfioDeviceFd>> {
         let mut request =
             kvm_create_device { type_: kvm_device_type_KVM_DEV_TYPE_VFIO, fd: 0, flags: 0 };
-        let create =
-            || vm.fd.create_device(&mut request).map(VfioDeviceFd::new_from_kvm).map(Arc::new);
+        let create = || {
+            vm.fd
+                .create_device(&mut request)
+                .named("KVM_CREATE_DEVICE")
+                .map(VfioDeviceFd::new_from_kvm)
+                .map(Arc::new)
+        };
         let device = self.kvm.take().map_or_else(create, Ok)?;
         Ok(self.kvm.insert(device).clone())
     }

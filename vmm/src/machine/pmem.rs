@@ -1,6 +1,7 @@
 //! Gives mapped images to KVM, and notices when the host can't provide their pages.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use ringlet_devices::pmem::{MappedImage, Writes};
 use ringlet_virtqueue::DeviceMemory;
 
+use super::ioctl::Named;
 use super::memory::VmWithMemory;
 use crate::{Error, Result};
 
@@ -29,7 +31,7 @@ impl PmemRange {
         self.address + self.image.size()
     }
 
-    pub(super) fn register(&self, vm: &VmWithMemory) -> Result<Registered, kvm_ioctls::Error> {
+    pub(super) fn register(&self, vm: &VmWithMemory) -> io::Result<Registered> {
         let registered = Registered { range: self.clone(), slot: vm.new_slot() };
         registered
             .set_size(vm, self.image.size())
@@ -46,7 +48,7 @@ pub struct Registered {
 }
 
 impl Registered {
-    fn set_size(&self, vm: &VmWithMemory, memory_size: u64) -> Result<(), kvm_ioctls::Error> {
+    fn set_size(&self, vm: &VmWithMemory, memory_size: u64) -> io::Result<()> {
         let PmemRange { address, image, .. } = &self.range;
         let slot = kvm_userspace_memory_region {
             slot: self.slot,
@@ -56,7 +58,7 @@ impl Registered {
             userspace_addr: image.start() as u64,
         };
         // SAFETY: the VM's memory, which outlives it, holds the image for as long as it is a slot.
-        unsafe { vm.fd.set_user_memory_region(slot) }
+        unsafe { vm.fd.set_user_memory_region(slot) }.named("KVM_SET_USER_MEMORY_REGION")
     }
 
     pub(super) fn unregister(self, vm: &VmWithMemory) {

@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
-use kvm_ioctls::Error;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
+use super::ioctl::Named;
 use super::memory::VmWithMemory;
 use crate::protection::PAGE;
 
@@ -37,13 +38,13 @@ fn cut(ram: Range<u64>, trapped: &BTreeSet<u64>) -> impl Iterator<Item = Piece> 
 }
 
 impl RamSlots {
-    pub fn new(vm: Arc<VmWithMemory>) -> Result<Self, Error> {
+    pub fn new(vm: Arc<VmWithMemory>) -> io::Result<Self> {
         let mut slots = Self { vm, slots: BTreeMap::new(), spare: Vec::new() };
         slots.trap(&BTreeSet::new()).map(|()| slots)
     }
 
     /// No vCPU may run meanwhile, since KVM can only remove a slot and add others in its place.
-    pub fn trap(&mut self, pages: &BTreeSet<u64>) -> Result<(), Error> {
+    pub fn trap(&mut self, pages: &BTreeSet<u64>) -> io::Result<()> {
         let ram = self.vm.memory.mapping().iter().map(|it| it.start_addr().0..it.last_addr().0 + 1);
         let wanted: BTreeSet<_> = ram.flat_map(|range| cut(range, pages)).collect();
         let stale = self.slots.iter().filter(|(piece, _)| !wanted.contains(piece));
@@ -62,7 +63,7 @@ impl RamSlots {
         Ok(())
     }
 
-    fn set(&self, slot: u32, Piece { start, len, flags }: Piece) -> Result<(), Error> {
+    fn set(&self, slot: u32, Piece { start, len, flags }: Piece) -> io::Result<()> {
         let host = self.vm.memory.mapping().get_host_address(GuestAddress(start));
         let region = kvm_userspace_memory_region {
             slot,
@@ -72,7 +73,7 @@ impl RamSlots {
             userspace_addr: host.expect("each piece is in RAM") as u64,
         };
         // SAFETY: the piece lies within one range of RAM, which stays mapped while the VM exists.
-        unsafe { self.vm.fd.set_user_memory_region(region) }
+        unsafe { self.vm.fd.set_user_memory_region(region) }.named("KVM_SET_USER_MEMORY_REGION")
     }
 }
 

@@ -14,6 +14,8 @@ use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
 
+use super::ioctl::Named;
+
 /// Ignored by default, so it is harmless to a thread that has yet to block it.
 const KICK: libc::c_int = libc::SIGURG;
 const KVM_SET_SIGNAL_MASK: libc::Ioctl = libc::_IOW::<u32>(kvm_bindings::KVMIO, 0x8b);
@@ -34,7 +36,7 @@ pub fn prepare(vcpu: &VcpuFd) -> io::Result<()> {
         libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
         libc::ioctl(vcpu.as_raw_fd(), KVM_SET_SIGNAL_MASK, &mask)
     };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if result < 0 { Err(io::Error::last_os_error()).named("KVM_SET_SIGNAL_MASK") } else { Ok(()) }
 }
 
 /// Makes the thread's `KVM_RUN` return, now or as soon as it is called.

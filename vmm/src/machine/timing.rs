@@ -6,12 +6,14 @@ use kvm_bindings::*;
 use kvm_ioctls::VmFd;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::ioctl::Named;
 use crate::config::Timing;
 use crate::error::Doing;
 use crate::{Latency, Result};
 
 fn enable(vm: &VmFd, cap: u32, value: u64) -> io::Result<()> {
-    Ok(vm.enable_cap(&kvm_enable_cap { cap, args: [value, 0, 0, 0], ..Default::default() })?)
+    vm.enable_cap(&kvm_enable_cap { cap, args: [value, 0, 0, 0], ..Default::default() })
+        .named("KVM_ENABLE_CAP")
 }
 
 /// KVM takes this only before the first vCPU is made.

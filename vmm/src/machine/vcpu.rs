@@ -9,8 +9,10 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
 use super::gate::{Gate, Hold, Pass};
+use super::ioctl::Named;
 use super::platform::Platform;
 use super::signals;
+use crate::error::Doing;
 use crate::{Error, Exit, ProtectedWrite, Result};
 
 /// What a vCPU can't deal with alone.
@@ -42,6 +44,7 @@ pub struct Vcpu {
     postponed: VecDeque<Write>,
     /// KVM finishes an instruction that left the guest only when it is run again.
     is_within_instruction: bool,
+    has_run: bool,
     pauses: u64,
     openings: u64,
 }
@@ -64,10 +67,20 @@ impl Surroundings {
 
 impl Vcpu {
     pub fn new(vm: &VmFd, index: u8, cpuid: CpuId, postponed: VecDeque<Write>) -> io::Result<Self> {
-        let fd = vm.create_vcpu(index.into())?;
-        fd.set_cpuid2(&cpuid)?;
+        let fd = vm.create_vcpu(index.into()).named("KVM_CREATE_VCPU")?;
+        fd.set_cpuid2(&cpuid).named("KVM_SET_CPUID2")?;
         let (caught, is_within_instruction, pauses, openings) = Default::default();
-        Ok(Self { index, fd, cpuid, caught, postponed, is_within_instruction, pauses, openings })
+        Ok(Self {
+            index,
+            fd,
+            cpuid,
+            caught,
+            postponed,
+            is_within_instruction,
+            has_run: false,
+            pauses,
+            openings,
+        })
     }
 
     /// Runs the guest until it needs something, and provides that. Returns how it ended, if it did.
@@ -91,6 +104,7 @@ impl Vcpu {
         let exit = self.fd.run();
         drop(pass);
         self.is_within_instruction = exit.is_ok();
+        let is_first_run = !std::mem::replace(&mut self.has_run, true);
         match exit {
             Ok(VcpuExit::IoOut(port, data)) => return Ok(platform.write_port(port, data)),
             Ok(VcpuExit::IoIn(port, data)) => platform.read_port(port, data),
@@ -99,6 +113,10 @@ impl Vcpu {
             }
             Ok(VcpuExit::MmioRead(address, data)) => platform.read_memory(address, data),
             Ok(VcpuExit::Shutdown) => return Ok(Some(platform.after_triple_fault())),
+            // The VM's first run starts a thread of KVM's, which counts against the host's limits.
+            Err(error) if error.errno() == libc::EAGAIN && is_first_run && self.index == 0 => {
+                return Err(error).named("KVM_RUN").doing("start KVM's own thread");
+            }
             // EAGAIN: a secondary processor has just been woken for the first time.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
                 signals::clear_kick();
@@ -149,12 +167,12 @@ impl Vcpu {
 fn explain(failure: std::result::Result<VcpuExit, kvm_ioctls::Error>) -> String {
     match failure {
         Err(error) if error.errno() == libc::EFAULT => {
-            "it touched memory that the host can't provide".into()
+            "KVM_RUN failed, since it touched memory that the host can't provide".into()
         }
         Ok(VcpuExit::InternalError) => {
             "KVM gave up, as it does on an instruction that it can't emulate".into()
         }
         Ok(other) => format!("KVM exited with {other:?}"),
-        Err(error) => error.to_string(),
+        Err(error) => format!("KVM_RUN failed: {error}"),
     }
 }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use ringlet_devices::event;
 use ringlet_devices::regions::Region;
 
+use super::ioctl::Named;
 use super::memory::VmWithMemory;
 use super::regions::KvmRegions;
 use super::truncation::Guard;
@@ -40,7 +41,7 @@ impl KvmWiring {
     /// An eventfd that raises a pin of the I/O APIC.
     pub fn pin(&self, pin: u32) -> io::Result<Arc<OwnedFd>> {
         let event = event::new()?;
-        self.vm.fd.register_irqfd(&as_event_fd(&event), pin)?;
+        self.vm.fd.register_irqfd(&as_event_fd(&event), pin).named("KVM_IRQFD")?;
         Ok(event)
     }
 
@@ -64,7 +65,7 @@ impl KvmWiring {
         });
         let entries: Vec<_> = pins.chain(messages).collect();
         let table = KvmIrqRouting::from_entries(&entries).map_err(io::Error::other)?;
-        Ok(self.vm.fd.set_gsi_routing(&table)?)
+        self.vm.fd.set_gsi_routing(&table).named("KVM_SET_GSI_ROUTING")
     }
 }
 
@@ -88,28 +89,26 @@ impl Wiring for KvmWiring {
             }
             self.install(&routes)?;
         }
-        Ok(self.vm.fd.register_irqfd(&as_event_fd(event), line(index))?)
+        self.vm.fd.register_irqfd(&as_event_fd(event), line(index)).named("KVM_IRQFD")
     }
 
     fn disconnect_interrupt(&self, event: &OwnedFd) -> io::Result<()> {
         let index = self.routes.lock().iter().position(|known| known.0 == event.as_raw_fd());
         let index = index.ok_or(io::ErrorKind::NotConnected)?;
-        Ok(self.vm.fd.unregister_irqfd(&as_event_fd(event), line(index))?)
+        self.vm.fd.unregister_irqfd(&as_event_fd(event), line(index)).named("KVM_IRQFD")
     }
 
     fn connect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
-        Ok(self.vm.fd.register_ioevent(
-            &as_event_fd(event),
-            &IoEventAddress::Mmio(address),
-            NoDatamatch,
-        )?)
+        self.vm
+            .fd
+            .register_ioevent(&as_event_fd(event), &IoEventAddress::Mmio(address), NoDatamatch)
+            .named("KVM_IOEVENTFD")
     }
 
     fn disconnect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
-        Ok(self.vm.fd.unregister_ioevent(
-            &as_event_fd(event),
-            &IoEventAddress::Mmio(address),
-            NoDatamatch,
-        )?)
+        self.vm
+            .fd
+            .unregister_ioevent(&as_event_fd(event), &IoEventAddress::Mmio(address), NoDatamatch)
+            .named("KVM_IOEVENTFD")
     }
 }

@@ -1,10 +1,13 @@
 //! The processor state that each boot protocol starts in.
 
+use std::io;
+
 use kvm_bindings::{Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
-use kvm_ioctls::{Error, VcpuFd};
+use kvm_ioctls::VcpuFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, GuestMemoryResult};
 
 use super::kernel::Entry;
+use crate::machine::ioctl::Named;
 use crate::machine::layout::{BOOT_INFO, GDT, PAGE_TABLES};
 
 /// Linux's boot protocol wants flat code at selector 0x10 and flat data at 0x18.
@@ -36,18 +39,25 @@ pub fn write_tables(memory: &GuestMemoryMmap) -> GuestMemoryResult<()> {
 }
 
 /// Does for any processor what firmware would.
-pub fn set_model_specific(vcpu: &VcpuFd) -> Result<(), Error> {
+pub fn set_model_specific(vcpu: &VcpuFd) -> io::Result<()> {
     let entries = [(MSR_MISC_ENABLE, FAST_STRINGS), (MSR_MTRR_DEFAULT_TYPE, MTRRS_ON_WRITE_BACK)]
         .map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 });
-    let written = vcpu.set_msrs(&Msrs::from_entries(&entries).expect("two entries fit"))?;
-    if written == entries.len() { Ok(()) } else { Err(Error::new(libc::EINVAL)) }
+    let written = vcpu
+        .set_msrs(&Msrs::from_entries(&entries).expect("two entries fit"))
+        .named("KVM_SET_MSRS")?;
+    match entries.get(written) {
+        Some(refused) => {
+            Err(io::Error::other(format!("KVM_SET_MSRS refused the MSR {:#x}", refused.index)))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Points the boot processor at the kernel.
-pub fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<(), Error> {
+pub fn enter(vcpu: &VcpuFd, entry: &Entry) -> io::Result<()> {
     let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, db: 1, ..Default::default() };
     let data = kvm_segment { selector: 0x18, type_: 0x3, ..flat };
-    let mut special = vcpu.get_sregs()?;
+    let mut special = vcpu.get_sregs().named("KVM_GET_SREGS")?;
     special.cs = kvm_segment { selector: 0x10, type_: 0xb, ..flat };
     (special.ds, special.es, special.fs, special.gs, special.ss) = (data, data, data, data, data);
     special.tr = kvm_segment { limit: 0x67, type_: 0xb, present: 1, ..Default::default() };
@@ -66,6 +76,6 @@ pub fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<(), Error> {
             (special.cr3, special.cr4, special.efer) = (PAGE_TABLES, CR4_PAE, EFER_LONG_MODE);
         }
     }
-    vcpu.set_sregs(&special)?;
-    vcpu.set_regs(&general)
+    vcpu.set_sregs(&special).named("KVM_SET_SREGS")?;
+    vcpu.set_regs(&general).named("KVM_SET_REGS")
 }

@@ -18,6 +18,7 @@ use super::serial::SerialRegisters;
 use super::vcpu::Vcpu;
 use super::{Hardware, Machine, cpuid, generation};
 use crate::config::twin;
+use crate::machine::ioctl::Named;
 use crate::pci::BusState;
 use crate::{OnWrite, PageProtection};
 
@@ -48,7 +49,7 @@ impl Machine {
         let state = self.platform.pci.suspend().and_then(|pci| {
             let serial = self.serial.port.save();
             let mut io_apic = kvm_irqchip { chip_id: KVM_IRQCHIP_IOAPIC, ..Default::default() };
-            vm.get_irqchip(&mut io_apic)?;
+            vm.get_irqchip(&mut io_apic).named("KVM_GET_IRQCHIP")?;
             let clock = Clock::save(vm, &vcpus.iter().map(|it| &it.fd).collect::<Vec<_>>())?;
             let vcpus = vcpus.iter().map(|vcpu| VcpuState::save(vcpu, &msr_indices));
             let vcpus = vcpus.collect::<io::Result<_>>()?;
@@ -96,7 +97,7 @@ impl MachineState {
         let vcpus = (0..count).zip(&self.vcpus).map(create).collect::<io::Result<Vec<_>>>()?;
         self.clock.restore(vm, &vcpus.iter().map(|it| &it.fd).collect::<Vec<_>>())?;
         vcpus.iter().zip(&self.vcpus).try_for_each(|(vcpu, state)| state.restore(vm, &vcpu.fd))?;
-        vm.set_irqchip(&self.io_apic)?;
+        vm.set_irqchip(&self.io_apic).named("KVM_SET_IRQCHIP")?;
         Ok(vcpus)
     }
 }

@@ -5,6 +5,8 @@ use std::io;
 use kvm_bindings::{KVM_MAX_MSR_ENTRIES, Msrs, kvm_msr_entry};
 use kvm_ioctls::{Kvm, VcpuFd};
 
+use crate::machine::ioctl::Named;
+
 pub const TSC: u32 = 0x10;
 
 /// The memory type registers, which KVM has and doesn't list.
@@ -15,7 +17,7 @@ const HIDDEN: [std::ops::Range<u32>; 2] = [0x480..0x4a0, 0x4000_0000..0x4000_020
 
 /// The registers that make up a vCPU's state, apart from its clock.
 pub fn indices(kvm: &Kvm) -> io::Result<Vec<u32>> {
-    let mut indices = kvm.get_msr_index_list()?.as_slice().to_vec();
+    let mut indices = kvm.get_msr_index_list().named("KVM_GET_MSR_INDEX_LIST")?.as_slice().to_vec();
     indices.retain(|index| *index != TSC && !HIDDEN.iter().any(|it| it.contains(index)));
     indices.extend(MTRRS.into_iter().flatten());
     Ok(indices)
@@ -33,7 +35,7 @@ pub fn get_all(vcpu: &VcpuFd, mut indices: &[u32]) -> io::Result<Vec<(u32, u64)>
     let mut values = Vec::new();
     while !indices.is_empty() {
         let mut batch = batch(indices.iter().map(|&index| (index, 0)));
-        let count = vcpu.get_msrs(&mut batch)?;
+        let count = vcpu.get_msrs(&mut batch).named("KVM_GET_MSRS")?;
         values.extend(batch.as_slice()[..count].iter().map(|it| (it.index, it.data)));
         // KVM stops at one that it refuses.
         indices = &indices[count.max(1)..];
@@ -42,18 +44,18 @@ pub fn get_all(vcpu: &VcpuFd, mut indices: &[u32]) -> io::Result<Vec<(u32, u64)>
 }
 
 pub fn get(vcpu: &VcpuFd, index: u32) -> io::Result<u64> {
-    let missing = || io::Error::other(format!("KVM has no register {index:#x}"));
+    let missing = || io::Error::other(format!("KVM_GET_MSRS knows no register {index:#x}"));
     Ok(get_all(vcpu, &[index])?.first().ok_or_else(missing)?.1)
 }
 
 pub fn set_all(vcpu: &VcpuFd, mut values: &[(u32, u64)]) -> io::Result<()> {
     while let &[(index, value), ..] = values {
-        let count = vcpu.set_msrs(&batch(values.iter().copied()))?;
+        let count = vcpu.set_msrs(&batch(values.iter().copied())).named("KVM_SET_MSRS")?;
         // A register that is missing or fixed is no loss if the guest never changed it.
         if count == 0 && get(vcpu, index).unwrap_or(0) != value {
             return Err(io::Error::other(format!(
-                "this processor doesn't take {value:#x} in its register {index:#x}; restore it on a \
-                 host like the one that saved it"
+                "KVM_SET_MSRS refused {value:#x} for the register {index:#x}; restore it on a host \
+                 like the one that saved it"
             )));
         }
         values = &values[count.max(1)..];
