@@ -242,6 +242,29 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
     }
 }
 
+/// What a client sends that serializes all of Cloud Hypervisor's fields.
+const CLIENT_DEFAULTS: &str = r#"{
+    "cpus": {"boot_vcpus": 1, "max_vcpus": 1, "topology": null, "kvm_hyperv": false, "max_phys_bits": 46,
+        "affinity": null, "features": {"amx": false}, "nested": true, "core_scheduling": "Vm", "profile": "Host"},
+    "memory": {"size": 536870912, "mergeable": false, "hotplug_method": "Acpi", "hotplug_size": null,
+        "hotplugged_size": null, "shared": false, "hugepages": false, "hugepage_size": null,
+        "prefault": false, "reserve": false, "zones": null, "thp": true},
+    "payload": {"firmware": null, "kernel": "kernel", "cmdline": null, "initramfs": null},
+    "disks": [{"id": null, "iommu": false, "pci_segment": 0, "pci_device_id": null, "path": "text",
+        "readonly": false, "direct": false, "num_queues": 1, "queue_size": 128, "vhost_user": false,
+        "vhost_socket": null, "rate_limit_group": null, "rate_limiter_config": null, "disable_io_uring": false,
+        "disable_aio": false, "serial": null, "queue_affinity": null, "backing_files": false, "sparse": true,
+        "image_type": "Unknown", "lock_granularity": "ByteRange"}],
+    "rng": {"id": null, "iommu": false, "pci_segment": 0, "src": "/dev/urandom"},
+    "serial": {"file": null, "mode": "Null", "socket": null, "iommu": false},
+    "console": {"file": null, "mode": "Off", "socket": null, "iommu": false, "pci_segment": 0},
+    "debug_console": {"file": null, "mode": "Off", "iobase": 233},
+    "rate_limit_groups": null, "net": null, "balloon": null, "generic_vhost_user": null, "fs": null,
+    "pmem": null, "devices": null, "user_devices": null, "vdpa": null, "vsock": null, "pvpanic": false,
+    "iommu": false, "numa": null, "watchdog": false, "rtc": null, "pci_segments": null, "platform": null,
+    "tpm": null, "preserved_fds": null, "landlock_enable": false, "landlock_rules": null, "ivshmem": null
+}"#;
+
 #[test]
 fn a_configuration_file_is_refused_by_its_field() {
     let host = Host::new();
@@ -262,6 +285,9 @@ fn a_configuration_file_is_refused_by_its_field() {
         (r#"{"net": [{"fds": [0]}]}"#, "pass the descriptors"),
         (r#"{"cpus": {"boot_vcpus": 1, "max_vcpus": 2}}"#, "vCPUs is fixed"),
         (r#"{"cpus": {"features": {"amx": true}}}"#, "`features` is not supported"),
+        (r#"{"cpus": {"features": {"typo": false}}}"#, "`features` is not supported"),
+        (r#"{"disks": [{"path": "text", "watchdog": false}]}"#, "`watchdog` is not supported;"),
+        (CLIENT_DEFAULTS, "KVM is not usable"),
         (r#"{"memory": {"size": -1}}"#, "memory: size: "),
         (r#"{"serial": {"mode": "Pty"}}"#, "the modes are Off, Null, Tty and File"),
         (r#"{"payload": {"firmware": "a"}}"#, "`firmware` is not supported"),
@@ -272,6 +298,26 @@ fn a_configuration_file_is_refused_by_its_field() {
     ] {
         host.write("config", json.as_bytes());
         host.refuses("vm --kernel kernel --config config", 1, words);
+    }
+    for value in ["false", "null", "[]", "{}", "0", "true"] {
+        for place in [
+            "{X}",
+            r#"{"payload": {X}}"#,
+            r#"{"cpus": {X}}"#,
+            r#"{"memory": {X}}"#,
+            r#"{"disks": [{"path": "text", X}]}"#,
+            r#"{"pmem": [{"file": "text", X}]}"#,
+            r#"{"fs": [{"tag": "a", "path": ".", X}]}"#,
+            r#"{"net": [{"tap": "a", X}]}"#,
+            r#"{"vsock": {"cid": 3, X}}"#,
+            r#"{"devices": [{"path": "a", X}]}"#,
+            r#"{"balloon": {X}}"#,
+            r#"{"rng": {X}}"#,
+            r#"{"serial": {"mode": "Off", X}}"#,
+        ] {
+            host.write("config", place.replace('X', &format!("\"typo\": {value}")).as_bytes());
+            host.refuses("vm --kernel kernel --config config", 1, "`typo` is not supported;");
+        }
     }
     host.write("config", b"\xff\xfe{\0}\0");
     host.refuses("vm --config config", 1, "save it as UTF-8");

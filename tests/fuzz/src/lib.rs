@@ -24,6 +24,7 @@ include_modules! {
     cpus "../../../vmm/src/bin/ringlet/cpus.rs"
     description "../../../vmm/src/bin/ringlet/description.rs"
     devices "../../../vmm/src/bin/ringlet/devices.rs"
+    idle_fields "../../../vmm/src/bin/ringlet/idle_fields.rs"
     json "../../../vmm/src/bin/ringlet/json.rs"
     options "../../../vmm/src/bin/ringlet/options.rs"
     pci "../../../vmm/src/pci/mod.rs"

@@ -8,11 +8,12 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use ringlet::{Balloon, Console, Device, Disk, Network, Passthrough, Pmem, Share, Vsock};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::cpus::Cpus;
 use crate::description::{self, Description, Memory};
 use crate::devices;
+use crate::idle_fields;
 use crate::options::{List, Options, parsed};
 
 pub const MAX_LEN: usize = 1 << 20;
@@ -37,47 +38,23 @@ pub fn parse<'a, T: Deserialize<'a>>(text: &'a [u8]) -> serde_json::Result<T> {
     serde_json::from_slice(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text))
 }
 
-/// Whether a field that Ringlet lacks asks for nothing. Clients send those that they leave at Cloud
-/// Hypervisor's defaults too.
-pub fn is_idle(name: &str, value: &Value) -> bool {
-    let defaults = match name {
-        "core_scheduling" => json!(["Vm", "Off"]),
-        "hotplug_method" => json!(["Acpi"]),
-        "image_type" => json!(["Unknown"]),
-        "iobase" => json!([0xe9]),
-        "lock_granularity" => json!(["ByteRange", "Full"]),
-        "max_phys_bits" => json!([46]),
-        "memory_restore_mode" => return true,
-        "mode" => json!(["Off"]),
-        "nested" => json!([true, false]),
-        "num_pci_segments" => json!([1]),
-        "pci_segment" => json!([0]),
-        "profile" => json!(["Host"]),
-        "queue_size" => json!([128, 256, 1024]),
-        "sparse" => json!([true]),
-        "vhost_mode" => json!(["Client"]),
-        _ => json!([false, []]),
-    };
-    match value {
-        Value::Null => true,
-        Value::Object(fields) => fields.iter().all(|(name, value)| is_idle(name, value)),
-        _ => defaults.as_array().is_some_and(|it| it.contains(value)),
-    }
-}
-
-/// An object, with the field that stands for each option of another name.
-struct Fields(Map<String, Value>, &'static [(&'static str, &'static str)]);
+/// An object, the field that stands for each option of another name, and the object's own name.
+struct Fields(Map<String, Value>, &'static [(&'static str, &'static str)], &'static str);
 
 impl Fields {
-    fn new(value: Value, renamed: &'static [(&str, &str)]) -> Result<Self, String> {
+    fn new(
+        object: &'static str,
+        value: Value,
+        renamed: &'static [(&str, &str)],
+    ) -> Result<Self, String> {
         match value {
-            Value::Object(fields) => Ok(Self(fields, renamed)),
+            Value::Object(fields) => Ok(Self(fields, renamed, object)),
             _ => Err("this must be an object, as in {\"name\": ...}".into()),
         }
     }
 
-    fn of(value: Value) -> Result<Self, String> {
-        Self::new(value, &[])
+    fn of(object: &'static str, value: Value) -> Result<Self, String> {
+        Self::new(object, value, &[])
     }
 
     fn take<T>(
@@ -106,13 +83,15 @@ impl Options for Fields {
         let mut pairs = Vec::new();
         for (name, value) in &self.0 {
             let text = match (known.iter().find(|it| field(*it) == name), value) {
-                (_, Value::Null) => continue,
-                (None | Some(&"image_type"), _) if is_idle(name, value) => continue,
+                (Some(_), Value::Null) => continue,
+                (None | Some(&"image_type"), _) if idle_fields::is_idle(self.2, name, value) => {
+                    continue;
+                }
                 (None, _) => {
                     let known = known.iter().map(field).collect::<Vec<_>>().join(", ");
-                    return Err(format!(
-                        "`{name}` is not supported with this value; the fields are {known}"
-                    ));
+                    let when =
+                        if idle_fields::exists(self.2, name) { " with this value" } else { "" };
+                    return Err(format!("`{name}` is not supported{when}; the fields are {known}"));
                 }
                 (_, Value::Array(_) | Value::Object(_)) => {
                     return Err(format!("`{name}` takes a single value"));
@@ -137,7 +116,7 @@ fn cpus(value: Value) -> Result<Cpus, String> {
         vcpu: u32,
         host_cpus: Vec<usize>,
     }
-    let mut fields = Fields::new(value, &[("boot", "boot_vcpus")])?;
+    let mut fields = Fields::new("cpus", value, &[("boot", "boot_vcpus")])?;
     let boot = fields.0.get("boot_vcpus").cloned().unwrap_or(1.into());
     if fields.take("max_vcpus", Ok)?.is_some_and(|max| max != boot) {
         return Err("the number of vCPUs is fixed; make max_vcpus equal to boot_vcpus".into());
@@ -151,7 +130,7 @@ fn cpus(value: Value) -> Result<Cpus, String> {
 }
 
 fn console(value: Value) -> Result<Console, String> {
-    let list = Fields::of(value)?.list(&["mode", "file"])?;
+    let list = Fields::of("console", value)?.list(&["mode", "file"])?;
     match &*list.require("mode", parsed::<String>)?.to_ascii_lowercase() {
         "off" => Ok(Console::Off),
         "null" => Ok(Console::Null),
@@ -164,19 +143,19 @@ fn console(value: Value) -> Result<Console, String> {
 }
 
 fn disk(value: Value) -> Result<Disk, String> {
-    devices::disk(&Fields::new(value, &[DAEMON])?)
+    devices::disk(&Fields::new("disks", value, &[DAEMON])?)
 }
 
 fn pmem(value: Value) -> Result<Pmem, String> {
-    devices::pmem(&Fields::of(value)?)
+    devices::pmem(&Fields::of("pmem", value)?)
 }
 
 fn fs(value: Value) -> Result<Share, String> {
-    devices::fs(&Fields::of(value)?)
+    devices::fs(&Fields::of("fs", value)?)
 }
 
 fn net(value: Value, queues: Vec<OwnedFd>) -> Result<Network, String> {
-    let mut fields = Fields::new(value, &[DAEMON])?;
+    let mut fields = Fields::new("net", value, &[DAEMON])?;
     // These numbers are the client's.
     if !fields.take_all("fds", Ok)?.is_empty() && queues.is_empty() {
         return Err(
@@ -187,11 +166,11 @@ fn net(value: Value, queues: Vec<OwnedFd>) -> Result<Network, String> {
 }
 
 fn vsock(value: Value) -> Result<Vsock, String> {
-    devices::vsock(&Fields::of(value)?)
+    devices::vsock(&Fields::of("vsock", value)?)
 }
 
 fn passthrough(value: Value) -> Result<Passthrough, String> {
-    devices::passthrough(&Fields::of(value)?)
+    devices::passthrough(&Fields::of("devices", value)?)
 }
 
 /// What a route adds.
@@ -227,24 +206,26 @@ pub fn description(text: &[u8]) -> Result<Description, String> {
         "payload", "cpus", "memory", "disks", "pmem", "fs", "net", "vsock", "devices", "balloon",
         "rng", "serial", "console",
     ];
-    let mut fields = Fields::of(value(text)?)?;
-    let payload =
-        fields.take("payload", |it| Fields::of(it)?.list(&["kernel", "initramfs", "cmdline"]))?;
+    let mut fields = Fields::of("vm", value(text)?)?;
+    let payload = fields.take("payload", |it| {
+        Fields::of("payload", it)?.list(&["kernel", "initramfs", "cmdline"])
+    })?;
     let payload = payload.unwrap_or(List(Vec::new()));
     let description = Description {
         kernel: payload.get("kernel", parsed)?,
         initramfs: payload.get("initramfs", parsed)?,
         cmdline: payload.get("cmdline", parsed)?,
         cpus: fields.take("cpus", cpus)?,
-        memory: fields.take("memory", |it| Memory::parse(&Fields::of(it)?))?,
+        memory: fields.take("memory", |it| Memory::parse(&Fields::of("memory", it)?))?,
         disk: fields.take_all("disks", disk)?,
         pmem: fields.take_all("pmem", pmem)?,
         fs: fields.take_all("fs", fs)?,
         net: fields.take_all("net", |it| net(it, Vec::new()))?,
         vsock: fields.take("vsock", vsock)?,
         device: fields.take_all("devices", passthrough)?,
-        balloon: fields.take("balloon", |it| devices::balloon(&Fields::of(it)?, Balloon::new()))?,
-        rng: fields.take("rng", |it| description::rng(&Fields::of(it)?))?,
+        balloon: fields
+            .take("balloon", |it| devices::balloon(&Fields::of("balloon", it)?, Balloon::new()))?,
+        rng: fields.take("rng", |it| description::rng(&Fields::of("rng", it)?))?,
         serial: fields.take("serial", console)?,
         console: fields.take("console", console)?,
         ..Default::default()

@@ -9,6 +9,7 @@ mod devices;
 mod doctor;
 mod emulate;
 mod foreground;
+mod idle_fields;
 mod json;
 mod kernel;
 mod log;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-use crate::json::is_idle;
+use crate::idle_fields::is_idle;
 use crate::options::{List, switch};
 
 /// A directory, with or without `file://` before it. As in Cloud Hypervisor, nothing is escaped.
@@ -76,6 +76,9 @@ impl Restore {
 
     /// A field that asks for something that Ringlet lacks.
     pub fn unsupported(&self) -> Option<&str> {
-        self.others.iter().find(|(name, value)| !is_idle(name, value)).map(|it| it.0.as_str())
+        self.others
+            .iter()
+            .find(|(name, value)| !is_idle("restore", name, value))
+            .map(|it| it.0.as_str())
     }
 }
