@@ -35,7 +35,7 @@ fn two_hundred_vms_leave_nothing_behind(guest: &Guest) {
         // On an emulated host a boot takes seconds.
         let boots = round % 40 == 0 || wants_everything();
         let builder = if boots { cold.clone() } else { VmBuilder::from_snapshot("saved").unwrap() };
-        let vm = builder.sandbox(true).start().unwrap();
+        let vm = builder.start().unwrap();
         let output = Command::new("echo").arg(round.to_string()).output(&vm).unwrap();
         assert_eq!(text(&output.stdout), format!("{round}\n"));
         if round == 20 {

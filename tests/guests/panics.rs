@@ -32,6 +32,14 @@ fn is_panic_of(victim: &str, error: &Error) -> bool {
     }
 }
 
+/// Neither the VM that has booted nor the one that is restored has asked for the sandbox.
+fn assert_all_vcpus_are_confined() {
+    let pid = std::process::id();
+    let modes =
+        host(&format!("grep -h Seccomp: $(grep -l 'Name:.vcpu0' /proc/{pid}/task/*/status)"));
+    assert_eq!(modes, "Seccomp:\t2\n".repeat(2));
+}
+
 fn a_panic_on_any_thread_ends_its_vm_and_no_other(guest: &Guest) {
     tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(log).init();
     host("truncate -s 1M disk");
@@ -54,6 +62,7 @@ fn a_panic_on_any_thread_ends_its_vm_and_no_other(guest: &Guest) {
     for (victim, trigger) in cases {
         let builder = VmBuilder::from_snapshot("saved").unwrap();
         let vm = builder.serial(Console::File("/dev/full".into())).start().unwrap();
+        assert_all_vcpus_are_confined();
         let mut events = vm.events();
         *VICTIM.lock().unwrap() = Some(victim);
         for outcome in [trigger(&vm), vm.wait().map(drop), vm.snapshot("stale")] {

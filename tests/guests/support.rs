@@ -60,7 +60,7 @@ impl Guest {
     }
 
     pub fn builder(&self) -> VmBuilder {
-        Vm::builder().kernel(&self.kernel).ring(self.ring).memory(256 << 20).sandbox(true)
+        Vm::builder().kernel(&self.kernel).ring(self.ring).memory(256 << 20)
     }
 
     /// Checks a guest's report of each virtio device's id and features, a line each.

@@ -25,7 +25,7 @@ crate::scenarios! {
 const MIB: u64 = 1 << 20;
 
 fn restore(directory: &str) -> Vm {
-    VmBuilder::from_snapshot(directory).unwrap().sandbox(true).start().unwrap()
+    VmBuilder::from_snapshot(directory).unwrap().start().unwrap()
 }
 
 fn file_in(directory: impl AsRef<Path>) -> std::path::PathBuf {
@@ -50,7 +50,7 @@ fn clones_go_their_own_ways_with_protection_and_fresh_randomness(guest: &Guest) 
     assert_eq!(caught(&original), [(1, 0, vec![0xff; 8])]);
     original.snapshot("saved").unwrap();
 
-    let builder = VmBuilder::from_snapshot("saved").unwrap().sandbox(true);
+    let builder = VmBuilder::from_snapshot("saved").unwrap();
     let clones = [(); 2].map(|()| builder.clone().start().unwrap());
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     assert!(maps.lines().any(|it| it.ends_with("vm.snapshot") && it.contains("rw-p")), "{maps}");

@@ -29,7 +29,7 @@ impl VmBuilder {
     pub fn from_snapshot(directory: impl AsRef<Path>) -> Result<Self> {
         let snapshot: Snapshot = Snapshot::open(directory.as_ref())?;
         let config = snapshot.vm.config.to_config().without_lists();
-        Ok(Self(VmConfig { origin: Origin::Snapshot(snapshot.into()), ..config }))
+        Ok(Self(VmConfig { origin: Origin::Snapshot(snapshot.into()), sandbox: true, ..config }))
     }
 
     /// Skips the boot, by going on from a snapshot in Ringlet's cache. The first start makes that,
@@ -138,7 +138,7 @@ impl VmBuilder {
     }
 
     /// Confines each of the VM's threads to the system calls of its kind, and each share's to its
-    /// directory. Your own threads stay as they are, unless you
+    /// directory. This is on by default. Your own threads stay as they are, unless you
     /// [confine them too](PreparedVm::confine_process).
     pub fn sandbox(mut self, sandbox: bool) -> Self {
         self.0.sandbox = sandbox;

@@ -190,7 +190,7 @@ impl Default for VmConfig {
             console: Console::Off,
             origin: Origin::Boot,
             hotplug: false,
-            sandbox: false,
+            sandbox: true,
             places: Places::new(),
             end_of_pmem: None,
         }
