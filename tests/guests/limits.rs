@@ -17,6 +17,7 @@ crate::scenarios! {
     isolated;
     Once: a_full_disk_fails_new_writes_and_keeps_old_ones,
     Once: too_few_descriptors_are_named_at_any_stage,
+    Once: a_guest_that_runs_out_of_memory_says_so,
     Once: a_limit_on_file_sizes_fails_writes_and_spares_the_process,
 }
 
@@ -80,6 +81,11 @@ fn too_few_descriptors_are_named_at_any_stage(guest: &Guest) {
         (text(&output.stdout), &*fs::read_to_string("shared/kept").unwrap()),
         ("kept\n", "kept\n")
     );
+}
+
+fn a_guest_that_runs_out_of_memory_says_so(guest: &Guest) {
+    let mut run = guest.shell("--memory 96M", "exec tail /dev/zero");
+    run.fails(137, &["ran out of memory", "more than 96 MiB with --memory"]);
 }
 
 /// Through the library, since that can't count on a handler for SIGXFSZ.

@@ -89,6 +89,14 @@ fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str
     Ok((name.into(), parts.next().map(Into::into).or_else(|| env::var_os(name))))
 }
 
+/// Linux logs an OOM kill before its victim can exit, and panics if there is none to kill.
+fn warn_of_oom(kernel_log: &str, memory: u64) {
+    if ["Out of memory", "deadlocked on memory"].iter().any(|words| kernel_log.contains(words)) {
+        let mib = memory >> 20;
+        tracing::warn!("the guest ran out of memory; give it more than {mib} MiB with --memory");
+    }
+}
+
 pub fn run(arguments: Arguments) -> Result<u8> {
     ringlet_program::raise_descriptor_limit();
     ringlet::defer_teardown();
@@ -128,7 +136,13 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let mut command = foreground::command(&arguments.command);
     command.current_dir(arguments.workdir);
     command.envs(arguments.env.into_iter().filter_map(|(name, value)| Some((name, value?))));
-    let (vm, status) = foreground::run(|| prepared.start(), |vm| command.spawn(vm))?;
+    let outcome = foreground::run(|| prepared.start(), |vm| command.spawn(vm));
+    match &outcome {
+        Ok((vm, _)) => warn_of_oom(&vm.kernel_log(), arguments.memory),
+        // The error has the kernel log of a guest that has ended.
+        Err(error) => warn_of_oom(&error.to_string(), arguments.memory),
+    }
+    let (vm, status) = outcome?;
     // Otherwise nothing that is left in the guest could get out.
     if reaches_out {
         vm.shutdown()?;
