@@ -16,6 +16,8 @@ const NAME: &str = "vm.snapshot";
 const PARTIAL_NAME: &str = "vm.snapshot.partial";
 /// Tells which file's pages are known to match their checksum.
 const RECEIPT_NAME: &str = "vm.snapshot.verified";
+/// Lists copies of images that have been read and found right, each by its digest and its stamp.
+pub const IMAGE_RECEIPTS_NAME: &str = "images.verified";
 
 const MAGIC: [u8; 16] = *b"ringlet snapshot";
 const VERSION: u32 = 2;
@@ -189,6 +191,8 @@ impl Draft {
         fs::rename(self.path.join(PARTIAL_NAME), self.path.join(NAME))?;
         self.is_committed = true;
         self.directory.sync_all()?;
+        // These were for the snapshot that has just been replaced.
+        let _ = fs::remove_file(self.path.join(IMAGE_RECEIPTS_NAME));
         leave_receipt(&self.path.join(RECEIPT_NAME), &header.receipt(&self.file)?);
         Ok(())
     }

@@ -13,12 +13,10 @@ use ringlet_devices::pmem::Writes;
 use ringlet_devices::state::{decode, encode};
 
 use super::Snapshot;
-use super::file::leave_receipt;
+use super::file::{IMAGE_RECEIPTS_NAME, leave_receipt};
 use crate::machine::{Attached, Backend};
 use crate::{Error, Result};
 
-/// Lists copies of images that have been read and found right, each by its digest and its stamp.
-const RECEIPTS_NAME: &str = "images.verified";
 const MAX_RECEIPTS: usize = 256;
 
 /// By the ids of their devices.
@@ -111,7 +109,7 @@ impl Snapshot {
 /// A copy is read once, and is then known by its receipt in `directory`.
 fn is_unchanged(image: &Image, saved: &Fingerprint, directory: &Path) -> io::Result<bool> {
     let stamp = Stamp::of(image.metadata_at_open());
-    let path = directory.join(RECEIPTS_NAME);
+    let path = directory.join(IMAGE_RECEIPTS_NAME);
     let mut receipts: Vec<(Digest, Stamp)> = Vec::new();
     if stamp != saved.stamp {
         receipts = fs::read(&path).and_then(|bytes| decode(&bytes)).unwrap_or_default();
