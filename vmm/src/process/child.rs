@@ -85,6 +85,7 @@ impl Child {
             .and_then(|()| protocol::receive(&connection))
             .map_err(|error| match error.kind() {
                 io::ErrorKind::ArgumentListTooLong => cannot_run(error),
+                io::ErrorKind::UnexpectedEof => command.explain_hangup(ending.explain()),
                 _ => ending.explain(),
             })?;
         let cause = io::Error::from_raw_os_error;

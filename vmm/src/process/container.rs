@@ -3,22 +3,23 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use ringlet_agent::confinement::{self, Membership, Mount};
+use ringlet_agent::confinement::{self, DeviceRule, Membership, Mount, Restrictions, Seccomp};
 
 use super::Command;
+use crate::Error;
 
 /// A root directory of the guest, with namespaces and a cgroup of its own. It has the guest's network.
 ///
 /// A container lasts as long as its [first command](Command::in_new_container).
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Container(confinement::Container);
+pub struct Container(confinement::Container, Restrictions);
 
 impl Container {
     /// A container with nothing mounted. Other commands [join](Command::in_container) it by its `name`.
     pub fn new(name: impl Into<String>, root: impl AsRef<Path>) -> Self {
         let (name, root) = (name.into(), root.as_ref().into());
-        Self(confinement::Container { name, root, ..Default::default() })
+        Self(confinement::Container { name, root, ..Default::default() }, Restrictions::default())
     }
 
     /// The name that its processes see for their host.
@@ -68,6 +69,32 @@ impl Container {
         self.0.limits.push((file.into(), value.into()));
         self
     }
+
+    /// Filters the system calls of all its commands, from their `execve` on. Each instruction has the
+    /// bytes of a `struct sock_filter`, and the `flags` are those of `seccomp(2)`.
+    pub fn seccomp(mut self, program: impl IntoIterator<Item = [u8; 8]>, flags: u32) -> Self {
+        self.1.seccomp = Some(Seccomp { program: program.into_iter().collect(), flags });
+        self
+    }
+
+    /// Allows or denies `access`, any of the letters `rwm`, to block devices, character devices or
+    /// both, with these numbers or with any.
+    ///
+    /// Once there is a rule, the last one that matches decides, and the default is to deny. The usual
+    /// devices of `/dev` are always allowed. A kernel without `CONFIG_CGROUP_BPF` allows only those.
+    pub fn device_rule(
+        mut self,
+        allow: bool,
+        is_block: Option<bool>,
+        (major, minor): (Option<u32>, Option<u32>),
+        access: &str,
+    ) -> Self {
+        let bits = [('r', DeviceRule::READ), ('w', DeviceRule::WRITE), ('m', DeviceRule::MKNOD)];
+        let named = bits.into_iter().filter(|&(letter, _)| access.contains(letter));
+        let access = named.map(|(_, bit)| bit).sum();
+        self.1.devices.push(DeviceRule { allow, is_block, major, minor, access });
+        self
+    }
 }
 
 /// The capability sets of `capabilities(7)`, in which bit `n` is the capability `n`. All are empty
@@ -103,7 +130,11 @@ impl Command {
     /// Makes the command process 1 of a new container, in which its program and working directory
     /// are then looked for. Without a `HOME`, it gets that of its user there.
     pub fn in_new_container(&mut self, container: Container) -> &mut Self {
-        self.confinement.container = Some(Membership::First(container.0));
+        let Container(container, restrictions) = container;
+        self.confinement.container = Some(match restrictions == Restrictions::default() {
+            true => Membership::First(container),
+            false => Membership::FirstRestricted(container, restrictions),
+        });
         self
     }
 
@@ -150,5 +181,17 @@ impl Command {
     pub fn no_new_privileges(&mut self, forbidden: bool) -> &mut Self {
         self.confinement.no_new_privileges = forbidden;
         self
+    }
+
+    /// An init hangs up on a request that it doesn't know, and a snapshot has its own init in it.
+    pub(super) fn explain_hangup(&self, error: Error) -> Error {
+        match (error, &self.confinement.container) {
+            (Error::GuestSilent { .. }, Some(Membership::FirstRestricted(..))) => Error::Guest(
+                "an init from an older Ringlet's snapshot has no seccomp filters or device rules; \
+                boot a new VM"
+                    .into(),
+            ),
+            (error, _) => error,
+        }
     }
 }

@@ -11,10 +11,10 @@ use std::process::Command;
 use std::sync::mpsc;
 
 use parking_lot::Mutex;
-use ringlet_agent::confinement::{Confinement, Membership};
+use ringlet_agent::confinement::{Confinement, Membership, Restrictions};
 use ringlet_agent::protocol::{self, Exec, SpawnError};
 use rustix::fs::{FileType, Gid, Mode, Uid};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{DumpableBehavior, Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType, UnshareFlags};
 
 use crate::reaper::Reaper;
@@ -24,8 +24,8 @@ use crate::{Doing, container, sys};
 /// The first argument of the second run, which the number of its socket follows.
 pub const FLAG: &str = "--launch";
 
-/// The process 1 of each container that runs, by its name.
-static CONTAINERS: Mutex<BTreeMap<String, i32>> = Mutex::new(BTreeMap::new());
+/// The process 1 and the restrictions of each container that runs, by its name.
+static CONTAINERS: Mutex<BTreeMap<String, (i32, Restrictions)>> = Mutex::new(BTreeMap::new());
 
 fn refusal(error: io::Error) -> SpawnError {
     SpawnError::Confinement(error.to_string())
@@ -47,18 +47,23 @@ pub fn spawn(
     reaper: &Reaper,
 ) -> Result<(i32, mpsc::Receiver<i32>), SpawnError> {
     let mut containers = CONTAINERS.lock();
-    containers.retain(|_, pid| reaper.is_running(*pid));
-    let first = match &confinement.container {
-        Some(Membership::First(it)) if containers.contains_key(&it.name) => {
-            return Err(SpawnError::Confinement(format!(
-                "the container {:?} runs already",
-                it.name
-            )));
+    containers.retain(|_, (pid, _)| reaper.is_running(*pid));
+    let new = confinement.container.as_ref().and_then(Membership::new_container);
+    if let Some(name) = new.map(|container| &container.name)
+        && containers.contains_key(name)
+    {
+        return Err(SpawnError::Confinement(format!("the container {name:?} runs already")));
+    }
+    let (first, restrictions) = match &confinement.container {
+        Some(Membership::Later(name)) => {
+            let (pid, restrictions) = containers.get(name).ok_or_else(|| {
+                let cause = format!("no container {name:?} runs; start its first command");
+                SpawnError::Confinement(cause)
+            })?;
+            (Some(*pid), restrictions.clone())
         }
-        Some(Membership::Later(name)) => Some(*containers.get(name).ok_or_else(|| {
-            SpawnError::Confinement(format!("no container {name:?} runs; start its first command"))
-        })?),
-        _ => None,
+        Some(Membership::FirstRestricted(_, restrictions)) => (None, restrictions.clone()),
+        Some(Membership::First(_)) | None => (None, Restrictions::default()),
     };
     let (ours, theirs) = UnixStream::pair().map_err(errno).map_err(SpawnError::Resources)?;
     launcher.args([FLAG, &theirs.as_raw_fd().to_string()]);
@@ -80,11 +85,11 @@ pub fn spawn(
         helper.join().expect("a panic aborts")
     });
     let (pid, status) = started.doing("start a process").map_err(refusal)?;
-    protocol::send(&ours, &(exec, confinement, first)).map_err(refusal)?;
+    protocol::send(&ours, &(exec, confinement, first, &restrictions)).map_err(refusal)?;
     // A successful exec closes the socket.
     protocol::receive::<SpawnError>(&ours).map_or(Ok(()), Err)?;
-    if let Some(Membership::First(container)) = &confinement.container {
-        containers.insert(container.name.clone(), pid);
+    if let Some(container) = new {
+        containers.insert(container.name.clone(), (pid, restrictions));
     }
     Ok((pid, status))
 }
@@ -92,8 +97,10 @@ pub fn spawn(
 /// The second run, which returns only after a failure.
 pub fn main(socket: &str) -> io::Result<()> {
     let socket = File::from(sys::take_passed(socket.parse().map_err(io::Error::other)?)?);
-    let (exec, confinement, first): (Exec, Confinement, Option<i32>) = protocol::receive(&socket)?;
-    let Err(error) = become_command(&exec, &confinement, first);
+    // Or the container's processes could trace this one before it is restricted. An exec undoes it.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let (exec, confinement, first, restrictions) = protocol::receive(&socket)?;
+    let Err(error) = become_command(&exec, &confinement, first, restrictions);
     protocol::send(&socket, &error)
 }
 
@@ -101,9 +108,10 @@ fn become_command(
     exec: &Exec,
     confinement: &Confinement,
     first: Option<i32>,
+    Restrictions { seccomp, devices }: Restrictions,
 ) -> Result<std::convert::Infallible, SpawnError> {
-    match (&confinement.container, first) {
-        (Some(Membership::First(it)), _) => container::create(it, exec.directory.as_ref()),
+    match (confinement.container.as_ref().and_then(Membership::new_container), first) {
+        (Some(new), _) => container::create(new, &devices, exec.directory.as_ref()),
         (_, Some(pid)) => container::join(pid),
         _ => Ok(()),
     }
@@ -114,8 +122,16 @@ fn become_command(
     if confinement.container.is_some() && exec.environment.iter().all(|(name, _)| name != "HOME") {
         command.env("HOME", home(confinement.user.0).unwrap_or("/".into()));
     }
-    restrict(confinement).map_err(refusal)?;
-    Err(SpawnError::Program(errno(command.exec())))
+    restrict(confinement, seccomp.is_some()).map_err(refusal)?;
+    if let Some(seccomp) = seccomp {
+        sys::filter_at_exec(&mut command, seccomp);
+    }
+    let error = command.exec();
+    // Only the filter's error has a text of its own.
+    Err(match error.get_ref() {
+        Some(_) => refusal(error),
+        None => SpawnError::Program(errno(error)),
+    })
 }
 
 fn home(uid: u32) -> Option<String> {
@@ -128,7 +144,7 @@ fn each(set: u64) -> impl Iterator<Item = CapabilitySet> {
     (0..64).map(|bit| 1 << bit).filter(move |it| set & it != 0).map(CapabilitySet::from_bits_retain)
 }
 
-fn restrict(confinement: &Confinement) -> io::Result<()> {
+fn restrict(confinement: &Confinement, has_filter: bool) -> io::Result<()> {
     let Confinement { user: (uid, gid), groups, umask, limits, capabilities, .. } = confinement;
     let (uid, gid) = (Uid::from_raw(*uid), Gid::from_raw(*gid));
     umask.map(|mask| rustix::process::umask(Mode::from_raw_mode(mask)));
@@ -143,7 +159,17 @@ fn restrict(confinement: &Confinement) -> io::Result<()> {
         }
     }
     let known = thread::capabilities(None)?.permitted.bits();
-    let capabilities = capabilities.map(|sets| sets.map(|set| set & known));
+    let mut capabilities = capabilities.map(|sets| sets.map(|set| set & known));
+    // Loading a filter takes no_new_privs or CAP_SYS_ADMIN. The program doesn't get the latter from
+    // here, since an exec computes the effective and permitted sets afresh.
+    if has_filter && !confinement.no_new_privileges {
+        let usual = if uid.is_root() { known } else { 0 };
+        let [_, effective, permitted, inheritable, ambient] =
+            capabilities.get_or_insert([known, usual, usual, 0, 0]);
+        *ambient &= *permitted & *inheritable;
+        *effective |= CapabilitySet::SYS_ADMIN.bits();
+        *permitted |= CapabilitySet::SYS_ADMIN.bits();
+    }
     if let Some([bounding, ..]) = capabilities {
         each(known & !bounding).try_for_each(thread::remove_capability_from_bounding_set)?;
         thread::set_keep_capabilities(true)?;

@@ -2,6 +2,7 @@
 
 mod boot;
 mod container;
+mod devices;
 mod launch;
 mod mounts;
 mod network;

@@ -1,20 +1,21 @@
 //! A container's mounts, with the options of `mount(8)`.
 
+use std::env;
 use std::ffi::CString;
-use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::Path;
 
 use ringlet_agent::confinement::Mount;
-use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
-use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
-use crate::Doing;
+use crate::{Doing, devices};
 
 /// Each flag, with the option that sets it and the one that clears it.
-const FLAGS: [(MountFlags, &str, &str); 11] = [
+const FLAGS: [(MountFlags, &str, &str); 12] = [
     (MountFlags::RDONLY, "ro", "rw"),
     (MountFlags::NOSUID, "nosuid", "suid"),
     (MountFlags::NODEV, "nodev", "dev"),
@@ -25,26 +26,16 @@ const FLAGS: [(MountFlags, &str, &str); 11] = [
     (MountFlags::STRICTATIME, "strictatime", "nostrictatime"),
     (MountFlags::NOSYMFOLLOW, "nosymfollow", "symfollow"),
     (MountFlags::SYNCHRONOUS, "sync", "async"),
+    (MountFlags::DIRSYNC, "dirsync", "nodirsync"),
     (MountFlags::LAZYTIME, "lazytime", "nolazytime"),
 ];
 /// Fills a tmpfs with what it covers.
 const COPY_UP: &str = "tmpcopyup";
-/// The names, and the major and minor numbers.
-const DEVICES: [(&str, u32, u32); 6] = [
-    ("null", 1, 3),
-    ("zero", 1, 5),
-    ("full", 1, 7),
-    ("random", 1, 8),
-    ("urandom", 1, 9),
-    ("tty", 5, 0),
-];
-const LINKS: [(&str, &str); 5] = [
-    ("ptmx", "pts/ptmx"),
-    ("fd", "/proc/self/fd"),
-    ("stdin", "/proc/self/fd/0"),
-    ("stdout", "/proc/self/fd/1"),
-    ("stderr", "/proc/self/fd/2"),
-];
+/// What every bind mount is anyway.
+const IMPLIED: [&str; 5] = ["bind", "rbind", "private", "rprivate", "defaults"];
+const UNBINDABLE: &str = "unbindable";
+/// The guest's own options for devpts, since a remount resets those that it doesn't name.
+const TERMINAL_OPTIONS: &str = "gid=5,mode=620,ptmxmode=666";
 
 /// A mount whose source is at hand, so that the root can change.
 pub struct Pending<'a> {
@@ -73,45 +64,93 @@ pub fn prepare(mount: &Mount) -> io::Result<Pending<'_>> {
         "devpts" => Some("/dev/pts".as_ref()),
         _ => None,
     };
-    let open = |it: &Path| copy_of_tree(it).doing(format_args!("find {}", it.display()));
+    let open = |path: &Path| copy_of_tree(path).doing(format_args!("find {}", path.display()));
     Ok(Pending { mount, tree: source.map(open).transpose()?.map(File::from) })
 }
 
 impl Pending<'_> {
-    pub fn finish(self) -> io::Result<()> {
+    /// With `forbid_devices`, only the usual devices and those bound one by one can be opened.
+    pub fn finish(self, forbid_devices: bool) -> io::Result<()> {
         let Mount { fs_type, target, .. } = self.mount;
-        self.mount_at(target.as_ref())
+        self.mount_at(&Path::new("/").join(target), forbid_devices)
             .doing(format_args!("mount {fs_type} at {}", target.display()))
     }
 
-    fn mount_at(&self, target: &Path) -> io::Result<()> {
+    fn has(&self, wanted: &str) -> bool {
+        self.mount.options.iter().any(|option| option == wanted)
+    }
+
+    fn mount_at(&self, target: &Path, forbid_devices: bool) -> io::Result<()> {
         let (mut flags, mut data) = (MountFlags::empty(), Vec::new());
-        let Mount { fs_type, source, options, .. } = self.mount;
-        for option in options.iter().filter(|it| *it != COPY_UP) {
-            match FLAGS.iter().find(|(_, on, off)| option == on || option == off) {
+        for option in self.mount.options.iter().map(String::as_str) {
+            match FLAGS.iter().find(|&&(_, on, off)| option == on || option == off) {
                 Some(&(flag, on, _)) => flags.set(flag, option == on),
-                None => data.push(option.as_str()),
+                None if option == COPY_UP || option == UNBINDABLE || IMPLIED.contains(&option) => {}
+                None => data.push(option),
             }
         }
-        if let Some(tree) = &self.tree {
-            make_mount_point(target, tree.metadata()?.is_dir())?;
-            attach(tree, target)?;
-            return Ok(mount::mount_remount(target, flags | MountFlags::BIND, "")?);
+        let nodev = if forbid_devices { MountFlags::NODEV } else { MountFlags::empty() };
+        match &self.tree {
+            Some(tree) => self.attach_at(tree, target, flags, nodev, &data.join(","))?,
+            None => self.mount_new(target, flags, nodev, &data.join(","))?,
         }
+        if self.has(UNBINDABLE) {
+            mount::mount_change(target, MountPropagationFlags::UNBINDABLE)?;
+        }
+        Ok(())
+    }
+
+    fn attach_at(
+        &self,
+        tree: &File,
+        target: &Path,
+        mut flags: MountFlags,
+        nodev: MountFlags,
+        data: &str,
+    ) -> io::Result<()> {
+        let is_directory = tree.metadata()?.is_dir();
+        make_mount_point(target, is_directory)?;
+        attach(tree, target)?;
+        if self.mount.fs_type == "devpts" {
+            let options = format!("{TERMINAL_OPTIONS},{data}");
+            mount::mount_remount(target, MountFlags::empty(), options.trim_end_matches(','))?;
+        } else if !data.is_empty() {
+            return Err(io::Error::other(format!("a bind mount has no option {data:?}")));
+        } else if is_directory {
+            flags |= nodev;
+        }
+        Ok(mount::mount_remount(target, flags | MountFlags::BIND, "")?)
+    }
+
+    fn mount_new(
+        &self,
+        target: &Path,
+        flags: MountFlags,
+        nodev: MountFlags,
+        data: &str,
+    ) -> io::Result<()> {
+        let Mount { fs_type, source, .. } = self.mount;
+        let mount = |flags| {
+            io::Result::Ok(mount::mount(source, target, fs_type, flags, &*CString::new(data)?)?)
+        };
         make_mount_point(target, true)?;
-        let (covered, data) = (File::open(target)?, CString::new(data.join(","))?);
-        let is_filled = options.iter().any(|it| it == COPY_UP) || target == "/dev";
-        let at_first = if is_filled { flags - MountFlags::RDONLY } else { flags };
-        mount::mount(source, target, fs_type, at_first, &*data)?;
         if target == "/dev" {
-            make_devices()?;
-        } else if is_filled {
-            copy_all(format!("/proc/self/fd/{}", covered.as_raw_fd()).as_ref(), target)?;
+            mount(flags - MountFlags::RDONLY)?;
+            let nodes = devices::make_usual()?;
+            if !nodev.is_empty() {
+                // Each keeps working as a mount of its own.
+                nodes.iter().try_for_each(|node| bind(node, node))?;
+            }
+        } else if self.has(COPY_UP) {
+            // The working directory keeps the covered files within reach.
+            env::set_current_dir(target)?;
+            mount(flags - MountFlags::RDONLY)?;
+            copy_all(".".as_ref(), target)?;
+            env::set_current_dir("/")?;
+        } else {
+            return mount(flags | nodev);
         }
-        Ok((at_first != flags)
-            .then(|| mount::mount_remount(target, flags, ""))
-            .transpose()
-            .map(drop)?)
+        Ok(mount::mount_remount(target, flags | nodev | MountFlags::BIND, "")?)
     }
 }
 
@@ -120,23 +159,13 @@ fn make_mount_point(path: &Path, is_directory: bool) -> io::Result<()> {
     let parent = path.parent().unwrap_or(path);
     match (path.metadata(), path.read_link()) {
         (Ok(_), _) => Ok(()),
-        (Err(error), _) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        (Err(error), _) if error.kind() != ErrorKind::NotFound => Err(error),
         (_, Ok(link)) => make_mount_point(&parent.join(link), is_directory),
         _ => make_mount_point(parent, true).and_then(|()| match is_directory {
             true => fs::create_dir(path),
             false => File::create(path).map(drop),
         }),
     }
-}
-
-fn make_devices() -> io::Result<()> {
-    let directory = Path::new("/dev");
-    for (name, major, minor) in DEVICES {
-        let path = directory.join(name);
-        mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
-        fs::set_permissions(path, Permissions::from_mode(0o666))?;
-    }
-    LINKS.iter().try_for_each(|(name, to)| symlink(to, directory.join(name)))
 }
 
 fn copy_all(from: &Path, to: &Path) -> io::Result<()> {
@@ -149,7 +178,10 @@ fn copy_all(from: &Path, to: &Path) -> io::Result<()> {
             }
             kind if kind.is_file() => drop(fs::copy(original, &copy)?),
             kind if kind.is_symlink() => symlink(original.read_link()?, &copy)?,
-            _ => continue,
+            _ => {
+                let kind = FileType::from_raw_mode(about.mode());
+                mknodat(CWD, &copy, kind, Mode::empty(), about.rdev())?
+            }
         }
         lchown(&copy, Some(about.uid()), Some(about.gid()))?;
         if !about.is_symlink() {
@@ -159,33 +191,53 @@ fn copy_all(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub fn mask(path: &Path) -> io::Result<()> {
+/// The guest's /dev/null, for one [`mask`]. The container's may be missing, or be anything else.
+pub fn null_device() -> io::Result<OwnedFd> {
+    copy_of_tree("/dev/null".as_ref()).doing("find /dev/null")
+}
+
+/// `None` if nothing is at the `path`.
+fn look_at(path: &Path) -> io::Result<Option<Metadata>> {
     match path.metadata() {
-        Ok(it) if it.is_dir() => {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        about => about.map(Some),
+    }
+}
+
+pub fn mask(path: &Path, null_device: OwnedFd) -> io::Result<()> {
+    let cover = || match look_at(path)? {
+        Some(about) if about.is_dir() => {
             Ok(mount::mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None)?)
         }
-        Ok(_) => bind("/dev/null".as_ref(), path),
-        Err(_) => Ok(()),
-    }
-    .doing(format_args!("mask {}", path.display()))
+        Some(_) => attach(null_device, path),
+        None => Ok(()),
+    };
+    cover().doing(format_args!("mask {}", path.display()))
+}
+
+/// Adds a `flag` to the mount at `path`, and keeps its other restrictions.
+pub fn add_flag(path: &Path, flag: MountFlags) -> io::Result<()> {
+    const ST_NOSYMFOLLOW: u64 = 0x2000;
+    let present = rustix::fs::statvfs(path)?.f_flag.bits();
+    // These have the same bits in statfs(2) and in mount(2).
+    let alike = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    let mut flags = MountFlags::from_bits_truncate(present as u32) & alike;
+    flags.set(MountFlags::NOSYMFOLLOW, present & ST_NOSYMFOLLOW != 0);
+    Ok(mount::mount_remount(path, flags | flag | MountFlags::BIND, "")?)
 }
 
 pub fn make_read_only(path: &Path) -> io::Result<()> {
     let change = || {
+        if look_at(path)?.is_none() {
+            return Ok(());
+        }
         // The root is a mount already, and another on top of it would go unseen.
-        path.parent().map(|_| bind(path, path)).transpose()?;
-        let kept = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        let flags =
-            MountFlags::from_bits_truncate(rustix::fs::statvfs(path)?.f_flag.bits() as u32) & kept;
-        io::Result::Ok(mount::mount_remount(
-            path,
-            flags | MountFlags::BIND | MountFlags::RDONLY,
-            "",
-        )?)
+        if path.canonicalize()?.parent().is_some() {
+            bind(path, path)?;
+        }
+        add_flag(path, MountFlags::RDONLY)
     };
-    path.exists()
-        .then(change)
-        .transpose()
-        .map(drop)
-        .doing(format_args!("make {} read-only", path.display()))
+    change().doing(format_args!("make {} read-only", path.display()))
 }

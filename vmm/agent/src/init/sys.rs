@@ -3,13 +3,16 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use ringlet_agent::confinement::Seccomp;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::UnshareFlags;
+
+use crate::Doing;
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -90,4 +93,44 @@ pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
 pub fn set_limit(resource: u32, rlim_cur: u64, rlim_max: u64) -> io::Result<()> {
     // SAFETY: `setrlimit` only reads the limits.
     check(unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur, rlim_max }) })
+}
+
+/// Has [`CommandExt::exec`] load the filter as its last step, so that the filter needn't allow the
+/// agent's own calls. The command must not be spawned.
+pub fn filter_at_exec(command: &mut Command, Seccomp { program, flags }: Seccomp) {
+    let load = move || {
+        // Linux refuses a program that is too long.
+        let len = program.len().try_into().unwrap_or(u16::MAX);
+        let filter = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+        let mode = libc::SECCOMP_SET_MODE_FILTER;
+        // SAFETY: Linux only copies `len` instructions of 8 bytes, which `program` has.
+        let result = unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const filter) };
+        check(result as _).doing("load the seccomp filter")
+    };
+    // SAFETY: without a fork, the closure may do anything.
+    unsafe { command.pre_exec(load) };
+}
+
+/// Has an eBPF `program` decide which devices the `cgroup` may use.
+pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()> {
+    const BPF_PROG_LOAD: u32 = 5;
+    const BPF_PROG_ATTACH: u32 = 8;
+    const BPF_PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+    const BPF_CGROUP_DEVICE: u32 = 6;
+    /// The type, the number of instructions, the instructions and the license.
+    #[repr(C)]
+    struct Load(u32, u32, *const [u8; 8], *const libc::c_char);
+
+    let len = program.len() as u32;
+    let load = Load(BPF_PROG_TYPE_CGROUP_DEVICE, len, program.as_ptr(), c"Apache-2.0".as_ptr());
+    // SAFETY: Linux only reads `load`, and the instructions and the string that it points to.
+    let loaded =
+        unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_LOAD, &raw const load, size_of::<Load>()) };
+    check(loaded as _)?;
+    // SAFETY: the call has just opened it.
+    let loaded = unsafe { OwnedFd::from_raw_fd(loaded as RawFd) };
+    let attach = [cgroup.as_raw_fd() as u32, loaded.as_raw_fd() as u32, BPF_CGROUP_DEVICE];
+    let size = size_of_val(&attach);
+    // SAFETY: Linux only reads `attach`.
+    check(unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_ATTACH, &raw const attach, size) } as _)
 }

@@ -1,0 +1,110 @@
+//! A container's devices: the nodes in its /dev, and the rules for all others.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use ringlet_agent::confinement::DeviceRule;
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+
+use crate::sys;
+
+/// The names, and the major and minor numbers.
+const USUAL: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
+/// The numbers of /dev/ptmx, and of the terminals in /dev/pts.
+const TERMINALS: [(u32, Option<u32>); 2] = [(5, Some(2)), (136, None)];
+const LINKS: [(&str, &str); 5] = [
+    ("ptmx", "pts/ptmx"),
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+];
+
+/// Fills an empty /dev, and returns the nodes' paths.
+pub fn make_usual() -> io::Result<[PathBuf; 6]> {
+    let directory = Path::new("/dev");
+    for (name, major, minor) in USUAL {
+        let path = directory.join(name);
+        mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
+        fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    }
+    for (name, target) in LINKS {
+        symlink(target, directory.join(name))?;
+    }
+    Ok(USUAL.map(|(name, ..)| directory.join(name)))
+}
+
+/// Holds the `cgroup` to the `rules` and the usual devices. This takes `CONFIG_CGROUP_BPF`.
+pub fn restrict(cgroup: &Path, rules: &[DeviceRule]) -> io::Result<()> {
+    let usual = USUAL.map(|(_, major, minor)| (major, Some(minor))).into_iter().chain(TERMINALS);
+    let usual = usual.map(|(major, minor)| DeviceRule {
+        allow: true,
+        is_block: Some(false),
+        major: Some(major),
+        minor,
+        access: DeviceRule::MKNOD | DeviceRule::READ | DeviceRule::WRITE,
+    });
+    sys::filter_devices(File::open(cgroup)?.as_fd(), &compile(rules.iter().copied().chain(usual)))
+}
+
+/// An eBPF program that collects the access which the rules allow, and compares the request with it.
+fn compile(rules: impl Iterator<Item = DeviceRule>) -> Vec<[u8; 8]> {
+    const LOAD_U16: u8 = 0x69;
+    const LOAD_U32: u8 = 0x61;
+    const SET: u8 = 0xb4;
+    const OR: u8 = 0x44;
+    const AND: u8 = 0x54;
+    const AND_REGISTER: u8 = 0x5c;
+    const SHIFT_RIGHT: u8 = 0x74;
+    const SKIP_UNLESS_EQUAL: u8 = 0x56;
+    const EXIT: u8 = 0x95;
+    // The registers. The context is a `struct bpf_cgroup_dev_ctx`.
+    let [verdict, context, kind, major, minor, request, denied] = [0, 1, 2, 3, 4, 5, 6];
+    let encode = |code: u8, target: u8, source: u8, offset: u8, operand: u32| {
+        let [a, b, c, d] = operand.to_le_bytes();
+        [code, target | source << 4, offset, 0, a, b, c, d]
+    };
+
+    let mut program = vec![
+        encode(LOAD_U16, kind, context, 0, 0),
+        encode(LOAD_U32, request, context, 0, 0),
+        encode(SHIFT_RIGHT, request, 0, 0, 16),
+        encode(LOAD_U32, major, context, 4, 0),
+        encode(LOAD_U32, minor, context, 8, 0),
+        encode(SET, denied, 0, 0, !0),
+    ];
+    for rule in rules {
+        let wanted_kind = rule.is_block.map(|is_block| if is_block { 1 } else { 2 });
+        let tests = [(kind, wanted_kind), (major, rule.major), (minor, rule.minor)];
+        let mut left = tests.iter().filter(|(_, value)| value.is_some()).count() as u8;
+        for (register, value) in tests {
+            if let Some(value) = value {
+                program.push(encode(SKIP_UNLESS_EQUAL, register, 0, left, value));
+                left -= 1;
+            }
+        }
+        let access = u32::from(rule.access);
+        program.push(match rule.allow {
+            true => encode(AND, denied, 0, 0, !access),
+            false => encode(OR, denied, 0, 0, access),
+        });
+    }
+    program.extend([
+        encode(AND_REGISTER, request, denied, 0, 0),
+        encode(SET, verdict, 0, 0, 0),
+        encode(SKIP_UNLESS_EQUAL, request, 0, 1, 0),
+        encode(SET, verdict, 0, 0, 1),
+        encode(EXIT, 0, 0, 0, 0),
+    ]);
+    program
+}
