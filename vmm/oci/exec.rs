@@ -1,17 +1,20 @@
 //! `ringlet-oci exec`.
 
 use std::io::{stderr, stdin, stdout};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::deputy::{Deputy, Handles, OWN_FAILURE};
+use crate::fork::{Forked, OWN_FAILURE};
+use crate::handles::Handles;
 use crate::link::{self, Link, Request};
+use crate::namespaces::Namespaces;
 use crate::process::{Process, status_for};
+use crate::proxy::Disguise;
 use crate::signals::{Catcher, Notice};
-use crate::store::{Container, Status, Store};
-use crate::{Id, spec};
+use crate::store::{Status, Store};
+use crate::{Id, cgroup, spec};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -56,12 +59,13 @@ fn user(text: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {
 
 impl Arguments {
     fn describe(&self, first: &Process) -> Result<Process> {
-        let mut process = self.process.as_deref().map_or_else(|| Ok(first.clone()), spec::read)?;
+        let read = |path| spec::read(path, "process");
+        let mut process = self.process.as_deref().map_or_else(|| Ok(first.clone()), read)?;
         if self.process.is_none() {
             (process.args, process.terminal) = (self.command.clone(), false);
         }
         process.terminal |= self.tty;
-        process.capabilities = process.capabilities.or_else(|| first.capabilities.clone());
+        process.inherit(first);
         process.cwd = self.cwd.clone().unwrap_or(process.cwd);
         process.env.extend(self.env.iter().cloned());
         if let Some((uid, gid)) = self.user {
@@ -71,30 +75,41 @@ impl Arguments {
     }
 }
 
-fn launch(container: &Container, process: &Process, handles: &Handles) -> Result<(Link, Catcher)> {
-    let (mut monitor, catcher) = (container.connect(Status::Running)?, Catcher::new()?);
-    handles.take_over(process)?;
+fn launch(monitor: &mut Link, process: &Process) -> Result<Catcher> {
+    let catcher = Catcher::new()?;
     monitor.send(&Request::Exec(process.clone().into()))?;
     monitor.await_reply::<()>()?;
     link::pass(monitor.socket(), b"\n", &[stdin().as_fd(), stdout().as_fd(), stderr().as_fd()])?;
-    monitor.await_reply::<()>().map(|()| (monitor, catcher))
+    monitor.await_reply::<()>().map(|()| catcher)
 }
 
 pub fn run(store: &Store, arguments: Arguments) -> Result<u8> {
     let (container, handles) = (store.open(&arguments.id.id)?, &arguments.handles);
     let process = arguments.describe(&container.record.process)?;
     handles.check(&process, !arguments.detach)?;
-    let mut deputy = Deputy::fork(|parent| {
-        let launched = launch(&container, &process, handles);
+    let (mut monitor, disguise) = (container.connect(Status::Running)?, Disguise::new(&process));
+    let mut namespaces = Namespaces::of(container.record.pid)?;
+    namespaces.choose_for_children()?;
+    let mut proxy = Forked::spawn(|parent| {
+        let mut kept_files = namespaces.files();
+        kept_files.extend([parent.socket().as_raw_fd(), monitor.socket().as_raw_fd()]);
+        let launched = (cgroup::join(&container.record.cgroups))
+            .and_then(|()| handles.take_over(&process))
+            .and_then(|()| disguise.leave_host(&kept_files))
+            .and_then(|()| namespaces.join())
+            .and_then(|()| disguise.settle().context("can't set up the command's process"))
+            .and_then(|()| launch(&mut monitor, &process));
         parent.reply(launched.as_ref().map(drop));
-        let Ok((mut monitor, catcher)) = launched else { return Ok(OWN_FAILURE) };
-        let sender = monitor.sender()?;
+        let Ok(catcher) = launched else { return Ok(OWN_FAILURE) };
+        let sender = monitor.try_clone()?;
         catcher.forward(move |signal| drop(sender.send(&Notice::of(signal))));
         // The end of a container kills its other commands.
         Ok(monitor.await_reply().unwrap_or(status_for(libc::SIGKILL)))
     })?;
+    // The monitor kills the command once the proxy's end has closed.
+    drop(monitor);
     let catcher = Catcher::new()?;
-    deputy.link.await_reply::<()>()?;
-    handles.announce(&deputy)?;
-    if arguments.detach { Ok(0) } else { deputy.attend(catcher, process.terminal) }
+    proxy.link.await_reply::<()>()?;
+    handles.announce(proxy.pid.as_raw_pid())?;
+    if arguments.detach { Ok(0) } else { proxy.attend(catcher, process.terminal) }
 }

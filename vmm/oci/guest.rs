@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ringlet::{Balloon, Command, Container, Network, PreparedVm, Vm, VmBuilder};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::log::ignoring;
-use crate::mounts::{self, Binds};
-use crate::spec::{Cpu, Resources, Spec};
+use crate::mounts::{self, Planned};
+use crate::spec::{IdRange, Spec};
 use crate::{namespaces, network};
 
 /// The name of the one container in each guest.
@@ -24,7 +24,6 @@ const DEFAULT_MEMORY: u64 = 1024 * MIB;
 const KERNEL_MEMORY: u64 = 128 * MIB;
 /// Each one makes the boot longer.
 const MAX_DEFAULT_CPUS: u64 = 8;
-const DEFAULT_PERIOD: u64 = 100_000;
 
 /// What the command line says of every container.
 pub struct Host {
@@ -34,16 +33,14 @@ pub struct Host {
 }
 
 pub struct Plan {
-    pub binds: Binds,
     pub command: Command,
+    /// Without its mounts.
+    container: Container,
+    mounts: Vec<Planned>,
     vm: VmBuilder,
     affinity: Option<CpuSet>,
     maps_ids: bool,
     sandbox: bool,
-}
-
-fn positive(figure: i64) -> Option<u64> {
-    figure.try_into().ok().filter(|&it| it > 0)
 }
 
 fn cpu_set(list: &str) -> Option<CpuSet> {
@@ -65,51 +62,54 @@ fn annotation(spec: &Spec, key: &str) -> Result<Option<u32>> {
     spec.annotations.get(key).map(parse).transpose()
 }
 
-fn container(spec: &Spec) -> Container {
-    let Resources { memory, cpu, pids, .. } = &spec.linux.resources;
-    let mut container = Container::new(CONTAINER, mounts::ROOT);
-    container =
-        spec.hostname.iter().filter(|it| !it.is_empty()).fold(container, Container::hostname);
-    container =
-        spec.domainname.iter().fold(container, |it, name| it.sysctl("kernel.domainname", name));
-    container =
-        spec.linux.sysctl.iter().fold(container, |it, (name, value)| it.sysctl(name, value));
+fn container(spec: &Spec) -> Result<Container> {
+    let mut container = Container::new(CONTAINER, mounts::root(spec));
+    if let Some(name) = spec.hostname.as_ref().filter(|name| !name.is_empty()) {
+        container = container.hostname(name);
+    }
+    if let Some(name) = &spec.domainname {
+        container = container.sysctl("kernel.domainname", name);
+    }
+    for (name, value) in &spec.linux.sysctl {
+        container = container.sysctl(name, value);
+    }
     container = spec.linux.masked_paths.iter().fold(container, Container::mask);
     container = spec.linux.readonly_paths.iter().fold(container, Container::read_only);
-    container = spec.root.readonly.then_some("/").into_iter().fold(container, Container::read_only);
-    let limits = [
-        ("memory.max", positive(memory.limit).map(|it| it.to_string())),
-        ("pids.max", positive(pids.limit).map(|it| it.to_string())),
-        ("cpu.max", positive(cpu.quota).map(|quota| format!("{quota} {}", period(cpu)))),
-    ];
-    limits.into_iter().fold(container, |it, (file, value)| {
-        value.into_iter().fold(it, |it, value| it.limit(file, value))
-    })
-}
-
-fn period(cpu: &Cpu) -> u64 {
-    if cpu.period > 0 { cpu.period } else { DEFAULT_PERIOD }
+    if spec.root.readonly {
+        container = container.read_only("/");
+    }
+    let filter = spec.linux.seccomp.compile().context("can't enforce linux.seccomp")?;
+    if let Some((program, flags)) = filter {
+        container = container.seccomp(program, flags);
+    }
+    spec.linux.resources.limit(container)
 }
 
 /// An ordinary user's files become root's, and the guest has no other ids.
-fn maps_ids(spec: &Spec) -> bool {
-    let maps = [
-        (&spec.linux.uid_mappings, geteuid().as_raw()),
-        (&spec.linux.gid_mappings, getegid().as_raw()),
-    ];
-    let is_more = maps.iter().any(|(ranges, own)| {
-        ranges.iter().any(|it| (it.container, it.host, it.size) != (0, *own, 1))
-    });
-    if !geteuid().is_root() && is_more {
-        ignoring("linux.uidMappings and gidMappings", "an ordinary user has only its own ids");
+fn maps_ids(spec: &Spec) -> Result<bool> {
+    if geteuid().is_root() {
+        return Ok(true);
     }
-    geteuid().is_root()
+    for (field, ranges, own) in [
+        ("linux.uidMappings", &spec.linux.uid_mappings, geteuid().as_raw()),
+        ("linux.gidMappings", &spec.linux.gid_mappings, getegid().as_raw()),
+    ] {
+        let is_own = |range: &IdRange| (range.container, range.host) == (0, own);
+        ensure!(
+            ranges.is_empty() || ranges.iter().any(is_own),
+            "an ordinary user's {field} must map 0 to its own id, {own}"
+        );
+        if ranges.iter().any(|range| !is_own(range) || range.size > 1) {
+            ignoring(format_args!("the rest of {field}"), "an ordinary user has only its own ids");
+        }
+    }
+    Ok(false)
 }
 
 impl Plan {
     /// Finds all that can be wrong before a boot.
     pub fn new(spec: &Spec, host: &Host) -> Result<Self> {
-        let Resources { memory, cpu, .. } = &spec.linux.resources;
+        let (resources, cpu) = (&spec.linux.resources, &spec.linux.resources.cpu);
         let affinity = Some(&cpu.cpus).filter(|it| !it.is_empty()).map(|list| {
             cpu_set(list).with_context(|| {
                 format!("linux.resources.cpu.cpus is a list like 0-3,7, unlike {list:?}")
@@ -118,11 +118,11 @@ impl Plan {
         let affinity = affinity.transpose()?;
         let at_hand =
             affinity.map_or(thread::available_parallelism()?.get() as u64, |it| it.count().into());
-        let wanted =
-            positive(cpu.quota).map_or(MAX_DEFAULT_CPUS, |quota| quota.div_ceil(period(cpu)));
+        let wanted = cpu.needed().unwrap_or(MAX_DEFAULT_CPUS);
         let cpus = annotation(spec, CPUS)?.unwrap_or(wanted.min(at_hand).min(254) as u32);
-        let fitting = positive(memory.limit)
-            .map(|it| (it + it / 32 + KERNEL_MEMORY).next_multiple_of(2 * MIB));
+        let fitting = resources
+            .memory_limit()
+            .map(|limit| (limit + limit / 32 + KERNEL_MEMORY).next_multiple_of(2 * MIB));
         let size = annotation(spec, MEMORY)?
             .map(|it| u64::from(it) * MIB)
             .or(fitting)
@@ -133,10 +133,9 @@ impl Plan {
             .iter()
             .fold(vm.balloon(Balloon::new().free_page_reporting(true)), VmBuilder::kernel);
 
-        let mut command = spec.process.to_command()?;
-        let (binds, container) = Binds::plan(spec, container(spec))?;
-        command.in_new_container(container);
-        namespaces::warn_of_shared(spec);
+        let (command, container) = (spec.process.to_command()?, container(spec)?);
+        let (mounts, maps_ids) = (mounts::plan(spec)?, maps_ids(spec)?);
+        namespaces::check(spec)?;
         if spec.namespace("network").is_none() {
             ignoring(
                 "the shared network namespace",
@@ -144,7 +143,15 @@ impl Plan {
             );
         }
         ringlet::host::check_kvm().context("KVM is not usable")?;
-        Ok(Self { binds, command, vm, affinity, maps_ids: maps_ids(spec), sandbox: host.sandbox })
+        Ok(Self { command, container, mounts, vm, affinity, maps_ids, sandbox: host.sandbox })
+    }
+
+    /// Mounts the container's files in the `stage`, and puts the command in the container.
+    pub fn gather(&mut self, spec: &Spec, stage: &Path) -> Result<()> {
+        let bare = self.container.clone();
+        let container = mounts::gather(stage, spec, &self.mounts, self.maps_ids, bare)?;
+        self.command.in_new_container(container);
+        Ok(())
     }
 
     /// Opens all that the VM needs, and confines this process to that. Before the network is touched,

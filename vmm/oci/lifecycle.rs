@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-use crate::deputy::{Deputy, Handles};
+use crate::fork::Forked;
 use crate::guest::{Host, Plan};
+use crate::handles::Handles;
 use crate::link::Request;
 use crate::monitor::Monitor;
-use crate::signals::{Catcher, Target};
+use crate::signals::Catcher;
 use crate::spec::Spec;
 use crate::store::{Container, Record, Status, Store};
 use crate::{Id, cgroup, hooks, network};
@@ -20,7 +21,7 @@ pub struct Creation {
     bundle: PathBuf,
     #[command(flatten)]
     handles: Handles,
-    /// For engines; the host's root is never changed anyway
+    /// For engines; a root that can't be pivoted from is covered anyway
     #[arg(long)]
     no_pivot: bool,
     /// For engines; the guest has its own keyrings anyway
@@ -35,7 +36,7 @@ pub fn create(
     host: &Host,
     creation: &Creation,
     is_attended: bool,
-) -> Result<(Container, Deputy)> {
+) -> Result<(Container, Forked)> {
     let Creation { bundle, handles, id: Id { id }, .. } = creation;
     let bundle = bundle
         .canonicalize()
@@ -53,17 +54,20 @@ pub fn create(
     };
     let (mut container, listener) = store.add(id, record)?;
     let run_monitor = |link| Monitor { store, id, spec: &spec, handles, listener }.run(plan, link);
-    let created = Deputy::fork(run_monitor).and_then(|mut monitor| {
-        container.record.pid = monitor.pid.as_raw_pid();
-        container.record.cgroup = cgroup::place(&spec, host, container.record.pid);
+    let created = Forked::spawn(run_monitor).and_then(|mut monitor| {
+        let Record { monitor_pid, cgroups, .. } = &mut container.record;
+        *monitor_pid = monitor.pid.as_raw_pid();
+        cgroup::place(&spec, host.systemd_cgroup, *monitor_pid, cgroups)?;
         container.save()?;
-        monitor.link.await_reply::<()>()?;
+        monitor.link.send(&())?;
+        container.record.pid = monitor.link.await_reply()?;
+        container.save()?;
         hooks::require("prestart", &spec.hooks.prestart, &container.state())?;
         hooks::require("createRuntime", &spec.hooks.create_runtime, &container.state())?;
         monitor.link.send(&())?;
         monitor.link.await_reply::<()>()?;
         container.record.status = Status::Created;
-        container.save().and_then(|()| handles.announce(&monitor)).map(|()| monitor)
+        container.save().and_then(|()| handles.announce(container.record.pid)).map(|()| monitor)
     });
     match created {
         Ok(monitor) => Ok((container, monitor)),
@@ -97,14 +101,9 @@ pub fn run(store: &Store, host: &Host, creation: &Creation, detach: bool) -> Res
     outcome
 }
 
-/// The monitor, if it lives.
-fn find(container: &Container) -> Option<Target> {
-    Target::open(container.record.pid).ok().filter(|_| container.pid().is_some())
-}
-
 pub fn kill(container: &Container, number: i32, to_group: bool) -> Result<()> {
-    match (container.record.status, find(container)) {
-        (Status::Creating | Status::Created, Some(monitor)) => Ok(monitor.signal(number)?),
+    match (container.record.status, container.find(container.record.pid)) {
+        (Status::Creating | Status::Created, Some(proxy)) => Ok(proxy.signal(number)?),
         (status, _) => container.ask(status, &Request::Signal { number, to_group }),
     }
 }
@@ -122,12 +121,16 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
 }
 
 fn destroy(container: Container) -> Result<()> {
-    if let Some(monitor) = find(&container) {
-        drop(monitor.signal(libc::SIGKILL));
+    let Record { pid, monitor_pid, cgroups, network_namespace, diverted, hooks, .. } =
+        &container.record;
+    let (proxy, monitor) = (container.find(*pid), container.find(*monitor_pid));
+    for process in proxy.iter().chain(&monitor) {
+        drop(process.signal(libc::SIGKILL));
+    }
+    if let Some(monitor) = monitor {
         monitor.await_exit()?;
     }
-    let Record { cgroup, network_namespace, diverted, hooks, .. } = &container.record;
-    cgroup.iter().for_each(|it| cgroup::remove(it));
+    cgroups.iter().for_each(|group| cgroup::remove(group));
     network_namespace.iter().for_each(|it| network::release(it, diverted));
     let (state, poststop) = (container.state(), hooks.poststop.clone());
     container.remove().context("can't remove the container's state")?;

@@ -50,8 +50,8 @@ impl Link {
         self.0.get_ref()
     }
 
-    /// Another for the same peer, which must be used only to send.
-    pub fn sender(&self) -> io::Result<Self> {
+    /// Another for the same peer, without what this one has read ahead. Only one of them may receive.
+    pub fn try_clone(&self) -> io::Result<Self> {
         self.socket().try_clone().map(Self::new)
     }
 

@@ -1,14 +1,15 @@
 //! An OCI runtime with runc's command line, which gives each container a microVM.
 //!
-//! `create` leaves a process behind, the monitor, which engines take for the container. It boots
-//! the VM at `start`, answers the other verbs over a socket, and exits as the container's command does.
+//! `create` leaves two processes behind. The monitor boots the VM at `start`, and answers the other
+//! verbs over a socket. The proxy is what engines take for the container, and exits as its command does.
 
 mod cgroup;
 mod console;
-mod deputy;
 mod exec;
 mod features;
+mod fork;
 mod guest;
+mod handles;
 mod hooks;
 mod lifecycle;
 mod link;
@@ -18,9 +19,13 @@ mod mounts;
 mod namespaces;
 mod network;
 mod process;
+mod proxy;
+mod resources;
+mod seccomp;
 mod signals;
 mod spec;
 mod store;
+mod sys;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -48,7 +53,7 @@ struct Arguments {
     no_sandbox: bool,
     #[command(flatten)]
     log: log::Options,
-    /// For engines; the VM stays in their cgroup then, with a warning
+    /// Take cgroupsPath as slice:prefix:name
     #[arg(long)]
     systemd_cgroup: bool,
     #[command(subcommand)]
@@ -118,7 +123,7 @@ struct Id {
 enum Listing {
     /// The processes in the guest
     Table,
-    /// The ids of those on the host, which is only the monitor's
+    /// The ids of those on the host, which is only that of the first command's proxy
     Json,
 }
 

@@ -1,7 +1,9 @@
 //! The process that has a container's VM.
 
 use std::io::{self, ErrorKind};
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{process, thread};
@@ -10,11 +12,14 @@ use anyhow::{Context, Result, anyhow, bail};
 use libc::{SIGKILL, SIGWINCH};
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use ringlet::{Child, Remote, Vm};
+use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::deputy::{Handles, OWN_FAILURE};
+use crate::fork::OWN_FAILURE;
 use crate::guest::{CONTAINER, Plan};
+use crate::handles::Handles;
 use crate::link::{Link, Request};
 use crate::process::{Process, code, status_for};
+use crate::proxy::{Disguise, FirstProxy};
 use crate::signals::{Catcher, Notice};
 use crate::spec::Spec;
 use crate::store::Store;
@@ -34,38 +39,57 @@ pub struct Monitor<'a> {
 }
 
 /// Tells whoever waits at the `link` how a step went. That one reports a failure.
-fn step<T>(link: &Link, outcome: Result<T>) -> T {
+fn step<T>(link: &Link, outcome: Result<T>) -> Option<T> {
     link.reply(outcome.as_ref().map(drop));
-    outcome.unwrap_or_else(|_| process::exit(OWN_FAILURE.into()))
+    outcome.ok()
 }
 
 impl Monitor<'_> {
     pub fn run(self, mut plan: Plan, mut creator: Link) -> Result<u8> {
-        let Self { spec, .. } = self;
-        step(
-            &creator,
-            self.handles.take_over(&spec.process).and_then(|()| namespaces::enter(spec)),
-        );
+        let (spec, disguise) = (self.spec, Disguise::new(&self.spec.process));
+        ringlet_program::raise_descriptor_limit();
+        // The proxy inherits the cgroup in which the creator puts this process.
+        let Some(()) = creator.receive() else { return Ok(OWN_FAILURE) };
+        let proxy = (self.handles.take_over(&spec.process))
+            .and_then(|()| namespaces::enter(spec))
+            .and_then(|()| FirstProxy::spawn(spec, disguise));
+        creator.reply(proxy.as_ref().map(|proxy| proxy.pid));
+        let Ok(mut proxy) = proxy else { return Ok(OWN_FAILURE) };
+
         let Some(()) = creator.receive() else { return Ok(OWN_FAILURE) };
         let gathered = self.store.open(self.id).and_then(|container| {
             hooks::require("createContainer", &spec.hooks.create_container, &container.state())?;
-            plan.binds.gather(&container.stage()).map(|()| container.stage())
+            let stage = container.stage();
+            plan.gather(spec, &stage)?;
+            proxy.enter(spec, &stage).map(|()| stage)
         });
-        let stage = step(&creator, gathered);
+        let Some(stage) = step(&creator, gathered) else { return Ok(OWN_FAILURE) };
         drop(creator);
+        proxy.status = self.run_container(plan, &stage, &mut proxy.link)?;
+        Ok(proxy.status)
+    }
 
-        let starter = self.await_request(|it| matches!(it, Request::Start))?;
+    fn run_container(self, mut plan: Plan, stage: &Path, proxy: &mut Link) -> Result<u8> {
+        let spec = self.spec;
+        let starter =
+            match self.await_request(proxy, |request| matches!(request, Request::Start))? {
+                Continue(starter) => starter,
+                Break(signal) => return Ok(status_for(signal)),
+            };
         if spec.holds_a_pod() {
             starter.reply(Ok([(); 0]));
             starter.reply(Ok(()));
-            self.await_request(|it| matches!(it, Request::Signal { number: 1.., .. }))?
-                .reply(Ok(()));
+            let is_signal = |request: &_| matches!(request, Request::Signal { number: 1.., .. });
+            if let Continue(killer) = self.await_request(proxy, is_signal)? {
+                killer.reply(Ok(()));
+            }
             return Ok(0);
         }
-        ringlet_program::raise_descriptor_limit();
         let catcher = Catcher::new()?;
-        let prepared = plan.prepare(spec, &stage, |interfaces| starter.reply(Ok(interfaces)));
+        let prepared = plan.prepare(spec, stage, |interfaces| starter.reply(Ok(interfaces)));
         let started = prepared.and_then(|prepared| {
+            // No thread may start before the sandbox is on.
+            take_signals(proxy.try_clone()?)?;
             let vm = prepared.start()?;
             if spec.process.terminal {
                 let (rows, columns) = console::size(io::stdout());
@@ -77,16 +101,29 @@ impl Monitor<'_> {
                 child => Ok((vm, Ok(child?))),
             }
         });
-        let (vm, child) = step(&starter, started);
+        let Some((vm, child)) = step(&starter, started) else { return Ok(OWN_FAILURE) };
         drop(starter);
         child.map_or_else(|error| Ok(explain(error)), |child| self.serve(vm, child, catcher))
     }
 
-    fn await_request(&self, is_awaited: fn(&Request) -> bool) -> Result<Link> {
+    /// Breaks with the signal's number if the proxy gets one first.
+    fn await_request(
+        &self,
+        proxy: &mut Link,
+        is_awaited: fn(&Request) -> bool,
+    ) -> Result<ControlFlow<i32, Link>> {
         loop {
+            let mut sockets = [
+                PollFd::new(proxy.socket(), PollFlags::IN),
+                PollFd::new(&self.listener, PollFlags::IN),
+            ];
+            rustix::io::retry_on_intr(|| poll(&mut sockets, None))?;
+            if !sockets[0].revents().is_empty() {
+                return Ok(Break(proxy.receive().unwrap_or(SIGKILL)));
+            }
             let mut link = Link::new(self.listener.accept()?.0);
             match link.receive() {
-                Some(request) if is_awaited(&request) => return Ok(link),
+                Some(request) if is_awaited(&request) => return Ok(Continue(link)),
                 _ => link.reply::<()>(Err(&anyhow!("container {} has no VM", self.id))),
             }
         }
@@ -110,6 +147,17 @@ impl Monitor<'_> {
         vm.map(Vm::shutdown).transpose()?;
         Ok(status)
     }
+}
+
+/// Treats each signal to the `proxy` as one to this process, and ends if the proxy is killed.
+fn take_signals(mut proxy: Link) -> io::Result<()> {
+    let take = move || {
+        while let Some(signal) = proxy.receive() {
+            drop(signal_hook::low_level::raise(signal));
+        }
+        process::exit(status_for(SIGKILL).into())
+    };
+    thread::Builder::new().spawn(take).map(drop)
 }
 
 fn explain(error: ringlet::Error) -> u8 {
@@ -183,13 +231,13 @@ impl Guest {
                 .spawn(&*self.vm()?)?)
         });
         link.reply(started.as_ref().map(drop));
-        let (mut child, sender) = (started?, link.sender()?);
+        let (mut child, sender) = (started?, link.try_clone()?);
         let command = child.remote();
         thread::Builder::new().spawn(move || {
             while let Some(notice) = link.receive::<Notice>() {
                 notice.give(&command);
             }
-            // Its deputy has been killed, or has exited after it.
+            // Its proxy has been killed, or has exited after it.
             command.signal(SIGKILL);
         })?;
         sender.reply(child.wait().map(code).map_err(Into::into).as_ref());

@@ -90,6 +90,17 @@ fn bits(names: &[String]) -> Result<u64> {
 }
 
 impl Process {
+    /// Takes the restrictions that this doesn't mention from the container's `first` command.
+    pub fn inherit(&mut self, first: &Self) {
+        if self.capabilities.is_none() {
+            self.capabilities.clone_from(&first.capabilities);
+        }
+        if self.rlimits.is_empty() {
+            self.rlimits.clone_from(&first.rlimits);
+        }
+        self.user.umask = self.user.umask.or(first.user.umask);
+    }
+
     /// It has no container and no terminal yet.
     pub fn to_command(&self) -> Result<Command> {
         let (program, arguments) =
@@ -100,6 +111,8 @@ impl Process {
             self.cwd
         );
         let User { uid, gid, umask, additional_gids } = &self.user;
+        // To Linux, this id means "leave it as it is", which would be root's.
+        ensure!(*uid != u32::MAX && *gid != u32::MAX, "process.user has ids below {}", u32::MAX);
         let mut command = Command::new(program);
         command.args(arguments).current_dir(&self.cwd).env_clear().umask(umask.unwrap_or(0o022));
         command.user(*uid, *gid).groups(additional_gids.iter().copied());

@@ -1,11 +1,11 @@
 //! Signals, on their way from the host to a command.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{io, thread};
 
 use libc::{SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use ringlet::Remote;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 use signal_hook::iterator::Signals;
@@ -26,7 +26,7 @@ pub fn parse(text: &str) -> Result<i32, &'static str> {
         .ok_or("write a name like TERM, or a number up to 64")
 }
 
-/// What a signal to a deputy means for its command.
+/// What a signal on the host means for its command.
 #[derive(Deserialize, Serialize)]
 pub enum Notice {
     Signal(i32),
@@ -55,6 +55,15 @@ impl Catcher {
         Signals::new(FORWARDED).map(Self)
     }
 
+    pub fn add(&self, signal: i32) -> io::Result<()> {
+        self.0.add_signal(signal)
+    }
+
+    /// Those that have come. It may return early, with none.
+    pub fn wait(&mut self) -> impl Iterator<Item = i32> {
+        self.0.wait()
+    }
+
     pub fn forward(mut self, take: impl FnMut(i32) + Send + 'static) {
         thread::spawn(move || self.0.forever().for_each(take));
     }
@@ -76,8 +85,22 @@ impl Target {
         Ok(Signal::from_named_raw(number).map_or(Ok(()), |it| pidfd_send_signal(&self.0, it))?)
     }
 
+    fn exits_within(&self, limit: Option<&Timespec>) -> io::Result<bool> {
+        let wait = || poll(&mut [PollFd::new(&self.0, PollFlags::IN)], limit);
+        Ok(rustix::io::retry_on_intr(wait)? > 0)
+    }
+
     pub fn await_exit(&self) -> io::Result<()> {
-        Ok(rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None))
-            .map(drop)?)
+        self.exits_within(None).map(drop)
+    }
+
+    pub fn has_exited(&self) -> io::Result<bool> {
+        self.exits_within(Some(&Timespec::default()))
+    }
+}
+
+impl AsFd for Target {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

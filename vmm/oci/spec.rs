@@ -12,8 +12,32 @@ use serde_json::Value;
 
 use crate::hooks::Hooks;
 use crate::process::Process;
+use crate::resources::Resources;
+use crate::seccomp::Profile;
 
 const MAX_LEN: u64 = 16 << 20;
+/// A field that ringlet-oci lacks restricts the container if its path begins or ends like these.
+const RESTRICTIONS: [&str; 10] = [
+    "hooks.startContainer",
+    "linux.intelRdt",
+    "linux.memoryPolicy",
+    "linux.resources.",
+    "linux.seccomp.",
+    "process.execCPUAffinity",
+    "process.ioPriority",
+    "process.scheduler",
+    "].gidMappings",
+    "].uidMappings",
+];
+/// The exceptions, which ask nothing that a VM doesn't do, or only give the container more.
+const HARMLESS: [&str; 6] = [
+    "linux.resources.memory.checkBeforeUpdate",
+    "linux.resources.memory.disableOOMKiller",
+    "linux.resources.memory.swappiness",
+    "linux.resources.memory.useHierarchy",
+    "linux.seccomp.listenerMetadata",
+    "linux.seccomp.listenerPath",
+];
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,6 +83,7 @@ pub struct Linux {
     pub gid_mappings: Vec<IdRange>,
     pub cgroups_path: String,
     pub resources: Resources,
+    pub seccomp: Profile,
     pub sysctl: BTreeMap<String, String>,
     pub masked_paths: Vec<PathBuf>,
     pub readonly_paths: Vec<PathBuf>,
@@ -81,44 +106,10 @@ pub struct IdRange {
     pub size: u32,
 }
 
-/// For each figure, one below 1 is no limit.
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Resources {
-    pub memory: Memory,
-    pub cpu: Cpu,
-    pub pids: Pids,
-    /// Whatever these allow, the guest has no device of the host's.
-    devices: Value,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Memory {
-    pub limit: i64,
-    /// The guest has no swap, so it keeps to any such limit.
-    swap: i64,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Cpu {
-    pub quota: i64,
-    pub period: u64,
-    pub shares: u64,
-    pub cpus: String,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Pids {
-    pub limit: i64,
-}
-
 impl Spec {
     /// Its paths are made absolute.
     pub fn read(bundle: &Path) -> Result<Self> {
-        let mut spec: Self = read(&bundle.join("config.json"))?;
+        let mut spec: Self = read(&bundle.join("config.json"), "")?;
         let version = &spec.oci_version;
         ensure!(version.starts_with("1."), "ociVersion is {version:?}, and only 1.x is supported");
         spec.root.path = bundle.join(&spec.root.path);
@@ -130,6 +121,10 @@ impl Spec {
 
     pub fn namespace(&self, kind: &str) -> Option<&Namespace> {
         self.linux.namespaces.iter().find(|it| it.r#type == kind)
+    }
+
+    pub fn has_id_mappings(&self) -> bool {
+        !self.linux.uid_mappings.is_empty()
     }
 
     /// Whether its only task is to keep a Kubernetes pod's namespaces.
@@ -156,8 +151,14 @@ impl Namespace {
     }
 }
 
-/// Reads a file, and warns of each field that asks for something and has no place in `T`.
-pub fn read<T: DeserializeOwned + Serialize>(path: &Path) -> Result<T> {
+fn restricts(field: &str) -> bool {
+    let is_like = |part: &&str| field.starts_with(part) || field.ends_with(part);
+    RESTRICTIONS.iter().any(is_like) && !HARMLESS.contains(&field)
+}
+
+/// Reads a file that has the part of `config.json` at `prefix`. A field that asks for
+/// something and has no place in `T` is refused if it restricts, and otherwise gets a warning.
+pub fn read<T: DeserializeOwned + Serialize>(path: &Path, prefix: &str) -> Result<T> {
     let read = || {
         let mut text = String::new();
         File::open(path)?.take(MAX_LEN + 1).read_to_string(&mut text)?;
@@ -166,7 +167,12 @@ pub fn read<T: DeserializeOwned + Serialize>(path: &Path) -> Result<T> {
         drop_nulls(&mut given);
         let value = T::deserialize(&given)?;
         let mut lost = Vec::new();
-        find_lost(&given, &serde_json::to_value(&value)?, "", &mut lost);
+        find_lost(&given, &serde_json::to_value(&value)?, prefix, &mut lost);
+        let refused = Vec::from_iter(lost.extract_if(.., |field| restricts(field))).join(", ");
+        ensure!(
+            refused.is_empty(),
+            "ringlet-oci can't enforce {refused}; leave that out, or use another runtime"
+        );
         if !lost.is_empty() {
             crate::log::ignoring(lost.join(", "), "ringlet-oci has no such feature");
         }
@@ -188,7 +194,7 @@ fn is_blank(value: &Value) -> bool {
     match value {
         Value::Object(fields) => fields.values().all(is_blank),
         Value::Array(items) => items.is_empty(),
-        _ => *value == false || *value == "" || *value == 0,
+        _ => *value == false || *value == "" || *value == 0 || *value == -1,
     }
 }
 

@@ -18,6 +18,7 @@ use crate::features::OCI_VERSION;
 use crate::hooks::Hooks;
 use crate::link::{Link, Request};
 use crate::process::Process;
+use crate::signals::Target;
 
 const RECORD: &str = "state.json";
 const SOCKET: &str = "socket";
@@ -52,12 +53,14 @@ impl fmt::Display for Status {
 pub struct Record {
     /// For as long as the monitor lives.
     pub status: Status,
+    /// The id of the first command's proxy, which engines take for the container's.
     pub pid: i32,
+    pub monitor_pid: i32,
     pub bundle: String,
     pub annotations: BTreeMap<String, String>,
     pub process: Process,
     pub hooks: Hooks,
-    pub cgroup: Option<PathBuf>,
+    pub cgroups: Vec<PathBuf>,
     pub network_namespace: Option<PathBuf>,
     /// The interfaces there whose traffic goes to the VM.
     pub diverted: Vec<String>,
@@ -137,11 +140,21 @@ impl Container {
         replace_file(&self.path.join(RECORD), &serde_json::to_string(&self.record)?)
     }
 
-    pub fn status(&self) -> Status {
-        UnixStream::connect(self.socket()).map_or(Status::Stopped, |_| self.record.status)
+    /// The process `pid` of the record, unless the monitor has ended and the id may be another's.
+    pub fn find(&self, pid: i32) -> Option<Target> {
+        Target::open(pid).ok().filter(|_| UnixStream::connect(self.socket()).is_ok())
     }
 
-    /// The monitor's, while it lives.
+    pub fn status(&self) -> Status {
+        let is_alive = match self.record.pid {
+            0 => UnixStream::connect(self.socket()).is_ok(),
+            // The monitor outlives a proxy that is killed, by a moment.
+            pid => self.find(pid).is_some_and(|proxy| matches!(proxy.has_exited(), Ok(false))),
+        };
+        if is_alive { self.record.status } else { Status::Stopped }
+    }
+
+    /// The proxy's, while it lives.
     pub fn pid(&self) -> Option<i32> {
         (self.status() != Status::Stopped && self.record.pid > 0).then_some(self.record.pid)
     }

@@ -6,6 +6,7 @@ mod bus;
 mod descriptions;
 mod fuse;
 mod images;
+mod oci;
 mod requests;
 mod rings;
 mod snapshot;
@@ -26,8 +27,11 @@ include_modules! {
     devices "../../../vmm/src/bin/ringlet/devices.rs"
     idle_fields "../../../vmm/src/bin/ringlet/idle_fields.rs"
     json "../../../vmm/src/bin/ringlet/json.rs"
+    mount_options "../../../vmm/oci/mounts/options.rs"
     options "../../../vmm/src/bin/ringlet/options.rs"
     pci "../../../vmm/src/pci/mod.rs"
+    resources "../../../vmm/oci/resources.rs"
+    seccomp "../../../vmm/oci/seccomp/mod.rs"
     share "../../../vmm/src/bin/ringlet/share.rs"
 }
 
@@ -46,6 +50,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("image_format", images::format),
     ("json", descriptions::json),
     ("net", requests::net),
+    ("oci", oci::configuration),
     ("options", descriptions::options),
     ("packed_ring", rings::memory::<PackedRing>),
     ("pci", bus::accesses),

@@ -1,11 +1,13 @@
 //! `ringlet-oci`, driven as engines do.
 
 pub mod engines;
+mod isolation;
 
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use isolation::restrictions_hold_and_a_pid_leads_to_the_container;
 use ringlet_test_driver::daemon::eventually;
 use serde_json::{Value, json};
 
@@ -14,6 +16,7 @@ use crate::terminal;
 
 crate::scenarios! {
     EmulatedEachKernel: a_container_gets_what_its_configuration_says,
+    EmulatedOnce: restrictions_hold_and_a_pid_leads_to_the_container,
     Once: each_verb_works_in_its_state_and_hooks_run,
     EmulatedOnce: the_hosts_network_leads_out_and_ids_are_mapped,
     Once: terminals_and_failures_reach_the_caller,
@@ -87,7 +90,7 @@ fn a_container_gets_what_its_configuration_says(guest: &Guest) {
     let mut bundle = Bundle::new(guest);
     host("mkdir -m 777 volume; echo given > file");
     let spec = &mut bundle.spec;
-    let set = json!(["CAP_NET_BIND_SERVICE", "CAP_SYS_ADMIN"]);
+    let set = json!(["CAP_NET_BIND_SERVICE", "CAP_SYS_ADMIN", "CAP_MKNOD"]);
     spec["process"] = json!({
         "cwd": "/data", "env": ["PATH=/bin", "TEXT=a b=$c"], "noNewPrivileges": true,
         "user": { "uid": 1000, "gid": 1001, "additionalGids": [7], "umask": 0o027 },
@@ -100,27 +103,31 @@ fn a_container_gets_what_its_configuration_says(guest: &Guest) {
     spec["mounts"].as_array_mut().unwrap().extend([
         json!({ "source": "volume", "destination": "/data", "options": ["rbind", "rshared"] }),
         json!({ "source": "file", "destination": "/etc/file", "options": ["bind", "ro"] }),
-        json!({ "source": "/dev/null", "destination": "/device", "type": "bind" }),
+        json!({ "source": "/dev/kvm", "destination": "/device", "type": "bind" }),
     ]);
     let linux = &mut spec["linux"];
     linux["resources"] = json!({ "memory": { "limit": 64 << 20 }, "cpu": { "quota": 150_000 }, "pids": { "limit": 30 } });
+    // /dev/kmsg may be written, if the guest's kernel can tell devices apart, but never read.
+    linux["resources"]["devices"] = json!([{ "allow": false }, { "allow": true, "type": "c", "major": 1, "minor": 11, "access": "w" }]);
     linux["seccomp"] = json!({ "defaultAction": "SCMP_ACT_LOG" });
     linux["sysctl"] = json!({ "net.core.somaxconn": "77" });
     (linux["maskedPaths"], linux["readonlyPaths"]) =
         (json!(["/proc/version"]), json!(["/proc/sys"]));
     let script = r#"exec 2>&1; echo $$ $(id -u; id -G; hostname; pwd; umask; nproc; ulimit -n; ulimit -Hn) "$TEXT" $HOME
-        echo $(grep -E '^(CapEff|CapBnd|NoNewPrivs)' /proc/self/status | cut -f 2)
+        echo $(grep -E '^(CapEff|CapBnd|NoNewPrivs|Seccomp):' /proc/self/status | cut -f 2)
         cd /sys/fs/cgroup; echo $(cat memory.max cpu.max pids.max /proc/sys/net/core/somaxconn /proc/version /etc/file)
         cat > /data/input; touch /tmp/new || true; grep -c '/proc/sys proc ro' /proc/mounts
+        mknod /dev/log c 1 11; for way in '<' '>'; do sh -c ": $way /dev/log" 2> /dev/null && echo "$way"; done || true
         dd if=/dev/zero of=/dev/null bs=100M count=1 & wait $! 2> /dev/null || exit"#;
     let output = bundle.save(script).oci("run it").feed(b"piped");
-    let expected = "1 1000 1001 7 box /data 0027 2 100 200 a b=$c /home/user\n0000000000200400 0000000000200400 1\n\
-        67108864 150000 100000 30 77 given\ntouch: /tmp/new: Read-only file system\n1\n";
+    let allowed = if guest.is_patched() { "" } else { ">\n" };
+    let expected = format!(
+        "1 1000 1001 7 box /data 0027 2 100 200 a b=$c /home/user\n0000000008200400 0000000008200400 1 2\n\
+        67108864 150000 100000 30 77 given\ntouch: /tmp/new: Read-only file system\n1\n{allowed}"
+    );
     let warnings = text(&output.stderr);
-    assert_eq!((text(&output.stdout), output.status.code()), (expected, Some(137)), "{warnings}");
-    for name in
-        ["ignoring linux.seccomp, process.apparmorProfile,", "rshared for /data", "/dev/null"]
-    {
+    assert_eq!((text(&output.stdout), output.status.code()), (&*expected, Some(137)), "{warnings}");
+    for name in ["ignoring process.apparmorProfile,", "rshared for /data", "/dev/kvm"] {
         assert!(warnings.contains(name) && warnings.lines().count() == 3, "{warnings}");
     }
     assert_eq!(
@@ -183,6 +190,7 @@ fn each_verb_works_in_its_state_and_hooks_run(guest: &Guest) {
         (false, "start it,pause it,kill it sigkill"),
         (true, "start it,kill it 15"),
         (false, "kill it 9"),
+        (false, "kill it TERM"),
     ] {
         bundle.spec["annotations"]["io.kubernetes.cri.container-type"] =
             if is_pod { "sandbox" } else { "container" }.into();
@@ -211,21 +219,32 @@ fn each_verb_works_in_its_state_and_hooks_run(guest: &Guest) {
 
 fn the_hosts_network_leads_out_and_ids_are_mapped(guest: &Guest) {
     let mut bundle = Bundle::new(guest);
-    host("chown -R 100000:200000 root");
+    host(
+        "chown -R 100000:200000 root; mount -t tmpfs none /sys/fs/cgroup
+        mkdir /sys/fs/cgroup/cpu; mount -t cgroup -o cpu none /sys/fs/cgroup/cpu",
+    );
+    let look = "cd /proc/$(cat pid); echo $(cat uid_map gid_map; grep Uid status; grep cpu: cgroup | cut -d : -f 3
+        cat /sys/fs/cgroup/cpu/*/*/*/cpu.shares; stat -c %u root/work) > root/tmp/draft; mv root/tmp/draft root/tmp/seen";
+    bundle.spec["hooks"]["poststart"] = json!([{ "path": "/bin/sh", "args": ["sh", "-c", look] }]);
+    bundle.spec["process"]["cwd"] = "/work".into();
     let linux = &mut bundle.spec["linux"];
     linux["namespaces"].as_array_mut().unwrap().retain(|it| it["type"] != "network");
     linux["uidMappings"] = json!([{ "containerID": 0, "hostID": 100_000, "size": 1000 }]);
     linux["gidMappings"] = json!([{ "containerID": 0, "hostID": 200_000, "size": 1000 }]);
-    linux["resources"] = json!({ "cpu": { "cpus": "0" } });
-    bundle.save("stat -c '%u %g' /bin; nproc; nc 192.0.2.1 7000 -e /bin/sh -c 'head -n 1 > /made'; cat /made");
+    linux["resources"] = json!({ "cpu": { "cpus": "0", "shares": 77 } });
+    linux["cgroupsPath"] = "a-b.slice:test:it".into();
+    bundle.save("stat -c '%u %g' /bin; nproc; nc 192.0.2.1 7000 -e /bin/sh -c 'head -n 1 > /made'; cat /made
+        until [ -e /tmp/seen ]; do sleep 0.1; done; cat /tmp/seen");
     let serve = "ip link set lo up; ip address add 192.0.2.1/32 dev lo
         socat TCP-LISTEN:7000 SYSTEM:'echo outside' > /dev/null 2>&1 & exec \"$@\"";
-    let run = bundle.oci("run it");
+    let run = bundle.oci("--systemd-cgroup run --pid-file pid it");
     let mut isolated = piped("unshare");
     isolated.args(["--net", "sh", "-ec", serve, "sh"]).arg(run.get_program()).args(run.get_args());
     let output = isolated.feed(b"");
     let warning = text(&output.stderr);
-    assert_eq!(text(&output.stdout), "0 0\n1\noutside\n", "{warning}");
+    let seen = "0 100000 1000 0 200000 1000 Uid: 100000 100000 100000 100000 \
+        /a.slice/a-b.slice/test-it.scope 77 100000";
+    assert_eq!(text(&output.stdout), format!("0 0\n1\noutside\n{seen}\n"), "{warning}");
     assert!(warning.contains("ignoring the shared network namespace"), "{warning}");
     assert_eq!(host("stat -c '%u %g' root/made"), "100000 200000\n");
 }
@@ -257,6 +276,7 @@ fn terminals_and_failures_reach_the_caller(guest: &Guest) {
         fs::write("config.json", format!("\u{feff}{spec:#}")).unwrap();
         bundle.oci("run it").fails(status, &[words]);
     }
+    isolation::check_refusals(&bundle);
     bundle.oci("run ../it").fails(2, &["letters, digits"]);
     assert_eq!(host("ls state"), "");
     let features: Value = serde_json::from_str(&bundle.oci("features").ok()).unwrap();
@@ -264,13 +284,15 @@ fn terminals_and_failures_reach_the_caller(guest: &Guest) {
 }
 
 fn an_ordinary_user_runs_commands_daemons_and_containers(guest: &Guest) {
-    Bundle::new(guest).save("id -u; touch /tmp/made");
+    Bundle::new(guest).save("sleep 999");
     crate::own_init::make_initramfs(guest, "mount -t virtiofs root /mnt; touch /mnt/tmp/served");
     for program in [FS_DAEMON, guest.program.to_str().unwrap(), guest.kernel.to_str().unwrap()] {
         in_memory(program);
     }
     host("chgrp 77 /dev/kvm; chmod 660 /dev/kvm; chmod 755 ..; chown -R 1000:1000 .");
-    let script = "export XDG_RUNTIME_DIR=$PWD/run; ./ringlet-oci --kernel vmlinux run it
+    let script = "export XDG_RUNTIME_DIR=$PWD/run; ./ringlet-oci --kernel vmlinux run --detach --pid-file pid it
+        cmp /proc/$(cat pid)/root/etc/passwd root/etc/passwd; ./ringlet-oci exec it sh -c 'id -u; touch /tmp/made'
+        ./ringlet-oci delete --force it
         ./ringlet run --kernel vmlinux --root root --share root/tmp:/s -- sh -c 'touch /s/shared'
         ./ringlet-vhost-fs --socket-path fs --shared-dir root &
         ./ringlet vm --kernel vmlinux --initramfs initramfs --api-socket api --fs tag=root,socket=fs \

@@ -1,0 +1,222 @@
+//! `linux.resources`. The guest's cgroup has the limits on what the guest's kernel hands out, and the
+//! host's cgroup those on what the VM takes from the host.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
+use ringlet::Container;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+const DEFAULT_PERIOD: u64 = 100_000;
+const DEFAULT_SHARES: u64 = 1024;
+/// The file of the host's cgroup that only a host which accounts for swap has.
+pub const SWAP_LIMIT: &str = "memory.swap.max";
+
+/// For each figure, one below 1 is no limit.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Resources {
+    memory: Memory,
+    pub cpu: Cpu,
+    pids: Pids,
+    devices: Vec<DeviceRule>,
+    #[serde(rename = "blockIO")]
+    block_io: BlockIo,
+    /// The guest has no huge pages, so it keeps to any such limit.
+    hugepage_limits: Value,
+    unified: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct Memory {
+    limit: i64,
+    reservation: i64,
+    /// For memory and swap together.
+    swap: i64,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Cpu {
+    quota: i64,
+    period: u64,
+    burst: i64,
+    pub shares: u64,
+    idle: i64,
+    pub cpus: String,
+    mems: String,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct Pids {
+    limit: i64,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct DeviceRule {
+    allow: bool,
+    r#type: String,
+    major: Option<i64>,
+    minor: Option<i64>,
+    access: String,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+struct BlockIo {
+    weight: u64,
+    throttle_read_bps_device: Vec<Throttle>,
+    throttle_write_bps_device: Vec<Throttle>,
+    #[serde(rename = "throttleReadIOPSDevice")]
+    throttle_read_iops_device: Vec<Throttle>,
+    #[serde(rename = "throttleWriteIOPSDevice")]
+    throttle_write_iops_device: Vec<Throttle>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Throttle {
+    major: u32,
+    minor: u32,
+    rate: u64,
+}
+
+fn positive(figure: i64) -> Option<u64> {
+    figure.try_into().ok().filter(|&figure| figure > 0)
+}
+
+/// Whether a file of `unified` belongs to the guest's cgroup.
+fn is_for_guest(file: &str) -> bool {
+    let is_swap = file.starts_with("memory.swap.") || file.starts_with("memory.zswap.");
+    let prefixes = ["memory.", "pids.", "cpu.max", "cgroup.max."];
+    !is_swap && prefixes.iter().any(|prefix| file.starts_with(prefix))
+}
+
+impl Cpu {
+    fn period(&self) -> u64 {
+        if self.period > 0 { self.period } else { DEFAULT_PERIOD }
+    }
+
+    /// How many processors it takes to use up the quota.
+    pub fn needed(&self) -> Option<u64> {
+        positive(self.quota).map(|quota| quota.div_ceil(self.period()))
+    }
+
+    pub fn has_default_shares(&self) -> bool {
+        matches!(self.shares, 0 | DEFAULT_SHARES)
+    }
+}
+
+impl DeviceRule {
+    fn add_to(&self, container: Container) -> Result<Container> {
+        let is_block = match &*self.r#type {
+            "" | "a" => None,
+            "b" => Some(true),
+            "c" => Some(false),
+            other => bail!("a type in linux.resources.devices is a, b or c, unlike {other:?}"),
+        };
+        let access = self.access();
+        ensure!(
+            access.chars().all(|letter| "rwm".contains(letter)),
+            "an access in linux.resources.devices has the letters r, w and m, unlike {access:?}"
+        );
+        let (major, minor) = self.numbers();
+        Ok(container.device_rule(self.allow, is_block, (major, minor), access))
+    }
+
+    fn access(&self) -> &str {
+        if self.access.is_empty() { "rwm" } else { &self.access }
+    }
+
+    /// A negative number stands for any.
+    fn numbers(&self) -> (Option<u32>, Option<u32>) {
+        let fit = |number: i64| (number >= 0).then(|| number.try_into().unwrap_or(u32::MAX));
+        (self.major.and_then(fit), self.minor.and_then(fit))
+    }
+
+    fn allows_everything(&self) -> bool {
+        let has_every_access = "rwm".chars().all(|letter| self.access().contains(letter));
+        let has_every_device = matches!(&*self.r#type, "" | "a") && self.numbers() == (None, None);
+        self.allow && has_every_access && has_every_device
+    }
+}
+
+impl Resources {
+    pub fn memory_limit(&self) -> Option<u64> {
+        let unified = self.unified.get("memory.max").and_then(|text| text.trim().parse().ok());
+        positive(unified.unwrap_or(self.memory.limit))
+    }
+
+    /// Gives the guest's part to the `container`.
+    pub fn limit(&self, mut container: Container) -> Result<Container> {
+        let Self { memory, cpu, pids, devices, unified, .. } = self;
+        if let Some(quota) = positive(cpu.quota) {
+            container = container.limit("cpu.max", format!("{quota} {}", cpu.period()));
+        }
+        for (file, figure) in [
+            ("memory.max", memory.limit),
+            ("memory.low", memory.reservation),
+            ("pids.max", pids.limit),
+            ("cpu.max.burst", cpu.burst),
+        ] {
+            if figure > 0 {
+                container = container.limit(file, figure.to_string());
+            }
+        }
+        for (file, value) in unified {
+            ensure!(!file.contains('/'), "linux.resources.unified names files, unlike {file:?}");
+            if is_for_guest(file) {
+                container = container.limit(file, value);
+            }
+        }
+        if devices.last().is_some_and(|rule| !rule.allows_everything()) {
+            for rule in devices {
+                container = rule.add_to(container)?;
+            }
+            // As in runc, any node may be made. The rules decide whether it can be opened.
+            container = container.device_rule(true, None, (None, None), "m");
+        }
+        Ok(container)
+    }
+
+    /// The host's part: files of a cgroup of version 2, and their values.
+    pub fn for_host(&self) -> Vec<(&str, String)> {
+        let Self { memory, cpu, block_io, unified, .. } = self;
+        let mut settings = Vec::new();
+        if !cpu.has_default_shares() {
+            let weight = (cpu.shares.saturating_mul(100) / DEFAULT_SHARES).clamp(1, 10_000);
+            settings.push(("cpu.weight", weight.to_string()));
+        }
+        if cpu.idle != 0 {
+            settings.push(("cpu.idle", cpu.idle.to_string()));
+        }
+        if !cpu.mems.is_empty() {
+            settings.push(("cpuset.mems", cpu.mems.clone()));
+        }
+        // The guest has no swap, but the host may swap the guest's memory out.
+        if let (Some(both), Some(limit)) = (positive(memory.swap), positive(memory.limit)) {
+            settings.push((SWAP_LIMIT, both.saturating_sub(limit).to_string()));
+        }
+        if block_io.weight > 0 {
+            // From the range 10 to 1,000, to the range 1 to 10,000.
+            let weight = 1 + (block_io.weight.clamp(10, 1000) - 10) * 9999 / 990;
+            settings.push(("io.weight", weight.to_string()));
+        }
+        for (key, throttles) in [
+            ("rbps", &block_io.throttle_read_bps_device),
+            ("wbps", &block_io.throttle_write_bps_device),
+            ("riops", &block_io.throttle_read_iops_device),
+            ("wiops", &block_io.throttle_write_iops_device),
+        ] {
+            for Throttle { major, minor, rate } in throttles.iter().filter(|limit| limit.rate > 0) {
+                settings.push(("io.max", format!("{major}:{minor} {key}={rate}")));
+            }
+        }
+        let rest = unified.iter().filter(|(file, _)| !is_for_guest(file));
+        settings.extend(rest.map(|(file, value)| (&**file, value.clone())));
+        settings
+    }
+}

@@ -1,0 +1,132 @@
+//! The calls that no safe wrapper offers.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fs, io, process, ptr};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::{Pid, PrctlMmMap, configure_virtual_memory_map};
+use rustix::thread::UnshareFlags;
+
+fn check(result: libc::c_long) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Once this has passed, only the caller could start another thread.
+fn require_single_thread() -> io::Result<()> {
+    match fs::read_dir("/proc/self/task")?.count() {
+        1 => Ok(()),
+        count => Err(io::Error::other(format!("this process has {count} threads, instead of one"))),
+    }
+}
+
+/// Runs `task` in a copy of this process, which exits with the status that `task` returns, or with
+/// `on_panic`. Fails if this process has another thread.
+pub fn fork(on_panic: u8, task: impl FnOnce() -> u8) -> io::Result<Pid> {
+    require_single_thread()?;
+    // SAFETY: no other thread can hold a lock or be amid a change, so the child may do anything.
+    let pid = unsafe { libc::fork() };
+    check(pid.into())?;
+    // A panic must not unwind into the callers, whose destructors are the parent's to run.
+    let run = || process::exit(catch_unwind(AssertUnwindSafe(task)).unwrap_or(on_panic).into());
+    Ok(Pid::from_raw(pid).unwrap_or_else(run))
+}
+
+pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: the descriptor table, which is what makes this call unsafe, stays as it is.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+/// Sets `MOUNT_ATTR_*` flags and the `MS_*` propagation, unless that is 0, on the mount at `root`.
+pub fn mount_setattr(
+    root: impl AsFd,
+    is_recursive: bool,
+    attr_set: u64,
+    propagation: u64,
+) -> io::Result<()> {
+    let change = libc::mount_attr { attr_set, attr_clr: 0, propagation, userns_fd: 0 };
+    let flags = libc::AT_EMPTY_PATH | if is_recursive { libc::AT_RECURSIVE } else { 0 };
+    let (root, size) = (root.as_fd().as_raw_fd(), size_of_val(&change));
+    // SAFETY: Linux only reads the empty path and the `size` bytes of `change`.
+    let result = unsafe {
+        libc::syscall(libc::SYS_mount_setattr, root, c"".as_ptr(), flags, &raw const change, size)
+    };
+    check(result).map_err(|error| match error.raw_os_error() {
+        Some(libc::ENOSYS) => io::Error::other("the host needs Linux 5.12 or later"),
+        _ => error,
+    })
+}
+
+/// Lets go of every open file but the standard streams and those `kept`. Each number stays open, for
+/// an eventfd, since some value in this process may own it.
+pub fn release_files(kept: &[RawFd]) -> io::Result<()> {
+    require_single_thread()?;
+    let filler = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    // The listing names its own number too, so it stays open to the end.
+    let mut listing = fs::read_dir("/proc/self/fd")?;
+    let names = listing.by_ref().map(|entry| Ok(entry?.file_name()));
+    for name in names.collect::<io::Result<Vec<_>>>()? {
+        let number: RawFd = name.to_string_lossy().parse().map_err(io::Error::other)?;
+        if number > 2 && number != filler.as_raw_fd() && !kept.contains(&number) {
+            // SAFETY: the number is open before and after, so no owner comes to close another's.
+            check(unsafe { libc::dup3(filler.as_raw_fd(), number, libc::O_CLOEXEC) }.into())?;
+        }
+    }
+    Ok(())
+}
+
+/// Changes what /proc/self/cmdline and /proc/self/environ show.
+pub fn set_command_line(arguments: &[String], variables: &[String]) -> io::Result<()> {
+    let join = |words: &[String]| words.iter().map(|word| format!("{word}\0")).collect::<String>();
+    let (arguments, variables) = (join(arguments), join(variables));
+    let text = [&*arguments, &*variables, "\0"].concat().leak();
+    let arg_start = text.as_ptr().expose_provenance() as u64;
+    let arg_end = arg_start + arguments.len() as u64;
+
+    let stat = fs::read_to_string("/proc/self/stat")?;
+    let fields = Vec::from_iter(stat.rsplit(')').next().unwrap_or_default().split_whitespace());
+    // By its number in proc_pid_stat(5).
+    let field = |number: usize| {
+        let value = fields.get(number - 3).and_then(|text| text.parse().ok());
+        value.ok_or_else(|| io::Error::other("/proc/self/stat has an unknown form"))
+    };
+    let layout = PrctlMmMap {
+        start_code: field(26)?,
+        end_code: field(27)?,
+        start_stack: field(28)?,
+        start_data: field(45)?,
+        end_data: field(46)?,
+        start_brk: field(47)?,
+        arg_start,
+        arg_end,
+        env_start: arg_end,
+        env_end: arg_end + variables.len() as u64,
+        auxv: ptr::null_mut(),
+        auxv_size: 0,
+        exe_fd: -1,
+        brk: require_single_thread().map(|()| {
+            // SAFETY: an increment of 0 changes nothing.
+            unsafe { libc::sbrk(0) as u64 }
+        })?,
+    };
+    // SAFETY: only the strings move, to memory that is never freed. Nothing has been allocated since
+    // the end of the heap was read.
+    unsafe { configure_virtual_memory_map(&layout) }.map_err(|error| {
+        io::Error::other(format!("{error}; the host's kernel needs CONFIG_CHECKPOINT_RESTORE"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+
+    #[test]
+    fn a_process_with_another_thread_does_not_fork() {
+        let (_running, finished) = mpsc::channel::<()>();
+        thread::spawn(move || finished.recv());
+        let error = super::fork(1, || 0).unwrap_err();
+        assert!(error.to_string().contains("threads, instead of one"), "{error}");
+    }
+}
