@@ -1,7 +1,7 @@
 # Each target installs the Debian packages that it needs. None of them is a kernel.
 RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
-TEST_PACKAGES := acl attr busybox-static containerd dpdk-dev e2fsprogs erofs-utils fio git iperf3 \
+TEST_PACKAGES := acl attr btrfs-progs busybox-static containerd dpdk-dev e2fsprogs erofs-utils fio git iperf3 \
 	iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark perl podman procps socat \
 	sqlite3 squashfs-tools strace xfsprogs
 BENCH_PACKAGES := busybox-static dpdk-dev e2fsprogs iproute2
@@ -16,7 +16,7 @@ ZSH := share/zsh/site-functions
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
 # Given the name of a file that git tracks, this would take it for source code.
-CHECKPATCH := '$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet
+CHECKPATCH := '$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet --ignore FILE_PATH_CHANGES
 LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 
 .PHONY: run test lint bench dist
@@ -60,6 +60,6 @@ dist:
 		bin/$$it --completions fish > $(FISH)/$$it.fish && bin/$$it --completions zsh > $(ZSH)/_$$it \
 		|| exit; done
 	cp vhost-user/systemd/* dist/$(NAME)/lib/systemd/system/
-	cp -R --parents README.md LICENSE kernel-patches/LICENSE-GPL-2.0 kernel-patches/README.md docs dist/$(NAME)/
+	cp -R --parents README.md CHANGELOG.md LICENSE kernel-patches/LICENSE-GPL-2.0 kernel-patches/README.md docs dist/$(NAME)/
 	tar -C dist --owner=0 --group=0 -czf dist/$(NAME)-x86_64-linux.tar.gz $(NAME)
 	rm -r dist/$(NAME)

@@ -19,7 +19,7 @@ use crate::sandbox::{self, Role};
 /// The rest between two rounds, in which the kernel merges the events of a busy file.
 const REST: Duration = Duration::from_millis(10);
 /// The kernel queues this many by default, so a round ends even while they keep coming.
-const MAX_EVENTS: usize = 16384;
+pub(crate) const MAX_EVENTS: usize = 16384;
 
 /// An inotify instance.
 pub struct Inotify(Arc<OwnedFd>);

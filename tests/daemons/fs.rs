@@ -90,11 +90,45 @@ fn slow_syncs_hold_up_no_other_request() {
 }
 
 #[test]
-fn regions_are_filled_over_the_socket_and_the_table_goes_with_the_daemon() {
+fn an_error_that_the_host_reports_at_close_reaches_the_guest() {
     let host = Host::new();
     fs::write(host.path("shared/file"), "contents").unwrap();
-    let mut daemon = host.start(FS, "--shared-dir shared --dax 16M --cache shared");
-    let maps = format!("/proc/{}/maps", daemon.child.id());
+    let path = host.path("shared/file").display().to_string();
+    let flags = format!("-D -f -qq -o trace -P {path} -e trace=close -e inject=close:error=EDQUOT");
+    let flags = format!("{flags} {FS} --socket-path socket --shared-dir shared --sandbox none");
+    let _daemon = Daemon::start(host.command("strace", &flags), host.path("socket"));
+    let (mut guest, _remote) = mount(&host);
+    let file = guest.lookup("file").unwrap();
+    let flush = FlushIn { fh: guest.open(file, libc::O_WRONLY).unwrap(), ..Default::default() };
+    assert_eq!(guest.call(FLUSH, file, &[flush.as_bytes()]), Err(libc::EDQUOT));
+}
+
+#[test]
+fn synchronous_appends_keep_their_order() {
+    let host = Host::new();
+    fs::write(host.path("shared/file"), "").unwrap();
+    let _daemon = host.start(FS, "--shared-dir shared");
+    let (mut guest, _remote) = mount(&host);
+    let file = guest.lookup("file").unwrap();
+    let fh = guest.open(file, libc::O_WRONLY).unwrap();
+    let flags = (libc::O_APPEND | libc::O_DSYNC) as u32;
+    let bytes = Vec::from_iter(0..200u8);
+    for byte in &bytes {
+        guest.send(
+            WRITE,
+            file,
+            &[IoIn { fh, size: 1, flags, ..Default::default() }.as_bytes(), &[*byte]],
+        );
+    }
+    bytes.iter().for_each(|_| assert_eq!(guest.driver.wait(1).data[4..8], [0; 4]));
+    assert_eq!(fs::read(host.path("shared/file")).unwrap(), bytes);
+}
+
+#[test]
+fn regions_are_filled_over_the_socket() {
+    let host = Host::new();
+    fs::write(host.path("shared/file"), "contents").unwrap();
+    let _daemon = host.start(FS, "--shared-dir shared");
     // The second front end shows that each gets a channel of its own.
     for _ in 0..2 {
         let (mut guest, _remote) = mount(&host);
@@ -104,10 +138,6 @@ fn regions_are_filled_over_the_socket_and_the_table_goes_with_the_daemon() {
         assert_eq!(guest.driver.regions.read(WINDOW_REGION, 0), Some(*b"contents"));
         assert!(guest.driver.regions.read::<8>(TABLE_REGION, 0).is_some());
     }
-    let maps = fs::read_to_string(maps).unwrap();
-    let table = maps.split_whitespace().find(|it| it.contains("ringlet-versions")).unwrap();
-    assert!(fs::exists(table).unwrap() && daemon.stop(Signal::TERM).success());
-    assert!(!fs::exists(table).unwrap());
 }
 
 #[test]

@@ -2,11 +2,10 @@
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use ringlet_devices::fs::{self, Access, Fs, IdMap, IdRange, VersionTable};
+use ringlet_devices::fs::{self, Access, Fs, IdMap, IdRange};
 use ringlet_devices::units::{seconds, size};
 use ringlet_vhost_user::daemon::{self, Server, sandbox};
 
@@ -19,8 +18,16 @@ enum Cache {
     Auto,
     /// For good, which suits a directory that only this guest changes
     Always,
-    /// Until it changes, in another VM with this mode or on the host; needs Ringlet's guest kernel
+    /// Until the host or another VM changes it; without Ringlet's guest kernel and VMM, not at all
     Shared,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Owners {
+    /// The host gets all that the daemon has the right to set
+    Real,
+    /// The guest sees all that it sets, and the host gets no setuid bit, device node or capability
+    Virtual,
 }
 
 /// Serves a directory to a VMM over vhost-user, as virtio-fs.
@@ -32,15 +39,18 @@ struct Arguments {
     /// The directory
     #[arg(long, value_name = "DIR")]
     shared_dir: PathBuf,
-    /// How long the guest trusts what it has seen
-    #[arg(long, value_enum, default_value = "auto")]
-    cache: Cache,
+    /// How long the guest trusts what it has seen [default: shared, or auto with --timeout or --writeback]
+    #[arg(long, value_enum)]
+    cache: Option<Cache>,
     /// How long `--cache auto` trusts names and attributes [default: 1]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
     /// Offer the guest a window into which files are mapped, for `mount -o dax` [default size: 1G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     dax: Option<Option<u64>>,
+    /// What becomes of the owners and privileges that the guest gives to files
+    #[arg(long, value_enum, default_value = "real")]
+    owners: Owners,
     /// Give the guest these user ids, and no others; any number
     #[arg(long, value_name = "GUEST:HOST:COUNT")]
     uid_map: Vec<IdRange>,
@@ -66,22 +76,26 @@ struct Arguments {
 
 impl Arguments {
     fn options(&self) -> Result<fs::Options> {
-        let cache = match (self.cache, self.timeout) {
+        let implies_auto = self.writeback || self.timeout.is_some();
+        let cache = self.cache.unwrap_or(if implies_auto { Cache::Auto } else { Cache::Shared });
+        let cache = match (cache, self.timeout) {
             (Cache::Auto, timeout) => fs::Cache::Auto(timeout.unwrap_or(fs::DEFAULT_TIMEOUT)),
             (_, Some(_)) => {
                 bail!("only the cache mode auto has a timeout; leave out one or the other")
             }
             (Cache::Never, _) => fs::Cache::Never,
             (Cache::Always, _) => fs::Cache::Always,
-            (Cache::Shared, _) => {
-                fs::Cache::Shared(Arc::new(VersionTable::open(&self.shared_dir)?))
-            }
+            (Cache::Shared, _) => fs::Cache::Shared,
         };
         Ok(fs::Options {
             access: if self.readonly { Access::ReadOnly } else { Access::ReadWrite },
             cache,
             writeback: self.writeback,
             xattr: self.xattr,
+            owners: match self.owners {
+                Owners::Real => fs::Owners::Real,
+                Owners::Virtual => fs::Owners::Virtual,
+            },
             window: self.dax.map(|size| size.unwrap_or(fs::DEFAULT_WINDOW)),
             users: IdMap::new(&self.uid_map).map_err(|cause| anyhow!(cause))?,
             groups: IdMap::new(&self.gid_map).map_err(|cause| anyhow!(cause))?,
@@ -104,15 +118,12 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
     // This reads /proc, so it comes before the sandbox.
     std::sync::LazyLock::force(&ringlet_devices::DEFAULT_POLL);
     let kind = if daemon.no_sandbox { sandbox::Kind::None } else { arguments.sandbox };
-    let janitor = sandbox::enter(kind, shared_dir, &mut endpoint, || {
-        if let fs::Cache::Shared(table) = &options.cache {
-            table.leave();
-        }
-    })?;
-    if janitor.is_some() {
+    let sandbox = sandbox::enter(kind, shared_dir, &mut endpoint)?;
+    if let Some((_janitor, mount_table)) = &sandbox {
         // The first descriptor would lead back out.
         let descriptor_directory = sandbox::DESCRIPTOR_DIRECTORY;
-        device = open("/".as_ref(), fs::Options { descriptor_directory, ..options })?;
+        let mount_table = Some(mount_table.clone());
+        device = open("/".as_ref(), fs::Options { descriptor_directory, mount_table, ..options })?;
     }
     server.serve_within(device.rules(), [(endpoint, daemon.backend(device, None)?)])
 }

@@ -24,6 +24,7 @@ pub const RESUMES_FROM_JOURNAL: u64 = 1 << 63;
 
 /// Another such bit. A daemon offers it if it has a writable region, and a front end that accepts it
 /// writes the region's guest address to `REGION_ADDRESS`. Requests may then point into the region.
-pub const TAKES_REGION_ADDRESS: u64 = 1 << 62;
+/// It stands for the protocol feature `CONFIG` too, of which QEMU would warn.
+pub const TAKES_REGION_ADDRESS: u64 = 1 << 61;
 /// An offset in the configuration space, past all that a guest sees.
 const REGION_ADDRESS: u32 = 0x800;

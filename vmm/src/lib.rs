@@ -51,8 +51,8 @@ mod warm;
 
 pub use asynchronous::{AsyncChild, AsyncVm};
 pub use config::{
-    Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Passthrough, Pmem, Reclaim,
-    Ring, Root, Share, VmBuilder, Vsock,
+    Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Owners, Passthrough, Pmem,
+    Reclaim, Ring, Root, Share, VmBuilder, Vsock,
 };
 pub use emulator::{EmulatedHost, Emulator};
 pub use ending::Exit;

@@ -8,12 +8,15 @@ use std::time::Duration;
 
 use kvm_ioctls::Kvm;
 use parking_lot::Mutex;
+use ringlet_devices::fs::AgentRequest;
 use ringlet_devices::threads::catch_panic;
 use ringlet_devices::vsock::Connector;
+use ringlet_devices::warn_limited;
 
 use crate::config::{Place, SavedConfig, VmConfig};
 use crate::ending::Ending;
 use crate::events::Audience;
+use crate::guest::ShareRequests;
 use crate::machine::{Attached, Hardware, Machine, Report, Reporter, Start};
 use crate::payload::Payload;
 use crate::snapshot::images::{self, Purpose};
@@ -43,6 +46,8 @@ pub enum Order {
     Plug(Box<Arrival>, mpsc::Sender<Result<()>>),
     /// The reply comes when the device is gone.
     Unplug(String, mpsc::Sender<Result<()>>),
+    /// From a file server.
+    AskAgent(AgentRequest),
 }
 
 /// A device that is open, and has a place waiting.
@@ -78,6 +83,8 @@ pub struct Supervisor {
     pub recalled: BTreeMap<u8, Vec<mpsc::Sender<Result<()>>>>,
     /// The cached snapshot that the guest came from, if its working set is not known yet.
     pub untrained: Option<warm::Entry>,
+    /// Started by the first such request. It comes after the devices, whose end ends its wait.
+    pub share_requests: Option<ShareRequests>,
     pub threads: ThreadScope,
 }
 
@@ -99,6 +106,19 @@ impl Supervisor {
         let machine = Machine::new(&self.kvm, &self.hardware, start, ending, &reporter)?;
         self.follow_pause(&machine);
         Ok(machine)
+    }
+
+    fn ask_agent(&mut self, request: AgentRequest) {
+        if self.share_requests.is_none()
+            && let Some(vsock) = self.shared.vsock.lock().clone()
+        {
+            self.share_requests = ShareRequests::start(vsock)
+                .inspect_err(|error| warn_limited!("can't reach the guest's agent: {error}"))
+                .ok();
+        }
+        if let Some(share_requests) = &self.share_requests {
+            share_requests.push(request);
+        }
     }
 
     fn next_order(&self, machine: &Machine) -> Order {
@@ -156,6 +176,7 @@ impl Supervisor {
                     self.set_paused(&machine, false);
                     let _ = done.send(());
                 }
+                Order::AskAgent(request) => self.ask_agent(request),
                 Order::PowerButton => machine.press_power_button(),
                 Order::SetPaused(paused, done) => {
                     self.set_paused(&machine, paused);

@@ -99,6 +99,7 @@ impl Vm {
             shared: shared.clone(),
             recalled: BTreeMap::new(),
             untrained,
+            share_requests: None,
             threads: threads.clone(),
         };
         let (machine, boots) = match (supervisor.start(&start), &cache) {

@@ -3,14 +3,20 @@
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Statx, StatxFlags, Timespec, Uid};
+use rustix::fs::{
+    self, Access, AtFlags, FileType, Gid, Mode, OFlags, Statx, StatxFlags, StatxTimestamp,
+    Timespec, Uid,
+};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
-use super::nodes::{Identity, Place, kind, stat};
+use super::AgentRequest;
+use super::files::OpenFile;
+use super::nodes::{Found, Nodes, Place, Tracking, stat};
+use super::owners::{Ownership, privileges};
 use super::protocol::*;
 use super::server::Server;
-use super::versions::{Change, Validity};
+use super::versions::Validity;
 
 /// Changes the ids that are given. To `chown`, all ones means "unchanged" as well.
 pub(super) fn set_owner(fd: &OwnedFd, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
@@ -38,9 +44,20 @@ fn set_times(fd: &OwnedFd, change: &SetattrIn) -> Result<()> {
 }
 
 impl Server {
-    pub(super) fn attr(&self, stat: &Statx) -> Attr {
+    /// Without submounts, the guest has one device number for all of the host's. Two files must not
+    /// get the same inode number as well, or programs would take them for one.
+    fn inode_number(&self, stat: &Statx) -> u64 {
+        let device = |stat: &Statx| u64::from(stat.stx_dev_major << 12 ^ stat.stx_dev_minor);
+        match self.has(init::SUBMOUNTS) {
+            true => stat.stx_ino,
+            false => stat.stx_ino ^ (device(stat) ^ device(&self.root.stat)) << 40,
+        }
+    }
+
+    /// The attributes of the host's file, in the guest's ids.
+    pub(super) fn real_attr(&self, stat: &Statx) -> Attr {
         Attr {
-            ino: stat.stx_ino,
+            ino: self.inode_number(stat),
             size: stat.stx_size,
             blocks: stat.stx_blocks,
             atime: stat.stx_atime.tv_sec,
@@ -59,38 +76,84 @@ impl Server {
         }
     }
 
-    fn look_at(&self, node: u64) -> Result<(Validity, Statx)> {
-        let validity = self.validity(node);
-        let place = self.nodes.lock().place(node)?;
-        let found = match place {
-            Place::Open(fd) => stat(fd, c"")?,
-            Place::Entry(directory, name, identity) => match stat(directory, &name) {
-                Ok(found) if Identity::of(&found) == identity => found,
-                // Another queue may have just renamed it.
-                _ => stat(self.fd(node)?, c"")?,
-            },
+    pub(super) fn look_at(&self, node: u64) -> Result<Found<'static>> {
+        let mut nodes = self.nodes.lock();
+        let (parent, place) = (nodes.get(node)?.parent, nodes.place(node)?);
+        drop(nodes);
+        if let Place::Entry(directory, name) = &place
+            && let Ok(stat) = stat(directory, name)
+            && self.nodes.lock().get(node)?.is_file(&stat)
+        {
+            return Ok(Found { stat, place, parent });
+        }
+        let fd = if let Place::Open(fd) = place { fd } else { self.fd(node)? };
+        Ok(Found { stat: stat(&fd, c"")?, place: Place::Open(fd), parent })
+    }
+
+    /// Notes the attributes that the guest is about to get. Returns how long they hold, given the
+    /// `validity` that was taken for the node's directory.
+    pub(super) fn note(
+        &self,
+        nodes: &mut Nodes,
+        id: u64,
+        attr: Attr,
+        validity: Validity,
+    ) -> Result<Validity> {
+        let node = nodes.get(id)?;
+        let is_known = node.attr.ctime != 0;
+        let is_file = node.identity.kind() == FileType::RegularFile;
+        if self.is_layer() && is_known && !is_file && node.attr.differs_from(&attr) {
+            self.ask_agent(AgentRequest::DropCaches);
+        }
+        let is_watched = nodes.note(id, attr, validity.version().is_some())?;
+        Ok(if validity.version().is_some() && !is_watched { Validity::NONE } else { validity })
+    }
+
+    /// A node's attributes, how long they hold, and its birth time if that is known.
+    fn report(&self, id: u64) -> Result<(Validity, Attr, Option<StatxTimestamp>)> {
+        let nodes = self.nodes.lock();
+        let (node, tracking) = (nodes.get(id)?, nodes.tracking);
+        let directory = if node.identity.kind() == FileType::Directory { id } else { node.parent };
+        let last_seen = node.attr;
+        drop(nodes);
+        let validity = self.validity(directory);
+        let found = match (self.look_at(id), tracking) {
+            // A process holds a file that the host has deleted, and `fstat` must work on that.
+            (Err(Errno::STALE | Errno::NOENT), Tracking::Exact) => {
+                return Ok((Validity::NONE, Attr { nlink: 0, ..last_seen }, None));
+            }
+            (Err(Errno::NOENT), Tracking::ByName) => {
+                self.ask_agent(AgentRequest::DropCaches);
+                return Ok((validity, last_seen, None));
+            }
+            (found, _) => found?,
         };
-        Ok((validity, found))
+        let mut attr = self.attr(&found);
+        let mut nodes = self.nodes.lock();
+        if self.needs_dax(nodes.get(id)?) {
+            attr.flags |= ATTR_DAX;
+        }
+        let has_birth = found.stat.stx_mask & StatxFlags::BTIME.bits() != 0;
+        let validity = self.note(&mut nodes, id, attr, validity)?;
+        Ok((validity, attr, has_birth.then_some(found.stat.stx_btime)))
     }
 
     pub(super) fn getattr(&self, node: u64) -> Result<AttrOut> {
-        let (Validity(attr_valid, attr_valid_nsec), found) = self.look_at(node)?;
-        Ok(AttrOut { attr_valid, attr_valid_nsec, attr: self.attr(&found), padding: 0 })
+        let (Validity(attr_valid, attr_valid_nsec), attr, _) = self.report(node)?;
+        Ok(AttrOut { attr_valid, attr_valid_nsec, attr, padding: 0 })
     }
 
     pub(super) fn statx(&self, node: u64) -> Result<StatxOut> {
-        let (Validity(attr_valid, attr_valid_nsec), found) = self.look_at(node)?;
-        let Attr { ino, size, blocks, nlink, uid, gid, blksize, .. } = self.attr(&found);
-        let [atime, btime, ctime, mtime] =
-            [found.stx_atime, found.stx_btime, found.stx_ctime, found.stx_mtime]
-                .map(|it| StatxTime { seconds: it.tv_sec, nanoseconds: it.tv_nsec, padding: 0 });
+        let (Validity(attr_valid, attr_valid_nsec), attr, born) = self.report(node)?;
+        let Attr { ino, size, blocks, nlink, uid, gid, blksize, .. } = attr;
+        let time = |seconds, nanoseconds| StatxTime { seconds, nanoseconds, padding: 0 };
         Ok(StatxOut {
             attr_valid,
             attr_valid_nsec,
-            mask: StatxFlags::BASIC_STATS.bits() | found.stx_mask & StatxFlags::BTIME.bits(),
-            mode: found.stx_mode,
-            rdev_major: found.stx_rdev_major,
-            rdev_minor: found.stx_rdev_minor,
+            mask: StatxFlags::BASIC_STATS.bits() | born.map_or(0, |_| StatxFlags::BTIME.bits()),
+            mode: attr.mode as u16,
+            rdev_major: fs::major(attr.rdev.into()),
+            rdev_minor: fs::minor(attr.rdev.into()),
             ino,
             size,
             blocks,
@@ -98,10 +161,10 @@ impl Server {
             uid,
             gid,
             blksize,
-            atime,
-            btime,
-            ctime,
-            mtime,
+            atime: time(attr.atime, attr.atimensec),
+            btime: born.map(|born| time(born.tv_sec, born.tv_nsec)).unwrap_or_default(),
+            ctime: time(attr.ctime, attr.ctimensec),
+            mtime: time(attr.mtime, attr.mtimensec),
             ..Default::default()
         })
     }
@@ -110,52 +173,86 @@ impl Server {
         fs::chmodat(&self.root.descriptors, DecInt::from_fd(fd), mode, AtFlags::empty())
     }
 
+    /// The host's ids for those of the guest that are given.
+    pub(super) fn host_ids(
+        &self,
+        uid: Option<u32>,
+        gid: Option<u32>,
+    ) -> Result<(Option<u32>, Option<u32>)> {
+        let uid = uid.map(|uid| self.options.users.to_host(uid).ok_or(Errno::INVAL));
+        let gid = gid.map(|gid| self.options.groups.to_host(gid).ok_or(Errno::INVAL));
+        Ok((uid.transpose()?, gid.transpose()?))
+    }
+
+    pub(super) fn set_ownership(&self, node: u64, change: Ownership) -> Result<()> {
+        let fd = self.fd(node)?;
+        let nodes = self.nodes.lock();
+        let (parent, kind) = (nodes.get(node)?.parent, nodes.kind(node)?);
+        drop(nodes);
+        if change.mode.is_some() && kind == FileType::Symlink {
+            return Err(Errno::OPNOTSUPP);
+        }
+        if self.has_virtual_owners() {
+            return self.set_virtually(&fd, parent, change);
+        }
+        // The owner comes first, since changing it clears the setuid bit.
+        if change.uid.is_some() || change.gid.is_some() {
+            let (uid, gid) = self.host_ids(change.uid, change.gid)?;
+            set_owner(&fd, uid, gid)?;
+        }
+        change.mode.map_or(Ok(()), |mode| self.set_mode(&fd, Mode::from_raw_mode(mode)))
+    }
+
     /// Clears the bits that a change by an unprivileged user must. The host's kernel doesn't if the
-    /// server is privileged.
-    pub(super) fn drop_privileges(&self, fd: &OwnedFd) -> Result<()> {
-        let file = stat(fd, c"")?;
-        let mode = mode_of(&file);
-        // Without the group's permission to execute, setgid grants nothing.
-        let bits = if mode.contains(Mode::XGRP) { Mode::SUID | Mode::SGID } else { Mode::SUID };
-        if self.is_root && kind(&file) == FileType::RegularFile && mode.intersects(bits) {
-            self.set_mode(fd, mode - bits)?;
+    /// server is privileged, or if the bits are virtual.
+    pub(super) fn drop_privileges(&self, node: u64) -> Result<()> {
+        if !self.is_root() && !self.has_virtual_owners() {
+            return Ok(());
+        }
+        let found = self.look_at(node)?;
+        let mode = self.attr(&found).mode;
+        let may_change_mode = self.is_root() || found.stat.stx_uid == self.uid;
+        if may_change_mode && mode & libc::S_IFMT == libc::S_IFREG && privileges(mode) != 0 {
+            let mode = Some(mode & !privileges(mode));
+            self.set_ownership(node, Ownership { mode, ..Ownership::default() })?;
         }
         Ok(())
     }
 
     pub(super) fn setattr(&self, node: u64, change: &SetattrIn) -> Result<AttrOut> {
-        let outcome = self.change_attributes(node, change);
-        let has_size = change.valid & setattr::SIZE != 0;
-        self.announce(node, if has_size { Change::Contents } else { Change::Attributes });
-        outcome.and_then(|()| self.getattr(node))
+        self.change_attributes(node, change)?;
+        // Or the events of this very change would outdate the reply.
+        self.catch_up();
+        self.getattr(node)
     }
 
     fn change_attributes(&self, node: u64, change: &SetattrIn) -> Result<()> {
         use setattr::*;
-        let (fd, has) = (self.fd(node)?, |bits| change.valid & bits != 0);
-        // The owner comes first, since changing it clears the setuid bit.
-        if has(UID | GID) {
-            let uid = has(UID).then(|| self.options.users.to_host(change.uid).ok_or(Errno::INVAL));
-            let gid = has(GID).then(|| self.options.groups.to_host(change.gid).ok_or(Errno::INVAL));
-            set_owner(&fd, uid.transpose()?, gid.transpose()?)?;
+        let has = |bits| change.valid & bits != 0;
+        if has(UID | GID | MODE) || has(ATIME) && !has(ATIME_NOW) || has(MTIME) && !has(MTIME_NOW) {
+            self.check_owner(node)?;
+        } else if has(ATIME | MTIME) {
+            self.check_access(node, Access::WRITE_OK)?;
         }
-        if has(MODE) {
-            if self.nodes.lock().kind(node)? == FileType::Symlink {
-                return Err(Errno::OPNOTSUPP);
-            }
-            self.set_mode(&fd, Mode::from_raw_mode(change.mode))?;
+        if has(UID | GID | MODE) {
+            let (uid, gid) = (has(UID).then_some(change.uid), has(GID).then_some(change.gid));
+            let mode = has(MODE).then_some(change.mode);
+            self.set_ownership(node, Ownership { uid, gid, mode, device: None })?;
         }
         // Before it allocates or writes through DAX, Linux asks for this with an empty request.
         let is_empty = !has(MODE | UID | GID | SIZE | ATIME | MTIME | CTIME);
         if is_empty || has(SIZE) && has(KILL_SUIDGID) {
-            self.drop_privileges(&fd)?;
+            self.drop_privileges(node)?;
         }
-        if has(SIZE) && has(FH) {
-            fs::ftruncate(&self.file(change.fh)?.fd, change.size)?;
-        } else if has(SIZE) {
-            fs::ftruncate(self.open_node(node, OFlags::WRONLY)?, change.size)?;
+        if has(SIZE) {
+            let file = match has(FH) {
+                true => self.file(change.fh)?,
+                false => OpenFile::new(self.open_node(node, OFlags::WRONLY)?, node, OFlags::WRONLY),
+            };
+            self.before_write(&file)?;
+            fs::ftruncate(&file.fd, change.size)?;
         }
-        if has(ATIME | MTIME) { set_times(&fd, change) } else { Ok(()) }
+        if has(ATIME | MTIME) { set_times(&*self.fd(node)?, change) } else { Ok(()) }
     }
 
     pub(super) fn statfs(&self, node: u64) -> Result<StatfsOut> {

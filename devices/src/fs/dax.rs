@@ -4,11 +4,12 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::WINDOW_REGION;
+use super::files::OpenFile;
 use super::protocol::{RemoveMappingOne, SETUPMAPPING_FLAG_WRITE, SetupMappingIn};
 use super::saving::empty_file;
 use super::server::{Server, errno};
@@ -23,9 +24,23 @@ pub(super) struct Mapping {
     writable: bool,
 }
 
+/// Allocates the holes in a range that is about to be mapped for writing. A store that found the
+/// disk full could only stop the whole VM, whereas an error here is a SIGBUS for one process.
+fn reserve(file: &OpenFile, request: &SetupMappingIn) -> Result<()> {
+    let size = fs::fstat(&file.fd)?.st_size as u64;
+    let end = request.foffset.saturating_add(request.len.min(CHUNK)).min(size);
+    let hole = fs::seek(&file.fd, SeekFrom::Hole(request.foffset)).unwrap_or(end);
+    match (hole < end).then(|| fs::fallocate(&file.fd, FallocateFlags::KEEP_SIZE, hole, end - hole))
+    {
+        Some(Err(error @ (Errno::NOSPC | Errno::DQUOT))) => Err(error),
+        _ => Ok(()),
+    }
+}
+
 impl Server {
     fn fill_window(&self, start: u64, len: u64, source: Option<Source>) -> Result<()> {
-        let (mapper, size) = self.mapper.as_ref().zip(self.options.window).ok_or(Errno::NOSYS)?;
+        let (mapper, size) =
+            self.mapper.as_ref().zip(self.options.window_size()).ok_or(Errno::NOSYS)?;
         let range @ Range { end, .. } = start..start.saturating_add(len);
         if len == 0 || end > size || !(start | len).is_multiple_of(CHUNK) {
             return Err(Errno::INVAL);
@@ -42,12 +57,18 @@ impl Server {
         if nodes.kind(node)? != FileType::RegularFile {
             return Err(Errno::INVAL);
         }
-        let open =
-            nodes.open_files(node)?.iter().find(|it| [access, OFlags::RDWR].contains(&it.access));
-        let open = open.map(|file| file.fd.clone());
+        let mut open_files = nodes.get(node)?.open_files.iter();
+        let open = open_files.find(|file| [access, OFlags::RDWR].contains(&file.access)).cloned();
         drop(nodes);
-        let fd = open.map_or_else(|| self.open_node(node, access).map(Into::into), Ok)?;
-        let source = Source { file: fd.as_fd(), offset: request.foffset, writable };
+        let file = match open {
+            Some(file) => file,
+            None => OpenFile::new(self.open_node(node, access)?, node, access),
+        };
+        if writable {
+            self.before_write(&file)?;
+            reserve(&file, request)?;
+        }
+        let source = Source { file: file.fd.as_fd(), offset: request.foffset, writable };
         self.fill_window(request.moffset, request.len, Some(source))?;
         let SetupMappingIn { moffset, foffset, len, .. } = *request;
         let mapping = Mapping { node, shift: foffset.wrapping_sub(moffset), writable };
@@ -81,7 +102,9 @@ impl Server {
     }
 
     pub(super) fn empty_window(&self) {
-        // This fails if there is none, or if the VMM has gone and taken it along.
-        let _ = self.fill_window(0, self.options.window.unwrap_or(0), None);
+        if !self.mappings.lock().is_empty() {
+            // This fails if the VMM has gone and taken the window along.
+            let _ = self.fill_window(0, self.options.window_size().unwrap_or(0), None);
+        }
     }
 }

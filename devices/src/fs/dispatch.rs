@@ -1,6 +1,7 @@
 //! Decodes FUSE requests, and encodes their replies.
 
 use std::ffi::CStr;
+use std::sync::Arc;
 
 use ringlet_virtqueue::{Chain, Readable, Writable};
 use rustix::fs::{AtFlags, OFlags};
@@ -8,9 +9,10 @@ use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::creation::Caller;
+use super::files::must_sync;
 use super::protocol::{opcode::*, *};
 use super::server::Server;
-use super::xattrs;
+use super::{AgentRequest, xattrs};
 use crate::warn_limited;
 
 /// Room for a name and the target of a symbolic link.
@@ -32,6 +34,8 @@ pub(super) enum Patience {
 pub(super) enum Delay {
     /// It may wait for a disk.
     Slow,
+    /// It is a write that has been made, with this reply, and must now be synced.
+    Unsynced(Reply),
     /// Somebody else has the lock.
     Blocked,
 }
@@ -76,12 +80,18 @@ fn reply<T: Immutable + IntoBytes + ?Sized>(mut room: Writable, value: &T) -> Re
     room.put(value).map(|()| size_of_val(value)).ok_or(Errno::INVAL)
 }
 
-fn is_slow(opcode: u32, mut args: Arguments) -> bool {
-    match opcode {
-        FSYNC | FSYNCDIR | SYNCFS | FALLOCATE | COPY_FILE_RANGE => true,
-        WRITE => args.take().is_ok_and(|write| super::files::must_sync(&write)),
-        _ => false,
-    }
+fn is_slow(opcode: u32) -> bool {
+    matches!(opcode, FSYNC | FSYNCDIR | SYNCFS | FALLOCATE | COPY_FILE_RANGE)
+}
+
+/// Writes the header of the reply to request number `unique`, whose body is in place.
+fn finish(chain: &Chain, unique: u64, outcome: Result<usize>) -> Reply {
+    let (len, error) = match outcome {
+        Ok(len) => (size_of::<OutHeader>() + len, 0),
+        Err(errno) => (size_of::<OutHeader>(), -errno.raw_os_error()),
+    };
+    chain.writable().copy_from(OutHeader { len: len as u32, error, unique }.as_bytes());
+    Reply { len, is_failure: outcome.is_err_and(|errno| FAILURES.contains(&errno)) }
 }
 
 /// The errors that tell of trouble. The others are ordinary answers, such as that a name is free.
@@ -113,10 +123,10 @@ impl Server {
             // These have no reply in which to report a malformed request.
             return Ok(Reply { len: 0, is_failure: self.take_note(&header, args).is_err() });
         }
-        let Some((header_room, room)) = chain.writable().split_at(size_of::<OutHeader>()) else {
+        let Some((_, room)) = chain.writable().split_at(size_of::<OutHeader>()) else {
             return Ok(Reply::IMPOSSIBLE);
         };
-        if patience == Patience::None && is_slow(header.opcode, args) {
+        if patience == Patience::None && is_slow(header.opcode) {
             return Err(Delay::Slow);
         }
         let outcome = match (self.dispatch(&header, args, room), header.opcode, patience) {
@@ -130,13 +140,44 @@ impl Server {
         if outcome == Err(Errno::MFILE) {
             warn_limited!("a share has run out of descriptors; raise the limit with `ulimit -n`");
         }
-        let (len, error) = match outcome {
-            Ok(len) => (size_of::<OutHeader>() + len, 0),
-            Err(errno) => (size_of::<OutHeader>(), -errno.raw_os_error()),
+        let reply = finish(chain, header.unique, outcome);
+        // Only the sync waits for its turn, so that appends keep their order.
+        if header.opcode == WRITE && outcome.is_ok() && { args }
+            .take()
+            .is_ok_and(|write| must_sync(&write))
+        {
+            return Err(Delay::Unsynced(reply));
+        }
+        Ok(reply)
+    }
+
+    /// Syncs a write that was [`Delay::Unsynced`] with `reply`.
+    pub(super) fn sync_write(&self, chain: &Chain, reply: Reply) -> Reply {
+        let mut request = chain.readable();
+        let (Some(header), Some(write)) = (request.take::<InHeader>(), request.take::<IoIn>())
+        else {
+            return Reply::IMPOSSIBLE;
         };
-        header_room
-            .copy_from(OutHeader { len: len as u32, error, unique: header.unique }.as_bytes());
-        Ok(Reply { len, is_failure: outcome.is_err_and(|errno| FAILURES.contains(&errno)) })
+        match self.fsync(&FsyncIn { fh: write.fh, ..Default::default() }) {
+            Ok(()) => reply,
+            Err(error) => finish(chain, header.unique, Err(error)),
+        }
+    }
+
+    /// Has the agent find out whether the sender of a [`Delay::Blocked`] request has got a signal.
+    pub(super) fn check_for_signal(self: &Arc<Self>, chain: &Chain) {
+        // A kernel with this flag is Ringlet's, and sends `INTERRUPT`.
+        if !self.has(init::FLOCK_DIRS)
+            && let Some(InHeader { pid: thread, unique, .. }) = chain.readable().take()
+        {
+            let server = Arc::downgrade(self);
+            let on_signal = Box::new(move || {
+                if let Some(server) = server.upgrade() {
+                    server.locks.interrupt(unique);
+                }
+            });
+            self.ask_agent(AgentRequest::CheckSignal { thread, on_signal });
+        }
     }
 
     fn take_note(&self, header: &InHeader, mut args: Arguments) -> Result<()> {

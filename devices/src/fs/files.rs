@@ -1,18 +1,16 @@
 //! Requests on open files.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{IntoRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 
 use ringlet_virtqueue::{Readable, Writable};
-use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, Access, FallocateFlags, FileType, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
-use super::Cache;
 use super::protocol::*;
 use super::server::{Server, errno};
-use super::versions::Change;
 
 /// The reply has 32 bits for the count, and a stop of the device waits for the copy.
 const MAX_COPY: u64 = 1 << 30;
@@ -20,21 +18,31 @@ const MAX_COPY: u64 = 1 << 30;
 pub(super) struct OpenFile {
     pub(super) fd: Arc<OwnedFd>,
     pub(super) node: u64,
-    /// How the host has it open.
+    /// How the host has it open. That includes `O_APPEND` only for a file that is append-only.
     pub(super) access: OFlags,
     /// The kind of lock that `flock` has put on it.
     pub(super) flock: AtomicI32,
+    /// Until the first write, the file may have privileges that a write must take away.
+    pub(super) may_be_privileged: AtomicBool,
 }
 
 impl OpenFile {
-    pub(super) fn new(fd: OwnedFd, node: u64, access: OFlags) -> Arc<Self> {
-        Arc::new(Self { fd: fd.into(), node, access, flock: libc::F_UNLCK.into() })
+    pub(super) fn new(fd: impl Into<Arc<OwnedFd>>, node: u64, access: OFlags) -> Arc<Self> {
+        let (flock, may_be_privileged) = (libc::F_UNLCK.into(), true.into());
+        Arc::new(Self { fd: fd.into(), node, access, flock, may_be_privileged })
     }
 }
 
 /// Linux leaves it to the server to sync a direct write. It syncs others with a request.
 pub(super) fn must_sync(write: &IoIn) -> bool {
-    write.flags & libc::O_DSYNC as u32 != 0 && write.io_flags & WRITE_CACHE == 0
+    write.flags & libc::O_DSYNC as u32 != 0 && write.io_flags & (WRITE_CACHE | WRITE_MORE) == 0
+}
+
+/// Unlike a drop, this reports the error.
+#[allow(unsafe_code)]
+fn close(fd: OwnedFd) -> Result<()> {
+    // SAFETY: the file descriptor was owned, and nothing uses it after this.
+    unsafe { rustix::io::try_close(fd.into_raw_fd()) }
 }
 
 impl Server {
@@ -48,8 +56,8 @@ impl Server {
 
     /// How the host must open a file. The guest's kernel deals with the other flags itself.
     pub(super) fn host_access(&self, guest: OFlags) -> OFlags {
-        // To cache a part of a page, the guest reads the rest of it. A mapping reads too.
-        let reads = self.has(init::WRITEBACK_CACHE | init::MAP_ALIGNMENT);
+        // To cache a part of a page, the guest reads the rest of it. A write through DAX reads too.
+        let reads = self.has(init::WRITEBACK_CACHE) || self.options.window.is_some();
         match guest & OFlags::RWMODE {
             OFlags::WRONLY if reads => OFlags::RDWR,
             mode => mode,
@@ -63,41 +71,66 @@ impl Server {
         }
         if access != OFlags::RDONLY {
             self.begin_change()?;
+            self.check_access(node, Access::WRITE_OK)?;
+        }
+        if access & OFlags::RWMODE != OFlags::WRONLY {
+            self.check_access(node, Access::READ_OK)?;
         }
         let (fd, flags) = (self.fd(node)?, access | OFlags::CLOEXEC);
-        fs::openat(&self.root.descriptors, DecInt::from_fd(&fd), flags, Mode::empty())
+        self.as_owner(&[&fd], || {
+            fs::openat(&self.root.descriptors, DecInt::from_fd(&fd), flags, Mode::empty())
+        })
     }
 
     pub(super) fn open(&self, node: u64, flags: OFlags) -> Result<OpenOut> {
+        if self.is_layer() {
+            self.before_open_in_layer(node)?;
+        }
         let open = |access| Ok((self.open_node(node, access)?, access));
         let (wide, asked) = (self.host_access(flags), flags & OFlags::RWMODE);
         let (fd, access) = match open(wide) {
             Err(Errno::ACCESS) if wide != asked => open(asked),
+            // The file may be append-only.
+            Err(Errno::PERM) if flags.contains(OFlags::APPEND) => open(asked | OFlags::APPEND),
             outcome => outcome,
         }?;
-        self.keep_open(node, fd, access)
+        self.keep_open(OpenFile::new(fd, node, access), flags)
     }
 
-    pub(super) fn keep_open(&self, node: u64, fd: OwnedFd, access: OFlags) -> Result<OpenOut> {
-        let file = OpenFile::new(fd, node, access);
-        let mut nodes = self.nodes.lock();
-        let is_directory = nodes.kind(node)? == FileType::Directory;
-        nodes.opened(file.clone())?;
-        drop(nodes);
-        let open_flags = match self.options.cache {
-            Cache::Never if !is_directory => FOPEN_DIRECT_IO,
-            Cache::Never | Cache::Auto(_) => 0,
-            Cache::Shared(_) if !self.has(init::VERSION_TABLE) => 0,
-            _ if is_directory => FOPEN_KEEP_CACHE | FOPEN_CACHE_DIR,
-            _ => FOPEN_KEEP_CACHE,
-        };
+    pub(super) fn keep_open(&self, file: Arc<OpenFile>, asked: OFlags) -> Result<OpenOut> {
+        let open_flags = self.open_flags(&file, asked)?;
+        self.nodes.lock().opened(file.clone())?;
         Ok(OpenOut { fh: self.files.write().insert(file) as u64, open_flags, padding: 0 })
     }
 
+    /// A process has closed a file descriptor.
+    pub(super) fn flush(&self, flush: &FlushIn) -> Result<()> {
+        let file = self.file(flush.fh)?;
+        self.locks.end_owner(file.node, flush.lock_owner);
+        if file.access == OFlags::RDONLY {
+            return Ok(());
+        }
+        // NFS and others report a failed write only to `close`, and to that of any duplicate.
+        let duplicate = rustix::io::fcntl_dupfd_cloexec(&file.fd, 0)?;
+        close(duplicate)
+    }
+
     pub(super) fn release(&self, handle: u64) -> Result<()> {
+        self.appends.forget(handle);
         let file = self.files.write().try_remove(handle as usize).ok_or(Errno::BADF)?;
-        self.nodes.lock().closed(&file);
-        self.locks.release(file);
+        let was_last = self.nodes.lock().closed(&file);
+        self.locks.release(file, was_last);
+        Ok(())
+    }
+
+    /// With virtual owners, makes sure that what the guest writes gets no privilege on the host.
+    pub(super) fn before_write(&self, file: &OpenFile) -> Result<()> {
+        if self.has_virtual_owners() && file.may_be_privileged.load(Relaxed) {
+            let parent = self.nodes.lock().get(file.node)?.parent;
+            self.defuse(&file.fd, parent)?;
+            self.drop_capabilities(&file.fd);
+            file.may_be_privileged.store(false, Relaxed);
+        }
         Ok(())
     }
 
@@ -109,35 +142,37 @@ impl Server {
         let (file, (data, _)) =
             (self.file(write.fh)?, data.split_at(write.size as usize).ok_or(Errno::INVAL)?);
         if write.io_flags & WRITE_KILL_SUIDGID != 0 {
-            self.drop_privileges(&file.fd)?;
+            self.drop_privileges(file.node)?;
         }
+        self.before_write(&file)?;
         // The guest's idea of the end is stale if others append too. Cached pages never append.
         let appends = OFlags::from_bits_retain(write.flags).contains(OFlags::APPEND)
             && write.io_flags & WRITE_CACHE == 0
             && !self.has(init::WRITEBACK_CACHE);
-        let written =
-            if appends { data.append_to(&file.fd) } else { data.write_at(&file.fd, write.offset) };
-        self.announce(file.node, Change::Contents);
-        if must_sync(write) {
-            fs::fsync(&file.fd)?;
-        }
+        let written = if appends {
+            self.appends.write(&file, write, data)
+        } else if file.access.contains(OFlags::APPEND) {
+            // The host would put it at the end, and report success.
+            return Err(Errno::PERM);
+        } else {
+            data.write_at(&file.fd, write.offset)
+        };
         Ok(WriteOut { size: written.map_err(errno)? as u32, padding: 0 })
     }
 
     pub(super) fn copy_file_range(&self, copy: &CopyFileRangeIn) -> Result<WriteOut> {
         let (from, to) = (self.file(copy.fh_in)?, self.file(copy.fh_out)?);
+        self.before_write(&to)?;
         let CopyFileRangeIn { mut off_in, mut off_out, len, .. } = *copy;
         let (from_at, to_at, len) = (Some(&mut off_in), Some(&mut off_out), len.min(MAX_COPY));
-        let copied = fs::copy_file_range(&from.fd, from_at, &to.fd, to_at, len as usize);
-        self.announce(to.node, Change::Contents);
-        Ok(WriteOut { size: copied? as u32, padding: 0 })
+        let copied = fs::copy_file_range(&from.fd, from_at, &to.fd, to_at, len as usize)?;
+        Ok(WriteOut { size: copied as u32, padding: 0 })
     }
 
     pub(super) fn fallocate(&self, range: &FallocateIn) -> Result<()> {
         let (file, mode) = (self.file(range.fh)?, FallocateFlags::from_bits_retain(range.mode));
-        let outcome = fs::fallocate(&file.fd, mode, range.offset, range.length);
-        self.announce(file.node, Change::Contents);
-        outcome
+        self.before_write(&file)?;
+        fs::fallocate(&file.fd, mode, range.offset, range.length)
     }
 
     pub(super) fn fsync(&self, sync: &FsyncIn) -> Result<()> {

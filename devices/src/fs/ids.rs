@@ -27,9 +27,18 @@ impl FromStr for IdRange {
 
 /// A one-to-one map. Without any range, each id is itself.
 #[derive(Clone, Default)]
-pub struct IdMap(Vec<IdRange>);
+pub struct IdMap {
+    ranges: Vec<IdRange>,
+    /// A host's id that the guest sees as 0, besides 0 itself.
+    root: Option<u32>,
+}
 
 impl IdMap {
+    /// Shows `host` as 0, and leaves every other id as it is.
+    pub fn with_root(host: u32) -> Self {
+        Self { ranges: Vec::new(), root: Some(host) }
+    }
+
     /// Refuses ranges that overlap on either side.
     pub fn new(ranges: &[IdRange]) -> Result<Self, String> {
         for (index, &IdRange { guest, host, count }) in ranges.iter().enumerate() {
@@ -44,7 +53,7 @@ impl IdMap {
                 return Err(format!("{shown} overlaps another; map each id once"));
             }
         }
-        Ok(Self(ranges.into()))
+        Ok(Self { ranges: ranges.into(), root: None })
     }
 
     fn translate(&self, id: u32, ends: impl Fn(&IdRange) -> (u32, u32)) -> Option<u32> {
@@ -52,14 +61,28 @@ impl IdMap {
             let (from, to) = ends(range);
             id.checked_sub(from).filter(|&offset| offset < range.count).map(|offset| to + offset)
         };
-        if self.0.is_empty() { Some(id) } else { self.0.iter().find_map(within) }
+        if self.ranges.is_empty() { Some(id) } else { self.ranges.iter().find_map(within) }
+    }
+
+    /// Whether the guest has an id for each of the host's.
+    pub(super) fn is_total(&self) -> bool {
+        self.ranges.is_empty()
+    }
+
+    pub(super) fn has_host(&self, id: u32) -> bool {
+        self.translate(id, |range| (range.host, range.guest)).is_some()
     }
 
     pub(super) fn to_host(&self, id: u32) -> Option<u32> {
-        self.translate(id, |range| (range.guest, range.host))
+        self.root
+            .filter(|_| id == 0)
+            .or_else(|| self.translate(id, |range| (range.guest, range.host)))
     }
 
     pub(super) fn to_guest(&self, id: u32) -> u32 {
+        if self.root == Some(id) {
+            return 0;
+        }
         self.translate(id, |range| (range.host, range.guest)).unwrap_or(NOBODY)
     }
 }

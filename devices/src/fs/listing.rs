@@ -3,10 +3,11 @@
 use std::mem::MaybeUninit;
 
 use ringlet_virtqueue::Writable;
-use rustix::fs::{self, FileType, RawDir, SeekFrom};
+use rustix::fs::{self, Access, FileType, RawDir, SeekFrom};
 use rustix::io::Result;
 
-use super::nodes::stat;
+use super::names::find;
+use super::nodes::Found;
 use super::protocol::{Dirent, EntryOut, IoIn};
 use super::server::Server;
 
@@ -27,6 +28,8 @@ impl Server {
         let directory = self.file(request.fh)?;
         let filtered = self.nodes.lock().is_filtered(directory.node)?;
         let validity = self.validity(directory.node);
+        let may_look = self.check_access(directory.node, Access::EXEC_OK).is_ok();
+        let may_have_devices = self.may_have_devices(&directory.fd);
         fs::seek(&directory.fd, SeekFrom::Start(request.offset))?;
         // What is read here and finds no room must be read again, and attributes take most of it.
         let mut buffer = [MaybeUninit::uninit(); 4096];
@@ -41,16 +44,17 @@ impl Server {
             // Node 0 means that the entry comes without attributes.
             let mut found = EntryOut::default();
             if (plus || filtered) && name != c"." && name != c".." {
-                let stat = stat(&directory.fd, name);
-                if filtered
-                    && stat
-                        .and_then(|it| self.nodes.lock().view(directory.node, name, &it))
-                        .is_err()
-                {
+                let file = find(&directory.fd, directory.node, name);
+                let is_shown =
+                    |file: &Found| self.nodes.lock().view(directory.node, name, &file.stat).is_ok();
+                if filtered && !file.as_ref().is_ok_and(is_shown) {
                     continue;
                 }
-                if plus && let Ok(stat) = stat {
-                    found = self.entry(directory.node, name, &stat, validity)?;
+                if plus
+                    && may_look
+                    && let Ok(file) = file
+                {
+                    found = self.entry(&file, name, validity)?;
                 }
             }
             let dirent = Dirent {
@@ -59,6 +63,7 @@ impl Server {
                 namelen: name.count_bytes() as u32,
                 kind: match entry.file_type() {
                     FileType::Unknown => 0,
+                    FileType::RegularFile if may_have_devices => 0,
                     known => known.as_raw_mode() >> 12,
                 },
             };

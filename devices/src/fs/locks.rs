@@ -4,6 +4,7 @@
 //! and its POSIX locks are that description's. No call here waits: it fails with EAGAIN.
 #![allow(unsafe_code)]
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -18,9 +19,10 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::files::OpenFile;
-use super::protocol::{FileLock, FlushIn, LK_FLOCK, LkIn};
+use super::protocol::{FileLock, LK_FLOCK, LkIn};
 use super::saving::LOST;
 use super::server::{Server, errno};
+use super::versions::Change;
 
 /// An interrupt may overtake its request, so the latest are remembered.
 const INTERRUPTS: usize = 1024;
@@ -29,9 +31,14 @@ const FOREVER: u64 = i64::MAX as u64;
 const UNLOCK_ALL: FileLock =
     FileLock { start: 0, end: FOREVER, kind: libc::F_UNLCK as u32, pid: 0 };
 
+/// On a file that is the guest's alone, the server locks the bytes below this, which keeps everyone
+/// else out. The guest's own locks are moved up by as much.
+const EXCLUDED: u64 = 1 << 62;
+
 /// What one owner holds on one file.
 struct Holder {
     fd: Arc<OwnedFd>,
+    is_writable: bool,
     /// The file through which it first locked. That stays open for as long as it has locks.
     through: Arc<OpenFile>,
     /// The kinds of its locks, which the kernel has no call to list.
@@ -65,6 +72,8 @@ impl Drop for Holder {
 pub(super) struct Locks {
     /// By node, and then by owner.
     holders: Mutex<HashMap<u64, HashMap<u64, Holder>>>,
+    /// The descriptions that hold the bytes below [`EXCLUDED`], by node.
+    exclusions: Mutex<HashMap<u64, OwnedFd>>,
     interrupted: Mutex<VecDeque<u64>>,
     unlocks: AtomicU64,
 }
@@ -88,6 +97,15 @@ fn control(fd: &OwnedFd, command: i32, lock: &FileLock) -> Result<FileLock> {
     let end = if host.l_len == 0 { FOREVER } else { (host.l_start + (host.l_len - 1)) as u64 };
     // The holder's process id would mean nothing in the guest.
     Ok(FileLock { start: host.l_start as u64, end, kind: host.l_type as u32, pid: 0 })
+}
+
+/// Moves a lock up by `shift` bytes.
+fn shifted(lock: FileLock, shift: u64) -> FileLock {
+    let [start, end] = [lock.start, lock.end].map(|offset| match offset {
+        ..=FOREVER => (offset + shift).min(FOREVER),
+        invalid => invalid,
+    });
+    FileLock { start, end, ..lock }
 }
 
 impl Locks {
@@ -122,7 +140,11 @@ impl Locks {
     }
 
     /// Ends the locks that belong to an open file of the guest, rather than to a process.
-    pub(super) fn release(&self, file: Arc<OpenFile>) {
+    /// `was_last` says whether the guest has no other open file of that node.
+    pub(super) fn release(&self, file: Arc<OpenFile>, was_last: bool) {
+        if was_last {
+            self.exclusions.lock().remove(&file.node);
+        }
         self.drop_holders(file.node, |_, holder| Arc::ptr_eq(&holder.through, &file));
         // Closing is not enough while a mapping or another request has the description.
         if file.flock.load(Relaxed) != libc::F_UNLCK {
@@ -131,13 +153,21 @@ impl Locks {
         }
     }
 
+    /// Ends a process's POSIX locks on a file, as its `close` of any file descriptor does.
+    pub(super) fn end_owner(&self, node: u64, owner: u64) {
+        self.drop_holders(node, |other, _| other == owner);
+    }
+
     pub(super) fn clear(&self) {
+        self.exclusions.lock().clear();
         self.holders.lock().clear();
         self.interrupted.lock().clear();
     }
 
-    fn description(&self, node: u64, owner: u64) -> Option<Arc<OwnedFd>> {
-        Some(self.holders.lock().get(&node)?.get(&owner)?.fd.clone())
+    fn description(&self, node: u64, owner: u64) -> Option<(Arc<OwnedFd>, bool)> {
+        let all = self.holders.lock();
+        let holder = all.get(&node)?.get(&owner)?;
+        Some((holder.fd.clone(), holder.is_writable))
     }
 
     fn note(&self, node: u64, &LkIn { owner, lk, .. }: &LkIn) {
@@ -184,7 +214,7 @@ impl Server {
                     return Err(io::Error::other(format!(
                         "the guest holds a lock on the shared file {:?}, which another has now; \
                          stop that, or give this VM a copy of the directory",
-                        self.nodes.lock().name(node).unwrap_or_default()
+                        self.nodes.lock().name_of(node)
                     )));
                 }
                 Err(error) if node != LOST => return Err(error.into()),
@@ -194,16 +224,32 @@ impl Server {
         Ok(())
     }
 
-    /// A process has closed a descriptor, which ends its POSIX locks on that file.
-    pub(super) fn flush(&self, flush: &FlushIn) -> Result<()> {
-        self.locks.drop_holders(self.file(flush.fh)?.node, |owner, _| owner == flush.lock_owner);
+    /// How far the guest's locks on a node are moved up.
+    fn shift(&self, node: u64) -> u64 {
+        let is_excluded = self.nodes.lock().get(node).is_ok_and(|node| self.needs_exclusion(node));
+        if is_excluded { EXCLUDED } else { 0 }
+    }
+
+    /// Makes a file the guest's alone, or fails with EAGAIN if somebody else has a lock on it.
+    fn exclude_others(&self, node: u64) -> Result<()> {
+        let mut exclusions = self.locks.exclusions.lock();
+        if let Entry::Vacant(entry) = exclusions.entry(node) {
+            let fd = self.open_node(node, OFlags::RDWR).map_err(|_| Errno::NOLCK)?;
+            let lock = FileLock { start: 0, end: EXCLUDED - 1, kind: libc::F_WRLCK as u32, pid: 0 };
+            control(&fd, libc::F_OFD_SETLK, &lock)?;
+            entry.insert(fd);
+        }
         Ok(())
     }
 
     pub(super) fn test_lock(&self, request: &LkIn) -> Result<FileLock> {
         let file = self.file(request.fh)?;
         let own = self.locks.description(file.node, request.owner);
-        control(own.as_ref().unwrap_or(&file.fd), libc::F_OFD_GETLK, &request.lk)
+        let fd = own.as_ref().map_or(&file.fd, |(fd, _)| fd);
+        let shift = self.shift(file.node);
+        let found = control(fd, libc::F_OFD_GETLK, &shifted(request.lk, shift))?;
+        let end = if found.end == FOREVER { FOREVER } else { found.end.saturating_sub(shift) };
+        Ok(FileLock { start: found.start.saturating_sub(shift), end, ..found })
     }
 
     pub(super) fn set_lock(&self, request: &LkIn) -> Result<()> {
@@ -218,12 +264,12 @@ impl Server {
             let outcome = flock(&file.fd, operation);
             file.flock.store(outcome.map_or(libc::F_UNLCK, |()| kind), Relaxed);
             outcome?;
-        } else if let known = self.locks.description(file.node, request.owner)
-            && (known.is_some() || kind != libc::F_UNLCK)
-        {
-            let fd = known.map_or_else(|| self.add_holder(file.clone(), request.owner), Ok)?;
-            control(&fd, libc::F_OFD_SETLK, &request.lk)?;
-            self.locks.note(file.node, request);
+        } else {
+            self.set_range_lock(&file, request)?;
+        }
+        if kind != libc::F_UNLCK {
+            // The last holder may have written through a mapping, which inotify doesn't report.
+            self.nodes.lock().announce(file.node, Change::Contents);
         }
         if kind != libc::F_WRLCK {
             self.locks.wake_waiters();
@@ -231,17 +277,44 @@ impl Server {
         Ok(())
     }
 
-    fn add_holder(&self, through: Arc<OpenFile>, owner: u64) -> Result<Arc<OwnedFd>> {
-        // The owner may go on through another descriptor, with a lock of the other kind.
+    fn set_range_lock(&self, file: &Arc<OpenFile>, request: &LkIn) -> Result<()> {
+        let (kind, shift) = (request.lk.kind as i32, self.shift(file.node));
+        if shift > 0 && kind != libc::F_UNLCK {
+            self.exclude_others(file.node)?;
+        }
+        let fd = match self.locks.description(file.node, request.owner) {
+            None if kind == libc::F_UNLCK => return Ok(()),
+            Some((fd, is_writable)) if is_writable || kind != libc::F_WRLCK => fd,
+            Some(_) if file.access == OFlags::RDONLY => return Err(Errno::BADF),
+            _ => self.open_holder(file.clone(), request.owner, shift)?,
+        };
+        control(&fd, libc::F_OFD_SETLK, &shifted(request.lk, shift))?;
+        self.locks.note(file.node, request);
+        Ok(())
+    }
+
+    /// Gives an owner a description that is writable if `through` is. A program can't run on the
+    /// host while any description of it is, so a reader's must not be.
+    fn open_holder(&self, through: Arc<OpenFile>, owner: u64, shift: u64) -> Result<Arc<OwnedFd>> {
+        let is_writable = through.access != OFlags::RDONLY;
+        // A writer may go on through another file descriptor, with a read lock.
+        let access = if is_writable { OFlags::RDWR } else { OFlags::RDONLY };
         let open = |access| self.open_node(through.node, access);
-        let fd = match open(OFlags::RDWR).or_else(|_| open(through.access)) {
+        let fd = match open(access).or_else(|_| open(through.access)) {
             Ok(fd) => Arc::new(fd),
             // The mode has changed since the file was opened, or it was made read-only.
             Err(Errno::ACCESS) => through.fd.clone(),
             Err(_) => return Err(Errno::NOLCK),
         };
         let mut all = self.locks.holders.lock();
-        let holder = all.entry(through.node).or_default().entry(owner);
-        Ok(holder.or_insert_with(|| Holder { fd, through, ranges: RangeMap::new() }).fd.clone())
+        let holders = all.entry(through.node).or_default();
+        // A reader's locks are all read locks, which the new description can take beside the old.
+        let ranges = holders.get(&owner).map(|old| old.ranges.clone()).unwrap_or_default();
+        for (range, &kind) in ranges.iter() {
+            let lock = FileLock { start: range.start, end: range.end - 1, kind, pid: 0 };
+            control(&fd, libc::F_OFD_SETLK, &shifted(lock, shift))?;
+        }
+        holders.insert(owner, Holder { fd: fd.clone(), is_writable, through, ranges });
+        Ok(fd)
     }
 }

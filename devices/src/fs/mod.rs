@@ -3,35 +3,46 @@
 //! The guest stays inside the directory because the server only ever resolves one checked name at
 //! a time, relative to a descriptor, and follows no symbolic link.
 
+mod appends;
 mod attributes;
+mod caching;
 mod creation;
+mod databases;
 mod dax;
 mod dispatch;
 mod files;
 mod ids;
+mod layer;
 mod listing;
 mod locks;
 mod names;
 mod nodes;
 mod options;
+mod owners;
 pub mod protocol;
 mod requests;
 mod saving;
 mod server;
+mod stream;
+mod unmapped;
 mod versions;
 mod view;
 mod xattrs;
 
 use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
 pub use ids::{IdMap, IdRange};
 use nodes::Root;
-pub use options::{Access, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, Options, check_window};
+pub use options::{
+    Access, Agent, AgentRequest, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, Options, Owners,
+    check_window,
+};
 use requests::Requests;
 use server::Server;
-pub use versions::VersionTable;
 pub use view::View;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
@@ -68,6 +79,14 @@ pub fn config(tag: &str, request_queues: u16) -> io::Result<Vec<u8>> {
     Ok([tag.as_bytes(), &padding, &u32::from(request_queues).to_le_bytes()].concat())
 }
 
+/// A `mountinfo` file, which signals each change to the mounts of its namespace.
+pub type MountTable = Arc<OwnedFd>;
+
+/// Opens the mount table of this thread's namespace.
+pub fn open_mount_table() -> io::Result<MountTable> {
+    Ok(Arc::new(std::fs::File::open("/proc/thread-self/mountinfo")?.into()))
+}
+
 /// A host directory that a guest mounts by its tag.
 pub struct Fs {
     config: Vec<u8>,
@@ -78,10 +97,14 @@ pub struct Fs {
 
 impl Fs {
     /// Opens `directory`. The tag has 1 to [`MAX_TAG_LEN`] bytes.
-    pub fn new(tag: &str, directory: &Path, options: Options) -> io::Result<Self> {
+    pub fn new(tag: &str, directory: &Path, mut options: Options) -> io::Result<Self> {
         let config = config(tag, options.queues)?;
         options.check().map_err(io::Error::other)?;
         let root = Root::open(directory, options.descriptor_directory)?;
+        // A sandboxed process may be refused this. Its guest sees new mounts at the next sweep.
+        if options.cache == Cache::Shared && options.mount_table.is_none() {
+            options.mount_table = open_mount_table().ok();
+        }
         let whole = |access| Rule::for_open(root.fd.clone(), access);
         let rules = match &options.access {
             Access::ReadWrite => vec![whole(sandbox::Access::Write)],
@@ -95,13 +118,14 @@ impl Fs {
         Ok(Self { config, root, options, rules })
     }
 
+    /// Serves one FUSE mount whose messages come on `socket`, until that is closed.
+    pub fn serve_stream(&self, socket: &UnixStream) -> io::Result<()> {
+        Server::new(self.root.clone(), self.options.clone(), None).serve_stream(socket)
+    }
+
     /// What a sandbox must allow the device, and a process that has it.
     pub fn rules(&self) -> Vec<Rule> {
-        let table = match &self.options.cache {
-            Cache::Shared(table) => Some(Rule::to_remove(table.path())),
-            _ => None,
-        };
-        self.rules.iter().cloned().chain(table).collect()
+        self.rules.clone()
     }
 }
 
@@ -123,8 +147,8 @@ impl Device for Fs {
     }
 
     fn regions(&self) -> Vec<Region> {
-        let has_table = matches!(self.options.cache, Cache::Shared(_));
-        regions(self.options.window, has_table.then_some(versions::SIZE))
+        let has_table = self.options.cache == Cache::Shared;
+        regions(self.options.window_size(), has_table.then_some(versions::SIZE))
     }
 
     fn workers(&self, activation: &Activation) -> Vec<Worker> {

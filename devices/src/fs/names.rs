@@ -1,76 +1,140 @@
 //! Requests that find, move and remove directory entries.
 
 use std::ffi::CStr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, FileType, RenameFlags, Statx};
+use rustix::fs::{self, Access, AtFlags, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
-use super::nodes::{Identity, kind, stat};
-use super::protocol::{ATTR_SUBMOUNT, EntryOut, Rename2In, init};
+use super::nodes::{Found, Identity, Place, kind, open_path, stat};
+use super::protocol::{ATTR_DAX, ATTR_SUBMOUNT, Attr, EntryOut, Rename2In, init};
 use super::server::Server;
-use super::versions::{Change, Validity};
+use super::versions::Validity;
+
+pub(super) fn entry_out(nodeid: u64, attr: Attr, of_name: Validity, of_attr: Validity) -> EntryOut {
+    let Validity(entry_valid, entry_valid_nsec) = of_name;
+    let Validity(attr_valid, attr_valid_nsec) = of_attr;
+    EntryOut {
+        nodeid,
+        generation: 0,
+        entry_valid,
+        attr_valid,
+        entry_valid_nsec,
+        attr_valid_nsec,
+        attr,
+    }
+}
+
+/// The entry `name` of `directory`, whose node is `parent`.
+pub(super) fn find<'a>(directory: &Arc<OwnedFd>, parent: u64, name: &'a CStr) -> Result<Found<'a>> {
+    let place = Place::Entry(directory.clone(), name.into());
+    Ok(Found { stat: stat(directory, name)?, place, parent })
+}
 
 impl Server {
-    /// Tells the guest of an entry, whose `validity` was taken for `parent` before it was `found`.
-    pub(super) fn entry(
-        &self,
-        parent: u64,
-        name: &CStr,
-        found: &Statx,
-        validity: Validity,
-    ) -> Result<EntryOut> {
-        let (mut attr, mut nodes) = (self.attr(found), self.nodes.lock());
-        let nodeid = nodes.remember(parent, name, found)?;
-        if self.has(init::SUBMOUNTS) && nodes.is_mount_point(parent, found) {
+    /// Tells the guest of an entry. `validity` was taken for its directory before it was `found`.
+    pub(super) fn entry(&self, found: &Found, name: &CStr, validity: Validity) -> Result<EntryOut> {
+        if let Some(entry) = self.outdated_entry(found.parent, name, Some(&found.stat)) {
+            return Ok(entry);
+        }
+        let mut attr = self.attr(found);
+        let mut nodes = self.nodes.lock();
+        let id = nodes.remember(found, name)?;
+        let node = nodes.get(id)?;
+        if self.has(init::SUBMOUNTS) && nodes.is_submount(node) {
             attr.flags |= ATTR_SUBMOUNT;
         }
+        if self.needs_dax(node) {
+            attr.flags |= ATTR_DAX;
+        }
+        if validity.version().is_none_or(|version| nodes.last_events > version) {
+            // Its directory has no watch, or another queue may have passed over an event for it.
+            nodes.leave_name(id);
+        }
+        let of_file = self.note(&mut nodes, id, attr, validity)?;
         drop(nodes);
-        let is_unwatched = kind(found) == FileType::Directory && self.is_unwatched(nodeid);
-        let Validity(entry_valid, entry_valid_nsec) = validity;
-        let Validity(attr_valid, attr_valid_nsec) =
-            if is_unwatched { Validity::NONE } else { validity };
-        Ok(EntryOut {
-            nodeid,
-            generation: 0,
-            entry_valid,
-            attr_valid,
-            entry_valid_nsec,
-            attr_valid_nsec,
-            attr,
+        Ok(match kind(&found.stat) {
+            FileType::Directory if validity.version().is_some() && !self.is_watched(id) => {
+                entry_out(id, attr, validity, Validity::NONE)
+            }
+            FileType::Directory => entry_out(id, attr, validity, validity),
+            // A lookup at each use also keeps a name on record that leads to a hard-linked file.
+            _ => entry_out(id, attr, of_file, of_file),
         })
     }
 
     pub(super) fn lookup(&self, parent: u64, name: &CStr) -> Result<EntryOut> {
-        let validity @ Validity(entry_valid, entry_valid_nsec) = self.validity(parent);
-        match stat(self.fd(parent)?, name) {
+        let validity = self.validity(parent);
+        let error = match self.open_entry(parent, name, validity) {
+            Ok(entry) => return Ok(entry),
+            Err(error) => error,
+        };
+        match self.outdated_entry(parent, name, None) {
+            Some(entry) => Ok(entry),
             // Node 0 lets the guest remember that there is no such name.
-            Err(Errno::NOENT) if self.has(init::VERSION_TABLE) => {
-                Ok(EntryOut { entry_valid, entry_valid_nsec, ..Default::default() })
+            None if error == Errno::NOENT && validity.version().is_some() => {
+                Ok(entry_out(0, Attr::default(), validity, Validity::NONE))
             }
-            found => self.entry(parent, name, &found?, validity),
+            None => Err(error),
         }
     }
 
+    /// Keeps the file open, so that the request that follows finds it even if the host replaces
+    /// it in between.
+    fn open_entry(&self, parent: u64, name: &CStr, validity: Validity) -> Result<EntryOut> {
+        self.check_access(parent, Access::EXEC_OK)?;
+        let directory = self.fd(parent)?;
+        let found = find(&directory, parent, name)?;
+        let nodes = self.nodes.lock();
+        let known = nodes.named(parent, name).and_then(|id| nodes.get(id).ok());
+        let is_open = known.is_some_and(|node| node.is_file(&found.stat) && node.fd().is_some());
+        drop(nodes);
+        if is_open {
+            return self.entry(&found, name, validity);
+        }
+        let fd = match open_path(&directory, name) {
+            // A lookup that fails would have the guest unmount what is below the name.
+            Err(Errno::MFILE | Errno::NFILE) => return self.entry(&found, name, validity),
+            outcome => Arc::new(outcome?),
+        };
+        let found = Found { stat: stat(&fd, c"")?, ..found };
+        let entry = self.entry(&found, name, validity)?;
+        let mut nodes = self.nodes.lock();
+        if nodes.get(entry.nodeid).is_ok_and(|node| node.identity == Identity::of(&found.stat)) {
+            // If the file is refused, so is each request for it.
+            let _ = nodes.keep(entry.nodeid, fd);
+        }
+        Ok(entry)
+    }
+
     pub(super) fn link(&self, node: u64, parent: u64, name: &CStr) -> Result<EntryOut> {
+        self.check_access(node, Access::READ_OK | Access::WRITE_OK)?;
+        self.check_entry(parent, name)?;
         let (file, directory) = (self.fd(node)?, self.fd(parent)?);
+        self.before_entering(&self.look_at(node)?, &directory);
         // This follows the link in /proc, and stops there even if the file is a symbolic link.
-        let number = DecInt::from_fd(&file);
-        fs::linkat(&self.root.descriptors, number, &directory, name, AtFlags::SYMLINK_FOLLOW)?;
-        self.announce(parent, Change::Contents);
-        self.announce(node, Change::Attributes);
+        let (from, flags) = (&self.root.descriptors, AtFlags::SYMLINK_FOLLOW);
+        self.as_owner(&[&directory], || {
+            fs::linkat(from, DecInt::from_fd(&file), &directory, name, flags)
+        })?;
+        self.catch_up();
+        self.nodes.lock().leave_name(node);
         let validity = self.validity(parent);
-        self.entry(parent, name, &stat(directory, name)?, validity)
+        self.entry(&find(&directory, parent, name)?, name, validity)
     }
 
     pub(super) fn remove(&self, parent: u64, name: &CStr, flags: AtFlags) -> Result<()> {
+        self.check_entry(parent, name)?;
         let directory = self.fd(parent)?;
         let removed = stat(&directory, name)?;
-        let held = self.nodes.lock().hold(&removed);
-        fs::unlinkat(&directory, name, flags)?;
-        self.nodes.lock().unlinked(&removed, held);
-        self.announce(parent, Change::Contents);
-        self.announce(self.root.slot_of(&removed), Change::Attributes);
+        let held = self.nodes.lock().before_unlink(parent, name, &removed);
+        self.as_owner(&[&directory], || fs::unlinkat(&directory, name, flags))?;
+        if let Some(held) = held {
+            self.nodes.lock().unlinked(held);
+        }
+        self.drop_record_of_deleted(&removed, &directory);
         Ok(())
     }
 
@@ -81,30 +145,60 @@ impl Server {
         target: &Rename2In,
         new_name: &CStr,
     ) -> Result<()> {
+        self.check_entry(parent, name)?;
+        self.check_entry(target.newdir, new_name)?;
         let flags = RenameFlags::from_bits_retain(target.flags);
+        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
+        let (from, to) = (self.fd(parent)?, self.fd(target.newdir)?);
+        let moved = find(&from, parent, name)?;
+        let displaced = find(&to, target.newdir, new_name).ok();
+        let mut travellers = Vec::new();
+        if parent != target.newdir {
+            travellers.push((&moved, &from, &to));
+            travellers
+                .extend(displaced.iter().filter(|_| is_exchange).map(|other| (other, &to, &from)));
+        }
+        let mut changed = vec![from.clone(), to.clone()];
+        for (file, _, new_directory) in &travellers {
+            self.before_entering(file, new_directory);
+            // A directory that moves gets another `..`.
+            if let (Place::Entry(directory, name), FileType::Directory) =
+                (&file.place, kind(&file.stat))
+            {
+                changed.push(open_path(directory, name)?.into());
+            }
+        }
+        // Between two links to one file, a rename does nothing.
+        let is_void = displaced
+            .as_ref()
+            .is_some_and(|other| Identity::of(&other.stat) == Identity::of(&moved.stat));
+
         // Held throughout, so that no node is looked for under the name that it has just lost.
         let mut nodes = self.nodes.lock();
-        let (from, to) = (nodes.fd(parent)?, nodes.fd(target.newdir)?);
-        let moved = stat(&from, name)?;
-        // Between two links to one file, a rename does nothing.
-        let displaced =
-            stat(&to, new_name).ok().filter(|it| Identity::of(it) != Identity::of(&moved));
-        let held = displaced.as_ref().and_then(|other| nodes.hold(other));
-        fs::renameat_with(&from, name, &to, new_name, flags)?;
-        match &displaced {
-            Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
-                nodes.moved(other, parent, name)
-            }
-            Some(other) => nodes.unlinked(other, held),
-            None => {}
+        let moved_id = nodes.find(parent, name, &moved.stat);
+        let other = displaced.as_ref().map(|other| other.stat);
+        let other_id = other.and_then(|other| nodes.find(target.newdir, new_name, &other));
+        let replaced = other.filter(|_| !is_exchange && !is_void);
+        let held = replaced.and_then(|other| nodes.before_unlink(target.newdir, new_name, &other));
+        self.as_owner(&Vec::from_iter(changed.iter().map(|fd| &**fd)), || {
+            fs::renameat_with(&from, name, &to, new_name, flags)
+        })?;
+        if let Some(held) = held {
+            nodes.unlinked(held);
         }
-        nodes.moved(&moved, target.newdir, new_name);
+        if let Some(id) = moved_id {
+            nodes.moved(id, target.newdir, new_name);
+        }
+        if let Some(id) = other_id.filter(|_| is_exchange) {
+            nodes.moved(id, parent, name);
+        }
         drop(nodes);
-        for directory in [parent, target.newdir] {
-            self.announce(directory, Change::Contents);
+
+        if let Some(replaced) = replaced {
+            self.drop_record_of_deleted(&replaced, &to);
         }
-        for file in displaced.iter().chain([&moved]) {
-            self.announce(self.root.slot_of(file), Change::Attributes);
+        for (file, old_directory, _) in travellers {
+            self.drop_record(&file.stat, old_directory);
         }
         Ok(())
     }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{IdMap, VersionTable, View};
+use super::{IdMap, MountTable, View};
 
 /// The timeout of [`Cache::Auto`], unless a user chooses one.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The size of a DAX window, unless a user chooses one.
 pub const DEFAULT_WINDOW: u64 = 1 << 30;
+/// The size of the window that a coherent share has for shared mappings alone.
+const MAPPINGS_WINDOW: u64 = 256 << 20;
 /// With fewer chunks than this has, a program could need more at once than there are.
 const MIN_WINDOW: u64 = 16 << 20;
 /// Each chunk is a mapping or two, of which a process has 65,530 by default.
@@ -27,7 +29,7 @@ pub enum Access {
 }
 
 /// How long a guest trusts what it has seen.
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Cache {
     /// Not at all.
     Never,
@@ -35,9 +37,35 @@ pub enum Cache {
     Auto(Duration),
     /// For good, which suits a directory that doesn't change.
     Always,
-    /// Until the table says otherwise. A guest that can't read it gets [`Cache::Auto`].
-    Shared(Arc<VersionTable>),
+    /// Until the version table says otherwise. A guest that can't read it trusts nothing.
+    Shared,
+    /// As suits the lower layer of an overlay: names and attributes for a second, and contents until
+    /// they change. An overlay never passes a lock on, and refuses to enter a mount below a layer,
+    /// so the guest is spared both.
+    Layer,
 }
+
+/// What the host gets of the owners and privileges that a guest gives to files.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Owners {
+    /// All that the server has the right to set.
+    Real,
+    /// No setuid bit, device node or capability, and owners only if the server is root. The guest
+    /// sees them all.
+    Virtual,
+}
+
+/// What only a program in the guest can do for the server.
+pub enum AgentRequest {
+    /// Have the kernel drop the names and files that no process is using.
+    DropCaches,
+    /// Call `on_signal` if `thread` has a signal pending. A stock kernel doesn't tell the server.
+    #[allow(missing_docs)]
+    CheckSignal { thread: u32, on_signal: Box<dyn FnOnce() + Send> },
+}
+
+/// Takes requests for the guest's agent, and doesn't wait for them to be done.
+pub type Agent = Arc<dyn Fn(AgentRequest) + Send + Sync>;
 
 /// How a directory is served.
 #[derive(Clone)]
@@ -50,10 +78,9 @@ pub struct Options {
     pub writeback: bool,
     /// Passes extended attributes and ACLs through.
     pub xattr: bool,
-    /// The directory is the lower layer of an overlay. That never passes a lock on, and refuses
-    /// to enter a mount below it, so the guest is spared both.
-    pub is_layer: bool,
-    /// The size of the DAX window.
+    /// What the host gets of owners and privileges.
+    pub owners: Owners,
+    /// The size of the DAX window, if the user has asked for one.
     pub window: Option<u64>,
     /// The guest's user ids.
     pub users: IdMap,
@@ -63,21 +90,30 @@ pub struct Options {
     pub queues: u16,
     /// Where this process finds its descriptors, for a sandbox that has no `/proc`.
     pub descriptor_directory: &'static str,
+    /// For such a sandbox too. Otherwise the device opens it.
+    pub mount_table: Option<MountTable>,
+    /// The guest's agent, if it has one.
+    pub agent: Option<Agent>,
+    /// Refuse a saved state if a file that it names has been replaced, as a warm start must.
+    pub refuses_changes: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         Self {
             access: Access::default(),
-            cache: Cache::Auto(DEFAULT_TIMEOUT),
+            cache: Cache::Shared,
             writeback: false,
             xattr: false,
-            is_layer: false,
+            owners: Owners::Real,
             window: None,
             users: IdMap::default(),
             groups: IdMap::default(),
             queues: 1,
             descriptor_directory: "/proc/self/fd",
+            mount_table: None,
+            agent: None,
+            refuses_changes: false,
         }
     }
 }
@@ -89,9 +125,20 @@ pub fn check_window(size: u64) -> Result<(), &'static str> {
 }
 
 impl Options {
+    /// Whether the guest and the host are to see each other's changes at once.
+    pub(super) fn is_coherent(&self) -> bool {
+        matches!(self.cache, Cache::Shared | Cache::Never) && !self.writeback
+    }
+
+    pub(super) fn window_size(&self) -> Option<u64> {
+        self.window.or(self.is_coherent().then_some(MAPPINGS_WINDOW))
+    }
+
     pub(super) fn check(&self) -> Result<(), &'static str> {
-        if self.writeback && matches!(self.cache, Cache::Shared(_)) {
-            return Err("writeback hides writes from the other VMs of a shared cache; choose one");
+        if self.writeback && self.cache == Cache::Shared {
+            return Err(
+                "writeback hides writes from the host and other VMs, unlike cache=shared; choose one",
+            );
         }
         self.window.map_or(Ok(()), check_window)
     }

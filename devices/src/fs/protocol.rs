@@ -77,10 +77,15 @@ pub mod init {
     pub const HANDLE_KILLPRIV_V2: u64 = 1 << 28;
     pub const SETXATTR_EXT: u64 = 1 << 29;
     pub const INIT_EXT: u64 = 1 << 30;
+    pub const HAS_INODE_DAX: u64 = 1 << 33;
     pub const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
     pub const ALLOW_IDMAP: u64 = 1 << 40;
-    /// Ringlet's extension.
-    pub const VERSION_TABLE: u64 = 1 << 63;
+    // Ringlet's extensions. Bit 63 is taken: kernels of version 0.1 ask with it for a version
+    // table that they expect to be kept up to date in the background.
+    pub const DAX_SHARED_MMAP: u64 = 1 << 59;
+    pub const FLOCK_DIRS: u64 = 1 << 60;
+    pub const WHOLE_APPENDS: u64 = 1 << 61;
+    pub const VERSION_TABLE: u64 = 1 << 62;
 }
 
 pub mod setattr {
@@ -101,6 +106,7 @@ pub const FOPEN_DIRECT_IO: u32 = 1 << 0;
 pub const FOPEN_KEEP_CACHE: u32 = 1 << 1;
 pub const FOPEN_CACHE_DIR: u32 = 1 << 3;
 pub const ATTR_SUBMOUNT: u32 = 1 << 0;
+pub const ATTR_DAX: u32 = 1 << 1;
 pub const LK_FLOCK: u32 = 1 << 0;
 pub const SETUPMAPPING_FLAG_WRITE: u64 = 1 << 0;
 pub const SETXATTR_ACL_KILL_SGID: u32 = 1 << 0;
@@ -108,6 +114,9 @@ pub const SETXATTR_ACL_KILL_SGID: u32 = 1 << 0;
 pub const VALID_IS_VERSION: u32 = u32::MAX;
 pub const WRITE_CACHE: u32 = 1 << 0;
 pub const WRITE_KILL_SUIDGID: u32 = 1 << 2;
+// These two come with `WHOLE_APPENDS`.
+pub const WRITE_MORE: u32 = 1 << 29;
+pub const WRITE_CONTINUED: u32 = 1 << 30;
 pub const FSYNC_FDATASYNC: u32 = 1 << 0;
 
 macro_rules! messages {

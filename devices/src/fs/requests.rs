@@ -21,12 +21,15 @@ use crate::{Bookmark, Fault, Handler, Poller, Queue};
 /// The pause between tries for a lock doubles from the one to the other.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(32);
+/// How often the guest's agent is asked whether a waiter has got a signal.
+const SIGNAL_CHECKS: Duration = Duration::from_millis(200);
 
 /// A request that is answered later.
 struct Deferred {
     queue: usize,
     chain: Chain,
-    reply: Reply,
+    /// For a write, this is there before the request is done.
+    reply: Option<Reply>,
     /// Only for one that waits for a lock, which a stop hands back.
     bookmark: Bookmark,
 }
@@ -49,6 +52,7 @@ struct Helpers {
     pause: Duration,
     /// The server's count of unlocks at the last try.
     unlocks: u64,
+    last_signal_check: Instant,
 }
 
 impl Requests {
@@ -57,7 +61,11 @@ impl Requests {
     }
 }
 
-fn complete(queue: &mut Queue<impl Ring>, chain: &Chain, reply: Reply) {
+fn complete(server: &Server, queue: &mut Queue<impl Ring>, chain: &Chain, reply: Reply) {
+    // A FORGET has no reply.
+    if reply.len > 0 {
+        server.catch_up();
+    }
     reply.is_failure.then(|| queue.count_error());
     queue.complete(chain, reply.len);
 }
@@ -79,12 +87,21 @@ impl Helpers {
         self.unlocks = server.locks.unlocks();
         self.blocked.retain(|Deferred { queue, chain, .. }| {
             let outcome = server.serve(chain, Patience::None);
-            outcome.map(|reply| complete(&mut queues[*queue], chain, reply)).is_err()
+            outcome.map(|reply| complete(server, &mut queues[*queue], chain, reply)).is_err()
         });
     }
 
-    fn collect(&mut self, queues: &mut [Queue<impl Ring>]) {
-        self.pool.collect(|it| complete(&mut queues[it.queue], &it.chain, it.reply));
+    fn check_for_signals(&mut self, server: &Arc<Server>) {
+        if self.last_signal_check.elapsed() >= SIGNAL_CHECKS {
+            self.last_signal_check = Instant::now();
+            self.blocked.iter().for_each(|waiter| server.check_for_signal(&waiter.chain));
+        }
+    }
+
+    fn collect(&mut self, server: &Server, queues: &mut [Queue<impl Ring>]) {
+        self.pool.collect(|Deferred { queue, chain, reply, .. }| {
+            complete(server, &mut queues[queue], &chain, reply.unwrap_or(Reply::IMPOSSIBLE));
+        });
     }
 }
 
@@ -92,13 +109,24 @@ impl<const N: usize> Handler<N> for Requests {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
         let server = self.server.clone();
         let pool = Pool::new("virtio-fs-slow", move |request: &mut Deferred| {
-            request.reply = server.serve(&request.chain, Patience::Ample).unwrap_or(request.reply);
+            request.reply = match request.reply {
+                Some(reply) => Some(server.sync_write(&request.chain, reply)),
+                None => server.serve(&request.chain, Patience::Ample).ok(),
+            };
         })?;
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         poller.wake_on(pool.event())?;
         poller.wake_on(&timer)?;
         let (blocked, next_try, pause) = (Vec::new(), Instant::now(), FIRST_PAUSE);
-        self.helpers = Some(Helpers { pool, blocked, timer, next_try, pause, unlocks: 0 });
+        self.helpers = Some(Helpers {
+            pool,
+            blocked,
+            timer,
+            next_try,
+            pause,
+            unlocks: 0,
+            last_signal_check: next_try,
+        });
         Ok(())
     }
 
@@ -113,18 +141,21 @@ impl<const N: usize> Handler<N> for Requests {
                 if outcome == Err(Delay::Blocked) && queues[index].is_exhausted_by(held()) {
                     outcome = server.serve(chain, Patience::Spent(Errno::NOLCK));
                 }
-                let defer = |chain: &mut Chain, bookmark| Deferred {
+                let defer = |chain: &mut Chain, reply, bookmark| Deferred {
                     queue: index,
                     chain: std::mem::take(chain),
-                    reply: Reply::IMPOSSIBLE,
+                    reply,
                     bookmark,
                 };
                 match outcome {
-                    Ok(reply) => complete(&mut queues[index], chain, reply),
-                    Err(Delay::Slow) => helpers.pool.push(defer(chain, Bookmark::default())),
+                    Ok(reply) => complete(server, &mut queues[index], chain, reply),
+                    Err(Delay::Slow) => helpers.pool.push(defer(chain, None, Bookmark::default())),
+                    Err(Delay::Unsynced(reply)) => {
+                        helpers.pool.push(defer(chain, Some(reply), Bookmark::default()));
+                    }
                     Err(Delay::Blocked) => {
                         let bookmark = queues[index].bookmark(chain);
-                        helpers.blocked.push(defer(chain, bookmark));
+                        helpers.blocked.push(defer(chain, None, bookmark));
                         helpers.try_again_after(FIRST_PAUSE)?;
                     }
                 }
@@ -139,7 +170,10 @@ impl<const N: usize> Handler<N> for Requests {
             helpers.try_blocked(server, queues);
             helpers.try_again_after(LONGEST_PAUSE.min(2 * helpers.pause))?;
         }
-        helpers.collect(queues);
+        if !helpers.blocked.is_empty() {
+            helpers.check_for_signals(server);
+        }
+        helpers.collect(server, queues);
         Ok(())
     }
 
@@ -150,7 +184,7 @@ impl<const N: usize> Handler<N> for Requests {
     fn finish<R: Ring>(&mut self, queues: &mut [Queue<R>; N]) {
         let Some(mut helpers) = self.helpers.take() else { return };
         helpers.pool.close();
-        helpers.collect(queues);
+        helpers.collect(&self.server, queues);
         for Deferred { queue, chain, bookmark, .. } in helpers.blocked.iter().rev() {
             queues[*queue].put_back(chain, bookmark);
         }

@@ -1,10 +1,9 @@
 //! Saves a mount, and takes it up again.
 //!
 //! Files are found again by their names. In the very same directory, a name that has come to mean
-//! another file gives ESTALE, as it would have without the snapshot. In a copy, any file will do.
+//! another file counts as replaced by the host. In a copy, any file will do.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -22,8 +21,8 @@ use super::Access;
 use super::dax::Mapping;
 use super::files::OpenFile;
 use super::locks::SavedLocks;
-use super::nodes::{self, SavedNodes};
-use super::protocol::init;
+use super::nodes::{self, Identity, SavedNodes};
+use super::owners::Record;
 use super::server::Server;
 use crate::state::malformed;
 use crate::warn_limited;
@@ -44,6 +43,11 @@ pub(super) struct Saved {
     mappings: Vec<(Range<u64>, Mapping)>,
     /// The latest in the version table, if the guest reads that.
     version: Option<u64>,
+    /// Pieces of appends that wait for their last, by handle.
+    #[serde(default)]
+    appends: Vec<(u64, serde_bytes::ByteBuf)>,
+    #[serde(default)]
+    unstored: Vec<(Identity, Record)>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -80,15 +84,18 @@ impl Server {
         for node in files.iter().map(|(_, file)| file.node).collect::<BTreeSet<_>>() {
             nameless.extend(self.save_if_nameless(node, &mut room)?);
         }
+        let nodes = self.nodes.lock();
         Ok(Saved {
             agreed: self.agreed.load(Relaxed),
             is_dirty: self.is_dirty.load(Relaxed),
-            nodes: self.nodes.lock().save(),
+            nodes: nodes.save(),
             nameless,
             handles: handles.collect(),
             locks: self.locks.save(&files),
             mappings: self.mappings.lock().iter().map(|(at, &it)| (at.clone(), it)).collect(),
-            version: self.latest_version(),
+            version: nodes.table.as_ref().map(|table| table.now()),
+            appends: self.appends.save(),
+            unstored: self.unstored.read().iter().map(|(&file, &record)| (file, record)).collect(),
         })
     }
 
@@ -121,15 +128,16 @@ impl Server {
     /// Takes up what a server of the same directory, or of a copy, has saved. This one is new.
     pub(super) fn load(&self, saved: Saved) -> io::Result<()> {
         self.is_dirty.store(saved.is_dirty, Relaxed);
-        let is_same_directory = self.nodes.lock().load(saved.nodes)?;
+        let count = saved.nodes.count();
+        self.nodes.lock().load(saved.nodes)?;
         self.agreed.store(saved.agreed, Relaxed);
+        self.appends.load(saved.appends);
+        *self.unstored.write() = saved.unstored.into_iter().collect();
+        if self.options.refuses_changes {
+            self.check_unchanged(count)?;
+        }
         if let Some(version) = saved.version {
             self.resume_table(version)?;
-            // The ids that the guest has name the slots of the original files.
-            if !is_same_directory && self.has(init::VERSION_TABLE) {
-                warn_limited!("cache=shared falls back to auto in a copy of the directory");
-                self.agreed.fetch_and(!init::VERSION_TABLE, Relaxed);
-            }
         }
 
         let copies = saved.nameless.iter().map(|it| self.recreate(it));
@@ -170,7 +178,7 @@ impl Server {
     }
 
     fn reopen(&self, node: u64, access: OFlags) -> io::Result<Arc<OpenFile>> {
-        let access = access & OFlags::RWMODE;
+        let access = access & (OFlags::RWMODE | OFlags::APPEND);
         match self.open_node(node, access) {
             Ok(fd) => {
                 let file = OpenFile::new(fd, node, access);
@@ -179,7 +187,7 @@ impl Server {
             }
             Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(error.into()),
             Err(error) => {
-                let name = self.nodes.lock().name(node).map(CStr::to_owned).unwrap_or_default();
+                let name = self.nodes.lock().name_of(node).to_owned();
                 warn_limited!("the guest loses a shared file that it had open, {name:?}: {error}");
                 // The handle must not pass to another file. Nothing works on this descriptor.
                 let (empty, flags) = (empty_file()?, OFlags::PATH | OFlags::CLOEXEC);

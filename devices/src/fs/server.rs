@@ -11,13 +11,15 @@ use rangemap::RangeMap;
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
+use super::appends::Appends;
 use super::dax::Mapping;
 use super::files::OpenFile;
 use super::locks::Locks;
 use super::nodes::{Nodes, Root};
+use super::owners::Unstored;
 use super::protocol::*;
 use super::versions::Watcher;
-use super::{Access, Cache, Options};
+use super::{Access, AgentRequest, Cache, Options};
 use crate::regions::{CHUNK, Mapper};
 
 const MAX_PAGES: u16 = 256;
@@ -26,15 +28,19 @@ pub(super) struct Server {
     pub(super) root: Root,
     pub(super) options: Options,
     pub(super) mapper: Option<Arc<dyn Mapper>>,
-    pub(super) nodes: Arc<Mutex<Nodes>>,
+    pub(super) nodes: Mutex<Nodes>,
     pub(super) files: RwLock<Slab<Arc<OpenFile>>>,
     pub(super) locks: Locks,
+    pub(super) appends: Appends,
     /// What is in the DAX window.
     pub(super) mappings: Mutex<RangeMap<u64, Mapping>>,
-    /// Present while the guest checks the version table.
-    pub(super) watcher: RwLock<Option<Watcher>>,
-    /// Whether new files can be given to the guest user who makes them.
-    pub(super) is_root: bool,
+    /// Present while the guest checks the version table. It is locked before `nodes`.
+    pub(super) watcher: Mutex<Option<Watcher>>,
+    pub(super) unstored: RwLock<Unstored>,
+    /// Held while a file has a permission that is not its own. See [`Self::as_owner`].
+    pub(super) lending: Mutex<()>,
+    /// The server's own user.
+    pub(super) uid: u32,
     /// Whether the guest may have changed anything.
     pub(super) is_dirty: AtomicBool,
     /// The flags of `INIT` that both sides have.
@@ -44,15 +50,18 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn new(root: Root, options: Options, mapper: Option<Arc<dyn Mapper>>) -> Self {
         Self {
-            nodes: Arc::new(Mutex::new(Nodes::new(&root, &options.access))),
+            nodes: Mutex::new(Nodes::new(&root, &options)),
             root,
             options,
             mapper,
             files: RwLock::default(),
             locks: Locks::default(),
+            appends: Appends::default(),
             mappings: Mutex::default(),
-            watcher: RwLock::default(),
-            is_root: rustix::process::geteuid().is_root(),
+            watcher: Mutex::default(),
+            unstored: RwLock::default(),
+            lending: Mutex::default(),
+            uid: rustix::process::geteuid().as_raw(),
             is_dirty: false.into(),
             agreed: 0.into(),
         }
@@ -60,6 +69,16 @@ impl Server {
 
     pub(super) fn has(&self, flag: u64) -> bool {
         self.agreed.load(Relaxed) & flag != 0
+    }
+
+    pub(super) fn is_root(&self) -> bool {
+        self.uid == 0
+    }
+
+    pub(super) fn ask_agent(&self, request: AgentRequest) {
+        if let Some(agent) = &self.options.agent {
+            agent(request);
+        }
     }
 
     /// The one gate for everything that changes the directory.
@@ -73,28 +92,39 @@ impl Server {
         Ok(())
     }
 
-    fn offer(&self) -> u64 {
+    /// The flags to agree to, of those that the guest has `wanted`.
+    fn agree(&self, wanted: u64) -> u64 {
         use init::*;
-        let Options { cache, writeback, xattr, is_layer, window, .. } = &self.options;
+        let Options { cache, writeback, xattr, .. } = self.options;
         let basics = ASYNC_READ | ASYNC_DIO | BIG_WRITES | MAX_PAGES | PARALLEL_DIROPS | INIT_EXT;
         let semantics = HANDLE_KILLPRIV_V2 | DIRECT_IO_ALLOW_MMAP | ALLOW_IDMAP;
+        let has_table = wanted & VERSION_TABLE != 0 && self.start_table();
         // Attributes that can't be kept are not worth sending with a listing.
+        let listings = DO_READDIRPLUS | READDIRPLUS_AUTO;
         let caching = match cache {
-            Cache::Never => AUTO_INVAL_DATA,
-            Cache::Auto(_) => AUTO_INVAL_DATA | DO_READDIRPLUS | READDIRPLUS_AUTO,
-            Cache::Always => CACHE_SYMLINKS | DO_READDIRPLUS | READDIRPLUS_AUTO,
-            Cache::Shared(_) => {
-                AUTO_INVAL_DATA | CACHE_SYMLINKS | DO_READDIRPLUS | READDIRPLUS_AUTO
+            Cache::Shared if has_table => {
+                VERSION_TABLE | AUTO_INVAL_DATA | CACHE_SYMLINKS | listings
             }
+            Cache::Shared | Cache::Never => AUTO_INVAL_DATA,
+            Cache::Auto(_) => AUTO_INVAL_DATA | listings,
+            Cache::Always => CACHE_SYMLINKS | listings,
+            Cache::Layer => AUTO_INVAL_DATA | CACHE_SYMLINKS | listings,
         };
-        let optional = [
-            (*writeback, WRITEBACK_CACHE),
-            (*xattr, POSIX_ACL | DONT_MASK | SETXATTR_EXT),
-            (!is_layer, POSIX_LOCKS | FLOCK_LOCKS | SUBMOUNTS),
-            (window.is_some(), MAP_ALIGNMENT),
-        ];
-        let optional = optional.into_iter().filter(|(is_on, _)| *is_on);
-        optional.fold(basics | semantics | caching, |all, (_, flags)| all | flags)
+        let is_coherent = self.options.is_coherent();
+        let has_window = wanted & MAP_ALIGNMENT != 0 && self.options.window_size().is_some();
+        let maps_all = wanted & DAX_SHARED_MMAP != 0;
+        let mut offer = basics | semantics | caching;
+        for (is_on, flags) in [
+            (writeback, WRITEBACK_CACHE),
+            (!writeback && cache != Cache::Always, WHOLE_APPENDS),
+            (xattr, POSIX_ACL | DONT_MASK | SETXATTR_EXT),
+            (cache != Cache::Layer, POSIX_LOCKS | FLOCK_LOCKS | FLOCK_DIRS | SUBMOUNTS),
+            (has_window, MAP_ALIGNMENT),
+            (has_window && is_coherent, if maps_all { DAX_SHARED_MMAP } else { HAS_INODE_DAX }),
+        ] {
+            offer |= if is_on { flags } else { 0 };
+        }
+        wanted & offer
     }
 
     pub(super) fn init(&self, guest: InitIn, flags2: u32) -> Result<InitOut> {
@@ -104,8 +134,7 @@ impl Server {
         self.forget_all();
         let has_more = u64::from(guest.flags) & init::INIT_EXT != 0;
         let wanted = u64::from(guest.flags) | if has_more { u64::from(flags2) << 32 } else { 0 };
-        let has_table = wanted & init::VERSION_TABLE != 0 && self.show_table();
-        let agreed = wanted & self.offer() | if has_table { init::VERSION_TABLE } else { 0 };
+        let agreed = self.agree(wanted);
         self.agreed.store(agreed, Relaxed);
         Ok(InitOut {
             major: MAJOR,
@@ -126,17 +155,18 @@ impl Server {
     /// Lets go of every file.
     pub(super) fn forget_all(&self) {
         self.agreed.store(0, Relaxed);
-        *self.watcher.write() = None;
-        *self.nodes.lock() = Nodes::new(&self.root, &self.options.access);
+        *self.watcher.lock() = None;
+        *self.nodes.lock() = Nodes::new(&self.root, &self.options);
         *self.files.write() = Slab::new();
         self.locks.clear();
+        self.appends.load(Vec::new());
         self.empty_window();
     }
 
     pub(super) fn forget(&self, node: u64, lookups: u64) {
         let is_gone = self.nodes.lock().forget(node, lookups);
-        if is_gone && self.has(init::VERSION_TABLE) {
-            self.watcher.read().iter().for_each(|watcher| watcher.unwatch(node));
+        if is_gone && let Some(watcher) = &mut *self.watcher.lock() {
+            watcher.unwatch(node);
         }
     }
 }

@@ -1,17 +1,16 @@
 //! Requests about extended attributes, which include ACLs.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::buffer::spare_capacity;
-use rustix::fs::{self, Mode, XattrFlags};
+use rustix::fs::{self, Access, XattrFlags};
 use rustix::io::{Errno, Result};
 
 use super::IdMap;
-use super::attributes::mode_of;
-use super::nodes::stat;
+use super::nodes::Place;
+use super::owners::Ownership;
 use super::server::Server;
-use super::versions::Change;
 
 /// Linux's limit for a value, and for a list of names.
 const MAX_VALUE: usize = 64 << 10;
@@ -20,10 +19,25 @@ pub(super) const MAX_REQUEST: usize = 256 + MAX_VALUE;
 
 const ACCESS_ACL: &CStr = c"system.posix_acl_access";
 const DEFAULT_ACL: &CStr = c"system.posix_acl_default";
+const CAPABILITIES: &CStr = c"security.capability";
 /// An ACL is a version of 4 bytes, and then entries: a tag, permissions, and an id.
 const ACL_HEADER: usize = 4;
 const ACL_USER: u8 = 2;
 const ACL_GROUP: u8 = 8;
+
+/// The server's own attributes begin with this.
+const OWN: &[u8] = b"user.ringlet.";
+/// With virtual owners, this goes before each name that means something to the host.
+const INERT: &[u8] = b"user.ringlet.xattr.";
+/// How those names begin: for its kernel, its overlays, and its container engines.
+const POTENT: [&[u8]; 6] = [
+    b"security.",
+    b"user.overlay.",
+    b"user.fuseoverlayfs.",
+    b"user.containers.",
+    b"user.rootlesscontainers",
+    OWN,
+];
 
 /// Trusted attributes command the host's own overlays.
 fn is_passed(name: &[u8]) -> bool {
@@ -44,8 +58,56 @@ impl Server {
         format!("{}/{}", self.options.descriptor_directory, fd.as_raw_fd())
     }
 
+    pub(super) fn read_xattr(&self, place: &Place, name: &CStr, value: &mut [u8]) -> Result<usize> {
+        match place {
+            // A path through /proc takes ten times as long as the try.
+            Place::Open(fd) => match fs::fgetxattr(fd, name, &mut *value) {
+                Err(Errno::BADF) => fs::getxattr(self.path_of(fd), name, value),
+                outcome => outcome,
+            },
+            Place::Entry(directory, entry) => {
+                let path = [self.path_of(directory).as_bytes(), b"/", entry.to_bytes()].concat();
+                fs::lgetxattr(path, name, value)
+            }
+        }
+    }
+
+    pub(super) fn write_xattr(
+        &self,
+        fd: &OwnedFd,
+        name: &CStr,
+        value: &[u8],
+        flags: XattrFlags,
+    ) -> Result<()> {
+        fs::setxattr(self.path_of(fd), name, value, flags)
+    }
+
+    pub(super) fn delete_xattr(&self, fd: &OwnedFd, name: &CStr) -> Result<()> {
+        fs::removexattr(self.path_of(fd), name)
+    }
+
     pub(super) fn has_default_acl(&self, directory: &OwnedFd) -> bool {
         fs::getxattr(self.path_of(directory), DEFAULT_ACL, &mut [0u8; 0]).is_ok()
+    }
+
+    /// The name under which the host stores what the guest sets as `name`, if that is another.
+    fn inert_name(&self, name: &CStr) -> Option<CString> {
+        let is_potent = POTENT.iter().any(|prefix| name.to_bytes().starts_with(prefix));
+        let inert = || CString::new([INERT, name.to_bytes()].concat()).ok();
+        (self.has_virtual_owners() && is_potent).then(inert)?
+    }
+
+    /// Runs `task` on what the guest has set as `name`, or else on what the host has.
+    fn on_either_name<T>(&self, name: &CStr, task: impl Fn(&CStr) -> Result<T>) -> Result<T> {
+        let Some(inert) = self.inert_name(passed(name)?) else { return task(name) };
+        match task(&inert) {
+            Err(Errno::NODATA | Errno::OPNOTSUPP | Errno::PERM | Errno::ACCESS)
+                if !name.to_bytes().starts_with(OWN) =>
+            {
+                task(name)
+            }
+            outcome => outcome,
+        }
     }
 
     fn translate_acl(
@@ -67,10 +129,17 @@ impl Server {
     }
 
     pub(super) fn get_xattr(&self, node: u64, name: &CStr) -> Result<Vec<u8>> {
-        let (fd, name) = (self.fd(node)?, passed(name)?);
+        if name.to_bytes().starts_with(b"user.") {
+            self.check_access(node, Access::READ_OK)?;
+        }
+        let place = Place::Open(self.fd(node)?);
         let get = |room| {
-            let mut value = Vec::with_capacity(room);
-            fs::getxattr(self.path_of(&fd), name, spare_capacity(&mut value)).map(|_| value)
+            self.on_either_name(name, |name| {
+                let mut value = vec![0; room];
+                let len = self.read_xattr(&place, name, &mut value)?;
+                value.truncate(len);
+                Ok(value)
+            })
         };
         // The host's kernel clears as many bytes as there is room for.
         let mut value = match get(256) {
@@ -86,10 +155,29 @@ impl Server {
     }
 
     pub(super) fn list_xattrs(&self, node: u64) -> Result<Vec<u8>> {
-        let (fd, mut names) = (self.fd(node)?, Vec::<u8>::with_capacity(MAX_VALUE));
-        fs::listxattr(self.path_of(&fd), spare_capacity(&mut names))?;
-        let names = names.split_inclusive(|&byte| byte == 0).filter(|name| is_passed(name));
-        Ok(names.flatten().copied().collect())
+        let (fd, mut list) = (self.fd(node)?, Vec::<u8>::with_capacity(MAX_VALUE));
+        fs::listxattr(self.path_of(&fd), rustix::buffer::spare_capacity(&mut list))?;
+        let mut names = Vec::new();
+        for name in list.split_inclusive(|&byte| byte == 0) {
+            match name.strip_prefix(INERT) {
+                _ if !self.has_virtual_owners() => names.push(name),
+                Some(name) => names.push(name),
+                None if name.starts_with(OWN) => {}
+                None => names.push(name),
+            }
+        }
+        names.retain(|name| is_passed(name));
+        // The guest and the host may each have set one name.
+        names.sort();
+        names.dedup();
+        Ok(names.concat())
+    }
+
+    fn check_xattr_change(&self, node: u64, name: &CStr) -> Result<()> {
+        match name.to_bytes().starts_with(b"user.") {
+            true => self.check_access(node, Access::WRITE_OK),
+            false => self.check_owner(node),
+        }
     }
 
     pub(super) fn set_xattr(
@@ -100,22 +188,50 @@ impl Server {
         flags: u32,
         kills_setgid: bool,
     ) -> Result<()> {
+        self.check_xattr_change(node, name)?;
         let (fd, flags) = (self.fd(node)?, XattrFlags::from_bits_retain(flags));
         if is_acl(name) {
             self.translate_acl(&mut value, IdMap::to_host)?;
         }
-        fs::setxattr(self.path_of(&fd), passed(name)?, &value, flags)?;
-        let outcome = match kills_setgid && name == ACCESS_ACL {
-            true => stat(&fd, c"").and_then(|it| self.set_mode(&fd, mode_of(&it) - Mode::SGID)),
-            false => Ok(()),
-        };
-        self.announce(node, Change::Attributes);
-        outcome
+        let changes_mode = name == ACCESS_ACL && self.has_virtual_owners();
+        let parent = self.nodes.lock().get(node)?.parent;
+        if changes_mode {
+            self.defuse(&fd, parent)?;
+        }
+        let inert = self.inert_name(passed(name)?);
+        self.as_owner(&[&fd], || {
+            self.write_xattr(&fd, inert.as_deref().unwrap_or(name), &value, flags)
+        })?;
+        if changes_mode {
+            self.follow_acl(&fd, parent)?;
+        }
+        if name == CAPABILITIES {
+            for file in &self.nodes.lock().get(node)?.open_files {
+                file.may_be_privileged.store(true, Relaxed);
+            }
+        }
+        if kills_setgid && name == ACCESS_ACL {
+            let mode = Some(self.attr(&self.look_at(node)?).mode & !libc::S_ISGID);
+            self.set_ownership(node, Ownership { mode, ..Ownership::default() })?;
+        }
+        Ok(())
     }
 
     pub(super) fn remove_xattr(&self, node: u64, name: &CStr) -> Result<()> {
-        fs::removexattr(self.path_of(&*self.fd(node)?), passed(name)?)?;
-        self.announce(node, Change::Attributes);
-        Ok(())
+        self.check_xattr_change(node, name)?;
+        let fd = self.fd(node)?;
+        self.on_either_name(name, |name| self.as_owner(&[&fd], || self.delete_xattr(&fd, name)))
+    }
+
+    /// Removes the capabilities of a file that is open for writing. The host's kernel knows nothing
+    /// of the virtual ones, and leaves the real ones at a store to a mapping.
+    pub(super) fn drop_capabilities(&self, file: &OwnedFd) {
+        for name in [self.inert_name(CAPABILITIES).as_deref().unwrap_or(CAPABILITIES), CAPABILITIES]
+        {
+            // Most files have none.
+            if fs::fgetxattr(file, name, &mut [0u8; 0]).is_ok() {
+                let _ = self.as_owner(&[file], || self.delete_xattr(file, name));
+            }
+        }
     }
 }

@@ -101,18 +101,18 @@ const SOCKETS: &[Call] = calls![
     ioctl(FIONREAD as u16),
 ];
 
-const WATCHES: &[Call] = calls![SYS_inotify_add_watch SYS_inotify_rm_watch];
+const WATCHES: &[Call] = calls![SYS_inotify_add_watch SYS_inotify_init1 SYS_inotify_rm_watch];
 
 const FILES: &[Call] = calls![
     SYS_copy_file_range SYS_fchmod SYS_fchmodat SYS_fchown SYS_fchownat SYS_flock SYS_fstatfs
-    SYS_ftruncate SYS_getdents64 SYS_getxattr SYS_inotify_init1 SYS_linkat SYS_listxattr SYS_mkdirat
+    SYS_ftruncate SYS_getdents64 SYS_fgetxattr SYS_getxattr SYS_lgetxattr SYS_linkat SYS_listxattr SYS_memfd_create SYS_mkdirat
     SYS_mknodat SYS_open SYS_openat SYS_readlinkat SYS_removexattr SYS_renameat SYS_renameat2
     SYS_setxattr SYS_symlinkat SYS_syncfs SYS_unlinkat SYS_utimensat
 ];
 
 const CONTROL: &[Call] = calls![
-    SYS_bind SYS_faccessat SYS_faccessat2 SYS_getcwd SYS_geteuid SYS_getpgrp SYS_getsockname
-    SYS_io_uring_register SYS_kill SYS_listen SYS_memfd_create SYS_mkdir SYS_newfstatat SYS_pipe2
+    SYS_bind SYS_faccessat SYS_faccessat2 SYS_getcwd SYS_getegid SYS_geteuid SYS_getpgrp SYS_getsockname
+    SYS_io_uring_register SYS_kill SYS_listen SYS_mkdir SYS_newfstatat SYS_pipe2
     SYS_readlink SYS_rename SYS_rmdir SYS_unlink SYS_wait4;
     ioctls_of_type(0x3b), // VFIO
     ioctls_of_type(0xae), // KVM
@@ -141,7 +141,7 @@ impl Role {
             Self::Network => &[BASICS, THREADS, TAPS, MESSAGES],
             Self::Sockets => &[BASICS, THREADS, MESSAGES, SOCKETS, WATCHES],
             Self::Files(_) => &[BASICS, THREADS, CONTENTS, FILES, WATCHES, MESSAGES],
-            Self::Windows => &[BASICS, WATCHES, MESSAGES],
+            Self::Windows => &[BASICS, THREADS, WATCHES, MESSAGES],
             Self::Control => &[
                 BASICS, THREADS, VCPU, CONTENTS, URING, TAPS, MESSAGES, SOCKETS, WATCHES, FILES,
                 CONTROL,

@@ -186,3 +186,36 @@ impl ChainBuilder<'_> {
         Ok(())
     }
 }
+
+/// A request that came by another way than a ring, in buffers of its own.
+pub struct HeapChain {
+    chain: Chain,
+    request: Vec<u8>,
+    reply: Vec<u8>,
+}
+
+impl HeapChain {
+    /// One with `room` bytes for the reply.
+    pub fn new(room: usize) -> Self {
+        Self { chain: Chain::default(), request: Vec::new(), reply: vec![0; room] }
+    }
+
+    /// Makes `request` the readable part. The borrow keeps both buffers where they are.
+    pub fn fill(&mut self, request: &[u8]) -> &Chain {
+        request.clone_into(&mut self.request);
+        let segments = [&mut self.request, &mut self.reply].map(|buffer| Segment {
+            host: buffer.as_mut_ptr().expose_provenance(),
+            len: buffer.len().min(u32::MAX as usize),
+        });
+        segments[..].clone_into(&mut self.chain.segments);
+        self.chain.readable_segments = 1;
+        self.chain.readable_len = segments[0].len as u32;
+        self.chain.ticket.writable_len = segments[1].len as u32;
+        &self.chain
+    }
+
+    /// The first `len` bytes that were written.
+    pub fn reply(&mut self, len: usize) -> &[u8] {
+        &self.reply[..len.min(self.reply.len())]
+    }
+}

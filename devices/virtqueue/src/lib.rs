@@ -17,7 +17,7 @@ mod split;
 
 pub use area::{Area, full_barrier};
 pub use buffers::{Readable, Writable, read_scattered, send_gathered};
-pub use chain::{Chain, Ticket};
+pub use chain::{Chain, HeapChain, Ticket};
 pub use device_memory::{DeviceMemory, try_read};
 pub use journal::{Journal, Recorder, Slots};
 pub use memory::{Memory, Owner, Pinned};

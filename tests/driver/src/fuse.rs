@@ -86,7 +86,9 @@ impl Mount {
 
     /// The node that a request makes or finds.
     pub fn entry(&mut self, opcode: u32, parent: u64, arguments: &[&[u8]]) -> Result<u64, i32> {
-        Ok(self.get::<EntryOut>(opcode, parent, arguments)?.nodeid)
+        // Node 0 is a missing name that the guest may remember.
+        let node = self.get::<EntryOut>(opcode, parent, arguments)?.nodeid;
+        if node == 0 { Err(rustix::io::Errno::NOENT.raw_os_error()) } else { Ok(node) }
     }
 
     /// The node at a path from the root.

@@ -1,16 +1,21 @@
 //! Any requests to a share, which must never reach the file beside it.
 
 use std::fs;
+use std::io::Write;
+use std::net::Shutdown;
 use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
-use ringlet_devices::fs::{Access, Fs, Options};
+use ringlet_devices::fs::protocol::InHeader;
+use ringlet_devices::fs::{Access, Cache, Fs, Options, Owners};
 use ringlet_devices::sandbox;
 use ringlet_test_driver::Driver;
 use ringlet_test_driver::fuse::{Mount, REQUESTS, text};
 use ringlet_virtqueue::Layout;
+use rustix::fs::{XattrFlags, setxattr};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use zerocopy::IntoBytes;
@@ -68,8 +73,14 @@ pub fn requests(input: &mut Unstructured) -> Result<()> {
     let (is_writable, writeback, has_window, flags): (bool, bool, bool, u64) = input.arbitrary()?;
     let access = if is_writable { Access::ReadWrite } else { Access::ReadOnly };
     let window = has_window.then_some(16 << 20);
+    let (cache, owners, record): (u8, bool, &[u8]) = input.arbitrary()?;
+    // Not every file system takes it.
+    let _ = setxattr(share.join("file"), "user.ringlet.stat", record, XattrFlags::empty());
+    let caches = [Cache::Shared, Cache::Never, Cache::Always, Cache::Layer];
     let options = Options {
         access,
+        cache: caches[usize::from(cache) % caches.len()],
+        owners: if owners { Owners::Virtual } else { Owners::Real },
         writeback: writeback && is_writable,
         window,
         xattr: true,
@@ -85,6 +96,33 @@ pub fn requests(input: &mut Unstructured) -> Result<()> {
     assert_eq!(host.path().read_dir().unwrap().count(), 2);
     assert!(is_writable || fs::read(share.join("file")).unwrap() == b"contents");
     outcome
+}
+
+/// The same server on a socket, as an emulated host has it.
+pub fn stream(input: &mut Unstructured) -> Result<()> {
+    let host = crate::scratch();
+    let options = Options { access: Access::ReadOnly, ..Default::default() };
+    let device = Fs::new("tag", host.path(), options).unwrap();
+    let (mut guest, server) = UnixStream::pair().unwrap();
+    let mut bytes = Vec::new();
+    for request in input.arbitrary_iter::<(Option<u32>, u8, u8, &[u8])>()?.take(32) {
+        let (len, opcode, node, body) = request?;
+        let len = len.unwrap_or((size_of::<InHeader>() + body.len()) as u32);
+        let header = InHeader {
+            len,
+            opcode: (opcode % 64).into(),
+            nodeid: node.into(),
+            ..Default::default()
+        };
+        bytes.extend([header.as_bytes(), body].concat());
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(move || device.serve_stream(&server));
+        // The server hangs up at an impossible length.
+        let _ = guest.write_all(&bytes).and_then(|()| guest.shutdown(Shutdown::Write));
+        let _ = std::io::copy(&mut guest, &mut std::io::sink());
+    });
+    Ok(())
 }
 
 fn play(device: &Fs, mut guest: Mount, input: &mut Unstructured) -> Result<()> {

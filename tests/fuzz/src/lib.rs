@@ -47,6 +47,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("console", requests::console),
     ("egress", requests::egress),
     ("fuse", fuse::requests),
+    ("fuse_stream", fuse::stream),
     ("image_format", images::format),
     ("json", descriptions::json),
     ("net", requests::net),

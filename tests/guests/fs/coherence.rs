@@ -1,72 +1,32 @@
-//! Two guests and the host on one directory. One is served in process, and the other by a daemon.
+//! Two guests and the host on one directory: DAX, and the version table.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
-use std::process::Command;
 
-use ringlet::{Cache, Share, Stdio, Vm, VmBuilder};
-use ringlet_test_driver::daemon::{Daemon, eventually};
+use ringlet_test_driver::daemon::eventually;
 use rustix::fs::{FlockOperation, fcntl_lock};
 
-use super::programs::{self, Mapping, create};
+use super::defaults::two_guests;
+use super::programs::{Mapping, Puppet, create};
 use crate::support::*;
 
 crate::scenarios! {
     Crosswise: mappings_and_locks_are_common_and_truncation_is_survived,
-    Once: a_shared_cache_is_silent_and_never_stale,
-}
-
-/// Starts two guests that have `shared` at `/s`.
-fn two_guests(
-    builder: VmBuilder,
-    share: impl Fn(Share) -> Share,
-    flags: &str,
-    options: &str,
-) -> ([Vm; 2], Daemon) {
-    let mut daemon = Command::new(FS_DAEMON);
-    daemon.args(["--socket-path=socket", "--shared-dir=shared"]).args(flags.split(' '));
-    let daemon = Daemon::start(daemon, "socket");
-    let programs = Share::new(this_program().0, "/mnt").read_only(true).cache(Cache::Always);
-    let shares = [share(Share::new("shared", "/s")), Share::vhost_user("socket", "daemon")];
-    let vms =
-        shares.map(|share| builder.clone().share(share).share(programs.clone()).start().unwrap());
-    sh(&vms[1], &format!("mkdir /s; mount -t virtiofs -o {options} daemon /s"));
-    (vms, daemon)
-}
-
-/// A program in a guest that has `/s/file` open and mapped.
-struct Puppet(ringlet::Child, Box<dyn BufRead>);
-
-impl Puppet {
-    fn start(vm: &Vm) -> Self {
-        let mut command = ringlet::Command::new(this_program().1);
-        command.args([programs::FLAG, "puppet"]).current_dir("/s");
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn(vm).unwrap();
-        let answers = Box::new(BufReader::new(child.stdout.take().unwrap()));
-        Self(child, answers)
-    }
-
-    fn order(&mut self, line: &str) {
-        writeln!(self.0.stdin.as_mut().unwrap(), "{line}").unwrap();
-    }
-
-    fn answer(&mut self) -> String {
-        (&mut self.1).lines().next().unwrap().unwrap().trim_matches('"').into()
-    }
-
-    fn ask(&mut self, line: &str) -> String {
-        self.order(line);
-        self.answer()
-    }
+    Once: a_shared_cache_is_quiet_and_never_stale,
 }
 
 fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
     const FAR: u64 = 3 << 20;
     host("mkdir shared; truncate -s 6M shared/file");
     let file = create("shared/file");
-    let (vms, _daemon) = two_guests(guest.builder(), |share| share.dax(true), "--dax=64M", "dax");
-    let [one, other] = &mut vms.each_ref().map(Puppet::start);
+    let (vms, _daemon) = two_guests(
+        [guest.builder(), guest.builder()],
+        "shared",
+        |share| share.dax(true),
+        "--dax=64M",
+        "dax",
+    );
+    let [one, other] = &mut vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
     let mapping = Mapping::new(&file);
     assert_eq!([one.ask("peek 8"), other.ask("peek 8")], [r"\0\0\0\0"; 2]);
     mapping.write(8, b"host");
@@ -76,6 +36,11 @@ fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
     assert_eq!(mapping.read(6, 8), b"pokepoke");
     assert_eq!(other.ask("append-mapped 8"), "done");
     assert!(fs::read("shared/file").unwrap().ends_with(b"\0kepo"));
+    // A stock kernel reads no further than the size that it last heard of.
+    if guest.is_patched() {
+        file.write_all_at(b"more", (6 << 20) + 4).unwrap();
+        assert_eq!(one.ask(&format!("read {}", (6 << 20) + 4)), "more");
+    }
 
     // The first guest has this part mapped before the truncation, and the second only after.
     assert_eq!(one.ask(&format!("poke {FAR}")), "done");
@@ -98,39 +63,41 @@ fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
         ["done", "done", "WouldBlock"]
     );
     file.lock().unwrap();
-    // Only Ringlet's kernel can give up a wait.
-    let attempt = if guest.is_patched() { "-w 0.5" } else { "-n" };
-    assert_eq!(sh(&vms[0], &format!("flock {attempt} /s/file true || echo busy")), "busy\n");
+    assert_eq!(sh(&vms[0], "flock -w 0.5 /s/file true || echo busy"), "busy\n");
     file.unlock().unwrap();
     assert_eq!(sh(&vms[0], "flock /s/file echo free"), "free\n");
 }
 
-/// Prints how many interrupts the share has had while it is read, for the second time in a row.
-const COUNT_REQUESTS: &str =
-    "device=$(basename $(readlink $(dirname $(grep -lx ringlet.0 /sys/fs/virtiofs/*/tag))/device))
+/// Prints how many interrupts the share has had in 6,000 path walks, and the ticks that those took.
+const COUNT_REQUESTS: &str = r#"device=$(basename $(readlink $(dirname $(grep -lx ringlet.0 /sys/fs/virtiofs/*/tag))/device))
     count() { grep $device-requests /proc/interrupts | awk '{ print $2 }'; }
-    walk() { stat /s /s/file /s/a/b/c /s/link/b > /dev/null; test ! -e /s/a/missing; }
-    walk; walk; before=$(count); sleep 1.5; walk; echo $(($(count) - before))";
+    ticks() { awk '{ print int($1 * 250) }' /proc/uptime; }
+    walk() { perl -e 'stat("/s/a/b/c") && stat("/s/link/b") && !stat("/s/a/missing") or die for 1..2000'; }
+    walk; before=$(count); start=$(ticks); walk; echo $(($(count) - before)) $(($(ticks) - start))"#;
 
-/// Tries to write to the table, and prints whether it is as before.
-const WRITE_TABLE: &str = r#"for bar in /sys/bus/pci/devices/*/resource2; do
-        perl -e 'open(F, "+<", $ARGV[0]) or die; $at = syscall(9, 0, 4096, 3, 1, fileno(F), 0); $at > 0 or die;
+/// Tries to write to the root's slot of the table, and prints whether it is as before.
+const WRITE_TABLE: &str = r#"for bar in /sys/bus/pci/devices/*/resource4; do
+        perl -e 'open(F, "+<", $ARGV[0]) or die; $at = syscall(9, 0, 4096, 3, 1, fileno(F), 0); $at > 0 or die; $at += 16;
             $peek = sub { unpack("Q", unpack("P8", pack("Q", $at))) }; $before = &$peek();
             open(Z, "<", "/dev/urandom"); syscall(0, fileno(Z), $at, 8) == 8 or die;
             print $before > 0 && &$peek() == $before ? "unchanged\n" : "changed\n"' $bar
     done"#;
 
-fn a_shared_cache_is_silent_and_never_stale(guest: &Guest) {
+fn a_shared_cache_is_quiet_and_never_stale(guest: &Guest) {
     host("mkdir -p shared/a/b; cd shared; touch a/b/c; printf 0000 > file; ln -s a link");
     // With PAT, Linux lets no program map the table, and so none could try to write to it.
     let builder = guest.builder().command_line("nopat");
-    let (vms, _daemon) =
-        two_guests(builder, |share| share.cache(Cache::Shared), "--cache=shared", "rw");
-    // Once a minute everything is checked again, which can fall into one count but not into two.
-    let counts = [(); 2].map(|()| sh(&vms[0], COUNT_REQUESTS));
-    assert!(counts.contains(&"0\n".into()), "{counts:?}");
+    let (vms, _daemon) = two_guests([builder.clone(), builder], "shared", |share| share, "", "rw");
+    let counts = sh(&vms[0], COUNT_REQUESTS);
+    let [requests, ticks] =
+        Vec::from_iter(counts.split_whitespace().flat_map(str::parse::<u32>))[..]
+    else {
+        panic!("{counts}")
+    };
+    // Each tick takes up to two, and a few follow the start and each sweep.
+    assert!(requests <= 2 * ticks + 60, "{requests} requests in {ticks} ticks");
 
-    let [one, other] = &mut vms.each_ref().map(Puppet::start);
+    let [one, other] = &mut vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
     for value in 1..=20 {
         let (writer, reader) =
             if value % 3 == 0 { (&mut *one, &mut *other) } else { (&mut *other, &mut *one) };
@@ -155,9 +122,7 @@ fn a_shared_cache_is_silent_and_never_stale(guest: &Guest) {
     }
     host("cd shared; mv a/e a/b; printf host 1<> file");
     for (vm, puppet) in vms.iter().zip([one, other]) {
-        eventually("the host's change shows", || {
-            sh(vm, look) == "b d 600 4 2\n" && puppet.ask("read") == "host"
-        });
+        assert_eq!([sh(vm, look), puppet.ask("read")], ["b d 600 4 2\n", "host"]);
         assert_eq!(sh(vm, WRITE_TABLE), "unchanged\n");
     }
 }

@@ -1,9 +1,15 @@
 //! Shared directories: their semantics, their caches, and DAX.
 
 pub mod coherence;
+mod databases;
+pub mod defaults;
+mod differential;
 mod model;
+pub mod owners;
 pub mod programs;
+pub mod roots;
 mod semantics;
+pub mod under_qemu;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -24,14 +30,14 @@ crate::scenarios! {
 /// The options of shares, and whether every run of the tests tries them.
 const MODES: [(&str, bool); 10] = [
     ("cache=none", false),
-    ("cache=auto", true),
+    ("cache=auto", false),
     ("cache=always", false),
-    ("cache=shared", false),
+    ("cache=shared", true),
     ("cache=always,writeback", false),
     ("cache=none,dax", false),
-    ("cache=auto,dax", false),
+    ("cache=shared,dax", false),
     ("cache=always,dax", false),
-    ("cache=shared,dax", true),
+    ("cache=auto,dax,owners=real", true),
     ("cache=auto,writeback,dax", false),
 ];
 
@@ -130,18 +136,21 @@ fn a_share_acts_as_a_local_file_system(guest: &Guest) {
     let (flags, (flag, program)) = (share_each(&modes), own_program());
     host(
         "mkdir -p outer/inner mapped; mount -t tmpfs -o size=1M none outer/inner; touch outer/inner/file
-        touch mapped/known mapped/unknown; chown 1001:2000 mapped/known; chown 3:3 mapped/unknown; chmod 777 mapped",
+        touch mapped/known mapped/unknown; chown 1001:2000 mapped/known; chown 3:3 mapped/unknown; chmod 777 mapped
+        cd mapped; mkdir -m 755 theirs; touch theirs/public theirs/private; chmod 600 theirs/private",
     );
     let script = format!(
         "for it in {}; do cd /s/$it; {program} semantics; {PERMISSIONS}; done
         cd /outer; ls inner; stat -c %d . inner | uniq | wc -l; stat -f -c %b inner; sync -f inner/file
-        cd /mapped; touch new; setfacl -m u:1:r new; stat -c %u:%g known unknown new; getfacl -n new | grep :1:",
+        cd /mapped; touch new; setfacl -m u:1:r new; stat -c %u:%g known unknown new; getfacl -n new | grep :1:
+        for it in 'cat theirs/public' 'cat theirs/private' 'echo >> unknown' 'chmod 666 unknown' 'rm theirs/public' \
+            'mv theirs/private .' 'mkdir theirs/new'; do sh -c \"$it\" 2> /dev/null && printf y || printf n; done",
         modes.join(" ")
     );
     let maps = "uidmap=0:500:1+1:1001:9,gidmap=0:2000:1";
     let flags = format!("{flags} {flag} --share outer:/outer --share mapped:/mapped:{maps}");
     let each = "refused\n5 7 2750\ngranted user::rw- user:6:r-- group::r-x mask::r-- other::rw-\n999\n777\n4777\n";
-    let rest = "file\n2\n256\n1:0\n65534:65534\n0:0\nuser:1:r--\n";
+    let rest = "file\n2\n256\n1:0\n65534:65534\n0:0\nuser:1:r--\nynnnnnn";
     assert_eq!(guest.shell(&flags, &script).ok(), each.repeat(modes.len()) + rest);
     let on_host =
         "umount outer/inner; cd mapped; stat -c %u:%g new; getfacl -n new | grep '^user:1'";

@@ -14,10 +14,10 @@ const CHUNKS: u64 = 16;
 const CHUNK: u64 = 2 << 20;
 const REACH: u64 = 12_000;
 
-struct Random(u64);
+pub struct Random(pub u64);
 
 impl Random {
-    fn below(&mut self, limit: u64) -> u64 {
+    pub fn below(&mut self, limit: u64) -> u64 {
         self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (self.0 >> 33) % limit
     }

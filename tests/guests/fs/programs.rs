@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
 
+use ringlet::{Stdio, Vm};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
@@ -14,8 +15,66 @@ pub fn main(name: &str) {
     match name {
         "semantics" => super::semantics::main(),
         "model" => super::model::main(),
+        "differential" => super::differential::operations::main(),
         "puppet" => puppet(),
         _ => panic!("there is no program {name}"),
+    }
+}
+
+/// A program that answers each line of its input with one.
+pub struct Puppet {
+    orders: Box<dyn Write + Send>,
+    answers: Box<dyn BufRead + Send>,
+    /// Returns whether the program has succeeded.
+    wait: Box<dyn FnOnce() -> bool + Send>,
+}
+
+impl Puppet {
+    pub fn in_guest(vm: &Vm, command: &mut ringlet::Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn(vm).unwrap();
+        Self {
+            orders: Box::new(child.stdin.take().unwrap()),
+            answers: Box::new(BufReader::new(child.stdout.take().unwrap())),
+            wait: Box::new(move || child.wait().unwrap().success()),
+        }
+    }
+
+    pub fn on_host(mut command: std::process::Command) -> Self {
+        command.stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        Self {
+            orders: Box::new(child.stdin.take().unwrap()),
+            answers: Box::new(BufReader::new(child.stdout.take().unwrap())),
+            wait: Box::new(move || child.wait().unwrap().success()),
+        }
+    }
+
+    /// One of the programs of [`main`], in `/s`.
+    pub fn program(vm: &Vm, name: &str) -> Self {
+        let program = crate::support::this_program().1;
+        Self::in_guest(vm, ringlet::Command::new(program).args([FLAG, name]).current_dir("/s"))
+    }
+
+    pub fn shell(vm: &Vm) -> Self {
+        Self::in_guest(vm, ringlet::Command::new("sh").args(["-c", "exec sh 2>&1"]))
+    }
+
+    pub fn order(&mut self, line: &str) {
+        self.orders.write_all(format!("{line}\n").as_bytes()).unwrap();
+    }
+
+    pub fn answer(&mut self) -> String {
+        (&mut self.answers).lines().next().unwrap().unwrap().trim_matches('"').into()
+    }
+
+    pub fn ask(&mut self, line: &str) -> String {
+        self.order(line);
+        self.answer()
+    }
+
+    pub fn finish(self) {
+        drop(self.orders);
+        assert!((self.wait)());
     }
 }
 

@@ -121,7 +121,7 @@ impl VhostUserBackend for Handler {
             Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE | Protocol::DEVICE_STATE;
         // Other devices get their configuration from the VMM, and QEMU warns if it is offered.
         let has_config = matches!(self.backend.device.id(), VIRTIO_ID_BLOCK | VIRTIO_ID_VSOCK);
-        features.set(Protocol::CONFIG, has_config || self.has_window());
+        features.set(Protocol::CONFIG, has_config);
         features.set(
             Protocol::SHMEM | Protocol::BACKEND_REQ,
             !self.backend.device.regions().is_empty(),

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, mem};
 
 use anyhow::{Context, Result};
+use ringlet_devices::fs::{MountTable, open_mount_table};
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{self, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{self, Pid, WaitOptions};
@@ -34,7 +35,7 @@ pub struct Janitor {
 
 impl Janitor {
     #[allow(unsafe_code)]
-    fn start(endpoint: &mut Endpoint, tidy: impl FnOnce()) -> io::Result<Self> {
+    fn start(endpoint: &mut Endpoint) -> io::Result<Self> {
         if fs::read_dir("/proc/self/task")?.count() > 1 {
             return Err(io::Error::other("the daemon has started threads, so it can't fork"));
         }
@@ -47,7 +48,6 @@ impl Janitor {
                 // After a crash the socket stays, since it may be a successor's by now.
                 if inbox.read_exact(&mut [0]).is_ok() {
                     drop(file);
-                    tidy();
                 }
                 // SAFETY: this ends the process, and leaves the parent's buffers unflushed.
                 unsafe { libc::_exit(0) }
@@ -69,26 +69,25 @@ impl Drop for Janitor {
 }
 
 /// Makes `directory` the root, unless `kind` is `None`. This fails in a process with threads.
-/// The janitor calls `tidy` at the end.
+/// The mount table can't be opened from within, so that is returned too.
 pub fn enter(
     kind: Kind,
     directory: &Path,
     endpoint: &mut Endpoint,
-    tidy: impl FnOnce(),
-) -> Result<Option<Janitor>> {
-    let (confine, remedy): (fn(&Path) -> io::Result<()>, _) = match kind {
+) -> Result<Option<(Janitor, MountTable)>> {
+    let (confine, remedy): (fn(&Path) -> io::Result<MountTable>, _) = match kind {
         Kind::Namespace => (enter_namespaces, "use --sandbox chroot as root, or --sandbox none"),
         Kind::Chroot => (change_root, "run as root, or use --sandbox namespace"),
         Kind::None => return Ok(None),
     };
-    let janitor = Janitor::start(endpoint, tidy).context("can't start a process")?;
-    (confine(directory).and_then(|()| drop_privileges()))
+    let janitor = Janitor::start(endpoint).context("can't start a process")?;
+    let mount_table = (confine(directory).and_then(|table| drop_privileges().map(|()| table)))
         .with_context(|| format!("can't enter the sandbox ({remedy})"))?;
-    Ok(Some(janitor))
+    Ok(Some((janitor, mount_table)))
 }
 
 #[allow(unsafe_code)]
-fn enter_namespaces(directory: &Path) -> io::Result<()> {
+fn enter_namespaces(directory: &Path) -> io::Result<MountTable> {
     let (uid, gid) = (process::geteuid(), process::getegid());
     let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET;
     namespaces.set(UnshareFlags::NEWUSER, !uid.is_root());
@@ -104,6 +103,7 @@ fn enter_namespaces(directory: &Path) -> io::Result<()> {
     // As a mount of its own, this has no `..` that leads to the rest of /proc.
     let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let descriptors = mount::open_tree(CWD, "/proc/self/fd", clone)?;
+    let mount_table = open_mount_table()?;
     let directory = directory.canonicalize()?;
     if directory.parent().is_some() {
         mount::mount_bind_recursive(&directory, &directory)?;
@@ -111,13 +111,16 @@ fn enter_namespaces(directory: &Path) -> io::Result<()> {
         process::pivot_root(".", ".")?;
         mount::unmount(".", UnmountFlags::DETACH)?;
     }
-    Ok(process::fchdir(descriptors)?)
+    process::fchdir(descriptors)?;
+    Ok(mount_table)
 }
 
-fn change_root(directory: &Path) -> io::Result<()> {
+fn change_root(directory: &Path) -> io::Result<MountTable> {
     let descriptors = rustix::fs::open("/proc/self/fd", OFlags::PATH, Mode::empty())?;
+    let mount_table = open_mount_table()?;
     process::chroot(directory)?;
-    Ok(process::fchdir(descriptors)?)
+    process::fchdir(descriptors)?;
+    Ok(mount_table)
 }
 
 /// Keeps only what it takes to own and change files for the guest's users.

@@ -70,6 +70,9 @@ impl Connection {
                 let offered = daemon.get_protocol_features()?;
                 protocol = offered & known;
                 protocol.set(REGIONS, offered.contains(REGIONS));
+                if features & TAKES_REGION_ADDRESS != 0 {
+                    protocol |= Protocol::CONFIG;
+                }
                 daemon.set_protocol_features(protocol)?;
             }
             Ok((features, protocol))

@@ -27,7 +27,9 @@ pub const PORT: u32 = 1023;
 pub const SERIAL_PORTS: [&str; 2] = ["ringlet.control", "ringlet.command"];
 /// The name of the virtio-serial port that leads out of an emulated host, to a user network.
 pub const NETWORK_PORT: &str = "ringlet.network";
-/// Where the agent puts a link to that port.
+/// The name of the virtio-serial port on which an emulated host gets files, through FUSE.
+pub const FILES_PORT: &str = "ringlet.files";
+/// Where the agent puts a link to the [`NETWORK_PORT`].
 pub const NETWORK_PORT_PATH: &str = "/dev/ringlet-network";
 /// The longest message. It holds more arguments than Linux lets a program have.
 pub const MAX_MESSAGE: usize = 8 << 20;
@@ -43,6 +45,8 @@ pub struct Setup {
     pub files: Vec<(String, String)>,
     /// Further file systems, and where they go.
     pub mounts: Vec<(Mount, OsString)>,
+    /// The directories that the server at the [`FILES_PORT`] covers, if there is one.
+    pub served: Vec<OsString>,
     /// Network interfaces to set up.
     pub interfaces: Vec<Interface>,
 }
@@ -50,7 +54,14 @@ pub struct Setup {
 impl Setup {
     /// Nothing but a root.
     pub fn new(transport: Transport, root: Mount) -> Self {
-        Self { transport, root, files: Vec::new(), mounts: Vec::new(), interfaces: Vec::new() }
+        Self {
+            transport,
+            root,
+            files: Vec::new(),
+            mounts: Vec::new(),
+            served: Vec::new(),
+            interfaces: Vec::new(),
+        }
     }
 }
 
@@ -107,6 +118,10 @@ pub enum Request {
     Launch(Exec, Box<Confinement>),
     /// Reply with a list of each [`Process`].
     ListProcesses,
+    /// Have the kernel drop the names and inodes that no process uses, and reply [`Done`].
+    DropCaches,
+    /// Reply whether this thread has a signal pending that it doesn't block.
+    HasSignal(u32),
 }
 
 /// A process of the guest's, other than the agent.

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use options::Options;
 pub use options::supported as supported_options;
-use ringlet::{Root, Share, VmBuilder};
+use ringlet::{Owners, Root, Share, VmBuilder};
 use rustix::fs::{StatVfsMountFlags, major, minor, statfs, statvfs};
 pub use stage::gather;
 pub use view::enter as enter_view;
@@ -144,8 +144,9 @@ fn stand_in_for(path: &Path, about: &Metadata) -> Source {
 /// `maps_ids` says whether the configuration's ranges of ids are yet to be applied.
 pub fn share(stage: &Path, spec: &Spec, maps_ids: bool, mut vm: VmBuilder) -> VmBuilder {
     for name in [WRITABLE, READ_ONLY] {
-        let mut share =
-            Share::new(stage.join(name), Path::new("/").join(name)).read_only(name == READ_ONLY);
+        let mut share = Share::new(stage.join(name), Path::new("/").join(name))
+            .read_only(name == READ_ONLY)
+            .owners(Owners::Real);
         if maps_ids {
             for range in &spec.linux.uid_mappings {
                 share = share.map_users(range.container, range.host, range.size);

@@ -29,7 +29,7 @@ impl VmBuilder {
     pub fn from_snapshot(directory: impl AsRef<Path>) -> Result<Self> {
         let snapshot: Snapshot = Snapshot::open(directory.as_ref())?;
         let config = snapshot.vm.config.to_config().without_lists();
-        Ok(Self(VmConfig { origin: Origin::Snapshot(snapshot.into()), sandbox: true, ..config }))
+        Ok(Self(VmConfig { origin: Origin::Snapshot(snapshot.into()), ..config }))
     }
 
     /// Skips the boot, by going on from a snapshot in Ringlet's cache. The first start makes that,

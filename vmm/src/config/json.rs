@@ -69,6 +69,7 @@ fn share(share: &Share) -> Value {
         "num_queues": share.queues, "queue_size": ringlet_devices::fs::queue_sizes(1)[1],
         "cache": share.cache.map(|it| format!("{it:?}").to_lowercase()), "dax": share.window,
         "timeout": share.timeout.map(|it| it.as_secs_f64()), "writeback": share.writeback,
+        "owners": share.owners.map(|owners| format!("{owners:?}").to_lowercase()),
         "uidmap": ranges(&share.users), "gidmap": ranges(&share.groups),
     })
 }

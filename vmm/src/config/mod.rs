@@ -31,7 +31,7 @@ pub use passthrough::Passthrough;
 pub use pmem::Pmem;
 pub(crate) use saved::{SavedConfig, twin};
 pub(crate) use share::Target;
-pub use share::{Cache, Share};
+pub use share::{Cache, Owners, Share};
 pub(crate) use source::Source;
 pub use timing::Latency;
 pub(crate) use timing::Timing;

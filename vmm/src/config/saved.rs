@@ -38,6 +38,7 @@ twin!(SavedRing of Ring { Packed, Split });
 twin!(SavedHugePages of HugePages { Transparent, Reserved, Off });
 twin!(SavedLatency of Latency { Normal, Low });
 twin!(SavedCache of Cache { Never, Auto, Always, Shared });
+twin!(SavedOwners of Owners { Virtual, Real });
 twin!(SavedReclaim of ringlet_devices::balloon::Reclaim { Eager, Lazy });
 twin!(SavedSocketType of SocketType { Stream, Seqpacket });
 
@@ -122,6 +123,9 @@ struct SavedShare {
     cache: Option<SavedCache>,
     timeout: Option<Duration>,
     writeback: bool,
+    /// A share that the VMM serves has real owners if this is missing.
+    #[serde(default)]
+    owners: Option<SavedOwners>,
     window: Option<u64>,
     /// The guest's first id, the host's, and the count.
     users: Vec<[u32; 3]>,
@@ -263,7 +267,7 @@ impl SavedConfig {
             passthrough: Vec::new(),
             origin: Origin::Boot,
             hotplug: it.hotplug,
-            sandbox: false,
+            sandbox: true,
             places: it.places,
             end_of_pmem: it.end_of_pmem,
         }
@@ -346,6 +350,7 @@ impl From<Share> for SavedShare {
         };
         let (path, cache) = (share.path.to_saved(), share.cache.map(Into::into));
         Self {
+            owners: Some(share.owners.unwrap_or_default().into()),
             id: share.id,
             path,
             vhost_user,
@@ -374,6 +379,7 @@ impl From<SavedShare> for Share {
         };
         let (path, cache) = (Source::at(share.path), share.cache.map(Into::into));
         Self {
+            owners: (!vhost_user).then(|| share.owners.map_or(Owners::Real, Into::into)),
             id: share.id,
             path,
             vhost_user,

@@ -20,14 +20,26 @@ pub enum Cache {
     /// Not at all.
     Never,
     /// Names and attributes for a [timeout](Share::cache_timeout), and contents until a file is
-    /// opened again.
-    #[default]
+    /// opened again. Others' changes may show late, or be overwritten.
     Auto,
     /// For good, which suits a directory that only this guest changes.
     Always,
-    /// Until it changes. Other VMs with this mode show at once, and the host within a second. This
-    /// takes [Ringlet's kernel](crate::kernel), and any other gets [`Auto`](Self::Auto).
+    /// Until the host or another VM changes it. Only [Ringlet's kernel](crate::kernel) can tell
+    /// that, so any other trusts nothing, which is as right but slower.
+    #[default]
     Shared,
+}
+
+/// What the host gets of the owners and privileges that a guest gives to the files of a [`Share`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Owners {
+    /// The guest sees all that it has set. On the host, no setuid bit, device node or capability is
+    /// live, and unless this process is root's, the files are its user's.
+    #[default]
+    Virtual,
+    /// All that this process has the right to set. The rest is refused.
+    Real,
 }
 
 /// A host directory for the guest, over virtio-fs.
@@ -44,6 +56,7 @@ pub struct Share {
     pub(crate) cache: Option<Cache>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) writeback: bool,
+    pub(crate) owners: Option<Owners>,
     pub(crate) window: Option<u64>,
     pub(crate) users: Vec<IdRange>,
     pub(crate) groups: Vec<IdRange>,
@@ -69,6 +82,7 @@ impl Share {
             cache,
             timeout,
             writeback,
+            owners: None,
             window,
             users,
             groups,
@@ -116,14 +130,21 @@ impl Share {
         Self { cache: Some(cache), ..self }
     }
 
-    /// How long [`Cache::Auto`] trusts names and attributes, by default a second.
+    /// How long [`Cache::Auto`] trusts names and attributes, by default a second. This chooses that
+    /// mode, unless another is named.
     pub fn cache_timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Lets the guest gather writes in its cache. Nobody else should change the files then.
+    /// Lets the guest gather writes in its cache. Nobody else should change the files then. This
+    /// chooses [`Cache::Auto`], unless another mode is named.
     pub fn writeback(self, writeback: bool) -> Self {
         Self { writeback, ..self }
+    }
+
+    /// What the host gets of the guest's owners and privileges.
+    pub fn owners(self, owners: Owners) -> Self {
+        Self { owners: Some(owners), ..self }
     }
 
     /// Maps files from the host's page cache into the guest, through a window of 1 GiB. A guest
@@ -150,6 +171,11 @@ impl Share {
         self
     }
 
+    pub(crate) fn cache_mode(&self) -> Cache {
+        let implies_auto = self.writeback || self.timeout.is_some();
+        self.cache.unwrap_or(if implies_auto { Cache::Auto } else { Cache::default() })
+    }
+
     pub(super) fn check(&self, earlier: &[Self], init: &Init) -> Result<()> {
         check_queues("a share", self.queues.into())?;
         let settings = [
@@ -157,13 +183,14 @@ impl Share {
             (self.cache.is_some(), "choose a share's cache mode", "--cache"),
             (self.timeout.is_some(), "choose a share's timeout", "--timeout"),
             (self.writeback, "allow writeback", "--writeback"),
+            (self.owners.is_some(), "choose the kind of owners", "--owners"),
             (self.window.is_some(), "give a share a DAX window", "--dax"),
             (self.users.len() + self.groups.len() > 0, "map ids", "--uid-map and --gid-map"),
         ];
         if let Some((_, task, flag)) = settings.iter().find(|it| it.0 && self.vhost_user) {
             invalid!("only its daemon can {task}; give it {flag}");
         }
-        if self.timeout.is_some() && self.cache.unwrap_or_default() != Cache::Auto {
+        if self.timeout.is_some() && self.cache_mode() != Cache::Auto {
             invalid!("only the cache mode auto has a timeout; leave out one or the other");
         }
         self.check_target(earlier.iter().any(|other| other.target == self.target), init)

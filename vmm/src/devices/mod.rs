@@ -17,7 +17,7 @@ use ringlet_devices::{GuestDevice, balloon};
 use ringlet_vfio::Location;
 use ringlet_vhost_user::frontend::{Kind, Remote};
 
-use crate::config::{Place, Places, VmConfig};
+use crate::config::{Init, Origin, Place, Places, VmConfig};
 use crate::error::{Doing, invalid};
 use crate::guest::{self, Plan};
 use crate::machine::{Attached, Backend};
@@ -44,6 +44,8 @@ pub struct Devices {
     /// Fixed once a guest knows it.
     end_of_pmem: Option<u64>,
     ram_size: u64,
+    has_agent: bool,
+    is_warm_start: bool,
     orders: mpsc::Sender<Order>,
 }
 
@@ -53,7 +55,22 @@ impl Devices {
         let (attached, logs, vsock, plan, drivers, rules) = Default::default();
         let (places, end_of_pmem, ram_size) =
             (config.places.clone(), config.end_of_pmem, config.memory.size);
-        Self { attached, places, logs, vsock, plan, drivers, rules, end_of_pmem, ram_size, orders }
+        let has_agent = matches!(config.init, Init::Agent(_));
+        let is_warm_start = matches!(config.origin, Origin::Warm);
+        Self {
+            attached,
+            places,
+            logs,
+            vsock,
+            plan,
+            drivers,
+            rules,
+            end_of_pmem,
+            ram_size,
+            has_agent,
+            is_warm_start,
+            orders,
+        }
     }
 
     fn add(&mut self, id: &str, device: impl GuestDevice + 'static) -> Result<&mut Attached> {

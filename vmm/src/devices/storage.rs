@@ -2,16 +2,19 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use ringlet_devices::block::{self, Block, Image, ImageOptions};
-use ringlet_devices::fs::{self, Access, Fs, IdMap, VersionTable};
+use ringlet_devices::fs::{self, Access, Fs, IdMap};
 use ringlet_devices::pmem::{MappedImage, Writes};
 use ringlet_vhost_user::frontend::Kind;
+use rustix::process::{getegid, geteuid};
 
 use super::Devices;
 use crate::config::{Source, Target, VmConfig};
 use crate::guest::{self, Plan};
-use crate::{Cache, Disk, Error, Result, Root, Share};
+use crate::supervisor::Order;
+use crate::{Cache, Disk, Error, Owners, Result, Root, Share};
 
 const ROOT: &str = "the root";
 const ROOT_ID: &str = "__root";
@@ -29,19 +32,35 @@ pub(super) fn open_image(
 }
 
 fn fs_options(share: &Share) -> io::Result<fs::Options> {
+    let owners = share.owners.unwrap_or_default();
+    let mut users = IdMap::new(&share.users).map_err(io::Error::other)?;
+    let mut groups = IdMap::new(&share.groups).map_err(io::Error::other)?;
+    // Commands run as root, and programs such as git expect to own the files that they work on.
+    if owners == Owners::Virtual
+        && matches!(share.target, Target::MountPoint(_))
+        && share.users.is_empty()
+        && share.groups.is_empty()
+    {
+        users = IdMap::with_root(geteuid().as_raw());
+        groups = IdMap::with_root(getegid().as_raw());
+    }
     Ok(fs::Options {
         access: if share.read_only { Access::ReadOnly } else { Access::ReadWrite },
-        cache: match share.cache.unwrap_or_default() {
+        cache: match share.cache_mode() {
             Cache::Never => fs::Cache::Never,
             Cache::Auto => fs::Cache::Auto(share.timeout.unwrap_or(fs::DEFAULT_TIMEOUT)),
             Cache::Always => fs::Cache::Always,
-            Cache::Shared => fs::Cache::Shared(VersionTable::open(&share.path)?.into()),
+            Cache::Shared => fs::Cache::Shared,
+        },
+        owners: match owners {
+            Owners::Virtual => fs::Owners::Virtual,
+            Owners::Real => fs::Owners::Real,
         },
         writeback: share.writeback,
         xattr: true,
         window: share.window,
-        users: IdMap::new(&share.users).map_err(io::Error::other)?,
-        groups: IdMap::new(&share.groups).map_err(io::Error::other)?,
+        users,
+        groups,
         queues: share.queues,
         ..Default::default()
     })
@@ -74,9 +93,19 @@ impl Devices {
             let daemon = self.connect(&share.path, Kind::Fs { tag, queues: share.queues })?;
             self.add(&share.id, daemon).map(drop)
         } else {
-            let fs = fs_options(share).and_then(|options| Fs::new(&tag, &share.path, options));
+            let fs = fs_options(share).and_then(|options| self.open_fs(&tag, &share.path, options));
             self.add_fs(&share.id, fs.map_err(Error::unusable("a shared directory", &share.path))?)
         }
+    }
+
+    fn open_fs(&self, tag: &str, directory: &Path, mut options: fs::Options) -> io::Result<Fs> {
+        if self.has_agent {
+            let orders = self.orders.clone();
+            options.agent =
+                Some(Arc::new(move |request| drop(orders.send(Order::AskAgent(request)))));
+        }
+        options.refuses_changes = self.is_warm_start;
+        Fs::new(tag, directory, options)
     }
 
     fn add_fs(&mut self, id: &str, fs: Fs) -> Result<()> {
@@ -91,10 +120,8 @@ impl Devices {
             Root::Directory(directory) => (&**directory, Access::ReadOnly),
             Root::Image(path) => return self.add_root_image(&Source::at(path), config),
         };
-        // An overlay expects its lower layer not to change, so nothing is gained by looking again.
-        let options =
-            fs::Options { access, cache: fs::Cache::Always, is_layer: true, ..Default::default() };
-        let fs = Fs::new(guest::ROOT_TAG, directory, options);
+        let options = fs::Options { access, cache: fs::Cache::Layer, ..Default::default() };
+        let fs = self.open_fs(guest::ROOT_TAG, directory, options);
         self.add_fs(ROOT_ID, fs.map_err(Error::unusable(ROOT, directory))?)?;
         self.plan = Some(Plan::on_shared_root(*root == Root::Host));
         Ok(())

@@ -4,6 +4,7 @@ mod control;
 mod host_root;
 mod image;
 mod initramfs;
+mod share_requests;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ pub use host_root::view as host_view;
 pub use image::{FileSystem, identify};
 pub use initramfs::initramfs;
 use ringlet_agent::protocol::{Interface, Mount, Setup, Transport};
+pub use share_requests::ShareRequests;
 
 use crate::{Network, Result, passt};
 

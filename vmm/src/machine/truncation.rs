@@ -8,8 +8,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::sync::{Arc, Weak};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -34,7 +34,8 @@ pub struct Guard {
 
 /// A window whose files may shrink.
 pub struct GuardedWindow {
-    listener: Listener,
+    /// Started by the first mapping, since most windows never get one.
+    listener: OnceLock<Option<Listener>>,
     shared: Arc<Shared>,
 }
 
@@ -42,7 +43,7 @@ struct Shared {
     window: Window,
     /// Has a chunk's real mapping while zeroes cover a part of it.
     spare: Window,
-    inotify: Inotify,
+    inotify: OnceLock<Inotify>,
     state: Mutex<State>,
 }
 
@@ -69,11 +70,9 @@ struct Chunk {
 
 impl Guard {
     pub fn new_window(&self, size: u64) -> io::Result<Arc<GuardedWindow>> {
-        let (window, spare, inotify) = (Window::new(size)?, Window::new(size)?, Inotify::new()?);
+        let (window, spare, inotify) = (Window::new(size)?, Window::new(size)?, OnceLock::new());
         let shared = Arc::new(Shared { window, spare, inotify, state: Mutex::default() });
-        let ours = shared.clone();
-        let listener = shared.inotify.listen("dax-guard", Role::Windows, move || ours.tend())?;
-        let window = Arc::new(GuardedWindow { listener, shared });
+        let window = Arc::new(GuardedWindow { listener: OnceLock::new(), shared });
         let mut windows = self.windows.lock();
         windows.retain(|it| it.strong_count() > 0);
         windows.push(Arc::downgrade(&window));
@@ -90,19 +89,40 @@ impl Guard {
         if std::mem::replace(openings, count()) != *openings {
             return true;
         }
+        // A file on a network file system grows without an event.
+        windows.iter().for_each(|window| window.shared.measure_short_chunks());
+        if std::mem::replace(openings, count()) != *openings {
+            return true;
+        }
         let suspects = windows.iter().filter_map(|it| Some((it.shared.suspect()?, it)));
         let Some(((.., offset), window)) = suspects.max_by_key(|(suspect, _)| *suspect) else {
             return false;
         };
         warn_limited!("the guest touched a mapped file past its end, and gets zeroes");
         let is_covered = window.shared.cover(offset).is_ok();
-        window.listener.wake();
+        if let Some(Some(listener)) = window.listener.get() {
+            listener.wake();
+        }
         *openings += 1;
         is_covered
     }
 }
 
 impl GuardedWindow {
+    fn listen(&self) -> io::Result<Listener> {
+        let (inotify, shared) = (Inotify::new()?, self.shared.clone());
+        let inotify = self.shared.inotify.get_or_init(|| inotify);
+        inotify.listen("dax-guard", Role::Windows, move || shared.tend())
+    }
+
+    fn watch(&self, file: BorrowedFd) -> io::Result<i32> {
+        let start = || self.listen().inspect_err(|error| warn_limited!("{error}")).ok();
+        self.listener.get_or_init(start);
+        let inotify = self.shared.inotify.get().ok_or(Errno::MFILE)?;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        Ok(inotify::add_watch(inotify, path, WatchFlags::MODIFY)?)
+    }
+
     pub fn map(&self, range: Range<u64>, source: Option<Source>) -> io::Result<()> {
         if range.is_empty()
             || range.end > self.size()
@@ -114,13 +134,14 @@ impl GuardedWindow {
         range.clone().step_by(CHUNK as usize).for_each(|offset| shared.forget(&mut state, offset));
         shared.window.map(range.clone(), source)?;
         let Some(Source { file, offset: in_file, writable }) = source else { return Ok(()) };
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        let watch =
-            inotify::add_watch(&shared.inotify, path, WatchFlags::MODIFY).inspect_err(|error| {
+        let watch = self
+            .watch(file)
+            .inspect_err(|error| {
                 warn_limited!(
                     "can't watch a mapped file, so its truncation would stall the guest: {error}"
                 );
-            });
+            })
+            .ok();
         // After the watch, so that no truncation falls between the two.
         let mut left = (rustix::fs::fstat(file)?.st_size as u64)
             .next_multiple_of(PAGE)
@@ -128,7 +149,7 @@ impl GuardedWindow {
         let mut access = MprotectFlags::READ;
         access.set(MprotectFlags::WRITE, writable);
         for offset in range.step_by(CHUNK as usize) {
-            let (watch, filled, changed) = (watch.ok(), left.min(CHUNK), Instant::now());
+            let (filled, changed) = (left.min(CHUNK), Instant::now());
             // Linux maps no chunk that it doesn't believe to have data.
             let chunk = Chunk {
                 watch,
@@ -178,7 +199,7 @@ impl Shared {
         let Some(watch) = chunk.watch else { return };
         if state.files.get_mut(&watch).is_some_and(|all| all.remove(&offset) && all.is_empty()) {
             state.files.remove(&watch);
-            let _ = inotify::remove_watch(&self.inotify, watch);
+            let _ = self.inotify.get().map(|inotify| inotify::remove_watch(inotify, watch));
         }
     }
 
@@ -221,10 +242,19 @@ impl Shared {
         }
     }
 
+    fn measure_short_chunks(&self) {
+        let mut state = self.state.lock();
+        let short =
+            state.chunks.iter().filter(|(_, chunk)| chunk.filled < CHUNK && !chunk.is_covered);
+        let offsets: Vec<_> = short.map(|(&offset, _)| offset).collect();
+        self.measure_all(&mut state, offsets);
+    }
+
     /// Takes in the changes to files so far.
     fn catch_up(&self) -> parking_lot::MutexGuard<'_, State> {
         let (mut state, mut watches) = (self.state.lock(), BTreeSet::new());
-        self.inotify.drain(|watch, flags, _| match flags.contains(ReadFlags::QUEUE_OVERFLOW) {
+        let Some(inotify) = self.inotify.get() else { return state };
+        inotify.drain(|watch, flags, _| match flags.contains(ReadFlags::QUEUE_OVERFLOW) {
             true => watches.extend(state.files.keys()),
             false => _ = watches.insert(watch),
         });

@@ -62,6 +62,7 @@ pub struct Identity {
     pub revision: u8,
 }
 
+#[derive(Clone)]
 pub struct ConfigSpace {
     bytes: [u8; SIZE],
     /// The bits that the guest may change. This also makes BAR sizing work.

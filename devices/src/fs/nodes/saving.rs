@@ -8,17 +8,26 @@ use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Identity, Node, Nodes, ROOT_ID, SLOTS, stat};
+use super::{Backing, Identity, Node, Nodes, ROOT_ID, Tracking, stat};
 use crate::fs::dispatch::is_entry_name;
+use crate::fs::protocol::Attr;
+use crate::fs::versions::SLOTS;
 use crate::state::malformed;
 
 #[derive(Deserialize, Serialize)]
 pub(in crate::fs) struct SavedNodes {
     root: Identity,
+    /// Without `last_id`, no id is higher than this many times 65,536, plus 65,535.
     serial: u64,
+    #[serde(default)]
+    last_id: Option<u64>,
     /// Each comes after its parent.
     nodes: Vec<SavedNode>,
+    /// For a layer, a `fuse_attr` for the root and then for each of `nodes`.
+    #[serde(default, with = "serde_bytes")]
+    attributes: Vec<u8>,
 }
 
 /// The id, the parent, the name, the lookups and the identity. There may be millions.
@@ -29,44 +38,59 @@ impl Nodes {
     /// Leaves out the nodes that no path leads to.
     pub(in crate::fs) fn save(&self) -> SavedNodes {
         let mut children = HashMap::<_, Vec<_>>::new();
-        for &id in self.ids.values() {
-            children.entry(self.nodes[&id].parent).or_default().push(id);
+        for (&id, node) in &self.nodes {
+            if !node.is_lost && !node.name.is_empty() {
+                children.entry(node.parent).or_default().push(id);
+            }
         }
-        let (mut nodes, mut waiting) = (Vec::new(), vec![ROOT_ID]);
+        let mut nodes = Vec::new();
+        let mut waiting = vec![ROOT_ID];
         while let Some(parent) = waiting.pop() {
             for id in children.remove(&parent).into_iter().flatten() {
-                let Node { name, lookups, identity, .. } = &self.nodes[&id];
+                let Node { name, lookups, identity, .. } = &*self.nodes[&id];
                 let Identity { device, inode, born, kind } = *identity;
                 let identity = (device, inode, born.0, born.1, kind);
                 nodes.push(SavedNode(id, parent, name.clone(), *lookups, identity));
                 waiting.push(id);
             }
         }
-        SavedNodes { root: self.root, serial: self.serial, nodes }
+        let mut attributes = Vec::new();
+        if self.tracking == Tracking::ByName {
+            for id in [ROOT_ID].into_iter().chain(nodes.iter().map(|node| node.0)) {
+                attributes.extend(self.nodes[&id].attr.as_bytes());
+            }
+        }
+        let (root, last_id) = (self.nodes[&ROOT_ID].identity, self.last_id);
+        SavedNodes { root, serial: last_id / SLOTS, last_id: Some(last_id), nodes, attributes }
     }
 
-    pub(in crate::fs) fn name(&self, id: u64) -> Option<&CStr> {
-        Some(&self.get(id).ok()?.name)
+    pub(in crate::fs) fn last_id(&self) -> u64 {
+        self.last_id
     }
 
     /// The name and the lookups of a node, if that name doesn't lead to its file any more.
     pub(in crate::fs) fn astray(&mut self, id: u64) -> Option<(CString, u64)> {
-        let node = self.get(id).ok().filter(|_| id != ROOT_ID)?;
-        let (parent, identity) = (node.parent, node.identity);
-        let (name, lookups) = (node.name.clone(), node.lookups);
-        let found = self.fd(parent).and_then(|parent| stat(parent, &name));
-        (!found.is_ok_and(|it| Identity::of(&it) == identity)).then_some((name, lookups))
+        let parent = self.get(id).ok().filter(|_| id != ROOT_ID)?.parent;
+        let directory = self.fd(parent);
+        let node = self.get(id).ok()?;
+        let found = directory.and_then(|directory| stat(directory, &node.name));
+        (!found.is_ok_and(|found| node.is_file(&found))).then(|| (node.name.clone(), node.lookups))
     }
 
-    /// Fills a new table. Returns whether the root is the very directory that was saved.
-    pub(in crate::fs) fn load(&mut self, saved: SavedNodes) -> io::Result<bool> {
-        if saved.serial > u64::MAX / SLOTS / 2 {
+    /// Fills a new table.
+    pub(in crate::fs) fn load(&mut self, saved: SavedNodes) -> io::Result<()> {
+        let bound = saved.serial.saturating_mul(SLOTS).saturating_add(SLOTS - 1);
+        self.last_id = saved.last_id.unwrap_or(bound).max(ROOT_ID);
+        if self.last_id > u64::MAX / 2 {
             return Err(malformed("there are no node ids left"));
         }
-        self.serial = saved.serial;
-        let is_same_directory = saved.root == self.root;
+        let mut attributes = saved.attributes.chunks(size_of::<Attr>()).map(Attr::read_from_bytes);
+        let root = self.get_mut(ROOT_ID)?;
+        root.attr = attributes.next().and_then(std::result::Result::ok).unwrap_or(root.attr);
+        let is_same_directory = saved.root == root.identity;
         for node in saved.nodes {
-            if !is_entry_name(&node.2) || self.nodes.contains_key(&node.0) {
+            let id = node.0;
+            if !is_entry_name(&node.2) || self.nodes.contains_key(&id) || id > self.last_id {
                 return Err(malformed("a node has an impossible name or id"));
             }
             // The guest gets ESTALE for one that is left out, and looks its path up afresh.
@@ -75,34 +99,75 @@ impl Nodes {
             {
                 return Err(error.into());
             }
+            if let (Some(Ok(attr)), Ok(node)) = (attributes.next(), self.get_mut(id)) {
+                node.attr = attr;
+                node.has_stale_pages = false;
+            }
         }
-        Ok(is_same_directory)
+        Ok(())
     }
 
     fn load_node(&mut self, saved: SavedNode, is_same_directory: bool) -> Result<()> {
         let SavedNode(id, parent, name, lookups, (device, inode, seconds, nanos, kind)) = saved;
-        let (identity, mode) = match is_same_directory {
-            // The view has passed this very file before.
-            true => (Identity { device, inode, born: (seconds, nanos), kind }, kind | 0o555),
-            false => stat(self.fd(parent)?, &name).map(|it| (Identity::of(&it), it.stx_mode))?,
-        };
+        // The view has passed this very file before.
+        let mut identity = Identity { device, inode, born: (seconds, nanos), kind };
+        let mut mode = kind | 0o555;
+        if !is_same_directory {
+            let found = stat(self.fd(parent)?, &name)?;
+            (identity, mode) = (Identity::of(&found), found.stx_mode);
+        }
         if identity.kind != kind {
             return Err(Errno::STALE);
         }
-        let view = self.get(parent)?.view.as_ref();
-        let view = view.map(|it| it.enter(&name, mode.into()).ok_or(Errno::NOENT)).transpose()?;
-        self.nodes.insert(id, Node { lookups, parent, name, view, ..Node::new(identity) });
-        self.ids.insert(identity, id);
+        let (above, mut node) = (self.get(parent)?, Node::new(identity, &name));
+        if let Some(view) = &above.view {
+            node.view = Some(view.enter(&name, mode.into()).ok_or(Errno::NOENT)?);
+        }
+        // Mount ids don't outlast a host's boot. The first lookup corrects this guess.
+        if above.identity.device == identity.device || above.backing == Backing::Overlay {
+            (node.mount, node.backing) = (above.mount, above.backing);
+        }
+        node.lookups = lookups;
+        self.by_file.entry(node.key()).or_insert(id);
+        self.nodes.insert(id, node);
+        self.name(id, parent, &name);
+        self.leave_name(id);
         Ok(())
+    }
+
+    /// The ids of all nodes.
+    pub(in crate::fs) fn ids(&self) -> Vec<u64> {
+        self.nodes.keys().copied().collect()
     }
 
     /// Makes a node stand for a file without a name, while that is open.
     pub(in crate::fs) fn adopt(&mut self, id: u64, lookups: u64, fd: &Arc<OwnedFd>) -> Result<()> {
-        let identity = Identity::of(&stat(fd, c"")?);
-        // One that the host has deleted is in the table, under its old name.
+        // One that the host has deleted is in the table, under its old name. It keeps that in a
+        // layer, where a lookup must never fail for a name that the guest knows.
+        let (parent, name) = match self.get(id) {
+            Ok(node) if self.tracking == Tracking::ByName => (node.parent, node.name.clone()),
+            _ => (ROOT_ID, CString::default()),
+        };
         self.forget(id, u64::MAX);
-        let node = Node { lookups, fd: Arc::downgrade(fd), ..Node::new(identity) };
+        let mut node = Node::new(Identity::of(&stat(fd, c"")?), &name);
+        node.lookups = lookups;
+        node.fd = Arc::downgrade(fd);
         self.nodes.entry(id).or_insert(node);
+        if !name.is_empty() {
+            self.name(id, parent, &name);
+        }
         Ok(())
+    }
+
+    /// A node's name, for a message.
+    pub(in crate::fs) fn name_of(&self, id: u64) -> &CStr {
+        self.get(id).map_or(c"", |node| &node.name)
+    }
+}
+
+impl SavedNodes {
+    /// How many nodes there are, with the root.
+    pub(in crate::fs) fn count(&self) -> usize {
+        self.nodes.len() + 1
     }
 }

@@ -1,16 +1,17 @@
-//! How long the guest may trust a reply, and the announcements that end that early.
+//! How long the guest may trust a reply, and the version table that ends that early.
 
 mod table;
 mod watcher;
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-pub use table::VersionTable;
-pub(super) use table::{Change, SIZE, SLOTS, slot};
+pub(super) use table::{Change, SIZE, SLOTS, VersionTable};
 pub(super) use watcher::Watcher;
 
+use super::nodes::Backing;
 use super::protocol::{VALID_IS_VERSION, init};
 use super::server::Server;
 use super::{Cache, DEFAULT_TIMEOUT, TABLE_REGION};
@@ -19,7 +20,7 @@ use crate::state::malformed;
 use crate::warn_limited;
 
 /// Seconds and nanoseconds, or a version and its mark.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Validity(pub(super) u64, pub(super) u32);
 
 impl Validity {
@@ -28,75 +29,103 @@ impl Validity {
     fn timeout(time: Duration) -> Self {
         Self(time.as_secs().min(u32::MAX.into()), time.subsec_nanos())
     }
+
+    pub(super) fn version(self) -> Option<u64> {
+        (self.1 == VALID_IS_VERSION).then_some(self.0)
+    }
 }
 
 impl Server {
-    /// Maps the table for the guest and starts to watch the host. Returns whether that worked.
-    pub(super) fn show_table(&self) -> bool {
-        let (Cache::Shared(table), Some(mapper)) = (&self.options.cache, &self.mapper) else {
-            return false;
+    /// Maps a new table for the guest, whose versions come after `latest`.
+    fn show_table(&self, latest: u64) -> io::Result<Arc<VersionTable>> {
+        let (Cache::Shared, Some(mapper)) = (&self.options.cache, &self.mapper) else {
+            return Err(io::Error::other("the guest needs the version table of cache=shared"));
         };
+        let table = Arc::new(VersionTable::new(latest)?);
         let source = Source { file: table.as_fd(), offset: 0, writable: false };
-        let watcher = (mapper.map(TABLE_REGION, 0..SIZE, Some(source)))
-            .and_then(|()| Watcher::start(table.clone(), self.root.clone(), self.nodes.clone()))
-            .inspect_err(|error| warn_limited!("cache=shared falls back to auto: {error}"));
-        watcher.map(|watcher| *self.watcher.write() = Some(watcher)).is_ok()
+        mapper.map(TABLE_REGION, 0..SIZE, Some(source))?;
+        self.nodes.lock().table = Some(table.clone());
+        Ok(table)
     }
 
-    /// The latest version, if the guest reads the table.
-    pub(super) fn latest_version(&self) -> Option<u64> {
-        match &self.options.cache {
-            Cache::Shared(table) if self.watcher.read().is_some() => Some(table.now()),
-            _ => None,
+    fn start_watching(&self) {
+        match Watcher::new(self.options.mount_table.clone()) {
+            Ok(watcher) => *self.watcher.lock() = Some(watcher),
+            Err(error) => warn_limited!("the guest can't cache a share, which is slow: {error}"),
         }
     }
 
-    /// Shows the table to a guest that has cached things up to `version`, perhaps of another table.
+    /// Returns whether the guest can use a version table, which it has asked for.
+    pub(super) fn start_table(&self) -> bool {
+        if self.options.cache != Cache::Shared || self.mapper.is_none() {
+            return false;
+        }
+        let outcome = self.show_table(0);
+        match &outcome {
+            Ok(_) => self.start_watching(),
+            Err(error) => warn_limited!("the guest can't cache a share, which is slow: {error}"),
+        }
+        outcome.is_ok()
+    }
+
+    /// Gives a new table to a guest that has cached things up to `version` of another.
     pub(super) fn resume_table(&self, version: u64) -> io::Result<()> {
-        match &self.options.cache {
-            // The guest takes the top bit for a mark.
-            _ if version > u64::MAX / 4 => Err(malformed("the version is too large")),
-            Cache::Shared(table) if self.show_table() => {
-                table.outdate(version);
-                Ok(())
-            }
-            _ => Err(io::Error::other("the guest needs the version table of cache=shared")),
+        // The guest takes the top bit for a mark.
+        if version > u64::MAX / 4 {
+            return Err(malformed("the version is too large"));
+        }
+        let table = self.show_table(version)?;
+        for slot in 0..=self.nodes.lock().last_id().min(SLOTS - 1) {
+            table.advance(slot, Change::Contents);
+        }
+        // Without this flag, the guest reads the table but never asks for it to be brought up to
+        // date. It gets no further versions.
+        if self.has(init::VERSION_TABLE) {
+            self.start_watching();
+        }
+        Ok(())
+    }
+
+    /// Brings the table up to date. The guest relies on that before each reply.
+    pub(super) fn catch_up(&self) {
+        if self.has(init::VERSION_TABLE)
+            && let Some(watcher) = &mut *self.watcher.lock()
+        {
+            watcher.catch_up(&self.nodes);
         }
     }
 
-    /// How long the guest may trust what is found of `node`, or in it, **after** this call.
-    pub(super) fn validity(&self, node: u64) -> Validity {
+    /// How long the guest may trust what is found of `directory`, or in it, **after** this call.
+    pub(super) fn validity(&self, directory: u64) -> Validity {
         match &self.options.cache {
-            Cache::Never => Validity::NONE,
             Cache::Auto(timeout) => Validity::timeout(*timeout),
+            Cache::Layer => Validity::timeout(DEFAULT_TIMEOUT),
             Cache::Always => Validity(u32::MAX.into(), 0),
-            Cache::Shared(_) if !self.has(init::VERSION_TABLE) => {
-                Validity::timeout(DEFAULT_TIMEOUT)
+            Cache::Shared if self.has(init::VERSION_TABLE) => {
+                let version = self.watch(directory);
+                version.map_or(Validity::NONE, |version| Validity(version, VALID_IS_VERSION))
             }
-            Cache::Shared(table) if self.watch(node) => Validity(table.now(), VALID_IS_VERSION),
-            Cache::Shared(_) => Validity::NONE,
+            Cache::Shared | Cache::Never => Validity::NONE,
         }
     }
 
-    /// Returns whether the host's changes to `node` are announced from now on.
-    fn watch(&self, node: u64) -> bool {
-        let Ok(directory) = self.nodes.lock().reporter(node) else { return false };
-        self.watcher.read().as_ref().is_some_and(|watcher| {
-            watcher.watches(directory)
-                || self.fd(directory).is_ok_and(|fd| watcher.watch(directory, &self.path_of(&fd)))
-        })
-    }
-
-    /// Whether the guest relies on announcements, and this directory has none yet.
-    pub(super) fn is_unwatched(&self, directory: u64) -> bool {
-        self.has(init::VERSION_TABLE)
-            && !self.watcher.read().as_ref().is_some_and(|watcher| watcher.watches(directory))
-    }
-
-    /// Tells all guests of a change to a node or a slot, **after** it and before the reply.
-    pub(super) fn announce(&self, node: u64, change: Change) {
-        if let Cache::Shared(table) = &self.options.cache {
-            table.advance(node, change);
+    /// Returns the latest version, if changes in `directory` are announced from now on.
+    fn watch(&self, directory: u64) -> Option<u64> {
+        let mut watcher = self.watcher.lock();
+        let watcher = watcher.as_mut()?;
+        let mut nodes = self.nodes.lock();
+        if !watcher.watches(directory) {
+            let fd = nodes.fd(directory).ok()?;
+            if nodes.get(directory).ok()?.backing == Backing::Remote
+                || !watcher.watch(directory, &self.path_of(&fd))
+            {
+                return None;
+            }
         }
+        Some(nodes.table.as_ref()?.now())
+    }
+
+    pub(super) fn is_watched(&self, directory: u64) -> bool {
+        self.watcher.lock().as_ref().is_some_and(|watcher| watcher.watches(directory))
     }
 }

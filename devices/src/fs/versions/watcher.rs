@@ -1,130 +1,141 @@
-//! Enters the changes that the host makes by itself into the version table.
+//! Enters the changes to the host's files into the version table, whoever made them.
+//!
+//! Linux queues an inotify event before the call that caused it returns. So once the queue has been
+//! emptied, the table has every change so far. That is done before each reply and at no other time,
+//! so a busy host never wakes an idle VM.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
-use std::io;
-use std::sync::Arc;
-use std::time::Duration;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-use super::{Change, VersionTable};
-use crate::fs::nodes::{Nodes, Root, stat};
-use crate::inotify::{Inotify, Listener};
-use crate::sandbox::Role;
+use super::Change;
+use crate::fs::MountTable;
+use crate::fs::nodes::Nodes;
+use crate::inotify::{Inotify, MAX_EVENTS};
 use crate::warn_limited;
 
-/// How often guests look again regardless, for what inotify doesn't report.
-const SWEEP: Duration = Duration::from_secs(60);
+/// How often the guest looks again regardless, for what inotify doesn't report.
+const SWEEP: Duration = Duration::from_secs(10);
+/// The user's other programs need watches too.
+const MAX_WATCHES: usize = 1 << 15;
 const ENTRIES: WatchFlags = WatchFlags::CREATE.union(WatchFlags::DELETE).union(WatchFlags::MOVE);
 const FILES: WatchFlags =
     WatchFlags::MODIFY.union(WatchFlags::ATTRIB).union(WatchFlags::CLOSE_WRITE);
 
-#[derive(Default)]
-struct Watches {
-    by_node: HashMap<u64, i32>,
-    nodes: HashMap<i32, u64>,
-}
-
-struct Shared {
-    inotify: Inotify,
-    table: Arc<VersionTable>,
-    root: Root,
-    nodes: Arc<Mutex<Nodes>>,
-    watches: Mutex<Watches>,
-}
-
-/// Watches directories from a thread of its own, until it is dropped.
 pub(in crate::fs) struct Watcher {
-    _listener: Listener,
-    shared: Arc<Shared>,
+    inotify: Inotify,
+    mounts: Option<MountTable>,
+    watches: HashMap<u64, i32>,
+    /// A directory that two mounts show is two nodes with one watch.
+    directories: HashMap<i32, Vec<u64>>,
+    last_sweep: Instant,
 }
 
 impl Watcher {
-    pub(super) fn start(
-        table: Arc<VersionTable>,
-        root: Root,
-        nodes: Arc<Mutex<Nodes>>,
-    ) -> io::Result<Self> {
-        let (inotify, watches) = (Inotify::new()?, Mutex::default());
-        let shared = Arc::new(Shared { inotify, table, root, nodes, watches });
-        let ours = shared.clone();
-        // It opens directories only with `O_PATH`, which takes no rule.
-        let _listener =
-            shared.inotify.listen("virtio-fs-watch", Role::Files(Vec::new()), move || {
-                ours.announce_events();
-                Some(ours.table.sweep(SWEEP))
-            })?;
-        Ok(Self { _listener, shared })
+    pub(super) fn new(mounts: Option<MountTable>) -> std::io::Result<Self> {
+        Ok(Self {
+            inotify: Inotify::new()?,
+            mounts,
+            watches: HashMap::new(),
+            directories: HashMap::new(),
+            last_sweep: Instant::now(),
+        })
     }
 
     pub(super) fn watches(&self, directory: u64) -> bool {
-        self.shared.watches.lock().by_node.contains_key(&directory)
+        self.watches.contains_key(&directory)
     }
 
     /// Returns whether the directory at `path` is now watched.
-    pub(super) fn watch(&self, directory: u64, path: &str) -> bool {
-        // Held throughout, or the first event could find no node.
-        let mut watches = self.shared.watches.lock();
-        match inotify::add_watch(&self.shared.inotify, path, ENTRIES | FILES) {
-            // One directory can be two nodes, and the first has the watch.
-            Ok(watch) if *watches.nodes.entry(watch).or_insert(directory) == directory => {
-                watches.by_node.insert(directory, watch);
-                return true;
-            }
-            Err(Errno::NOSPC) => warn_limited!(
-                "the guest can't cache some directories; raise fs.inotify.max_user_watches"
-            ),
-            _ => {}
+    pub(super) fn watch(&mut self, directory: u64, path: &str) -> bool {
+        if self.watches.len() >= MAX_WATCHES {
+            return false;
         }
-        false
+        let outcome = inotify::add_watch(&self.inotify, path, ENTRIES | FILES);
+        if outcome == Err(Errno::NOSPC) {
+            warn_limited!(
+                "the guest can't cache some directories; raise fs.inotify.max_user_watches"
+            );
+        }
+        let Ok(watch) = outcome else { return false };
+        self.watches.insert(directory, watch);
+        self.directories.entry(watch).or_default().push(directory);
+        true
     }
 
-    pub(in crate::fs) fn unwatch(&self, directory: u64) {
-        let mut watches = self.shared.watches.lock();
-        if let Some(watch) = watches.by_node.remove(&directory) {
-            watches.nodes.remove(&watch);
-            let _ = inotify::remove_watch(&self.shared.inotify, watch);
+    pub(in crate::fs) fn unwatch(&mut self, directory: u64) {
+        let Some(watch) = self.watches.remove(&directory) else { return };
+        let directories = self.directories.entry(watch).or_default();
+        directories.retain(|&other| other != directory);
+        if directories.is_empty() {
+            self.directories.remove(&watch);
+            let _ = inotify::remove_watch(&self.inotify, watch);
+        }
+    }
+
+    /// Announces every change that was made before this call.
+    pub(super) fn catch_up(&mut self, nodes: &Mutex<Nodes>) {
+        let mounts = self.mounts.as_ref().map_or(self.inotify.as_fd(), |file| file.as_fd());
+        let mut sources =
+            [PollFd::new(&self.inotify, PollFlags::IN), PollFd::new(&mounts, PollFlags::PRI)];
+        let has_failed = poll(&mut sources, Some(&Timespec::default())).is_err();
+        let [has_events, has_mounts] = sources.map(|fd| has_failed || !fd.revents().is_empty());
+        if has_events {
+            self.announce_events(&mut nodes.lock());
+        }
+        if has_mounts || self.last_sweep.elapsed() > SWEEP {
+            self.last_sweep = Instant::now();
+            nodes.lock().announce_all(false);
+        }
+    }
+
+    fn announce_events(&mut self, nodes: &mut Nodes) {
+        nodes.last_events = nodes.table.as_ref().map_or(0, |table| table.next());
+        let mut were_lost = false;
+        let mut count = 0;
+        self.inotify.drain(|watch, flags, name| {
+            count += 1;
+            were_lost |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
+            for &directory in self.directories.get(&watch).into_iter().flatten() {
+                announce(nodes, directory, flags, name);
+            }
+            // The kernel has ended this watch.
+            if flags.contains(ReadFlags::IGNORED) {
+                for directory in self.directories.remove(&watch).into_iter().flatten() {
+                    self.watches.remove(&directory);
+                    nodes.announce(directory, Change::Contents);
+                }
+            }
+        });
+        // With so many, some may be left for the next round.
+        if were_lost || count >= MAX_EVENTS {
+            nodes.announce_all(true);
         }
     }
 }
 
-impl Shared {
-    fn announce_events(&self) {
-        let mut missed = None;
-        self.inotify.drain(|watch, flags, name| {
-            if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
-                missed = Some(Change::Contents);
-            }
-            let directory = self.watches.lock().nodes.get(&watch).copied();
-            if directory.is_some_and(|directory| self.announce(directory, flags, name).is_err()) {
-                missed.get_or_insert(Change::Attributes);
-            }
-        });
-        missed.into_iter().for_each(|change| self.table.advance_all(change));
+fn announce(nodes: &mut Nodes, directory: u64, flags: ReadFlags, name: Option<&CStr>) {
+    let Some(name) = name else { return nodes.announce(directory, Change::Attributes) };
+    if flags.bits() & ENTRIES.bits() != 0 {
+        nodes.announce(directory, Change::Contents);
     }
-
-    /// Fails if there is no telling which file has changed.
-    fn announce(&self, directory: u64, flags: ReadFlags, name: Option<&CStr>) -> Result<(), Errno> {
-        let Some(name) = name else {
-            self.table.advance(directory, Change::Attributes);
-            return Ok(());
-        };
-        if flags.bits() & ENTRIES.bits() != 0 {
-            self.table.advance(directory, Change::Contents);
-        }
-        if flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM) {
-            return Ok(());
-        }
-        let fd = self.nodes.lock().fd(directory)?;
-        // If the name is gone already, a later event says so.
-        if let Ok(file) = stat(fd, name) {
-            let is_written = flags.contains(ReadFlags::MODIFY);
-            let change = if is_written { Change::Contents } else { Change::Attributes };
-            self.table.advance(self.root.slot_of(&file), change);
-        }
-        Ok(())
+    if flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO)
+        && !flags.contains(ReadFlags::ISDIR)
+    {
+        nodes.announce_link(directory, name);
+    }
+    let Some(id) = nodes.named(directory, name) else { return };
+    if flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO) {
+        nodes.leave_name(id);
+    } else if flags.contains(ReadFlags::MODIFY) {
+        nodes.announce(id, Change::Contents);
+    } else {
+        nodes.announce(id, Change::Attributes);
     }
 }

@@ -14,7 +14,7 @@ use ringlet_agent::protocol::{
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::{Doing, network, transport};
+use crate::{Doing, host_files, network, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -108,6 +108,9 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     }
     if setup.root.read_only {
         furnish(setup)?;
+    }
+    if !setup.served.is_empty() {
+        host_files::mount_over(&setup.served)?;
     }
     setup.mounts.iter().try_for_each(|(what, target)| mount(what, target))?;
 

@@ -3,6 +3,7 @@
 mod boot;
 mod container;
 mod devices;
+mod host_files;
 mod launch;
 mod mounts;
 mod network;
@@ -70,6 +71,13 @@ fn answer(connection: File, reaper: &Reaper) -> io::Result<()> {
                 return session::serve(exec, Some(&confinement), connection, reaper);
             }
             Request::ListProcesses => protocol::send(&connection, &processes::list())?,
+            Request::HasSignal(thread) => {
+                protocol::send(&connection, &processes::has_signal(thread))?
+            }
+            Request::DropCaches => {
+                std::fs::write("/proc/sys/vm/drop_caches", "2")?;
+                protocol::send(&connection, &Done)?;
+            }
             Request::Quiesce => {
                 quiesce(reaper);
                 // The host ends the VM, since a power-off could overtake this answer.

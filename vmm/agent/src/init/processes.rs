@@ -1,4 +1,4 @@
-//! Lists the guest's processes.
+//! What the host may ask about the guest's processes.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -21,4 +21,14 @@ fn describe(directory: &Path) -> Option<Process> {
 pub fn list() -> Vec<Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| describe(&entry.path())).take(MAX_PROCESSES).collect()
+}
+
+pub fn has_signal(thread: u32) -> bool {
+    let status = fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let mask = |name: &str| {
+        let hex = status.lines().find_map(|line| line.strip_prefix(name));
+        hex.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0)
+    };
+    (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:") != 0
 }

@@ -34,7 +34,7 @@ pub fn open(transport: Transport) -> io::Result<(File, Commands)> {
     }
 }
 
-fn serial_port(name: &str) -> io::Result<File> {
+pub fn serial_port(name: &str) -> io::Result<File> {
     let port = File::options().read(true).write(true).open(find_serial_port(name)?)?;
     // A port reads as closed until the host's end is known to be there, and only then becomes
     // writable.

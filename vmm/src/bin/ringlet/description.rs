@@ -42,7 +42,8 @@ pub struct Description {
     #[arg(long, value_name = "OPTIONS", value_parser = |text: &str| devices::balloon(text, Balloon::new()))]
     pub balloon: Option<Balloon>,
     /// tag=TAG,num_queues=N,id=ID with a daemon's socket=PATH, or with path=DIR,readonly=on|off,
-    /// dax=on|off|SIZE,cache=none|auto|always|shared,timeout=SECONDS,writeback=on|off and uidmap or
+    /// dax=on|off|SIZE,cache=shared|none|auto|always,timeout=SECONDS,writeback=on|off,
+    /// owners=virtual|real and uidmap or
     /// gidmap=GUEST:HOST:COUNT
     #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = devices::fs::<str>)]
     pub fs: Vec<Share>,

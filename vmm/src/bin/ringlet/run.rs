@@ -32,7 +32,8 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR|IMAGE")]
     root: Option<PathBuf>,
     /// Mount a host directory in the guest. The options, with commas between them, are ro, dax[=SIZE],
-    /// cache=none|auto|always|shared, timeout=SECONDS, writeback, and uidmap or gidmap=GUEST:HOST:COUNT
+    /// cache=shared|none|auto|always, timeout=SECONDS, writeback, owners=virtual|real, and
+    /// uidmap or gidmap=GUEST:HOST:COUNT
     #[arg(long, value_name = "HOST:GUEST[:OPTIONS]", value_parser = OsStringValueParser::new().try_map(share::mounted))]
     share: Vec<Share>,
     /// Give the guest a network, through passt; it needs no privilege

@@ -3,13 +3,13 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use ringlet::{Cache, Share};
+use ringlet::{Cache, Owners, Share};
 use ringlet_devices::fs::IdRange;
 use ringlet_devices::units::seconds;
 
 use crate::options::{List, size, switch};
 
-pub const KEYS: [&str; 6] = ["dax", "cache", "timeout", "writeback", "uidmap", "gidmap"];
+pub const KEYS: [&str; 7] = ["dax", "cache", "timeout", "writeback", "owners", "uidmap", "gidmap"];
 
 fn cache(text: &str) -> Result<Cache, String> {
     match text.to_ascii_lowercase().as_str() {
@@ -18,6 +18,14 @@ fn cache(text: &str) -> Result<Cache, String> {
         "always" => Ok(Cache::Always),
         "shared" => Ok(Cache::Shared),
         _ => Err(format!("`{text}` is not a mode; the modes are none, auto, always and shared")),
+    }
+}
+
+fn owners(text: &str) -> Result<Owners, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "virtual" => Ok(Owners::Virtual),
+        "real" => Ok(Owners::Real),
+        _ => Err(format!("`{text}` is neither virtual nor real")),
     }
 }
 
@@ -40,6 +48,7 @@ pub fn apply(list: &List, mut share: Share) -> Result<Share, String> {
     share = list.apply(share, "cache", cache, Share::cache)?;
     share = list.apply(share, "timeout", seconds, Share::cache_timeout)?;
     share = list.apply(share, "writeback", switch, Share::writeback)?;
+    share = list.apply(share, "owners", owners, Share::owners)?;
     share = list.apply(share, "dax", dax, |share, dax| match dax {
         Dax::Switch(is_on) => share.dax(is_on),
         Dax::Window(size) => share.dax_window(size),

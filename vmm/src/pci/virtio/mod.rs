@@ -52,6 +52,8 @@ enum Structure {
 
 pub struct VirtioPci {
     space: ConfigSpace,
+    /// The same before the regions were added.
+    bare_space: ConfigSpace,
     window: usize,
     common: Common,
     wiring: Arc<dyn Wiring>,
@@ -87,6 +89,12 @@ fn describe_region(space: &mut ConfigSpace, bar: usize, &Region { id, size, .. }
     space.add_capability(VENDOR_CAPABILITY, &[&header, place.as_flattened()].concat(), &[]);
 }
 
+fn with_regions(bare: &ConfigSpace, regions: &[Region]) -> ConfigSpace {
+    let mut space = bare.clone();
+    with_bars(regions).for_each(|(bar, region)| describe_region(&mut space, bar, region));
+    space
+}
+
 impl VirtioPci {
     pub fn new(
         device: Arc<dyn GuestDevice>,
@@ -115,11 +123,11 @@ impl VirtioPci {
         let window = describe(&mut space, Structure::Window, 0, 0, &[0; 4]);
         let msix =
             Msix::new(&mut space, queues as u16 + 1, [MSIX_TABLE, MSIX_PENDING], wiring.clone())?;
-        with_bars(&offer.regions)
-            .for_each(|(bar, region)| describe_region(&mut space, bar, region));
+        let bare_space = space;
+        let space = with_regions(&bare_space, &offer.regions);
         let regions = (!offer.regions.is_empty()).then(|| wiring.add_regions(&offer.regions));
         let common = Common::new(device, offer, memory.clone(), regions.transpose()?, msix)?;
-        Ok(Self { space, window, common, wiring, kicks_at: None })
+        Ok(Self { space, bare_space, window, common, wiring, kicks_at: None })
     }
 
     fn follow_config_space(&mut self) {
@@ -239,11 +247,18 @@ impl Function for VirtioPci {
     }
 
     fn restore(&mut self, config_space: &[u8], rest: Option<&VirtioState>) -> io::Result<()> {
-        self.space.write(0, config_space);
-        // The bits that no guest can write tell the device's type, its queues and its regions.
-        let Some(saved) = rest.filter(|_| self.space.save() == config_space) else {
+        // The bits that no guest can write tell the device's type, its queues and its regions. The
+        // guest may know fewer regions than the device has now, and goes on without the others.
+        let offered = &self.common.offer.regions;
+        let known = offered.chunks(1).chain([&offered[..], &[]]).find_map(|regions| {
+            let mut space = with_regions(&self.bare_space, regions);
+            space.write(0, config_space);
+            (space.save() == config_space).then(|| (space, regions.to_vec()))
+        });
+        let (Some(saved), Some(known)) = (rest, known) else {
             return Err(self.common.mismatch());
         };
+        (self.space, self.common.offer.regions) = known;
         self.common.restore(saved)?;
         self.follow_config_space();
         self.common.go_on(saved)

@@ -48,15 +48,16 @@ fn no_name_link_or_forged_id_leads_outside() {
 }
 
 #[test]
-fn a_directory_swapped_for_a_link_goes_stale() {
+fn a_directory_swapped_for_a_link_is_gone() {
     let host = host();
     let share = host.path().join("share");
     fs::create_dir(share.join("directory")).unwrap();
     let mut guest = mount(&share, Options::default());
-    let directory = guest.lookup("directory").unwrap();
+    // A listing leaves the server with no file descriptor for it.
+    let (_, directory) = guest.list(ROOT_ID, READDIRPLUS).remove(0);
     fs::remove_dir(share.join("directory")).unwrap();
     symlink(host.path(), share.join("directory")).unwrap();
-    assert_eq!(guest.call(LOOKUP, directory, &[&text("outside")]), Err(ESTALE));
+    assert_eq!(guest.call(LOOKUP, directory, &[&text("outside")]), Err(ENOENT));
 }
 
 #[test]

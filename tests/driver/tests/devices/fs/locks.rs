@@ -94,3 +94,43 @@ fn waiters_leave_room_for_the_unlock_and_a_reset_frees_all() {
         assert_eq!(set(other, lock), Ok(()));
     }
 }
+
+#[test]
+fn a_reader_becomes_a_writer_through_another_file_descriptor() {
+    let host = host();
+    let ((guest, writer), (other, theirs)) = (&mut open(&host), &mut open(&host));
+    let reader = guest.lookup("file").and_then(|file| guest.open(file, O_RDONLY)).unwrap();
+    set(guest, posix(reader, 1, F_RDLCK, [0, 9])).unwrap();
+    set(guest, posix(*writer, 1, F_WRLCK, [5, 5])).unwrap();
+    let tries = [(F_RDLCK, 0), (F_WRLCK, 9), (F_RDLCK, 5)];
+    let outcomes = tries.map(|(kind, at)| set(other, posix(*theirs, 1, kind, [at, at])));
+    assert_eq!(outcomes, [Ok(()), Err(EAGAIN), Err(EAGAIN)]);
+}
+
+#[test]
+fn a_database_index_that_is_only_a_copy_has_one_party_at_a_time() {
+    for name in ["db-shm", "lock.mdb"] {
+        let host = host();
+        fs::write(host.path().join(name), "").unwrap();
+        let open = |flags| {
+            let mut guest = Mount::new(start(host.path(), Options::default()), flags);
+            let handle = guest.lookup(name).and_then(|file| guest.open(file, O_RDWR)).unwrap();
+            (guest, handle)
+        };
+        let (without_window, handle) = &mut open(STOCK & !init::MAP_ALIGNMENT);
+        let (with_window, theirs) = &mut open(u64::MAX);
+        let shared = |handle, owner| posix(handle, owner, F_RDLCK, [128, 128]);
+        set(with_window, shared(*theirs, 1)).unwrap();
+        assert_eq!(set(without_window, shared(*handle, 1)), Err(EAGAIN));
+        set(with_window, posix(*theirs, 1, F_UNLCK, [0, FOREVER])).unwrap();
+
+        // The guest's own processes still share the file, and exclude each other.
+        assert_eq!([1, 2].map(|owner| set(without_window, shared(*handle, owner))), [Ok(()); 2]);
+        let exclusive = posix(*handle, 3, F_WRLCK, [100, 200]);
+        let found: FileLock = without_window.get(GETLK, 0, &[exclusive.as_bytes()]).unwrap();
+        assert_eq!((found.start, found.end, found.kind), (128, 128, F_RDLCK as u32));
+        assert_eq!(set(with_window, shared(*theirs, 1)), Err(EAGAIN));
+        without_window.release(*handle);
+        assert_eq!(set(with_window, shared(*theirs, 1)), Ok(()));
+    }
+}

@@ -3,6 +3,7 @@
 mod confinement;
 mod dax;
 mod locks;
+mod owners;
 mod saving;
 mod versions;
 
@@ -29,6 +30,14 @@ fn host() -> TempDir {
     symlink("../outside", share.join("to-file")).unwrap();
     symlink(host.path(), share.join("to-directory")).unwrap();
     host
+}
+
+/// The flags of `INIT` that a guest has without Ringlet's patches.
+const STOCK: u64 = (1 << 48) - 1;
+
+fn shell(directory: &Path, script: &str) {
+    let mut command = std::process::Command::new("sh");
+    assert!(command.args(["-ec", script]).current_dir(directory).status().unwrap().success());
 }
 
 fn start(directory: &Path, options: Options) -> Driver {
@@ -84,6 +93,58 @@ fn nodes_outlive_their_descriptors_through_renames_and_unlinks() {
     for opcode in [READDIR, READDIRPLUS] {
         assert_eq!(guest.list(ROOT_ID, opcode).len(), 201);
     }
+}
+
+#[test]
+fn nodes_follow_what_the_host_moves_and_outlast_what_it_deletes() {
+    let host = host();
+    shell(host.path(), "mkdir -p a/b/cwd far/away deleted; echo moved > a/file");
+    let mut guest = mount(host.path(), Options::default());
+    let [cwd, file, deleted, unlinked] =
+        ["a/b/cwd", "a/file", "deleted", "outside"].map(|path| guest.lookup(path).unwrap());
+    churn(&mut guest, host.path());
+    for name in (0..70).map(|index| format!("directory{index}")) {
+        fs::create_dir(host.path().join(&name)).unwrap();
+        guest.lookup(&name).unwrap();
+    }
+    shell(host.path(), "mv a/file far; mv a far/away/new; mkdir -p a/b/cwd; rm -r deleted outside");
+    shell(host.path(), "touch far/away/new/b/cwd/here");
+    assert_eq!(guest.list(cwd, READDIR), [("here".into(), 0)]);
+    assert_eq!(guest.read(file).unwrap(), b"moved\n");
+    assert_eq!(guest.lookup("far/away/new/b/cwd"), Ok(cwd));
+    let attr = guest.get::<AttrOut>(GETATTR, unlinked, &[]).unwrap().attr;
+    assert_eq!((attr.nlink, attr.size), (0, 6));
+    assert_eq!(guest.call(LOOKUP, deleted, &[&text("any")]), Err(ENOENT));
+}
+
+#[test]
+fn a_file_that_appears_during_its_creation_is_opened() {
+    let host = host();
+    let mut guest = mount(host.path(), Options::default());
+    for (flags, expected) in [(libc::O_EXCL, Err(libc::EEXIST)), (0, Ok(6)), (libc::O_TRUNC, Ok(0))]
+    {
+        let create = CreateIn { flags: (O_WRONLY | flags) as u32, ..Default::default() };
+        let reply = guest.get::<CreateOut>(CREATE, ROOT_ID, &[create.as_bytes(), &text("outside")]);
+        assert_eq!(reply.map(|reply| reply.entry.attr.size), expected);
+    }
+}
+
+#[test]
+fn the_pieces_of_an_append_land_together_or_not_at_all() {
+    let host = host();
+    let mut guest = mount(&host.path().join("share"), Options::default());
+    let file = guest.lookup("file").unwrap();
+    let fh = guest.open(file, O_WRONLY).unwrap();
+    let both = WRITE_MORE | WRITE_CONTINUED;
+    for (io_flags, byte) in
+        [(WRITE_MORE, b"?"), (WRITE_MORE, b"a"), (both, b"b"), (WRITE_CONTINUED, b"c")]
+    {
+        shell(host.path(), "printf - >> share/file");
+        let write =
+            IoIn { fh, size: 1, io_flags, flags: libc::O_APPEND as u32, ..Default::default() };
+        guest.call(WRITE, file, &[write.as_bytes(), byte]).unwrap();
+    }
+    assert_eq!(guest.read(file).unwrap(), b"contents----abc");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A mount that moves to another server.
 
 use libc::{EBADF, F_RDLCK, F_UNLCK, F_WRLCK};
-use ringlet_devices::fs::{Cache, TABLE_REGION, VersionTable, WINDOW_REGION};
+use ringlet_devices::fs::WINDOW_REGION;
 use ringlet_devices::regions::CHUNK;
 use ringlet_test_driver::fuse::REQUESTS;
 
@@ -126,10 +126,7 @@ fn what_could_not_be_found_again_is_refused_and_the_mount_goes_on() {
 fn a_new_version_table_outdates_all_that_the_guest_has_cached() {
     let host = host();
     let share = host.path().join("share");
-    let device = || {
-        let cache = Cache::Shared(VersionTable::open(&share).unwrap().into());
-        Fs::new("tag", &share, Options { cache, ..Options::default() }).unwrap()
-    };
+    let device = || Fs::new("tag", &share, Options::default()).unwrap();
     let guest =
         &mut Mount::new(Driver::start(&device(), Layout::Split.offered_features()), u64::MAX);
     let (node, fh) = open(guest, "file");
@@ -141,8 +138,7 @@ fn a_new_version_table_outdates_all_that_the_guest_has_cached() {
     let cached = guest.get::<AttrOut>(GETATTR, node, &[]).unwrap().attr_valid;
     let state = guest.driver.take_device();
     guest.driver.restore(&device(), state).unwrap();
-    let slot = guest.driver.regions.read::<16>(TABLE_REGION, node % (1 << 16) * 16).unwrap();
-    let versions: [u64; 2] = zerocopy::transmute!(slot);
+    let versions = super::versions::slot(guest, node);
     assert!(cached >= 9 && versions.iter().all(|&it| it > cached), "{cached} {versions:?}");
 }
 

@@ -1,103 +1,89 @@
 //! The version table, read as the guest's kernel reads it.
 
-use ringlet_devices::fs::{Cache, TABLE_REGION, VersionTable};
-use ringlet_test_driver::daemon::eventually;
+use ringlet_devices::fs::TABLE_REGION;
 
 use super::*;
 
-fn shared(directory: &Path) -> Options {
-    let table = VersionTable::open(directory).unwrap().into();
-    Options { cache: Cache::Shared(table), xattr: true, ..Options::default() }
-}
-
 /// The versions of a node's last change, and of the last one to its contents.
-fn slot(guest: &Mount, node: u64) -> [u64; 2] {
+pub fn slot(guest: &Mount, node: u64) -> [u64; 2] {
     zerocopy::transmute!(
         guest.driver.regions.read::<16>(TABLE_REGION, node % (1 << 16) * 16).unwrap()
     )
 }
 
-/// The version with which the guest would cache a node's attributes.
-fn look(guest: &mut Mount, node: u64) -> u64 {
+/// The version with which the guest would cache the attributes at `path`, and the node.
+fn look(guest: &mut Mount, path: &str) -> (u64, u64) {
+    let node = guest.lookup(path).unwrap();
     let reply: AttrOut = guest.get(GETATTR, node, &[]).unwrap();
     assert_eq!(reply.attr_valid_nsec, VALID_IS_VERSION);
-    reply.attr_valid
+    (reply.attr_valid, node)
 }
 
 #[test]
-fn every_change_by_another_guest_is_in_the_table_before_its_reply() {
-    let host = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    fs::write(host.path().join("file"), "contents").unwrap();
-    let [reader, writer] = &mut [(); 2].map(|()| mount(host.path(), shared(host.path())));
-    let [seen, file] = [&mut *reader, writer].map(|guest| guest.lookup("file").unwrap());
-    let fh = writer.open(file, O_RDWR).unwrap();
-    let io = IoIn { fh, size: 1, ..Default::default() };
-    let copy = CopyFileRangeIn { fh_in: fh, fh_out: fh, off_out: 4, len: 1, ..Default::default() };
-    let set =
-        |valid| SetattrIn { valid, mode: 0o644, size: 9, ..Default::default() }.as_bytes().to_vec();
-    let (new, root) = (CreateIn { mode: libc::S_IFREG | 0o600, ..Default::default() }, ROOT_ID);
-    let join = |fixed: &[u8], rest: &[u8]| [fixed, rest].concat();
-
-    for (opcode, node, arguments, changed, is_written) in [
-        (WRITE, file, join(io.as_bytes(), b"x"), &[seen][..], true),
-        (COPY_FILE_RANGE, file, copy.as_bytes().into(), &[seen], true),
-        (FALLOCATE, file, [fh, 0, 99, 0].as_bytes().into(), &[seen], true),
-        (SETATTR, file, set(setattr::SIZE), &[seen], true),
-        (SETATTR, file, set(setattr::MODE), &[seen], false),
-        (SETXATTR, file, join(&[0; 16], b"user.a\0"), &[seen], false),
-        (REMOVEXATTR, file, text("user.a"), &[seen], false),
-        (LINK, root, join(file.as_bytes(), b"link\0"), &[root, seen], true),
-        (RENAME, root, join(root.as_bytes(), b"link\0moved\0"), &[root, seen], true),
-        (CREATE, root, join(new.as_bytes(), b"new\0"), &[root], true),
-        (RENAME, root, join(root.as_bytes(), b"new\0moved\0"), &[root, seen], true),
-        (MKDIR, root, join(&[0; 8], b"directory\0"), &[root], true),
-        (RMDIR, root, text("directory"), &[root], true),
-        (SYMLINK, root, text("soft\0file"), &[root], true),
-        (UNLINK, root, text("file"), &[root, seen], true),
+fn every_change_is_in_the_table_before_the_next_reply() {
+    const ATTRIBUTES: usize = 0;
+    const CONTENTS: usize = 1;
+    for (change, path, word) in [
+        ("printf x 1<> file", "share/file", CONTENTS),
+        ("truncate -s 1 file", "share/file", CONTENTS),
+        ("fallocate -l 99 file", "share/file", CONTENTS),
+        ("chmod 600 file", "share/file", ATTRIBUTES),
+        ("touch file", "share/file", ATTRIBUTES),
+        ("ln file ../link", "share/file", ATTRIBUTES),
+        ("mv file ../moved", "share/file", ATTRIBUTES),
+        ("mv ../outside file", "share/file", ATTRIBUTES),
+        ("rm file", "share/file", ATTRIBUTES),
+        ("chmod 700 .", "share", ATTRIBUTES),
+        ("rm file", "share", CONTENTS),
+        ("mkdir new", "share", CONTENTS),
+        ("mv ../outside new", "share", CONTENTS),
+        // More events than the kernel queues.
+        ("seq 9000 | xargs touch; printf x 1<> file", "share/file", CONTENTS),
     ] {
-        let version = look(reader, seen);
-        writer.call(opcode, node, &[&arguments]).unwrap();
-        assert!(changed.iter().all(|&node| slot(reader, node)[0] > version), "opcode {opcode}");
-        assert!(!is_written || slot(reader, changed[0])[1] > version, "opcode {opcode}");
+        let host = host();
+        let guest = &mut mount(host.path(), Options::default());
+        let (version, node) = look(guest, path);
+        assert!(slot(guest, node)[word] <= version);
+        shell(&host.path().join("share"), change);
+        guest.call(STATFS, ROOT_ID, &[]).unwrap();
+        assert!(slot(guest, node)[word] > version, "{change}");
     }
 }
 
 #[test]
-fn the_hosts_changes_follow_and_reading_changes_nothing() {
+fn reading_changes_nothing_and_a_reply_is_not_outdated_by_its_own_request() {
     let host = host();
-    let guest = &mut mount(host.path(), shared(host.path()));
-    let [directory, file] = ["share", "share/file"].map(|path| guest.lookup(path).unwrap());
-    let path = host.path().join("share/file");
-    let version = look(guest, file);
+    let guest = &mut mount(host.path(), Options::default());
+    let ((version, file), (_, directory)) = (look(guest, "share/file"), look(guest, "share"));
     guest.read(file).unwrap();
     guest.list(directory, READDIRPLUS);
-    assert!([ROOT_ID, directory, file].iter().all(|&node| slot(guest, node)[1] <= version));
+    assert!([ROOT_ID, directory, file].iter().all(|&node| slot(guest, node) <= [version; 2]));
 
-    let changes: [(u64, usize, &dyn Fn()); 4] = [
-        (file, 0, &|| fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap()),
-        (file, 1, &|| fs::write(&path, "changed").unwrap()),
-        (directory, 1, &|| fs::rename(&path, host.path().join("share/moved")).unwrap()),
-        (ROOT_ID, 1, &|| fs::remove_file(host.path().join("outside")).unwrap()),
-    ];
-    for (node, word, change) in changes {
-        let version = look(guest, node);
-        change();
-        eventually("the table has the change", || slot(guest, node)[word] > version);
-    }
+    let chmod = SetattrIn { valid: setattr::MODE, mode: 0o600, ..Default::default() };
+    let reply: AttrOut = guest.get(SETATTR, file, &[chmod.as_bytes()]).unwrap();
+    assert!(slot(guest, file)[0] <= reply.attr_valid);
 }
 
 #[test]
-fn a_stock_guest_gets_timeouts_and_the_last_server_removes_the_table() {
+fn what_inotify_would_miss_gets_no_version() {
     let host = host();
-    let root = fs::metadata(&host).unwrap();
-    let table = format!("/dev/shm/ringlet-versions-{}-{}-{}", root.uid(), root.dev(), root.ino());
-    let mut stock = Mount::new(start(host.path(), shared(host.path())), !init::VERSION_TABLE);
-    let patched = mount(host.path(), shared(host.path()));
-    assert_eq!([stock.flags, patched.flags].map(|it| it & init::VERSION_TABLE != 0), [false, true]);
+    shell(host.path(), "ln share/file link; echo > deleted");
+    let guest = &mut mount(&host.path().join("."), Options::default());
+    let entry: EntryOut = guest.get(LOOKUP, ROOT_ID, &[&text("link")]).unwrap();
+    assert_eq!([entry.entry_valid_nsec, entry.attr_valid_nsec], [0; 2]);
+    let (_, deleted) = look(guest, "deleted");
+    shell(host.path(), "rm deleted");
+    guest.call(STATFS, ROOT_ID, &[]).unwrap();
+    let reply: AttrOut = guest.get(GETATTR, deleted, &[]).unwrap();
+    assert_eq!((reply.attr_valid, reply.attr_valid_nsec), (0, 0));
+}
+
+#[test]
+fn a_guest_without_the_table_caches_nothing() {
+    let host = host();
+    let mut stock = Mount::new(start(host.path(), Options::default()), STOCK);
     let entry: EntryOut = stock.get(LOOKUP, ROOT_ID, &[&text("outside")]).unwrap();
-    assert_eq!((entry.entry_valid, entry.entry_valid_nsec), (1, 0));
-    drop(stock);
-    assert_eq!(fs::metadata(&table).unwrap().mode() & 0o777, 0o600);
-    drop(patched);
-    assert!(!Path::new(&table).exists());
+    assert_eq!([entry.entry_valid, entry.attr_valid], [0; 2]);
+    let open: OpenOut = stock.get(OPEN, entry.nodeid, &[&[0; 8]]).unwrap();
+    assert_eq!(open.open_flags, FOPEN_DIRECT_IO);
 }

@@ -1,0 +1,83 @@
+//! How host files are told apart, and what kind of file system they are on.
+
+use std::os::fd::AsFd;
+
+use rustix::fs::{self, FileType, Statx};
+use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
+
+/// Tells files apart, even one that got the inode number of a deleted other.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub(in crate::fs) struct Identity {
+    pub(super) device: u64,
+    pub(super) inode: u64,
+    pub(super) born: (i64, u32),
+    pub(super) kind: u16,
+}
+
+impl Identity {
+    pub(in crate::fs) fn of(stat: &Statx) -> Self {
+        Self {
+            device: fs::makedev(stat.stx_dev_major, stat.stx_dev_minor),
+            inode: stat.stx_ino,
+            born: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
+            kind: stat.stx_mode & libc::S_IFMT as u16,
+        }
+    }
+
+    pub(in crate::fs) fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.kind.into())
+    }
+
+    /// Whether `stat` describes this file.
+    pub(super) fn matches(&self, stat: &Statx, backing: Backing) -> bool {
+        let other = Self::of(stat);
+        // A copy-up gives a file a new birth time. A symbolic link needs the stricter check,
+        // because the guest caches its target for good.
+        if backing == Backing::Overlay && self.kind() != FileType::Symlink {
+            return Self { born: self.born, ..other } == *self;
+        }
+        other == *self
+    }
+}
+
+/// The kind of host file system that a file is on.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::fs) enum Backing {
+    /// One on a local disk.
+    Disk,
+    /// tmpfs, where a store to a mapping may leave the file's times as they are.
+    Memory,
+    /// overlayfs, which copies a file to its upper layer at the first change.
+    Overlay,
+    /// Any other. Its files may change without an inotify event, as on NFS.
+    Remote,
+}
+
+const BCACHEFS: u32 = 0xca45_1a4e;
+const EROFS: u32 = 0xe0f5_e1e2;
+const SQUASHFS: u32 = 0x7371_7368;
+const ZFS: u32 = 0x2fc1_2fc1;
+const DISKS: [u32; 8] = [
+    libc::BTRFS_SUPER_MAGIC as u32,
+    libc::EXT4_SUPER_MAGIC as u32,
+    libc::F2FS_SUPER_MAGIC as u32,
+    libc::XFS_SUPER_MAGIC as u32,
+    BCACHEFS,
+    EROFS,
+    SQUASHFS,
+    ZFS,
+];
+
+impl Backing {
+    /// Refuses procfs, where a guest could write to the server's memory through `self/mem`.
+    pub(super) fn of(file: impl AsFd) -> Result<Self> {
+        match fs::fstatfs(file)?.f_type {
+            libc::PROC_SUPER_MAGIC => Err(Errno::ACCESS),
+            libc::TMPFS_MAGIC => Ok(Self::Memory),
+            libc::OVERLAYFS_SUPER_MAGIC => Ok(Self::Overlay),
+            magic if DISKS.contains(&(magic as u32)) => Ok(Self::Disk),
+            _ => Ok(Self::Remote),
+        }
+    }
+}

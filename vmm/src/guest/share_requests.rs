@@ -1,0 +1,72 @@
+//! Passes the requests of the file servers on to the agent.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use ringlet_agent::protocol::{self, Done, PORT, Request};
+use ringlet_devices::fs::AgentRequest;
+use ringlet_devices::sandbox::{self, Role};
+use ringlet_devices::vsock::Connector;
+use serde::de::DeserializeOwned;
+
+/// A request that finds no room is dropped. A server asks again if it still has reason to.
+const MAX_WAITING: usize = 1024;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A thread that waits for the agent, so that neither a server nor the supervisor has to.
+pub struct ShareRequests {
+    queue: Option<SyncSender<AgentRequest>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ShareRequests {
+    pub fn start(vsock: Connector) -> io::Result<Self> {
+        let (queue, requests) = mpsc::sync_channel(MAX_WAITING);
+        let thread =
+            sandbox::spawn("ringlet-agent", Role::Sockets, move || serve(&vsock, &requests))?;
+        Ok(Self { queue: Some(queue), thread: Some(thread) })
+    }
+
+    pub fn push(&self, request: AgentRequest) {
+        if let Some(queue) = &self.queue {
+            let _ = queue.try_send(request);
+        }
+    }
+}
+
+fn ask<T: DeserializeOwned>(vsock: &Connector, request: &Request) -> io::Result<T> {
+    let connection = vsock.connect_socket(PORT)?;
+    connection.set_read_timeout(Some(REPLY_TIMEOUT))?;
+    protocol::send(&connection, request)?;
+    protocol::receive(&connection)
+}
+
+/// A failure means that the guest is paused, has ended, or has an agent from before these requests.
+fn serve(vsock: &Connector, requests: &Receiver<AgentRequest>) {
+    while let Ok(first) = requests.recv() {
+        let mut drops_caches = false;
+        for request in [first].into_iter().chain(requests.try_iter().take(MAX_WAITING)) {
+            match request {
+                AgentRequest::DropCaches => drops_caches = true,
+                AgentRequest::CheckSignal { thread, on_signal } => {
+                    if ask(vsock, &Request::HasSignal(thread)).unwrap_or(false) {
+                        on_signal();
+                    }
+                }
+            }
+        }
+        if drops_caches {
+            let _ = ask::<Done>(vsock, &Request::DropCaches);
+        }
+    }
+}
+
+impl Drop for ShareRequests {
+    fn drop(&mut self) {
+        self.queue = None;
+        // A panic has been reported by its thread already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
