@@ -1,7 +1,7 @@
 //! Emulated hosts, which these scenarios ask for even where KVM works.
 
 use std::fs;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
@@ -13,6 +13,7 @@ use crate::{run, terminal};
 crate::scenarios! {
     Outside: streams_status_directory_and_files_pass_through,
     Outside: run_emulates_by_itself_and_says_so_once,
+    Outside: a_share_acts_as_on_a_host_with_kvm,
     Outside: signals_pass_through_both_layers,
     Outside: a_terminal_passes_through_both_layers,
     Outside: the_emulator_dies_with_ringlet,
@@ -56,6 +57,24 @@ fn run_emulates_by_itself_and_says_so_once(guest: &Guest) {
     let release = fs::read_to_string("shared/release").unwrap();
     assert!(distribution.ends_with(format!("vmlinuz-{}", release.trim())));
     assert_eq!((text(&output.stdout), output.status.code()), (&*(release + "input"), Some(0)));
+}
+
+fn a_share_acts_as_on_a_host_with_kvm(guest: &Guest) {
+    host("mkdir shared; touch shared/lock");
+    let lock = fs::File::open("shared/lock").unwrap();
+    lock.lock().unwrap();
+    let script = r#"echo one > a; ln a b; rm a; cat b; mkfifo pipe; echo two > pipe & cat pipe
+        perl -MIO::Socket::UNIX -e '$s = IO::Socket::UNIX->new(Local => "socket", Listen => 1) or die;
+            IO::Socket::UNIX->new(Peer => "socket") or die; print "connected\n"'
+        flock -n lock echo ran || echo refused; chmod 4755 b; stat -c %a b
+        exec 3< b; flock 3; echo ready; read -r _; cat b"#;
+    let mut run = without_kvm(&guest.shell("--share shared:/s -w /s", script)).spawn().unwrap();
+    let output = read_until(run.stdout.as_mut().unwrap(), "ready\n");
+    assert_eq!(output, "one\ntwo\nconnected\nrefused\n4755\nready\n");
+    assert!(fs::File::open("shared/b").unwrap().try_lock().is_err());
+    assert_eq!(host("cd shared; echo changed > b; stat -c %a b; stat -c %F pipe"), "755\nfifo\n");
+    run.stdin.take().unwrap().write_all(b"\n").unwrap();
+    assert_eq!(text(&run.wait_with_output().unwrap().stdout), "changed\n");
 }
 
 fn signals_pass_through_both_layers(guest: &Guest) {

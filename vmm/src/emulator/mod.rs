@@ -4,9 +4,11 @@
 //! ordinary `kvm_amd`, Ringlet's agent as init, and this machine's files as its root.
 
 mod counter;
+mod files;
 mod qemu;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -16,8 +18,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
+use files::FileServer;
 use qemu::Process;
-use ringlet_agent::protocol::{Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport};
+use ringlet_agent::protocol::{FILES_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport};
 
 use crate::config::Source;
 use crate::ending::Ending;
@@ -25,11 +28,12 @@ use crate::error::{Doing, invalid};
 use crate::guest::{self, Control};
 use crate::machine::boot::Kernel;
 use crate::machine::layout::MIB;
-use crate::passt::{Passt, Relay};
+use crate::passt::Relay;
 use crate::{Child, Command, Error, PreparedVm, Result, host};
 
 const QEMU: &str = "qemu-system-x86_64";
-const DRIVERS: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd", "tun?"];
+const DRIVERS: &[&str] =
+    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "fuse?", "kvm_amd", "tun?"];
 const VHOST_DRIVERS: &[&str] = &["vhost_net?", "vhost_vsock?"];
 const IOMMU_DRIVERS: &[&str] = &["vfio_iommu_type1", "vfio_pci"];
 const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0 no_timer_check intel_iommu=on";
@@ -74,7 +78,7 @@ impl Emulator {
     }
 
     /// The host's kernel, such as that of [`build_host`](crate::kernel::build_host), in place of a
-    /// distribution's. It needs `kvm_amd`, virtio-pci, virtio-console and 9p over virtio.
+    /// distribution's. It needs `kvm_amd`, virtio-pci, virtio-console, 9p over virtio and FUSE.
     pub fn kernel(self, path: impl Into<PathBuf>) -> Self {
         Self { kernel: Some(path.into()), ..self }
     }
@@ -104,10 +108,10 @@ impl Emulator {
     /// Boots a host on which a VM like `vm` is to run in its stead. If `vm` has a
     /// [user network](crate::Network::user), that one gets it, with its published ports.
     pub fn start_for(&self, vm: &PreparedVm) -> Result<EmulatedHost> {
-        self.boot(vm.passt(), &[])
+        self.boot(Some(vm), &[])
     }
 
-    fn boot(&self, passt: Option<&Passt>, more_drivers: &[&str]) -> Result<EmulatedHost> {
+    fn boot(&self, vm: Option<&PreparedVm>, more_drivers: &[&str]) -> Result<EmulatedHost> {
         if self.memory < MIN_MEMORY {
             invalid!("an emulated host needs at least 256 MiB of memory");
         }
@@ -124,7 +128,16 @@ impl Emulator {
             options: "trans=virtio,version=9p2000.L,msize=512000,cache=mmap".into(),
             read_only: false,
         };
-        let setup = Setup::new(Transport::SerialPorts { network: passt.is_some() }, root);
+        let passt = vm.and_then(PreparedVm::passt);
+        let mut setup = Setup::new(Transport::SerialPorts { network: passt.is_some() }, root);
+        // In instruction time, the relay's instructions would count in each measurement.
+        let server = (!self.instruction_time).then(FileServer::start);
+        let (_server, their_files) =
+            server.transpose().doing("serve this machine's files")?.unzip();
+        if _server.is_some() {
+            let shares = vm.iter().flat_map(|vm| &vm.config.shares);
+            setup.served = files::directories(shares.map(|share| &*share.path));
+        }
         let initramfs = guest::initramfs(&setup, &kernel, &drivers)?;
         let pair = || UnixStream::pair().doing("connect to the emulator");
         let ((control, their_control), (connection, their_connection)) = (pair()?, pair()?);
@@ -132,14 +145,16 @@ impl Emulator {
         let network = passt.map(Relay::start).transpose().doing("connect to the emulator")?;
         let (_relay, their_network) = network.unzip();
 
-        let ports = [their_control, their_connection].into_iter().chain(their_network);
-        let files = [initramfs.into()].into_iter().chain(ports.map(Into::into)).collect();
+        let mut ports =
+            Vec::from_iter(SERIAL_PORTS.into_iter().zip([their_control, their_connection]));
+        ports.extend(their_network.map(|socket| (NETWORK_PORT, socket)));
+        ports.extend(their_files.map(|socket| (FILES_PORT, socket)));
         let ending = Arc::<Ending>::default();
         // QEMU 7.2 can overlook an interrupt that comes just as a nested guest exits. If it was
         // the timer's, the host stands still until another comes. In instruction time, timers
         // run on the processor's own thread.
         let nudge = (!self.instruction_time).then_some(Duration::from_secs(1));
-        let process = Process::start(self.qemu(&kernel, files), nudge, ending.clone())?;
+        let process = Process::start(self.qemu(&kernel, initramfs, ports), nudge, ending.clone())?;
         let control = Control::await_ready(control, 1, ending.clone())?;
         Ok(EmulatedHost {
             control,
@@ -147,11 +162,17 @@ impl Emulator {
             ending,
             _process: process,
             _relay,
+            _server,
         })
     }
 
-    /// `files` are the initramfs and the ports' sockets.
-    fn qemu(&self, kernel: &Path, files: Vec<OwnedFd>) -> process::Command {
+    /// `ports` are the names and the sockets of the serial ports.
+    fn qemu(
+        &self,
+        kernel: &Path,
+        initramfs: File,
+        ports: Vec<(&str, UnixStream)>,
+    ) -> process::Command {
         let mut qemu = process::Command::new(QEMU);
         // One processor, since nested guests fail on more. Copies without ERMS, and page tables
         // without a fifth level, are cheaper to emulate.
@@ -176,7 +197,9 @@ impl Emulator {
         qemu.args(["-global", "virtio-device.event_idx=off"]);
         qemu.args(["-virtfs", "local,path=/,mount_tag=root,security_model=none,multidevs=remap"]);
         qemu.args(["-device", "virtio-serial-pci"]);
-        for (fd, name) in (4..3 + files.len()).zip(SERIAL_PORTS.into_iter().chain([NETWORK_PORT])) {
+        let mut files = vec![OwnedFd::from(initramfs)];
+        for (fd, (name, socket)) in (4..).zip(ports) {
+            files.push(socket.into());
             qemu.args(["-chardev", &format!("socket,id={name},fd={fd}")]);
             qemu.args(["-device", &format!("virtserialport,chardev={name},name={name}")]);
         }
@@ -204,6 +227,7 @@ pub struct EmulatedHost {
     ending: Arc<Ending>,
     _process: Process,
     _relay: Option<Relay>,
+    _server: Option<FileServer>,
 }
 
 impl EmulatedHost {

@@ -6,9 +6,10 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process;
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
+use ringlet_devices::threads;
 use rustix::net::{SendFlags, send};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -35,7 +36,7 @@ impl Process {
     ) -> Result<Self> {
         let (started, outcome) = mpsc::channel();
         // QEMU dies with the thread that starts it, so that thread must be one that stays with it.
-        let watcher = thread::Builder::new().name("ringlet-qemu".into()).spawn(move || {
+        let watcher = threads::spawn("ringlet-qemu", move || {
             let (mut child, console) = match Self::spawn(qemu, nudge) {
                 Ok(spawned) => spawned,
                 Err(error) => return drop(started.send(Err(error))),
