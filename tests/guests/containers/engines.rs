@@ -24,6 +24,11 @@ const AT_A_TERMINAL: &str = r#"echo ready; read -r line; echo "got $line $(stty 
 /// Any user may ask for this personality, but the default profiles of podman and Docker deny it.
 const PROBE_SECCOMP: &str = "linux64 true && ! linux64 -R true 2> /dev/null && echo denied";
 
+/// overlayfs copies a directory up at its first change. That must cost neither a volume below it, whether
+/// or not the image has the mount point, nor a working directory. The pause outlasts the guest's cache.
+const CAUSE_COPY_UPS: &str = "cd /app; touch new /srv/other /mnt/other; sleep 3
+    echo one > /srv/data/late; echo two >> /mnt/data/late; /bin/busybox pwd -P";
+
 const MANUAL: &str = include_str!("../../../docs/containers.md");
 /// The first is the reference.
 const RUNTIMES: [&str; 2] = ["runc", "ringlet-oci"];
@@ -83,6 +88,11 @@ fn check_terminal(runtime: &str, command: &Command) {
     assert_eq!(terminal.expect("got").matches("hello").count(), 1, "one echo");
     assert_eq!(terminal.expect("\n").trim_end(), " hello 24 80");
     terminal.finish(job, 5);
+}
+
+fn check_copy_ups(mut exec: Command) {
+    assert_eq!(exec.ok(), "/app\n");
+    assert_eq!(host("cat volume/late; rm volume/late"), "one\ntwo\n");
 }
 
 fn assert_nothing_is_left() {
@@ -146,6 +156,7 @@ fn check_podman_server(runtime: &str, podman: &dyn Fn(&str, &str) -> Command) {
     let data = noise(100_000);
     assert!(exchange(&TcpStream::connect("127.0.0.1:8080").unwrap(), &data) == data);
 
+    check_copy_ups(podman("exec server", CAUSE_COPY_UPS));
     fs::write("app.conf", "copied\n").unwrap();
     podman("cp app.conf server:/srv/app.conf", "").ok();
     let script = format!(
@@ -226,6 +237,7 @@ fn check_containerd(runtime: &str) {
     assert_overlay_storage();
     let data = noise(100_000);
     assert!(exchange(&TcpStream::connect("10.9.0.2:80").unwrap(), &data) == data);
+    check_copy_ups(ctr("task exec --exec-id changes server", CAUSE_COPY_UPS));
     let script = format!("cat; {PROBE_SECCOMP}; ping -c 1 10.8.0.1 > /dev/null && exit 4");
     let output = ctr("task exec --exec-id piped server", &script).feed(b"input\n");
     assert_eq!((text(&output.stdout), output.status.code()), ("input\ndenied\n", Some(4)));
