@@ -41,6 +41,8 @@ pub struct Contender {
 pub struct Comparison {
     pub title: &'static str,
     pub work: &'static str,
+    /// Whether the guest has a distribution's kernel. Ringlet's has no 9p.
+    pub is_stock: bool,
     /// The first is set against the best of those after the first `ours`.
     pub contenders: &'static [Contender],
     pub ours: usize,
@@ -48,17 +50,14 @@ pub struct Comparison {
     pub targets: &'static [(&'static str, f64)],
 }
 
-impl Comparison {
-    pub fn needs_9p(&self) -> bool {
-        self.contenders.iter().any(|it| it.server == Server::NineP)
-    }
-}
-
 const fn contender(name: &'static str, server: Server, mount: &'static str) -> Contender {
     Contender { name, server, mount }
 }
 
 const DAX: Contender = contender("Ringlet, dax", Server::InProcess("dax=on"), "dax");
+const DEFAULT: Contender = contender("Ringlet, shared", Server::InProcess("cache=shared"), "rw");
+const INCOHERENT: Contender =
+    contender("Ringlet, auto", Server::InProcess("cache=auto,owners=real"), "rw");
 const UNCACHED: Contender = contender("Ringlet, none", Server::InProcess("cache=none"), "rw");
 const VIRTIOFSD: Contender = contender("virtiofsd, auto", Server::Virtiofsd("--cache=auto"), "rw");
 
@@ -66,6 +65,7 @@ pub const COMPARISONS: &[Comparison] = &[
     Comparison {
         title: "A file of twice the guest's memory",
         work: BIG_FILE,
+        is_stock: false,
         contenders: &[
             DAX,
             contender("ringlet-vhost-fs, dax", Server::Daemon("--dax"), "dax"),
@@ -77,8 +77,9 @@ pub const COMPARISONS: &[Comparison] = &[
     Comparison {
         title: "A repeated stat walk, in the coherent modes",
         work: STAT_WALK,
+        is_stock: false,
         contenders: &[
-            contender("Ringlet, shared", Server::InProcess("cache=shared"), "rw"),
+            DEFAULT,
             UNCACHED,
             contender("virtiofsd, never", Server::Virtiofsd("--cache=never"), "rw"),
         ],
@@ -86,8 +87,25 @@ pub const COMPARISONS: &[Comparison] = &[
         targets: &[("stat walk", 10.0)],
     },
     Comparison {
+        title: "What coherence costs Ringlet's kernel",
+        work: SOURCE_TREE,
+        is_stock: false,
+        contenders: &[DEFAULT, INCOHERENT],
+        ours: 1,
+        targets: &[("untar", 0.9), ("walk", 0.9), ("read", 0.9)],
+    },
+    Comparison {
+        title: "What coherence costs a stock kernel",
+        work: SOURCE_TREE,
+        is_stock: true,
+        contenders: &[DEFAULT, INCOHERENT],
+        ours: 1,
+        targets: &[],
+    },
+    Comparison {
         title: "A source tree, uncached",
         work: SOURCE_TREE,
+        is_stock: true,
         contenders: &[UNCACHED, contender("9p, none", Server::NineP, "cache=none")],
         ours: 1,
         targets: &[("untar", 2.0), ("walk", 2.0), ("read", 2.0)],
@@ -95,6 +113,7 @@ pub const COMPARISONS: &[Comparison] = &[
     Comparison {
         title: "A source tree, cached",
         work: SOURCE_TREE,
+        is_stock: true,
         contenders: &[
             contender("Ringlet, always", Server::InProcess("cache=always"), "rw"),
             contender("9p, loose", Server::NineP, "cache=loose"),
@@ -105,6 +124,7 @@ pub const COMPARISONS: &[Comparison] = &[
     Comparison {
         title: "Four guests that read one file",
         work: COMMON_FILE,
+        is_stock: false,
         contenders: &[DAX, VIRTIOFSD],
         ours: 1,
         targets: &[],

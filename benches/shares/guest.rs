@@ -37,9 +37,9 @@ pub fn pack_tree(directory: &Path) {
     assert!(tar.current_dir(directory).status().unwrap().success(), "is libc6-dev installed?");
 }
 
-/// Returns a kernel and an initramfs. Ringlet's kernel has no 9p, but Debian's does.
-pub fn prepare(directory: &Path, needs_9p: bool) -> (PathBuf, PathBuf) {
-    let kernel = match needs_9p {
+/// Returns a kernel and an initramfs.
+pub fn prepare(directory: &Path, is_stock: bool) -> (PathBuf, PathBuf) {
+    let kernel = match is_stock {
         true => ringlet::kernel::distribution().unwrap(),
         false => ringlet_kernel::build(None, |_| {}).unwrap(),
     };

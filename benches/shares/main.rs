@@ -20,7 +20,7 @@ fn compare(hosts: &Hosts, comparison: &Comparison) -> String {
     let (present, missing): (Vec<_>, Vec<_>) =
         comparison.contenders.iter().partition(|it| it.server.program().is_ok());
     let scratch = scratch();
-    let (kernel, initramfs) = guest::prepare(scratch.path(), comparison.needs_9p());
+    let (kernel, initramfs) = guest::prepare(scratch.path(), comparison.is_stock);
     let is_long = [guest::BIG_FILE, guest::COMMON_FILE].contains(&comparison.work);
     let patience = Duration::from_secs(if is_long { 90 } else { 30 });
     let figures = Mutex::new(Vec::new());
