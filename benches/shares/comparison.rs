@@ -90,8 +90,12 @@ pub const COMPARISONS: &[Comparison] = &[
         title: "What coherence costs Ringlet's kernel",
         work: SOURCE_TREE,
         is_stock: false,
-        contenders: &[DEFAULT, INCOHERENT],
-        ours: 1,
+        contenders: &[
+            DEFAULT,
+            contender("Ringlet, shared with real owners", Server::InProcess("owners=real"), "rw"),
+            INCOHERENT,
+        ],
+        ours: 2,
         targets: &[("untar", 0.9), ("walk", 0.9), ("read", 0.9)],
     },
     Comparison {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader};
 use rustix::io::Errno;
@@ -20,6 +21,8 @@ use crate::sandbox::{self, Role};
 const REST: Duration = Duration::from_millis(10);
 /// The kernel queues this many by default, so a round ends even while they keep coming.
 pub(crate) const MAX_EVENTS: usize = 16384;
+
+static UNCLOSED: Mutex<Option<Vec<Arc<OwnedFd>>>> = Mutex::new(None);
 
 /// An inotify instance.
 pub struct Inotify(Arc<OwnedFd>);
@@ -74,6 +77,25 @@ impl Inotify {
         })?;
         Ok(Listener { stop, wake, thread: Some(thread) })
     }
+}
+
+impl Drop for Inotify {
+    fn drop(&mut self) {
+        if let Some(unclosed) = &mut *UNCLOSED.lock() {
+            unclosed.push(self.0.clone());
+        }
+    }
+}
+
+/// From now on, an instance that is dropped stays open until [`take_unclosed`]. Closing one that has
+/// had a watch waits for an SRCU grace period, which takes several ticks.
+pub fn defer_closing() {
+    UNCLOSED.lock().get_or_insert_default();
+}
+
+/// The instances that were dropped since [`defer_closing`].
+pub fn take_unclosed() -> Vec<Arc<OwnedFd>> {
+    UNCLOSED.lock().as_mut().map(std::mem::take).unwrap_or_default()
 }
 
 impl AsFd for Inotify {

@@ -140,6 +140,7 @@ impl Supervisor {
             threads.report(panic);
             Ok(Exit::Stopped)
         });
+        crate::machine::teardown::close_inotify();
         // All threads are joined by now, so even a panic during the last writes shows.
         shared.end(threads.check().and(outcome));
         protection.close();

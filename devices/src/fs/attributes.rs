@@ -128,7 +128,7 @@ impl Server {
             }
             (found, _) => found?,
         };
-        let mut attr = self.attr(&found);
+        let mut attr = self.attr_of_node(&found, Some(id));
         let mut nodes = self.nodes.lock();
         if self.needs_dax(nodes.get(id)?) {
             attr.flags |= ATTR_DAX;
@@ -210,7 +210,7 @@ impl Server {
             return Ok(());
         }
         let found = self.look_at(node)?;
-        let mode = self.attr(&found).mode;
+        let mode = self.attr_of_node(&found, Some(node)).mode;
         let may_change_mode = self.is_root() || found.stat.stx_uid == self.uid;
         if may_change_mode && mode & libc::S_IFMT == libc::S_IFREG && privileges(mode) != 0 {
             let mode = Some(mode & !privileges(mode));

@@ -8,7 +8,7 @@ use rustix::io::{Result, pread};
 use super::Cache;
 use super::files::OpenFile;
 use super::nodes::{Backing, stat};
-use super::protocol::{FOPEN_CACHE_DIR, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, init};
+use super::protocol::{FOPEN_CACHE_DIR, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FOPEN_NOFLUSH, init};
 use super::server::Server;
 use super::versions::Change;
 
@@ -83,12 +83,13 @@ impl Server {
         drop(nodes);
         // A program must be cached to run at all, and bypassing the cache would only make each
         // start read it again.
-        Ok(if !has_versions && !is_program(file) {
-            FOPEN_DIRECT_IO
-        } else if has_changed || had_stale_pages {
-            FRESH_CACHE
-        } else {
-            FOPEN_KEEP_CACHE
-        })
+        if !has_versions && !is_program(file) {
+            return Ok(FOPEN_DIRECT_IO);
+        }
+        let caching = if has_changed || had_stale_pages { FRESH_CACHE } else { FOPEN_KEEP_CACHE };
+        // A local file system has no error to report at a close, and this guest no dirty pages to
+        // write. It still tells of a close that ends a lock.
+        let is_flush_idle = has_versions && self.has(init::DAX_SHARED_MMAP);
+        Ok(caching | if is_flush_idle { FOPEN_NOFLUSH } else { 0 })
     }
 }

@@ -19,6 +19,7 @@ mod names;
 mod nodes;
 mod options;
 mod owners;
+mod proc_paths;
 pub mod protocol;
 mod requests;
 mod saving;

@@ -39,7 +39,8 @@ impl Server {
         if let Some(entry) = self.outdated_entry(found.parent, name, Some(&found.stat)) {
             return Ok(entry);
         }
-        let mut attr = self.attr(found);
+        let known = self.nodes.lock().named(found.parent, name);
+        let mut attr = self.attr_of_node(found, known);
         let mut nodes = self.nodes.lock();
         let id = nodes.remember(found, name)?;
         let node = nodes.get(id)?;

@@ -105,6 +105,7 @@ pub mod setattr {
 pub const FOPEN_DIRECT_IO: u32 = 1 << 0;
 pub const FOPEN_KEEP_CACHE: u32 = 1 << 1;
 pub const FOPEN_CACHE_DIR: u32 = 1 << 3;
+pub const FOPEN_NOFLUSH: u32 = 1 << 5;
 pub const ATTR_SUBMOUNT: u32 = 1 << 0;
 pub const ATTR_DAX: u32 = 1 << 1;
 pub const LK_FLOCK: u32 = 1 << 0;

@@ -107,6 +107,7 @@ impl Helpers {
 
 impl<const N: usize> Handler<N> for Requests {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
+        self.server.shorten_paths();
         let server = self.server.clone();
         let pool = Pool::new("virtio-fs-slow", move |request: &mut Deferred| {
             request.reply = match request.reply {

@@ -1,7 +1,7 @@
 //! Requests about extended attributes, which include ACLs.
 
 use std::ffi::{CStr, CString};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, Access, XattrFlags};
@@ -53,14 +53,9 @@ fn is_acl(name: &CStr) -> bool {
 }
 
 impl Server {
-    /// A path to exactly the file behind `fd`, for the calls that take no `O_PATH` descriptor.
-    pub(super) fn path_of(&self, fd: &OwnedFd) -> String {
-        format!("{}/{}", self.options.descriptor_directory, fd.as_raw_fd())
-    }
-
     pub(super) fn read_xattr(&self, place: &Place, name: &CStr, value: &mut [u8]) -> Result<usize> {
         match place {
-            // A path through /proc takes ten times as long as the try.
+            // A path through /proc takes much longer than the try.
             Place::Open(fd) => match fs::fgetxattr(fd, name, &mut *value) {
                 Err(Errno::BADF) => fs::getxattr(self.path_of(fd), name, value),
                 outcome => outcome,

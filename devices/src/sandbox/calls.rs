@@ -104,10 +104,11 @@ const SOCKETS: &[Call] = calls![
 const WATCHES: &[Call] = calls![SYS_inotify_add_watch SYS_inotify_init1 SYS_inotify_rm_watch];
 
 const FILES: &[Call] = calls![
-    SYS_copy_file_range SYS_fchmod SYS_fchmodat SYS_fchown SYS_fchownat SYS_flock SYS_fstatfs
+    SYS_copy_file_range SYS_fchdir SYS_fchmod SYS_fchmodat SYS_fchown SYS_fchownat SYS_flock SYS_fstatfs
     SYS_ftruncate SYS_getdents64 SYS_fgetxattr SYS_getxattr SYS_lgetxattr SYS_linkat SYS_listxattr SYS_memfd_create SYS_mkdirat
     SYS_mknodat SYS_open SYS_openat SYS_readlinkat SYS_removexattr SYS_renameat SYS_renameat2
-    SYS_setxattr SYS_symlinkat SYS_syncfs SYS_unlinkat SYS_utimensat
+    SYS_setxattr SYS_symlinkat SYS_syncfs SYS_unlinkat SYS_utimensat;
+    Call::If(SYS_unshare, 0, !0, CLONE_FS as u32),
 ];
 
 const CONTROL: &[Call] = calls![

@@ -94,8 +94,8 @@ fn a_shared_cache_is_quiet_and_never_stale(guest: &Guest) {
     else {
         panic!("{counts}")
     };
-    // Each tick takes up to two, and a few follow the start and each sweep.
-    assert!(requests <= 2 * ticks + 60, "{requests} requests in {ticks} ticks");
+    // The table is renewed every few ticks, and a few requests follow the start and each sweep.
+    assert!(requests <= ticks + 60, "{requests} requests in {ticks} ticks");
 
     let [one, other] = &mut vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
     for value in 1..=20 {

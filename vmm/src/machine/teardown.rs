@@ -3,11 +3,12 @@
 //! That takes an RCU grace period, longer than the rest of a short run's end. An io_uring lets go of
 //! its registered files on a thread of the kernel's, so the last reference is left with one.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use io_uring::IoUring;
 use kvm_ioctls::VmFd;
+use ringlet_devices::inotify;
 
 static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
 
@@ -17,10 +18,25 @@ static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
 #[doc(hidden)]
 pub fn defer_teardown() {
     IS_DEFERRED.store(true, Relaxed);
+    inotify::defer_closing();
+}
+
+fn hold(files: &[RawFd]) -> Option<IoUring> {
+    let ring = IoUring::new(1).ok()?;
+    ring.submitter().register_files(files).ok().map(|()| ring)
 }
 
 /// Drop this after `vm`.
 pub fn last_reference(vm: &VmFd) -> Option<IoUring> {
-    let ring = IS_DEFERRED.load(Relaxed).then(|| IoUring::new(1))?.ok()?;
-    ring.submitter().register_files(&[vm.as_raw_fd()]).ok().map(|()| ring)
+    IS_DEFERRED.load(Relaxed).then(|| hold(&[vm.as_raw_fd()]))?
+}
+
+/// Closes the inotify instances of the devices that have ended, likewise without the wait.
+pub fn close_inotify() {
+    let instances = inotify::take_unclosed();
+    if !instances.is_empty() {
+        let ring = hold(&Vec::from_iter(instances.iter().map(AsRawFd::as_raw_fd)));
+        drop(instances);
+        drop(ring);
+    }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rustix::fs::FileType;
 use rustix::io::Result;
 
-use super::{Identity, Node, Nodes, stat};
+use super::{Backing, Identity, Node, Nodes, stat};
 use crate::fs::protocol::Attr;
 use crate::fs::versions::Change;
 
@@ -60,6 +60,8 @@ impl Nodes {
         let node = self.get_mut(id)?;
         let has_changed = std::mem::replace(&mut node.attr, attr).differs_from(&attr);
         node.has_stale_pages |= has_changed;
+        // Another machine's clock may be behind.
+        node.is_attr_settled = node.backing != Backing::Remote && attr.age() > TICKS;
         let node = self.get(id)?;
         if node.identity.kind() == FileType::Directory {
             return Ok(has_watch);

@@ -77,6 +77,8 @@ pub(super) struct Node {
     view: Option<Arc<View>>,
     /// What the guest was last told.
     pub(super) attr: Attr,
+    /// Whether the file's ctime was old enough by then that any later change must alter it.
+    pub(super) is_attr_settled: bool,
     pub(super) role: Role,
     /// Whether the parent's inotify events for `name` are known to be about this file.
     is_at_name: bool,
@@ -394,6 +396,7 @@ impl Node {
             view: None,
             attr: Attr { ino: identity.inode, mode: identity.kind.into(), ..Attr::default() },
             role: Role::of(name),
+            is_attr_settled: false,
             is_at_name: false,
             has_stale_pages: true,
             is_lost: false,

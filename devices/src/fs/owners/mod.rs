@@ -71,6 +71,27 @@ impl Server {
         attr
     }
 
+    /// The same for what may be the file of `node`. Reading the record takes longer than all the
+    /// rest of a request, and a change to it would show in the file's ctime.
+    pub(super) fn attr_of_node(&self, found: &Found, node: Option<u64>) -> Attr {
+        if !self.has_virtual_owners() {
+            return self.real_attr(&found.stat);
+        }
+        let real = self.real_attr(&found.stat);
+        let nodes = self.nodes.lock();
+        let node = node.and_then(|id| nodes.get(id).ok());
+        match node.filter(|node| node.is_attr_settled && !node.attr.differs_from(&real)) {
+            Some(node) if node.is_file(&found.stat) => {
+                let Attr { uid, gid, mode, rdev, .. } = node.attr;
+                Attr { uid, gid, mode, rdev, ..real }
+            }
+            _ => {
+                drop(nodes);
+                self.attr(found)
+            }
+        }
+    }
+
     /// The mode that the host's file gets, where the guest wants `mode`.
     pub(super) fn host_mode(&self, real: &Statx, mode: u32) -> u32 {
         // An ordinary user needs these to read the record, and to let the guest's root in.
