@@ -68,7 +68,7 @@ fn shares_are_passed_through(guest: &Guest) {
     let log = fs::metadata("a:b/log").unwrap();
     assert_eq!(
         (log.mode(), log.mtime(), fs::metadata("a:b/hard").unwrap().nlink()),
-        (0o104751, 86400, 2)
+        (0o100751, 86400, 2)
     );
     let rest = host("cd a:b; test -p fifo; test ! -e many; readlink soft; cat log left-open n*me");
     assert_eq!(rest, "hard\none\ntwo\nunflushed\nbyt");

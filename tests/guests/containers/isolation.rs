@@ -55,7 +55,7 @@ const FOR_EVERY_COMMAND: &[(&str, &str)] = &[
         "echo $(grep -E 'Cap(Prm|Eff)|NoNewPrivs' /proc/self/status | cut -f 2)",
         "0000000008000000 0000000008000000 0",
     ),
-    ("echo $(pwd; ulimit -n; cat /sys/fs/cgroup/pids.max)", "/work/here 100 50"),
+    ("echo $(pwd; ulimit -n; cat /sys/fs/cgroup/pids.max)", "/job/here 100 50"),
 ];
 
 /// The same for the host, where `$P` is the /proc directory of one of the container's processes.
@@ -69,7 +69,7 @@ const THROUGH_ITS_ID: &[(&str, &str)] = &[
     ("echo copied > $P/root/fixed/open/copy; cat open/copy; rm open/copy", "copied"),
     ("touch $P/root/srv/app.conf", "Read-only file system"),
     ("touch $P/root/data/frozen/new", "Read-only file system"),
-    ("test $P/cwd -ef $P/root/work/here && echo same", "same"),
+    ("test $P/cwd -ef $P/root/job/here && echo same", "same"),
     (r"tr '\0' '\n' < $P/environ | grep -vE ^HOME=\|^SHLVL=\|^PWD= | xargs", "PATH=/bin"),
     (r"tr '\0' ' ' < $P/cmdline | grep -o 'sleep 999'", "sleep 999"),
     (
@@ -148,7 +148,7 @@ fn configure(spec: &mut Value) {
     (spec["hostname"], spec["root"]["readonly"]) = ("box".into(), true.into());
     let set = json!(["CAP_MKNOD"]);
     let process = &mut spec["process"];
-    process["cwd"] = "/work/here".into();
+    process["cwd"] = "/job/here".into();
     process["capabilities"] = json!({ "bounding": set, "permitted": set, "effective": set });
     process["rlimits"] = json!([{ "type": "RLIMIT_NOFILE", "soft": 100, "hard": 100 }]);
     let linux = &mut spec["linux"];

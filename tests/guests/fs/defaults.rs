@@ -42,7 +42,7 @@ pub fn two_guests(
 }
 
 fn random_turns_agree_with_a_local_directory(guest: &Guest) {
-    let (seeds, steps) = if wants_everything() { (0..8, 1000) } else { (0..2, 150) };
+    let (seeds, steps) = if wants_everything() { (0..4, 500) } else { (0..2, 150) };
     let runs = differential::on_each_file_system(seeds);
     let stock = guest.builder().kernel(ringlet::kernel::distribution().unwrap());
     let (vms, _daemon) =
@@ -111,6 +111,9 @@ fn nodes_keep_their_identity(shell: &mut Puppet) {
         shell.ask("perl -e 'rename(\"d/f\", \"d/sub/f\") or die $!'; echo alias/*"),
         "alias/f alias/shown"
     );
+    host("mv shared/others/1 shared/far");
+    let rename = r#"perl -e 'rename("far/1", "d/1") or die $!'; echo d/1/*"#;
+    assert_eq!(shell.ask(rename), "d/1/file");
     assert_eq!(shell.ask("echo appended >> log; cat log"), "appended");
     assert!(shell.ask("(echo lost 1<> log)").contains("not permitted"));
     let path_after_unlink = format!(

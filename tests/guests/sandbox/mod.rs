@@ -119,7 +119,7 @@ fn requests_and_programs_keep_to_their_paths(guest: &Guest) {
                 .ringlet("ctl --api-socket api add-disk path=secret")
                 .fails(1, &["Permission denied"]);
             ctl(guest, "snapshot file://allowed/saved");
-            assert_confined(vm.0.id(), &["tokio"]);
+            assert_confined(vm.0.id(), &["api-wait"]);
         }
         ctl(guest, "shutdown-vmm");
         vm.finish();

@@ -27,9 +27,11 @@ pub fn directories<'a>(shares: impl Iterator<Item = &'a Path>) -> Vec<OsString> 
         .filter(|entry| !LEFT_ALONE.iter().any(|name| entry.file_name() == *name));
     let mut directories: Vec<PathBuf> = top_level.map(|entry| entry.path()).collect();
     for share in shares.flat_map(Path::canonicalize) {
-        // The server shows nothing of procfs, and the root can't be covered.
         let is_covered = directories.iter().any(|directory| share.starts_with(directory));
-        if !is_covered && share.parent().is_some() && !share.starts_with("/proc") {
+        // The host needs its own kernel's files, and the root can't be covered.
+        let is_kernels = ["/dev", "/proc", "/sys"].iter().any(|own| share.starts_with(own))
+            && !share.starts_with("/dev/shm");
+        if !is_covered && !is_kernels && share.parent().is_some() {
             directories.push(share);
         }
     }

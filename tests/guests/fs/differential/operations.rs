@@ -143,7 +143,14 @@ impl Party {
             "mkdir" => fs::mkdirat(root, path, Mode::from_raw_mode(0o755))?,
             "rmdir" => fs::unlinkat(root, path, AtFlags::REMOVEDIR)?,
             "unlink" => fs::unlinkat(root, path, AtFlags::empty())?,
-            "rename" => fs::renameat(root, path, root, other)?,
+            "rename" => {
+                // As `mv` does. During a rename, Linux can't move a dentry that is in use to where
+                // another party has put its directory.
+                for path in [path, other] {
+                    let _ = fs::statat(root, path, AtFlags::SYMLINK_NOFOLLOW);
+                }
+                fs::renameat(root, path, root, other)?;
+            }
             "link" => fs::linkat(root, path, root, other, AtFlags::empty())?,
             "symlink" => fs::symlinkat(name, root, other)?,
             "chmod" => {
