@@ -110,7 +110,10 @@ pub const COMPARISONS: &[Comparison] = &[
         title: "A source tree, uncached",
         work: SOURCE_TREE,
         is_stock: true,
-        contenders: &[UNCACHED, contender("9p, none", Server::NineP, "cache=none")],
+        contenders: &[
+            contender("Ringlet, none", Server::InProcess("cache=none,owners=real"), "rw"),
+            contender("9p, none", Server::NineP, "cache=none"),
+        ],
         ours: 1,
         targets: &[("untar", 2.0), ("walk", 2.0), ("read", 2.0)],
     },
@@ -119,7 +122,7 @@ pub const COMPARISONS: &[Comparison] = &[
         work: SOURCE_TREE,
         is_stock: true,
         contenders: &[
-            contender("Ringlet, always", Server::InProcess("cache=always"), "rw"),
+            contender("Ringlet, always", Server::InProcess("cache=always,owners=real"), "rw"),
             contender("9p, loose", Server::NineP, "cache=loose"),
         ],
         ours: 1,
