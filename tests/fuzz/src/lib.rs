@@ -22,17 +22,17 @@ macro_rules! include_modules {
 }
 
 include_modules! {
-    cpus "../../../vmm/src/bin/ringlet/cpus.rs"
-    description "../../../vmm/src/bin/ringlet/description.rs"
-    devices "../../../vmm/src/bin/ringlet/devices.rs"
-    idle_fields "../../../vmm/src/bin/ringlet/idle_fields.rs"
-    json "../../../vmm/src/bin/ringlet/json.rs"
+    cpus "../../../vmm/bin/ringlet/cpus.rs"
+    description "../../../vmm/bin/ringlet/description.rs"
+    devices "../../../vmm/bin/ringlet/devices.rs"
+    idle_fields "../../../vmm/bin/ringlet/idle_fields.rs"
+    json "../../../vmm/bin/ringlet/json.rs"
     mount_options "../../../vmm/oci/mounts/options.rs"
-    options "../../../vmm/src/bin/ringlet/options.rs"
+    options "../../../vmm/bin/ringlet/options.rs"
     pci "../../../vmm/src/pci/mod.rs"
     resources "../../../vmm/oci/resources.rs"
     seccomp "../../../vmm/oci/seccomp/mod.rs"
-    share "../../../vmm/src/bin/ringlet/share.rs"
+    share "../../../vmm/bin/ringlet/share.rs"
 }
 
 use arbitrary::{Result, Unstructured};
