@@ -110,7 +110,7 @@ fn cost(work: Work, count: u32) -> [f64; 2] {
 }
 
 fn measure((work, count): (Work, u32), host: &Host) {
-    ringlet_program::raise_descriptor_limit();
+    ringlet_program::raise_fd_limit();
     host.prepare_to_time(&Vmm::Ringlet.program().unwrap());
     // This one fills the caches.
     boot(MEMORY_MIB, "");

@@ -8,7 +8,7 @@ use std::process::{Command, Output};
 use std::thread;
 use std::time::Duration;
 
-use ringlet_devices::block::{Image, ImageOptions};
+use ringlet_devices::image::{Image, ImageOptions};
 use tempfile::TempDir;
 
 struct Host(TempDir);

@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
 use ringlet_devices::GuestDevice;
-use ringlet_devices::block::{Block, Image, ImageOptions, Options};
+use ringlet_devices::block::{Block, Options};
+use ringlet_devices::image::{Image, ImageOptions};
 use ringlet_test_driver::Driver;
 use ringlet_test_driver::block::{IO_ERROR, OK, header};
 use ringlet_test_driver::daemon::Daemon;

@@ -7,7 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use ringlet_devices::block::{self, Block, FlushHistory, Image, ImageError, ImageOptions};
+use ringlet_devices::block::{self, Block, FlushHistory};
+use ringlet_devices::image::{Image, ImageError, ImageOptions};
 use ringlet_vhost_user::backend::{Backend, JournalFile};
 use ringlet_vhost_user::daemon::{self, Server};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use ringlet_devices::fs::{self, Access, Fs, IdMap, IdRange};
-use ringlet_devices::units::{seconds, size};
+use ringlet_sys::units::{seconds, size};
 use ringlet_vhost_user::daemon::{self, Server, sandbox};
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use ringlet_devices::inherited;
 use ringlet_devices::net::{Counters, Link, MIN_MTU, Net, Sink, Tap, Wire};
+use ringlet_sys::inherited_fd;
 use ringlet_vhost_user::backend::Backend;
 use ringlet_vhost_user::daemon::{self, Endpoint, Server};
 
@@ -60,7 +60,7 @@ impl Arguments {
 
 fn run(mut arguments: Arguments, server: &Server) -> Result<()> {
     let OtherEnd { tap, tap_fd, wire, sink, echo } = &arguments.other_end;
-    let tap_fds = tap_fd.iter().map(|&number| inherited(number)).collect::<Result<_, _>>()?;
+    let tap_fds = tap_fd.iter().map(|&number| inherited_fd(number)).collect::<Result<_, _>>()?;
     let (endpoint, pairs) = (arguments.daemon.endpoint()?, 0..arguments.queue_pairs);
     if let Some(name) = tap {
         let taps = Tap::open(name, pairs.len(), arguments.mtu);

@@ -9,7 +9,7 @@ pub mod backend;
 #[cfg(feature = "daemon")]
 pub mod daemon;
 pub mod frontend;
-pub mod kernel;
+pub mod vhost_kernel;
 
 use vhost::vhost_user::VhostUserVirtioFeatures;
 

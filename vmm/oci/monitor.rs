@@ -47,7 +47,7 @@ fn step<T>(link: &Link, outcome: Result<T>) -> Option<T> {
 impl Monitor<'_> {
     pub fn run(self, mut plan: Plan, mut creator: Link) -> Result<u8> {
         let (spec, disguise) = (self.spec, Disguise::new(&self.spec.process));
-        ringlet_program::raise_descriptor_limit();
+        ringlet_program::raise_fd_limit();
         // The proxy inherits the cgroup in which the creator puts this process.
         let Some(()) = creator.receive() else { return Ok(OWN_FAILURE) };
         let proxy = (self.handles.take_over(&spec.process))

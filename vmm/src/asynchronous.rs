@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::process::{ExitStatus, Output};
 use std::sync::Arc;
 
-use ringlet_devices::threads;
+use ringlet_sys::threads;
 use tokio::net::unix::pipe;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;

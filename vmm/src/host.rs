@@ -3,7 +3,7 @@
 use std::io;
 
 use kvm_ioctls::{Cap, Kvm};
-use ringlet_devices::sandbox::{Access, Rule};
+use ringlet_sandbox::{Access, Rule};
 
 use crate::machine;
 

@@ -4,9 +4,10 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use ringlet_devices::sandbox::{self, Role};
-use ringlet_devices::state::DeviceState;
+use crate::roles;
 use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, LiveConfig};
+use ringlet_sandbox as sandbox;
+use ringlet_state::device::DeviceState;
 use ringlet_virtqueue::Layout;
 
 type Task = Box<dyn FnOnce() + Send>;
@@ -21,7 +22,7 @@ impl Keeper {
     pub fn start() -> io::Result<Arc<Self>> {
         let (tasks, inbox) = mpsc::channel::<Task>();
         let work = move || inbox.into_iter().for_each(|task| task());
-        let thread = Some(sandbox::spawn("ringlet-keeper", Role::Control, work)?);
+        let thread = Some(sandbox::spawn("ringlet-keeper", roles::CONTROL, work)?);
         Ok(Arc::new(Self { tasks: Some(tasks), thread }))
     }
 

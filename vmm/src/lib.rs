@@ -40,6 +40,7 @@ mod prepare;
 mod process;
 mod protection;
 mod random;
+mod roles;
 mod snapshot;
 mod statistics;
 mod supervisor;

@@ -13,7 +13,7 @@ use std::time::Duration;
 use command_fds::{CommandFdExt, FdMapping};
 use ringlet_agent::protocol::{NETWORK_PORT_PATH, Prefix};
 use ringlet_devices::net::{EgressFilter, MAX_USER_MTU};
-use ringlet_devices::threads;
+use ringlet_sys::threads;
 
 use crate::error::Doing;
 use crate::{Error, Result};

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use ringlet_devices::balloon::Balloon;
-use ringlet_devices::sandbox::{self, Access, Rule};
+use ringlet_devices::roles;
 use ringlet_devices::vsock::Connector;
+use ringlet_sandbox::{Access, Rule, syscalls};
 use ringlet_virtqueue::Layout;
 
 use crate::config::{Init, Origin, Source, VmConfig};
@@ -166,7 +167,7 @@ impl PreparedVm {
             .chain(readable.iter().map(|path| Rule::new(path, Access::Read)))
             .chain(writable.iter().map(|path| Rule::new(path, Access::Write)))
             .collect();
-        sandbox::confine_process(Some(&rules)).doing("confine the process")
+        roles::confine_process(syscalls::ALL, Some(&rules)).doing("confine the process")
     }
 
     /// The paths that the VM has yet to use. This is no part of the library's interface.

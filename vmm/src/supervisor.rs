@@ -9,9 +9,9 @@ use std::time::Duration;
 use kvm_ioctls::Kvm;
 use parking_lot::Mutex;
 use ringlet_devices::fs::AgentRequest;
-use ringlet_devices::threads::catch_panic;
 use ringlet_devices::vsock::Connector;
-use ringlet_devices::warn_limited;
+use ringlet_sys::threads::catch_panic;
+use ringlet_sys::warn_limited;
 
 use crate::config::{Place, SavedConfig, VmConfig};
 use crate::ending::Ending;

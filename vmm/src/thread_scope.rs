@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, OnceLock, mpsc};
 
-use ringlet_devices::threads::{self, Panic};
-use ringlet_devices::{sandbox, sigxfsz};
+use ringlet_sandbox as sandbox;
+use ringlet_sys::sigxfsz;
+use ringlet_sys::threads::{self, Panic};
 
 use crate::supervisor::Order;
 use crate::{Error, Result};

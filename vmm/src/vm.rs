@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_agent::protocol::{self, PORT, Request};
-use ringlet_devices::sandbox::{self, Role};
-use ringlet_devices::{balloon, shortage, sigxfsz};
+use ringlet_devices::balloon;
+use ringlet_sandbox as sandbox;
+use ringlet_sys::{resource_exhaustion, sigxfsz};
 
 use crate::config::{Init, Origin};
 use crate::ending::printable;
@@ -19,6 +20,7 @@ use crate::error::{Doing, invalid};
 use crate::guest::Control;
 use crate::machine::Start;
 use crate::protection::Protection;
+use crate::roles;
 use crate::snapshot::Writer;
 use crate::snapshot::images::Purpose;
 use crate::supervisor::{Order, Shared, Supervisor};
@@ -120,7 +122,7 @@ impl Vm {
         let control = control.transpose().doing("listen for the guest")?;
         supervisor.set_paused(&machine, stays_paused && control.is_none());
 
-        let thread = sandbox::spawn("ringlet-vm", Role::Control, move || supervisor.run(machine));
+        let thread = sandbox::spawn("ringlet-vm", roles::CONTROL, move || supervisor.run(machine));
         let mut vm = Self {
             orders,
             shared,
@@ -146,7 +148,7 @@ impl Vm {
             invalid!("a VM with its own init takes no commands");
         };
         self.check_not_paused()?;
-        connector.connect_socket(PORT).map_err(|error| match shortage(&error) {
+        connector.connect_socket(PORT).map_err(|error| match resource_exhaustion(&error) {
             Some(source) => Error::System { task: "connect to the guest", source },
             None => self.shared.ending.explain(),
         })

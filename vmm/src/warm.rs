@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use ringlet_devices::state::{decode, encode};
+use ringlet_state::{decode, encode};
 use ringlet_virtqueue::Memory;
 
 use crate::config::{Init, SavedConfig, VmConfig};

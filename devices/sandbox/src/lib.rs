@@ -1,86 +1,92 @@
-//! Confines threads to the system calls and the paths that their work takes.
+//! Confines threads to the system calls (seccomp) and the paths (Landlock) that their work needs.
 //!
-//! A filter passes to every thread that its own thread starts, and can only narrow. So whoever
-//! starts threads of several roles needs the calls of them all, as [`Role::Control`] has.
+//! A new thread inherits its parent's restrictions, and can only add to them. So a thread that starts
+//! threads of several [`Role`]s needs the system calls of all those roles.
 
-mod calls;
-mod filter;
 mod paths;
+mod role;
+mod seccomp;
+pub mod syscalls;
 
 use std::cell::Cell;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-pub use calls::Role;
 pub use paths::{Access, Rule, has_landlock};
+use ringlet_sys::{resource_exhaustion, threads};
+pub use role::Role;
 
-use crate::threads;
-
-static IS_ON_EVERYWHERE: AtomicBool = AtomicBool::new(false);
+static IS_PROCESS_CONFINED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_ON: Cell<bool> = const { Cell::new(false) };
     static IS_CONFINED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether the threads that this one [`spawn`]s are confined.
+/// Whether [`spawn`] confines the threads that the calling thread starts.
 pub fn is_on() -> bool {
-    IS_ON.get() || IS_CONFINED.get() || IS_ON_EVERYWHERE.load(Relaxed)
+    IS_ON.get() || IS_CONFINED.get() || IS_PROCESS_CONFINED.load(Relaxed)
 }
 
-/// Turns the sandbox on or off for the threads that `task` starts, and for those that they start.
+/// Turns the sandbox on or off for the threads that `task` starts, and for their descendants.
 pub fn for_threads_of<T>(is_on: bool, task: impl FnOnce() -> T) -> T {
-    let before = IS_ON.replace(is_on);
+    let was_on = IS_ON.replace(is_on);
     let outcome = task();
-    IS_ON.set(before);
+    IS_ON.set(was_on);
     outcome
 }
 
-/// [Starts](threads::spawn) a thread that is confined to its `role`, if the sandbox [is on](is_on).
+/// [Starts](threads::spawn) a thread, and confines it to `role` if the sandbox [is on](is_on).
 pub fn spawn<T: Send + 'static>(
     name: impl Into<String>,
     role: Role,
     task: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    // A confined thread passes its filter on, and none is wider than that of this role.
-    if matches!(role, Role::Control) && IS_CONFINED.get() {
+    if !is_on() {
+        return threads::spawn(name, task);
+    }
+    // The widest filter would add nothing to the inherited one, and takes time to install.
+    if IS_CONFINED.get() && role.is_widest() {
         return threads::spawn(name, || {
             IS_CONFINED.set(true);
             task()
         });
-    } else if !is_on() {
-        return threads::spawn(name, task);
     }
-    let (confined, outcome) = mpsc::channel();
-    let thread = threads::spawn(name, move || {
-        IS_CONFINED.set(true);
-        let held = role.paths().map(paths::restrict).transpose();
-        match held.and_then(|held| filter::restrict(role.calls()).map(|()| held)) {
-            Ok(_held) => {
-                let _ = confined.send(Ok(()));
-                task()
-            }
-            Err(error) => {
-                let _ = confined.send(Err(error));
-                threads::exit()
-            }
+    let (sender, confinement) = mpsc::channel();
+    let thread = threads::spawn(name, move || match confine_thread(&role) {
+        Ok(_rule_fds) => {
+            let _ = sender.send(Ok(()));
+            task()
+        }
+        Err(error) => {
+            let _ = sender.send(Err(error));
+            threads::exit()
         }
     })?;
-    outcome.recv().map_err(io::Error::other)?.map(|()| thread).map_err(explain)
+    confinement.recv().map_err(io::Error::other)?.map_err(explain)?;
+    Ok(thread)
 }
 
-/// Confines the calling thread for good, with all that it starts: to [`Role::Control`], and to the
-/// `rules` if there are any.
-pub fn confine_process(rules: Option<&[Rule]>) -> io::Result<()> {
-    // This reads the host's cgroups.
-    std::sync::LazyLock::force(&crate::DEFAULT_POLL);
-    std::mem::forget(rules.map(paths::restrict).transpose().map_err(explain)?);
-    filter::restrict(Role::Control.calls()).map_err(explain)?;
-    IS_CONFINED.set(true);
-    IS_ON_EVERYWHERE.store(true, Relaxed);
+/// Confines the calling thread to `role` for good, and turns the sandbox on for the whole process.
+pub fn confine_process(role: &Role) -> io::Result<()> {
+    let rule_fds = confine_thread(role).map_err(explain)?;
+    std::mem::forget(rule_fds);
+    IS_PROCESS_CONFINED.store(true, Relaxed);
     Ok(())
+}
+
+/// Returns the fds that must stay open for as long as the role's path rules are needed.
+fn confine_thread(role: &Role) -> io::Result<Vec<Arc<OwnedFd>>> {
+    let rule_fds = match &role.paths {
+        Some(rules) => paths::restrict(rules)?,
+        None => Vec::new(),
+    };
+    seccomp::restrict(role.groups)?;
+    IS_CONFINED.set(true);
+    Ok(rule_fds)
 }
 
 fn explain(error: io::Error) -> io::Error {
@@ -88,5 +94,5 @@ fn explain(error: io::Error) -> io::Error {
         "the sandbox doesn't work here ({error}); --no-sandbox turns it off, as does \
          sandbox(false) in the library"
     );
-    crate::shortage(&error).unwrap_or_else(|| io::Error::other(advice))
+    resource_exhaustion(&error).unwrap_or_else(|| io::Error::other(advice))
 }

@@ -43,7 +43,8 @@ impl Rule {
         Self(Place::Path(path.into()), access)
     }
 
-    pub(crate) fn for_open(file: Arc<OwnedFd>, access: Access) -> Self {
+    /// A rule for a file or directory that is already open.
+    pub fn for_open(file: Arc<OwnedFd>, access: Access) -> Self {
         Self(Place::Open(file), access)
     }
 
@@ -58,7 +59,9 @@ impl Rule {
             Place::Path(path) => {
                 match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
                     Ok(file) => Ok(Some(file.into())),
-                    Err(errno) => crate::shortage(&errno.into()).map_or(Ok(None), Err),
+                    Err(errno) => {
+                        ringlet_sys::resource_exhaustion(&errno.into()).map_or(Ok(None), Err)
+                    }
                 }
             }
         }
@@ -82,7 +85,7 @@ pub fn has_landlock() -> bool {
 }
 
 /// Returns descriptors to keep, since 9p and procfs give a file a new inode once nobody has it open.
-pub(super) fn restrict(rules: &[Rule]) -> io::Result<Vec<Arc<OwnedFd>>> {
+pub(crate) fn restrict(rules: &[Rule]) -> io::Result<Vec<Arc<OwnedFd>>> {
     if !has_landlock() {
         return Ok(Vec::new());
     }

@@ -18,8 +18,8 @@ pub use statistics::Statistics;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::sandbox::Role;
-use crate::{Activation, Device, LiveConfig, Notify, Worker};
+use crate::roles;
+use crate::runtime::{Activation, Device, LiveConfig, Notify, Worker};
 
 /// The driver uses no page from the balloon before the device has heard of it.
 pub const MUST_TELL_HOST: u64 = 1 << 0;
@@ -154,6 +154,6 @@ impl Device for Balloon {
             1 => Worker::new(NAME, [0, 1, 2], requests),
             _ => Worker::new(NAME, [0, 1, 2, 3], requests),
         };
-        vec![worker.in_role(Role::Storage)]
+        vec![worker.in_role(roles::STORAGE)]
     }
 }

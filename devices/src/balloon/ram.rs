@@ -3,13 +3,13 @@
 
 use std::ops::Range;
 
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::Memory;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{Advice, madvise};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 
 use super::PAGE;
-use crate::warn_limited;
 
 /// How private pages go back. Those of a shared file always go at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

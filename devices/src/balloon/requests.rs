@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ringlet_sys::event;
 use ringlet_virtqueue::{Chain, Ring};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
@@ -15,7 +16,7 @@ use super::fragments::Fragments;
 use super::ram::{Afterwards, Ram, Reclaim};
 use super::statistics::{Collector, Inquiries};
 use super::{MUST_TELL_HOST, PAGE, PAGE_POISON, REPORTING, STATISTICS};
-use crate::{Activation, Fault, Handler, Poller, Queue, event};
+use crate::runtime::{Activation, Fault, Handler, Poller, Queue};
 
 const INFLATE: usize = 0;
 const DEFLATE: usize = 1;

@@ -1,15 +1,16 @@
 //! The guest's figures, which are asked for only when somebody wants them.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Chain, Readable, Ring};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Fault, Queue, event};
+use crate::runtime::{Fault, Queue};
 
 /// A driver may send more, of kinds that don't exist yet.
 const MAX_ENTRIES: usize = 256;
@@ -36,7 +37,7 @@ fn parse(mut bytes: Readable) -> Statistics {
 pub(super) struct Inquiries {
     state: Mutex<State>,
     answer: Condvar,
-    pub(super) wake: Arc<OwnedFd>,
+    pub(super) wake: Arc<EventFd>,
 }
 
 /// Inquiries are numbered from 1.

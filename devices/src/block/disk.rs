@@ -8,9 +8,9 @@ use ringlet_virtqueue::{Readable, Writable};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
-use super::image::PAGE_SIZE;
 use super::request::{Operation, Request, data, room};
-use super::{FlushHistory, Image, MAX_SERIAL_LEN, SECTOR_SIZE};
+use super::{FlushHistory, MAX_SERIAL_LEN};
+use crate::image::{Image, PAGE_SIZE, SECTOR_SIZE};
 
 /// The most that passes through a buffer of our own at a time.
 const CHUNK: usize = 128 << 10;

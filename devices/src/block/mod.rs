@@ -4,9 +4,6 @@
 //! that io_uring left unfinished, and everything on a host that forbids io_uring.
 
 mod disk;
-mod fingerprint;
-mod format;
-mod image;
 mod request;
 mod requests;
 mod uring;
@@ -15,19 +12,18 @@ use std::io;
 use std::sync::Arc;
 
 use disk::Disk;
-pub use fingerprint::{Comparison, Digest, Fingerprint, Stamp, changed_since_snapshot};
-pub use format::Format;
-pub use image::{Image, ImageError, ImageOptions};
 use requests::Requests;
+use ringlet_state::encode;
+use ringlet_state::image::Fingerprint;
 use serde_bytes::ByteBuf;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use crate::sandbox::Role;
-use crate::state::encode;
-use crate::traffic::Traffic;
-use crate::{Activation, Counts, Device, Worker};
+use crate::image::Image;
+use crate::image::{PAGE_SIZE, SECTOR_SIZE};
+use crate::roles;
+use crate::runtime::{Activation, Counts, Device, Traffic, Worker};
 
 /// The longest serial number, in bytes.
 pub const MAX_SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
@@ -38,7 +34,6 @@ pub const CONFIG_SIZE: usize = size_of::<Config>();
 /// Where the configuration space has the number of queues.
 pub const CONFIG_QUEUES: usize = std::mem::offset_of!(Config, queues);
 
-const SECTOR_SIZE: u32 = 512;
 /// With its header and status, a request then fits the 128 slots that QEMU gives a ring.
 const MAX_SEGMENTS: u32 = 126;
 /// The most that one request discards or zeroes: 1 GiB.
@@ -149,7 +144,7 @@ impl Device for Block {
             queues: self.queues,
             max_discard_sectors: MAX_RANGE_SECTORS,
             max_discard_ranges: 1,
-            discard_alignment: image::PAGE_SIZE / SECTOR_SIZE,
+            discard_alignment: PAGE_SIZE / SECTOR_SIZE,
             max_zeroed_sectors: MAX_RANGE_SECTORS,
             max_zeroed_ranges: 1,
             zeroes_may_unmap: 1,
@@ -173,7 +168,7 @@ impl Device for Block {
             let saves_fingerprint = self.saves_fingerprint && queue == 0;
             let requests =
                 Requests::new(self.disk.clone(), traffic.clone(), write_through, saves_fingerprint);
-            Worker::new("virtio-blk", [queue], requests).in_role(Role::Storage)
+            Worker::new("virtio-blk", [queue], requests).in_role(roles::STORAGE)
         };
         self.traffic.iter().enumerate().map(worker).collect()
     }

@@ -2,14 +2,14 @@
 
 use std::io;
 
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Readable, Writable};
 use virtio_bindings::virtio_blk::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Image;
+use super::MAX_RANGE_SECTORS;
 use super::disk::Disk;
-use super::{MAX_RANGE_SECTORS, SECTOR_SIZE};
-use crate::warn_limited;
+use crate::image::{Image, SECTOR_SIZE};
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]

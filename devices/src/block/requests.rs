@@ -3,16 +3,14 @@
 use std::io;
 use std::sync::{Arc, Once};
 
+use ringlet_state::{decode as decode_state, encode};
 use ringlet_virtqueue::{Chain, Ring};
 
 use super::disk::Disk;
-use super::fingerprint::{Comparison, changed_since_snapshot};
 use super::request::{Operation, Request, data, decode, room, set_failure, set_success};
 use super::uring::Uring;
-use crate::pool::Pool;
-use crate::state::{decode as decode_state, encode};
-use crate::traffic::Traffic;
-use crate::{Fault, Handler, Poller, Queue};
+use crate::image::{Comparison, changed_since_snapshot};
+use crate::runtime::{Fault, Handler, Poller, Pool, Queue, Traffic};
 
 /// Requests for each system call. With more, the driver would sit idle while the cache is read.
 const BATCH: usize = 8;

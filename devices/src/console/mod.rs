@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
+use ringlet_state::{decode, encode};
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Ring, features};
 use rustix::event::PollFlags;
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 
-use crate::state::{decode, encode};
-use crate::{Activation, Device, Fault, Handler, Poller, Queue, Worker, warn_limited};
+use crate::runtime::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
 
 /// Joins the guest's `hvc0` to host files, which may be blocking and shared with others.
 pub struct Console {

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 
+use ringlet_sys::warn_limited;
 use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,6 @@ use super::protocol::{RemoveMappingOne, SETUPMAPPING_FLAG_WRITE, SetupMappingIn}
 use super::saving::empty_file;
 use super::server::{Server, errno};
 use crate::regions::{CHUNK, Source};
-use crate::warn_limited;
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 pub(super) struct Mapping {

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::sync::Arc;
 
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Readable, Writable};
 use rustix::fs::{AtFlags, OFlags};
 use rustix::io::{Errno, Result};
@@ -13,7 +14,6 @@ use super::files::must_sync;
 use super::protocol::{opcode::*, *};
 use super::server::Server;
 use super::{AgentRequest, xattrs};
-use crate::warn_limited;
 
 /// Room for a name and the target of a symbolic link.
 const MAX_STRINGS: usize = 1024 + libc::PATH_MAX as usize + 2;

@@ -43,13 +43,14 @@ pub use options::{
     check_window,
 };
 use requests::Requests;
+use ringlet_sandbox::{self as sandbox, Rule};
 use server::Server;
 pub use view::View;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use crate::regions::Region;
-use crate::sandbox::{self, Role, Rule};
-use crate::{Activation, Device, Worker};
+use crate::roles;
+use crate::runtime::{Activation, Device, Worker};
 
 /// The longest tag, in bytes.
 pub const MAX_TAG_LEN: usize = 36;
@@ -159,6 +160,6 @@ impl Device for Fs {
         let further = (2..=self.options.queues.into())
             .map(|queue| Worker::new("virtio-fs", [queue], requests(false)));
         let all = [Worker::new("virtio-fs", [0, 1], requests(true))].into_iter().chain(further);
-        all.map(|worker| worker.in_role(Role::Files(self.rules.clone()))).collect()
+        all.map(|worker| worker.in_role(roles::files(self.rules.clone()))).collect()
     }
 }

@@ -8,15 +8,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ringlet_state::{decode, encode};
 use ringlet_virtqueue::{Chain, Ring};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::dispatch::{Delay, Patience, Reply};
 use super::server::Server;
-use crate::pool::Pool;
-use crate::state::{decode, encode};
-use crate::{Bookmark, Fault, Handler, Poller, Queue};
+use crate::runtime::{Bookmark, Fault, Handler, Poller, Pool, Queue};
 
 /// The pause between tries for a lock doubles from the one to the other.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);

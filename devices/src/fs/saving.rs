@@ -12,6 +12,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use ringlet_state::malformed;
+use ringlet_sys::warn_limited;
 use rustix::fs::{self, FileType, Gid, MemfdFlags, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::path::DecInt;
@@ -24,8 +26,6 @@ use super::locks::SavedLocks;
 use super::nodes::{self, Identity, SavedNodes};
 use super::owners::Record;
 use super::server::Server;
-use crate::state::malformed;
-use crate::warn_limited;
 
 /// A snapshot holds the files that are open and have no name, up to this much in all.
 const MAX_NAMELESS: u64 = 256 << 20;

@@ -5,12 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use ringlet_sys::threads;
 use ringlet_virtqueue::HeapChain;
 
 use super::dispatch::{Delay, Patience};
 use super::protocol::InHeader;
 use super::server::Server;
-use crate::threads;
 
 /// More than the longest request or reply, which has 1 MiB of data.
 const MAX_MESSAGE: usize = (1 << 20) + 4096;

@@ -10,10 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_getfl, fcntl_setfl, statx};
 
 use super::fingerprint::Tracker;
-use super::{Format, SECTOR_SIZE};
-
-/// Direct I/O in these units suits every disk, for file systems that don't say what they need.
-pub(super) const PAGE_SIZE: u32 = 4096;
+use super::{Format, PAGE_SIZE, SECTOR_SIZE};
 
 /// Why an image can't be used.
 #[derive(Debug, thiserror::Error)]
@@ -67,14 +64,14 @@ pub struct ImageOptions {
 /// An open image. Many may share a read-only one; a writable one has a single user.
 #[derive(Debug)]
 pub struct Image {
-    pub(super) file: File,
+    pub(crate) file: File,
     /// For the log.
-    pub(super) path: PathBuf,
-    pub(super) len: u64,
+    pub(crate) path: PathBuf,
+    pub(crate) len: u64,
     /// The unit of I/O, which only direct I/O makes larger than a sector.
-    pub(super) block_size: u32,
-    pub(super) options: ImageOptions,
-    pub(super) tracker: Tracker,
+    pub(crate) block_size: u32,
+    pub(crate) options: ImageOptions,
+    pub(crate) tracker: Tracker,
     at_open: Metadata,
 }
 

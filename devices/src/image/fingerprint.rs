@@ -6,22 +6,21 @@
 //! [`Fingerprint`] and the way to its digest are a part of the snapshot format.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, UNIX_EPOCH};
 
 use parking_lot::Mutex;
+use ringlet_state::image::{Digest, Fingerprint, Stamp};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
-use super::Image;
-use super::image::PAGE_SIZE;
+use super::{Image, PAGE_SIZE};
 
 const CHUNK: u64 = 1 << 20;
 /// File times move in steps of the kernel's tick, so a write this soon after another may not show.
@@ -29,51 +28,17 @@ const TICK: Duration = Duration::from_millis(20);
 /// The same on a file system that keeps whole seconds, or pairs of them.
 const COARSE_TICK: Duration = Duration::from_secs(3);
 
-/// Stands for an image's contents, wherever it has holes.
-pub type Digest = [u8; 16];
-
-/// What changes whenever a file is written to, copied or replaced.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Stamp {
-    inode: u64,
-    len: u64,
-    /// Both are seconds and nanoseconds since 1970.
-    mtime: (i64, i64),
-    ctime: (i64, i64),
-}
-
-/// What a snapshot keeps of an image. It has at least one of the two.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Fingerprint {
-    /// Missing where the file's times can't be relied on.
-    pub stamp: Option<Stamp>,
-    /// Missing if no copy is ever to pass.
-    pub digest: Option<Digest>,
-}
-
-impl Stamp {
-    /// A block device has none, since writes to it leave its times alone.
-    pub fn of(file: &Metadata) -> Option<Self> {
-        file.is_file().then(|| Self {
-            inode: file.ino(),
-            len: file.len(),
-            mtime: (file.mtime(), file.mtime_nsec()),
-            ctime: (file.ctime(), file.ctime_nsec()),
-        })
-    }
-
-    /// How long it takes until every further write changes the stamp.
-    fn time_to_settle(&self) -> Duration {
-        let (seconds, nanoseconds) = self.ctime;
-        let changed = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
-        let tick = if nanoseconds == 0 { COARSE_TICK } else { TICK };
-        (changed + tick).saturating_sub(UNIX_EPOCH.elapsed().unwrap_or_default())
-    }
+/// How long to wait until any further write is sure to change `stamp`.
+fn time_to_settle(stamp: &Stamp) -> Duration {
+    let (seconds, nanoseconds) = stamp.ctime;
+    let changed = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
+    let tick = if nanoseconds == 0 { COARSE_TICK } else { TICK };
+    (changed + tick).saturating_sub(UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
 /// What is known of an image's contents, so that a digest takes only what was written since.
 #[derive(Debug, Default)]
-pub(super) struct Tracker {
+pub(crate) struct Tracker {
     /// A bit for each chunk that a request has written to, from the first digest on.
     written: OnceLock<Box<[AtomicU64]>>,
     scan: Mutex<Option<Scan>>,
@@ -92,7 +57,7 @@ struct Scan {
 impl Tracker {
     /// Call this after the write, so that a scan that has missed it is sure to find its bit.
     #[inline]
-    pub(super) fn note_write(&self, offset: u64, len: u64) {
+    pub(crate) fn note_write(&self, offset: u64, len: u64) {
         let Some(written) = self.written.get() else { return };
         for index in offset / CHUNK..(offset + len).div_ceil(CHUNK) {
             written[index as usize / 64].fetch_or(1 << (index % 64), SeqCst);
@@ -180,7 +145,7 @@ fn digest_of(chunks: &BTreeMap<u64, u128>) -> Digest {
 }
 
 impl Image {
-    pub(super) fn stamp(&self) -> io::Result<Option<Stamp>> {
+    pub(crate) fn stamp(&self) -> io::Result<Option<Stamp>> {
         Ok(Stamp::of(&self.file.metadata()?))
     }
 
@@ -222,9 +187,9 @@ impl Image {
 
     /// The stamp, if every later write is sure to change it. Nothing may write meanwhile.
     pub(crate) fn settled_stamp(&self) -> io::Result<Option<Stamp>> {
-        let stamp = self.stamp()?.filter(|stamp| stamp.time_to_settle() <= TICK);
+        let stamp = self.stamp()?.filter(|stamp| time_to_settle(stamp) <= TICK);
         if let Some(stamp) = stamp {
-            std::thread::sleep(stamp.time_to_settle());
+            std::thread::sleep(time_to_settle(&stamp));
         }
         Ok(stamp)
     }
@@ -242,7 +207,7 @@ impl Image {
             let _ = self.tracker.restored.set(*saved);
             return Ok(Comparison::SameFile);
         }
-        let settled = self.stamp()?.filter(|stamp| stamp.time_to_settle().is_zero());
+        let settled = self.stamp()?.filter(|stamp| time_to_settle(stamp).is_zero());
         if saved.digest.is_none() || saved.digest != Some(self.read_digest()?) {
             return Ok(Comparison::Changed);
         }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::image::PAGE_SIZE;
+use super::PAGE_SIZE;
 
 /// How much of each end of an image tells its format.
 const PROBE_LEN: u64 = PAGE_SIZE as u64;

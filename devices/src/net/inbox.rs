@@ -8,11 +8,12 @@ use std::collections::{VecDeque, vec_deque};
 use std::io;
 use std::os::fd::AsFd;
 
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Ring, Writable, read_scattered};
 use zerocopy::IntoBytes;
 
 use super::{Header, MAX_FRAME};
-use crate::{Fault, Queue, warn_limited};
+use crate::runtime::{Fault, Queue};
 
 /// After so many frames that took one buffer, the next is expected to. If not, it is copied.
 const SHORT_RUN: u8 = 8;

@@ -6,7 +6,7 @@ use ringlet_virtqueue::Readable;
 use rustix::event::epoll::EventFlags;
 
 use super::{Header, Room};
-use crate::Poller;
+use crate::runtime::Poller;
 
 /// Where frames go to and come from. Nothing here blocks.
 pub trait Link: Send + 'static {

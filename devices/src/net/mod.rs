@@ -31,9 +31,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
 pub use wire::Wire;
 
-use crate::sandbox::Role;
-use crate::traffic::Traffic;
-use crate::{Activation, Counts, Device, Worker};
+use crate::roles;
+use crate::runtime::{Activation, Counts, Device, Traffic, Worker};
 
 /// The size of each queue.
 pub const QUEUE_SIZE: u16 = 256;
@@ -91,7 +90,7 @@ impl Device for Net {
     fn workers(&self, &Activation { features, .. }: &Activation) -> Vec<Worker> {
         let worker = |(index, link): (usize, &Arc<Mutex<dyn Link>>)| {
             let pair = Pair::new(link.clone(), self.traffic[index].clone(), features, self.mtu);
-            Worker::new("virtio-net", [2 * index, 2 * index + 1], pair).in_role(Role::Network)
+            Worker::new("virtio-net", [2 * index, 2 * index + 1], pair).in_role(roles::NETWORK)
         };
         self.links.iter().enumerate().map(worker).collect()
     }

@@ -4,13 +4,13 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use ringlet_state::device::DeviceState;
 use ringlet_virtqueue::{Chain, Layout, Readable, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
-use crate::sandbox::Role;
-use crate::state::DeviceState;
-use crate::{
+use crate::roles;
+use crate::runtime::{
     Activation, Active, Counts, Description, Device, Fault, GuestDevice, Handler, Poller, Queue,
     Worker,
 };
@@ -146,7 +146,7 @@ impl Device for Commands {
     }
 
     fn workers(&self, _: &Activation) -> Vec<Worker> {
-        vec![Worker::new("virtio-net-ctl", [0], self.clone()).in_role(Role::Network)]
+        vec![Worker::new("virtio-net-ctl", [0], self.clone()).in_role(roles::NETWORK)]
     }
 }
 

@@ -4,14 +4,14 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Ring};
 use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
 use super::inbox::Inbox;
 use super::{Header, LINK_HEADER, Link, MAX_FRAME};
-use crate::traffic::Traffic;
-use crate::{Fault, Handler, Poller, Queue, warn_limited};
+use crate::runtime::{Fault, Handler, Poller, Queue, Traffic};
 
 /// Frames that are fetched into the cache together, and then completed together.
 const BATCH: usize = 32;

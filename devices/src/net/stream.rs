@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::{EgressFilter, Header, Link, MAX_FRAME, Room};
-use crate::Poller;
+use crate::runtime::Poller;
 
 const PREFIX: usize = size_of::<u32>();
 

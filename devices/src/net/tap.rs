@@ -14,7 +14,7 @@ use virtio_bindings::virtio_net::*;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::{Header, Link, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, Room};
-use crate::Poller;
+use crate::runtime::Poller;
 
 /// `ifreq`, with the one integer that these requests take. Flags are its low 16 bits.
 #[derive(Clone, Copy, FromBytes, IntoBytes)]

@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::Readable;
 
 use super::{Header, Link, Room};
-use crate::{Poller, event};
+use crate::runtime::Poller;
 
 /// With this many bytes on their way, the sender waits.
 const CAPACITY: usize = 256 << 10;
@@ -21,7 +22,7 @@ struct Mailbox {
     /// The bytes in `frames`, for a look without the lock.
     queued: AtomicUsize,
     /// Wakes that end.
-    wake: Arc<OwnedFd>,
+    wake: Arc<EventFd>,
 }
 
 #[derive(Default)]

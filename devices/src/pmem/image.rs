@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use ringlet_state::image::Fingerprint;
 use ringlet_virtqueue::DeviceMemory;
 use rustix::fs::{
     FallocateFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fallocate, fstatfs, futimens,
@@ -13,7 +14,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 
-use crate::block::{Fingerprint, Image};
+use crate::image::Image;
 use crate::regions::{Source, Window};
 
 /// Linux takes pmem only in multiples of this, at multiples of this.

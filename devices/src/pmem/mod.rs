@@ -10,11 +10,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use image::{ALIGNMENT, MappedImage, Writes};
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
-use crate::sandbox::Role;
-use crate::{Activation, Device, Fault, Handler, Poller, Queue, Worker, warn_limited};
+use crate::roles;
+use crate::runtime::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
 
 const QUEUE_SIZE: u16 = 64;
 const FLUSH: u32 = 0;
@@ -79,7 +80,7 @@ impl Device for Pmem {
         let batch = (0..QUEUE_SIZE).map(|_| Chain::default()).collect();
         vec![
             Worker::new("virtio-pmem", [0], Flushes { storage: self.storage.clone(), batch })
-                .in_role(Role::Storage),
+                .in_role(roles::STORAGE),
         ]
     }
 }

@@ -10,7 +10,7 @@ use ringlet_virtqueue::{Chain, Ring, features};
 use rustix::event::PollFlags;
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use crate::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
+use crate::runtime::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
 
 /// A request may be answered in part, so one can't occupy the thread for long.
 const MAX_REPLY: usize = 64 << 10;

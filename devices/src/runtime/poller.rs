@@ -25,7 +25,7 @@ impl Poller {
         Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, has_watches: Cell::new(false) })
     }
 
-    /// Passes each change of `fd`'s state to [`Handler::on_event`](crate::Handler::on_event).
+    /// Passes each change of `fd`'s state to [`Handler::on_event`](crate::runtime::Handler::on_event).
     /// This is edge-triggered: nothing more comes until `fd` would block. It replaces an earlier
     /// watch.
     pub fn watch(&self, fd: impl AsFd, token: u32, interest: EventFlags) -> io::Result<()> {
@@ -33,7 +33,7 @@ impl Poller {
     }
 
     /// Ends the worker's sleep whenever `fd` is signalled, which takes no read to clear. A worker
-    /// that is awake doesn't look: it relies on [`Handler::has_work`](crate::Handler::has_work).
+    /// that is awake doesn't look: it relies on [`Handler::has_work`](crate::runtime::Handler::has_work).
     pub fn wake_on(&self, fd: impl AsFd) -> io::Result<()> {
         let data = EventData::new_u64(WAKE);
         Ok(epoll::add(&self.epoll, fd, data, EventFlags::IN | EventFlags::ET)?)

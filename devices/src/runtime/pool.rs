@@ -2,14 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-
-use crate::{event, threads};
+use ringlet_sys::event::EventFd;
+use ringlet_sys::{event, threads};
 
 const MAX_THREADS: usize = 16;
 
@@ -24,7 +23,7 @@ struct Shared<T> {
     state: Mutex<State<T>>,
     request_added: Condvar,
     has_done: AtomicBool,
-    done_event: Arc<OwnedFd>,
+    done_event: Arc<EventFd>,
 }
 
 /// Executes requests of type `T`.
@@ -75,7 +74,7 @@ impl<T: Send + 'static> Pool<T> {
     }
 
     /// Signalled when [`has_done`](Self::has_done) becomes true.
-    pub(crate) fn event(&self) -> &OwnedFd {
+    pub(crate) fn event(&self) -> &EventFd {
         &self.shared.done_event
     }
 
@@ -123,5 +122,31 @@ impl<T> Pool<T> {
 impl<T> Drop for Pool<T> {
     fn drop(&mut self) {
         self.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use ringlet_sys::threads::Panic;
+
+    use super::*;
+
+    #[test]
+    fn a_pool_that_a_confined_worker_starts_reports_its_panic() {
+        use ringlet_sandbox::syscalls::{BASIC, THREADS};
+
+        let worker = || {
+            let mut pool = Pool::new("pool", |number: &mut u32| panic!("at {number}")).unwrap();
+            pool.push(7);
+        };
+        let role = ringlet_sandbox::Role::with_paths(&[&BASIC, &THREADS], Vec::new());
+        let run = || ringlet_sandbox::spawn("worker", role, worker).unwrap().join().unwrap();
+        let (sender, panics) = mpsc::channel();
+        let handler = Arc::new(move |panic| sender.send(panic).unwrap());
+        threads::with_panic_handler(handler, || ringlet_sandbox::for_threads_of(true, run));
+        let expected = Panic { thread: "pool".into(), message: "at 7".into() };
+        assert_eq!(Vec::from_iter(panics.try_iter()), [expected]);
     }
 }

@@ -1,22 +1,23 @@
 //! A ring as a handler sees it, with notifications and the journal taken care of.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Chain, Memory, Position, Recorder, Ring};
 
-use crate::{Fault, QueueCounts, QueueSetup, event};
+use crate::runtime::{Fault, QueueCounts, QueueSetup};
 
-/// A virtqueue during a round of [`Handler::process`](crate::Handler::process).
+/// A virtqueue during a round of [`Handler::process`](crate::runtime::Handler::process).
 ///
 /// Completions reach the driver together when the round ends. Kicks are asked for only if the
 /// handler found the queue empty, so a queue of spare receive buffers wakes nobody.
 pub struct Queue<R> {
     ring: R,
     recorder: Option<Recorder>,
-    interrupt: Arc<OwnedFd>,
+    interrupt: Arc<EventFd>,
     size: u16,
     /// Pops left in this round, so that a busy queue can't starve the others.
     budget: u16,

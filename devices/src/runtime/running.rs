@@ -1,16 +1,19 @@
 //! Starts and stops a device's workers.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
+use ringlet_sandbox as sandbox;
+use ringlet_state::device::HandlerStates;
+use ringlet_state::{decode, encode};
+use ringlet_sys::event::EventFd;
+use ringlet_sys::{event, warn_limited};
 use ringlet_virtqueue::{Memory, Position};
 use serde_bytes::ByteBuf;
 
-use crate::state::{decode, encode};
-use crate::{Activation, Device, Fault, Poller, QueueSetup, Worker, event, sandbox, warn_limited};
+use crate::runtime::{Activation, Device, Fault, Poller, QueueSetup, Worker};
 
 /// A device at work. Dropping this stops its threads, and it touches guest memory no more.
 pub struct Running {
@@ -22,7 +25,7 @@ pub struct Running {
 
 struct Thread {
     stop: Arc<AtomicBool>,
-    wake: Arc<OwnedFd>,
+    wake: Arc<EventFd>,
     handle: JoinHandle<Vec<Position>>,
 }
 
@@ -59,7 +62,7 @@ impl Running {
     pub fn start(device: &dyn Device, mut activation: Activation) -> Result<Self, Fault> {
         let workers = device.workers(&activation);
         if let Some(saved) = activation.saved.take().filter(|it| !it.contents.is_empty()) {
-            let parts: Vec<ByteBuf> = decode(&saved.contents)?;
+            let parts: HandlerStates = decode(&saved.contents)?;
             workers.iter().zip(parts).try_for_each(|(worker, part)| (worker.load)(&part))?;
         }
         let workers = workers.into_iter().map(|it| (it, None)).collect();
@@ -87,7 +90,7 @@ impl Running {
         (self.activation.on_fault)(fault);
     }
 
-    /// The handlers' part of a [`DeviceState`](crate::state::DeviceState).
+    /// The handlers' part of a [`DeviceState`](ringlet_state::device::DeviceState).
     pub fn save(&self) -> io::Result<Vec<u8>> {
         if self.workers.iter().any(|(_, thread)| thread.is_some()) {
             return Err(io::Error::other("the device can't be saved until its rings are stopped"));
@@ -96,7 +99,7 @@ impl Running {
             return Err(io::Error::other("a device's thread has panicked, and lost its state"));
         }
         let parts = self.workers.iter().map(|(worker, _)| (worker.save)().map(ByteBuf::from));
-        Ok(encode(&parts.collect::<io::Result<Vec<_>>>()?))
+        Ok(encode(&parts.collect::<io::Result<HandlerStates>>()?))
     }
 
     /// Where a queue's worker last stopped.

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::Duration;
 
+use ringlet_state::device::DeviceState;
+use ringlet_state::image::Fingerprint;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Journal, Layout, Memory, Position, RingConfig};
 
-use crate::block::{Fingerprint, Image};
+use crate::image::Image;
 use crate::regions::{Mapper, Region};
-use crate::state::DeviceState;
-use crate::{Counts, Device, Fault, QueueCounts, Running};
+use crate::runtime::{Counts, Device, Fault, QueueCounts, Running};
 
 /// How long workers poll by default. On a single processor that would only hold up the driver.
 pub static DEFAULT_POLL: LazyLock<Duration> = LazyLock::new(|| {
@@ -41,9 +42,9 @@ pub struct QueueSetup {
     /// Where the ring is.
     pub ring: RingConfig,
     /// The eventfd that the driver's kicks signal.
-    pub kick: Arc<OwnedFd>,
+    pub kick: Arc<EventFd>,
     /// The eventfd that interrupts the driver.
-    pub interrupt: Arc<OwnedFd>,
+    pub interrupt: Arc<EventFd>,
     /// Where to go on, unless the ring is new.
     pub position: Option<Position>,
     /// Where to record the requests in flight.
@@ -54,7 +55,7 @@ pub struct QueueSetup {
 
 impl QueueSetup {
     /// A new ring, without a journal.
-    pub fn new(ring: RingConfig, kick: Arc<OwnedFd>, interrupt: Arc<OwnedFd>) -> Self {
+    pub fn new(ring: RingConfig, kick: Arc<EventFd>, interrupt: Arc<EventFd>) -> Self {
         Self { ring, kick, interrupt, position: None, journal: None, counts: Arc::default() }
     }
 }
@@ -82,7 +83,9 @@ impl Activation {
     /// The activation that goes on where a suspended device stopped.
     pub fn after(mut self, saved: DeviceState) -> Self {
         for (index, setup) in self.queues.iter_mut().enumerate() {
-            setup.iter_mut().for_each(|setup| setup.position = saved.position(index));
+            if let Some(setup) = setup {
+                setup.position = saved.positions.get(index).copied().flatten().map(Position::from);
+            }
         }
         Self { saved: Some(saved), ..self }
     }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use std::{hint, io};
 
 use parking_lot::Mutex;
+use ringlet_sandbox::Role;
 use ringlet_virtqueue::{Layout, PackedRing, Position, Ring, SplitRing};
 use rustix::event::epoll::EventFlags;
 
-use crate::sandbox::Role;
-use crate::{Activation, Fault, Poller, Queue};
+use crate::runtime::{Activation, Fault, Poller, Queue};
 
 /// A device's logic for a group of `N` queues. It lasts until the device is reset, and may be
 /// stopped and started again meanwhile, on another thread.
@@ -85,10 +85,10 @@ impl Worker {
                 Layout::Packed => attach::<PackedRing, N>(handler.clone(), queues, activation),
                 Layout::Split => attach::<SplitRing, N>(handler.clone(), queues, activation),
             });
-        Self { name, role: Role::Plain, queues: queues.into(), attach, save, load }
+        Self { name, role: Role::BASIC, queues: queues.into(), attach, save, load }
     }
 
-    /// Gives the worker more in a sandbox than [`Role::Plain`] has.
+    /// Gives the worker more in a sandbox than [`Role::BASIC`] has.
     pub fn in_role(self, role: Role) -> Self {
         Self { role, ..self }
     }

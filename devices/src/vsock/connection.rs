@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::Instant;
 
+use ringlet_sys::warn_limited;
 use rustix::event::epoll::EventFlags;
 use rustix::net::Shutdown;
 
@@ -11,7 +12,7 @@ use super::credit::{Allowance, Allowances, GuestBuffer, Window};
 use super::ends::{End, Received};
 use super::inbox::Rooms;
 use super::packet::*;
-use crate::{Poller, warn_limited};
+use crate::runtime::Poller;
 
 /// The most that a connection sends the guest in one turn.
 const MAX_TURN: usize = 128 << 10;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use ringlet_sys::socket_file::{self, SocketFile};
 use rustix::net::{self, SocketFlags, accept_with};
 use tokio::sync::mpsc;
 
@@ -15,7 +16,6 @@ use super::local::Bell;
 use super::packet::SocketType;
 use super::pipe::Pipe;
 use super::{Error, Forward};
-use crate::{SocketFile, socket_file};
 
 /// Someone on the host who wants to reach the guest.
 pub(super) enum Client {

@@ -6,7 +6,7 @@ use ringlet_virtqueue::{Chain, Ring, Writable};
 use zerocopy::IntoBytes;
 
 use super::packet::{Header, MAX_PAYLOAD};
-use crate::{Fault, Queue};
+use crate::runtime::{Fault, Queue};
 
 fn payload_room(chain: &Chain) -> Writable<'_> {
     chain.writable().skip(size_of::<Header>()).limit(MAX_PAYLOAD)

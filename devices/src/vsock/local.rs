@@ -8,12 +8,12 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
 use parking_lot::Mutex;
+use ringlet_sys::event;
 use tokio::sync::mpsc;
 
 use super::MAX_CONNECTIONS;
 use super::host::{Client, Host, Service};
 use super::pipe::Pipe;
-use crate::event;
 
 /// What other threads have for the worker.
 pub(super) enum News {
@@ -24,7 +24,7 @@ pub(super) enum News {
 
 /// Wakes the worker for [`News`].
 pub(super) struct Bell {
-    pub(super) event: Arc<OwnedFd>,
+    pub(super) event: Arc<event::EventFd>,
     news: Mutex<Vec<News>>,
 }
 

@@ -24,11 +24,12 @@ pub use local::{Connector, Listener};
 use muxer::Muxer;
 use packet::SocketType;
 pub use pipe::Pipe;
+use ringlet_sandbox::Rule;
 use ringlet_virtqueue::features;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use crate::sandbox::{Role, Rule};
-use crate::{Activation, Device, Worker};
+use crate::roles;
+use crate::runtime::{Activation, Device, Worker};
 
 /// Receive, transmit, and events, of which there are none to report.
 pub const QUEUE_SIZES: [u16; 3] = [256, 256, 8];
@@ -146,6 +147,6 @@ impl Device for Vsock {
         let has_seqpacket = features & FEATURE_SEQPACKET != 0;
         let muxer =
             Muxer::new(self.guest_cid.into(), has_seqpacket, self.host.clone(), self.optimizations);
-        vec![Worker::new("virtio-vsock", [0, 1], muxer).in_role(Role::Sockets)]
+        vec![Worker::new("virtio-vsock", [0, 1], muxer).in_role(roles::SOCKETS)]
     }
 }

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
+use ringlet_state::vsock::VsockState;
+use ringlet_state::{decode, encode};
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::Ring;
 use rustix::event::epoll::EventFlags;
-use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Optimizations;
@@ -14,8 +16,7 @@ use super::host::Host;
 use super::inbox::Inbox;
 use super::packet::{HOST_CID, Header, OP_REQUEST, OP_RST, OP_RW, Packet};
 use super::table::Table;
-use crate::state::{decode, encode};
-use crate::{Fault, Handler, Poller, Queue, warn_limited};
+use crate::runtime::{Fault, Handler, Poller, Queue};
 
 /// While the guest has this many refusals to collect, it can't send.
 const MAX_REFUSALS: usize = 1024;
@@ -36,16 +37,6 @@ pub(super) struct Muxer {
     inbox: Inbox,
     /// Whether the last round ran out of turns.
     is_behind: bool,
-}
-
-/// The host's ends can't be saved, so a successor resets each connection. The transport's own event
-/// for that would race with new connections, and is not a daemon's to send.
-#[derive(Deserialize, Serialize)]
-struct Saved {
-    next_port: u32,
-    /// Whole headers.
-    #[serde(with = "serde_bytes")]
-    resets: Vec<u8>,
 }
 
 impl Muxer {
@@ -184,16 +175,21 @@ impl Handler<2> for Muxer {
         self.inbox.release(receive);
     }
 
+    /// The restored device resets each connection with a packet. The transport reset event would
+    /// race with new connections, and a vhost-user backend doesn't have the event queue.
     fn save(&mut self) -> io::Result<Vec<u8>> {
         let open = self.table.connections.iter().filter(|(_, it)| !it.is_closed());
         let addressed = |header| Header { src_cid: HOST_CID, dst_cid: self.guest_cid, ..header };
         let resets = open.map(|(_, connection)| addressed(connection.reset()));
         let resets: Vec<_> = self.refusals.iter().copied().chain(resets).collect();
-        Ok(encode(&Saved { next_port: self.table.next_port, resets: resets.as_bytes().into() }))
+        Ok(encode(&VsockState {
+            next_port: self.table.next_port,
+            resets: resets.as_bytes().into(),
+        }))
     }
 
     fn load(&mut self, saved: &[u8]) -> io::Result<()> {
-        let Saved { next_port, resets } = decode(saved)?;
+        let VsockState { next_port, resets } = decode(saved)?;
         let resets = resets.chunks(size_of::<Header>()).flat_map(Header::read_from_bytes);
         self.refusals = resets.map(|it| Header { op: OP_RST, len: 0, ..it }).collect();
         self.table.next_port = next_port;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use ringlet_sys::warn_limited;
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
 
@@ -16,7 +17,7 @@ use super::greeting::Greeting;
 use super::host::{Client, Host};
 use super::local::News;
 use super::packet::{Packet, Ports, SocketType};
-use crate::{Poller, warn_limited};
+use crate::runtime::Poller;
 
 /// How long a stopping device waits for host readers to take what the guest sent.
 const LINGER: Duration = Duration::from_secs(1);

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 /// A copy of the descriptor `number`. Ask before the process opens descriptors of its own.
-pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
+pub fn inherited_fd(number: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: this takes no pointers, and leaves the original as it is.
     match unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, FIRST_COPY) } {
         ..0 => Err(io::Error::new(

@@ -14,13 +14,12 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader};
 use rustix::io::Errno;
 
-use crate::event;
-use crate::sandbox::{self, Role};
+use crate::event::{self, EventFd};
 
 /// The rest between two rounds, in which the kernel merges the events of a busy file.
 const REST: Duration = Duration::from_millis(10);
 /// The kernel queues this many by default, so a round ends even while they keep coming.
-pub(crate) const MAX_EVENTS: usize = 16384;
+pub const MAX_EVENTS: usize = 16384;
 
 static UNCLOSED: Mutex<Option<Vec<Arc<OwnedFd>>>> = Mutex::new(None);
 
@@ -30,7 +29,7 @@ pub struct Inotify(Arc<OwnedFd>);
 /// A thread that waits for events, until this is dropped.
 pub struct Listener {
     stop: Arc<AtomicBool>,
-    wake: Arc<OwnedFd>,
+    wake: Arc<EventFd>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -60,21 +59,21 @@ impl Inotify {
     /// Runs `round` on a thread: at once, after events, and when the time that it returns is up.
     pub fn listen(
         &self,
-        name: &str,
-        role: Role,
+        spawn: impl FnOnce(Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>,
         mut round: impl FnMut() -> Option<Duration> + Send + 'static,
     ) -> io::Result<Listener> {
         let (stop, wake) = (Arc::<AtomicBool>::default(), event::new()?);
         let (inotify, stopped, woken) = (self.0.clone(), stop.clone(), wake.clone());
-        let thread = sandbox::spawn(name, role, move || {
+        let thread = spawn(Box::new(move || {
             while !stopped.load(Relaxed) {
                 let timeout = round();
-                let mut sources = [&woken, &inotify].map(|it| PollFd::new(it, PollFlags::IN));
+                let mut sources =
+                    [PollFd::new(&woken, PollFlags::IN), PollFd::new(&inotify, PollFlags::IN)];
                 let _ = poll(&mut sources[..1], REST.try_into().ok().as_ref());
                 let _ = poll(&mut sources, timeout.and_then(|it| it.try_into().ok()).as_ref());
                 event::take(&woken);
             }
-        })?;
+        }))?;
         Ok(Listener { stop, wake, thread: Some(thread) })
     }
 }

@@ -9,9 +9,9 @@ const PERIOD: Duration = Duration::from_secs(60);
 
 /// Lets ten events a minute through.
 #[derive(Default)]
-pub struct RateLimit(Mutex<Option<(Instant, u32)>>);
+pub struct LogThrottle(Mutex<Option<(Instant, u32)>>);
 
-impl RateLimit {
+impl LogThrottle {
     /// A limit that has seen no event.
     pub const fn new() -> Self {
         Self(Mutex::new(None))
@@ -27,11 +27,11 @@ impl RateLimit {
     }
 }
 
-/// `tracing::warn!` with a [`RateLimit`] per call site, for whatever a guest can provoke.
+/// `tracing::warn!` with a [`LogThrottle`] per call site, for whatever a guest can provoke.
 #[macro_export]
 macro_rules! warn_limited {
     ($($argument:tt)*) => {{
-        static LIMIT: $crate::RateLimit = $crate::RateLimit::new();
+        static LIMIT: $crate::LogThrottle = $crate::LogThrottle::new();
         if LIMIT.admits(std::time::Instant::now()) {
             tracing::warn!($($argument)*);
         }
@@ -44,7 +44,7 @@ mod tests {
 
     #[test]
     fn admits_one_burst_per_period() {
-        let (limit, start) = (RateLimit::new(), Instant::now());
+        let (limit, start) = (LogThrottle::new(), Instant::now());
         let admitted = |now| (0..100).filter(|_| limit.admits(now)).count();
         assert_eq!(admitted(start), 10);
         assert_eq!(admitted(start + PERIOD / 2), 0);

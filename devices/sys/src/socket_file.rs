@@ -15,7 +15,7 @@ const START_LIMIT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// Whether a failure to connect only means that nothing listens yet.
-pub fn is_unattended(error: &io::Error) -> bool {
+pub fn is_not_listening(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
@@ -24,7 +24,7 @@ pub fn await_listener<T>(mut connect: impl FnMut() -> io::Result<T>) -> io::Resu
     let deadline = Instant::now() + START_LIMIT;
     loop {
         match connect() {
-            Err(error) if is_unattended(&error) && Instant::now() < deadline => {}
+            Err(error) if is_not_listening(&error) && Instant::now() < deadline => {}
             outcome => return outcome,
         }
         std::thread::sleep(RETRY_PAUSE);
@@ -54,7 +54,7 @@ impl SocketFile {
     }
 
     /// The same, for a socket of any type that takes connections.
-    pub(crate) fn bind_as(path: &Path, socket_type: SocketType) -> io::Result<Self> {
+    pub fn bind_as(path: &Path, socket_type: SocketType) -> io::Result<Self> {
         Self::listen(new_socket(socket_type)?, path)
     }
 
@@ -96,7 +96,8 @@ impl Drop for SocketFile {
     }
 }
 
-pub(crate) fn address(path: &Path) -> io::Result<SocketAddrUnix> {
+/// The address of the socket at `path`, or an error with advice if the path can't be one.
+pub fn address(path: &Path) -> io::Result<SocketAddrUnix> {
     let advice = "a socket's path has at most 107 bytes and no NUL; choose another";
     SocketAddrUnix::new(path).map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, advice))
 }
@@ -111,7 +112,8 @@ pub fn connect(path: &Path) -> io::Result<UnixStream> {
     connect_as(path, SocketType::STREAM).map(Into::into)
 }
 
-pub(crate) fn connect_as(path: &Path, socket_type: SocketType) -> io::Result<OwnedFd> {
+/// Like [`connect`], for a socket of any type.
+pub fn connect_as(path: &Path, socket_type: SocketType) -> io::Result<OwnedFd> {
     let socket = new_socket(socket_type)?;
     net::connect(&socket, &address(path)?)?;
     Ok(socket)

@@ -68,12 +68,12 @@ pub fn catch_panic<T>(task: impl FnOnce() -> T) -> Result<T, Panic> {
 }
 
 /// Ends the calling thread, which prints nothing and is no panic to its handler.
-pub(crate) fn exit() -> ! {
+pub fn exit() -> ! {
     panic::resume_unwind(Box::new(Exit))
 }
 
 /// Starts a thread with the caller's panic handler. It has the caller's sandbox too, so one that
-/// serves a guest starts through [`sandbox::spawn`](crate::sandbox::spawn), which narrows that.
+/// serves a guest starts through `ringlet_sandbox::spawn`, which narrows that.
 pub fn spawn<T: Send + 'static>(
     name: impl Into<String>,
     task: impl FnOnce() -> T + Send + 'static,
@@ -99,8 +99,6 @@ mod tests {
 
     use super::*;
     use crate::inotify::Inotify;
-    use crate::pool::Pool;
-    use crate::sandbox::{self, Role};
 
     /// The panics of the threads that `task` starts and joins.
     fn panics_of(task: impl FnOnce()) -> Vec<String> {
@@ -111,23 +109,16 @@ mod tests {
     }
 
     #[test]
-    fn a_pool_that_a_confined_worker_starts_reports_its_panic() {
-        let worker = || {
-            let mut pool = Pool::new("pool", |number: &mut u32| panic!("at {number}")).unwrap();
-            pool.push(7);
-        };
-        let start = || sandbox::spawn("worker", Role::Storage, worker).unwrap().join().unwrap();
-        assert_eq!(panics_of(|| sandbox::for_threads_of(true, start)), ["pool: at 7"]);
-    }
-
-    #[test]
     fn a_listener_reports_its_panic() {
         let panics = panics_of(|| {
             let (sender, round) = mpsc::channel();
-            let _listener = Inotify::new().unwrap().listen("listener", Role::Windows, move || {
-                sender.send(()).unwrap();
-                panic!("a bug")
-            });
+            let _listener = Inotify::new().unwrap().listen(
+                |task| spawn("listener", task),
+                move || {
+                    sender.send(()).unwrap();
+                    panic!("a bug")
+                },
+            );
             round.recv().unwrap();
         });
         assert_eq!(panics, ["listener: a bug"]);

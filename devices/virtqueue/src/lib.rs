@@ -95,6 +95,18 @@ pub struct Position {
     pub next_used: u16,
 }
 
+impl From<Position> for [u16; 2] {
+    fn from(position: Position) -> Self {
+        [position.next_available, position.next_used]
+    }
+}
+
+impl From<[u16; 2]> for Position {
+    fn from([next_available, next_used]: [u16; 2]) -> Self {
+        Self { next_available, next_used }
+    }
+}
+
 /// A driver broke the rules of the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages document the variants")]

@@ -1,12 +1,13 @@
 //! Plays the guest and the transport for one device.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringlet_devices::state::DeviceState;
-use ringlet_devices::{Activation, Active, DEFAULT_POLL, Fault, GuestDevice, QueueSetup, event};
+use ringlet_devices::{Activation, Active, DEFAULT_POLL, Fault, GuestDevice, QueueSetup};
+use ringlet_state::device::DeviceState;
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Layout, Memory, features};
 use rustix::event::{PollFd, PollFlags, poll};
 use vm_memory::{Bytes, GuestAddress};
@@ -54,12 +55,12 @@ pub struct Driver {
     features: u64,
     queues: Vec<Queue>,
     free_blocks: Vec<u64>,
-    fault: Arc<OwnedFd>,
+    fault: Arc<EventFd>,
     /// The device's shared memory.
     pub regions: Arc<Regions>,
 }
 
-fn wait_for(event: &OwnedFd, timeout: Duration) -> bool {
+fn wait_for(event: &EventFd, timeout: Duration) -> bool {
     let timeout = timeout.try_into().unwrap();
     rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(event, PollFlags::IN)], Some(&timeout)))
         .unwrap();

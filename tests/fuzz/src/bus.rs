@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
@@ -10,6 +10,7 @@ use ringlet_devices::GuestDevice;
 use ringlet_devices::balloon::Balloon;
 use ringlet_devices::regions::Region;
 use ringlet_devices::rng::Rng;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::Layout;
 use vm_memory::{Bytes, GuestAddress};
 
@@ -28,19 +29,19 @@ impl Wiring for Unwired {
         unreachable!("these devices have none")
     }
 
-    fn connect_interrupt(&self, _: &OwnedFd, _: MsiMessage) -> io::Result<()> {
+    fn connect_interrupt(&self, _: &EventFd, _: MsiMessage) -> io::Result<()> {
         Ok(())
     }
 
-    fn disconnect_interrupt(&self, _: &OwnedFd) -> io::Result<()> {
+    fn disconnect_interrupt(&self, _: &EventFd) -> io::Result<()> {
         Ok(())
     }
 
-    fn connect_kick(&self, _: &OwnedFd, _: u64) -> io::Result<()> {
+    fn connect_kick(&self, _: &EventFd, _: u64) -> io::Result<()> {
         Ok(())
     }
 
-    fn disconnect_kick(&self, _: &OwnedFd, _: u64) -> io::Result<()> {
+    fn disconnect_kick(&self, _: &EventFd, _: u64) -> io::Result<()> {
         Ok(())
     }
 }

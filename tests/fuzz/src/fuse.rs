@@ -11,7 +11,7 @@ use std::time::Duration;
 use arbitrary::{Arbitrary, Result, Unstructured};
 use ringlet_devices::fs::protocol::InHeader;
 use ringlet_devices::fs::{Access, Cache, Fs, Options, Owners};
-use ringlet_devices::sandbox;
+use ringlet_sandbox as sandbox;
 use ringlet_test_driver::Driver;
 use ringlet_test_driver::fuse::{Mount, REQUESTS, text};
 use ringlet_virtqueue::Layout;

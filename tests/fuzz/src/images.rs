@@ -3,7 +3,7 @@
 use std::fs;
 
 use arbitrary::{Result, Unstructured};
-use ringlet_devices::block::{Format, Image, ImageOptions};
+use ringlet_devices::image::{Format, Image, ImageOptions};
 
 pub fn format(input: &mut Unstructured) -> Result<()> {
     let bytes = crate::rest(input)?;

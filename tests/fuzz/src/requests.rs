@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
+use ringlet_devices::image::{Image, ImageOptions};
 use ringlet_devices::net::{EgressFilter, Net, Nic, Stream, Wire};
-use ringlet_devices::state::{DeviceState, decode, encode};
 use ringlet_devices::vsock::packet::{HOST_CID, Header};
 use ringlet_devices::{GuestDevice, balloon, block, console, pmem, rng, vsock};
+use ringlet_state::device::DeviceState;
+use ringlet_state::{decode, encode};
 use ringlet_test_driver::Driver;
 use ringlet_virtqueue::{Layout, features};
 use serde_bytes::ByteBuf;
@@ -132,7 +134,7 @@ pub fn block(input: &mut Unstructured) -> Result<()> {
     let (directory, read_only) = (crate::scratch(), input.arbitrary()?);
     let path = directory.path().join("image");
     File::create(&path).unwrap().set_len(SIZE).unwrap();
-    let image = block::Image::open(&path, block::ImageOptions { read_only, ..Default::default() });
+    let image = Image::open(&path, ImageOptions { read_only, ..Default::default() });
     drive_and_check(
         &block::Block::new(image.unwrap(), Default::default()).unwrap(),
         input,

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use arbitrary::{Result, Unstructured};
 use ciborium::Value;
 use ringlet::VmBuilder;
-use ringlet_devices::state::{decode, encode};
+use ringlet_state::{decode, encode};
 use zerocopy::IntoBytes;
 
 const ARCHIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/snapshots-1.tar.xz");

@@ -9,8 +9,9 @@ use std::thread;
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
+use ringlet_devices::GuestDevice;
 use ringlet_devices::vsock::Vsock;
-use ringlet_devices::{GuestDevice, event};
+use ringlet_sys::event;
 use ringlet_vhost_user::backend::Backend;
 use ringlet_vhost_user::frontend::{Kind, Remote};
 use ringlet_virtqueue::Layout;

@@ -8,7 +8,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::{env, fs, thread};
 
 use linux_suite::the_suite_of_linux_passes;
-use programs::{CROWD, raise_descriptor_limit};
+use programs::{CROWD, raise_fd_limit};
 use ringlet::{Command, Share, Stdio, Vm, VmBuilder, Vsock};
 use ringlet_test_driver::daemon::Daemon;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -140,7 +140,7 @@ fn library_streams_go_both_ways(guest: &Guest) {
 }
 
 fn five_thousand_connections_are_open_at_once(guest: &Guest) {
-    raise_descriptor_limit();
+    raise_fd_limit();
     let sockets = || {
         let links = fs::read_dir("/proc/self/fd").unwrap().flat_map(|it| it?.path().read_link());
         links.filter(|link| link.to_string_lossy().starts_with("socket:")).count()

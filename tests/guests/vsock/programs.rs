@@ -22,7 +22,7 @@ pub const SOURCE_LEN: usize = 3 << 20;
 const OVERHEAD: usize = 364;
 
 pub fn main(name: &str) {
-    raise_descriptor_limit();
+    raise_fd_limit();
     match name {
         "echo" => echo(),
         "crowd" => crowd(),
@@ -31,7 +31,7 @@ pub fn main(name: &str) {
     }
 }
 
-pub fn raise_descriptor_limit() {
+pub fn raise_fd_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }

@@ -19,7 +19,8 @@ use std::time::Duration;
 
 pub use journal::JournalFile;
 use parking_lot::Mutex;
-use ringlet_devices::{Device, warn_limited};
+use ringlet_devices::Device;
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::Layout;
 use session::Session;
 use transfer::Transfer;

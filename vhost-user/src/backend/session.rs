@@ -12,8 +12,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use ringlet_devices::state::DeviceState;
-use ringlet_devices::{Activation, Fault, QueueSetup, Running, event};
+use ringlet_devices::{Activation, Fault, QueueSetup, Running};
+use ringlet_state::device::DeviceState;
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Memory, Position, RingConfig, features};
 use rustix::io::ioctl_fionbio;
 use vhost::vhost_user::Backend as Channel;
@@ -27,8 +29,8 @@ use crate::{PROTOCOL_FEATURES, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS};
 #[derive(Clone, Default)]
 pub(super) struct Ring {
     pub(super) config: RingConfig,
-    pub(super) kick: Option<Arc<OwnedFd>>,
-    pub(super) call: Option<Arc<OwnedFd>>,
+    pub(super) kick: Option<Arc<EventFd>>,
+    pub(super) call: Option<Arc<EventFd>>,
     enabled: bool,
     base: u16,
     /// The base as the front end last set it.
@@ -194,7 +196,8 @@ impl Session {
         // Or the rings' new positions would pass for a reset.
         self.rings.iter_mut().for_each(|ring| ring.stopped = false);
         self.running = None;
-        let running = self.start_device(&memory, Some(DeviceState::new([], contents)));
+        let running =
+            self.start_device(&memory, Some(DeviceState { contents, ..Default::default() }));
         self.running = Some(running.map_err(io::Error::other)?);
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::mpsc;
 
-use ringlet_devices::threads;
+use ringlet_sys::threads;
 
 use crate::MAX_STATE;
 use crate::frontend::ANSWER_LIMIT;

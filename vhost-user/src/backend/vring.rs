@@ -71,11 +71,15 @@ impl VringT<AtomicMemory> for Vring {
     }
 
     fn set_kick(&self, file: Option<File>) {
-        self.change(|ring| ring.kick = file.map(|file| Arc::new(file.into())));
+        self.change(|ring| {
+            ring.kick = file.map(|file| Arc::new(std::os::fd::OwnedFd::from(file).into()))
+        });
     }
 
     fn set_call(&self, file: Option<File>) {
-        self.change(|ring| ring.call = file.map(|file| Arc::new(file.into())));
+        self.change(|ring| {
+            ring.call = file.map(|file| Arc::new(std::os::fd::OwnedFd::from(file).into()))
+        });
     }
 
     fn set_err(&self, file: Option<File>) {

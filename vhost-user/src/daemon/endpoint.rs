@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ringlet_devices::SocketFile;
+use ringlet_sys::socket_file::SocketFile;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SocketType, sockopt};
@@ -32,7 +32,7 @@ impl Endpoint {
     }
 
     pub(super) fn inherit(number: RawFd) -> Result<Self> {
-        let socket = ringlet_devices::inherited(number)?;
+        let socket = ringlet_sys::inherited_fd(number)?;
         ensure!(
             sockopt::socket_domain(&socket) == Ok(AddressFamily::UNIX)
                 && sockopt::socket_type(&socket) == Ok(SocketType::STREAM),

@@ -14,9 +14,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use endpoint::Endpoint;
-use ringlet_devices::sandbox::{Rule, confine_process};
-use ringlet_devices::{DEFAULT_POLL, Device, warn_limited};
+use ringlet_devices::roles::confine_process;
+use ringlet_devices::{DEFAULT_POLL, Device};
 use ringlet_program::log::{self, Log};
+use ringlet_sandbox::{Rule, syscalls};
+use ringlet_sys::warn_limited;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::backend::{Backend, JournalFile};
@@ -106,7 +108,7 @@ impl Server {
             rules.extend(endpoint.file.as_ref().map(|it| Rule::to_remove(it.path())));
             rules.extend(backend.journal.as_ref().map(|it| Rule::to_remove(it.path())));
         }
-        self.is_sandboxed.then(|| confine_process(Some(&rules))).transpose()?;
+        self.is_sandboxed.then(|| confine_process(syscalls::ALL, Some(&rules))).transpose()?;
         thread::scope(|scope| {
             let mut threads = Vec::new();
             for (endpoint, backend) in services {
@@ -156,7 +158,7 @@ pub fn main<A: clap::Parser>(
     log.start(tracing_subscriber::fmt::format().with_target(false));
     // After a panic the journal stays, as after a crash, and a successor goes on from it.
     ringlet_program::handle_faults(A::command().get_name(), 1, || ());
-    ringlet_program::raise_descriptor_limit();
+    ringlet_program::raise_fd_limit();
     let server = Server::new(!no_sandbox).context("can't catch signals");
     match server.and_then(|server| run(arguments, &server)) {
         Ok(()) => ExitCode::SUCCESS,

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use ringlet_devices::regions::{Mapper, Source};
-use ringlet_devices::sandbox::{self, Role};
+use ringlet_devices::roles;
+use ringlet_sandbox as sandbox;
 use rustix::net::{Shutdown, shutdown};
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
 use vhost::vhost_user::{Error, FrontendReqHandler, VhostUserFrontendReqHandler};
@@ -51,7 +52,7 @@ impl Channel {
         let theirs =
             unsafe { BorrowedFd::borrow_raw(handler.get_tx_raw_fd()) }.try_clone_to_owned()?;
         let to_close = theirs.try_clone()?;
-        let thread = sandbox::spawn("vhost-user-maps", Role::Windows, move || {
+        let thread = sandbox::spawn("vhost-user-maps", roles::MAPPER, move || {
             while let Ok(_) | Err(Error::ReqHandlerError(_)) = handler.handle_request() {}
             // Or a daemon that has sent nonsense would wait for its answer.
             let _ = shutdown(to_close, Shutdown::Both);

@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -11,7 +10,9 @@ use std::time::Duration;
 use std::time::Instant;
 
 use ringlet_devices::fs::WINDOW_REGION;
-use ringlet_devices::{Activation, QueueSetup, event};
+use ringlet_devices::{Activation, QueueSetup};
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Layout, Position, features};
 use vhost::vhost_user::message::{
     VhostTransferStateDirection as Direction, VhostTransferStatePhase as Phase,
@@ -20,7 +21,6 @@ use vhost::vhost_user::message::{
 use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
-use vmm_sys_util::eventfd::EventFd;
 
 use super::channel::Channel;
 use super::{ANSWER_LIMIT, RETRY_PAUSE};
@@ -39,17 +39,10 @@ pub(super) struct Connection {
     channel: Option<Channel>,
 }
 
-#[allow(unsafe_code)]
-fn lend(event: &OwnedFd) -> vhost::Result<EventFd> {
-    let copy = event.try_clone().map_err(vhost::Error::IOError)?;
-    // SAFETY: the copy has no other owner.
-    Ok(unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) })
-}
-
 impl Connection {
     /// Connects to a daemon of which the first `queues` will be used.
     pub(super) fn open(path: &Path, queues: usize) -> io::Result<Self> {
-        let socket = ringlet_devices::connect(path)?;
+        let socket = ringlet_sys::socket_file::connect(path)?;
         socket.set_nonblocking(false)?;
         let frontend = Frontend::from_stream(socket.try_clone()?, queues as u64);
         let mut connection = Self {
@@ -175,7 +168,7 @@ impl Connection {
         &mut self,
         activation: &mut Activation,
         in_use: usize,
-        fault: &OwnedFd,
+        fault: &EventFd,
     ) -> io::Result<()> {
         let memory = activation.memory.mapping();
         self.talk(|daemon| {
@@ -196,9 +189,9 @@ impl Connection {
                 daemon.set_vring_num(index, ring.size)?;
                 daemon.set_vring_base(index, base)?;
                 daemon.set_vring_addr(index, &addresses)?;
-                daemon.set_vring_err(index, &lend(fault)?)?;
-                daemon.set_vring_call(index, &lend(interrupt)?)?;
-                daemon.set_vring_kick(index, &lend(kick)?)?;
+                daemon.set_vring_err(index, fault)?;
+                daemon.set_vring_call(index, interrupt)?;
+                daemon.set_vring_kick(index, kick)?;
             }
             Ok(())
         })?;

@@ -5,7 +5,6 @@ mod connection;
 mod kind;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -14,11 +13,14 @@ use std::time::{Duration, Instant};
 use connection::Connection;
 pub use kind::Kind;
 use parking_lot::Mutex;
-use ringlet_devices::block::{self, Fingerprint};
-use ringlet_devices::sandbox::{self, Role};
-use ringlet_devices::state::DeviceState;
-use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, event, warn_limited};
-use ringlet_devices::{await_listener, is_unattended};
+use ringlet_devices::roles;
+use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, block};
+use ringlet_sandbox as sandbox;
+use ringlet_state::device::DeviceState;
+use ringlet_state::image::Fingerprint;
+use ringlet_sys::event::EventFd;
+use ringlet_sys::socket_file::{await_listener, is_not_listening};
+use ringlet_sys::{event, warn_limited};
 use ringlet_virtqueue::{Layout, PackedRing, Ring, SplitRing, features};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -47,8 +49,8 @@ struct Shared {
     description: Description,
     state: Mutex<State>,
     /// The daemon signals this when a ring is broken.
-    fault: Arc<OwnedFd>,
-    closing: Arc<OwnedFd>,
+    fault: Arc<EventFd>,
+    closing: Arc<EventFd>,
 }
 
 struct State {
@@ -68,7 +70,7 @@ struct Rings {
 }
 
 impl Rings {
-    fn start(&mut self, daemon: &mut Connection, fault: &OwnedFd) -> io::Result<()> {
+    fn start(&mut self, daemon: &mut Connection, fault: &EventFd) -> io::Result<()> {
         daemon.start(&mut self.activation, self.in_use, fault)
     }
 }
@@ -82,7 +84,7 @@ impl Remote {
         on_loss: impl FnOnce(io::Error) + Send + 'static,
     ) -> io::Result<Self> {
         let mut connection = match await_listener(|| Connection::open(path, kind.queues())) {
-            Err(error) if is_unattended(&error) => {
+            Err(error) if is_not_listening(&error) => {
                 return Err(io::Error::new(
                     error.kind(),
                     "nothing listens there; start the daemon",
@@ -100,7 +102,7 @@ impl Remote {
         });
         let watched = shared.clone();
         let watch = move || watched.monitor().unwrap_or_else(on_loss);
-        let monitor = sandbox::spawn("vhost-user", Role::Sockets, watch)?;
+        let monitor = sandbox::spawn("vhost-user", roles::SOCKETS, watch)?;
         Ok(Self { shared, monitor: Some(monitor), expected_image: Mutex::default() })
     }
 }

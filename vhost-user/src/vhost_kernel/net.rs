@@ -5,10 +5,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use ringlet_devices::net::{QUEUE_SIZE, Tap};
-use ringlet_devices::state::DeviceState;
-use ringlet_devices::{
-    Activation, Active, Description, Fault, GuestDevice, QueueSetup, warn_limited,
-};
+use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, QueueSetup};
+use ringlet_state::device::DeviceState;
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Layout, Memory};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};

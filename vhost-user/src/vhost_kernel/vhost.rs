@@ -5,7 +5,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
-use ringlet_devices::{Activation, Fault, QueueSetup, event};
+use ringlet_devices::{Activation, Fault, QueueSetup};
+use ringlet_sys::event;
 use ringlet_virtqueue::{Layout, Memory, PackedRing, Position, Ring, SplitRing, features};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use zerocopy::{FromBytes, IntoBytes};

@@ -3,11 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use ringlet_devices::state::DeviceState;
 use ringlet_devices::vsock::{FEATURES, QUEUE_SIZES};
-use ringlet_devices::{
-    Activation, Active, Description, Fault, GuestDevice, QueueSetup, event, warn_limited,
-};
+use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, QueueSetup};
+use ringlet_state::device::DeviceState;
+use ringlet_sys::{event, warn_limited};
 use ringlet_virtqueue::{Chain, Layout, PackedRing, Position, Ring, SplitRing};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 

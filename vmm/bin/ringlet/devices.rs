@@ -139,7 +139,7 @@ fn network(list: &List, queues: Vec<OwnedFd>) -> Result<Network, String> {
 }
 
 fn descriptors(text: &str) -> Result<Vec<OwnedFd>, String> {
-    let inherit = |number| ringlet_devices::inherited(parsed(number)?).map_err(|it| it.to_string());
+    let inherit = |number| ringlet_sys::inherited_fd(parsed(number)?).map_err(|it| it.to_string());
     text.trim_start_matches('[').trim_end_matches(']').split(',').map(inherit).collect()
 }
 

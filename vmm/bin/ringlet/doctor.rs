@@ -34,7 +34,7 @@ fn user_network() -> Finding {
 
 fn landlock() -> Finding {
     let advice = "only system calls are restricted; paths take Linux 5.19 with `landlock` in lsm=";
-    ringlet_devices::sandbox::has_landlock().then(|| "through Landlock".into()).ok_or(advice.into())
+    ringlet_sandbox::has_landlock().then(|| "through Landlock".into()).ok_or(advice.into())
 }
 
 /// The file lists the choices, with the current one in brackets.

@@ -36,7 +36,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let Arguments { instruction_time, memory, kernel, iommu, qemu, command } = arguments;
     let is_special = instruction_time || kernel.is_some() || iommu || !qemu.is_empty();
     if is_special || ringlet::host::check_kvm().is_err() {
-        ringlet_program::raise_descriptor_limit();
+        ringlet_program::raise_fd_limit();
         let emulator =
             Emulator::new().memory(memory).instruction_time(instruction_time).iommu(iommu);
         let emulator = kernel.into_iter().fold(emulator, Emulator::kernel);

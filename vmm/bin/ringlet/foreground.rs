@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use libc::{SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use parking_lot::Mutex;
 use ringlet::{Child, Command, Remote, Stdio};
-use ringlet_devices::threads;
+use ringlet_sys::threads;
 use signal_hook::iterator::Signals;
 
 use crate::terminal::{self, RawMode};

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use clap::ValueEnum;
-pub use ringlet_devices::units::size;
+pub use ringlet_sys::units::size;
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub enum Ring {

@@ -99,7 +99,7 @@ fn warn_of_oom(kernel_log: &str, memory: u64) {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    ringlet_program::raise_descriptor_limit();
+    ringlet_program::raise_fd_limit();
     ringlet::defer_teardown();
     let has_network = arguments.net || !arguments.publish.is_empty();
     let reaches_out = has_network || !arguments.share.is_empty();

@@ -4,7 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use ringlet::PreparedVm;
-use ringlet_devices::sandbox::{Access, Rule, confine_process, has_landlock};
+use ringlet_devices::roles::confine_process;
+use ringlet_sandbox::{Access, Rule, has_landlock, syscalls};
 
 use crate::options::{List, parsed};
 
@@ -53,7 +54,7 @@ impl Sandbox {
         match api_socket {
             _ if self.no_sandbox => return Ok(()),
             // A request may name any path. The threads that serve the guest still can't.
-            Some(_) if rules.is_empty() => return confine_process(None),
+            Some(_) if rules.is_empty() => return confine_process(syscalls::ALL, None),
             Some(path) => {
                 rules.extend(FOR_DEVICES.map(|(path, access)| Rule::new(path, access)));
                 rules.push(Rule::to_remove(path));
@@ -61,6 +62,6 @@ impl Sandbox {
             None => {}
         }
         rules.extend(vm.map_or_else(|| ringlet::host::rules().into(), PreparedVm::rules));
-        confine_process(Some(&rules))
+        confine_process(syscalls::ALL, Some(&rules))
     }
 }

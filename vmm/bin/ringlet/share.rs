@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use ringlet::{Cache, Owners, Share};
 use ringlet_devices::fs::IdRange;
-use ringlet_devices::units::seconds;
+use ringlet_sys::units::seconds;
 
 use crate::options::{List, size, switch};
 

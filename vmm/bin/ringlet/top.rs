@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ringlet::Counters;
-use ringlet_devices::units::seconds;
+use ringlet_sys::units::seconds;
 
 use crate::api::{Client, Route, queue_of};
 use crate::terminal;

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail};
 use ringlet::Exit;
-use ringlet_devices::threads;
 use ringlet_program::log::Log;
+use ringlet_sys::threads;
 use signal_hook::iterator::Signals;
 
 use crate::api::{self, Api, Restore, Server};
@@ -42,7 +42,7 @@ fn read_config(path: PathBuf) -> Result<Description> {
 
 pub fn run(arguments: Arguments) -> Result<u8> {
     let Arguments { description: flags, config, restore, api_socket, sandbox, .. } = arguments;
-    ringlet_program::raise_descriptor_limit();
+    ringlet_program::raise_fd_limit();
     let (config, has_api) = (config.map(read_config).transpose()?, api_socket.is_some());
     let waits = has_api && config.is_none() && flags.has_nothing_to_boot();
     let recipe = Recipe { flags, hotplug: has_api, sandbox: sandbox.is_on() };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{panic, process, thread};
 
-use ringlet_devices::threads;
+use ringlet_sys::threads;
 use signal_hook::consts::SIGXFSZ;
 
 /// Makes a write beyond `ulimit -f` fail, and a panic on any thread end the `program` with `status`.

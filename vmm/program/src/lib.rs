@@ -11,7 +11,7 @@ pub use manual::parse;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Guests' open files and connections are this process's descriptors.
-pub fn raise_descriptor_limit() {
+pub fn raise_fd_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     // Once there are threads, each growth of the table waits for an RCU grace period.

@@ -3,7 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use ringlet_devices::block::{ImageOptions, MAX_SERIAL_LEN};
+use ringlet_devices::block::MAX_SERIAL_LEN;
+use ringlet_devices::image::ImageOptions;
 
 use super::Source;
 use super::check::check_queues;

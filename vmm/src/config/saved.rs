@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddrV4};
 use std::time::Duration;
 
-use ringlet_devices::block::ImageOptions;
 use ringlet_devices::fs::IdRange;
+use ringlet_devices::image::ImageOptions;
 use ringlet_devices::vsock::Forward;
 use ringlet_devices::vsock::packet::SocketType;
 use serde::{Deserialize, Serialize};

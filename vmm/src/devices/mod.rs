@@ -11,9 +11,9 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use ringlet_devices::rng::Rng;
-use ringlet_devices::sandbox::{self, Rule};
 use ringlet_devices::vsock::Connector;
 use ringlet_devices::{GuestDevice, balloon};
+use ringlet_sandbox::{self as sandbox, Rule};
 use ringlet_vfio::Location;
 use ringlet_vhost_user::frontend::{Kind, Remote};
 

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use ringlet_devices::net::{Net, Nic, Stream, Tap};
 use ringlet_devices::{GuestDevice, vsock};
 use ringlet_vhost_user::frontend::Kind;
-use ringlet_vhost_user::kernel;
+use ringlet_vhost_user::vhost_kernel;
 
 use super::Devices;
 use crate::config::Connection;
@@ -29,7 +29,9 @@ impl Devices {
         let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| -> Result<Box<dyn GuestDevice>> {
             let taps = taps.map_err(|source| Error::Tap { tap: tap.into(), source })?;
             Ok(match network.vhost {
-                true => Box::new(kernel::Net::open(taps).doing("use the kernel's vhost-net")?),
+                true => {
+                    Box::new(vhost_kernel::Net::open(taps).doing("use the kernel's vhost-net")?)
+                }
                 false => Box::new(Net::new(taps, mtu)),
             })
         };
@@ -67,7 +69,8 @@ impl Devices {
         if let Some(socket) = &config.daemon {
             return self.add(&config.id, self.connect(socket, Kind::Vsock)?).map(drop);
         } else if config.vhost {
-            let device = kernel::Vsock::open(config.cid).doing("use the kernel's vhost-vsock")?;
+            let device =
+                vhost_kernel::Vsock::open(config.cid).doing("use the kernel's vhost-vsock")?;
             return self.add(&config.id, device).map(drop);
         }
         let device =

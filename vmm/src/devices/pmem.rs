@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rangemap::RangeSet;
-use ringlet_devices::block::ImageOptions;
+use ringlet_devices::image::ImageOptions;
 use ringlet_devices::pmem::{self, MappedImage, Writes};
 use ringlet_virtqueue::DeviceMemory;
 

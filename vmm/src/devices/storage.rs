@@ -4,8 +4,9 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use ringlet_devices::block::{self, Block, Image, ImageOptions};
+use ringlet_devices::block::{self, Block};
 use ringlet_devices::fs::{self, Access, Fs, IdMap};
+use ringlet_devices::image::{Image, ImageOptions};
 use ringlet_devices::pmem::{MappedImage, Writes};
 use ringlet_vhost_user::frontend::Kind;
 use rustix::process::{getegid, geteuid};

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
 use ringlet_devices::fs::{Fs, IdMap, Options, Owners};
-use ringlet_devices::threads;
+use ringlet_sys::threads;
 use rustix::process::{getegid, geteuid};
 
 /// The emulated host's own directories, and those of programs, for which 9p is enough.

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use ringlet_agent::protocol::{self, MODULES_PATH, SETUP_PATH, Setup};
-use ringlet_devices::sigxfsz;
+use ringlet_sys::sigxfsz;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::error::Doing;

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use ringlet_agent::protocol::{self, Done, PORT, Request};
 use ringlet_devices::fs::AgentRequest;
-use ringlet_devices::sandbox::{self, Role};
+use ringlet_devices::roles;
 use ringlet_devices::vsock::Connector;
+use ringlet_sandbox as sandbox;
 use serde::de::DeserializeOwned;
 
 /// A request that finds no room is dropped. A server asks again if it still has reason to.
@@ -25,7 +26,7 @@ impl ShareRequests {
     pub fn start(vsock: Connector) -> io::Result<Self> {
         let (queue, requests) = mpsc::sync_channel(MAX_WAITING);
         let thread =
-            sandbox::spawn("ringlet-agent", Role::Sockets, move || serve(&vsock, &requests))?;
+            sandbox::spawn("ringlet-agent", roles::SOCKETS, move || serve(&vsock, &requests))?;
         Ok(Self { queue: Some(queue), thread: Some(thread) })
     }
 

@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, LiveConfig, shortage};
+use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, LiveConfig};
+use ringlet_sys::resource_exhaustion;
 use ringlet_virtqueue::Layout;
 
 use super::{Report, Reporter};
@@ -36,7 +37,7 @@ impl GuestDevice for Essential {
 
 fn end_on_shortage(reporter: &Reporter, fault: &Fault) {
     if let Fault::Host(error) = fault
-        && let Some(source) = shortage(error)
+        && let Some(source) = resource_exhaustion(error)
     {
         reporter(Report::Ended(Err(Error::System { task: "keep a device running", source })));
     }

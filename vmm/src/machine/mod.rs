@@ -30,7 +30,6 @@ mod wiring;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use acpi::Bus;
@@ -48,7 +47,9 @@ use platform::Platform;
 pub use plugging::{Attached, Backend};
 pub use pmem::PmemRange;
 use ram_slots::RamSlots;
-use ringlet_devices::{event, sandbox};
+use ringlet_sandbox as sandbox;
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Layout, Memory};
 pub use saving::MachineState;
 pub use serial::Ends;
@@ -105,8 +106,8 @@ pub struct Machine {
     // Dropped in this order: the serial line may be holding up a vCPU.
     serial: SerialLine,
     vcpus: Vcpus,
-    power_button: Arc<OwnedFd>,
-    hotplug_interrupt: Arc<OwnedFd>,
+    power_button: Arc<EventFd>,
+    hotplug_interrupt: Arc<EventFd>,
     counters: KvmCounters,
     ram: RamSlots,
     platform: Arc<Platform>,

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use ringlet_devices::{GuestDevice, event};
+use ringlet_devices::GuestDevice;
+use ringlet_sys::event;
 use ringlet_vfio::Location;
 use ringlet_virtqueue::Layout;
 

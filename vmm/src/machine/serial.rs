@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use ringlet_devices::sandbox::{self, Role};
-use ringlet_devices::{event, warn_limited};
+use ringlet_sandbox::{self as sandbox, Role};
+use ringlet_sys::event::EventFd;
+use ringlet_sys::{event, warn_limited};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,7 @@ pub struct Ends {
     pub output: Option<Arc<File>>,
 }
 
-struct Signal(Arc<OwnedFd>);
+struct Signal(Arc<EventFd>);
 
 impl Trigger for Signal {
     type E = io::Error;
@@ -45,7 +46,7 @@ impl SerialEvents for Signal {
 }
 
 /// Waits for `file`, and returns false if `stop` is signalled and `file` still isn't ready.
-fn wait(file: impl AsFd, interest: PollFlags, stop: &OwnedFd) -> io::Result<bool> {
+fn wait(file: impl AsFd, interest: PollFlags, stop: &EventFd) -> io::Result<bool> {
     let mut fds = [PollFd::new(&file, interest), PollFd::new(stop, PollFlags::IN)];
     retry_on_intr(|| poll(&mut fds, None))?;
     Ok(!fds[0].revents().is_empty())
@@ -54,7 +55,7 @@ fn wait(file: impl AsFd, interest: PollFlags, stop: &OwnedFd) -> io::Result<bool
 struct Output {
     file: Option<Arc<File>>,
     ending: Arc<Ending>,
-    stop: Arc<OwnedFd>,
+    stop: Arc<EventFd>,
 }
 
 impl Write for Output {
@@ -112,7 +113,7 @@ impl SerialPort {
         }
     }
 
-    fn feed(&self, input: &File, fifo_empty: &OwnedFd, stop: &OwnedFd) -> io::Result<()> {
+    fn feed(&self, input: &File, fifo_empty: &EventFd, stop: &EventFd) -> io::Result<()> {
         let mut buffer = [0; 64];
         while wait(input, PollFlags::IN, stop)? {
             let mut bytes = match rustix::io::read(input, &mut buffer) {
@@ -138,7 +139,7 @@ impl SerialPort {
 /// The port's link with the host. Dropping it ends input, and releases a vCPU that waits to write.
 pub struct SerialLine {
     pub port: Arc<SerialPort>,
-    stop: Arc<OwnedFd>,
+    stop: Arc<EventFd>,
     feeder: Option<JoinHandle<io::Result<()>>>,
 }
 
@@ -147,7 +148,7 @@ impl SerialLine {
     pub fn new(
         ends: Ends,
         registers: &SerialRegisters,
-        interrupt: Arc<OwnedFd>,
+        interrupt: Arc<EventFd>,
         ending: Arc<Ending>,
     ) -> io::Result<Self> {
         let (stop, fifo_empty) = (event::new()?, event::new()?);
@@ -158,7 +159,7 @@ impl SerialLine {
         let port = Arc::new(SerialPort(Mutex::new(serial)));
         let feeder = ends.input.map(|input| {
             let (port, stop) = (port.clone(), stop.clone());
-            sandbox::spawn("serial-input", Role::Plain, move || {
+            sandbox::spawn("serial-input", Role::BASIC, move || {
                 port.feed(&input, &fifo_empty, &stop)
             })
         });

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use io_uring::IoUring;
 use kvm_ioctls::VmFd;
-use ringlet_devices::inotify;
+use ringlet_sys::inotify;
 
 static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
 

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use ringlet_devices::sandbox::{self, Role};
+use ringlet_sandbox as sandbox;
 
 use super::gate::Gate;
 use super::platform::Platform;
@@ -14,6 +14,7 @@ use super::signals::{self, Metronome};
 use super::vcpu::{Report, Reporter, Surroundings, Vcpu};
 use super::{pmem, timing};
 use crate::error::Doing;
+use crate::roles;
 use crate::{Exit, Result};
 
 /// How long a snapshot waits for a vCPU that a device holds up.
@@ -48,7 +49,7 @@ impl Vcpus {
             (Surroundings { platform, gate: self.gate.clone(), reporter }, Some(vcpu));
         let vcpu = Arc::new(Mutex::new(vcpu));
         self.vcpus.push(vcpu.clone());
-        let thread = sandbox::spawn(name, Role::Vcpu, move || {
+        let thread = sandbox::spawn(name, roles::VCPU, move || {
             let pinned = host_cpus.map_or(Ok(()), |it| timing::pin_this_thread(&it));
             if let Some(exit) = pinned.and_then(|()| run(&vcpu, &around)).transpose() {
                 (around.reporter)(Report::Ended(exit));

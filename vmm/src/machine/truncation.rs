@@ -13,10 +13,11 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringlet_devices::inotify::{Inotify, Listener};
 use ringlet_devices::regions::{CHUNK, Source, Window};
-use ringlet_devices::sandbox::Role;
-use ringlet_devices::warn_limited;
+use ringlet_devices::roles;
+use ringlet_sandbox as sandbox;
+use ringlet_sys::inotify::{Inotify, Listener};
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{DeviceMemory, try_read};
 use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
 use rustix::io::Errno;
@@ -112,7 +113,8 @@ impl GuardedWindow {
     fn listen(&self) -> io::Result<Listener> {
         let (inotify, shared) = (Inotify::new()?, self.shared.clone());
         let inotify = self.shared.inotify.get_or_init(|| inotify);
-        inotify.listen("dax-guard", Role::Windows, move || shared.tend())
+        inotify
+            .listen(|task| sandbox::spawn("dax-guard", roles::MAPPER, task), move || shared.tend())
     }
 
     fn watch(&self, file: BorrowedFd) -> io::Result<i32> {

@@ -2,20 +2,21 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use kvm_bindings::*;
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
 use parking_lot::Mutex;
-use ringlet_devices::event;
 use ringlet_devices::regions::Region;
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 
 use super::ioctl::Named;
 use super::memory::VmWithMemory;
 use super::regions::KvmRegions;
 use super::truncation::Guard;
-use crate::pci::{MsiMessage, Placeable, Regions, Wiring, as_event_fd};
+use crate::pci::{MsiMessage, Placeable, Regions, Wiring};
 
 pub struct KvmWiring {
     vm: Arc<VmWithMemory>,
@@ -39,9 +40,9 @@ impl KvmWiring {
     }
 
     /// An eventfd that raises a pin of the I/O APIC.
-    pub fn pin(&self, pin: u32) -> io::Result<Arc<OwnedFd>> {
+    pub fn pin(&self, pin: u32) -> io::Result<Arc<EventFd>> {
         let event = event::new()?;
-        self.vm.fd.register_irqfd(&as_event_fd(&event), pin).named("KVM_IRQFD")?;
+        self.vm.fd.register_irqfd(&event, pin).named("KVM_IRQFD")?;
         Ok(event)
     }
 
@@ -78,7 +79,7 @@ impl Wiring for KvmWiring {
         super::passthrough::map_bar(&self.vm, file, offsets)
     }
 
-    fn connect_interrupt(&self, event: &OwnedFd, message: MsiMessage) -> io::Result<()> {
+    fn connect_interrupt(&self, event: &EventFd, message: MsiMessage) -> io::Result<()> {
         let mut routes = self.routes.lock();
         let route = (event.as_raw_fd(), message);
         let index = routes.iter().position(|known| known.0 == route.0).unwrap_or(routes.len());
@@ -89,26 +90,26 @@ impl Wiring for KvmWiring {
             }
             self.install(&routes)?;
         }
-        self.vm.fd.register_irqfd(&as_event_fd(event), line(index)).named("KVM_IRQFD")
+        self.vm.fd.register_irqfd(event, line(index)).named("KVM_IRQFD")
     }
 
-    fn disconnect_interrupt(&self, event: &OwnedFd) -> io::Result<()> {
+    fn disconnect_interrupt(&self, event: &EventFd) -> io::Result<()> {
         let index = self.routes.lock().iter().position(|known| known.0 == event.as_raw_fd());
         let index = index.ok_or(io::ErrorKind::NotConnected)?;
-        self.vm.fd.unregister_irqfd(&as_event_fd(event), line(index)).named("KVM_IRQFD")
+        self.vm.fd.unregister_irqfd(event, line(index)).named("KVM_IRQFD")
     }
 
-    fn connect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
+    fn connect_kick(&self, event: &EventFd, address: u64) -> io::Result<()> {
         self.vm
             .fd
-            .register_ioevent(&as_event_fd(event), &IoEventAddress::Mmio(address), NoDatamatch)
+            .register_ioevent(event, &IoEventAddress::Mmio(address), NoDatamatch)
             .named("KVM_IOEVENTFD")
     }
 
-    fn disconnect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
+    fn disconnect_kick(&self, event: &EventFd, address: u64) -> io::Result<()> {
         self.vm
             .fd
-            .unregister_ioevent(&as_event_fd(event), &IoEventAddress::Mmio(address), NoDatamatch)
+            .unregister_ioevent(event, &IoEventAddress::Mmio(address), NoDatamatch)
             .named("KVM_IOEVENTFD")
     }
 }

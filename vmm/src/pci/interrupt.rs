@@ -2,18 +2,13 @@
 //!
 //! It is connected to the hypervisor while its vector is unmasked. Otherwise a signal stays in the
 //! eventfd, which thus serves as the pending bit.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
-use std::ops::Deref;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-use ringlet_devices::{event, warn_limited};
+use ringlet_sys::event::EventFd;
+use ringlet_sys::{event, warn_limited};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use vmm_sys_util::eventfd::EventFd;
 
 use super::Wiring;
 
@@ -24,7 +19,7 @@ pub struct MsiMessage {
 }
 
 pub struct Interrupt {
-    pub event: Arc<OwnedFd>,
+    pub event: Arc<EventFd>,
     connected: Option<MsiMessage>,
 }
 
@@ -55,21 +50,4 @@ impl Interrupt {
         }
         Ok(())
     }
-}
-
-/// A borrowed eventfd, as the type that the crates for KVM and VFIO take.
-pub struct BorrowedEventFd<'a>(ManuallyDrop<EventFd>, PhantomData<&'a OwnedFd>);
-
-impl Deref for BorrowedEventFd<'_> {
-    type Target = EventFd;
-
-    fn deref(&self) -> &EventFd {
-        &self.0
-    }
-}
-
-pub fn as_event_fd(event: &OwnedFd) -> BorrowedEventFd<'_> {
-    // SAFETY: the wrapper can't outlive `event`, and lets nobody move or drop the `EventFd`.
-    let borrowed = unsafe { EventFd::from_raw_fd(event.as_raw_fd()) };
-    BorrowedEventFd(ManuallyDrop::new(borrowed), PhantomData)
 }

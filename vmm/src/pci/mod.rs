@@ -10,17 +10,18 @@ mod virtio;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use config_space::{BARS, ConfigSpace, Identity};
 use hotplug::Hotplug;
-pub use interrupt::{MsiMessage, as_event_fd};
+pub use interrupt::MsiMessage;
 use parking_lot::{Mutex, RwLock};
 pub use passthrough::Passthrough;
 use ringlet_devices::Counts;
 use ringlet_devices::regions::{Mapper, Region};
+use ringlet_sys::event::EventFd;
 pub use saving::BusState;
 pub use virtio::VirtioPci;
 use virtio::VirtioState;
@@ -51,12 +52,12 @@ pub trait Wiring: Send + Sync {
     /// Maps whole pages of the file of a host's device, which the guest doesn't see yet.
     fn map_bar(&self, file: &dyn AsRawFd, offsets: Range<u64>) -> io::Result<Box<dyn Placeable>>;
     /// Delivers `message` whenever `event` is signalled, and at once if it already is.
-    fn connect_interrupt(&self, event: &OwnedFd, message: MsiMessage) -> io::Result<()>;
+    fn connect_interrupt(&self, event: &EventFd, message: MsiMessage) -> io::Result<()>;
     /// From here on, signals stay pending in `event`.
-    fn disconnect_interrupt(&self, event: &OwnedFd) -> io::Result<()>;
+    fn disconnect_interrupt(&self, event: &EventFd) -> io::Result<()>;
     /// Signals `event` on every write to `address`.
-    fn connect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()>;
-    fn disconnect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()>;
+    fn connect_kick(&self, event: &EventFd, address: u64) -> io::Result<()>;
+    fn disconnect_kick(&self, event: &EventFd, address: u64) -> io::Result<()>;
 }
 
 /// A device in a slot. Offsets and lengths are the guest's, and may be anything.

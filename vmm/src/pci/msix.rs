@@ -1,10 +1,10 @@
 //! MSI-X: the table, and the eventfds that raise its vectors.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ringlet_devices::event;
+use ringlet_sys::event;
+use ringlet_sys::event::EventFd;
 use serde::{Deserialize, Serialize};
 
 use super::config_space::ConfigSpace;
@@ -80,12 +80,12 @@ impl Msix {
     }
 
     /// Every source's, if the guest has turned MSI-X on.
-    pub fn events_in_use(&self) -> Vec<Arc<OwnedFd>> {
+    pub fn events_in_use(&self) -> Vec<Arc<EventFd>> {
         let sources = self.sources.iter().filter(|_| self.control & CONTROL_ENABLED != 0);
         sources.map(|source| source.interrupt.event.clone()).collect()
     }
 
-    pub fn event(&self, source: usize) -> Arc<OwnedFd> {
+    pub fn event(&self, source: usize) -> Arc<EventFd> {
         self.sources[source].interrupt.event.clone()
     }
 
@@ -142,7 +142,7 @@ impl Msix {
     /// Nothing is connected until [`update_control`](Self::update_control).
     pub fn restore(&mut self, MsixState { table, vectors }: &MsixState) -> io::Result<()> {
         if table.len() != self.table.len() * ENTRY_SIZE || vectors.len() != self.sources.len() {
-            return Err(ringlet_devices::state::malformed("an MSI-X table has another size"));
+            return Err(ringlet_state::malformed("an MSI-X table has another size"));
         }
         self.write_table(0, table);
         (0..).zip(vectors).for_each(|(source, &vector)| self.set_vector(source, vector));

@@ -48,7 +48,7 @@ impl PciBus {
     pub fn restore(&self, state: &BusState) -> io::Result<()> {
         let slots: Vec<_> = self.slots.iter().filter(|it| it.function.lock().is_some()).collect();
         if state.functions.len() != slots.len() {
-            return Err(ringlet_devices::state::malformed("it has other devices than it lists"));
+            return Err(ringlet_state::malformed("it has other devices than it lists"));
         }
         self.config_address.store(state.config_address, Relaxed);
         self.hotplug.restore(state.hotplug_news);

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use ringlet_agent::protocol::{self, Message, SpawnError, Spawned, Stream};
 use ringlet_agent::relay::{Relay, Sender};
-use ringlet_devices::threads;
+use ringlet_sys::threads;
 
 use super::{Command, stdio};
 use crate::ending::{Ending, printable};

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
-use ringlet_devices::sigxfsz;
+use ringlet_sys::sigxfsz;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::config::Source;

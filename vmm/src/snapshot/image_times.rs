@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use ringlet_devices::block::{Image, changed_since_snapshot};
+use ringlet_devices::image::{Image, changed_since_snapshot};
 
 use super::Snapshot;
 use crate::Root;

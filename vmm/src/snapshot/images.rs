@@ -6,11 +6,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
-use ringlet_devices::block::{
-    Comparison, Digest, Fingerprint, Image, Stamp, changed_since_snapshot,
-};
+use ringlet_devices::image::{Comparison, Image, changed_since_snapshot};
 use ringlet_devices::pmem::Writes;
-use ringlet_devices::state::{decode, encode};
+use ringlet_state::image::{Digest, Fingerprint, Stamp};
+use ringlet_state::{decode, encode};
 
 use super::Snapshot;
 use super::file::{IMAGE_RECEIPTS_NAME, leave_receipt};

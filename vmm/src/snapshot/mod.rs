@@ -21,7 +21,7 @@ pub use areas::areas;
 use chain::Chain;
 use file::Draft;
 use pages::Pages;
-use ringlet_devices::state::{decode, encode};
+use ringlet_state::{decode, encode};
 use ringlet_virtqueue::Memory;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};

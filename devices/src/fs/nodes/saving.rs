@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ringlet_state::malformed;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
@@ -14,7 +15,6 @@ use super::{Backing, Identity, Node, Nodes, ROOT_ID, Tracking, stat};
 use crate::fs::dispatch::is_entry_name;
 use crate::fs::protocol::Attr;
 use crate::fs::versions::SLOTS;
-use crate::state::malformed;
 
 #[derive(Deserialize, Serialize)]
 pub(in crate::fs) struct SavedNodes {

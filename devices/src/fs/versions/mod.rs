@@ -11,13 +11,14 @@ use std::time::Duration;
 pub(super) use table::{Change, SIZE, SLOTS, VersionTable};
 pub(super) use watcher::Watcher;
 
+use ringlet_state::malformed;
+use ringlet_sys::warn_limited;
+
 use super::nodes::Backing;
 use super::protocol::{VALID_IS_VERSION, init};
 use super::server::Server;
 use super::{Cache, DEFAULT_TIMEOUT, TABLE_REGION};
 use crate::regions::Source;
-use crate::state::malformed;
-use crate::warn_limited;
 
 /// Seconds and nanoseconds, or a version and its mark.
 #[derive(Clone, Copy, PartialEq)]

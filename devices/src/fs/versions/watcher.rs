@@ -10,6 +10,8 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use ringlet_sys::inotify::{Inotify, MAX_EVENTS};
+use ringlet_sys::warn_limited;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
 use rustix::io::Errno;
@@ -17,8 +19,6 @@ use rustix::io::Errno;
 use super::Change;
 use crate::fs::MountTable;
 use crate::fs::nodes::Nodes;
-use crate::inotify::{Inotify, MAX_EVENTS};
-use crate::warn_limited;
 
 /// How often the guest looks again regardless, for what inotify doesn't report.
 const SWEEP: Duration = Duration::from_secs(10);

@@ -3,7 +3,8 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use ringlet_devices::Device;
-use ringlet_devices::block::{Block, Image, ImageError, ImageOptions, Options};
+use ringlet_devices::block::{Block, Options};
+use ringlet_devices::image::{Image, ImageError, ImageOptions};
 use ringlet_test_driver::block::{IO_ERROR, OK, header};
 use ringlet_test_driver::{Driver, for_each_ring};
 use ringlet_virtqueue::features;

@@ -5,10 +5,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use ringlet_devices::Device;
-use ringlet_devices::block::{
-    Block, Comparison, Fingerprint, Image, ImageError, ImageOptions, Options, Stamp,
-};
+use ringlet_devices::block::{Block, Options};
+use ringlet_devices::image::{Comparison, Image, ImageError, ImageOptions};
 use ringlet_devices::pmem::{MappedImage, Writes};
+use ringlet_state::image::{Fingerprint, Stamp};
 use ringlet_test_driver::block::{OK, header};
 use ringlet_test_driver::{Driver, for_each_ring};
 use ringlet_virtqueue::DeviceMemory;

@@ -87,7 +87,7 @@ impl MachineState {
         count: u8,
     ) -> io::Result<Vec<Vcpu>> {
         if self.vcpus.len() != usize::from(count) {
-            return Err(ringlet_devices::state::malformed("vCPUs are missing"));
+            return Err(ringlet_state::malformed("vCPUs are missing"));
         }
         cpuid::check_offers(&cpuid::for_vcpu(supported, 0, count), &self.vcpus[0].cpuid)?;
         let create = |(index, state): (u8, &VcpuState)| {

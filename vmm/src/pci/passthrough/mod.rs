@@ -6,19 +6,19 @@ mod table;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use msi::Msi;
 use rangemap::RangeSet;
-use ringlet_devices::{event, warn_limited};
+use ringlet_sys::event::EventFd;
+use ringlet_sys::{event, warn_limited};
 use table::Table;
 use vfio_bindings::bindings::vfio::*;
 use vfio_ioctls::{VfioDevice, VfioError, VfioRegionInfoCap};
 
 use super::config_space::{BAR, BARS, Bar, COMMAND, ConfigSpace, Identity, SIZE, find_capability};
 use super::virtio::VirtioState;
-use super::{Function, Placeable, Wiring, as_event_fd};
+use super::{Function, Placeable, Wiring};
 
 const CONFIG: u32 = VFIO_PCI_CONFIG_REGION_INDEX;
 const PAGE: u64 = 4096;
@@ -48,7 +48,7 @@ pub struct Passthrough {
     table: Option<Table>,
     power_control: Option<usize>,
     /// The kind of interrupt that the host has turned on, and how many.
-    armed: Option<(u32, Vec<Arc<OwnedFd>>)>,
+    armed: Option<(u32, Vec<Arc<EventFd>>)>,
     wiring: Arc<dyn Wiring>,
     /// Keeps the guest's memory where the device expects it.
     _dma: Arc<dyn Send + Sync>,
@@ -162,8 +162,7 @@ impl Passthrough {
             events.iter().for_each(|it| _ = event::take(it));
         }
         if let Some((kind, events)) = &wanted {
-            let events: Vec<_> = events.iter().map(|it| as_event_fd(it)).collect();
-            self.device.enable_irq(*kind, events.iter().map(|it| &**it).collect())?;
+            self.device.enable_irq(*kind, events.iter().map(|event| &***event).collect())?;
         }
         self.armed = wanted;
         Ok(())

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
+
+use ringlet_sys::event::EventFd;
 
 use crate::pci::config_space::{ConfigSpace, SIZE, find_capability};
 use crate::pci::interrupt::Interrupt;
@@ -83,7 +84,7 @@ impl Msi {
         }
     }
 
-    pub fn events_in_use(&self) -> Vec<Arc<OwnedFd>> {
+    pub fn events_in_use(&self) -> Vec<Arc<EventFd>> {
         self.interrupts[..self.in_use].iter().map(|it| it.event.clone()).collect()
     }
 }

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use common::Common;
 pub use common::VirtioState;
 use ringlet_devices::regions::Region;
-use ringlet_devices::{Counts, GuestDevice, event, warn_limited};
+use ringlet_devices::{Counts, GuestDevice};
+use ringlet_sys::{event, warn_limited};
 use ringlet_virtqueue::{Layout, Memory};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_NET};
 

@@ -1,12 +1,13 @@
 //! The transport's corners, which Linux doesn't visit.
 
 use std::collections::HashMap;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 use parking_lot::Mutex;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringlet_devices::rng::Rng;
+use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::features;
 
 use std::ops::Range;
@@ -35,22 +36,22 @@ impl Wiring for Recorder {
         unreachable!("only a device of the host has any")
     }
 
-    fn connect_interrupt(&self, event: &OwnedFd, message: MsiMessage) -> io::Result<()> {
+    fn connect_interrupt(&self, event: &EventFd, message: MsiMessage) -> io::Result<()> {
         assert_eq!(self.interrupts.lock().insert(event.as_raw_fd(), message), None);
         Ok(())
     }
 
-    fn disconnect_interrupt(&self, event: &OwnedFd) -> io::Result<()> {
+    fn disconnect_interrupt(&self, event: &EventFd) -> io::Result<()> {
         assert!(self.interrupts.lock().remove(&event.as_raw_fd()).is_some());
         Ok(())
     }
 
-    fn connect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
+    fn connect_kick(&self, event: &EventFd, address: u64) -> io::Result<()> {
         assert_eq!(self.kicks.lock().insert(event.as_raw_fd(), address), None);
         Ok(())
     }
 
-    fn disconnect_kick(&self, event: &OwnedFd, address: u64) -> io::Result<()> {
+    fn disconnect_kick(&self, event: &EventFd, address: u64) -> io::Result<()> {
         assert_eq!(self.kicks.lock().remove(&event.as_raw_fd()), Some(address));
         Ok(())
     }

@@ -4,14 +4,15 @@ mod saving;
 
 use std::io;
 use std::mem::offset_of;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 
 use ringlet_devices::{
     Activation, Active, Counts, DEFAULT_POLL, Description, GuestDevice, Notify, QueueCounts,
-    QueueSetup, event, warn_limited,
+    QueueSetup,
 };
+use ringlet_sys::event::EventFd;
+use ringlet_sys::{event, warn_limited};
 use ringlet_virtqueue::{Memory, RingConfig, features};
 pub use saving::VirtioState;
 use virtio_bindings::virtio_config::*;
@@ -85,7 +86,7 @@ pub struct Common {
     device: Arc<dyn GuestDevice>,
     pub offer: Description,
     pub msix: Msix,
-    pub kicks: Vec<Arc<OwnedFd>>,
+    pub kicks: Vec<Arc<EventFd>>,
     counts: Vec<Arc<QueueCounts>>,
     pub regions: Option<Arc<dyn Regions>>,
     memory: Memory,

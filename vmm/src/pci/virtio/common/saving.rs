@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use ringlet_devices::state::DeviceState;
-use ringlet_devices::warn_limited;
+use ringlet_state::device::DeviceState;
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::RingConfig;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::*;

@@ -1,0 +1,11 @@
+//! The schema of everything that Ringlet saves: snapshots, and the state that a daemon hands over.
+//!
+//! The types here are plain data. Every field and variant names its key with `#[serde(rename)]`, so
+//! renaming a Rust item changes no file. A key must keep its name and meaning once it is released.
+
+mod cbor;
+pub mod device;
+pub mod image;
+pub mod vsock;
+
+pub use cbor::{decode, encode, malformed};

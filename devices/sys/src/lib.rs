@@ -1,0 +1,23 @@
+//! Linux plumbing that the devices, the daemons and the VMM share. It knows nothing of virtio or KVM.
+
+pub mod event;
+mod exhaustion;
+mod inherited;
+pub mod inotify;
+mod log_throttle;
+pub mod sigxfsz;
+pub mod socket_file;
+pub mod threads;
+pub mod units;
+
+pub use exhaustion::resource_exhaustion;
+pub use inherited::inherited_fd;
+pub use log_throttle::LogThrottle;
+
+/// The host's base page size, in bytes.
+#[cfg(target_arch = "x86_64")]
+pub const PAGE_SIZE: u64 = 4096;
+
+/// The size of the host's transparent huge pages, in bytes.
+#[cfg(target_arch = "x86_64")]
+pub const HUGE_PAGE_SIZE: u64 = 2 << 20;
