@@ -13,10 +13,14 @@ use crate::own_init::Session;
 use crate::support::*;
 
 crate::scenarios! {
-    Crosswise: free_pages_return_by_default,
-    Once: the_library_resizes_it_and_shared_memory_returns,
-    Once: live_pages_survive_churn_and_lazy_ones_wait,
-    EachKernel: free_pages_keep_their_poison,
+    free_pages_return_by_default {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    the_library_resizes_it_and_shared_memory_returns {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+    }
+    live_pages_survive_churn_and_lazy_ones_wait { kernels: [Ringlet], rings: [Packed], host: Any }
+    free_pages_keep_their_poison { kernels: [Ringlet, Distribution], rings: [Packed], host: Any }
 }
 
 pub const CHURN: &str = "--churn";

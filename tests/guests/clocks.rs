@@ -12,13 +12,14 @@ use ringlet::{Cache, Child, Command, Disk, Error, Latency, Share, Stdio, Vm, VmB
 use rustix::thread::{CpuSet, sched_setaffinity};
 use socket2::Type;
 
-use crate::harness::wants_everything;
 use crate::support::*;
 use crate::vsock::programs::listen;
 
 crate::scenarios! {
-    Crosswise: pauses_lose_no_data_and_no_time,
-    EmulatedOnce: idle_vcpus_sleep_poll_or_stay_as_asked,
+    pauses_lose_no_data_and_no_time {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, long: Long,
+    }
+    idle_vcpus_sleep_poll_or_stay_as_asked { kernels: [Ringlet], rings: [Packed], host: Private }
 }
 
 pub const WATCH: &str = "--watch-clock";
@@ -117,7 +118,7 @@ fn pauses_lose_no_data_and_no_time(guest: &Guest) {
     assert!(vm.is_paused() && matches!(Command::new("true").status(&vm), Err(Error::Paused)));
     let exits = || ["vcpu0", "vcpu1"].map(|it| vm.counters().unwrap()[it]["exits"]);
     let at_pause = exits();
-    thread::sleep(if wants_everything() { Duration::from_secs(60) } else { LONG_PAUSE });
+    thread::sleep(if guest.long { Duration::from_secs(60) } else { LONG_PAUSE });
     assert_eq!(exits(), at_pause);
     vm.resume().unwrap();
     let after = lead(&watcher);

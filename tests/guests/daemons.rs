@@ -15,13 +15,22 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Crosswise: ringlet_uses_all_four,
-    OutsideEachRing: qemu_uses_all_four_and_outlives_their_restarts,
-    EachRing: ringlet_outlives_their_restarts,
-    Once: ringlet_uses_other_peoples_daemons,
-    Once: the_file_daemon_honours_its_flags,
-    Once: a_lost_daemon_stops_the_vm,
+    ringlet_uses_all_four {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    qemu_uses_all_four_and_outlives_their_restarts {
+        kernels: [Ringlet], rings: [Packed, Split], host: Native, isolated: true,
+    }
+    ringlet_outlives_their_restarts {
+        kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    ringlet_uses_other_peoples_daemons {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    the_file_daemon_honours_its_flags {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    a_lost_daemon_stops_the_vm { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
 }
 
 pub const BLK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-blk");

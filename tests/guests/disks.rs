@@ -4,8 +4,9 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    EachRing: fio_verifies_several_queues_and_ranges_are_freed,
+    fio_verifies_several_queues_and_ranges_are_freed {
+        kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true,
+    }
 }
 
 fn fio_verifies_several_queues_and_ranges_are_freed(guest: &Guest) {

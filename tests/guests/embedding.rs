@@ -7,17 +7,24 @@ use ringlet::{Command, Container, Disk, Error, Event, Exit, Pmem, Root, Share, S
 use ringlet_test_driver::daemon::eventually;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::wants_everything;
 use crate::library::{resources, shell};
 use crate::own_init::make_initramfs;
 use crate::support::*;
 
 crate::scenarios! {
-    Once: two_hundred_vms_leave_nothing_behind,
-    EachKernel: descriptors_stand_for_paths_and_devices_come_and_go,
-    Once: an_initramfs_may_be_a_descriptor,
-    Once: tasks_on_one_thread_run_vms_and_hear_their_events,
-    EachKernel: containers_share_a_vm_and_nothing_else,
+    two_hundred_vms_leave_nothing_behind {
+        kernels: [Ringlet], rings: [Packed], host: Any, long: Long,
+    }
+    descriptors_stand_for_paths_and_devices_come_and_go {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+    }
+    an_initramfs_may_be_a_descriptor { kernels: [Ringlet], rings: [Packed], host: Any }
+    tasks_on_one_thread_run_vms_and_hear_their_events {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+    }
+    containers_share_a_vm_and_nothing_else {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+    }
 }
 
 fn two_hundred_vms_leave_nothing_behind(guest: &Guest) {
@@ -33,7 +40,7 @@ fn two_hundred_vms_leave_nothing_behind(guest: &Guest) {
     let (before, mut settled) = (resources(), 0);
     for round in 0..200 {
         // On an emulated host a boot takes seconds.
-        let boots = round % 40 == 0 || wants_everything();
+        let boots = round % 40 == 0 || guest.long;
         let builder = if boots { cold.clone() } else { VmBuilder::from_snapshot("saved").unwrap() };
         let vm = builder.start().unwrap();
         let output = Command::new("echo").arg(round.to_string()).output(&vm).unwrap();

@@ -11,15 +11,19 @@ use crate::support::*;
 use crate::{run, terminal};
 
 crate::scenarios! {
-    Outside: streams_status_directory_and_files_pass_through,
-    Outside: run_emulates_by_itself_and_says_so_once,
-    Outside: a_share_acts_as_on_a_host_with_kvm,
-    Outside: signals_pass_through_both_layers,
-    Outside: a_terminal_passes_through_both_layers,
-    Outside: the_emulator_dies_with_ringlet,
-    Outside: a_silent_host_gets_interrupts_that_leave_no_trace,
-    Outside: reserved_huge_pages_back_a_guest,
-    Once: nothing_is_emulated_where_kvm_works,
+    streams_status_directory_and_files_pass_through {
+        kernels: [Ringlet], rings: [Packed], host: Native,
+    }
+    run_emulates_by_itself_and_says_so_once { kernels: [Ringlet], rings: [Packed], host: Native }
+    a_share_acts_as_on_a_host_with_kvm { kernels: [Ringlet], rings: [Packed], host: Native }
+    signals_pass_through_both_layers { kernels: [Ringlet], rings: [Packed], host: Native }
+    a_terminal_passes_through_both_layers { kernels: [Ringlet], rings: [Packed], host: Native }
+    the_emulator_dies_with_ringlet { kernels: [Ringlet], rings: [Packed], host: Native }
+    a_silent_host_gets_interrupts_that_leave_no_trace {
+        kernels: [Ringlet], rings: [Packed], host: Native,
+    }
+    reserved_huge_pages_back_a_guest { kernels: [Ringlet], rings: [Packed], host: Native }
+    nothing_is_emulated_where_kvm_works { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 /// The same command on a host without KVM.

@@ -10,10 +10,14 @@ use ringlet::{Command, Disk, Error, Exit, Stdio, Vm};
 use crate::support::*;
 
 crate::scenarios! {
-    Crosswise: commands_behave_like_those_of_std,
-    Once: several_vms_run_at_once_and_leave_nothing_behind,
-    Once: waiters_hear_how_the_vm_ended,
-    Once: the_examples_work,
+    commands_behave_like_those_of_std {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    several_vms_run_at_once_and_leave_nothing_behind {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+    }
+    waiters_hear_how_the_vm_ended { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_examples_work { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 pub fn shell(script: &str) -> Command {

@@ -8,17 +8,23 @@ use std::process::Command;
 use ringlet::{Console, Disk, Error, Share};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::harness::wants_everything;
 use crate::library::shell;
 use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Once: a_full_disk_fails_new_writes_and_keeps_old_ones,
-    Once: too_few_descriptors_are_named_at_any_stage,
-    Once: a_guest_that_runs_out_of_memory_says_so,
-    Once: a_limit_on_file_sizes_fails_writes_and_spares_the_process,
+    a_full_disk_fails_new_writes_and_keeps_old_ones {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    too_few_descriptors_are_named_at_any_stage {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    a_guest_that_runs_out_of_memory_says_so {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    a_limit_on_file_sizes_fails_writes_and_spares_the_process {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
 }
 
 fn a_full_disk_fails_new_writes_and_keeps_old_ones(guest: &Guest) {
@@ -123,7 +129,9 @@ pub mod memory {
     use super::*;
 
     crate::scenarios! {
-        EmulatedOnce: a_limit_is_named_and_what_was_flushed_stays,
+        a_limit_is_named_and_what_was_flushed_stays {
+            kernels: [Ringlet], rings: [Packed], host: Private,
+        }
     }
 
     fn a_limit_is_named_and_what_was_flushed_stays(guest: &Guest) {
@@ -165,7 +173,7 @@ pub mod memory {
         let warm = format!("run --warm --memory 128M --kernel {} true", guest.kernel.display());
         assert!(run(99, &warm).status.success());
         let mut logs = String::new();
-        let enough = (1..40).step_by(if wants_everything() { 1 } else { 3 }).find(|&limit| {
+        let enough = (1..40).step_by(if guest.long { 1 } else { 3 }).find(|&limit| {
             let output = run(limit, &warm);
             let log = text(&output.stderr);
             let is_explained = output.status.code() == Some(125) && log.contains("pids.max");

@@ -1,7 +1,10 @@
 //! End-to-end tests with real Linux guests.
 //!
-//! Each scenario runs with a distribution's kernel and with Ringlet's, on packed and on split
-//! rings. Where KVM isn't usable, the scenarios run on emulated hosts.
+//! Each scenario lists its guest kernels, its ring layouts and its kind of host, and has a case for
+//! each kernel with each layout. `make test` runs the quick cases and lists the others as ignored,
+//! each with its part of `make test-all`. [`harness::scenario`] defines these terms.
+//!
+//! Where KVM isn't usable, the cases run on emulated hosts.
 
 mod api;
 mod balloon;
@@ -31,9 +34,28 @@ mod vhost;
 mod vm;
 mod vsock;
 
-use harness::Scenario;
+use std::env;
+use std::process::ExitCode;
 
-fn main() -> std::process::ExitCode {
+use harness::scenario::Scenario;
+
+fn main() -> ExitCode {
+    let args: Vec<String> = env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    // Some scenarios run this program inside their guests, with one of these flags.
+    match args[..] {
+        [balloon::CHURN] => balloon::churn(),
+        [clocks::WATCH] => clocks::watch(),
+        [fs::programs::FLAG, name] => fs::programs::main(name),
+        [passthrough::drivers::FLAG, name] => passthrough::drivers::main(name),
+        [protection::WRITER] => protection::writer(),
+        [vsock::programs::FLAG, name] => vsock::programs::main(name),
+        _ => return harness::main(&scenarios(), &args),
+    }
+    ExitCode::SUCCESS
+}
+
+fn scenarios() -> Vec<Scenario> {
     let scenarios: [&[Scenario]; _] = [
         containers::engines::SCENARIOS,
         soak::SCENARIOS,
@@ -73,5 +95,5 @@ fn main() -> std::process::ExitCode {
         library::SCENARIOS,
         emulate::SCENARIOS,
     ];
-    harness::main(&scenarios.concat())
+    scenarios.concat()
 }

@@ -12,12 +12,21 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Crosswise: a_tap_carries_several_queues_with_offloads,
-    EachRing: an_inherited_tap_gets_no_offload_that_was_declined,
-    Crosswise: a_user_network_leads_out_and_publishes_ports,
-    Outside: a_user_network_leads_out_of_an_emulated_host,
-    Once: there_is_no_network_by_default,
+    a_tap_carries_several_queues_with_offloads {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    an_inherited_tap_gets_no_offload_that_was_declined {
+        kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    a_user_network_leads_out_and_publishes_ports {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    a_user_network_leads_out_of_an_emulated_host {
+        kernels: [Ringlet], rings: [Packed], host: Native, isolated: true,
+    }
+    there_is_no_network_by_default {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
 }
 
 /// Makes `tap0`, where the host is 10.9.0.1.

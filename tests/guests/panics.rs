@@ -10,7 +10,9 @@ use crate::library::{resources, shell};
 use crate::support::*;
 
 crate::scenarios! {
-    Once: a_panic_on_any_thread_ends_its_vm_and_no_other,
+    a_panic_on_any_thread_ends_its_vm_and_no_other {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+    }
 }
 
 /// The thread that panics at its next line in the log.

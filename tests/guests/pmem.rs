@@ -4,17 +4,23 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::harness::wants_everything;
 use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Crosswise: file_systems_map_their_files,
-    Once: what_was_synced_survives_a_kill,
-    Once: a_failed_sync_reaches_the_guest,
-    Once: vms_share_an_image_and_never_change_it,
-    Once: a_full_host_disk_is_named,
+    file_systems_map_their_files {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    what_was_synced_survives_a_kill {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, long: Long,
+    }
+    a_failed_sync_reaches_the_guest {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    vms_share_an_image_and_never_change_it {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    a_full_host_disk_is_named { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
 }
 
 /// Linux registers the devices in the background.
@@ -67,7 +73,7 @@ fn what_was_synced_survives_a_kill(guest: &Guest) {
     let mut command =
         vm_with(&PMEM_DRIVERS, guest, "--memory size=128M --pmem file=image", "", &script);
     let (mut requests, mut expected) = (String::new(), String::new());
-    for round in 1..=if wants_everything() { 100 } else { 2 } {
+    for round in 1..=if guest.long { 100 } else { 2 } {
         let (mut vm, count) = (Session(command.spawn().unwrap()), 1 + round * 7 % 20);
         // Linux drops what comes before it has opened its console.
         vm.expect("ready\n");

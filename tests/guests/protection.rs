@@ -12,12 +12,15 @@ use ringlet_test_driver::daemon::eventually;
 use rustix::rand::GetRandomFlags;
 use vm_memory::MmapRegion;
 
-use crate::harness::wants_everything;
 use crate::support::*;
 
 crate::scenarios! {
-    EachKernel: protected_parts_drop_allow_and_pause,
-    Once: protection_outlasts_the_balloon_and_leaves_other_pages_alone,
+    protected_parts_drop_allow_and_pause {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+    }
+    protection_outlasts_the_balloon_and_leaves_other_pages_alone {
+        kernels: [Ringlet], rings: [Packed], host: Any, long: Long,
+    }
 }
 
 pub const WRITER: &str = "--writer";
@@ -191,7 +194,7 @@ fn protection_outlasts_the_balloon_and_leaves_other_pages_alone(guest: &Guest) {
         vm.protect_page(page, round % 2, OnWrite::Pause).unwrap();
     }
     let others = (0..).map(|index| (64 << 20) + index * 8192).filter(|&it| it != page);
-    let others: Vec<_> = others.take(if wants_everything() { 1023 } else { 8 }).collect();
+    let others: Vec<_> = others.take(if guest.long { 1023 } else { 8 }).collect();
     // The guest may have page tables there.
     vm.pause().unwrap();
     for map in [1, 0] {

@@ -11,20 +11,36 @@ use rustix::process::Signal;
 use crate::support::*;
 
 crate::scenarios! {
-    Crosswise: arguments_environment_and_streams_are_exact,
-    Crosswise: shares_are_passed_through,
-    Crosswise: the_default_root_is_public_and_thrown_away,
-    Crosswise: an_image_is_a_root_and_stays_unchanged,
-    Crosswise: signals_reach_the_command,
-    Crosswise: a_panic_shows_the_kernel_log,
-    EachKernel: memory_past_4_gib_and_an_odd_number_of_cpus,
-    Once: the_least_memory,
-    Once: the_most_cpus,
-    Once: the_most_shares,
-    Once: a_directory_is_a_root_and_other_images_too,
-    Once: failures_to_start_have_the_statuses_of_container_runtimes,
-    Once: closed_and_full_outputs,
-    Once: kernels_are_told_apart_by_content,
+    arguments_environment_and_streams_are_exact {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    shares_are_passed_through {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    the_default_root_is_public_and_thrown_away {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    an_image_is_a_root_and_stays_unchanged {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    signals_reach_the_command {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    a_panic_shows_the_kernel_log {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    memory_past_4_gib_and_an_odd_number_of_cpus {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+    }
+    the_least_memory { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_most_cpus { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_most_shares { kernels: [Ringlet], rings: [Packed], host: Any }
+    a_directory_is_a_root_and_other_images_too { kernels: [Ringlet], rings: [Packed], host: Any }
+    failures_to_start_have_the_statuses_of_container_runtimes {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+    }
+    closed_and_full_outputs { kernels: [Ringlet], rings: [Packed], host: Any }
+    kernels_are_told_apart_by_content { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 fn arguments_environment_and_streams_are_exact(guest: &Guest) {

@@ -9,15 +9,15 @@ use rustix::process::Signal;
 use crate::api::ctl;
 use crate::balloon::memory_of;
 use crate::daemons::{BLK, NET, ours};
-use crate::harness::wants_everything;
 use crate::network::make_tap;
 use crate::own_init::*;
 use crate::snapshots::devices::{check_progress, script, start_echo_server};
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Once: nothing_is_lost_and_nothing_grows,
+    nothing_is_lost_and_nothing_grows {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, long: Soak,
+    }
 }
 
 const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M --vsock cid=3,socket=vsock
@@ -53,7 +53,7 @@ fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
     assert_eq!(vm.expect("ready\n"), "");
 
     let (start, length) =
-        (Instant::now(), Duration::from_secs(if wants_everything() { 1800 } else { 60 }));
+        (Instant::now(), if guest.long { long_duration() } else { Duration::from_secs(60) });
     let (mut choices, mut baseline) = (noise(1 << 16).into_iter().map(usize::from), None);
     // Each event comes once, and then they come at random.
     for round in (0..).take_while(|&round| round < 2 * EVENTS || start.elapsed() < length) {
@@ -89,4 +89,12 @@ fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
     assert_eq!(vm.expect("end\n"), "open\ndeleted\nmapped\n");
     let log = vm.finish_with_log();
     assert!(log.lines().all(|it| it.contains("has gone; waiting")), "{log}");
+}
+
+/// How long the part `soak` keeps up the load.
+pub fn long_duration() -> Duration {
+    let seconds = std::env::var("RINGLET_TEST_SOAK_SECONDS");
+    Duration::from_secs(
+        seconds.map_or(600, |seconds| seconds.parse().expect("a number of seconds")),
+    )
 }

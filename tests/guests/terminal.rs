@@ -11,9 +11,11 @@ use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 use crate::support::*;
 
 crate::scenarios! {
-    Crosswise: size_keys_and_ctrl_c_reach_the_command,
-    Once: the_terminal_is_restored_however_the_run_ends,
-    Once: redirected_streams_stay_off_the_terminal,
+    size_keys_and_ctrl_c_reach_the_command {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    the_terminal_is_restored_however_the_run_ends { kernels: [Ringlet], rings: [Packed], host: Any }
+    redirected_streams_stay_off_the_terminal { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 pub struct Terminal {

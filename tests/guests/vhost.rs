@@ -13,16 +13,19 @@ use rustix::process::Signal;
 use socket2::{Socket, Type};
 
 use crate::api::ctl;
-use crate::harness::wants_everything;
 use crate::network::{JOIN_TAP, make_tap, received_by_tap};
 use crate::own_init::*;
 use crate::support::*;
 use crate::vsock::programs::listen;
 
 crate::scenarios! {
-    PatchedHost: ringlet_uses_packed_rings_across_snapshots,
-    PatchedHost: qemu_uses_packed_rings_across_stops,
-    EmulatedOnce: ringlet_uses_split_rings_on_a_stock_host,
+    ringlet_uses_packed_rings_across_snapshots {
+        kernels: [Ringlet], rings: [Packed], host: PatchedKernel,
+    }
+    qemu_uses_packed_rings_across_stops {
+        kernels: [Ringlet], rings: [Packed], host: PatchedKernel, long: Long,
+    }
+    ringlet_uses_split_rings_on_a_stock_host { kernels: [Ringlet], rings: [Packed], host: Private }
 }
 
 const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M
@@ -186,11 +189,11 @@ fn qemu_uses_packed_rings_across_stops(guest: &Guest) {
     });
     end(vm);
 
-    if wants_everything() {
+    if guest.long {
         // Only a distribution's kernel drives an IOMMU.
         host("ip link delete tap0");
         drop(echoes);
-        let stock = Guest::new(guest.program.clone(), false, guest.ring);
+        let stock = guest.with_kernel(ringlet::kernel::distribution().unwrap());
         let (iommu, ring) =
             ("-device intel-iommu,device-iotlb=on", "packed=on,iommu_platform=on,ats=on");
         end(stop_and_start(&mut prepare(&stock, ""), qemu(&stock, iommu, [ring, "mrg_rxbuf=on"])));

@@ -13,13 +13,19 @@ use crate::support::*;
 use crate::terminal::Terminal;
 
 crate::scenarios! {
-    Everything: every_device_works,
-    Crosswise: vsock_streams_go_both_ways,
-    Crosswise: a_reset_boots_again_and_the_power_button_is_heard,
-    EachKernel: a_panic_is_a_failure,
-    Once: every_kind_of_reset_and_crash_is_recognized,
-    Once: the_serial_port_is_a_terminal_and_a_signal_stops_the_vm,
-    Once: memory_is_shared_and_in_huge_pages_as_asked,
+    every_device_works { kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any }
+    vsock_streams_go_both_ways {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    a_reset_boots_again_and_the_power_button_is_heard {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    a_panic_is_a_failure { kernels: [Ringlet, Distribution], rings: [Packed], host: Any }
+    every_kind_of_reset_and_crash_is_recognized { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_serial_port_is_a_terminal_and_a_signal_stops_the_vm {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+    }
+    memory_is_shared_and_in_huge_pages_as_asked { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 fn every_device_works(guest: &Guest) {

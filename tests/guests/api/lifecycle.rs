@@ -19,10 +19,15 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Crosswise: devices_come_and_go,
-    Once: a_vm_is_created_booted_shut_down_and_deleted,
-    Once: a_file_describes_a_vm_whose_queues_are_counted,
+    devices_come_and_go {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    a_vm_is_created_booted_shut_down_and_deleted {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    a_file_describes_a_vm_whose_queues_are_counted {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
 }
 
 fn client(guest: &Guest, verb: &str) -> Command {

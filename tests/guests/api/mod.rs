@@ -14,9 +14,10 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Once: ctl_controls_a_vm,
-    Once: a_stalled_serial_port_holds_up_no_request,
+    ctl_controls_a_vm { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
+    a_stalled_serial_port_holds_up_no_request {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
 }
 
 pub fn ctl(guest: &Guest, verb: &str) -> Value {

@@ -10,8 +10,7 @@ use crate::network::make_tap;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Once: the_file_describes_the_server,
+    the_file_describes_the_server { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
 }
 
 struct Api {

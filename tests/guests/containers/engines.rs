@@ -12,8 +12,8 @@ use crate::support::*;
 use crate::terminal::Terminal;
 
 crate::scenarios! {
-    EmulatedOnce: podman_runs_containers,
-    EmulatedOnce: containerd_runs_containers,
+    podman_runs_containers { kernels: [Ringlet], rings: [Packed], host: Private }
+    containerd_runs_containers { kernels: [Ringlet], rings: [Packed], host: Private }
 }
 
 const USE_STREAMS: &str = "tee /v/made; cat /v/given >&2; exit 3";

@@ -15,12 +15,20 @@ use crate::support::*;
 use crate::terminal;
 
 crate::scenarios! {
-    EmulatedEachKernel: a_container_gets_what_its_configuration_says,
-    EmulatedOnce: restrictions_hold_and_a_pid_leads_to_the_container,
-    Once: each_verb_works_in_its_state_and_hooks_run,
-    EmulatedOnce: the_hosts_network_leads_out_and_ids_are_mapped,
-    Once: terminals_and_failures_reach_the_caller,
-    EmulatedOnce: an_ordinary_user_runs_commands_daemons_and_containers,
+    a_container_gets_what_its_configuration_says {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Private,
+    }
+    restrictions_hold_and_a_pid_leads_to_the_container {
+        kernels: [Ringlet], rings: [Packed], host: Private,
+    }
+    each_verb_works_in_its_state_and_hooks_run { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_hosts_network_leads_out_and_ids_are_mapped {
+        kernels: [Ringlet], rings: [Packed], host: Private,
+    }
+    terminals_and_failures_reach_the_caller { kernels: [Ringlet], rings: [Packed], host: Any }
+    an_ordinary_user_runs_commands_daemons_and_containers {
+        kernels: [Ringlet], rings: [Packed], host: Private,
+    }
 }
 
 pub const OCI: &str = env!("CARGO_BIN_EXE_ringlet-oci");

@@ -11,8 +11,10 @@ use super::programs::{Mapping, Puppet, create};
 use crate::support::*;
 
 crate::scenarios! {
-    Crosswise: mappings_and_locks_are_common_and_truncation_is_survived,
-    Once: a_shared_cache_is_quiet_and_never_stale,
+    mappings_and_locks_are_common_and_truncation_is_survived {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    a_shared_cache_is_quiet_and_never_stale { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {

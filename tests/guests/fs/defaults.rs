@@ -12,12 +12,13 @@ use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::programs::{Mapping, Puppet, create};
 use super::{databases, differential};
-use crate::harness::wants_everything;
 use crate::support::*;
 
 crate::scenarios! {
-    EmulatedOnce: random_turns_agree_with_a_local_directory,
-    EmulatedEachKernel: nothing_is_lost_or_stale,
+    random_turns_agree_with_a_local_directory {
+        kernels: [Ringlet], rings: [Packed], host: Private, long: Long,
+    }
+    nothing_is_lost_or_stale { kernels: [Ringlet, Distribution], rings: [Packed], host: Private }
 }
 
 /// Starts guests that have `directory` at `/s`.
@@ -42,7 +43,7 @@ pub fn two_guests(
 }
 
 fn random_turns_agree_with_a_local_directory(guest: &Guest) {
-    let (seeds, steps) = if wants_everything() { (0..4, 500) } else { (0..2, 150) };
+    let (seeds, steps) = if guest.long { (0..4, 500) } else { (0..2, 150) };
     let runs = differential::on_each_file_system(seeds);
     let stock = guest.builder().kernel(ringlet::kernel::distribution().unwrap());
     let (vms, _daemon) =

@@ -21,10 +21,14 @@ use ringlet_test_driver::daemon::Daemon;
 use crate::support::*;
 
 crate::scenarios! {
-    EmulatedOnce: pjdfstest_passes_what_it_passes_on_the_host,
-    EmulatedOnce: real_work_is_done_with_and_without_root,
-    EmulatedEachKernel: a_share_acts_as_a_local_file_system,
-    Once: random_operations_agree_with_a_model,
+    pjdfstest_passes_what_it_passes_on_the_host {
+        kernels: [Ringlet], rings: [Packed], host: Private, long: Long,
+    }
+    real_work_is_done_with_and_without_root { kernels: [Ringlet], rings: [Packed], host: Private }
+    a_share_acts_as_a_local_file_system {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Private,
+    }
+    random_operations_agree_with_a_model { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 /// The options of shares, and whether every run of the tests tries them.
@@ -71,7 +75,7 @@ fn pjdfstest_passes_what_it_passes_on_the_host(guest: &Guest) {
     let expected = passed(&host(&run("tools", "/dev", "$PWD/local")));
     assert!(expected.len() > 300, "only {} passed on the host", expected.len());
 
-    let wants_all = crate::harness::wants_everything();
+    let wants_all = guest.long;
     let modes = MODES.iter().filter(|(_, always)| *always || wants_all).map(|it| it.0);
     let failures = modes.filter_map(|mode| {
         // With writeback the guest's clock stamps files, and it loses time in an emulated boot.

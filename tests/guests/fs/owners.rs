@@ -5,7 +5,9 @@ use std::process::Command;
 use crate::support::*;
 
 crate::scenarios! {
-    EmulatedOnce: the_guest_keeps_what_it_sets_and_the_host_gets_nothing_live,
+    the_guest_keeps_what_it_sets_and_the_host_gets_nothing_live {
+        kernels: [Ringlet], rings: [Packed], host: Private,
+    }
 }
 
 /// Makes `work`, which has a repository and a tarball with owners and privileges of each kind.

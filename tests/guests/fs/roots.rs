@@ -7,8 +7,10 @@ use super::programs::Puppet;
 use crate::support::*;
 
 crate::scenarios! {
-    EachKernel: a_root_that_changes_is_never_torn_and_soon_current,
-    Once: a_warm_start_sees_what_a_cold_one_does,
+    a_root_that_changes_is_never_torn_and_soon_current {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+    }
+    a_warm_start_sees_what_a_cold_one_does { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 const MAKE_ROOT: &str = "mkdir -p root/bin root/opt/app/data root/others; cp /bin/busybox root/bin

@@ -8,12 +8,13 @@ use ringlet_test_driver::daemon::Daemon;
 use super::programs::{FLAG, Puppet};
 use super::{databases, defaults, differential};
 use crate::daemons::ours;
-use crate::harness::wants_everything;
 use crate::own_init::{MOUNT_HOST, make_initramfs};
 use crate::support::*;
 
 crate::scenarios! {
-    Outside: daemons_are_coherent_and_refuse_a_second_party_in_wal_mode,
+    daemons_are_coherent_and_refuse_a_second_party_in_wal_mode {
+        kernels: [Ringlet], rings: [Packed], host: Native, long: Long,
+    }
 }
 
 /// A shell in a new guest, which has `disk` at `/tmp/s`.
@@ -39,8 +40,9 @@ fn boot(guest: &Guest, name: &str) -> (Puppet, [Daemon; 2]) {
 }
 
 fn daemons_are_coherent_and_refuse_a_second_party_in_wal_mode(guest: &Guest) {
-    let guest = &Guest::new(guest.program.clone(), false, Ring::Split);
-    let (seeds, steps) = if wants_everything() { (10..20, 3000) } else { (10..12, 500) };
+    let guest =
+        &Guest { ring: Ring::Split, ..guest.with_kernel(ringlet::kernel::distribution().unwrap()) };
+    let (seeds, steps) = if guest.long { (10..20, 3000) } else { (10..12, 500) };
     for seed in seeds.clone() {
         host(&format!("mkdir -p disk/{seed}; cd disk/{seed}; {}", differential::layout()));
     }

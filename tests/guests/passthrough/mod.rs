@@ -15,8 +15,12 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    WithIommu: edu_does_dma_and_interrupts_in_pinned_memory,
-    WithIommu: a_stock_driver_works_nvme_and_mistakes_get_a_remedy,
+    edu_does_dma_and_interrupts_in_pinned_memory {
+        kernels: [Ringlet], rings: [Packed], host: Iommu,
+    }
+    a_stock_driver_works_nvme_and_mistakes_get_a_remedy {
+        kernels: [Ringlet], rings: [Packed], host: Iommu,
+    }
 }
 
 /// What QEMU gives the host. The last two share a group, and the host drives one of them.
@@ -136,7 +140,7 @@ fn a_stock_driver_works_nvme_and_mistakes_get_a_remedy(guest: &Guest) {
         serde_json::from_str(&guest.ringlet(&format!("vfio info {NVME} --json")).ok()).unwrap();
     assert_eq!(info["regions"][0]["capabilities"], json!([{ "name": "msix_mappable" }]));
 
-    let stock = Guest::new(guest.program.clone(), false, guest.ring);
+    let stock = guest.with_kernel(ringlet::kernel::distribution().unwrap());
     let flags =
         format!("--api-socket api --cpus boot=2 --memory size=256M --device path={NVME},id=card");
     let mut vm = Session::start(vm_with(

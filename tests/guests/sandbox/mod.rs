@@ -18,9 +18,12 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    EmulatedOnce: no_thread_gets_a_forbidden_call_or_path,
-    EmulatedOnce: requests_and_programs_keep_to_their_paths,
+    no_thread_gets_a_forbidden_call_or_path {
+        kernels: [Ringlet], rings: [Packed], host: Private, isolated: true,
+    }
+    requests_and_programs_keep_to_their_paths {
+        kernels: [Ringlet], rings: [Packed], host: Private, isolated: true,
+    }
 }
 
 /// Has each thread of a process try to open a socket, to run a program and to read `secret`.

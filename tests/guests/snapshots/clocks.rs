@@ -9,13 +9,16 @@ use rustix::time::{ClockId, clock_gettime, clock_settime};
 
 use super::restore;
 use crate::clocks::{COMPLAINTS, PORT, WATCH, lead, wall_time};
-use crate::harness::wants_everything;
 use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    EmulatedEachKernel: time_goes_on_through_generations,
-    Outside: a_host_that_has_just_booted_takes_an_old_guest,
+    time_goes_on_through_generations {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Private, long: Long,
+    }
+    a_host_that_has_just_booted_takes_an_old_guest {
+        kernels: [Ringlet], rings: [Packed], host: Native,
+    }
 }
 
 const DAY: i64 = 24 * 60 * 60;
@@ -40,7 +43,7 @@ fn time_goes_on_through_generations(guest: &Guest) {
         "dmesg --clear; sleep 30000 > /dev/null 2>&1 & until grep -q nanosleep /proc/$!/wchan; do :; done",
     );
 
-    let rounds = if wants_everything() { 100 } else { 4 };
+    let rounds = if guest.long { 100 } else { 4 };
     for round in 0..rounds {
         let mut old = UnixStream::connect("clock").unwrap();
         lead(&old);
@@ -53,7 +56,7 @@ fn time_goes_on_through_generations(guest: &Guest) {
         assert!(old.write_all(b"\n").is_err());
         let is_last = round + 1 == rounds;
         match round {
-            0 if wants_everything() => std::thread::sleep(Duration::from_secs(60)),
+            0 if guest.long => std::thread::sleep(Duration::from_secs(60)),
             _ if is_last => step_wall_clock(-3600),
             2 => step_wall_clock(400 * DAY),
             _ => step_wall_clock([60, 0, DAY, 1][round % 4]),

@@ -11,15 +11,15 @@ use rustix::process::Signal;
 
 use crate::api::ctl;
 use crate::daemons::{BLK, NET, VSOCK, ours};
-use crate::harness::wants_everything;
 use crate::network::{JOIN_TAP, make_tap};
 use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Crosswise: every_device_goes_on,
-    EachRing: every_daemon_goes_on,
+    every_device_goes_on {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+    }
+    every_daemon_goes_on { kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true }
 }
 
 /// Each named job copies new data through a device and compares it, over and over. A line of input
@@ -70,7 +70,7 @@ fn move_around(guest: &Guest, mut vm: Session, mut meanwhile: impl FnMut()) -> S
     assert_eq!(vm.expect("ready\n"), "");
     ctl(guest, "snapshot file://saved0");
     check_progress(&mut vm);
-    for round in 1..=if wants_everything() { 20 } else { 2 } {
+    for round in 1..=if guest.long { 20 } else { 2 } {
         ctl(guest, "pause");
         let parent = if round % 3 > 0 {
             format!("--parent file://saved{}", round - 1)

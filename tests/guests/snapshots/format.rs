@@ -13,15 +13,17 @@ use rustix::process::Signal;
 
 use super::file_in;
 use crate::api::ctl;
-use crate::harness::wants_everything;
 use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    isolated;
-    Once: failures_leave_the_vm_and_the_earlier_snapshot,
-    EmulatedOnce: version_1_still_runs,
-    EmulatedOnce: version_1_devices_still_load,
+    failures_leave_the_vm_and_the_earlier_snapshot {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+    }
+    version_1_still_runs { kernels: [Ringlet], rings: [Packed], host: Private, isolated: true, long: Long }
+    version_1_devices_still_load {
+        kernels: [Ringlet], rings: [Packed], host: Private, isolated: true,
+    }
 }
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
@@ -176,7 +178,7 @@ fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
         // These are parts of other steps.
         let is_exempt = ["KVM_CHECK_EXTENSION", "KVM_GET_VCPU_MMAP_SIZE"].contains(&name);
         let is_chosen =
-            wants_everything() || ["XCRS", "_IRQ", "TSS"].iter().any(|part| name.contains(part));
+            guest.long || ["XCRS", "_IRQ", "TSS"].iter().any(|part| name.contains(part));
         if name.starts_with("KVM_") && !is_exempt && is_chosen && names.insert(name.to_owned()) {
             let (output, _) = restore(&format!("-e inject=ioctl:error=EIO:when={}", index + 1));
             let log = text(&output.stderr);

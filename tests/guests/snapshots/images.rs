@@ -7,7 +7,9 @@ use ringlet::{Disk, Error, Pmem, Vm, VmBuilder};
 use crate::support::*;
 
 crate::scenarios! {
-    Once: a_restore_takes_only_the_contents_that_the_guest_left,
+    a_restore_takes_only_the_contents_that_the_guest_left {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+    }
 }
 
 #[track_caller]

@@ -17,9 +17,11 @@ use crate::protection::{self, Writer};
 use crate::support::*;
 
 crate::scenarios! {
-    EachKernel: clones_go_their_own_ways_with_protection_and_fresh_randomness,
-    Once: free_and_unchanged_pages_take_no_room,
-    Once: a_warm_run_boots_only_after_a_change,
+    clones_go_their_own_ways_with_protection_and_fresh_randomness {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+    }
+    free_and_unchanged_pages_take_no_room { kernels: [Ringlet], rings: [Packed], host: Any }
+    a_warm_run_boots_only_after_a_change { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
 const MIB: u64 = 1 << 20;
@@ -116,11 +118,7 @@ fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
 
 fn a_warm_run_boots_only_after_a_change(guest: &Guest) {
     host("mkdir -p root/bin shared; cp /bin/busybox root/bin/sh");
-    let guest = Guest {
-        kernel: in_memory(guest.kernel.to_str().unwrap()),
-        program: guest.program.clone(),
-        ring: guest.ring,
-    };
+    let guest = guest.with_kernel(in_memory(guest.kernel.to_str().unwrap()));
     let mut round = 0;
     let mut is_warm = |flags: &str| {
         round += 1;

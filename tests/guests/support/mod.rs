@@ -1,5 +1,8 @@
 //! What scenarios share. Each runs in an empty directory of its own.
 
+#[allow(dead_code)]
+mod script;
+
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -10,6 +13,8 @@ use std::process::{Child, Command, Output, Stdio};
 
 use ringlet::{Ring, Vm, VmBuilder};
 use rustix::process::{Pid, Signal, kill_process};
+#[allow(unused_imports)]
+pub use script::{Script, Values};
 
 pub const FS_DAEMON: &str = env!("CARGO_BIN_EXE_ringlet-vhost-fs");
 /// Where `make test` installs programs from crates.io.
@@ -20,15 +25,13 @@ pub struct Guest {
     pub program: PathBuf,
     pub kernel: PathBuf,
     pub ring: Ring,
+    /// Whether this is the long form of the scenario, with every mode and many more rounds.
+    pub long: bool,
 }
 
 impl Guest {
-    pub fn new(program: PathBuf, own_kernel: bool, ring: Ring) -> Self {
-        let kernel = match own_kernel {
-            true => ringlet::kernel::built().unwrap(),
-            false => ringlet::kernel::distribution().unwrap(),
-        };
-        Self { program, kernel, ring }
+    pub fn with_kernel(&self, kernel: PathBuf) -> Self {
+        Self { program: self.program.clone(), kernel, ..*self }
     }
 
     pub fn is_patched(&self) -> bool {
@@ -111,6 +114,12 @@ pub trait Run {
             text(&stderr)
         );
         text(&stdout).into()
+    }
+
+    /// Like [`ok`](Self::ok), for a script that reports named values.
+    #[track_caller]
+    fn values(&mut self) -> Values {
+        Values::parse(&self.ok())
     }
 
     /// Expects `status` and all of `words` on standard error.

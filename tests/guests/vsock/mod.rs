@@ -18,12 +18,18 @@ use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
-    Crosswise: forwards_and_messages_work_in_the_vmm,
-    EachRing: forwards_and_messages_work_in_the_daemon,
-    Crosswise: library_streams_go_both_ways,
-    Once: five_thousand_connections_are_open_at_once,
-    EachRing: the_patched_guest_sizes_its_buffers,
-    EmulatedEachKernel: the_suite_of_linux_passes,
+    forwards_and_messages_work_in_the_vmm {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    forwards_and_messages_work_in_the_daemon {
+        kernels: [Ringlet], rings: [Packed, Split], host: Any,
+    }
+    library_streams_go_both_ways {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+    }
+    five_thousand_connections_are_open_at_once { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_patched_guest_sizes_its_buffers { kernels: [Ringlet], rings: [Packed, Split], host: Any }
+    the_suite_of_linux_passes { kernels: [Ringlet, Distribution], rings: [Packed], host: Private }
 }
 
 fn start_with_programs(builder: VmBuilder) -> Vm {

@@ -1,0 +1,146 @@
+//! The runner: chooses the cases, builds their kernels, and hands each case to a worker.
+
+use std::cmp::Reverse;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Instant;
+use std::{env, io, thread};
+
+use libtest_mimic::{Arguments, Trial};
+
+use super::case::{self, Outcome};
+use super::scenario::{Case, Host, Kernel, Part};
+use super::worker::{RINGLET, StrippedPrograms, Worker};
+
+/// Each emulated host keeps a CPU busy and takes gigabytes.
+const MAX_THREADS: usize = 4;
+const PARTS_VARIABLE: &str = "RINGLET_TEST_PARTS";
+
+pub fn main(mut cases: Vec<Case>) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    let cpus = thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(cpus.min(MAX_THREADS));
+    // A long case that started last would leave the other threads idle.
+    cases.sort_by_key(|case| Reverse(case.cost()));
+
+    let parts = chosen_parts();
+    let workers = Arc::new(Workers::new());
+    let mut trials = Vec::new();
+    let mut to_run = Vec::new();
+    let mut left_out = Vec::new();
+    for case in cases {
+        let workers = workers.clone();
+        let trial = Trial::test(case.name(), move || Ok(workers.run_timed(&case)??))
+            .with_kind(case.part.name())
+            .with_ignored_flag(!parts.contains(&case.part));
+        if arguments.is_filtered_out(&trial) {
+            // libtest-mimic counts it.
+        } else if arguments.is_ignored(&trial) {
+            left_out.push(case);
+        } else {
+            to_run.push(case);
+        }
+        trials.push(trial);
+    }
+    if arguments.list {
+        return libtest_mimic::run(&arguments, trials).exit_code();
+    }
+    build_kernels(&to_run);
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    for part in Part::ALL {
+        let count = left_out.iter().filter(|case| case.part == part).count();
+        if count > 0 {
+            println!("{PARTS_VARIABLE}={} runs {count} of the ignored cases", part.name());
+        }
+    }
+    conclusion.exit_code()
+}
+
+fn chosen_parts() -> Vec<Part> {
+    let names = env::var(PARTS_VARIABLE).unwrap_or_else(|_| Part::Quick.name().into());
+    if names == "all" {
+        return Part::ALL.into();
+    }
+    let parse = |name: &str| {
+        let part = Part::ALL.into_iter().find(|part| part.name() == name);
+        let known = Part::ALL.map(Part::name);
+        part.unwrap_or_else(|| panic!("{PARTS_VARIABLE} takes `all` or {known:?}, not `{name}`"))
+    };
+    names.split([',', ' ']).map(parse).collect()
+}
+
+/// Builds or downloads the kernels that `cases` boot, as guests or as emulated hosts.
+fn build_kernels(cases: &[Case]) {
+    let has_kvm = ringlet::host::check_kvm().is_ok();
+    let needs_distribution = cases.iter().any(|case| {
+        let is_emulated = case.scenario.host != Host::Any || !has_kvm;
+        is_emulated || case.kernel == Kernel::Distribution
+    });
+    let needs_guest = cases.iter().any(|case| case.kernel == Kernel::Ringlet);
+    let needs_host = cases.iter().any(|case| case.scenario.host == Host::PatchedKernel);
+    for (is_needed, line) in [
+        (needs_distribution, "kernel path --distribution"),
+        (needs_guest, "kernel build"),
+        (needs_host, "kernel build --host"),
+    ] {
+        if is_needed {
+            let status = Command::new(RINGLET).args(line.split(' ')).stdout(Stdio::null()).status();
+            assert!(status.unwrap().success(), "`ringlet {line}` failed");
+        }
+    }
+}
+
+/// Starts workers on demand, and keeps those that can run another case.
+struct Workers {
+    idle: Mutex<Vec<(Host, Worker)>>,
+    programs: LazyLock<StrippedPrograms>,
+    has_kvm: bool,
+}
+
+impl Workers {
+    fn new() -> Self {
+        Self {
+            idle: Mutex::default(),
+            programs: LazyLock::new(StrippedPrograms::new),
+            has_kvm: ringlet::host::check_kvm().is_ok(),
+        }
+    }
+
+    fn run_timed(&self, case: &Case) -> io::Result<Result<(), String>> {
+        let start = Instant::now();
+        let Outcome { result, cpu_time } = self.run(case)?;
+        let wall_time = start.elapsed().as_secs_f32();
+        println!("time {wall_time:6.1} s, CPU {:6.1} s: {}", cpu_time.as_secs_f32(), case.name());
+        Ok(result)
+    }
+
+    fn run(&self, case: &Case) -> io::Result<Outcome> {
+        let host = match case.scenario.host {
+            Host::Native => {
+                return Ok(case::run(
+                    case,
+                    &env::current_exe()?,
+                    RINGLET.as_ref(),
+                    &env::temp_dir(),
+                ));
+            }
+            Host::Any if !self.has_kvm => Host::Emulated,
+            host => host,
+        };
+        let mut worker = match self.take_idle(host) {
+            Some(worker) => worker,
+            None => Worker::start(host, &self.programs)?,
+        };
+        let outcome = worker.run(case)?;
+        if matches!(host, Host::Any | Host::Emulated) {
+            self.idle.lock().unwrap().push((host, worker));
+        }
+        Ok(outcome)
+    }
+
+    fn take_idle(&self, host: Host) -> Option<Worker> {
+        let mut idle = self.idle.lock().unwrap();
+        let index = idle.iter().position(|(worker_host, _)| *worker_host == host)?;
+        Some(idle.swap_remove(index).1)
+    }
+}

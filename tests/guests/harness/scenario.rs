@@ -1,0 +1,185 @@
+//! What a scenario says about itself, and the cases that follow from that.
+
+use ringlet::Ring;
+
+use crate::support::Guest;
+
+/// A guest kernel.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kernel {
+    /// Ringlet's, with its patches.
+    Ringlet,
+    /// A distribution's, which takes about three times as long to boot.
+    Distribution,
+}
+
+/// Where a scenario runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Host {
+    /// This machine if KVM works here, and otherwise an emulated host that other cases reuse.
+    Any,
+    /// This machine, with or without KVM.
+    Native,
+    /// An emulated host that other cases reuse. The scenario is root, in its own mount namespace.
+    Emulated,
+    /// An emulated host of its own, whose kernel state the scenario may change.
+    Private,
+    /// A private host that boots Ringlet's host kernel.
+    PatchedKernel,
+    /// A private host with PCI devices behind an IOMMU.
+    Iommu,
+}
+
+/// A part of `make test-all`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    /// The cases that `make test` runs.
+    Quick,
+    /// The further combinations of kernel and ring layout.
+    Matrix,
+    /// Rare configurations and slow peers, of features that a quick case also covers.
+    Exotic,
+    /// Scenarios again, with many more rounds or modes.
+    Long,
+    /// Every device under load, for `RINGLET_TEST_SOAK_SECONDS`.
+    Soak,
+}
+
+impl Part {
+    pub const ALL: [Self; 5] = [Self::Quick, Self::Matrix, Self::Exotic, Self::Long, Self::Soak];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Quick => "quick",
+            Self::Matrix => "matrix",
+            Self::Exotic => "exotic",
+            Self::Long => "long",
+            Self::Soak => "soak",
+        }
+    }
+}
+
+/// A test function and its axes. It has a case for each of its kernels with each of its rings.
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub name: &'static str,
+    pub run: fn(&Guest),
+    pub kernels: &'static [Kernel],
+    pub rings: &'static [Ring],
+    pub host: Host,
+    /// Whether it runs as root of its own user, mount and network namespaces.
+    pub isolated: bool,
+    /// The cases that `make test` runs. `None` means the first kernel with the first ring.
+    pub quick: Option<&'static [(Kernel, Ring)]>,
+    /// The part that has the other cases.
+    pub rest: Part,
+    /// The part that has one more case, of the first kernel and ring, with [`Guest::long`] set.
+    pub long: Option<Part>,
+    /// Roughly how long the first case takes on an emulated host. It only orders the cases.
+    pub seconds: u32,
+}
+
+impl Scenario {
+    /// The values of the fields that [`scenarios!`](crate::scenarios) lets a scenario leave out.
+    pub const DEFAULTS: Self = Self {
+        name: "",
+        run: |_| {},
+        kernels: &[],
+        rings: &[],
+        host: Host::Any,
+        isolated: false,
+        quick: None,
+        rest: Part::Matrix,
+        long: None,
+        seconds: 5,
+    };
+
+    pub fn cases(&self) -> Vec<Case> {
+        let first = [(self.kernels[0], self.rings[0])];
+        let quick = self.quick.unwrap_or(&first);
+        for (kernel, ring) in quick {
+            let is_on_axes = self.kernels.contains(kernel) && self.rings.contains(ring);
+            assert!(is_on_axes, "{} has a quick case outside its kernels and rings", self.name);
+        }
+        let mut cases = Vec::new();
+        for &kernel in self.kernels {
+            for &ring in self.rings {
+                let part = if quick.contains(&(kernel, ring)) { Part::Quick } else { self.rest };
+                cases.push(Case { scenario: *self, kernel, ring, part, long: false });
+            }
+        }
+        if let Some(part) = self.long {
+            cases.push(Case { part, long: true, ..cases[0] });
+        }
+        cases
+    }
+}
+
+/// Defines a module's `SCENARIOS`. Each entry is a function's name and the fields of its
+/// [`Scenario`], in their order. The fields after `host` are optional.
+#[macro_export]
+macro_rules! scenarios {
+    ($($name:ident {
+        kernels: [$($kernel:ident),+], rings: [$($ring:ident),+], host: $host:ident
+        $(, isolated: $isolated:literal)?
+        $(, quick: [$(($quick_kernel:ident, $quick_ring:ident)),*])?
+        $(, rest: $rest:ident)?
+        $(, long: $long:ident)?
+        $(, seconds: $seconds:literal)?
+        $(,)?
+    })*) => {
+        #[allow(clippy::needless_update, reason = "a scenario may give every field")]
+        pub const SCENARIOS: &[$crate::harness::scenario::Scenario] = {
+            use $crate::harness::scenario as axes;
+            &[$(axes::Scenario {
+                name: concat!(module_path!(), "::", stringify!($name)),
+                run: $name,
+                kernels: &[$(axes::Kernel::$kernel),+],
+                rings: &[$(::ringlet::Ring::$ring),+],
+                host: axes::Host::$host,
+                $(isolated: $isolated,)?
+                $(quick: Some(&[$((axes::Kernel::$quick_kernel, ::ringlet::Ring::$quick_ring)),*]),)?
+                $(rest: axes::Part::$rest,)?
+                $(long: Some(axes::Part::$long),)?
+                $(seconds: $seconds,)?
+                ..axes::Scenario::DEFAULTS
+            }),*]
+        };
+    };
+}
+
+/// One run of a scenario.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub scenario: Scenario,
+    pub kernel: Kernel,
+    pub ring: Ring,
+    pub part: Part,
+    pub long: bool,
+}
+
+impl Case {
+    pub fn find<'a>(cases: &'a [Self], name: &str) -> &'a Self {
+        cases.iter().find(|case| case.name() == name).expect("the runner names a case")
+    }
+
+    /// Such as `vm::every_device_works::distribution::split`.
+    pub fn name(&self) -> String {
+        let scenario = self.scenario.name.trim_start_matches("guests::");
+        let kernel = if self.kernel == Kernel::Ringlet { "ringlet" } else { "distribution" };
+        let ring = if self.ring == Ring::Packed { "packed" } else { "split" };
+        let form = if self.long { "::long" } else { "" };
+        format!("{scenario}::{kernel}::{ring}{form}")
+    }
+
+    /// A guess at the case's duration in seconds.
+    pub fn cost(&self) -> u32 {
+        let factor = match (self.part, self.kernel) {
+            (Part::Soak, _) => 100,
+            _ if self.long => 10,
+            (_, Kernel::Distribution) => 2,
+            (_, Kernel::Ringlet) => 1,
+        };
+        factor * self.scenario.seconds
+    }
+}
