@@ -1,7 +1,8 @@
-//! Virtio devices. A device knows queues, guest memory and interrupts, and nothing of the
-//! transport, so the same code runs in a VMM, in a daemon and under a test driver.
+//! Virtio devices. A device knows virtqueues, guest memory and interrupts, and nothing of the
+//! transport, so the same code runs in a VMM, in a vhost-user daemon and under a test driver.
 //!
-//! A device implements [`Device`] and its [`Handler`]s. A transport sees a [`GuestDevice`].
+//! A device implements [`Device`], and a [`Handler`] for each of its threads. A transport uses it
+//! as a [`GuestDevice`].
 
 pub mod balloon;
 pub mod block;

@@ -1,4 +1,5 @@
-//! Shared memory regions (virtio 1.2, section 2.10): where a device shows a guest parts of files.
+//! Shared memory regions (virtio 1.2, section 2.10), through which a device maps parts of files
+//! into the guest.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -12,18 +13,18 @@ use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 /// Writable regions are mapped in multiples of this, which bounds the number of mappings.
 pub const CHUNK: u64 = 2 << 20;
 
-/// A region that a device has. It starts empty, and a reset empties it.
+/// One of a device's shared memory regions. It starts empty, and a reset empties it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Region {
-    /// Its meaning, which depends on the type of the device.
+    /// The `shmid`, whose meaning depends on the device type.
     pub id: u8,
-    /// A power of two.
+    /// The size in bytes, which is a power of two.
     pub size: u64,
-    /// If not, the guest's writes are dropped.
+    /// Whether the guest may write. If not, its writes are ignored.
     pub writable: bool,
 }
 
-/// What to map.
+/// The part of a file to map into a region.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     /// The file, which needn't stay open.
@@ -34,18 +35,21 @@ pub struct Source<'a> {
     pub writable: bool,
 }
 
-/// The transport's side of a device's regions.
+/// Maps files into a device's regions. The transport implements this.
 pub trait Mapper: Send + Sync {
-    /// Replaces `range` of a region in one step, with nothing if there is no `source`.
+    /// Atomically replaces `range` of a region with `source`, or unmaps the range if there is no
+    /// source.
     fn map(&self, region: u8, range: Range<u64>, source: Option<Source>) -> io::Result<()>;
 
-    /// Where the guest sees a region, if that is known.
+    /// The guest physical address of a region, if it is known.
     fn address(&self, region: u8) -> Option<u64>;
 }
 
-/// Addresses of this process that stand for a region. Nothing forms a reference to them.
+/// A reserved range of this process's address space that backs a region. No Rust reference may
+/// point into it.
 pub struct Window {
-    /// Starts less than a chunk before the window, so that huge pages can be mapped whole.
+    /// The start of the reservation. The window starts at the next multiple of [`CHUNK`], so that
+    /// huge pages can be mapped whole.
     reservation: usize,
     size: u64,
 }
@@ -53,9 +57,9 @@ pub struct Window {
 const RESERVED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 impl Window {
-    /// An empty window.
+    /// Reserves a window of `size` bytes, with nothing mapped.
     pub fn new(size: u64) -> io::Result<Self> {
-        let len = (size + CHUNK) as usize;
+        let len = size.checked_add(CHUNK).ok_or(rustix::io::Errno::NOMEM)? as usize;
         // SAFETY: the kernel picks addresses that are free.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), RESERVED) };
@@ -80,7 +84,7 @@ impl Window {
         self.map_file(range, access, MapFlags::SHARED, file, offset)
     }
 
-    /// Replaces `range` with the start of `file`, whose pages are copied when they are written to.
+    /// Replaces `range` with a copy-on-write mapping of the start of `file`.
     pub fn map_private(&self, range: Range<u64>, file: BorrowedFd) -> io::Result<()> {
         self.map_file(range, ProtFlags::READ | ProtFlags::WRITE, RESERVED, file, 0)
     }
@@ -93,10 +97,11 @@ impl Window {
         file: BorrowedFd,
         offset: u64,
     ) -> io::Result<()> {
-        let ((start, len), flags) = (self.locate(range.clone())?, flags | MapFlags::FIXED);
+        let (start, len) = self.locate(range.clone())?;
+        let flags = flags | MapFlags::FIXED;
         // SAFETY: the range is within the reservation.
         if let Err(error) = unsafe { mm::mmap(start, len, access, flags, file, offset) } {
-            // A failure may have left a hole, which another allocation could take.
+            // A failed MAP_FIXED may have left a hole, which another allocation could take.
             self.clear(range, ProtFlags::empty())?;
             return Err(error.into());
         }
@@ -111,17 +116,19 @@ impl Window {
         Ok(())
     }
 
-    /// Changes how `range` may be used.
+    /// Changes the protection of `range`.
     pub fn protect(&self, range: Range<u64>, access: MprotectFlags) -> io::Result<()> {
         let (start, len) = self.locate(range)?;
         // SAFETY: the range is within the reservation.
         Ok(unsafe { mm::mprotect(start, len, access) }?)
     }
 
-    /// Maps the file that `other` has at the start of `range` over that range of this window.
+    /// Maps over `range` whichever file `other` has mapped at the start of that range.
     pub fn copy_mapping(&self, range: Range<u64>, other: &Self) -> io::Result<()> {
-        let ((to, len), (from, _)) = (self.locate(range.clone())?, other.locate(range)?);
-        // SAFETY: both ranges are within their reservations. A length of 0 leaves the old one.
+        let (to, len) = self.locate(range.clone())?;
+        let (from, _) = other.locate(range)?;
+        // SAFETY: both ranges are within their reservations. With an old length of 0, `mremap`
+        // duplicates the mapping and leaves the original.
         unsafe { mm::mremap_fixed(from, 0, len, MremapFlags::MAYMOVE, to) }?;
         Ok(())
     }
@@ -141,7 +148,8 @@ unsafe impl DeviceMemory for Window {
 impl Drop for Window {
     fn drop(&mut self) {
         let start = ptr::with_exposed_provenance_mut(self.reservation);
-        // SAFETY: this is the reservation, and whoever uses its addresses holds the window.
+        // SAFETY: this range is the reservation, and every user of its addresses keeps the window
+        // alive.
         let _ = unsafe { mm::munmap(start, (self.size + CHUNK) as usize) };
     }
 }

@@ -1,9 +1,9 @@
-//! Tells whether an image still holds what it held at a snapshot.
+//! Tells whether an image still has the contents that it had at a snapshot.
 //!
-//! A digest of the contents decides, so that any faithful copy passes. The file's inode and times
-//! are a shortcut: while they are the same, nothing has to be read.
+//! A digest of the contents decides, so that an exact copy matches too. The [`Stamp`] is a
+//! shortcut: if the inode and times are unchanged, the image isn't read.
 //!
-//! [`Fingerprint`] and the way to its digest are a part of the snapshot format.
+//! The way in which the digest is computed is part of the snapshot format.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -23,9 +23,10 @@ use twox_hash::XxHash3_128;
 use super::{Image, PAGE_SIZE};
 
 const CHUNK: u64 = 1 << 20;
-/// File times move in steps of the kernel's tick, so a write this soon after another may not show.
+/// File times advance with the kernel's timer tick, so a write this soon after another may leave
+/// them unchanged.
 const TICK: Duration = Duration::from_millis(20);
-/// The same on a file system that keeps whole seconds, or pairs of them.
+/// The same interval on a file system whose times have a resolution of one or two seconds.
 const COARSE_TICK: Duration = Duration::from_secs(3);
 
 /// How long to wait until any further write is sure to change `stamp`.
@@ -36,26 +37,28 @@ fn time_to_settle(stamp: &Stamp) -> Duration {
     (changed + tick).saturating_sub(UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
-/// What is known of an image's contents, so that a digest takes only what was written since.
+/// Caches the hashes of an image's chunks, so that a later digest reads only the chunks that were
+/// written since.
 #[derive(Debug, Default)]
 pub(crate) struct Tracker {
-    /// A bit for each chunk that a request has written to, from the first digest on.
+    /// A dirty bitmap with one bit for each chunk. It exists from the first digest on.
     written: OnceLock<Box<[AtomicU64]>>,
     scan: Mutex<Option<Scan>>,
-    /// The fingerprint that a restore has found to be right.
+    /// The fingerprint that a restore has verified.
     restored: OnceLock<Fingerprint>,
 }
 
 #[derive(Debug)]
 struct Scan {
-    /// From before the scan.
+    /// The file's stamp from before the scan.
     stamp: Option<Stamp>,
-    /// By their indices, the hashes of the chunks that aren't all zeroes.
+    /// The hash of each chunk that isn't all zeroes, by chunk index.
     chunks: BTreeMap<u64, u128>,
 }
 
 impl Tracker {
-    /// Call this after the write, so that a scan that has missed it is sure to find its bit.
+    /// Marks a range as dirty. Call this after the write: if a concurrent scan misses the new data,
+    /// the bit is then still set for the next scan.
     #[inline]
     pub(crate) fn note_write(&self, offset: u64, len: u64) {
         let Some(written) = self.written.get() else { return };
@@ -80,7 +83,7 @@ impl Tracker {
     }
 }
 
-/// Reads chunks in a way that suits direct I/O too.
+/// Reads chunks into an aligned buffer, so that it works with O_DIRECT too.
 struct Reader<'a> {
     file: &'a File,
     len: u64,
@@ -98,13 +101,14 @@ impl<'a> Reader<'a> {
         let offset = match seek(self.file, SeekFrom::Data(index * CHUNK)) {
             Ok(offset) => offset,
             Err(Errno::NXIO) => return None,
-            // A block device knows no holes.
+            // A block device doesn't support SEEK_DATA.
             Err(_) => index * CHUNK,
         };
         (offset < self.len).then_some(offset / CHUNK)
     }
 
-    /// The hash of a chunk, which zeroes pad at the image's end. One of nothing but zeroes has none.
+    /// The hash of a chunk, or `None` if it is all zeroes. The image's last chunk is padded with
+    /// zeroes.
     fn hash(&mut self, index: u64) -> io::Result<Option<u128>> {
         const ZEROES: [u8; PAGE_SIZE as usize] = [0; _];
         let start = self.buffer.as_ptr().align_offset(PAGE_SIZE as usize);
@@ -149,16 +153,19 @@ impl Image {
         Ok(Stamp::of(&self.file.metadata()?))
     }
 
-    /// The digest, from all of the image's data.
+    /// Computes the digest by reading the whole image.
     pub fn read_digest(&self) -> io::Result<Digest> {
         Ok(digest_of(&Reader::new(&self.file)?.hash_all()?))
     }
 
-    /// The digest of an image that isn't written through a mapping. Only the first call reads all of
-    /// it, and requests may be in flight, so a call before a pause makes the pause short.
+    /// Computes the digest incrementally. The image must not be written through a mapping.
+    ///
+    /// Only the first call reads the whole image, and requests may be in flight. So a call before
+    /// pausing the VM keeps the pause short.
     pub fn update_digest(&self) -> io::Result<Digest> {
         let mut kept_scan = self.tracker.scan.lock();
-        // After an error there is no scan, so the bits that are taken aren't missed.
+        // Take the scan out, so that after an error the next call scans everything. The dirty bits
+        // that are cleared below are then not needed.
         let last_scan = kept_scan.take();
         let written = self.tracker.take_written(self.len);
         let stamp = self.stamp()?;
@@ -170,7 +177,8 @@ impl Image {
         }
         let mut reader = Reader::new(&self.file)?;
         let chunks = match last_scan {
-            // A new stamp with no write of the guest's means that another program has written.
+            // If the stamp has changed although the guest wrote nothing, another program has
+            // written, and the old scan is useless.
             Some(Scan { stamp: before, mut chunks }) if before == stamp || !written.is_empty() => {
                 for index in written {
                     match reader.hash(index)? {
@@ -185,7 +193,8 @@ impl Image {
         Ok(digest_of(&kept_scan.insert(Scan { stamp, chunks }).chunks))
     }
 
-    /// The stamp, if every later write is sure to change it. Nothing may write meanwhile.
+    /// The stamp, after waiting up to one tick so that any later write changes it. Returns `None`
+    /// if that would take longer. The image must not be written meanwhile.
     pub(crate) fn settled_stamp(&self) -> io::Result<Option<Stamp>> {
         let stamp = self.stamp()?.filter(|stamp| time_to_settle(stamp) <= TICK);
         if let Some(stamp) = stamp {
@@ -194,14 +203,16 @@ impl Image {
         Ok(stamp)
     }
 
-    /// The fingerprint of an image that isn't written through a mapping, and has no write in flight.
+    /// The image's fingerprint. The image must not be written through a mapping, or have a write in
+    /// flight.
     pub fn fingerprint(&self, wants_digest: bool) -> io::Result<Fingerprint> {
         let stamp = self.settled_stamp()?;
         let needs_digest = wants_digest || stamp.is_none();
         Ok(Fingerprint { stamp, digest: needs_digest.then(|| self.update_digest()).transpose()? })
     }
 
-    /// Whether the image has the `saved` contents. Nothing has written to it since it had `stamp`.
+    /// Compares the image with `saved`. The caller must not have written to the image since it had
+    /// `stamp`.
     pub fn compare(&self, saved: &Fingerprint, stamp: Option<Stamp>) -> io::Result<Comparison> {
         if stamp.is_some() && stamp == saved.stamp {
             let _ = self.tracker.restored.set(*saved);
@@ -221,15 +232,16 @@ impl Image {
 /// How an image compares with a [`Fingerprint`].
 #[derive(Debug, PartialEq)]
 pub enum Comparison {
-    /// Its stamp is the same.
+    /// The stamp matches.
     SameFile,
-    /// Its digest is the same. It stays so for as long as the image has this stamp.
+    /// The digest matches, and will for as long as the image has this stamp.
     SameContents(Option<Stamp>),
-    /// It holds something else.
+    /// Neither matches.
     Changed,
 }
 
-/// The error for an image in some `role`, such as "the disk", that a restored guest mustn't get.
+/// The error for an image that has changed, and so must not be given to a restored guest. `role`
+/// names the image, as in "the disk".
 pub fn changed_since_snapshot(role: &str, path: &Path) -> io::Error {
     io::Error::other(format!(
         "{role} {} has changed since the snapshot, and the guest would misread or corrupt it; \

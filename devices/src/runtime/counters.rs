@@ -1,9 +1,9 @@
-//! Counts the data that a device moves.
+//! Counters of requests and bytes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-/// A device's counts by name, since it was made.
+/// Named counters, which start at zero when the device is created.
 pub type Counts = Vec<(&'static str, u64)>;
 
 /// Transfers in one direction.
@@ -14,7 +14,7 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    /// Only one thread at a time calls this, so it takes no locked instruction.
+    /// Only one thread at a time calls this, so it needs no locked instruction.
     #[inline]
     pub(crate) fn add(&self, transfers: usize, bytes: usize) {
         self.transfers.store(self.transfers.load(Relaxed).wrapping_add(transfers as u64), Relaxed);
@@ -22,7 +22,8 @@ impl Tally {
     }
 }
 
-/// What one queue has carried. Only its worker writes here.
+/// One virtqueue's counters, on a cache line of their own. Only the virtqueue's worker updates
+/// them.
 #[derive(Default)]
 #[repr(align(64))]
 pub struct QueueCounts {
@@ -33,7 +34,7 @@ pub struct QueueCounts {
 }
 
 impl QueueCounts {
-    /// Nothing, unless a worker of this process has served the queue.
+    /// Reads the counters. Returns `None` if no worker in this process has served the virtqueue.
     pub fn read(&self) -> Option<Counts> {
         let Self { is_served, requests, interrupts, errors } = self;
         let counts = [
@@ -42,7 +43,9 @@ impl QueueCounts {
             ("interrupts", interrupts),
             ("errors", errors),
         ];
-        is_served.load(Relaxed).then(|| counts.map(|(name, it)| (name, it.load(Relaxed))).into())
+        is_served
+            .load(Relaxed)
+            .then(|| counts.map(|(name, counter)| (name, counter.load(Relaxed))).into())
     }
 }
 
@@ -59,7 +62,8 @@ impl Traffic {
         (0..count).map(|_| Arc::default()).collect()
     }
 
-    /// The `names` are for transfers and bytes to the guest, and then for those from it.
+    /// Adds up the workers' counters. `names` are for the transfers and the bytes to the guest,
+    /// then the transfers and the bytes from the guest.
     pub(crate) fn sum(workers: &[Arc<Self>], names: [&'static str; 4]) -> Counts {
         let mut counts = names.map(|name| (name, 0u64));
         for Self { to_guest: to, from_guest: from } in workers.iter().map(Arc::as_ref) {

@@ -6,15 +6,16 @@ use crate::image::Image;
 use crate::regions::Region;
 use crate::runtime::{Activation, Counts, LiveConfig, Worker};
 
-/// A virtio device. It outlives resets; what a reset clears lives in its [`Worker`]s.
+/// A virtio device. This value survives resets, so state that a reset clears belongs in the
+/// [`Worker`]s.
 pub trait Device: Send + Sync {
-    /// The virtio device id.
+    /// The virtio device ID.
     fn id(&self) -> u32;
 
-    /// The device's own feature bits. The transport adds those of the ring.
+    /// The device-specific feature bits. The transport adds the virtqueue's.
     fn features(&self) -> u64;
 
-    /// The largest size of each queue.
+    /// The maximum size of each virtqueue.
     fn queue_sizes(&self) -> Vec<u16>;
 
     /// The device's configuration space.
@@ -22,7 +23,7 @@ pub trait Device: Send + Sync {
         Vec::new()
     }
 
-    /// The same, if it can change.
+    /// The configuration space, if it can change at run time.
     fn live_config(&self) -> Option<&dyn LiveConfig> {
         None
     }
@@ -32,30 +33,30 @@ pub trait Device: Send + Sync {
         Vec::new()
     }
 
-    /// The image behind a disk.
+    /// The image, if this is a disk.
     fn image(&self) -> Option<&Image> {
         None
     }
 
-    /// What the device has counted.
+    /// The device's counters.
     fn counts(&self) -> Counts {
         Counts::new()
     }
 
-    /// The workers for one activation.
+    /// Creates the workers for one activation.
     fn workers(&self, activation: &Activation) -> Vec<Worker>;
 }
 
-/// Why a device stopped serving its queues and needs a reset.
+/// Why a device stopped serving its virtqueues and needs a reset.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
-    /// The ring itself is malformed.
+    /// A virtqueue is malformed.
     #[error(transparent)]
     Ring(#[from] ringlet_virtqueue::Error),
-    /// The driver did something that has no error reply.
+    /// The driver broke a rule, and the protocol has no error reply for it.
     #[error("{0}")]
     Driver(&'static str),
-    /// The host denied the device something that it can't work without.
+    /// A host operation failed, and the device can't continue without it.
     #[error(transparent)]
     Host(#[from] io::Error),
 }

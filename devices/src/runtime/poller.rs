@@ -1,4 +1,4 @@
-//! What a worker sleeps on.
+//! The epoll instance that a worker sleeps on.
 
 use std::cell::Cell;
 use std::io;
@@ -9,12 +9,13 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
-/// The token of events that only serve to start a round. No handler's is this large.
+/// The token of events that only wake the worker. A handler's tokens are `u32`, so none collides
+/// with it.
 const WAKE: u64 = u64::MAX;
 
 const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
-/// Wakes a worker for its handler's descriptors. Closing a descriptor ends its watch.
+/// Wakes a worker when its handler's fds become ready. Closing an fd ends its watch.
 pub struct Poller {
     epoll: OwnedFd,
     has_watches: Cell<bool>,
@@ -25,15 +26,16 @@ impl Poller {
         Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, has_watches: Cell::new(false) })
     }
 
-    /// Passes each change of `fd`'s state to [`Handler::on_event`](crate::runtime::Handler::on_event).
-    /// This is edge-triggered: nothing more comes until `fd` would block. It replaces an earlier
-    /// watch.
+    /// Reports events on `fd` to [`Handler::on_event`](super::Handler::on_event), replacing any
+    /// earlier watch of `fd`. The watch is edge-triggered: the handler must use `fd` until it would
+    /// block before it can expect another event.
     pub fn watch(&self, fd: impl AsFd, token: u32, interest: EventFlags) -> io::Result<()> {
         self.set(fd, token.into(), interest | EventFlags::ET)
     }
 
-    /// Ends the worker's sleep whenever `fd` is signalled, which takes no read to clear. A worker
-    /// that is awake doesn't look: it relies on [`Handler::has_work`](crate::runtime::Handler::has_work).
+    /// Wakes the worker whenever the eventfd `fd` is signalled, with no need to read it. A worker
+    /// that is awake doesn't check the fd, and relies on
+    /// [`Handler::has_work`](super::Handler::has_work) instead.
     pub fn wake_on(&self, fd: impl AsFd) -> io::Result<()> {
         let data = EventData::new_u64(WAKE);
         Ok(epoll::add(&self.epoll, fd, data, EventFlags::IN | EventFlags::ET)?)
@@ -48,14 +50,15 @@ impl Poller {
         }
     }
 
-    /// Whether there may be events that only a system call reveals.
+    /// Whether the handler watches any fd, so that even a busy worker must call `epoll_wait`.
     pub(crate) fn has_watches(&self) -> bool {
         self.has_watches.get()
     }
 
-    /// Whether `fd` is ready. If not, the worker runs a round once it is.
+    /// Whether `fd` is ready. If it is not, the worker runs a round when it becomes ready.
     ///
-    /// This suits any kind of file, also one that others share and that must stay blocking.
+    /// This works for any kind of file, including one that is shared with other processes and must
+    /// stay in blocking mode.
     pub fn is_ready(&self, fd: impl AsFd, interest: PollFlags) -> io::Result<bool> {
         if retry_on_intr(|| poll(&mut [PollFd::new(&fd, interest)], Some(&NO_WAIT)))? > 0 {
             return Ok(true);

@@ -1,4 +1,5 @@
-//! Threads for one queue's blocking calls. They start when needed, and sleep until dropped.
+//! A thread pool for one worker's blocking calls. Threads start on demand, and stay until the pool
+//! is closed.
 
 use std::collections::VecDeque;
 use std::io;
@@ -82,8 +83,11 @@ impl<T: Send + 'static> Pool<T> {
         self.in_flight += 1;
         if self.threads.len() < self.in_flight.min(MAX_THREADS) {
             let shared = self.shared.clone();
-            // At the host's limit on threads, those that are there do the work, or else this one.
-            self.threads.extend(threads::spawn(self.name, move || shared.work()));
+            // If no more threads can start, the existing ones take the request. If there are none,
+            // the caller executes it.
+            if let Ok(thread) = threads::spawn(self.name, move || shared.work()) {
+                self.threads.push(thread);
+            }
         }
         if self.threads.is_empty() {
             return self.shared.execute(request);
@@ -97,7 +101,7 @@ impl<T: Send + 'static> Pool<T> {
         self.shared.has_done.load(Relaxed)
     }
 
-    /// Hands over the finished requests.
+    /// Passes each finished request to `each`.
     #[inline]
     pub(crate) fn collect(&mut self, each: impl FnMut(T)) {
         if self.has_done() {
@@ -114,8 +118,10 @@ impl<T> Pool<T> {
     pub(crate) fn close(&mut self) {
         self.shared.state.lock().closed = true;
         self.shared.request_added.notify_all();
-        // A panic has been reported by its thread already.
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        for thread in self.threads.drain(..) {
+            // If the thread panicked, it has already reported that.
+            let _ = thread.join();
+        }
     }
 }
 

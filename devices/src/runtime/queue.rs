@@ -1,4 +1,4 @@
-//! A ring as a handler sees it, with notifications and the journal taken care of.
+//! A virtqueue as a handler uses it, with notifications, counters and the journal built in.
 
 use std::io;
 use std::sync::Arc;
@@ -10,10 +10,11 @@ use ringlet_virtqueue::{Chain, Memory, Position, Recorder, Ring};
 
 use crate::runtime::{Fault, QueueCounts, QueueSetup};
 
-/// A virtqueue during a round of [`Handler::process`](crate::runtime::Handler::process).
+/// A virtqueue during a round of [`Handler::process`](super::Handler::process).
 ///
-/// Completions reach the driver together when the round ends. Kicks are asked for only if the
-/// handler found the queue empty, so a queue of spare receive buffers wakes nobody.
+/// Completions are published together when the round ends. Kicks are enabled only if the handler
+/// found the virtqueue empty, so adding receive buffers to a virtqueue that has spare ones wakes no
+/// thread.
 pub struct Queue<R> {
     ring: R,
     recorder: Option<Recorder>,
@@ -21,21 +22,21 @@ pub struct Queue<R> {
     size: u16,
     /// Pops left in this round, so that a busy queue can't starve the others.
     budget: u16,
-    demand: Demand,
+    last_pop: LastPop,
     kicks_enabled: bool,
     counts: Arc<QueueCounts>,
-    /// The requests and bytes since the last publication.
+    /// The requests and bytes that were completed since the last publish.
     uncounted: (usize, usize),
 }
 
-/// The slots in which a request was made, which later completions will overwrite.
+/// A copy of a request's ring entries, which later completions may overwrite in the ring.
 #[derive(Default)]
 pub struct Bookmark(Vec<[u64; 2]>);
 
-/// What came of the handler's last pop.
+/// The result of the handler's last pop in this round. Making no pop counts as success.
 #[derive(Clone, Copy, PartialEq)]
-enum Demand {
-    Met,
+enum LastPop {
+    Succeeded,
     RingEmpty,
     BudgetSpent,
 }
@@ -58,24 +59,26 @@ impl<R: Ring> Queue<R> {
             interrupt: interrupt.clone(),
             size: config.size,
             budget: config.size,
-            demand: Demand::Met,
+            last_pop: LastPop::Succeeded,
             kicks_enabled: false,
             counts: counts.clone(),
             uncounted: (0, 0),
         })
     }
 
-    /// Whether these popped requests leave the driver no slots for another like them.
+    /// Whether the `held` requests leave the driver too few ring entries for another request as
+    /// large as the largest of them.
     pub fn is_exhausted_by<'a>(&self, held: impl Iterator<Item = &'a Chain> + Clone) -> bool {
-        let slots = held.map(|chain| usize::from(chain.ticket().slots()));
-        slots.clone().sum::<usize>() + slots.max().unwrap_or(0) > self.size.into()
+        let entries = held.map(|chain| usize::from(chain.ticket().entries()));
+        entries.clone().sum::<usize>() + entries.max().unwrap_or(0) > self.size.into()
     }
 
-    /// Takes the next request. After a false, another round comes as soon as there is one.
+    /// Pops the next request. After this returns false, the worker runs another round as soon as a
+    /// request is available.
     #[inline(always)]
     pub fn pop(&mut self, chain: &mut Chain) -> Result<bool, Fault> {
         if self.budget == 0 {
-            self.demand = Demand::BudgetSpent;
+            self.last_pop = LastPop::BudgetSpent;
             return Ok(false);
         }
         let popped = match &mut self.recorder {
@@ -83,43 +86,45 @@ impl<R: Ring> Queue<R> {
             None => self.ring.pop(chain),
         };
         if !popped? {
-            self.demand = Demand::RingEmpty;
+            self.last_pop = LastPop::RingEmpty;
             return Ok(false);
         }
         if std::mem::take(&mut self.kicks_enabled) {
             self.ring.disable_kicks();
         }
         self.budget -= 1;
-        self.demand = Demand::Met;
+        self.last_pop = LastPop::Succeeded;
         Ok(true)
     }
 
-    /// Hands back the last of the requests that are popped.
+    /// Undoes the pop of `chain`, which must be the latest request that is still popped.
     pub fn unpop(&mut self, chain: &Chain) {
-        self.demand = Demand::Met;
+        self.last_pop = LastPop::Succeeded;
         match &mut self.recorder {
             Some(recorder) => recorder.unpop(&mut self.ring, chain.ticket()),
             None => self.ring.unpop(chain.ticket()),
         }
     }
 
-    /// What [`put_back`](Self::put_back) needs of the request that was just popped.
+    /// Saves what [`put_back`](Self::put_back) needs. Call this right after popping `chain`.
     pub fn bookmark(&self, chain: &Chain) -> Bookmark {
-        // So many slots on, an index of either layout is the same again.
+        // In both layouts, indices repeat after this many entries. So going forward by `period - n`
+        // goes back by n.
         let period = u64::from(self.size) << 16;
         let end = self.ring.position().next_available;
-        let indices = (period - u64::from(chain.ticket().slots())..period)
+        let indices = (period - u64::from(chain.ticket().entries())..period)
             .map(|distance| self.ring.after(end, distance));
-        Bookmark(indices.map(|index| self.ring.read_slot(index)).collect())
+        Bookmark(indices.map(|index| self.ring.read_entry(index)).collect())
     }
 
-    /// Hands back a request although later ones have been completed. All other open requests must
-    /// follow it, the oldest last, before the queue is used again.
-    pub fn put_back(&mut self, chain: &Chain, Bookmark(slots): &Bookmark) {
+    /// Returns a request to the ring, even though later requests have been completed. Every other
+    /// request in flight must be put back too, from newest to oldest, before the virtqueue is used
+    /// again.
+    pub fn put_back(&mut self, chain: &Chain, Bookmark(entries): &Bookmark) {
         self.unpop(chain);
         let start = self.ring.position().next_available;
-        for (distance, &slot) in (0..).zip(slots) {
-            self.ring.rewrite_slot(self.ring.after(start, distance), slot);
+        for (distance, &entry) in (0..).zip(entries) {
+            self.ring.rewrite_entry(self.ring.after(start, distance), entry);
         }
     }
 
@@ -135,13 +140,14 @@ impl<R: Ring> Queue<R> {
         }
     }
 
-    /// Notes that a request has failed, or was dropped.
+    /// Counts a request that failed or was dropped.
     #[cold]
     pub fn count_error(&self) {
         self.counts.errors.fetch_add(1, Relaxed);
     }
 
-    /// Shows the driver the completions so far, so that it can work while the round goes on.
+    /// Publishes the completions so far, so that the driver can process them while the round
+    /// continues.
     #[inline]
     pub fn publish(&mut self) -> io::Result<()> {
         let (requests, bytes) = std::mem::take(&mut self.uncounted);
@@ -158,27 +164,29 @@ impl<R: Ring> Queue<R> {
     }
 
     pub(crate) fn begin_round(&mut self) {
-        (self.budget, self.demand) = (self.size, Demand::Met);
+        self.budget = self.size;
+        self.last_pop = LastPop::Succeeded;
     }
 
-    /// Whether the handler asked for a request that it could now have.
+    /// Whether the handler's last pop failed, and would now succeed.
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        match self.demand {
-            Demand::Met => false,
-            Demand::BudgetSpent => true,
-            Demand::RingEmpty => self.ring.has_available(),
+        match self.last_pop {
+            LastPop::Succeeded => false,
+            LastPop::BudgetSpent => true,
+            LastPop::RingEmpty => self.ring.has_available(),
         }
     }
 
-    /// Asks for a kick if the handler wants a request. Returns true if one has come meanwhile.
+    /// Enables kicks if the handler is waiting for a request. Returns true if a request has arrived
+    /// in the meantime.
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
-        self.demand == Demand::RingEmpty
+        self.last_pop == LastPop::RingEmpty
             && !std::mem::replace(&mut self.kicks_enabled, true)
             && self.ring.enable_kicks()
     }
 
-    /// Leaves the ring as the next device expects to find it.
+    /// Enables kicks, as the next user of the ring expects, and returns the ring's position.
     pub(crate) fn detach(mut self) -> Position {
         let _ = self.ring.enable_kicks();
         self.ring.position()

@@ -15,11 +15,12 @@ use serde_bytes::ByteBuf;
 
 use crate::runtime::{Activation, Device, Fault, Poller, QueueSetup, Worker};
 
-/// A device at work. Dropping this stops its threads, and it touches guest memory no more.
+/// An active device's workers. Dropping this stops them, after which the device no longer accesses
+/// guest memory.
 pub struct Running {
     workers: Vec<(Worker, Option<Thread>)>,
     activation: Activation,
-    /// A worker that has panicked leaves no positions, so the known ones are stale.
+    /// A worker that panics returns no positions, so those in `activation` are stale.
     has_panicked: bool,
 }
 
@@ -32,12 +33,16 @@ struct Thread {
 impl Thread {
     fn start(worker: &Worker, activation: &Activation) -> Result<Self, Fault> {
         let serve = (worker.attach)(activation)?;
-        let (poller, stop, wake) = (Poller::new()?, Arc::<AtomicBool>::default(), event::new()?);
+        let poller = Poller::new()?;
+        let stop = Arc::<AtomicBool>::default();
+        let wake = event::new()?;
         poller.wake_on(&wake)?;
         for setup in worker.queues.iter().filter_map(|&index| activation.queue(index)) {
             poller.wake_on(&setup.kick)?;
         }
-        let (name, stopped, on_fault) = (worker.name, stop.clone(), activation.on_fault.clone());
+        let name = worker.name;
+        let stopped = stop.clone();
+        let on_fault = activation.on_fault.clone();
         let handle = sandbox::spawn(name, worker.role.clone(), move || {
             let (positions, outcome) = serve(&poller, &stopped);
             if let Err(fault) = outcome {
@@ -49,7 +54,8 @@ impl Thread {
         Ok(Self { stop, wake, handle })
     }
 
-    /// Returns nothing if the thread has panicked, which it has reported itself.
+    /// Returns the virtqueues' positions, or `None` if the thread has panicked, which it reports
+    /// itself.
     fn stop(self) -> Option<Vec<Position>> {
         self.stop.store(true, Relaxed);
         event::signal(&self.wake).expect("an eventfd of our own takes a write");
@@ -58,16 +64,21 @@ impl Thread {
 }
 
 impl Running {
-    /// Checks the driver's rings and starts the workers that have any queue.
+    /// Checks the driver's virtqueues, and starts each worker that has at least one.
     pub fn start(device: &dyn Device, mut activation: Activation) -> Result<Self, Fault> {
         let workers = device.workers(&activation);
-        if let Some(saved) = activation.saved.take().filter(|it| !it.contents.is_empty()) {
+        if let Some(saved) = activation.saved.take()
+            && !saved.contents.is_empty()
+        {
             let parts: HandlerStates = decode(&saved.contents)?;
-            workers.iter().zip(parts).try_for_each(|(worker, part)| (worker.load)(&part))?;
+            for (worker, part) in workers.iter().zip(parts) {
+                (worker.load)(&part)?;
+            }
         }
-        let workers = workers.into_iter().map(|it| (it, None)).collect();
+        let workers = workers.into_iter().map(|worker| (worker, None)).collect();
         let mut running = Self { workers, activation, has_panicked: false };
-        running.resume().map(|()| running)
+        running.resume()?;
+        Ok(running)
     }
 
     /// Stops the workers with no request in flight. They keep their state.
@@ -75,7 +86,7 @@ impl Running {
         self.stop_workers(|_| true);
     }
 
-    /// Starts the workers that have any queue.
+    /// Starts each stopped worker that has at least one virtqueue.
     pub fn resume(&mut self) -> Result<(), Fault> {
         for (worker, thread) in self.workers.iter_mut().filter(|(_, thread)| thread.is_none()) {
             if worker.queues.iter().any(|&index| self.activation.queue(index).is_some()) {
@@ -85,12 +96,13 @@ impl Running {
         Ok(())
     }
 
-    /// Tells the transport of a fault that no worker has met.
+    /// Reports a fault that occurred outside the workers to the transport.
     pub(crate) fn report(&self, fault: &Fault) {
         (self.activation.on_fault)(fault);
     }
 
-    /// The handlers' part of a [`DeviceState`](ringlet_state::device::DeviceState).
+    /// The handlers' state, for
+    /// [`DeviceState::contents`](ringlet_state::device::DeviceState::contents).
     pub fn save(&self) -> io::Result<Vec<u8>> {
         if self.workers.iter().any(|(_, thread)| thread.is_some()) {
             return Err(io::Error::other("the device can't be saved until its rings are stopped"));
@@ -102,39 +114,43 @@ impl Running {
         Ok(encode(&parts.collect::<io::Result<HandlerStates>>()?))
     }
 
-    /// Where a queue's worker last stopped.
+    /// A virtqueue's position when its worker last stopped.
     pub(crate) fn position(&self, index: usize) -> Option<Position> {
         self.activation.queue(index)?.position
     }
 
-    fn stop_workers(&mut self, is_meant: impl Fn(&Worker) -> bool) {
-        for (worker, thread) in self.workers.iter_mut().filter(|(worker, _)| is_meant(worker)) {
+    fn stop_workers(&mut self, should_stop: impl Fn(&Worker) -> bool) {
+        for (worker, thread) in self.workers.iter_mut().filter(|(worker, _)| should_stop(worker)) {
             let Some(thread) = thread.take() else { continue };
             let Some(positions) = thread.stop() else {
                 self.has_panicked = true;
                 continue;
             };
             for (&index, position) in worker.queues.iter().zip(positions) {
-                let setup = self.activation.queues[index].iter_mut();
-                setup.for_each(|setup| setup.position = Some(position));
+                if let Some(setup) = &mut self.activation.queues[index] {
+                    setup.position = Some(position);
+                }
             }
         }
     }
 
-    /// Takes a queue away, and returns it with its position. Its worker stops with no request in
+    /// Removes a virtqueue, and returns it with its position. Its worker stops with no request in
     /// flight, and keeps its state.
     pub fn remove_queue(&mut self, index: usize) -> Option<QueueSetup> {
         self.stop_workers(|worker| worker.queues.contains(&index));
         self.activation.queues.get_mut(index)?.take()
     }
 
-    /// Puts a queue in a vacant place. Its worker starts once it has all of its queues.
+    /// Adds a virtqueue at an index that has none. Its worker starts once it has all of its
+    /// virtqueues.
     pub fn add_queue(&mut self, index: usize, setup: QueueSetup) -> Result<(), Fault> {
         let activation = &mut self.activation;
         activation.queues.resize(activation.queues.len().max(index + 1), None);
         assert!(activation.queues[index].replace(setup).is_none());
-        for (worker, thread) in self.workers.iter_mut().filter(|it| it.0.queues.contains(&index)) {
-            if worker.queues.iter().all(|&index| activation.queue(index).is_some()) {
+        for (worker, thread) in &mut self.workers {
+            if worker.queues.contains(&index)
+                && worker.queues.iter().all(|&index| activation.queue(index).is_some())
+            {
                 *thread = Some(Thread::start(worker, activation)?);
             }
         }

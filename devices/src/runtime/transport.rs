@@ -1,4 +1,5 @@
-//! What a transport sees of a device, be it in this process or in another.
+//! The interface between a transport and a device, whether the device is in this process, in a
+//! daemon or in the host's kernel.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,20 +16,20 @@ use crate::image::Image;
 use crate::regions::{Mapper, Region};
 use crate::runtime::{Counts, Device, Fault, QueueCounts, Running};
 
-/// How long workers poll by default. On a single processor that would only hold up the driver.
+/// How long workers poll by default. With a single CPU, polling would only delay the driver.
 pub static DEFAULT_POLL: LazyLock<Duration> = LazyLock::new(|| {
-    let alone = thread::available_parallelism().map_or(true, |count| count.get() == 1);
-    Duration::from_micros(if alone { 0 } else { 50 })
+    let has_one_cpu = thread::available_parallelism().map_or(true, |count| count.get() == 1);
+    Duration::from_micros(if has_one_cpu { 0 } else { 50 })
 });
 
-/// A device as a driver finds it.
+/// What a device offers to a driver.
 #[derive(Clone, PartialEq)]
 pub struct Description {
-    /// The virtio device id.
+    /// The virtio device ID.
     pub id: u32,
-    /// The offered features, those of the ring included.
+    /// The offered features, including the virtqueue's.
     pub features: u64,
-    /// The largest size of each queue.
+    /// The maximum size of each virtqueue.
     pub queue_sizes: Vec<u16>,
     /// The configuration space.
     pub config: Vec<u8>,
@@ -36,51 +37,52 @@ pub struct Description {
     pub regions: Vec<Region>,
 }
 
-/// A queue that the driver set up.
+/// A virtqueue that the driver has set up.
 #[derive(Clone)]
 pub struct QueueSetup {
-    /// Where the ring is.
+    /// The ring's size and addresses.
     pub ring: RingConfig,
     /// The eventfd that the driver's kicks signal.
     pub kick: Arc<EventFd>,
     /// The eventfd that interrupts the driver.
     pub interrupt: Arc<EventFd>,
-    /// Where to go on, unless the ring is new.
+    /// The position to resume from, or `None` for a new ring.
     pub position: Option<Position>,
     /// Where to record the requests in flight.
     pub journal: Option<Journal>,
-    /// Where its traffic is counted.
+    /// The virtqueue's counters.
     pub counts: Arc<QueueCounts>,
 }
 
 impl QueueSetup {
-    /// A new ring, without a journal.
+    /// The setup of a new ring, without a journal.
     pub fn new(ring: RingConfig, kick: Arc<EventFd>, interrupt: Arc<EventFd>) -> Self {
         Self { ring, kick, interrupt, position: None, journal: None, counts: Arc::default() }
     }
 }
 
-/// All that a transport gives a device once the driver is ready.
+/// What a transport gives a device when the driver sets DRIVER_OK.
 #[derive(Clone)]
 pub struct Activation {
     /// The guest's memory.
     pub memory: Memory,
     /// The negotiated features.
     pub features: u64,
-    /// Each queue by index, unless the driver left it unused.
+    /// The virtqueues by index, with `None` for those that the driver left unused.
     pub queues: Vec<Option<QueueSetup>>,
-    /// Fills the device's regions, if the guest has them.
+    /// Maps files into the device's shared memory regions, if the guest has them.
     pub mapper: Option<Arc<dyn Mapper>>,
     /// The longest that a worker polls before it sleeps.
     pub poll: Duration,
     /// Tells the transport why the device needs a reset. Called on any thread.
     pub on_fault: Arc<dyn Fn(&Fault) + Send + Sync>,
-    /// What a predecessor has left, if the driver is not new. See [`after`](Self::after).
+    /// The state to restore, if the device was saved while active. Set it with
+    /// [`after`](Self::after).
     pub saved: Option<DeviceState>,
 }
 
 impl Activation {
-    /// The activation that goes on where a suspended device stopped.
+    /// Makes this activation continue from the state of a suspended device.
     pub fn after(mut self, saved: DeviceState) -> Self {
         for (index, setup) in self.queues.iter_mut().enumerate() {
             if let Some(setup) = setup {
@@ -95,58 +97,60 @@ impl Activation {
     }
 }
 
-/// Tells a driver of a change. Called on any thread.
+/// Sends the driver a configuration change interrupt. Called on any thread.
 pub type Notify = Arc<dyn Fn() + Send + Sync>;
 
 /// A configuration space that the device or the driver can change.
 pub trait LiveConfig {
-    /// All of it, as it is now.
+    /// The whole configuration space.
     fn read(&self) -> Vec<u8>;
 
-    /// A write by the driver, at any offset.
+    /// Handles a write by the driver, whose offset and length are unchecked.
     fn write(&self, offset: usize, data: &[u8]);
 
-    /// Forgets what the driver wrote, and has the device's own changes go to `notify` from now on.
+    /// Clears what the driver wrote. From now on, the device calls `notify` when it changes a
+    /// field.
     fn reset(&self, notify: Notify);
 }
 
-/// Anything that a transport can give a guest. Every [`Device`] is one.
+/// Any device that a transport can attach to a guest: a local [`Device`], a vhost-user daemon or
+/// the kernel's vhost.
 pub trait GuestDevice: Send + Sync {
-    /// The device, offering the layout `ring` if it can.
+    /// Describes the device, which offers the layout `ring` if it supports it.
     fn describe(&self, ring: Layout) -> Description;
 
-    /// What stands in for the description's configuration space, if that can change.
+    /// The configuration space, if it can change. It then replaces [`Description::config`].
     fn live_config(&self) -> Option<&dyn LiveConfig> {
         None
     }
 
-    /// The image behind a disk that this process serves.
+    /// The image, if this is a disk that this process serves.
     fn image(&self) -> Option<&Image> {
         None
     }
 
-    /// Has a disk that a daemon serves refuse a restore, unless its image has this fingerprint.
+    /// Makes a vhost-user disk refuse the next restore unless its image has this fingerprint.
     fn expect_image(&self, _fingerprint: &Fingerprint) {}
 
-    /// What the device has counted.
+    /// The device's counters.
     fn counts(&self) -> Counts {
         Counts::new()
     }
 
-    /// Starts the device. Dropping the result resets it.
+    /// Starts the device. Dropping the result resets the device.
     fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault>;
 }
 
 /// A started [`GuestDevice`].
 pub trait Active: Send {
-    /// Serves only the first `count` queues from now on.
+    /// Serves only the first `count` virtqueues from now on.
     fn use_queues(&mut self, count: usize) -> Result<(), Fault>;
 
-    /// Stops with no request in flight, and leaves the guest's memory alone from then on. Even
-    /// after an error, [`resume`](Self::resume) must follow.
+    /// Stops with no request in flight, and no longer accesses guest memory. Call
+    /// [`resume`](Self::resume) afterwards, even if this fails.
     fn suspend(&mut self) -> io::Result<DeviceState>;
 
-    /// Goes on as if nothing had happened.
+    /// Continues after [`suspend`](Self::suspend).
     fn resume(&mut self) -> Result<(), Fault>;
 }
 
@@ -180,6 +184,7 @@ impl<D: Device> GuestDevice for D {
     }
 }
 
+/// An active [`Device`] of this process.
 struct Local {
     running: Running,
     queues: usize,
@@ -189,16 +194,21 @@ struct Local {
 impl Active for Local {
     fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
         for index in count..self.queues {
-            self.unused.extend(self.running.remove_queue(index).map(|setup| (index, setup)));
+            if let Some(setup) = self.running.remove_queue(index) {
+                self.unused.insert(index, setup);
+            }
         }
-        (self.unused.extract_if(..count, |_, _| true))
-            .try_for_each(|(index, setup)| self.running.add_queue(index, setup))
+        for (index, setup) in self.unused.extract_if(..count, |_, _| true) {
+            self.running.add_queue(index, setup)?;
+        }
+        Ok(())
     }
 
     fn suspend(&mut self) -> io::Result<DeviceState> {
         self.running.suspend();
         let unused = |index| self.unused.get(&index)?.position;
-        let positions = (0..self.queues).map(|it| self.running.position(it).or(unused(it)));
+        let positions =
+            (0..self.queues).map(|index| self.running.position(index).or(unused(index)));
         Ok(DeviceState::new(positions, self.running.save()?))
     }
 

@@ -1,4 +1,4 @@
-//! The data path: a thread's loop over a group of queues.
+//! The data path: the loop in which one thread serves a group of virtqueues.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -13,52 +13,53 @@ use rustix::event::epoll::EventFlags;
 
 use crate::runtime::{Activation, Fault, Poller, Queue};
 
-/// A device's logic for a group of `N` queues. It lasts until the device is reset, and may be
-/// stopped and started again meanwhile, on another thread.
+/// A device's logic for a group of `N` virtqueues. A handler lasts until the device is reset.
+/// Meanwhile its worker may stop, and start again on another thread.
 pub trait Handler<const N: usize>: Send + 'static {
     /// Runs before the first round of each start, with a new poller.
     fn start(&mut self, _poller: &Poller) -> io::Result<()> {
         Ok(())
     }
 
-    /// Notes an event on a descriptor given to [`Poller::watch`]. A round follows.
+    /// Records an event on an fd that was passed to [`Poller::watch`]. A round follows.
     fn on_event(&mut self, _token: u32, _events: EventFlags) {}
 
-    /// One round: does the work that can be done without waiting.
+    /// Runs one round: does all the work that needs no waiting.
     fn process<R: Ring>(
         &mut self,
         queues: &mut [Queue<R>; N],
         poller: &Poller,
     ) -> Result<(), Fault>;
 
-    /// Whether a round would get something done even without a new request. The worker spins on
-    /// this, so it makes no system call.
+    /// Whether a round would make progress even without a new request. The worker spins on this, so
+    /// it must make no system call.
     fn has_work(&mut self) -> bool {
         false
     }
 
-    /// Completes or hands back every request that is popped, before a stop.
+    /// Runs before the worker stops. It must complete or unpop every request that is in flight.
     fn finish<R: Ring>(&mut self, _queues: &mut [Queue<R>; N]) {}
 
-    /// What a successor needs in order to go on. The handler is stopped.
+    /// The handler's state, for a snapshot. The worker is stopped.
     fn save(&mut self) -> io::Result<Vec<u8>> {
         Ok(Vec::new())
     }
 
-    /// Takes up what a predecessor has saved, before the first start. That may be any bytes.
+    /// Restores the result of [`save`](Self::save), before the first start. The bytes are
+    /// untrusted.
     fn load(&mut self, _saved: &[u8]) -> io::Result<()> {
         Ok(())
     }
 }
 
-/// Serves until the flag is set and the poller woken. Returns the queues' positions.
+/// Runs a worker until the flag is set and the poller is woken. Returns the virtqueues' positions.
 pub(crate) type Serve =
     Box<dyn FnOnce(&Poller, &AtomicBool) -> (Vec<Position>, Result<(), Fault>) + Send>;
 type Attach = Box<dyn Fn(&Activation) -> Result<Serve, Fault> + Send>;
 type Save = Box<dyn Fn() -> io::Result<Vec<u8>> + Send>;
 type Load = Box<dyn Fn(&[u8]) -> io::Result<()> + Send>;
 
-/// A [`Handler`] and the queues that it serves.
+/// A [`Handler`] and the virtqueues that it serves.
 pub struct Worker {
     pub(crate) name: &'static str,
     pub(crate) role: Role,
@@ -69,17 +70,19 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// A worker whose thread is called `name`, for the queues with these indices.
+    /// A worker whose thread is called `name`, for the virtqueues with these indices.
     pub fn new<const N: usize>(
         name: &'static str,
         queues: [usize; N],
         handler: impl Handler<N>,
     ) -> Self {
         let handler = Arc::new(Mutex::new(handler));
-        let (saver, loader) = (handler.clone(), handler.clone());
+        let saver = handler.clone();
+        let loader = handler.clone();
         let save = Box::new(move || saver.lock().save());
         let load: Load = Box::new(move |saved| loader.lock().load(saved));
-        // The layout is chosen here, once; everything below is compiled for each.
+        // This is the only branch on the ring layout. The worker loop is compiled once for each
+        // layout.
         let attach: Attach =
             Box::new(move |activation| match Layout::negotiated(activation.features) {
                 Layout::Packed => attach::<PackedRing, N>(handler.clone(), queues, activation),
@@ -88,7 +91,7 @@ impl Worker {
         Self { name, role: Role::BASIC, queues: queues.into(), attach, save, load }
     }
 
-    /// Gives the worker more in a sandbox than [`Role::BASIC`] has.
+    /// Sets the worker's sandbox role, which by default is [`Role::BASIC`].
     pub fn in_role(self, role: Role) -> Self {
         Self { role, ..self }
     }
@@ -117,7 +120,8 @@ fn attach<R: Ring + 'static, const N: usize>(
     }))
 }
 
-/// How long to spin before sleeping. It shrinks to nothing when work comes too seldom to gain.
+/// How long to poll before sleeping. The window shrinks to zero when requests are too rare for
+/// polling to help.
 struct PollWindow {
     limit: Duration,
     current: Duration,
@@ -138,7 +142,8 @@ fn serve<R: Ring, const N: usize>(
 ) -> Result<(), Fault> {
     handler.start(poller)?;
     loop {
-        // A stop gets a last round, for what the guest queued just before it powered off.
+        // After a request to stop, run one more round, for requests that the guest queued just
+        // before it powered off.
         let stopping = stop.load(Relaxed);
         queues.iter_mut().for_each(Queue::begin_round);
         handler.process(queues, poller)?;
@@ -150,7 +155,9 @@ fn serve<R: Ring, const N: usize>(
         let mut idle_since = None;
         loop {
             if queues.iter().any(Queue::has_work) || handler.has_work() {
-                poller.has_watches().then(|| dispatch(handler, poller, false)).transpose()?;
+                if poller.has_watches() {
+                    dispatch(handler, poller, false)?;
+                }
                 break;
             }
             let now = Instant::now();
@@ -170,7 +177,7 @@ fn serve<R: Ring, const N: usize>(
     }
 }
 
-/// Passes on the poller's events, and returns whether there were any.
+/// Passes the poller's events to the handler, and returns whether there were any.
 fn dispatch<const N: usize>(
     handler: &mut impl Handler<N>,
     poller: &Poller,
@@ -194,7 +201,9 @@ mod tests {
     fn polling_ends_when_work_is_rare_and_resumes_when_it_is_not() {
         let limit = Duration::from_micros(50);
         let mut window = PollWindow { limit, current: limit };
-        (0..16).for_each(|_| window.adapt(10 * limit));
+        for _ in 0..16 {
+            window.adapt(10 * limit);
+        }
         assert_eq!(window.current, Duration::ZERO);
         window.adapt(limit / 2);
         assert_eq!(window.current, limit);

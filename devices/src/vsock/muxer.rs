@@ -1,4 +1,4 @@
-//! Shares the two queues between all connections.
+//! Multiplexes all connections over the receive and the transmit virtqueue.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,13 +18,14 @@ use super::packet::{HOST_CID, Header, OP_REQUEST, OP_RST, OP_RW, Packet};
 use super::table::Table;
 use crate::runtime::{Fault, Handler, Poller, Queue};
 
-/// While the guest has this many refusals to collect, it can't send.
-const MAX_REFUSALS: usize = 1024;
+/// While this many resets wait for receive buffers, the transmit virtqueue is not served.
+const MAX_PENDING_RESETS: usize = 1024;
 /// A batch of the guest's packets ends at either limit.
 const BATCH_PACKETS: usize = 128;
 const BATCH_BYTES: usize = 128 << 10;
-/// The turns of one round. A host that floods must not keep the guest's packets waiting.
-const TURNS: usize = 64;
+/// The most turns that connections get in one round, so that a fast sender on the host can't delay
+/// the guest's packets.
+const MAX_TURNS: usize = 64;
 
 pub(super) struct Muxer {
     guest_cid: u64,
@@ -32,11 +33,11 @@ pub(super) struct Muxer {
     table: Table,
     events: Vec<(u32, EventFlags)>,
     /// Resets for packets that belong to no connection.
-    refusals: VecDeque<Header>,
+    pending_resets: VecDeque<Header>,
     batch: Vec<Packet>,
     inbox: Inbox,
-    /// Whether the last round ran out of turns.
-    is_behind: bool,
+    /// Whether the last round stopped at [`MAX_TURNS`].
+    has_more_to_receive: bool,
 }
 
 impl Muxer {
@@ -46,12 +47,19 @@ impl Muxer {
         host: Arc<Host>,
         optimizations: Optimizations,
     ) -> Self {
-        let (events, refusals, batch, inbox, is_behind) = Default::default();
-        let table = Table::new(host, has_seqpacket);
-        Self { guest_cid, optimizations, table, events, refusals, batch, inbox, is_behind }
+        Self {
+            guest_cid,
+            optimizations,
+            table: Table::new(host, has_seqpacket),
+            events: Vec::new(),
+            pending_resets: VecDeque::new(),
+            batch: Vec::new(),
+            inbox: Inbox::default(),
+            has_more_to_receive: false,
+        }
     }
 
-    /// Takes a batch of the guest's packets, and returns whether there may be more.
+    /// Handles a batch of the guest's packets, and returns whether there may be more.
     fn transmit(&mut self, queue: &mut Queue<impl Ring>, poller: &Poller) -> Result<bool, Fault> {
         let limit = if self.optimizations.gathered_writes { BATCH_PACKETS } else { 1 };
         let mut batch = std::mem::take(&mut self.batch);
@@ -64,12 +72,14 @@ impl Muxer {
                 warn_limited!("dropped a vsock packet without a valid header");
             }
         }
-        packets.iter().for_each(|packet| queue.complete(&packet.chain, 0));
+        for packet in packets {
+            queue.complete(&packet.chain, 0);
+        }
         self.batch = batch;
         Ok(is_full)
     }
 
-    /// Takes one packet, or several of data for one connection.
+    /// Handles one packet, or a run of data packets for one connection.
     fn on_guest_packets(&mut self, packets: &[Packet], poller: &Poller) {
         let first @ Packet { header, .. } = &packets[0];
         let is_for_host = header.dst_cid == HOST_CID;
@@ -83,16 +93,18 @@ impl Muxer {
         } else if header.op != OP_RST
             && !(is_for_host && header.op == OP_REQUEST && self.table.open(first, poller))
         {
-            self.refusals.push_back(header.reset());
+            self.pending_resets.push_back(header.reset());
         }
     }
 
-    /// Fills the guest's buffers, and returns whether there may be more to put in them.
+    /// Fills the guest's receive buffers, and returns whether there may be more to deliver.
     fn receive(&mut self, queue: &mut Queue<impl Ring>, poller: &Poller) -> Result<bool, Fault> {
-        while !self.refusals.is_empty() && self.inbox.fill(queue, 1)? {
-            self.refusals.pop_front().into_iter().for_each(|it| self.inbox.deliver(queue, it));
+        while !self.pending_resets.is_empty() && self.inbox.fill(queue, 1)? {
+            if let Some(reset) = self.pending_resets.pop_front() {
+                self.inbox.deliver(queue, reset);
+            }
         }
-        for _ in 0..TURNS {
+        for _ in 0..MAX_TURNS {
             if !self.table.has_turns() || !self.inbox.fill(queue, 1)? {
                 return Ok(false);
             }
@@ -103,8 +115,8 @@ impl Muxer {
             if let Some(header) = connection.next_packet(self.inbox.rooms(wanted)) {
                 let header = Header { src_cid: HOST_CID, dst_cid: self.guest_cid, ..header };
                 self.inbox.deliver(queue, header);
-                // The guest can start on this while we read more. It also learns of a close
-                // before the host does.
+                // Publish now, so that the guest handles this packet while more is read. The guest
+                // then also learns of a close before the host's peer does.
                 queue.publish()?;
             }
             self.table.settle(index, poller);
@@ -119,7 +131,8 @@ fn pop_batch<'a>(
     batch: &'a mut Vec<Packet>,
     limit: usize,
 ) -> Result<(&'a [Packet], bool), Fault> {
-    let (mut count, mut bytes) = (0, 0);
+    let mut count = 0;
+    let mut bytes = 0;
     while count < limit && bytes < BATCH_BYTES {
         if count == batch.len() {
             batch.push(Packet::default());
@@ -129,7 +142,8 @@ fn pop_batch<'a>(
             return Ok((&batch[..count], false));
         }
         packet.parse();
-        (count, bytes) = (count + 1, bytes + packet.header.len as usize);
+        count += 1;
+        bytes += packet.header.len as usize;
     }
     Ok((&batch[..count], true))
 }
@@ -148,17 +162,19 @@ impl Handler<2> for Muxer {
         [receive, transmit]: &mut [Queue<R>; 2],
         poller: &Poller,
     ) -> Result<(), Fault> {
-        // Connections come first, since the other tokens may give an index to a new one.
+        // Handle the connections' events first. A listener's event may create a connection that
+        // reuses a closed one's index.
         self.events.sort_unstable_by_key(|&(token, _)| token);
         for (token, events) in self.events.drain(..) {
             self.table.on_event(token, events, poller);
         }
-        // The queues alternate, so that the guest gets credit while it has more to send.
+        // Alternate between the virtqueues, so that the guest gets credit updates while it is still
+        // sending.
         loop {
-            let has_more =
-                self.refusals.len() >= MAX_REFUSALS || self.transmit(transmit, poller)?;
-            self.is_behind = self.receive(receive, poller)?;
-            if !has_more || self.refusals.len() >= MAX_REFUSALS {
+            let has_more = self.pending_resets.len() >= MAX_PENDING_RESETS
+                || self.transmit(transmit, poller)?;
+            self.has_more_to_receive = self.receive(receive, poller)?;
+            if !has_more || self.pending_resets.len() >= MAX_PENDING_RESETS {
                 break;
             }
             transmit.publish()?;
@@ -168,7 +184,7 @@ impl Handler<2> for Muxer {
     }
 
     fn has_work(&mut self) -> bool {
-        self.is_behind
+        self.has_more_to_receive
     }
 
     fn finish<R: Ring>(&mut self, [receive, _]: &mut [Queue<R>; 2]) {
@@ -178,10 +194,10 @@ impl Handler<2> for Muxer {
     /// The restored device resets each connection with a packet. The transport reset event would
     /// race with new connections, and a vhost-user backend doesn't have the event queue.
     fn save(&mut self) -> io::Result<Vec<u8>> {
-        let open = self.table.connections.iter().filter(|(_, it)| !it.is_closed());
+        let open = self.table.connections.iter().filter(|(_, connection)| !connection.is_closed());
         let addressed = |header| Header { src_cid: HOST_CID, dst_cid: self.guest_cid, ..header };
         let resets = open.map(|(_, connection)| addressed(connection.reset()));
-        let resets: Vec<_> = self.refusals.iter().copied().chain(resets).collect();
+        let resets: Vec<_> = self.pending_resets.iter().copied().chain(resets).collect();
         Ok(encode(&VsockState {
             next_port: self.table.next_port,
             resets: resets.as_bytes().into(),
@@ -191,7 +207,8 @@ impl Handler<2> for Muxer {
     fn load(&mut self, saved: &[u8]) -> io::Result<()> {
         let VsockState { next_port, resets } = decode(saved)?;
         let resets = resets.chunks(size_of::<Header>()).flat_map(Header::read_from_bytes);
-        self.refusals = resets.map(|it| Header { op: OP_RST, len: 0, ..it }).collect();
+        self.pending_resets =
+            resets.map(|header| Header { op: OP_RST, len: 0, ..header }).collect();
         self.table.next_port = next_port;
         Ok(())
     }

@@ -1,13 +1,14 @@
-//! Tells a host that has run out of something from any other failure.
+//! Recognizes errors that are caused by a resource limit of the host.
 
 use std::error::Error;
 use std::io;
 
-/// The lack of descriptors, threads or memory that is behind `error`, if that is what it is.
+/// The OS error among the causes of `error` that says the host is out of fds, threads or memory, if
+/// there is one.
 pub fn resource_exhaustion(error: &io::Error) -> Option<io::Error> {
-    let causes = std::iter::successors(Some(error as &dyn Error), |&it| it.source());
-    let mut errnos = causes.filter_map(|it| it.downcast_ref::<io::Error>()?.raw_os_error());
+    let causes = std::iter::successors(Some(error as &dyn Error), |&cause| cause.source());
+    let mut errnos = causes.filter_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
     errnos
-        .find(|it| [libc::EAGAIN, libc::EMFILE, libc::ENFILE, libc::ENOMEM].contains(it))
+        .find(|errno| [libc::EAGAIN, libc::EMFILE, libc::ENFILE, libc::ENOMEM].contains(errno))
         .map(io::Error::from_raw_os_error)
 }

@@ -1,12 +1,13 @@
-//! Descriptors that a command line names by number.
+//! Inherited file descriptors, which a command line names by number.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
-/// A copy of the descriptor `number`. Ask before the process opens descriptors of its own.
+/// Duplicates the inherited fd `number`. Call this before the process opens any fds, or a wrong
+/// number could name one of them.
 pub fn inherited_fd(number: RawFd) -> io::Result<OwnedFd> {
-    // SAFETY: this takes no pointers, and leaves the original as it is.
+    // SAFETY: `F_DUPFD_CLOEXEC` takes no pointers, and leaves the original fd unchanged.
     match unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, FIRST_COPY) } {
         ..0 => Err(io::Error::new(
             io::Error::last_os_error().kind(),
@@ -17,5 +18,5 @@ pub fn inherited_fd(number: RawFd) -> io::Result<OwnedFd> {
     }
 }
 
-/// Copies stay clear of the numbers that a mistaken command line might name next.
+/// Duplicates get high numbers, so that a wrong number later on the command line doesn't name one.
 const FIRST_COPY: RawFd = 128;

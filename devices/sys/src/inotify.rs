@@ -1,4 +1,4 @@
-//! Hears of changes to the host's files.
+//! inotify instances, and a thread that waits for their events.
 
 use std::ffi::CStr;
 use std::io;
@@ -16,9 +16,11 @@ use rustix::io::Errno;
 
 use crate::event::{self, EventFd};
 
-/// The rest between two rounds, in which the kernel merges the events of a busy file.
-const REST: Duration = Duration::from_millis(10);
-/// The kernel queues this many by default, so a round ends even while they keep coming.
+/// The pause between two rounds of a [`Listener`], during which the kernel merges a busy file's
+/// repeated events.
+const MIN_INTERVAL: Duration = Duration::from_millis(10);
+/// The most events that one [`Inotify::drain`] reads, so that it returns even while events keep
+/// coming. This is also the kernel's default queue length.
 pub const MAX_EVENTS: usize = 16384;
 
 static UNCLOSED: Mutex<Option<Vec<Arc<OwnedFd>>>> = Mutex::new(None);
@@ -26,7 +28,7 @@ static UNCLOSED: Mutex<Option<Vec<Arc<OwnedFd>>>> = Mutex::new(None);
 /// An inotify instance.
 pub struct Inotify(Arc<OwnedFd>);
 
-/// A thread that waits for events, until this is dropped.
+/// A thread that waits for inotify events. Dropping this stops the thread.
 pub struct Listener {
     stop: Arc<AtomicBool>,
     wake: Arc<EventFd>,
@@ -44,10 +46,11 @@ impl Inotify {
         }
     }
 
-    /// Passes on the watch, the flags and the name of each event that has come.
+    /// Calls `each` with the watch descriptor, the flags and the file name of each queued event.
     pub fn drain(&self, mut each: impl FnMut(i32, ReadFlags, Option<&CStr>)) {
         let mut buffer = [MaybeUninit::uninit(); 4096];
-        let (mut events, mut count) = (Reader::new(&self.0, &mut buffer), 0);
+        let mut events = Reader::new(&self.0, &mut buffer);
+        let mut count = 0;
         while (count < MAX_EVENTS || !events.is_buffer_empty())
             && let Ok(event) = events.next()
         {
@@ -56,21 +59,28 @@ impl Inotify {
         }
     }
 
-    /// Runs `round` on a thread: at once, after events, and when the time that it returns is up.
+    /// Has `spawn` start a thread that calls `round`: at once, whenever events are queued, and when
+    /// the timeout that `round` last returned expires.
     pub fn listen(
         &self,
         spawn: impl FnOnce(Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>,
         mut round: impl FnMut() -> Option<Duration> + Send + 'static,
     ) -> io::Result<Listener> {
-        let (stop, wake) = (Arc::<AtomicBool>::default(), event::new()?);
-        let (inotify, stopped, woken) = (self.0.clone(), stop.clone(), wake.clone());
+        let stop = Arc::<AtomicBool>::default();
+        let wake = event::new()?;
+        let inotify = self.0.clone();
+        let stopped = stop.clone();
+        let woken = wake.clone();
         let thread = spawn(Box::new(move || {
             while !stopped.load(Relaxed) {
                 let timeout = round();
                 let mut sources =
                     [PollFd::new(&woken, PollFlags::IN), PollFd::new(&inotify, PollFlags::IN)];
-                let _ = poll(&mut sources[..1], REST.try_into().ok().as_ref());
-                let _ = poll(&mut sources, timeout.and_then(|it| it.try_into().ok()).as_ref());
+                let _ = poll(&mut sources[..1], MIN_INTERVAL.try_into().ok().as_ref());
+                let _ = poll(
+                    &mut sources,
+                    timeout.and_then(|timeout| timeout.try_into().ok()).as_ref(),
+                );
                 event::take(&woken);
             }
         }))?;
@@ -86,13 +96,14 @@ impl Drop for Inotify {
     }
 }
 
-/// From now on, an instance that is dropped stays open until [`take_unclosed`]. Closing one that has
-/// had a watch waits for an SRCU grace period, which takes several ticks.
+/// From now on, dropping an instance leaves its fd open, for [`take_unclosed`] to collect. Closing
+/// an instance that has had a watch waits for an SRCU grace period, which takes several timer
+/// ticks.
 pub fn defer_closing() {
     UNCLOSED.lock().get_or_insert_default();
 }
 
-/// The instances that were dropped since [`defer_closing`].
+/// The fds of the instances that were dropped since [`defer_closing`].
 pub fn take_unclosed() -> Vec<Arc<OwnedFd>> {
     UNCLOSED.lock().as_mut().map(std::mem::take).unwrap_or_default()
 }
@@ -104,7 +115,7 @@ impl AsFd for Inotify {
 }
 
 impl Listener {
-    /// Has a round run now.
+    /// Makes the thread run a round now.
     pub fn wake(&self) {
         event::signal(&self.wake).expect("an eventfd of our own takes a write");
     }
@@ -114,7 +125,7 @@ impl Drop for Listener {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
         self.wake();
-        // A panic has been reported by its thread already.
+        // If the thread panicked, it has already reported that.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

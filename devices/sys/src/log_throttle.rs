@@ -7,17 +7,17 @@ use parking_lot::Mutex;
 const BURST: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(60);
 
-/// Lets ten events a minute through.
+/// Admits ten messages a minute.
 #[derive(Default)]
 pub struct LogThrottle(Mutex<Option<(Instant, u32)>>);
 
 impl LogThrottle {
-    /// A limit that has seen no event.
+    /// A throttle that has admitted no message yet.
     pub const fn new() -> Self {
         Self(Mutex::new(None))
     }
 
-    /// Whether an event at `now` may pass.
+    /// Whether a message at `now` may be logged.
     pub fn admits(&self, now: Instant) -> bool {
         let mut period = self.0.lock();
         period.take_if(|(start, _)| now.duration_since(*start) >= PERIOD);
@@ -27,12 +27,13 @@ impl LogThrottle {
     }
 }
 
-/// `tracing::warn!` with a [`LogThrottle`] per call site, for whatever a guest can provoke.
+/// `tracing::warn!` with a [`LogThrottle`] for each call site. Use it for any message that a guest
+/// or a peer can cause.
 #[macro_export]
 macro_rules! warn_limited {
     ($($argument:tt)*) => {{
-        static LIMIT: $crate::LogThrottle = $crate::LogThrottle::new();
-        if LIMIT.admits(std::time::Instant::now()) {
+        static THROTTLE: $crate::LogThrottle = $crate::LogThrottle::new();
+        if THROTTLE.admits(std::time::Instant::now()) {
             tracing::warn!($($argument)*);
         }
     }};
@@ -44,7 +45,8 @@ mod tests {
 
     #[test]
     fn admits_one_burst_per_period() {
-        let (limit, start) = (LogThrottle::new(), Instant::now());
+        let limit = LogThrottle::new();
+        let start = Instant::now();
         let admitted = |now| (0..100).filter(|_| limit.admits(now)).count();
         assert_eq!(admitted(start), 10);
         assert_eq!(admitted(start + PERIOD / 2), 0);

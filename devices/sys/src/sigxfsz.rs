@@ -1,7 +1,7 @@
-//! Turns a write beyond `ulimit -f` into an error, where SIGXFSZ would kill the process.
+//! Makes a write beyond `ulimit -f` fail with EFBIG, instead of killing the process with SIGXFSZ.
 //!
-//! Linux sends that signal to the thread that wrote, and also fails the call with EFBIG. So a thread
-//! only has to block it, which leaves the process's handlers alone.
+//! Linux both fails the call and sends the signal to the thread that wrote. So that thread only has
+//! to block the signal, and the process's signal handlers stay untouched.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -27,17 +27,18 @@ pub(crate) fn block() -> bool {
     }
 }
 
-/// Runs `task` with the signal blocked, on a thread that is not Ringlet's own.
+/// Runs `task` with SIGXFSZ blocked, and then restores the signal mask. This is for threads that
+/// belong to the library's caller.
 pub fn blocked_during<T>(task: impl FnOnce() -> T) -> T {
     struct Unblock;
 
     impl Drop for Unblock {
         fn drop(&mut self) {
-            let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+            let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
             // SAFETY: the set is initialized, and the other pointers may be null.
             unsafe {
-                // This takes the signal that the task may have left pending.
-                libc::sigtimedwait(&signal_set(), ptr::null_mut(), &at_once);
+                // Consume a SIGXFSZ that the task may have left pending.
+                libc::sigtimedwait(&signal_set(), ptr::null_mut(), &no_wait);
                 libc::pthread_sigmask(libc::SIG_UNBLOCK, &signal_set(), ptr::null_mut());
             }
         }

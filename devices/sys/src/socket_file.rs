@@ -1,4 +1,4 @@
-//! A listening Unix socket that cleans up after itself, and after a crashed predecessor.
+//! Unix sockets with paths: connecting to them, and listeners that remove their files.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
@@ -10,24 +10,24 @@ use std::{fs, io};
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-/// How long a process that was started a moment ago may take to listen.
-const START_LIMIT: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(25);
+/// How long to wait for a process that has just started to begin listening.
+const LISTEN_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Whether a failure to connect only means that nothing listens yet.
 pub fn is_not_listening(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
-/// Repeats `connect` while the listener may still be starting.
+/// Retries `connect` for up to two seconds while nothing listens.
 pub fn await_listener<T>(mut connect: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let deadline = Instant::now() + START_LIMIT;
+    let deadline = Instant::now() + LISTEN_TIMEOUT;
     loop {
         match connect() {
             Err(error) if is_not_listening(&error) && Instant::now() < deadline => {}
             outcome => return outcome,
         }
-        std::thread::sleep(RETRY_PAUSE);
+        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 
@@ -39,21 +39,21 @@ pub struct SocketFile {
 }
 
 impl SocketFile {
-    /// Listens at `path`. A socket that nobody listens on is replaced. A live one gives
-    /// `AddrInUse`, and any other file `AlreadyExists`.
+    /// Listens at `path`, replacing a stale socket. A socket with a listener gives `AddrInUse`, and
+    /// any other file `AlreadyExists`.
     pub fn bind(path: &Path) -> io::Result<Self> {
         Self::bind_as(path, SocketType::STREAM)
     }
 
-    /// The same, for a socket that only its owner can connect to.
+    /// Like [`bind`](Self::bind), but only the socket's owner can connect.
     pub fn bind_private(path: &Path) -> io::Result<Self> {
         let socket = new_socket(SocketType::STREAM)?;
-        // Its file is made with this mode.
+        // `bind` creates the socket's file with the mode of the fd.
         rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
         Self::listen(socket, path)
     }
 
-    /// The same, for a socket of any type that takes connections.
+    /// Like [`bind`](Self::bind), for any connection-oriented socket type.
     pub fn bind_as(path: &Path, socket_type: SocketType) -> io::Result<Self> {
         Self::listen(new_socket(socket_type)?, path)
     }
@@ -74,17 +74,17 @@ impl SocketFile {
         let absolute = std::path::absolute(path)?;
         net::bind(&listener, &address)?;
         let socket = Self { listener: listener.into(), path: absolute };
-        // Linux lowers the backlog to the most that the host allows.
+        // Linux caps the backlog at `net.core.somaxconn`.
         net::listen(&socket.listener, i32::MAX)?;
         Ok(socket)
     }
 
-    /// Where its file is.
+    /// The absolute path of the socket's file.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// The socket.
+    /// The listening socket.
     pub fn listener(&self) -> &UnixListener {
         &self.listener
     }

@@ -1,7 +1,7 @@
-//! Starts threads whose panics are reported, and which a limit on file sizes doesn't kill.
+//! Starts threads that report their panics, and that block SIGXFSZ.
 //!
-//! A thread that has died leaves requests open for good. So each VM has a [`PanicHandler`], which
-//! passes from thread to thread as they start one another.
+//! If a thread died silently, its requests would never complete and the guest would hang. So each
+//! VM has a [`PanicHandler`], which every thread inherits from the thread that starts it.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -17,7 +17,7 @@ use crate::sigxfsz;
 pub struct Panic {
     /// The thread's name.
     pub thread: String,
-    /// What the panic said.
+    /// The panic's message.
     pub message: String,
 }
 
@@ -43,7 +43,7 @@ impl Panic {
     }
 }
 
-/// Gives `handler` to the threads that `task` [`spawn`]s, and to those that they spawn.
+/// Sets `handler` for the threads that `task` [`spawn`]s, and for their descendants.
 pub fn with_panic_handler<T>(handler: PanicHandler, task: impl FnOnce() -> T) -> T {
     struct Restore(Option<PanicHandler>);
 
@@ -62,18 +62,18 @@ pub fn has_panic_handler() -> bool {
     IS_HANDLED.get()
 }
 
-/// Runs `task`, for a thread that has work left to do after a panic.
+/// Runs `task` and catches its panic, for a thread that must clean up afterwards.
 pub fn catch_panic<T>(task: impl FnOnce() -> T) -> Result<T, Panic> {
     panic::catch_unwind(AssertUnwindSafe(task)).map_err(|payload| Panic::of_this_thread(&*payload))
 }
 
-/// Ends the calling thread, which prints nothing and is no panic to its handler.
+/// Unwinds and ends the calling thread, without printing anything or calling its panic handler.
 pub fn exit() -> ! {
     panic::resume_unwind(Box::new(Exit))
 }
 
-/// Starts a thread with the caller's panic handler. It has the caller's sandbox too, so one that
-/// serves a guest starts through `ringlet_sandbox::spawn`, which narrows that.
+/// Starts a thread that inherits the caller's panic handler and sandbox. Start a thread that serves
+/// a guest with `ringlet_sandbox::spawn` instead, which narrows the sandbox.
 pub fn spawn<T: Send + 'static>(
     name: impl Into<String>,
     task: impl FnOnce() -> T + Send + 'static,

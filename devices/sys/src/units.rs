@@ -1,11 +1,11 @@
-//! Quantities as users write them, for the command and the daemons.
+//! Parses sizes and durations as users write them.
 
 use std::time::Duration;
 
-/// A number of bytes, with K, M, G or T for powers of 1024.
+/// Parses a number of bytes, with an optional K, M, G or T for powers of 1024.
 pub fn size(text: &str) -> Result<u64, String> {
-    let (number, unit) =
-        text.split_at(text.find(|it: char| !it.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = text.trim_start_matches(|character: char| character.is_ascii_digit());
+    let number = &text[..text.len() - unit.len()];
     let shift = match unit.to_ascii_uppercase().as_str() {
         "" | "B" => Some(0),
         "K" | "KB" | "KIB" => Some(10),
@@ -21,7 +21,7 @@ pub fn size(text: &str) -> Result<u64, String> {
         })
 }
 
-/// A time, which may have a fraction.
+/// Parses a number of seconds, which may have a fraction.
 pub fn seconds(text: &str) -> Result<Duration, String> {
     (text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
         .ok_or_else(|| format!("`{text}` is not a number of seconds, like 5 or 0.1"))

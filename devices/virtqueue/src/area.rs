@@ -1,19 +1,18 @@
-//! Atomic access to the parts of a ring, translated once.
+//! Atomic access to a virtqueue's areas, whose guest addresses are translated only once.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
 
-use crate::{Error, Memory};
-
+use crate::error::Error;
+use crate::memory::Memory;
 #[cfg(loom)]
-mod shadow;
-#[cfg(loom)]
-pub(crate) use shadow::Shadow;
+use crate::memory::shadow;
 
 /// Orders earlier stores before later loads.
 ///
-/// Both ends of a ring write what they did, then read what the other wants. Without this between
-/// the two, each could miss the other's write, and a notification would be lost.
+/// The driver and the device each publish their progress, and then read whether the other wants a
+/// notification. Without this barrier in between, each could miss the other's store, and the
+/// notification would be lost.
 #[inline]
 pub fn full_barrier() {
     #[cfg(loom)]
@@ -22,10 +21,10 @@ pub fn full_barrier() {
     std::sync::atomic::fence(Ordering::SeqCst);
 }
 
-/// A range of guest memory that the other end of a ring may change at any time.
+/// A range of guest memory that the other end of a virtqueue may change at any time.
 ///
-/// Accessors panic on an offset that is out of range or misaligned. Offsets come from the ring's
-/// own cursors, never from the other end.
+/// The accessors panic if an offset is out of range or misaligned. A guest can't cause that, since
+/// offsets come from the ring's own cursors.
 pub struct Area {
     host: usize,
     len: usize,

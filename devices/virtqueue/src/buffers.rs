@@ -1,6 +1,7 @@
-//! Views of a request's buffers, which copy small headers and hand the rest to system calls.
+//! Byte-stream views of a request's buffers. Small headers are copied, and the rest is passed to
+//! vectored system calls.
 //!
-//! The guest may change these bytes at any time, so no reference to them is ever formed.
+//! The guest may change these bytes at any time, so no Rust reference to them is ever formed.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -24,18 +25,18 @@ pub(crate) struct Segment {
 
 /// `len` bytes of `segments`, from `skip` bytes in. The borrow of the chain keeps them mapped.
 #[derive(Clone, Copy)]
-pub(crate) struct Window<'a> {
+pub(crate) struct Span<'a> {
     segments: &'a [Segment],
     skip: usize,
     len: usize,
-    /// Whether only the kernel may touch the bytes, since some may be in a device's memory.
-    is_fragile: bool,
+    /// Whether some bytes may be in device memory, which only system calls can access safely.
+    has_device_memory: bool,
 }
 
-impl<'a> Window<'a> {
+impl<'a> Span<'a> {
     #[inline]
-    pub(crate) fn new(segments: &'a [Segment], len: usize, is_fragile: bool) -> Self {
-        Self { segments, skip: 0, len, is_fragile }
+    pub(crate) fn new(segments: &'a [Segment], len: usize, has_device_memory: bool) -> Self {
+        Self { segments, skip: 0, len, has_device_memory }
     }
 
     #[inline]
@@ -80,31 +81,37 @@ impl<'a> Window<'a> {
         pieces.map(|(start, len)| libc::iovec { iov_base: start.cast(), iov_len: len })
     }
 
-    /// Bytes that have vanished read as zeroes.
+    /// Bytes that are no longer mapped read as zeroes.
     #[cold]
-    fn read_carefully(self, target: &mut [u8]) -> usize {
-        self.limit(target.len()).pieces().fold(0, |done, (start, len)| {
+    fn read_via_kernel(self, target: &mut [u8]) -> usize {
+        let mut done = 0;
+        for (start, len) in self.limit(target.len()).pieces() {
             target[done..][..len].fill(0);
             try_read(start.addr(), &mut target[done..][..len]);
-            done + len
-        })
+            done += len;
+        }
+        done
     }
 
     #[cold]
-    fn write_carefully(self, source: &[u8]) -> usize {
-        self.limit(source.len()).pieces().fold(0, |done, (start, len)| {
-            // SAFETY: the piece is the guest's, or no memory at all.
+    fn write_via_kernel(self, source: &[u8]) -> usize {
+        let mut done = 0;
+        for (start, len) in self.limit(source.len()).pieces() {
+            // SAFETY: the piece is either guest memory or an invalid address, so nothing refers to
+            // it.
             unsafe { try_write(&source[done..][..len], start) };
-            done + len
-        })
+            done += len;
+        }
+        done
     }
 
     fn call(self, call: impl Fn(*mut libc::iovec, libc::c_int) -> isize) -> io::Result<usize> {
         call_with(self.vectors(), call)
     }
 
-    /// Repeats a positioned transfer until the window is done or `step` moves nothing. An error
-    /// after some progress is left for the next request to meet, as `write(2)` does.
+    /// Repeats a `preadv` or `pwritev` until the span is done or `step` moves no bytes. As with
+    /// `write(2)`, an error after some progress gives a short count, and the next request gets the
+    /// error.
     fn transfer(
         self,
         offset: u64,
@@ -112,9 +119,9 @@ impl<'a> Window<'a> {
     ) -> io::Result<usize> {
         let mut done = 0;
         while done < self.len {
-            let position = offset.checked_add(done as u64).and_then(|at| at.try_into().ok());
-            match step(self.skip(done), position.ok_or(io::Error::from_raw_os_error(libc::EINVAL))?)
-            {
+            let position = offset.checked_add(done as u64).and_then(|sum| sum.try_into().ok());
+            let position = position.ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
+            match step(self.skip(done), position) {
                 Ok(0) => break,
                 Ok(moved) => done += moved,
                 Err(error) if done == 0 => return Err(error),
@@ -132,8 +139,8 @@ fn call_with(
 ) -> io::Result<usize> {
     let mut vectors = [const { MaybeUninit::<libc::iovec>::uninit() }; IOV_MAX];
     let mut count = 0;
-    for (place, vector) in vectors.iter_mut().zip(all) {
-        place.write(vector);
+    for (element, iovec) in vectors.iter_mut().zip(all) {
+        element.write(iovec);
         count += 1;
     }
     loop {
@@ -147,23 +154,23 @@ fn call_with(
     }
 }
 
-fn vector(bytes: *const [u8]) -> libc::iovec {
+fn iovec(bytes: *const [u8]) -> libc::iovec {
     libc::iovec { iov_base: bytes.cast_mut().cast(), iov_len: bytes.len() }
 }
 
-/// One `readv` into `head`, then the `rooms`, then `tail`.
+/// One `readv` into `head`, then the `buffers`, then `tail`.
 pub fn read_scattered<'a>(
     file: impl AsFd,
     head: &mut [u8],
-    rooms: impl Iterator<Item = Writable<'a>>,
+    buffers: impl Iterator<Item = Writable<'a>>,
     tail: &mut [u8],
 ) -> io::Result<usize> {
     let fd = file.as_fd().as_raw_fd();
-    let rooms = rooms.flat_map(|room| room.0.vectors());
-    let all = [vector(ptr::from_mut(head))].into_iter().chain(rooms);
-    // SAFETY: the vectors are of two slices that are ours to write, and of mapped guest memory.
+    let buffers = buffers.flat_map(|buffer| buffer.0.vectors());
+    let all = [iovec(ptr::from_mut(head))].into_iter().chain(buffers);
+    // SAFETY: the iovecs describe two mutably borrowed slices, and mapped guest memory.
     let read = |vectors: *mut libc::iovec, count| unsafe { libc::readv(fd, vectors, count) };
-    call_with(all.chain([vector(ptr::from_mut(tail))]), read)
+    call_with(all.chain([iovec(ptr::from_mut(tail))]), read)
 }
 
 /// One `sendmsg` of all `parts`, which neither blocks nor raises SIGPIPE.
@@ -186,7 +193,7 @@ macro_rules! view {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         #[derive(Clone, Copy)]
-        pub struct $name<'a>(pub(crate) Window<'a>);
+        pub struct $name<'a>(pub(crate) Span<'a>);
 
         impl $name<'_> {
             /// The number of bytes.
@@ -213,7 +220,8 @@ macro_rules! view {
                 Self(self.0.limit(len))
             }
 
-            /// The contiguous pieces, which stay mapped for as long as the chain is left alone.
+            /// The contiguous pieces as iovecs. They stay valid until the chain is reused or
+            /// dropped.
             #[inline]
             pub fn vectors(self) -> impl Iterator<Item = libc::iovec> {
                 self.0.vectors()
@@ -229,11 +237,11 @@ macro_rules! view {
 }
 
 view! {
-    /// Bytes from the driver, however it spread them over descriptors.
+    /// A request's device-readable bytes, however the driver spread them over descriptors.
     Readable
 }
 view! {
-    /// Room for the device's bytes, however the driver spread it over descriptors.
+    /// A request's device-writable bytes, however the driver spread them over descriptors.
     Writable
 }
 
@@ -241,8 +249,8 @@ impl Readable<'_> {
     /// Copies as many bytes as fit, and returns that number.
     #[inline]
     pub fn copy_to(self, target: &mut [u8]) -> usize {
-        if self.0.is_fragile {
-            return self.0.read_carefully(target);
+        if self.0.has_device_memory {
+            return self.0.read_via_kernel(target);
         }
         let mut done = 0;
         for (start, len) in self.0.limit(target.len()).pieces() {
@@ -257,10 +265,10 @@ impl Readable<'_> {
     /// Copies all bytes to the end of `target`.
     #[inline]
     pub fn append(self, target: &mut Vec<u8>) {
-        if self.0.is_fragile {
+        if self.0.has_device_memory {
             let before = target.len();
             target.resize(before + self.len(), 0);
-            self.0.read_carefully(&mut target[before..]);
+            self.0.read_via_kernel(&mut target[before..]);
             return;
         }
         for (start, len) in self.0.pieces() {
@@ -273,7 +281,7 @@ impl Readable<'_> {
         }
     }
 
-    /// Takes a value off the front, if it is all there.
+    /// Reads a value from the start and advances past it, if there are enough bytes.
     #[inline]
     pub fn take<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
         let (head, tail) = self.split_at(size_of::<T>())?;
@@ -283,7 +291,7 @@ impl Readable<'_> {
         Some(value)
     }
 
-    /// Starts to fetch the first bytes from the driver's processor, for a later copy.
+    /// Prefetches the first bytes, which are probably in the cache of the driver's CPU.
     #[inline]
     pub fn prefetch(self) {
         #[cfg(target_arch = "x86_64")]
@@ -326,8 +334,8 @@ impl Writable<'_> {
     /// Copies as many bytes as fit, and returns that number.
     #[inline]
     pub fn copy_from(self, source: &[u8]) -> usize {
-        if self.0.is_fragile {
-            return self.0.write_carefully(source);
+        if self.0.has_device_memory {
+            return self.0.write_via_kernel(source);
         }
         let mut done = 0;
         for (start, len) in self.0.limit(source.len()).pieces() {
@@ -338,7 +346,7 @@ impl Writable<'_> {
         done
     }
 
-    /// Puts a value at the front and moves past it, if it fits.
+    /// Writes a value at the start and advances past it, if it fits.
     #[inline]
     pub fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> Option<()> {
         let (head, tail) = self.split_at(size_of_val(value))?;

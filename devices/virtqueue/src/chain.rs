@@ -1,13 +1,14 @@
-//! A request, as the host addresses of its buffers.
+//! A descriptor chain, translated to the host addresses of its buffers.
 
 use std::sync::Arc;
 
-use crate::buffers::{Segment, Window};
-use crate::device_memory::NOWHERE;
-use crate::memory::Region;
-use crate::{DeviceMemory, Error, Memory, Readable, Writable};
+use crate::buffers::{Readable, Segment, Span, Writable};
+use crate::device_memory::{DeviceMemory, INVALID_HOST_ADDRESS};
+use crate::error::Error;
+use crate::memory::{Memory, Region};
 
-/// Drivers put more descriptors in an indirect table than a small ring has. They get this many.
+/// Drivers may put more descriptors in an indirect table than a small ring has, so a chain may
+/// always have this many.
 const MIN_DESCRIPTOR_LIMIT: usize = 1024;
 
 /// The most descriptors that one request may have in a ring of `size`.
@@ -20,35 +21,36 @@ pub(crate) fn descriptor_limit(size: u16) -> usize {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket {
     pub(crate) id: u16,
-    /// How far the ring advances for this request.
-    pub(crate) slots: u16,
+    /// How many ring entries the request takes.
+    pub(crate) entries: u16,
     pub(crate) writable_len: u32,
-    /// Where the journal has the request, if there is one.
+    /// The journal's record of the request's last entry, if there is a journal.
     pub(crate) record: u16,
 }
 
 impl Ticket {
-    /// The driver's name for the request.
+    /// The buffer ID, which in a split ring is the index of the head descriptor.
     pub fn id(&self) -> u16 {
         self.id
     }
 
-    /// How far the ring advanced for the request.
-    pub fn slots(&self) -> u16 {
-        self.slots
+    /// How many ring entries the request takes: always 1 in a split ring.
+    pub fn entries(&self) -> u16 {
+        self.entries
     }
 
-    /// Whether a later request's used entry may stand for this one in an in-order batch. The
-    /// specification allows that for any that is used in full, but DPDK looks for their lengths.
+    /// Whether, with `VIRTIO_F_IN_ORDER`, a later request's used entry may cover this request too.
+    /// The specification allows that for any buffer that is fully used, but DPDK expects a length
+    /// for each buffer that was written to.
     #[inline]
-    pub(crate) fn needs_no_entry(&self) -> bool {
+    pub(crate) fn can_share_used_entry(&self) -> bool {
         self.writable_len == 0
     }
 }
 
-/// A request: bytes for the device to read, then room for it to write.
+/// A request: device-readable buffers, followed by device-writable buffers.
 ///
-/// Pop into the same chain again and again, and nothing is allocated per request.
+/// Reuse a chain for each pop, and requests cause no allocation.
 #[derive(Default)]
 pub struct Chain {
     segments: Vec<Segment>,
@@ -60,19 +62,20 @@ pub struct Chain {
     /// The region of `memory` that held the last buffer, and most likely holds the next.
     region: Region,
     all_readable: bool,
-    /// Whether any segment is not in RAM.
-    is_fragile: bool,
-    /// Keeps those segments' addresses reserved.
+    /// Whether any segment is outside guest RAM.
+    has_device_memory: bool,
+    /// Keeps the addresses of the segments outside guest RAM reserved.
     devices: Vec<Arc<dyn DeviceMemory>>,
 }
 
 impl Chain {
-    /// A chain that takes every buffer as readable, for a queue that the device never writes to.
+    /// A chain that treats every buffer as readable, for a virtqueue that the device never writes
+    /// to.
     pub fn all_readable() -> Self {
         Self { all_readable: true, ..Self::default() }
     }
 
-    /// What [`Ring::complete`](crate::Ring::complete) takes.
+    /// The value to pass to `Ring::complete`.
     #[inline]
     pub fn ticket(&self) -> Ticket {
         self.ticket
@@ -87,42 +90,52 @@ impl Chain {
     #[inline]
     pub fn readable(&self) -> Readable<'_> {
         let segments = &self.segments[..self.readable_segments];
-        Readable(Window::new(segments, self.readable_len as usize, self.is_fragile))
+        Readable(Span::new(segments, self.readable_len as usize, self.has_device_memory))
     }
 
     /// The device-writable buffers, as one run of bytes.
     #[inline]
     pub fn writable(&self) -> Writable<'_> {
         let segments = &self.segments[self.readable_segments..];
-        Writable(Window::new(segments, self.ticket.writable_len as usize, self.is_fragile))
+        Writable(Span::new(segments, self.ticket.writable_len as usize, self.has_device_memory))
     }
 
     /// Empties the chain. It stays empty unless the builder finishes.
     #[inline(always)]
     pub(crate) fn build<'a>(&'a mut self, memory: &'a Memory) -> ChainBuilder<'a> {
         self.segments.clear();
-        (self.readable_segments, self.readable_len, self.ticket) = (0, 0, Ticket::default());
-        if self.is_fragile || !self.memory.as_ref().is_some_and(|held| held.is(memory)) {
-            self.hold_only(memory);
+        self.readable_segments = 0;
+        self.readable_len = 0;
+        self.ticket = Ticket::default();
+        if self.has_device_memory || !self.memory.as_ref().is_some_and(|held| held.is(memory)) {
+            self.reset_memory(memory);
         }
         ChainBuilder { chain: self, memory, readable_segments: 0, readable_len: 0, writable_len: 0 }
     }
 
     #[cold]
-    fn hold_only(&mut self, memory: &Memory) {
-        (self.memory, self.region) = (Some(memory.clone()), Region::default());
-        self.is_fragile = false;
+    fn reset_memory(&mut self, memory: &Memory) {
+        self.memory = Some(memory.clone());
+        self.region = Region::default();
+        self.has_device_memory = false;
         self.devices.clear();
     }
 
+    /// Adds a buffer that is not wholly in the cached region: it is in another region, spans
+    /// several, or is in device memory.
     #[cold]
-    fn push_elsewhere(&mut self, memory: &Memory, address: u64, len: u64) -> Result<(), Error> {
+    fn push_outside_region(
+        &mut self,
+        memory: &Memory,
+        address: u64,
+        len: u64,
+    ) -> Result<(), Error> {
         let unmapped = Error::Unmapped { address, len };
         let end = address.checked_add(len).ok_or(unmapped)?;
         if len > 0 && memory.region_of(address).is_none() {
             let host = self.hold_device(memory, address, len).ok_or(unmapped)?;
             self.segments.push(Segment { host, len: len as usize });
-            self.is_fragile = true;
+            self.has_device_memory = true;
             return Ok(());
         }
         let mut next = address;
@@ -139,7 +152,7 @@ impl Chain {
     /// Returns the host address of a buffer that is not in RAM.
     fn hold_device(&mut self, memory: &Memory, address: u64, len: u64) -> Option<usize> {
         let Some((device, host)) = memory.device_of(address, len) else {
-            return memory.is_incomplete().then_some(NOWHERE);
+            return memory.is_incomplete().then_some(INVALID_HOST_ADDRESS);
         };
         if !self.devices.iter().any(|held| Arc::ptr_eq(held, &device)) {
             device.prepare();
@@ -162,7 +175,7 @@ impl ChainBuilder<'_> {
     pub(crate) fn push(&mut self, address: u64, len: u32, writable: bool) -> Result<(), Error> {
         match self.chain.region.translate(address, len.into()) {
             Some(host) => self.chain.segments.push(Segment { host, len: len as usize }),
-            None => self.chain.push_elsewhere(self.memory, address, len.into())?,
+            None => self.chain.push_outside_region(self.memory, address, len.into())?,
         }
         if writable && !self.chain.all_readable {
             self.writable_len += u64::from(len);
@@ -176,18 +189,19 @@ impl ChainBuilder<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn finish(self, id: u16, slots: u16) -> Result<(), Error> {
+    pub(crate) fn finish(self, id: u16, entries: u16) -> Result<(), Error> {
         if self.readable_len + self.writable_len > u32::MAX.into() {
             return Err(Error::Chain);
         }
         self.chain.readable_segments = self.readable_segments;
         self.chain.readable_len = self.readable_len as u32;
-        self.chain.ticket = Ticket { id, slots, writable_len: self.writable_len as u32, record: 0 };
+        self.chain.ticket =
+            Ticket { id, entries, writable_len: self.writable_len as u32, record: 0 };
         Ok(())
     }
 }
 
-/// A request that came by another way than a ring, in buffers of its own.
+/// A request that didn't come from a virtqueue, with its buffers on the heap.
 pub struct HeapChain {
     chain: Chain,
     request: Vec<u8>,
@@ -195,12 +209,13 @@ pub struct HeapChain {
 }
 
 impl HeapChain {
-    /// One with `room` bytes for the reply.
-    pub fn new(room: usize) -> Self {
-        Self { chain: Chain::default(), request: Vec::new(), reply: vec![0; room] }
+    /// Creates a chain with `reply_len` writable bytes.
+    pub fn new(reply_len: usize) -> Self {
+        Self { chain: Chain::default(), request: Vec::new(), reply: vec![0; reply_len] }
     }
 
-    /// Makes `request` the readable part. The borrow keeps both buffers where they are.
+    /// Copies `request` into the readable buffer. The returned borrow keeps both buffers from
+    /// moving.
     pub fn fill(&mut self, request: &[u8]) -> &Chain {
         request.clone_into(&mut self.request);
         let segments = [&mut self.request, &mut self.reply].map(|buffer| Segment {
@@ -214,7 +229,7 @@ impl HeapChain {
         &self.chain
     }
 
-    /// The first `len` bytes that were written.
+    /// The first `len` bytes of the writable buffer.
     pub fn reply(&mut self, len: usize) -> &[u8] {
         &self.reply[..len.min(self.reply.len())]
     }

@@ -1,7 +1,8 @@
-//! Memory that a guest has from a device, such as a mapped file, and may point requests at.
+//! Guest memory that a device provides, such as pmem or a DAX window. Buffers may lie in it.
 //!
-//! Any page of it may vanish, and touching one that has would raise a signal. So only the kernel
-//! touches it, which fails the system call instead.
+//! A page of it can disappear at any time, for instance when its file is truncated, and a direct
+//! access would then raise SIGBUS or SIGSEGV. So it is accessed only through system calls, which
+//! fail with EFAULT instead.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -28,32 +29,35 @@ pub unsafe trait DeviceMemory: Send + Sync {
     /// The number of bytes.
     fn size(&self) -> u64;
 
-    /// Called when a request is found to point here.
+    /// Called when a popped request has a buffer in this memory, before the buffer is used.
     fn prepare(&self) {}
 }
 
-/// No x86-64 or ARM process can have memory here.
-pub(crate) const NOWHERE: usize = 1 << 63;
+/// An address that no x86-64 or Arm process can map, so system calls on it fail with EFAULT.
+pub(crate) const INVALID_HOST_ADDRESS: usize = 1 << 63;
 
-fn vector(start: *const u8, iov_len: usize) -> libc::iovec {
+fn iovec(start: *const u8, iov_len: usize) -> libc::iovec {
     libc::iovec { iov_base: start.cast_mut().cast(), iov_len }
 }
 
-/// Fills `target` from any address of this process, and returns whether all of it was there.
+/// Fills `target` from any address of this process, and returns whether the whole source was
+/// readable.
 pub fn try_read(source: usize, target: &mut [u8]) -> bool {
-    let from = vector(ptr::with_exposed_provenance(source), target.len());
-    let to = vector(target.as_mut_ptr(), target.len());
+    let from = iovec(ptr::with_exposed_provenance(source), target.len());
+    let to = iovec(target.as_mut_ptr(), target.len());
     // SAFETY: this writes only to `target`, and the kernel checks the source.
     unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == target.len() as isize }
 }
 
-/// Copies `source` as far as the target is there and writable.
+/// Copies `source` to `target`, up to the first page that is unmapped or read-only.
 ///
 /// # Safety
 ///
 /// No reference may point to the bytes at `target`.
 pub(crate) unsafe fn try_write(source: &[u8], target: *mut u8) {
-    let (from, to) = (vector(source.as_ptr(), source.len()), vector(target, source.len()));
-    // SAFETY: the caller vouches for the target, and the kernel checks it.
+    let from = iovec(source.as_ptr(), source.len());
+    let to = iovec(target, source.len());
+    // SAFETY: the caller guarantees that nothing refers to the target, and the kernel checks that
+    // it is mapped.
     unsafe { libc::process_vm_writev(libc::getpid(), &from, 1, &to, 1, 0) };
 }

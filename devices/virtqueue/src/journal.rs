@@ -1,72 +1,59 @@
-//! A record of the requests in flight, from which a successor goes on after a crash.
+//! A record of the requests in flight, from which a restarted daemon recovers.
 //!
-//! A ring alone can't tell which requests are open: they complete in any order, and the slots that
-//! announced them are reused. So each popped slot is copied to memory that outlives the process.
-//! Recovery writes the open ones back into the ring, right after the last completion that the
-//! driver can see, and they are popped like new ones.
+//! A ring alone doesn't show which requests are in flight: they complete in any order, and their
+//! ring entries are reused. So each popped entry is copied to memory that outlives the process.
+//! Recovery writes the unfinished entries back into the ring, right after the last published
+//! completion, and they are popped again like new requests.
 //!
-//! The process may die between any two stores. They are all `Release`, which keeps their order.
+//! The process may die between any two stores. Every store is `Release`, which keeps them in
+//! program order.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use crate::{Area, Chain, Error, Memory, Position, Ring, RingConfig, Ticket, features};
+use crate::area::Area;
+use crate::chain::{Chain, Ticket};
+use crate::error::Error;
+use crate::features;
+use crate::memory::Memory;
+use crate::ring::{Position, Ring, RingConfig};
 
-// The header. Its three counts are of slots since the index in STATE.
+// Offsets in the header. STATE holds a ring index, the origin, and IDLE or RECORDING. POPPED,
+// PUBLISHED and PUBLISHING count ring entries since the origin.
 const STATE: usize = 0;
 const POPPED: usize = 8;
-const SHOWN: usize = 16;
-/// Ahead of SHOWN while a batch is being published.
-const SHOWING: usize = 24;
+const PUBLISHED: usize = 16;
+/// Ahead of PUBLISHED while a batch is being published.
+const PUBLISHING: usize = 24;
 const IDENTITY: usize = 32;
-const FRONT_END: usize = 80;
+const FRONTEND_INDEX: usize = 80;
 const RECORDS: usize = 128;
 
 /// Nothing is in flight, whatever the records say.
-const SETTLED: u64 = 1 << 16;
+const IDLE: u64 = 1 << 16;
 const RECORDING: u64 = 2 << 16;
 
-// A record: the slot's two words, POPPED before it, and the count that shows its completion.
-const TAKEN: usize = 16;
+// Offsets in a record. After the ring entry's two words come the value of POPPED before the entry
+// was popped, and the value that PUBLISHED reaches when its completion is visible.
+const POPPED_BEFORE: usize = 16;
 const COMPLETED: usize = 24;
 const RECORD_SIZE: usize = 32;
-const OPEN: u64 = u64::MAX;
+const IN_FLIGHT: u64 = u64::MAX;
 
-/// What a [`Journal`] needs of a ring. Indices are those of a [`Position`].
-pub trait Slots {
-    /// The index that lies `slots` after `index`.
-    fn after(&self, index: u16, slots: u64) -> u16;
-
-    /// What the driver put at `index`.
-    fn read_slot(&self, index: u16) -> [u64; 2];
-
-    /// Makes a slot that was read elsewhere available at `index`.
-    fn rewrite_slot(&self, index: u16, slot: [u64; 2]);
-
-    /// Whether a batch of completions that begins at `index` has been published.
-    fn has_shown(&self, index: u16) -> bool;
-
-    /// Whether no device has left a trace since the driver made the ring.
-    fn is_pristine(&self) -> bool;
-
-    /// Where the front end began to complete requests itself, if it did. The device had `shown`
-    /// all before that index, and the front end's own index has gone from `before` to `now`.
-    fn taken_over_at(&self, shown: u16, before: u16, now: u16) -> Option<u16>;
-}
-
-/// The place of one ring's record.
+/// Where one virtqueue's journal is kept, and how to recover from it.
 #[derive(Clone)]
 pub struct Journal {
     /// Memory that outlives the process.
     pub store: Memory,
     /// Where in `store` this ring has [`Journal::size`] bytes.
     pub offset: u64,
-    /// Tells this guest's memory from any other's.
+    /// Identifies the guest's memory, so that another guest's journal is not applied.
     pub guest: [u64; 2],
-    /// Whether a ring in use must have a record, because nobody else knows its position.
+    /// Whether a ring that has been used must have a journal, because nothing else knows its
+    /// position.
     pub required: bool,
-    /// Where the front end thinks the ring stands, if it may discard requests while the device is
-    /// away. QEMU does that with frames that the guest sends.
-    pub front_end: Option<u16>,
+    /// The frontend's index into the ring, if the frontend may discard requests while the backend
+    /// is disconnected. QEMU does that with the frames that a guest transmits.
+    pub frontend_index: Option<u16>,
 }
 
 impl Journal {
@@ -79,17 +66,19 @@ impl Journal {
         Area::new(&self.store, self.offset, Self::size(size), 8).map_err(|_| Error::Journal)
     }
 
-    /// Drops the record, once the ring has stopped in order.
+    /// Empties the journal, after the ring has stopped cleanly.
     pub fn clear(&self) {
-        self.area(0).iter().for_each(|area| area.store_u64(STATE, 0, Release));
+        if let Ok(area) = self.area(0) {
+            area.store_u64(STATE, 0, Release);
+        }
     }
 
-    /// Whether there is no record.
+    /// Whether the journal is empty.
     pub fn is_clear(&self) -> bool {
         self.area(0).is_ok_and(|area| area.load_u64(STATE, Relaxed) == 0)
     }
 
-    /// Like [`Ring::new`], but a record of this very ring overrules `position`.
+    /// Like [`Ring::new`], but if the journal is of this same ring, it overrides `position`.
     pub fn attach<R: Ring>(
         &self,
         memory: &Memory,
@@ -104,10 +93,11 @@ impl Journal {
         let identity = (IDENTITY..).step_by(8).zip(identity);
 
         let state = area.load_u64(STATE, Relaxed);
-        let known = state != 0 && identity.clone().all(|(at, it)| area.load_u64(at, Relaxed) == it);
+        let is_same_ring =
+            state != 0 && identity.clone().all(|(at, word)| area.load_u64(at, Relaxed) == word);
         let at = |index| Some(Position { next_available: index, next_used: index });
         let mut ring = R::new(memory, config, features, position)?;
-        if !ring.is_pristine() && known {
+        if !ring.is_pristine() && is_same_ring {
             ring = R::new(memory, config, features, at(state as u16))?;
             let at_index = |index| R::new(memory, config, features, at(index));
             ring = self.recover(&area, ring, size, state & RECORDING != 0, at_index)?;
@@ -115,23 +105,28 @@ impl Journal {
             return Err(Error::Journal);
         } else {
             area.store_u64(STATE, 0, Release);
-            identity.for_each(|(at, word)| area.store_u64(at, word, Release));
+            for (at, word) in identity {
+                area.store_u64(at, word, Release);
+            }
         }
-        // This leaves a trace in a packed ring before any of its slots is overwritten.
+        // This marks a packed ring as used, which must happen before any descriptor is overwritten.
         ring.disable_kicks();
 
         let origin = u64::from(ring.position().next_used);
-        area.store_u64(STATE, SETTLED | origin, Release);
-        area.store_u64(FRONT_END, self.front_end.unwrap_or(0).into(), Release);
+        area.store_u64(STATE, IDLE | origin, Release);
+        area.store_u64(FRONTEND_INDEX, self.frontend_index.unwrap_or(0).into(), Release);
         let completions = (0..size).map(|index| record(index) + COMPLETED);
-        completions.chain([POPPED, SHOWN, SHOWING]).for_each(|at| area.store_u64(at, 0, Release));
+        for at in completions.chain([POPPED, PUBLISHED, PUBLISHING]) {
+            area.store_u64(at, 0, Release);
+        }
         area.store_u64(STATE, RECORDING | origin, Release);
-        let (links, free) = (vec![0; size.into()], (0..size).rev().collect());
+        let links = vec![0; size.into()];
+        let free = (0..size).rev().collect();
         Ok((ring, Recorder { area, links, free, unpublished: Vec::new(), popped: 0, completed: 0 }))
     }
 
-    /// Returns a ring in which the open requests come next. `ring` stands at the record's origin.
-    /// Doing this twice does no harm.
+    /// Returns a ring whose next requests are those that were in flight. `ring` must be at the
+    /// journal's origin. Recovery is idempotent, so a crash during it does no harm.
     fn recover<R: Ring>(
         &self,
         area: &Area,
@@ -142,29 +137,32 @@ impl Journal {
     ) -> Result<R, Error> {
         let count = |at| if recording { area.load_u64(at, Relaxed) } else { 0 };
         let index = |count| ring.after(ring.position().next_used, count);
-        let shown = count(if ring.has_shown(index(count(SHOWN))) { SHOWING } else { SHOWN });
-        let before = area.load_u64(FRONT_END, Relaxed) as u16;
-        let takeover = (self.front_end)
-            .and_then(|now| ring.taken_over_at(index(shown), before, now).zip(Some(now)));
+        let published =
+            count(if ring.has_published(index(count(PUBLISHED))) { PUBLISHING } else { PUBLISHED });
+        let before = area.load_u64(FRONTEND_INDEX, Relaxed) as u16;
+        let takeover = (self.frontend_index)
+            .and_then(|now| ring.taken_over_at(index(published), before, now).zip(Some(now)));
         if let Some((began, now)) = takeover
-            && [shown, count(SHOWN)].map(index).contains(&began)
+            && [published, count(PUBLISHED)].map(index).contains(&began)
         {
             return ring_at(now);
         }
 
-        let is_open =
-            |&at: &usize| count(at + TAKEN) < count(POPPED) && count(at + COMPLETED) > shown;
-        let mut open: Vec<_> = (0..size).map(record).filter(is_open).collect();
-        if count(POPPED).checked_sub(shown) != Some(open.len() as u64) {
+        let is_in_flight = |&at: &usize| {
+            count(at + POPPED_BEFORE) < count(POPPED) && count(at + COMPLETED) > published
+        };
+        let mut in_flight: Vec<_> = (0..size).map(record).filter(is_in_flight).collect();
+        if count(POPPED).checked_sub(published) != Some(in_flight.len() as u64) {
             return Err(Error::Journal);
         }
-        open.sort_by_key(|at| count(at + TAKEN));
-        for (slot, at) in (shown..count(POPPED)).zip(open) {
-            ring.rewrite_slot(index(slot), [0, 8].map(|word| area.load_u64(at + word, Relaxed)));
+        in_flight.sort_by_key(|at| count(at + POPPED_BEFORE));
+        for (entry, at) in (published..count(POPPED)).zip(in_flight) {
+            ring.rewrite_entry(index(entry), [0, 8].map(|word| area.load_u64(at + word, Relaxed)));
         }
-        let mut ring = ring_at(index(shown))?;
+        let mut ring = ring_at(index(published))?;
         let Some((_, now)) = takeover else { return Ok(ring) };
-        // The front end began further on, and the driver can't get past the gap.
+        // The frontend began to complete requests at a later index. The driver reads in order, so
+        // the requests before that index must be completed too.
         let mut chain = Chain::all_readable();
         while ring.position().next_available != now && ring.pop(&mut chain)? {
             ring.complete(chain.ticket(), 0);
@@ -179,10 +177,11 @@ fn record(index: u16) -> usize {
     RECORDS + usize::from(index) * RECORD_SIZE
 }
 
-/// Keeps a [`Journal`]. Its methods stand in for those of the ring that came with it.
+/// Writes a [`Journal`]. Call its methods instead of the ring's own.
 pub struct Recorder {
     area: Area,
-    /// By record: that of the request's previous slot. A ticket names the last.
+    /// For each record, the record of the same request's previous entry. A ticket has the last
+    /// record.
     links: Vec<u16>,
     free: Vec<u16>,
     unpublished: Vec<u16>,
@@ -199,16 +198,17 @@ impl Recorder {
             return Ok(false);
         }
         let ticket = chain.ticket_mut();
-        for slot in 0..ticket.slots.into() {
+        for entry in 0..ticket.entries.into() {
             let index = self.free.pop().ok_or(Error::Overrun)?;
-            let (at, words) = (record(index), ring.read_slot(ring.after(first, slot)));
-            self.area.store_u64(at + TAKEN, self.popped + slot, Release);
+            let at = record(index);
+            let words = ring.read_entry(ring.after(first, entry));
+            self.area.store_u64(at + POPPED_BEFORE, self.popped + entry, Release);
             self.area.store_u64(at, words[0], Release);
             self.area.store_u64(at + 8, words[1], Release);
-            self.area.store_u64(at + COMPLETED, OPEN, Release);
+            self.area.store_u64(at + COMPLETED, IN_FLIGHT, Release);
             self.links[usize::from(index)] = std::mem::replace(&mut ticket.record, index);
         }
-        self.popped += u64::from(ticket.slots);
+        self.popped += u64::from(ticket.entries);
         self.area.store_u64(POPPED, self.popped, Release);
         Ok(true)
     }
@@ -216,7 +216,7 @@ impl Recorder {
     /// [`Ring::unpop`].
     pub fn unpop(&mut self, ring: &mut impl Ring, ticket: Ticket) {
         ring.unpop(ticket);
-        self.popped -= u64::from(ticket.slots);
+        self.popped -= u64::from(ticket.entries);
         self.area.store_u64(POPPED, self.popped, Release);
         let kept = self.unpublished.len();
         self.close(ticket, 0);
@@ -226,7 +226,7 @@ impl Recorder {
     /// [`Ring::complete`].
     #[inline(always)]
     pub fn complete(&mut self, ring: &mut impl Ring, ticket: Ticket, written: u32) {
-        self.completed += u64::from(ticket.slots);
+        self.completed += u64::from(ticket.entries);
         self.close(ticket, self.completed);
         ring.complete(ticket, written);
     }
@@ -234,7 +234,7 @@ impl Recorder {
     #[inline(always)]
     fn close(&mut self, ticket: Ticket, completed: u64) {
         let mut index = ticket.record;
-        for _ in 0..ticket.slots {
+        for _ in 0..ticket.entries {
             self.area.store_u64(record(index) + COMPLETED, completed, Release);
             self.unpublished.push(index);
             index = self.links[usize::from(index)];
@@ -248,9 +248,9 @@ impl Recorder {
         if self.unpublished.is_empty() {
             return false;
         }
-        self.area.store_u64(SHOWING, self.completed, Release);
+        self.area.store_u64(PUBLISHING, self.completed, Release);
         let interrupt = ring.publish();
-        self.area.store_u64(SHOWN, self.completed, Release);
+        self.area.store_u64(PUBLISHED, self.completed, Release);
         self.free.append(&mut self.unpublished);
         interrupt
     }

@@ -2,12 +2,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::area::read_table;
-use crate::chain::{ChainBuilder, descriptor_limit};
-use crate::{
-    Area, Chain, Error, MAX_RING_SIZE, Memory, Position, Ring, RingConfig, Slots, Ticket, features,
-    full_barrier,
-};
+use crate::area::{Area, full_barrier, read_table};
+use crate::chain::{Chain, ChainBuilder, Ticket, descriptor_limit};
+use crate::error::Error;
+use crate::features;
+use crate::memory::Memory;
+use crate::ring::{MAX_RING_SIZE, Position, Ring, RingConfig, RingEntries};
 
 const DESCRIPTOR_SIZE: usize = 16;
 
@@ -21,7 +21,8 @@ const EVENTS_ENABLED: u32 = 0;
 const EVENTS_DISABLED: u32 = 1;
 const EVENT_AT_POSITION: u32 = 2;
 
-/// The second half of a descriptor. It is one aligned word, so it is read and written whole.
+/// The second half of a descriptor: its length, buffer ID and flags. That is one aligned word, so
+/// it is read and written atomically.
 #[derive(Clone, Copy)]
 struct Control(u64);
 
@@ -52,24 +53,24 @@ impl Control {
     }
 }
 
-/// A slot and the wrap counter of the lap.
+/// An index into the descriptor ring, with its wrap counter.
 #[derive(Clone, Copy, PartialEq)]
 struct Cursor {
-    slot: u16,
+    entry: u16,
     wrap: bool,
 }
 
 impl Cursor {
-    const START: Self = Self { slot: 0, wrap: true };
+    const START: Self = Self { entry: 0, wrap: true };
 
     #[inline]
     fn from_index(word: u16) -> Self {
-        Self { slot: word & !(1 << 15), wrap: word & 1 << 15 != 0 }
+        Self { entry: word & !(1 << 15), wrap: word & 1 << 15 != 0 }
     }
 
     #[inline]
     fn decode(word: u16, size: u16) -> Option<Self> {
-        Some(Self::from_index(word)).filter(|cursor| cursor.slot < size)
+        Some(Self::from_index(word)).filter(|cursor| cursor.entry < size)
     }
 
     /// The flags of a descriptor that is available in this lap.
@@ -80,32 +81,32 @@ impl Cursor {
 
     #[inline]
     fn encode(self) -> u16 {
-        self.slot | u16::from(self.wrap) << 15
+        self.entry | u16::from(self.wrap) << 15
     }
 
-    /// Moves on by at most one lap.
+    /// Advances by `entries`, which is at most the ring's size.
     #[inline]
-    fn advanced(self, slots: u16, size: u16) -> Self {
-        match self.slot + slots {
-            slot if slot < size => Self { slot, ..self },
-            slot => Self { slot: slot - size, wrap: !self.wrap },
+    fn advanced(self, entries: u16, size: u16) -> Self {
+        match self.entry + entries {
+            entry if entry < size => Self { entry, ..self },
+            entry => Self { entry: entry - size, wrap: !self.wrap },
         }
     }
 
-    /// How many slots this lies ahead of `earlier`, up to two laps.
+    /// How many entries this cursor is ahead of `earlier`, modulo two laps.
     #[inline]
     fn since(self, earlier: Self, size: u16) -> u32 {
-        let laps = match (self.wrap == earlier.wrap, self.slot >= earlier.slot) {
+        let laps = match (self.wrap == earlier.wrap, self.entry >= earlier.entry) {
             (true, true) => 0,
             (false, _) => 1,
             (true, false) => 2,
         };
-        laps * u32::from(size) + u32::from(self.slot) - u32::from(earlier.slot)
+        laps * u32::from(size) + u32::from(self.entry) - u32::from(earlier.entry)
     }
 
     #[inline]
     fn offset(self) -> usize {
-        usize::from(self.slot) * DESCRIPTOR_SIZE
+        usize::from(self.entry) * DESCRIPTOR_SIZE
     }
 }
 
@@ -118,38 +119,40 @@ pub struct PackedRing {
     features: u64,
     next_available: Cursor,
     next_used: Cursor,
-    /// Slots that the driver can't have refilled: popped, and not yet published.
-    held_slots: u32,
-    /// The first completion since the last publish. The driver reads in order, so holding this
-    /// one back hides the whole batch.
+    /// The number of entries that are popped and not yet published, which the driver must not
+    /// reuse.
+    held_entries: u32,
+    /// The first completion since the last publish, not yet written. The driver reads used
+    /// descriptors in order, so delaying this store hides the whole batch.
     batch_head: Option<(Cursor, Control)>,
-    /// The last used descriptor, while the next completion may stand in for it.
+    /// The last used descriptor, if the next completion may overwrite it to form an in-order batch.
     mergeable: Option<Cursor>,
 }
 
 impl PackedRing {
     #[inline]
     fn available_control(&self, at: Cursor) -> Option<Control> {
-        // Acquire: the driver writes a chain's first flags last, so they vouch for the rest.
+        // Acquire: the driver writes the head descriptor's flags last, so the rest of the chain is
+        // visible once they are.
         let control = Control(self.descriptors.load_u64(at.offset() + 8, Acquire));
         (control.flags() & (AVAILABLE | USED) == at.available_flags()).then_some(control)
     }
 
-    /// Takes the next request, whose first descriptor has `control`.
-    fn take_any(&mut self, chain: &mut Chain, mut control: Control) -> Result<(), Error> {
+    /// Pops a request of any shape. `control` is from its head descriptor.
+    fn pop_chain(&mut self, chain: &mut Chain, mut control: Control) -> Result<(), Error> {
         let mut chain = chain.build(self.descriptors.memory());
-        let free_slots = u32::from(self.size) - self.held_slots;
+        let free_entries = u32::from(self.size) - self.held_entries;
         let mut cursor = self.next_available;
-        let mut slots = 0;
+        let mut entries = 0;
         loop {
-            if u32::from(slots) == free_slots {
-                return Err(if slots == 0 { Error::Overrun } else { Error::Chain });
+            if u32::from(entries) == free_entries {
+                return Err(if entries == 0 { Error::Overrun } else { Error::Chain });
             }
             let address = self.descriptors.load_u64(cursor.offset(), Relaxed);
             cursor = cursor.advanced(1, self.size);
-            slots += 1;
+            entries += 1;
             if control.has(INDIRECT) {
-                if slots > 1 || control.has(NEXT) {
+                if entries > 1 || control.has(NEXT) {
                     return Err(Error::Indirect);
                 }
                 self.push_table(&mut chain, address, control.len())?;
@@ -161,9 +164,9 @@ impl PackedRing {
             }
             control = Control(self.descriptors.load_u64(cursor.offset() + 8, Relaxed));
         }
-        chain.finish(control.id(), slots)?;
+        chain.finish(control.id(), entries)?;
         self.next_available = cursor;
-        self.held_slots += u32::from(slots);
+        self.held_entries += u32::from(entries);
         Ok(())
     }
 
@@ -176,7 +179,7 @@ impl PackedRing {
         {
             return Err(Error::Indirect);
         }
-        // In a table, WRITE is the only flag with a meaning.
+        // In an indirect table, only the WRITE flag has a meaning.
         for (address, word) in read_table(self.descriptors.memory(), address, entries)? {
             chain.push(address, Control(word).len(), Control(word).has(WRITE))?;
         }
@@ -184,38 +187,41 @@ impl PackedRing {
     }
 
     fn set_kick_mode(&self, mode: u32) {
-        // Where the position means nothing, it keeps the word from being zero, as in a new ring.
+        // The other modes ignore the position. START keeps the word from being zero, which
+        // `is_pristine` takes for a new ring.
         let position = if mode == EVENT_AT_POSITION { self.next_available } else { Cursor::START };
         self.device_events.store_u32(0, u32::from(position.encode()) | mode << 16, Relaxed);
     }
 }
 
-impl Slots for PackedRing {
+impl RingEntries for PackedRing {
     #[inline]
-    fn after(&self, index: u16, slots: u64) -> u16 {
-        let (mut cursor, size) = (Cursor::from_index(index), u64::from(self.size));
-        let mut rest = slots;
-        if slots > size {
-            cursor.wrap ^= slots / size % 2 == 1;
-            rest = slots % size;
+    fn after(&self, index: u16, entries: u64) -> u16 {
+        let mut cursor = Cursor::from_index(index);
+        let size = u64::from(self.size);
+        let mut rest = entries;
+        if entries > size {
+            cursor.wrap ^= entries / size % 2 == 1;
+            rest = entries % size;
         }
         cursor.advanced(rest as u16, self.size).encode()
     }
 
     #[inline]
-    fn read_slot(&self, index: u16) -> [u64; 2] {
+    fn read_entry(&self, index: u16) -> [u64; 2] {
         [0, 8].map(|at| self.descriptors.load_u64(Cursor::from_index(index).offset() + at, Relaxed))
     }
 
-    fn rewrite_slot(&self, index: u16, [address, control]: [u64; 2]) {
-        let (at, old) = (Cursor::from_index(index), Control(control));
+    fn rewrite_entry(&self, index: u16, [address, control]: [u64; 2]) {
+        let at = Cursor::from_index(index);
+        let old = Control(control);
         let flags = old.flags() & !(AVAILABLE | USED) | at.available_flags();
         self.descriptors.store_u64(at.offset(), address, Relaxed);
         let control = Control::new(old.len(), old.id(), flags);
         self.descriptors.store_u64(at.offset() + 8, control.0, Release);
     }
 
-    fn has_shown(&self, index: u16) -> bool {
+    fn has_published(&self, index: u16) -> bool {
         self.available_control(Cursor::from_index(index)).is_none()
     }
 
@@ -223,7 +229,8 @@ impl Slots for PackedRing {
         self.device_events.load_u32(0, Relaxed) == 0
     }
 
-    /// A front end can't learn how far the device got, so it goes on from its own stale index.
+    /// A frontend can't tell how far the device got in a packed ring, so it continues from its own
+    /// stale index.
     fn taken_over_at(&self, _: u16, before: u16, now: u16) -> Option<u16> {
         (now != before).then_some(before)
     }
@@ -245,8 +252,8 @@ impl Ring for PackedRing {
             Some(position) => (cursor(position.next_available)?, cursor(position.next_used)?),
             None => (Cursor::START, Cursor::START),
         };
-        let held_slots = next_available.since(next_used, size);
-        if held_slots > size.into() {
+        let held_entries = next_available.since(next_used, size);
+        if held_entries > size.into() {
             return Err(Error::Position);
         }
         let ring_len = usize::from(size) * DESCRIPTOR_SIZE;
@@ -258,7 +265,7 @@ impl Ring for PackedRing {
             features,
             next_available,
             next_used,
-            held_slots,
+            held_entries,
             batch_head: None,
             mergeable: None,
         })
@@ -274,25 +281,26 @@ impl Ring for PackedRing {
         let Some(control) = self.available_control(self.next_available) else {
             return Ok(false);
         };
-        if control.has(NEXT | INDIRECT) || self.held_slots == u32::from(self.size) {
-            return self.take_any(chain, control).map(|()| true);
+        if control.has(NEXT | INDIRECT) || self.held_entries == u32::from(self.size) {
+            return self.pop_chain(chain, control).map(|()| true);
         }
-        // A lone descriptor, as most small packets are, takes too little work for a call and a loop.
+        // The fast path for a single descriptor, as most small packets are. It avoids a call and a
+        // loop.
         let address = self.descriptors.load_u64(self.next_available.offset(), Relaxed);
         let mut chain = chain.build(self.descriptors.memory());
         chain.push(address, control.len(), control.has(WRITE))?;
         chain.finish(control.id(), 1)?;
         self.next_available = self.next_available.advanced(1, self.size);
-        self.held_slots += 1;
+        self.held_entries += 1;
         Ok(true)
     }
 
     #[inline]
     fn unpop(&mut self, ticket: Ticket) {
-        // A lap forward, less the request's slots, is the same slot with the other wrap counter.
-        let ahead = self.next_available.advanced(self.size - ticket.slots, self.size);
+        // Going back by n entries is going forward by `size - n`, with the wrap counter flipped.
+        let ahead = self.next_available.advanced(self.size - ticket.entries, self.size);
         self.next_available = Cursor { wrap: !ahead.wrap, ..ahead };
-        self.held_slots -= u32::from(ticket.slots);
+        self.held_entries -= u32::from(ticket.entries);
     }
 
     #[inline(always)]
@@ -307,8 +315,8 @@ impl Ring for PackedRing {
             _ => self.batch_head = Some((at, control)),
         }
         let in_order = self.features & features::IN_ORDER != 0;
-        self.mergeable = (in_order && ticket.needs_no_entry()).then_some(at);
-        self.next_used = self.next_used.advanced(ticket.slots, self.size);
+        self.mergeable = (in_order && ticket.can_share_used_entry()).then_some(at);
+        self.next_used = self.next_used.advanced(ticket.entries, self.size);
     }
 
     #[inline]
@@ -319,11 +327,11 @@ impl Ring for PackedRing {
         // Release: the batch's data and its other descriptors become visible with this one.
         self.descriptors.store_u64(head.offset() + 8, control.0, Release);
         let published = self.next_used.since(head, self.size);
-        self.held_slots -= published;
+        self.held_entries -= published;
         self.mergeable = None;
 
         full_barrier();
-        // One load, or the position and the mode could belong to different requests.
+        // A single load, so that the position and the mode come from the same store by the driver.
         let word = self.driver_events.load_u32(0, Relaxed);
         match word >> 16 & 3 {
             EVENTS_DISABLED => false,

@@ -1,20 +1,23 @@
 //! The split ring (virtio 1.2, section 2.7).
 //!
-//! `virtio-queue` checks the layout and walks the chains. Completions are written here, because
-//! that crate shows each one to the driver singly, has no in-order batches, and ignores the
-//! driver's NO_INTERRUPT flag.
+//! `virtio-queue` checks the layout and walks the descriptor chains. The used ring is written here,
+//! because that crate publishes each completion separately, has no in-order batches, and ignores
+//! the driver's NO_INTERRUPT flag.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 
-use crate::chain::descriptor_limit;
-use crate::{
-    Area, Chain, Error, Memory, Position, Ring, RingConfig, Slots, Ticket, features, full_barrier,
-};
+use crate::area::{Area, full_barrier};
+use crate::chain::{Chain, Ticket, descriptor_limit};
+use crate::error::Error;
+use crate::features;
+use crate::memory::Memory;
+use crate::ring::{Position, Ring, RingConfig, RingEntries};
 
-// Both rings are flags, an index, the entries, and the other ring's event index.
+// The available and the used ring each consist of flags, an index, the entries, and the other
+// ring's event index.
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
 const ENTRIES: usize = 4;
@@ -29,7 +32,7 @@ pub struct SplitRing {
     features: u64,
     next_used: u16,
     published: u16,
-    /// The last used entry, while the next completion may stand in for it.
+    /// The last used entry, if the next completion may overwrite it to form an in-order batch.
     mergeable: Option<u16>,
 }
 
@@ -44,23 +47,23 @@ impl SplitRing {
     }
 }
 
-impl Slots for SplitRing {
+impl RingEntries for SplitRing {
     #[inline]
-    fn after(&self, index: u16, slots: u64) -> u16 {
-        index.wrapping_add(slots as u16)
+    fn after(&self, index: u16, count: u64) -> u16 {
+        index.wrapping_add(count as u16)
     }
 
     #[inline]
-    fn read_slot(&self, index: u16) -> [u64; 2] {
+    fn read_entry(&self, index: u16) -> [u64; 2] {
         [self.available.load_u16(self.entry_offset(index, AVAILABLE_ENTRY_SIZE), Relaxed).into(), 0]
     }
 
-    fn rewrite_slot(&self, index: u16, [head, _]: [u64; 2]) {
+    fn rewrite_entry(&self, index: u16, [head, _]: [u64; 2]) {
         let offset = self.entry_offset(index, AVAILABLE_ENTRY_SIZE);
         self.available.store_u16(offset, head as u16, Release);
     }
 
-    fn has_shown(&self, index: u16) -> bool {
+    fn has_published(&self, index: u16) -> bool {
         self.used.load_u16(INDEX, Relaxed) != index
     }
 
@@ -69,8 +72,8 @@ impl Slots for SplitRing {
         words.all(|offset| self.used.load_u16(offset, Relaxed) == 0)
     }
 
-    fn taken_over_at(&self, shown: u16, _: u16, now: u16) -> Option<u16> {
-        (now != shown && now == self.used.load_u16(INDEX, Relaxed)).then_some(shown)
+    fn taken_over_at(&self, published: u16, _: u16, now: u16) -> Option<u16> {
+        (now != published && now == self.used.load_u16(INDEX, Relaxed)).then_some(published)
     }
 }
 
@@ -133,7 +136,8 @@ impl Ring for SplitRing {
         };
         let id = descriptors.head_index();
         let mut chain = chain.build(memory);
-        // The iterator just ends at a malformed descriptor, so look for a proper last one.
+        // The iterator stops silently at a malformed descriptor, so check that the last one has no
+        // NEXT flag.
         let mut ended = false;
         for descriptor in descriptors.take(descriptor_limit(size)) {
             chain.push(descriptor.addr().0, descriptor.len(), descriptor.is_write_only())?;
@@ -158,7 +162,7 @@ impl Ring for SplitRing {
         self.used.store_u32(offset, ticket.id.into(), Relaxed);
         self.used.store_u32(offset + 4, written, Relaxed);
         let in_order = self.features & features::IN_ORDER != 0;
-        self.mergeable = (in_order && ticket.needs_no_entry()).then_some(at);
+        self.mergeable = (in_order && ticket.can_share_used_entry()).then_some(at);
         self.next_used = self.next_used.wrapping_add(1);
     }
 
@@ -194,7 +198,8 @@ impl Ring for SplitRing {
     }
 
     fn disable_kicks(&mut self) {
-        // An event index needs no disabling: the driver kicks only as it passes it.
+        // With EVENT_INDEX there is nothing to disable: the driver kicks only when it passes the
+        // event index.
         if self.features & features::EVENT_INDEX == 0 {
             self.used.store_u16(FLAGS, VRING_USED_F_NO_NOTIFY as u16, Relaxed);
         }

@@ -1,7 +1,8 @@
-//! Serves a device to a front end.
+//! The vhost-user backend: serves a device to a frontend.
 //!
-//! `vhost-user-backend` speaks the protocol. Its queues and threads know only split rings, so they
-//! go unused: a ring's messages reach a `Session`, which runs the device's own workers.
+//! `vhost-user-backend` parses the messages and maps guest memory. Its virtqueues and worker
+//! threads support only split rings, so they are not used. Messages about a virtqueue go to a
+//! `Session` instead, which runs the device's own workers.
 
 mod journal;
 mod regions;
@@ -28,7 +29,7 @@ use vhost::vhost_user::message::{
     VhostTransferStateDirection as Direction, VhostTransferStatePhase, VhostUserShMemConfig,
 };
 use vhost::vhost_user::{
-    Backend as Channel, Error as ProtocolError, VhostUserProtocolFeatures as Protocol,
+    Backend as FrontendChannel, Error as ProtocolError, VhostUserProtocolFeatures as Protocol,
 };
 use vhost_user_backend::{Error, VhostUserBackend, VhostUserDaemon};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_VSOCK};
@@ -36,9 +37,11 @@ use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
 use vring::Vring;
 
-use crate::{PROTOCOL_FEATURES, REGION_ADDRESS, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS};
+use crate::protocol::{
+    PROTOCOL_FEATURES, REGION_ADDRESS, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS,
+};
 
-/// The largest ring that a front end may ask for.
+/// The largest ring that a frontend may ask for.
 pub const MAX_RING_SIZE: u16 = 1024;
 
 type AtomicMemory = GuestMemoryAtomic<GuestMemoryMmap>;
@@ -50,20 +53,20 @@ pub struct Backend {
     pub device: Arc<dyn Device>,
     /// The longest that its workers poll.
     pub poll: Duration,
-    /// Where requests in flight are recorded, for a device that has no other state.
+    /// The journal of requests in flight. Only a device with no other state can recover from one.
     pub journal: Option<Arc<JournalFile>>,
 }
 
 impl Backend {
-    /// Serves the front end at `connection` until it leaves or `stop` becomes readable. The device
-    /// is then reset, with no request in flight.
+    /// Serves the frontend at `connection` until it disconnects or `stop` becomes readable. The
+    /// device is then reset, with no request in flight.
     pub fn serve(&self, connection: UnixStream, stop: BorrowedFd) -> io::Result<()> {
         let session = Arc::new(Mutex::new(Session::new(self.clone(), connection.try_clone()?)));
         let handler =
             Handler { backend: self.clone(), session: session.clone(), transfer: Arc::default() };
         let memory = AtomicMemory::new(GuestMemoryMmap::new());
         let failed = |error: Error| io::Error::other(error.to_string());
-        let daemon = vring::made_for(&session, || {
+        let daemon = vring::with_session(&session, || {
             VhostUserDaemon::new("vhost-user".into(), handler, memory)
         });
         let mut daemon = daemon.map_err(failed)?;
@@ -105,12 +108,15 @@ impl VhostUserBackend for Handler {
     }
 
     fn features(&self) -> u64 {
-        let journal = if self.backend.journal.is_some() { RESUMES_FROM_JOURNAL } else { 0 };
-        self.backend.device.features()
-            | Layout::Packed.offered_features()
-            | PROTOCOL_FEATURES
-            | journal
-            | if self.has_window() { TAKES_REGION_ADDRESS } else { 0 }
+        let mut features =
+            self.backend.device.features() | Layout::Packed.offered_features() | PROTOCOL_FEATURES;
+        if self.backend.journal.is_some() {
+            features |= RESUMES_FROM_JOURNAL;
+        }
+        if self.has_window() {
+            features |= TAKES_REGION_ADDRESS;
+        }
+        features
     }
 
     fn acked_features(&self, features: u64) {
@@ -120,7 +126,8 @@ impl VhostUserBackend for Handler {
     fn protocol_features(&self) -> Protocol {
         let mut features =
             Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE | Protocol::DEVICE_STATE;
-        // Other devices get their configuration from the VMM, and QEMU warns if it is offered.
+        // The VMM provides the other devices' configuration spaces, and QEMU warns if their backend
+        // offers CONFIG.
         let has_config = matches!(self.backend.device.id(), VIRTIO_ID_BLOCK | VIRTIO_ID_VSOCK);
         features.set(Protocol::CONFIG, has_config);
         features.set(
@@ -131,12 +138,15 @@ impl VhostUserBackend for Handler {
     }
 
     fn get_shmem_config(&self) -> io::Result<VhostUserShMemConfig> {
-        let (regions, mut sizes) = (self.backend.device.regions(), [0; 256]);
-        regions.iter().for_each(|region| sizes[usize::from(region.id)] = region.size);
+        let regions = self.backend.device.regions();
+        let mut sizes = [0; 256];
+        for region in &regions {
+            sizes[usize::from(region.id)] = region.size;
+        }
         Ok(VhostUserShMemConfig::new(regions.len() as u32, &sizes))
     }
 
-    fn set_backend_req_fd(&self, channel: Channel) {
+    fn set_backend_req_fd(&self, channel: FrontendChannel) {
         self.session.lock().set_channel(channel);
     }
 
@@ -159,7 +169,7 @@ impl VhostUserBackend for Handler {
     ) -> io::Result<Option<File>> {
         let transfer = match direction {
             Direction::SAVE => {
-                self.session.lock().save().and_then(|it| Transfer::send(it, channel))
+                self.session.lock().save().and_then(|state| Transfer::send(state, channel))
             }
             Direction::LOAD => Transfer::receive(channel),
         };
@@ -171,9 +181,11 @@ impl VhostUserBackend for Handler {
 
     fn check_device_state(&self) -> io::Result<()> {
         let transfer = self.transfer.lock().take().ok_or(io::ErrorKind::NotConnected)?;
-        (transfer.finish())
-            .and_then(|it| it.map_or(Ok(()), |contents| self.session.lock().load(contents)))
-            .inspect_err(|error| warn_limited!("can't transfer the device's state: {error}"))
+        let outcome = match transfer.finish() {
+            Ok(Some(received)) => self.session.lock().load(received),
+            outcome => outcome.map(drop),
+        };
+        outcome.inspect_err(|error| warn_limited!("can't transfer the device's state: {error}"))
     }
 
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
@@ -185,6 +197,7 @@ impl VhostUserBackend for Handler {
         self.session.lock().set_memory(GuestMemoryMmap::clone(&memory.memory()))
     }
 
+    /// No entries, so the crate starts no worker threads.
     fn queues_per_thread(&self) -> Vec<u64> {
         Vec::new()
     }

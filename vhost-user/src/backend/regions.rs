@@ -1,4 +1,4 @@
-//! Has the front end map files into the guest.
+//! Shared memory regions in a backend, which asks the frontend to map files into the guest.
 
 use std::io;
 use std::ops::Range;
@@ -8,28 +8,31 @@ use parking_lot::Mutex;
 use ringlet_devices::regions::{Mapper, Region, Source, Window};
 use ringlet_virtqueue::Memory;
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
-use vhost::vhost_user::{Backend as Channel, VhostUserFrontendReqHandler};
+use vhost::vhost_user::{Backend as FrontendChannel, VhostUserFrontendReqHandler};
 
 pub(super) struct RemoteRegions {
-    channel: Channel,
-    /// The writable region once more, in this process, since requests may point into it.
+    channel: FrontendChannel,
+    /// The writable region's ID, and a copy of its mappings in this process, since buffers may lie
+    /// in it.
     mirror: Option<(u8, Arc<Window>)>,
     address: Mutex<Option<u64>>,
 }
 
 impl RemoteRegions {
-    pub(super) fn new(channel: Channel, regions: &[Region]) -> io::Result<Self> {
-        let writable = regions.iter().find(|region| region.writable);
-        let mirror =
-            writable.map(|it| Window::new(it.size).map(|window| (it.id, Arc::new(window))));
-        Ok(Self { channel, mirror: mirror.transpose()?, address: Mutex::default() })
+    pub(super) fn new(channel: FrontendChannel, regions: &[Region]) -> io::Result<Self> {
+        let mirror = match regions.iter().find(|region| region.writable) {
+            Some(region) => Some((region.id, Arc::new(Window::new(region.size)?))),
+            None => None,
+        };
+        Ok(Self { channel, mirror, address: Mutex::default() })
     }
 
-    /// Notes where the guest sees the writable region.
+    /// Records the guest address of the writable region.
     pub(super) fn set_address(&self, address: u64) {
         *self.address.lock() = Some(address);
     }
 
+    /// Lets buffers in `memory` lie in the writable region.
     pub(super) fn add_to(&self, memory: &Memory) {
         if let Some((id, window)) = &self.mirror {
             memory.place(&(window.clone() as _), self.address(*id));
@@ -42,8 +45,12 @@ impl Mapper for RemoteRegions {
         if let Some((_, window)) = self.mirror.as_ref().filter(|(id, _)| *id == region) {
             window.map(range.clone(), source)?;
         }
-        let (shmid, shm_offset, len) = (region, range.start, range.end - range.start);
-        let request = VhostUserMMap { shmid, shm_offset, len, ..Default::default() };
+        let request = VhostUserMMap {
+            shmid: region,
+            shm_offset: range.start,
+            len: range.end - range.start,
+            ..Default::default()
+        };
         let Some(Source { file, offset: fd_offset, writable }) = source else {
             return self.channel.shmem_unmap(&request).map(drop);
         };

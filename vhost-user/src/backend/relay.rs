@@ -1,7 +1,13 @@
-//! Carries messages between a front end and `vhost-user-backend`.
+//! Relays messages between the frontend's socket and a private socket to `vhost-user-backend`.
 //!
-//! The crate serves only connections that it accepts itself, which rules out an inherited one. It
-//! also drops a front end that enables a ring before it sets features, as QEMU's network card does.
+//! The crate can't be given the frontend's socket directly, for these reasons:
+//!
+//! - `VhostUserDaemon` only accepts from a listener or connects to a path, so it can't serve a
+//!   connected socket that was inherited with `--fd`.
+//! - Both it and `vhost`'s `BackendReqHandler` disconnect a frontend that sends SET_VRING_ENABLE
+//!   before SET_FEATURES, as QEMU's virtio-net does. The relay sends a SET_FEATURES first.
+//! - `BackendReqHandler` reads a message's body with a single `recvmsg`, and fails if it is short.
+//!   The relay forwards only whole messages.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -16,19 +22,21 @@ use rustix::net::{
 };
 use vhost::vhost_user::message::{FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE};
 
-use crate::PROTOCOL_FEATURES;
+use crate::protocol::PROTOCOL_FEATURES;
 
-/// The request, the flags and the length of the body.
-const HEADER: usize = 12;
+/// A header has the request code, the flags and the length of the body.
+const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES));
 
-/// A listener whose one waiting connection is with the stream.
+/// Returns a listener at an autobound abstract address, and a stream that is its only pending
+/// connection.
 pub(super) fn private_connection() -> io::Result<(UnixListener, UnixStream)> {
     let socket = |flags| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
     let listener = socket(SocketFlags::CLOEXEC)?;
     net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
-    // There is room for one, so if a stranger came first, the connect fails.
+    // A backlog of 0 holds one connection. If another process connects first, our connect fails, so
+    // the crate never serves that process.
     net::listen(&listener, 0)?;
     let stream = UnixStream::from(socket(SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
     net::connect(&stream, &net::getsockname(&listener)?)?;
@@ -43,19 +51,20 @@ struct Message {
 }
 
 impl Message {
-    fn missing(&self) -> usize {
-        let body = self.bytes.get(HEADER - 4..).and_then(|it| it.first_chunk());
-        HEADER + body.map_or(0, |&len| u32::from_le_bytes(len) as usize) - self.bytes.len()
+    fn missing_len(&self) -> usize {
+        let body = self.bytes.get(HEADER_LEN - 4..).and_then(|rest| rest.first_chunk());
+        HEADER_LEN + body.map_or(0, |&len| u32::from_le_bytes(len) as usize) - self.bytes.len()
     }
 
     /// Reads no further than the message's end. Returns false at the end of the stream.
     fn read_more(&mut self, socket: &UnixStream) -> io::Result<bool> {
-        let (mut buffer, mut space) = ([0; MAX_MSG_SIZE], [MaybeUninit::uninit(); CONTROL_SPACE]);
+        let mut buffer = [0; MAX_MSG_SIZE];
+        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let too_long = || io::Error::other("it does not speak vhost-user");
-        let room = buffer.get_mut(..self.missing()).ok_or_else(too_long)?;
+        let wanted = buffer.get_mut(..self.missing_len()).ok_or_else(too_long)?;
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::CMSG_CLOEXEC;
-        let len = match net::recvmsg(socket, &mut [IoSliceMut::new(room)], &mut control, flags) {
+        let len = match net::recvmsg(socket, &mut [IoSliceMut::new(wanted)], &mut control, flags) {
             Err(Errno::CONNRESET) => 0,
             received => received?.bytes,
         };
@@ -74,8 +83,9 @@ impl Message {
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&fds));
-        let (bytes, flags) = ([IoSlice::new(&self.bytes)], flags | SendFlags::NOSIGNAL);
-        // A Unix socket takes a message this small whole or not at all.
+        let bytes = [IoSlice::new(&self.bytes)];
+        let flags = flags | SendFlags::NOSIGNAL;
+        // A Unix socket sends a message this small either whole or not at all.
         match retry_on_intr(|| net::sendmsg(socket, &bytes, &mut control, flags)) {
             Err(Errno::PIPE) => Ok(false),
             sent => Ok(sent? > 0),
@@ -89,24 +99,28 @@ pub(super) fn run(frontend: &UnixStream, inner: UnixStream, stop: BorrowedFd) ->
     let bytes = [header.as_flattened(), &PROTOCOL_FEATURES.to_le_bytes()].concat();
     Message { bytes, fds: Vec::new() }.send(&inner, SendFlags::empty())?;
 
-    // A front end that leaves its replies unread gets an error, and can't hold up a stop.
+    // Replies are sent without blocking, so a frontend that doesn't read them is disconnected and
+    // can't delay a stop.
     let directions =
         [(&inner, frontend, SendFlags::DONTWAIT), (frontend, &inner, SendFlags::empty())];
     let mut messages = [Message::default(), Message::default()];
     loop {
         let mut events = [inner.as_fd(), frontend.as_fd(), stop]
-            .map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         retry_on_intr(|| poll(&mut events, None))?;
-        let [has_reply, _, stopped] = events.map(|it| !it.revents().is_empty());
+        let [has_reply, _, stopped] = events.map(|event| !event.revents().is_empty());
         if stopped {
             return Ok(());
         }
-        // Replies go first, so that the crate never waits for us while we wait for it.
+        // Forward replies first. Otherwise the crate could block sending a reply while this thread
+        // blocks sending it a request.
         let index = usize::from(!has_reply);
-        let ((from, to, flags), message) = (directions[index], &mut messages[index]);
-        if !message.read_more(from)?
-            || message.missing() == 0 && !std::mem::take(message).send(to, flags)?
-        {
+        let (from, to, flags) = directions[index];
+        let message = &mut messages[index];
+        if !message.read_more(from)? {
+            return Ok(());
+        }
+        if message.missing_len() == 0 && !std::mem::take(message).send(to, flags)? {
             return Ok(());
         }
     }

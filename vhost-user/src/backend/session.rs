@@ -1,7 +1,7 @@
-//! What one front end has set up, and the device's workers on it.
+//! The state that one frontend has set up, and the device's workers that run on it.
 //!
-//! A front end may change anything at any time. So each change takes the rings that it concerns
-//! from their workers, and gives them back if they are still complete.
+//! A frontend may change any setting at any time. So each change first takes the affected
+//! virtqueues from their workers, and afterwards restarts those that are fully set up.
 
 use std::io;
 use std::net::Shutdown;
@@ -14,30 +14,30 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use ringlet_devices::{Activation, Fault, QueueSetup, Running};
 use ringlet_state::device::DeviceState;
-use ringlet_sys::event;
-use ringlet_sys::event::EventFd;
+use ringlet_sys::event::{self, EventFd};
 use ringlet_virtqueue::{Memory, Position, RingConfig, features};
 use rustix::io::ioctl_fionbio;
-use vhost::vhost_user::Backend as Channel;
+use vhost::vhost_user::Backend as FrontendChannel;
 use virtio_bindings::virtio_ids::{VIRTIO_ID_FS, VIRTIO_ID_NET};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use super::Backend;
 use super::regions::RemoteRegions;
-use crate::{PROTOCOL_FEATURES, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS};
+use crate::protocol::{PROTOCOL_FEATURES, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS};
 
 #[derive(Clone, Default)]
-pub(super) struct Ring {
+pub(super) struct VringState {
     pub(super) config: RingConfig,
     pub(super) kick: Option<Arc<EventFd>>,
     pub(super) call: Option<Arc<EventFd>>,
     enabled: bool,
     base: u16,
-    /// The base as the front end last set it.
+    /// The base that the frontend last set.
     given_base: u16,
-    /// Whether the front end has stopped the ring, and been told `base`.
+    /// Whether the frontend has stopped the virtqueue with GET_VRING_BASE, and not set a base
+    /// since.
     stopped: bool,
-    /// Whether it ever has, and so knows where the ring stands.
+    /// Whether the frontend has ever stopped the virtqueue, and so knows its position.
     has_been_stopped: bool,
 }
 
@@ -48,9 +48,9 @@ pub(super) struct Session {
     features: u64,
     memory: Option<Memory>,
     regions: Option<Arc<RemoteRegions>>,
-    rings: Vec<Ring>,
+    rings: Vec<VringState>,
     error_events: Arc<Mutex<Vec<Option<OwnedFd>>>>,
-    /// Why the connection was closed from this side.
+    /// Why the backend closed the connection, if it did.
     pub(super) failure: Option<io::Error>,
 }
 
@@ -64,16 +64,19 @@ impl Session {
             features: 0,
             memory: None,
             regions: None,
-            rings: vec![Ring::default(); queues],
+            rings: vec![VringState::default(); queues],
             error_events: Arc::new(Mutex::new((0..queues).map(|_| None).collect())),
             failure: None,
         }
     }
 
     pub(super) fn set_features(&mut self, features: u64) {
-        // QEMU repeats this for each pair of a network card's queues.
+        // QEMU sends SET_FEATURES again for each queue pair of a network device.
         if features != self.features {
-            self.change_all(|session| (session.features, session.running) = (features, None));
+            self.change_all(|session| {
+                session.features = features;
+                session.running = None;
+            });
         }
     }
 
@@ -87,20 +90,25 @@ impl Session {
             }
         }
         let memory = Memory::new(mapping);
-        // Any program in the guest can write from another device's DAX window to a file.
+        // Any guest program can write to a file from another device's DAX window, which this
+        // process has not mapped.
         if self.backend.device.id() == VIRTIO_ID_FS {
             memory.set_incomplete();
         }
-        self.regions.iter().for_each(|regions| regions.add_to(&memory));
+        if let Some(regions) = &self.regions {
+            regions.add_to(&memory);
+        }
         self.change_all(|session| {
-            session.running.iter_mut().for_each(|running| running.set_memory(memory.clone()));
+            if let Some(running) = &mut session.running {
+                running.set_memory(memory.clone());
+            }
             session.memory = Some(memory);
         });
         Ok(())
     }
 
     /// Takes effect when the device next starts.
-    pub(super) fn set_channel(&mut self, channel: Channel) {
+    pub(super) fn set_channel(&mut self, channel: FrontendChannel) {
         match RemoteRegions::new(channel, &self.backend.device.regions()) {
             Ok(regions) => self.regions = Some(Arc::new(regions)),
             Err(error) => self.fail(format!("can't reserve the device's regions: {error}")),
@@ -110,7 +118,9 @@ impl Session {
     pub(super) fn set_region_address(&mut self, address: u64) {
         if let Some(regions) = &self.regions {
             regions.set_address(address);
-            self.memory.iter().for_each(|memory| regions.add_to(memory));
+            if let Some(memory) = &self.memory {
+                regions.add_to(memory);
+            }
         }
     }
 
@@ -120,12 +130,14 @@ impl Session {
     }
 
     pub(super) fn reset(&mut self) {
-        (0..self.rings.len()).for_each(|index| self.stop_ring(index));
+        for index in 0..self.rings.len() {
+            self.stop_ring(index);
+        }
         self.running = None;
     }
 
     pub(super) fn set_error_event(&mut self, index: usize, event: Option<OwnedFd>) {
-        self.error_events.lock()[index] = event.filter(|it| ioctl_fionbio(it, true).is_ok());
+        self.error_events.lock()[index] = event.filter(|fd| ioctl_fionbio(fd, true).is_ok());
     }
 
     pub(super) fn set_enabled(&mut self, index: usize, enabled: bool) {
@@ -139,29 +151,36 @@ impl Session {
     }
 
     pub(super) fn set_base(&mut self, index: usize, base: u16) {
-        // Most front ends announce no reset. But after a mere pause, a ring goes on where it stopped.
+        // Most frontends send no RESET_DEVICE. After a pause a virtqueue resumes at the base where
+        // it stopped, so any other base means that the guest has reset the device.
         if self.rings[index].stopped && self.rings[index].base != base {
             self.change_all(|session| {
                 session.running = None;
-                session.rings.iter_mut().for_each(|ring| ring.stopped = false);
+                for ring in &mut session.rings {
+                    ring.stopped = false;
+                }
             });
         }
         self.change_ring(index, |ring| {
-            (ring.base, ring.given_base, ring.stopped) = (base, base, false)
+            ring.base = base;
+            ring.given_base = base;
+            ring.stopped = false;
         });
     }
 
     pub(super) fn stop_ring(&mut self, index: usize) {
         let was_started = self.rings[index].kick.is_some();
         self.change_ring(index, |ring| {
-            (ring.kick, ring.stopped, ring.has_been_stopped) = (None, true, true)
+            ring.kick = None;
+            ring.stopped = true;
+            ring.has_been_stopped = true;
         });
-        if let Some(journal) = self.backend.journal.as_ref().filter(|_| was_started) {
+        if was_started && let Some(journal) = &self.backend.journal {
             journal.of_queue(index).clear();
         }
     }
 
-    pub(super) fn change_ring(&mut self, index: usize, change: impl FnOnce(&mut Ring)) {
+    pub(super) fn change_ring(&mut self, index: usize, change: impl FnOnce(&mut VringState)) {
         self.change(index..index + 1, |session| change(&mut session.rings[index]));
     }
 
@@ -169,6 +188,7 @@ impl Session {
         self.change(0..self.rings.len(), change);
     }
 
+    /// Stops the virtqueues in `rings`, applies `change`, and restarts them.
     fn change(&mut self, rings: Range<usize>, change: impl FnOnce(&mut Self)) {
         for index in rings.clone() {
             let setup = self.running.as_mut().and_then(|running| running.remove_queue(index));
@@ -184,17 +204,20 @@ impl Session {
         }
     }
 
-    /// The state of a device whose rings are stopped.
+    /// Saves the device's state. Its virtqueues must be stopped.
     pub(super) fn save(&self) -> io::Result<Vec<u8>> {
         self.running.as_ref().map_or(Ok(Vec::new()), Running::save)
     }
 
-    /// Makes the device anew from a saved state. Its rings start afterwards.
+    /// Restarts the device from saved state. The frontend starts the virtqueues afterwards.
     pub(super) fn load(&mut self, contents: Vec<u8>) -> io::Result<()> {
-        let memory = self.memory.clone().filter(|_| self.rings.iter().all(|it| it.kick.is_none()));
+        let memory =
+            self.memory.clone().filter(|_| self.rings.iter().all(|ring| ring.kick.is_none()));
         let memory = memory.ok_or(io::Error::other("it takes the memory, and stopped rings"))?;
-        // Or the rings' new positions would pass for a reset.
-        self.rings.iter_mut().for_each(|ring| ring.stopped = false);
+        // Otherwise `set_base` would take the restored positions for a reset.
+        for ring in &mut self.rings {
+            ring.stopped = false;
+        }
         self.running = None;
         let running =
             self.start_device(&memory, Some(DeviceState { contents, ..Default::default() }));
@@ -202,7 +225,7 @@ impl Session {
         Ok(())
     }
 
-    /// The device, without any queue yet.
+    /// Starts the device with no virtqueues yet.
     fn start_device(&self, memory: &Memory, saved: Option<DeviceState>) -> Result<Running, Fault> {
         let events = self.error_events.clone();
         let signal = |event: &OwnedFd| drop(event::signal(event));
@@ -219,13 +242,14 @@ impl Session {
         Running::start(&*self.backend.device, activation)
     }
 
+    /// Starts a virtqueue if it is enabled and has a kick fd, and guest memory is mapped.
     fn start_ring(&mut self, index: usize) -> Result<(), Fault> {
-        let Ring { config, kick, call, enabled, base, given_base, has_been_stopped, .. } =
+        let VringState { config, kick, call, enabled, base, given_base, has_been_stopped, .. } =
             self.rings[index].clone();
-        let (Some(memory), Some(kick), true, None) = (&self.memory, kick, enabled, &self.failure)
-        else {
+        if !enabled || self.failure.is_some() {
             return Ok(());
-        };
+        }
+        let (Some(memory), Some(kick)) = (&self.memory, kick) else { return Ok(()) };
         if self.features & features::VERSION_1 == 0 {
             return Err(Fault::Driver("the driver is a legacy one, from before virtio 1.0"));
         }
@@ -235,27 +259,29 @@ impl Session {
         setup.position = Some(Position { next_available: base, next_used: base });
         if let Some(file) = &self.backend.journal {
             let journal = setup.journal.insert(file.of_queue(index));
-            journal.guest = identity(memory, config.descriptors)?;
-            // A front end that relies on the journal discards nothing, and its base means nothing.
+            journal.guest = memory_identity(memory, config.descriptors)?;
+            // A frontend that relies on the journal discards no requests, and the base that it sets
+            // is meaningless.
             let is_relied_on = self.features & RESUMES_FROM_JOURNAL != 0;
             let may_discard = self.backend.device.id() == VIRTIO_ID_NET && !is_relied_on;
             journal.required = is_relied_on && !has_been_stopped;
-            journal.front_end = may_discard.then_some(given_base);
+            journal.frontend_index = may_discard.then_some(given_base);
         }
         let running = match &mut self.running {
             Some(running) => running,
             None => self.running.insert(self.start_device(memory, None)?),
         };
         running.add_queue(index, setup)?;
-        // A predecessor may have died between a completion and its interrupt.
+        // The previous daemon may have died between publishing a completion and sending its
+        // interrupt.
         Ok(event::signal(interrupt)?)
     }
 }
 
-/// The device and inode of the file behind `address`.
-fn identity(memory: &Memory, address: u64) -> Result<[u64; 2], Fault> {
+/// The device and inode numbers of the file that backs the guest address `address`.
+fn memory_identity(memory: &Memory, address: u64) -> Result<[u64; 2], Fault> {
     let source =
-        memory.mapping().find_region(GuestAddress(address)).and_then(|it| it.file_offset());
+        memory.mapping().find_region(GuestAddress(address)).and_then(|region| region.file_offset());
     let file = source.ok_or(Fault::Driver("a ring is not in guest memory"))?.file().metadata()?;
     Ok([file.dev(), file.ino()])
 }

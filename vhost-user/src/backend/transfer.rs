@@ -1,4 +1,5 @@
-//! Copies a device's state to or from the front end, while its messages go on.
+//! Copies a device's state to or from the frontend, on a thread, so that messages are still handled
+//! meanwhile.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -6,10 +7,9 @@ use std::sync::mpsc;
 
 use ringlet_sys::threads;
 
-use crate::MAX_STATE;
-use crate::frontend::ANSWER_LIMIT;
+use crate::protocol::{MAX_STATE, REPLY_TIMEOUT};
 
-/// A copy under way, on a thread that ends when the front end closes its end.
+/// A transfer in progress. Its thread ends at the latest when the frontend closes the channel.
 pub(super) struct Transfer(mpsc::Receiver<io::Result<Option<Vec<u8>>>>);
 
 impl Transfer {
@@ -30,8 +30,8 @@ impl Transfer {
         Self::start(move || channel.take(MAX_STATE).read_to_end(&mut state).map(|_| Some(state)))
     }
 
-    /// Returns the state, if that was received.
+    /// Waits for the transfer. Returns the state if this side received it.
     pub(super) fn finish(self) -> io::Result<Option<Vec<u8>>> {
-        self.0.recv_timeout(ANSWER_LIMIT).map_err(|_| io::ErrorKind::TimedOut)?
+        self.0.recv_timeout(REPLY_TIMEOUT).map_err(|_| io::ErrorKind::TimedOut)?
     }
 }

@@ -1,40 +1,51 @@
-//! Passes the messages about a ring on to its session.
+//! A `VringT` that forwards the frontend's messages about a virtqueue to the [`Session`].
+//!
+//! The crate reports a virtqueue's size, addresses, base and eventfds only through this trait. It
+//! constructs each vring itself, by `VringT::new(memory, max_size)`, and shows the vrings to the
+//! backend only on its own worker threads. So a thread-local is how a vring learns its session and
+//! index.
 
 use std::cell::RefCell;
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use ringlet_sys::event::EventFd;
 use vhost_user_backend::{VringMutex, VringStateGuard, VringStateMutGuard, VringT};
 use virtio_queue::Error;
 
 use super::AtomicMemory;
-use super::session::{Ring, Session};
+use super::session::{Session, VringState};
 
 thread_local! {
-    /// The session and index of the next ring. The crate's constructor takes no arguments of ours.
+    /// The session and the index for the next call of `Vring::new`.
     static NEXT: RefCell<Option<(Arc<Mutex<Session>>, usize)>> = const { RefCell::new(None) };
 }
 
-/// Ties the rings that `make` creates to `session`.
-pub(super) fn made_for<T>(session: &Arc<Mutex<Session>>, make: impl FnOnce() -> T) -> T {
+/// Connects the vrings that `make` constructs to `session`, in the order of their indices.
+pub(super) fn with_session<T>(session: &Arc<Mutex<Session>>, make: impl FnOnce() -> T) -> T {
     NEXT.set(Some((session.clone(), 0)));
     let made = make();
     NEXT.set(None);
     made
 }
 
+fn into_eventfd(file: File) -> Arc<EventFd> {
+    Arc::new(OwnedFd::from(file).into())
+}
+
 #[derive(Clone)]
 pub(super) struct Vring {
     session: Arc<Mutex<Session>>,
     index: usize,
-    /// Never gets a kick, so the crate leaves it alone.
-    idle: VringMutex,
+    /// What `get_ref` and `get_mut` return. It has no kick fd, so the crate never starts it.
+    placeholder: VringMutex,
 }
 
 impl Vring {
-    fn change(&self, change: impl FnOnce(&mut Ring)) {
+    fn change(&self, change: impl FnOnce(&mut VringState)) {
         self.session.lock().change_ring(self.index, change);
     }
 }
@@ -49,9 +60,9 @@ impl<'a> VringStateMutGuard<'a, AtomicMemory> for Vring {
 
 impl VringT<AtomicMemory> for Vring {
     fn new(memory: AtomicMemory, max_size: u16) -> Result<Self, Error> {
-        let (session, index) = NEXT.take().expect("this runs within `made_for`");
+        let (session, index) = NEXT.take().expect("this runs within `with_session`");
         NEXT.set(Some((session.clone(), index + 1)));
-        Ok(Self { session, index, idle: VringMutex::new(memory, max_size)? })
+        Ok(Self { session, index, placeholder: VringMutex::new(memory, max_size)? })
     }
 
     fn set_queue_size(&self, size: u16) {
@@ -59,8 +70,9 @@ impl VringT<AtomicMemory> for Vring {
     }
 
     fn set_queue_info(&self, descriptors: u64, driver: u64, device: u64) -> Result<(), Error> {
-        self.change(|Ring { config, .. }| {
-            (config.descriptors, config.driver_area) = (descriptors, driver);
+        self.change(|VringState { config, .. }| {
+            config.descriptors = descriptors;
+            config.driver_area = driver;
             config.device_area = device;
         });
         Ok(())
@@ -71,15 +83,11 @@ impl VringT<AtomicMemory> for Vring {
     }
 
     fn set_kick(&self, file: Option<File>) {
-        self.change(|ring| {
-            ring.kick = file.map(|file| Arc::new(std::os::fd::OwnedFd::from(file).into()))
-        });
+        self.change(|ring| ring.kick = file.map(into_eventfd));
     }
 
     fn set_call(&self, file: Option<File>) {
-        self.change(|ring| {
-            ring.call = file.map(|file| Arc::new(std::os::fd::OwnedFd::from(file).into()))
-        });
+        self.change(|ring| ring.call = file.map(into_eventfd));
     }
 
     fn set_err(&self, file: Option<File>) {
@@ -100,14 +108,14 @@ impl VringT<AtomicMemory> for Vring {
         self.session.lock().base(self.index)
     }
 
-    // The rest is for the crate's own split rings.
+    // The remaining methods serve the crate's own split rings, which are unused.
 
     fn get_ref(&self) -> <Self as VringStateGuard<'_, AtomicMemory>>::G {
-        self.idle.get_ref()
+        self.placeholder.get_ref()
     }
 
     fn get_mut(&self) -> <Self as VringStateMutGuard<'_, AtomicMemory>>::G {
-        self.idle.get_mut()
+        self.placeholder.get_mut()
     }
 
     fn queue_used_idx(&self) -> Result<u16, Error> {

@@ -1,4 +1,4 @@
-//! The block daemon.
+//! `ringlet-vhost-blk`.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use ringlet_devices::block::{self, Block, FlushHistory};
 use ringlet_devices::image::{Image, ImageError, ImageOptions};
-use ringlet_vhost_user::backend::{Backend, JournalFile};
-use ringlet_vhost_user::daemon::{self, Server};
 
-/// A killed predecessor keeps its lock until the kernel has finished its last writes.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+use crate::backend::{Backend, JournalFile};
+use crate::daemon::{self, Server};
+
+/// How long to wait for the image's lock. A killed daemon holds the lock until the kernel has
+/// finished its last writes.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves a raw disk image to a VMM over vhost-user.
 #[derive(clap::Parser)]
@@ -30,7 +32,7 @@ struct Arguments {
     /// Bypass the host's page cache
     #[arg(long)]
     direct: bool,
-    /// Take the image as raw even if it looks like a qcow2, VHD or other such file
+    /// Treat the image as raw even if it looks like qcow2, VHD or another format
     #[arg(long, value_name = "raw", value_parser = ["raw"], hide_possible_values = true)]
     image_type: Option<String>,
     /// The serial number, of at most 20 bytes
@@ -52,7 +54,7 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
 
     let options = ImageOptions { read_only, direct, raw: true };
     let unusable = || format!("can't use {}", blk_file.display());
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     let image = loop {
         match Image::open(&blk_file, options) {
             Err(ImageError::InUse) if follows_crash && Instant::now() < deadline => {
@@ -63,7 +65,8 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
     };
     let queues = arguments.num_queues;
     let journal = journal.map(|path| daemon::open_journal(&path, queues.into())).transpose()?;
-    // A predecessor's guest must get its disk back, whatever it has written to it.
+    // Check the format only on the first start. After a restart the guest must get its disk back,
+    // even if it has written something that looks like a qcow2 header.
     if !journal.as_ref().is_some_and(|journal| journal.is_of_image(image.metadata_at_open())) {
         if image_type.is_none() {
             image.check_format().with_context(unusable)?;
@@ -89,10 +92,11 @@ fn flush_history(journal: Arc<JournalFile>) -> FlushHistory {
     FlushHistory { has_failed, on_failure: Box::new(move || journal.note_failed_flush()) }
 }
 
-fn main() -> ExitCode {
+/// Runs the program.
+pub fn main() -> ExitCode {
     daemon::main(
         r#"{"type": "block", "features": ["read-only", "blk-file"]}"#,
-        |it| &it.daemon,
+        |arguments| &arguments.daemon,
         run,
     )
 }

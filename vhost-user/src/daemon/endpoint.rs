@@ -1,4 +1,4 @@
-//! Where a daemon's front ends come from.
+//! The socket at which a daemon gets its frontends.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
@@ -14,7 +14,7 @@ use rustix::net::{AddressFamily, SocketType, sockopt};
 /// A listening socket, or a single connection.
 pub struct Endpoint {
     source: Source,
-    /// The socket's file, if it is this process's to remove.
+    /// The socket's file, if this process created it and so must remove it.
     pub(super) file: Option<SocketFile>,
 }
 
@@ -24,7 +24,7 @@ enum Source {
 }
 
 impl Endpoint {
-    /// Listens at `path`, in place of a stale socket but never of a live one.
+    /// Listens at `path`, replacing a stale socket but never one that has a listener.
     pub fn listen(path: &Path) -> Result<Self> {
         let file = SocketFile::bind(path);
         let file = file.with_context(|| format!("can't listen at {}", path.display()))?;
@@ -38,9 +38,10 @@ impl Endpoint {
                 && sockopt::socket_type(&socket) == Ok(SocketType::STREAM),
             "descriptor {number} is not a Unix stream socket"
         );
-        let source = match sockopt::socket_acceptconn(&socket)? {
-            true => Source::Listener(socket.into()),
-            false => Source::Connection(Some(socket.into())),
+        let source = if sockopt::socket_acceptconn(&socket)? {
+            Source::Listener(socket.into())
+        } else {
+            Source::Connection(Some(socket.into()))
         };
         Ok(Self { source, file: None })
     }
@@ -49,21 +50,26 @@ impl Endpoint {
         matches!(self.source, Source::Listener(_))
     }
 
-    /// The journal's usual place, beside the socket, if that has a path.
+    /// The journal's default path, beside the socket, if the socket has a path.
     pub fn journal_path(&self) -> Option<PathBuf> {
         let Source::Listener(listener) = &self.source else { return None };
         Some(listener.local_addr().ok()?.as_pathname()?.with_added_extension("journal"))
     }
 
-    /// Waits for the next front end, unless `stop` becomes readable or none can come.
+    /// Waits for the next frontend. Returns `None` if `stop` becomes readable, or if the single
+    /// connection has been served.
     pub(super) fn accept(&mut self, stop: BorrowedFd) -> io::Result<Option<UnixStream>> {
         let listener = match &mut self.source {
             Source::Listener(listener) => listener,
             Source::Connection(connection) => return Ok(connection.take()),
         };
         let mut events =
-            [stop, listener.as_fd()].map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
+            [stop, listener.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         retry_on_intr(|| poll(&mut events, None))?;
-        events[0].revents().is_empty().then(|| Ok(listener.accept()?.0)).transpose()
+        if !events[0].revents().is_empty() {
+            return Ok(None);
+        }
+        let (connection, _) = listener.accept()?;
+        Ok(Some(connection))
     }
 }

@@ -1,4 +1,4 @@
-//! The file system daemon.
+//! `ringlet-vhost-fs`.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use ringlet_devices::fs::{self, Access, Fs, IdMap, IdRange};
 use ringlet_sys::units::{seconds, size};
-use ringlet_vhost_user::daemon::{self, Server, sandbox};
+
+use crate::daemon::{self, Server, fs_sandbox};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Cache {
@@ -16,7 +17,7 @@ enum Cache {
     Never,
     /// Names and attributes for the timeout, and contents until a file is opened again
     Auto,
-    /// For good, which suits a directory that only this guest changes
+    /// Forever, which suits a directory that only this guest changes
     Always,
     /// Until the host or another VM changes it; without Ringlet's guest kernel and VMM, not at all
     Shared,
@@ -51,16 +52,16 @@ struct Arguments {
     /// What becomes of the owners and privileges that the guest gives to files
     #[arg(long, value_enum, default_value = "real")]
     owners: Owners,
-    /// Give the guest these user ids, and no others; any number
+    /// Map these user IDs into the guest, and no others; may be repeated
     #[arg(long, value_name = "GUEST:HOST:COUNT")]
     uid_map: Vec<IdRange>,
-    /// The same for group ids
+    /// Map these group IDs into the guest, and no others; may be repeated
     #[arg(long, value_name = "GUEST:HOST:COUNT")]
     gid_map: Vec<IdRange>,
     /// Pass extended attributes and ACLs through
     #[arg(long, alias = "posix-acl")]
     xattr: bool,
-    /// Let the guest gather writes in its cache; nobody else should change the files then
+    /// Let the guest buffer writes in its page cache; nothing else should change the files then
     #[arg(long)]
     writeback: bool,
     /// Refuse every change
@@ -68,7 +69,7 @@ struct Arguments {
     readonly: bool,
     /// How the daemon makes the directory its root
     #[arg(long, value_enum, default_value = "namespace", conflicts_with = "no_sandbox")]
-    sandbox: sandbox::Kind,
+    sandbox: fs_sandbox::Kind,
     /// The most request queues that the VMM may use; each one in use has a thread
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=255))]
     num_queues: u16,
@@ -107,27 +108,34 @@ impl Arguments {
 
 fn run(arguments: Arguments, server: &Server) -> Result<()> {
     let Arguments { daemon, shared_dir, .. } = &arguments;
-    let refusal = || format!("can't share {}", shared_dir.display());
-    let options = arguments.options().with_context(refusal)?;
+    let cannot_share = || format!("can't share {}", shared_dir.display());
+    let options = arguments.options().with_context(cannot_share)?;
     // The guest learns its tag from the VMM.
-    let open =
-        |directory: &Path, options| Fs::new("unused", directory, options).with_context(refusal);
+    let open = |directory: &Path, options| {
+        Fs::new("unused", directory, options).with_context(cannot_share)
+    };
 
     let mut endpoint = daemon.endpoint()?;
     let mut device = open(shared_dir, options.clone())?;
     // This reads /proc, so it comes before the sandbox.
     std::sync::LazyLock::force(&ringlet_devices::DEFAULT_POLL);
-    let kind = if daemon.no_sandbox { sandbox::Kind::None } else { arguments.sandbox };
-    let sandbox = sandbox::enter(kind, shared_dir, &mut endpoint)?;
-    if let Some((_janitor, mount_table)) = &sandbox {
-        // The first descriptor would lead back out.
-        let descriptor_directory = sandbox::DESCRIPTOR_DIRECTORY;
+    let kind = if daemon.no_sandbox { fs_sandbox::Kind::None } else { arguments.sandbox };
+    let sandbox = fs_sandbox::enter(kind, shared_dir, &mut endpoint)?;
+    if let Some((_socket_remover, mount_table)) = &sandbox {
+        // Open the directory again: from the fd that was opened outside the sandbox, `..` would
+        // lead out of it.
+        let descriptor_directory = fs_sandbox::FD_DIRECTORY;
         let mount_table = Some(mount_table.clone());
         device = open("/".as_ref(), fs::Options { descriptor_directory, mount_table, ..options })?;
     }
     server.serve_within(device.rules(), [(endpoint, daemon.backend(device, None)?)])
 }
 
-fn main() -> ExitCode {
-    daemon::main(r#"{"type": "fs", "features": ["separate-options"]}"#, |it| &it.daemon, run)
+/// Runs the program.
+pub fn main() -> ExitCode {
+    daemon::main(
+        r#"{"type": "fs", "features": ["separate-options"]}"#,
+        |arguments| &arguments.daemon,
+        run,
+    )
 }

@@ -1,4 +1,5 @@
-//! Confines the file system daemon to its directory, as a second line behind the server's checks.
+//! Makes the shared directory the root of the virtio-fs daemon, as a second defence behind the FUSE
+//! server's own checks.
 
 use std::io::{self, PipeWriter, Read, Write};
 use std::path::Path;
@@ -13,77 +14,81 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use super::Endpoint;
 
-/// In a sandbox the shared directory is the root, and the descriptors are the working directory.
-pub const DESCRIPTOR_DIRECTORY: &str = ".";
+/// The path of `/proc/self/fd` inside the sandbox, where it is the working directory.
+pub const FD_DIRECTORY: &str = ".";
 
 /// How the daemon is confined.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kind {
     /// New mount and network namespaces, and a user namespace unless run as root
     Namespace,
-    /// A changed root, for root in a container that can't make namespaces
+    /// chroot, for root in a container that can't create namespaces
     Chroot,
-    /// Not at all, which leaves seccomp and Landlock
+    /// Only seccomp and Landlock
     None,
 }
 
-/// A process that stays outside the sandbox, and removes the socket when this is dropped.
-pub struct Janitor {
+/// A child process that stays outside the sandbox, and removes the daemon's socket when this is
+/// dropped.
+pub struct SocketRemover {
     pid: Option<Pid>,
-    orders: PipeWriter,
+    pipe_writer: PipeWriter,
 }
 
-impl Janitor {
+impl SocketRemover {
     #[allow(unsafe_code)]
     fn start(endpoint: &mut Endpoint) -> io::Result<Self> {
         if fs::read_dir("/proc/self/task")?.count() > 1 {
             return Err(io::Error::other("the daemon has started threads, so it can't fork"));
         }
-        let ((mut inbox, orders), file) = (io::pipe()?, endpoint.file.take());
+        let (mut pipe_reader, pipe_writer) = io::pipe()?;
+        let file = endpoint.file.take();
         // SAFETY: this is the only thread, as was just checked, so the child may do anything.
         match unsafe { libc::fork() } {
             ..0 => Err(io::Error::last_os_error()),
             0 => {
-                drop(orders);
-                // After a crash the socket stays, since it may be a successor's by now.
-                if inbox.read_exact(&mut [0]).is_ok() {
+                drop(pipe_writer);
+                // If the daemon crashes, leave the path alone: a restarted daemon may already
+                // listen there.
+                if pipe_reader.read_exact(&mut [0]).is_ok() {
                     drop(file);
                 }
                 // SAFETY: this ends the process, and leaves the parent's buffers unflushed.
                 unsafe { libc::_exit(0) }
             }
             pid => {
-                // In the sandbox, its path would name some shared file.
+                // Inside the sandbox the socket's path would name a file of the share, so the
+                // parent must never remove it.
                 mem::forget(file);
-                Ok(Self { pid: Pid::from_raw(pid), orders })
+                Ok(Self { pid: Pid::from_raw(pid), pipe_writer })
             }
         }
     }
 }
 
-impl Drop for Janitor {
+impl Drop for SocketRemover {
     fn drop(&mut self) {
-        let _ = self.orders.write_all(b"!");
+        let _ = self.pipe_writer.write_all(b"!");
         let _ = process::waitpid(self.pid, WaitOptions::empty());
     }
 }
 
-/// Makes `directory` the root, unless `kind` is `None`. This fails in a process with threads.
-/// The mount table can't be opened from within, so that is returned too.
+/// Makes `directory` the root, unless `kind` is `None`. This fails if the process has other
+/// threads. Also returns the mount table, which can't be opened from inside.
 pub fn enter(
     kind: Kind,
     directory: &Path,
     endpoint: &mut Endpoint,
-) -> Result<Option<(Janitor, MountTable)>> {
+) -> Result<Option<(SocketRemover, MountTable)>> {
     let (confine, remedy): (fn(&Path) -> io::Result<MountTable>, _) = match kind {
         Kind::Namespace => (enter_namespaces, "use --sandbox chroot as root, or --sandbox none"),
         Kind::Chroot => (change_root, "run as root, or use --sandbox namespace"),
         Kind::None => return Ok(None),
     };
-    let janitor = Janitor::start(endpoint).context("can't start a process")?;
+    let remover = SocketRemover::start(endpoint).context("can't start a process")?;
     let mount_table = (confine(directory).and_then(|table| drop_privileges().map(|()| table)))
         .with_context(|| format!("can't enter the sandbox ({remedy})"))?;
-    Ok(Some((janitor, mount_table)))
+    Ok(Some((remover, mount_table)))
 }
 
 #[allow(unsafe_code)]
@@ -91,18 +96,19 @@ fn enter_namespaces(directory: &Path) -> io::Result<MountTable> {
     let (uid, gid) = (process::geteuid(), process::getegid());
     let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET;
     namespaces.set(UnshareFlags::NEWUSER, !uid.is_root());
-    // SAFETY: the descriptor table, which is what makes this call unsafe, stays as it is.
+    // SAFETY: the call is unsafe only with `UnshareFlags::FILES`, which is not set.
     unsafe { thread::unshare_unsafe(namespaces) }?;
     if !uid.is_root() {
         fs::write("/proc/self/setgroups", "deny")?;
         fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
         fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))?;
     }
-    // The host's later mounts show here, and ours don't there.
+    // Make every mount a slave: the host's later mounts propagate here, and ours don't propagate
+    // back.
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-    // As a mount of its own, this has no `..` that leads to the rest of /proc.
+    // In a detached mount of its own, the directory has no `..` that leads to the rest of /proc.
     let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let descriptors = mount::open_tree(CWD, "/proc/self/fd", clone)?;
+    let fd_directory = mount::open_tree(CWD, "/proc/self/fd", clone)?;
     let mount_table = open_mount_table()?;
     let directory = directory.canonicalize()?;
     if directory.parent().is_some() {
@@ -111,19 +117,19 @@ fn enter_namespaces(directory: &Path) -> io::Result<MountTable> {
         process::pivot_root(".", ".")?;
         mount::unmount(".", UnmountFlags::DETACH)?;
     }
-    process::fchdir(descriptors)?;
+    process::fchdir(fd_directory)?;
     Ok(mount_table)
 }
 
 fn change_root(directory: &Path) -> io::Result<MountTable> {
-    let descriptors = rustix::fs::open("/proc/self/fd", OFlags::PATH, Mode::empty())?;
+    let fd_directory = rustix::fs::open("/proc/self/fd", OFlags::PATH, Mode::empty())?;
     let mount_table = open_mount_table()?;
     process::chroot(directory)?;
-    process::fchdir(descriptors)?;
+    process::fchdir(fd_directory)?;
     Ok(mount_table)
 }
 
-/// Keeps only what it takes to own and change files for the guest's users.
+/// Keeps only the capabilities that are needed to own and change files for the guest's users.
 fn drop_privileges() -> io::Result<()> {
     let for_files = CapabilitySet::CHOWN
         | CapabilitySet::DAC_OVERRIDE

@@ -1,7 +1,12 @@
-//! What the daemons' programs share: options, signals, the log and the loop over front ends.
+//! The four daemons, and what they share: options, signals, the log and the loop that accepts
+//! frontends.
 
+pub mod blk;
 mod endpoint;
-pub mod sandbox;
+pub mod fs;
+mod fs_sandbox;
+pub mod net;
+pub mod vsock;
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, RawFd};
@@ -22,6 +27,23 @@ use ringlet_sys::warn_limited;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::backend::{Backend, JournalFile};
+
+/// The system calls of a daemon's main threads, which start all of its workers.
+const SYSCALLS: &[&syscalls::Group] = {
+    use syscalls::*;
+    &[
+        &BASIC,
+        &THREADS,
+        &FILE_IO,
+        &IO_URING,
+        &TAP,
+        &MESSAGES,
+        &UNIX_SOCKETS,
+        &INOTIFY,
+        &FILES,
+        &PROCESS,
+    ]
+};
 
 /// The options of every daemon.
 #[derive(clap::Args)]
@@ -54,7 +76,7 @@ impl Options {
         }
     }
 
-    /// A back end for `device`, with its journal at `journal` if given.
+    /// A backend for `device`, with a journal at the path `journal` if there is one.
     pub fn backend(
         &self,
         device: impl Device + 'static,
@@ -69,13 +91,13 @@ impl Options {
     }
 }
 
-/// Opens or makes the journal of a device with so many `queues`.
+/// Opens or creates the journal of a device that has `queues` virtqueues.
 pub fn open_journal(path: &Path, queues: usize) -> Result<Arc<JournalFile>> {
     let journal = JournalFile::open(path, queues).map(Arc::new);
     journal.with_context(|| format!("can't use {} as the journal", path.display()))
 }
 
-/// What a daemon serves its front ends with.
+/// Runs a daemon's backends until SIGINT or SIGTERM.
 pub struct Server {
     /// Becomes readable when the daemon is to stop.
     stop: UnixStream,
@@ -92,23 +114,29 @@ impl Server {
         Ok(Self { stop, stopper, is_sandboxed })
     }
 
-    /// Enters the sandbox, and serves one front end after another at each endpoint, until a signal
-    /// comes or one of the endpoints can have no more.
+    /// Enters the sandbox, and serves one frontend after another at each endpoint. Returns after a
+    /// signal, or when an endpoint that is a single connection has been served.
     pub fn serve<const N: usize>(&self, services: [(Endpoint, Backend); N]) -> Result<()> {
         self.serve_within(Vec::new(), services)
     }
 
-    /// The same for devices that go on to use the paths of these `rules`.
+    /// Like [`serve`](Self::serve), for devices that must still open the paths that `rules` allow.
     pub fn serve_within<const N: usize>(
         &self,
         mut rules: Vec<Rule>,
         services: [(Endpoint, Backend); N],
     ) -> Result<()> {
         for (endpoint, backend) in &services {
-            rules.extend(endpoint.file.as_ref().map(|it| Rule::to_remove(it.path())));
-            rules.extend(backend.journal.as_ref().map(|it| Rule::to_remove(it.path())));
+            if let Some(socket) = &endpoint.file {
+                rules.push(Rule::to_remove(socket.path()));
+            }
+            if let Some(journal) = &backend.journal {
+                rules.push(Rule::to_remove(journal.path()));
+            }
         }
-        self.is_sandboxed.then(|| confine_process(syscalls::ALL, Some(&rules))).transpose()?;
+        if self.is_sandboxed {
+            confine_process(SYSCALLS, Some(&rules))?;
+        }
         thread::scope(|scope| {
             let mut threads = Vec::new();
             for (endpoint, backend) in services {
@@ -149,14 +177,16 @@ pub fn main<A: clap::Parser>(
     options: fn(&A) -> &Options,
     run: fn(A, &Server) -> Result<()>,
 ) -> ExitCode {
-    // The protocol's conventions have this option override all others, valid or not.
+    // By vhost-user's conventions for backend programs, this option overrides all others, even
+    // invalid ones.
     if std::env::args_os().any(|argument| argument == "--print-capabilities") {
         return u8::from(writeln!(io::stdout(), "{capabilities}").is_err()).into();
     }
     let arguments = ringlet_program::parse().unwrap_or_else(|error| error.exit());
     let &Options { log, no_sandbox, .. } = options(&arguments);
     log.start(tracing_subscriber::fmt::format().with_target(false));
-    // After a panic the journal stays, as after a crash, and a successor goes on from it.
+    // Clean nothing up after a panic: as after a crash, the restarted daemon recovers from the
+    // journal.
     ringlet_program::handle_faults(A::command().get_name(), 1, || ());
     ringlet_program::raise_fd_limit();
     let server = Server::new(!no_sandbox).context("can't catch signals");

@@ -1,4 +1,4 @@
-//! The network daemon.
+//! `ringlet-vhost-net`.
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 use ringlet_devices::net::{Counters, Link, MIN_MTU, Net, Sink, Tap, Wire};
 use ringlet_sys::inherited_fd;
-use ringlet_vhost_user::backend::Backend;
-use ringlet_vhost_user::daemon::{self, Endpoint, Server};
+
+use crate::backend::Backend;
+use crate::daemon::{self, Endpoint, Server};
 
 /// Carries a guest's network frames, for a VMM over vhost-user.
 #[derive(clap::Parser)]
@@ -19,8 +20,8 @@ struct Arguments {
     #[command(flatten)]
     daemon: daemon::Options,
     #[command(flatten)]
-    other_end: OtherEnd,
-    /// The pairs of a receive and a transmit queue; each pair in use has a thread
+    link: LinkFlags,
+    /// The number of receive and transmit queue pairs; each pair in use has a thread
     #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "tap_fd", value_parser = clap::value_parser!(u16).range(1..=128))]
     queue_pairs: u16,
     /// Drop larger packets for the guest, and give a named tap this MTU
@@ -33,14 +34,14 @@ struct Arguments {
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-struct OtherEnd {
-    /// Use this tap interface, which is made if need be
+struct LinkFlags {
+    /// Use this tap interface, creating it if it doesn't exist
     #[arg(long, value_name = "NAME")]
     tap: Option<String>,
-    /// Use these inherited queues of a tap, one for each pair
+    /// Use these inherited tap file descriptors, one for each queue pair
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     tap_fd: Vec<RawFd>,
-    /// Listen for a second VMM here, and join the two as by a cable
+    /// Listen for a second VMM here, and connect the two guests back to back
     #[arg(long, value_name = "PATH", conflicts_with = "queue_pairs")]
     wire: Option<PathBuf>,
     /// Copy each frame out and drop it, and log the count on exit
@@ -59,15 +60,17 @@ impl Arguments {
 }
 
 fn run(mut arguments: Arguments, server: &Server) -> Result<()> {
-    let OtherEnd { tap, tap_fd, wire, sink, echo } = &arguments.other_end;
+    let LinkFlags { tap, tap_fd, wire, sink, echo } = &arguments.link;
     let tap_fds = tap_fd.iter().map(|&number| inherited_fd(number)).collect::<Result<_, _>>()?;
-    let (endpoint, pairs) = (arguments.daemon.endpoint()?, 0..arguments.queue_pairs);
+    let endpoint = arguments.daemon.endpoint()?;
+    let pairs = 0..arguments.queue_pairs;
     if let Some(name) = tap {
         let taps = Tap::open(name, pairs.len(), arguments.mtu);
         let taps = taps.with_context(|| format!("can't use the tap {name:?}"))?;
         server.serve([arguments.service(endpoint, taps)?])
     } else if let Some(path) = wire {
-        let ([near, far], far_endpoint) = (Wire::pair()?, Endpoint::listen(path)?);
+        let [near, far] = Wire::pair()?;
+        let far_endpoint = Endpoint::listen(path)?;
         let first = arguments.service(endpoint, vec![near])?;
         arguments.journal = None;
         server.serve([first, arguments.service(far_endpoint, vec![far])?])
@@ -75,7 +78,8 @@ fn run(mut arguments: Arguments, server: &Server) -> Result<()> {
         let counters = Arc::<Counters>::default();
         let sinks = pairs.map(|_| Sink::new(counters.clone())).collect();
         server.serve([arguments.service(endpoint, sinks)?])?;
-        let (frames, bytes) = (counters.frames.load(Relaxed), counters.bytes.load(Relaxed));
+        let frames = counters.frames.load(Relaxed);
+        let bytes = counters.bytes.load(Relaxed);
         tracing::info!("dropped {frames} frames of {bytes} bytes");
         Ok(())
     } else if *echo {
@@ -87,6 +91,7 @@ fn run(mut arguments: Arguments, server: &Server) -> Result<()> {
     }
 }
 
-fn main() -> ExitCode {
-    daemon::main(r#"{"type": "net"}"#, |it| &it.daemon, run)
+/// Runs the program.
+pub fn main() -> ExitCode {
+    daemon::main(r#"{"type": "net"}"#, |arguments| &arguments.daemon, run)
 }

@@ -1,4 +1,4 @@
-//! The socket daemon.
+//! `ringlet-vhost-vsock`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -9,15 +9,16 @@ use anyhow::Result;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use ringlet_devices::vsock::packet::SocketType;
 use ringlet_devices::vsock::{Forward, Options, Vsock};
-use ringlet_vhost_user::daemon::{self, Server};
 
-/// Joins a guest's vsock to Unix sockets, for a VMM over vhost-user.
+use crate::daemon::{self, Server};
+
+/// Connects a guest's vsock to Unix sockets, for a VMM over vhost-user.
 #[derive(clap::Parser)]
 #[command(name = "ringlet-vhost-vsock")]
 struct Arguments {
     #[command(flatten)]
     daemon: daemon::Options,
-    /// The guest's address
+    /// The guest's context ID
     #[arg(long, value_name = "CID", default_value_t = 3, value_parser = clap::value_parser!(u32).range(3..i64::from(u32::MAX)))]
     guest_cid: u32,
     #[command(flatten)]
@@ -30,18 +31,18 @@ struct Sockets {
     /// Where the host's programs send `CONNECT <port>`; the guest reaches port N at PATH_N
     #[arg(long, value_name = "PATH")]
     uds_path: Option<PathBuf>,
-    /// Listen at PATH, and join each client to the guest's PORT with no handshake
-    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(pair))]
+    /// Listen at PATH, and forward each client to the guest's PORT with no handshake
+    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(parse_forward))]
     to_guest: Vec<(u32, PathBuf)>,
-    /// The same with SOCK_SEQPACKET on both sides
-    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(pair))]
+    /// Like --to-guest, with SOCK_SEQPACKET on both sides
+    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(parse_forward))]
     seqpacket_to_guest: Vec<(u32, PathBuf)>,
-    /// Join the guest's connections to the host's PORT to the listener at PATH
-    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(pair))]
+    /// Forward the guest's connections to the host's PORT to the listener at PATH
+    #[arg(long, value_name = "PORT=PATH", value_parser = OsStringValueParser::new().try_map(parse_forward))]
     to_host: Vec<(u32, PathBuf)>,
 }
 
-fn pair(text: OsString) -> Result<(u32, PathBuf), &'static str> {
+fn parse_forward(text: OsString) -> Result<(u32, PathBuf), &'static str> {
     let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
     let port = parts.next().and_then(|port| port.to_str()?.parse().ok());
     let path = parts.next().filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -63,10 +64,12 @@ impl From<Sockets> for Options {
 fn run(Arguments { daemon, guest_cid, sockets }: Arguments, server: &Server) -> Result<()> {
     let endpoint = daemon.endpoint()?;
     let options = Options::from(sockets);
-    let (rules, device) = (options.rules(), Vsock::new(guest_cid, options)?);
+    let rules = options.rules();
+    let device = Vsock::new(guest_cid, options)?;
     server.serve_within(rules, [(endpoint, daemon.backend(device, None)?)])
 }
 
-fn main() -> ExitCode {
-    daemon::main(r#"{"type": "vsock"}"#, |it| &it.daemon, run)
+/// Runs the program.
+pub fn main() -> ExitCode {
+    daemon::main(r#"{"type": "vsock"}"#, |arguments| &arguments.daemon, run)
 }

@@ -1,4 +1,4 @@
-//! The channel on which a daemon asks for files to be mapped into the guest.
+//! The backend request channel, on which a daemon asks the frontend to map files into the guest.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -17,7 +17,7 @@ struct Requests(Arc<dyn Mapper>);
 
 impl Requests {
     fn map(&self, request: &VhostUserMMap, source: Option<Source>) -> io::Result<u64> {
-        // The crate has checked that this doesn't overflow.
+        // `vhost` has checked that this sum doesn't overflow.
         let range = request.shm_offset..request.shm_offset + request.len;
         self.0.map(request.shmid, range, source).map(|()| 0)
     }
@@ -25,7 +25,7 @@ impl Requests {
 
 impl VhostUserFrontendReqHandler for Requests {
     fn shmem_map(&self, request: &VhostUserMMap, file: &dyn AsRawFd) -> io::Result<u64> {
-        // SAFETY: the crate keeps the file open during this call.
+        // SAFETY: `vhost` keeps the file open during this call.
         let file = unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) };
         let writable = request.flags & VhostUserMMapFlags::WRITABLE.bits() != 0;
         self.map(request, Some(Source { file, offset: request.fd_offset, writable }))
@@ -38,8 +38,8 @@ impl VhostUserFrontendReqHandler for Requests {
 
 /// Serves a daemon's requests on a thread, until this is dropped.
 pub(super) struct Channel {
-    /// The end that the daemon is to get.
-    pub(super) theirs: OwnedFd,
+    /// The end of the socket pair that is sent to the daemon.
+    pub(super) backend_end: OwnedFd,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -49,22 +49,23 @@ impl Channel {
             FrontendReqHandler::new(Arc::new(Requests(mapper))).map_err(io::Error::other)?;
         handler.set_reply_ack_flag(true);
         // SAFETY: `handler` owns this socket, and outlives the borrow.
-        let theirs =
+        let backend_end =
             unsafe { BorrowedFd::borrow_raw(handler.get_tx_raw_fd()) }.try_clone_to_owned()?;
-        let to_close = theirs.try_clone()?;
+        let to_close = backend_end.try_clone()?;
         let thread = sandbox::spawn("vhost-user-maps", roles::MAPPER, move || {
             while let Ok(_) | Err(Error::ReqHandlerError(_)) = handler.handle_request() {}
-            // Or a daemon that has sent nonsense would wait for its answer.
+            // Otherwise a daemon that has sent a malformed request would wait for the reply
+            // forever.
             let _ = shutdown(to_close, Shutdown::Both);
         })?;
-        Ok(Self { theirs, thread: Some(thread) })
+        Ok(Self { backend_end, thread: Some(thread) })
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let _ = shutdown(&self.theirs, Shutdown::Both);
-        // A panic has been reported by its thread already.
+        let _ = shutdown(&self.backend_end, Shutdown::Both);
+        // If the thread panicked, it has already reported that.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

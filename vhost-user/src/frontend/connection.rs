@@ -1,4 +1,4 @@
-//! The messages to a daemon, each under a deadline.
+//! One connection to a daemon. Every exchange of messages has a timeout.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -6,13 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ringlet_devices::fs::WINDOW_REGION;
 use ringlet_devices::{Activation, QueueSetup};
-use ringlet_sys::event;
-use ringlet_sys::event::EventFd;
+use ringlet_sys::event::{self, EventFd};
 use ringlet_virtqueue::{Layout, Position, features};
 use vhost::vhost_user::message::{
     VhostTransferStateDirection as Direction, VhostTransferStatePhase as Phase,
@@ -22,13 +20,16 @@ use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures a
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
+use super::RETRY_INTERVAL;
 use super::channel::Channel;
-use super::{ANSWER_LIMIT, RETRY_PAUSE};
-use crate::{MAX_STATE, PROTOCOL_FEATURES, REGION_ADDRESS, TAKES_REGION_ADDRESS};
+use crate::protocol::{
+    MAX_STATE, PROTOCOL_FEATURES, REGION_ADDRESS, REPLY_TIMEOUT, TAKES_REGION_ADDRESS,
+};
 
-/// Slot 0, with the wrap counter set.
+/// Descriptor 0, with the wrap counter set.
 const START_OF_PACKED_RING: u16 = 1 << 15;
-/// What shared memory regions take. Without the replies, a guest could be ahead of its mapping.
+/// The protocol features that shared memory regions need. Without REPLY_ACK, a guest could use a
+/// mapping before it exists.
 const REGIONS: Protocol = Protocol::SHMEM.union(Protocol::BACKEND_REQ).union(Protocol::REPLY_ACK);
 
 pub(super) struct Connection {
@@ -40,7 +41,8 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// Connects to a daemon of which the first `queues` will be used.
+    /// Connects to a daemon and negotiates protocol features. `queues` is the number of virtqueues
+    /// that will be used.
     pub(super) fn open(path: &Path, queues: usize) -> io::Result<Self> {
         let socket = ringlet_sys::socket_file::connect(path)?;
         socket.set_nonblocking(false)?;
@@ -52,9 +54,10 @@ impl Connection {
             protocol: Protocol::empty(),
             channel: None,
         };
-        (connection.features, connection.protocol) = connection.talk(|daemon| {
+        (connection.features, connection.protocol) = connection.exchange(|daemon| {
             daemon.set_owner()?;
-            let (features, mut protocol) = (daemon.get_features()?, Protocol::empty());
+            let features = daemon.get_features()?;
+            let mut protocol = Protocol::empty();
             if features & PROTOCOL_FEATURES != 0 {
                 let known = Protocol::MQ
                     | Protocol::CONFIG
@@ -76,29 +79,35 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Runs an exchange, after whose failure the socket is closed.
-    fn talk<T>(&mut self, task: impl FnOnce(&mut Frontend) -> vhost::Result<T>) -> io::Result<T> {
-        self.talk_within(ANSWER_LIMIT, task)
-    }
-
-    fn talk_within<T>(
+    /// Runs an exchange of messages. If it fails or times out, the socket is shut down.
+    fn exchange<T>(
         &mut self,
-        limit: Duration,
         task: impl FnOnce(&mut Frontend) -> vhost::Result<T>,
     ) -> io::Result<T> {
-        // The crate tries again when a socket's own timeout expires, so it takes a watchdog.
+        self.exchange_within(REPLY_TIMEOUT, task)
+    }
+
+    fn exchange_within<T>(
+        &mut self,
+        timeout: Duration,
+        task: impl FnOnce(&mut Frontend) -> vhost::Result<T>,
+    ) -> io::Result<T> {
+        // `vhost` retries when a socket timeout expires, so the timeout needs a watchdog thread.
         let close = || drop(self.socket.shutdown(Shutdown::Both));
-        let (talking, done) = mpsc::channel::<()>();
+        let (in_progress, done) = mpsc::channel::<()>();
         thread::scope(|scope| {
             let watchdog = thread::Builder::new().spawn_scoped(scope, move || {
-                let expired = done.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout);
-                expired.then(close).is_some()
+                let expired = done.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Timeout);
+                if expired {
+                    close();
+                }
+                expired
             })?;
             let outcome = task(&mut self.frontend);
-            drop(talking);
+            drop(in_progress);
             if watchdog.join().unwrap_or(false) {
                 let cause =
-                    format!("it did not answer within {limit:?}; it may be serving another VM");
+                    format!("it did not answer within {timeout:?}; it may be serving another VM");
                 return Err(io::Error::new(io::ErrorKind::TimedOut, cause));
             }
             outcome.map_err(|error| io::Error::other(format!("the conversation failed: {error}")))
@@ -110,7 +119,7 @@ impl Connection {
         if !self.protocol.contains(Protocol::MQ) {
             return Ok(0);
         }
-        self.talk(|daemon| Ok(daemon.get_queue_num()? as usize))
+        self.exchange(|daemon| Ok(daemon.get_queue_num()? as usize))
     }
 
     pub(super) fn config(&mut self, len: usize) -> io::Result<Vec<u8>> {
@@ -119,51 +128,58 @@ impl Connection {
             return Err(io::Error::other(cause));
         }
         let flags = VhostUserConfigFlags::empty();
-        self.talk(|daemon| Ok(daemon.get_config(0, len as u32, flags, &vec![0; len])?.1))
+        self.exchange(|daemon| Ok(daemon.get_config(0, len as u32, flags, &vec![0; len])?.1))
     }
 
-    /// The size of each shared memory region by its id, with 0 for those that the daemon lacks.
+    /// The size of each shared memory region by ID, with 0 for the regions that the daemon doesn't
+    /// have.
     pub(super) fn region_sizes(&mut self) -> io::Result<[u64; 256]> {
         if !self.protocol.contains(REGIONS) {
             return Ok([0; 256]);
         }
-        self.talk(|daemon| Ok(daemon.get_shmem_config()?.memory_sizes))
+        self.exchange(|daemon| Ok(daemon.get_shmem_config()?.memory_sizes))
     }
 
-    /// Lets the daemon fill the regions. Returns the features that this adds.
-    fn lend_regions(&mut self, activation: &Activation) -> io::Result<u64> {
+    /// Lets the daemon map files into the shared memory regions. Returns the feature bits to accept
+    /// for that.
+    fn share_regions(&mut self, activation: &Activation) -> io::Result<u64> {
         let Some(mapper) = &activation.mapper else { return Ok(0) };
         let channel = Channel::open(mapper.clone())?;
         let address =
             mapper.address(WINDOW_REGION).filter(|_| self.features & TAKES_REGION_ADDRESS != 0);
-        self.talk(|daemon| {
-            daemon.set_backend_request_fd(&channel.theirs)?;
-            let flags = VhostUserConfigFlags::empty();
-            address
-                .iter()
-                .try_for_each(|it| daemon.set_config(REGION_ADDRESS, flags, &it.to_le_bytes()))
+        self.exchange(|daemon| {
+            daemon.set_backend_request_fd(&channel.backend_end)?;
+            if let Some(address) = address {
+                daemon.set_config(
+                    REGION_ADDRESS,
+                    VhostUserConfigFlags::empty(),
+                    &address.to_le_bytes(),
+                )?;
+            }
+            Ok(())
         })?;
         self.channel = Some(channel);
-        Ok(address.map_or(0, |_| TAKES_REGION_ADDRESS))
+        Ok(if address.is_some() { TAKES_REGION_ADDRESS } else { 0 })
     }
 
-    /// Hands over the features, the memory and the regions.
-    pub(super) fn introduce(
+    /// Sends the features, the memory table and the channel for shared memory regions.
+    pub(super) fn send_features_and_memory(
         &mut self,
         activation: &Activation,
         extra_features: u64,
     ) -> io::Result<()> {
         let memory = activation.memory.mapping();
-        let extra_features = extra_features | self.lend_regions(activation)?;
+        let extra_features = extra_features | self.share_regions(activation)?;
         let features = activation.features | extra_features | self.features & PROTOCOL_FEATURES;
-        self.talk(|daemon| {
+        self.exchange(|daemon| {
             daemon.set_features(features)?;
             let regions = memory.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
             daemon.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?).map(drop)
         })
     }
 
-    /// Hands over the rings, of which those below `in_use` are enabled. The daemon signals `fault`.
+    /// Starts the virtqueues, and enables the first `in_use`. The daemon signals `fault` if a
+    /// virtqueue breaks.
     pub(super) fn start(
         &mut self,
         activation: &mut Activation,
@@ -171,13 +187,15 @@ impl Connection {
         fault: &EventFd,
     ) -> io::Result<()> {
         let memory = activation.memory.mapping();
-        self.talk(|daemon| {
+        self.exchange(|daemon| {
             for (index, setup @ QueueSetup { ring, kick, interrupt, .. }) in queues(activation) {
                 let host = |address| {
                     let pointer = memory.get_host_address(GuestAddress(address));
-                    pointer.map(|it| it as u64).map_err(|_| vhost::Error::InvalidGuestMemory)
+                    pointer
+                        .map(|pointer| pointer as u64)
+                        .map_err(|_| vhost::Error::InvalidGuestMemory)
                 };
-                let base = (setup.position.map(|it| it.next_available))
+                let base = (setup.position.map(|position| position.next_available))
                     .or_else(|| used_index(activation, setup))
                     .unwrap_or(START_OF_PACKED_RING);
                 let addresses = VringConfigData {
@@ -196,13 +214,16 @@ impl Connection {
             Ok(())
         })?;
         self.enable(activation, in_use)?;
-        activation.queues.iter_mut().flatten().for_each(|setup| setup.position = None);
+        for setup in activation.queues.iter_mut().flatten() {
+            setup.position = None;
+        }
         Ok(())
     }
 
-    /// Takes the rings back, each with its position, and leaves the daemon the rest of its state.
+    /// Stops the virtqueues and records their positions in `activation`. The daemon keeps the rest
+    /// of its state.
     pub(super) fn suspend(&mut self, activation: &mut Activation) -> io::Result<()> {
-        self.talk(|daemon| {
+        self.exchange(|daemon| {
             for (index, setup) in activation.queues.iter_mut().enumerate() {
                 let Some(setup) = setup else { continue };
                 let base = daemon.get_vring_base(index)? as u16;
@@ -210,18 +231,18 @@ impl Connection {
             }
             Ok(())
         })?;
-        // Some daemons answer before they have finished what they took.
+        // Some daemons reply to GET_VRING_BASE before they have completed the requests in flight.
         let is_busy = |(_, setup): (usize, &QueueSetup)| {
             used_index(activation, setup)
                 .zip(setup.position)
                 .is_some_and(|(used, at)| used != at.next_used)
         };
-        let deadline = Instant::now() + ANSWER_LIMIT;
+        let deadline = Instant::now() + REPLY_TIMEOUT;
         while queues(activation).any(is_busy) {
             if Instant::now() > deadline {
                 return Err(io::Error::other("it does not finish its requests"));
             }
-            thread::sleep(RETRY_PAUSE);
+            thread::sleep(RETRY_INTERVAL);
         }
         Ok(())
     }
@@ -230,29 +251,30 @@ impl Connection {
         self.protocol.contains(Protocol::DEVICE_STATE)
     }
 
-    pub(super) fn save(&mut self, limit: Duration) -> io::Result<Vec<u8>> {
+    pub(super) fn save(&mut self, timeout: Duration) -> io::Result<Vec<u8>> {
         let mut state = Vec::new();
-        self.transfer(Direction::SAVE, limit, |it| {
-            it.take(MAX_STATE).read_to_end(&mut state).map(drop)
+        self.transfer(Direction::SAVE, timeout, |channel| {
+            channel.take(MAX_STATE).read_to_end(&mut state).map(drop)
         })?;
         Ok(state)
     }
 
-    pub(super) fn load(&mut self, state: &[u8], limit: Duration) -> io::Result<()> {
-        self.transfer(Direction::LOAD, limit, |mut channel| channel.write_all(state))
+    pub(super) fn load(&mut self, state: &[u8], timeout: Duration) -> io::Result<()> {
+        self.transfer(Direction::LOAD, timeout, |mut channel| channel.write_all(state))
     }
 
-    /// A daemon that declines stays connected, and the error is of the kind `Unsupported`.
+    /// Saves or loads the device's state. If the daemon declines, it stays connected and the error
+    /// is `Unsupported`.
     fn transfer(
         &mut self,
         direction: Direction,
-        limit: Duration,
+        timeout: Duration,
         copy: impl FnOnce(UnixStream) -> io::Result<()>,
     ) -> io::Result<()> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(ANSWER_LIMIT))?;
-        ours.set_write_timeout(Some(ANSWER_LIMIT))?;
-        let answer = self.talk_within(limit, |daemon| {
+        ours.set_read_timeout(Some(REPLY_TIMEOUT))?;
+        ours.set_write_timeout(Some(REPLY_TIMEOUT))?;
+        let reply = self.exchange_within(timeout, |daemon| {
             unless_declined(daemon.set_device_state_fd(direction, Phase::STOPPED, theirs.into()))
         })?;
         let declined = || {
@@ -261,34 +283,39 @@ impl Connection {
                 "it declines to transfer its state; its log says why",
             )
         };
-        if answer.ok_or_else(declined)?.is_some() {
+        if reply.ok_or_else(declined)?.is_some() {
             return Err(io::Error::other("it wants a channel of its own for its state"));
         }
         let copied = copy(ours);
-        self.talk_within(limit, |daemon| unless_declined(daemon.check_device_state()))?
+        self.exchange_within(timeout, |daemon| unless_declined(daemon.check_device_state()))?
             .ok_or_else(declined)?;
         copied
     }
 
     pub(super) fn enable(&mut self, activation: &Activation, in_use: usize) -> io::Result<()> {
         let can_disable = self.features & PROTOCOL_FEATURES != 0;
-        self.talk(|daemon| {
-            for (index, _) in queues(activation).filter(|_| can_disable) {
-                daemon.set_vring_enable(index, index < in_use)?;
+        self.exchange(|daemon| {
+            if can_disable {
+                for (index, _) in queues(activation) {
+                    daemon.set_vring_enable(index, index < in_use)?;
+                }
             }
-            // The reply shows that the daemon has taken all that went before.
+            // The reply to this message shows that the daemon has handled all earlier ones.
             daemon.get_features()
         })?;
-        // Some daemons look at a ring only when kicked, and the driver's kick may be long gone.
+        // Some daemons look at a virtqueue only when kicked, and the driver's last kick may have
+        // been consumed already.
         queues(activation).try_for_each(|(_, queue)| event::signal(&queue.kick))
     }
 
-    /// Returns once the daemon has let go of the rings.
+    /// Resets the device. The daemon no longer uses the virtqueues when this returns.
     pub(super) fn stop(&mut self, activation: &Activation) -> io::Result<()> {
         self.enable(activation, 0)?;
         let resets = self.protocol.contains(Protocol::RESET_DEVICE);
-        let outcome = self.talk(|daemon| {
-            queues(activation).try_for_each(|(index, _)| daemon.get_vring_base(index).map(drop))?;
+        let outcome = self.exchange(|daemon| {
+            for (index, _) in queues(activation) {
+                daemon.get_vring_base(index)?;
+            }
             if resets { daemon.reset_device() } else { Ok(()) }
         });
         self.channel = None;
@@ -296,22 +323,23 @@ impl Connection {
     }
 }
 
-fn unless_declined<T>(answer: vhost::Result<T>) -> vhost::Result<Option<T>> {
-    match answer {
+fn unless_declined<T>(reply: vhost::Result<T>) -> vhost::Result<Option<T>> {
+    match reply {
         Err(vhost::Error::VhostUserProtocol(vhost::vhost_user::Error::BackendInternalError)) => {
             Ok(None)
         }
-        answer => answer.map(Some),
+        reply => reply.map(Some),
     }
 }
 
-/// The index before which all of a split ring is done. A packed ring doesn't tell.
+/// A split ring's used index. A packed ring has no such field.
 fn used_index(activation: &Activation, setup: &QueueSetup) -> Option<u16> {
-    let is_split = Layout::negotiated(activation.features) == Layout::Split;
-    let address = is_split.then_some(GuestAddress(setup.ring.device_area + 2))?;
-    activation.memory.mapping().read_obj(address).ok()
+    if Layout::negotiated(activation.features) != Layout::Split {
+        return None;
+    }
+    activation.memory.mapping().read_obj(GuestAddress(setup.ring.device_area + 2)).ok()
 }
 
 fn queues(activation: &Activation) -> impl Iterator<Item = (usize, &QueueSetup)> {
-    activation.queues.iter().enumerate().filter_map(|(index, it)| Some((index, it.as_ref()?)))
+    activation.queues.iter().enumerate().filter_map(|(index, setup)| Some((index, setup.as_ref()?)))
 }

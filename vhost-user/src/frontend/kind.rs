@@ -1,4 +1,4 @@
-//! What differs between the kinds of device.
+//! What the frontend must know about each device type.
 
 use std::io;
 
@@ -11,7 +11,7 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MQ;
 
 use super::connection::Connection;
 
-/// Features that ask nothing of the front end but the configuration space.
+/// The block features that need nothing from the frontend except the configuration space.
 const BLOCK_FEATURES: u64 = 1 << VIRTIO_BLK_F_SIZE_MAX
     | 1 << VIRTIO_BLK_F_SEG_MAX
     | 1 << VIRTIO_BLK_F_GEOMETRY
@@ -25,7 +25,7 @@ const BLOCK_FEATURES: u64 = 1 << VIRTIO_BLK_F_SIZE_MAX
 
 const TABLE_SIZES: std::ops::RangeInclusive<u64> = 4096..=1 << 30;
 
-/// The device that a daemon is expected to be. The protocol has no way to ask.
+/// The type of device that a daemon is expected to serve. vhost-user has no message to ask for it.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub enum Kind {
@@ -44,7 +44,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// The queues that the daemon serves. A socket device's event queue stays idle in the VMM.
+    /// The number of virtqueues that the daemon serves. vsock's event queue stays in the VMM,
+    /// unused.
     pub(super) fn queues(&self) -> usize {
         usize::from(match *self {
             Self::Block { queues } => queues,
@@ -54,13 +55,13 @@ impl Kind {
         })
     }
 
-    /// Whether the daemon knows anything that its rings don't show.
+    /// Whether the device has state beyond its virtqueues' positions.
     pub(super) fn has_state(&self) -> bool {
         matches!(self, Self::Fs { .. } | Self::Vsock)
     }
 
     pub(super) fn describe(&self, daemon: &mut Connection) -> io::Result<Description> {
-        let (id, passed_on, queue_sizes, config) = match self {
+        let (id, allowed_features, queue_sizes, config) = match self {
             Self::Block { queues } => {
                 self.check_queues(daemon, *queues, 1 << VIRTIO_BLK_F_MQ)?;
                 let mut config = daemon.config(block::CONFIG_SIZE)?;
@@ -81,7 +82,7 @@ impl Kind {
                 (VIRTIO_ID_VSOCK, vsock::FEATURES, vsock::QUEUE_SIZES.into(), config)
             }
         };
-        let features = daemon.features & (passed_on | features::ALL);
+        let features = daemon.features & (allowed_features | features::ALL);
         Ok(Description { id, features, queue_sizes, config, regions: self.regions(daemon)? })
     }
 
@@ -90,15 +91,24 @@ impl Kind {
         let sizes = daemon.region_sizes()?;
         let [window, table] = [fs::WINDOW_REGION, fs::TABLE_REGION]
             .map(|id| Some(sizes[usize::from(id)]).filter(|&size| size > 0));
-        window.map_or(Ok(()), fs::check_window).map_err(io::Error::other)?;
+        if let Some(size) = window {
+            fs::check_window(size).map_err(io::Error::other)?;
+        }
         if table.is_some_and(|size| !size.is_power_of_two() || !TABLE_SIZES.contains(&size)) {
             return Err(io::Error::other("its version table has a size that no guest could use"));
         }
         Ok(fs::regions(window, table))
     }
 
-    fn check_queues(&self, daemon: &mut Connection, groups: u16, feature: u64) -> io::Result<()> {
-        if groups > 1 && (feature & !daemon.features != 0 || daemon.queues()? < self.queues()) {
+    /// Checks that the daemon supports the `requested` number of request queues or queue pairs.
+    /// More than one also needs `feature`.
+    fn check_queues(
+        &self,
+        daemon: &mut Connection,
+        requested: u16,
+        feature: u64,
+    ) -> io::Result<()> {
+        if requested > 1 && (feature & !daemon.features != 0 || daemon.queues()? < self.queues()) {
             return Err(io::Error::other("it has too few queues; give it more, or ask for fewer"));
         }
         Ok(())

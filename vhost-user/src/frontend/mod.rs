@@ -1,4 +1,5 @@
-//! A daemon as a device of a VMM, also across the daemon's restarts.
+//! The vhost-user frontend: presents a daemon as a device of the VMM, and reconnects if the daemon
+//! restarts.
 
 mod channel;
 mod connection;
@@ -18,28 +19,27 @@ use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, block
 use ringlet_sandbox as sandbox;
 use ringlet_state::device::DeviceState;
 use ringlet_state::image::Fingerprint;
-use ringlet_sys::event::EventFd;
+use ringlet_sys::event::{self, EventFd};
 use ringlet_sys::socket_file::{await_listener, is_not_listening};
-use ringlet_sys::{event, warn_limited};
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Layout, PackedRing, Ring, SplitRing, features};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
-use crate::RESUMES_FROM_JOURNAL;
+use crate::protocol::{REPLY_TIMEOUT, RESUMES_FROM_JOURNAL};
+/// How long to wait for a daemon to restart.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(15);
+/// The lowest rate, in bytes a second, at which a daemon is expected to read an image for its
+/// fingerprint.
+const MIN_DISK_THROUGHPUT: u64 = 10 << 20;
+const RETRY_INTERVAL: Duration = Duration::from_millis(25);
 
-/// How long a daemon may take to answer.
-pub const ANSWER_LIMIT: Duration = Duration::from_secs(10);
-/// How long a daemon that has died may take to come back.
-const RESTART_LIMIT: Duration = Duration::from_secs(15);
-/// The bytes a second at which even a slow disk is read for its fingerprint.
-const SLOWEST_DISK: u64 = 10 << 20;
-const RETRY_PAUSE: Duration = Duration::from_millis(25);
-
-/// A device that a daemon serves. The guest's memory must be backed by files.
+/// A device that a daemon serves. Guest memory must be backed by files, so that the daemon can map
+/// it.
 pub struct Remote {
     shared: Arc<Shared>,
     monitor: Option<JoinHandle<()>>,
-    /// Of a disk that the VMM itself served when it was saved.
+    /// The fingerprint of a disk that the VMM served itself when the snapshot was taken.
     expected_image: Mutex<Option<Fingerprint>>,
 }
 
@@ -48,36 +48,37 @@ struct Shared {
     kind: Kind,
     description: Description,
     state: Mutex<State>,
-    /// The daemon signals this when a ring is broken.
+    /// The daemon signals this when a virtqueue is broken.
     fault: Arc<EventFd>,
     closing: Arc<EventFd>,
 }
 
 struct State {
-    /// Absent while the daemon is away.
+    /// `None` while the daemon is disconnected.
     connection: Option<Connection>,
-    /// While the driver has the device started.
-    session: Option<Rings>,
-    /// Set if the daemon hangs. It may wake at any time, so no other can take its rings.
+    /// `Some` while the device is active.
+    session: Option<ActiveQueues>,
+    /// Set if the daemon has timed out. It may still access the virtqueues at any time, so no other
+    /// daemon can take them over.
     hung: Option<io::Error>,
 }
 
-struct Rings {
-    /// A queue has a position only until a daemon has taken it over.
+struct ActiveQueues {
+    /// A virtqueue's position is known only while no daemon is running it.
     activation: Activation,
     in_use: usize,
     is_suspended: bool,
 }
 
-impl Rings {
+impl ActiveQueues {
     fn start(&mut self, daemon: &mut Connection, fault: &EventFd) -> io::Result<()> {
         daemon.start(&mut self.activation, self.in_use, fault)
     }
 }
 
 impl Remote {
-    /// Connects to the daemon at `path`. Should it go for good, `on_loss` is told why, on another
-    /// thread; the guest's requests would then never complete.
+    /// Connects to the daemon at `path`. If the daemon is later lost for good, so that the guest's
+    /// requests can never complete, `on_loss` is called on another thread with the reason.
     pub fn connect(
         path: &Path,
         kind: Kind,
@@ -110,40 +111,41 @@ impl Remote {
 impl Drop for Remote {
     fn drop(&mut self) {
         event::signal(&self.shared.closing).expect("an eventfd of our own takes a write");
-        // A panic has been reported by its thread already.
+        // If the thread panicked, it has already reported that.
         let _ = self.monitor.take().map(JoinHandle::join);
     }
 }
 
 impl Shared {
-    fn blame(&self, error: io::Error) -> io::Error {
+    fn with_context(&self, error: io::Error) -> io::Error {
         io::Error::new(error.kind(), format!("the daemon at {}: {error}", self.path.display()))
     }
 
     /// How long the daemon may take to save or load its state, for which it may read a whole disk.
-    fn transfer_limit(&self) -> Duration {
+    fn transfer_timeout(&self) -> Duration {
         match (&self.kind, self.description.config.first_chunk()) {
             (Kind::Block { .. }, Some(&sectors)) => {
-                ANSWER_LIMIT
-                    + Duration::from_secs(u64::from_le_bytes(sectors) / (SLOWEST_DISK / 512))
+                REPLY_TIMEOUT
+                    + Duration::from_secs(u64::from_le_bytes(sectors) / (MIN_DISK_THROUGHPUT / 512))
             }
-            _ => ANSWER_LIMIT,
+            _ => REPLY_TIMEOUT,
         }
     }
 
     fn load(&self, daemon: &mut Connection, contents: &[u8]) -> io::Result<()> {
         if self.kind.has_state() {
             check_transfer(daemon)?;
-            return daemon.load(contents, self.transfer_limit());
+            return daemon.load(contents, self.transfer_timeout());
         }
-        // Any daemon can go on with a disk, but Ringlet's checks that the image is the same.
+        // Any block backend can resume without loading state. Ringlet's uses the state to check
+        // that the image is unchanged.
         if !matches!(self.kind, Kind::Block { .. })
             || contents.is_empty()
             || !daemon.transfers_state()
         {
             return Ok(());
         }
-        daemon.load(contents, self.transfer_limit()).map_err(|error| match error.kind() {
+        daemon.load(contents, self.transfer_timeout()).map_err(|error| match error.kind() {
             io::ErrorKind::Unsupported => io::Error::other(
                 "its disk has changed since the snapshot or can't be read, as its log says; give \
                  it a copy from the time of the snapshot, or boot the VM anew",
@@ -155,7 +157,8 @@ impl Shared {
     /// Watches the daemon until the device is dropped or the daemon is lost.
     fn monitor(&self) -> io::Result<()> {
         loop {
-            let socket = self.state.lock().connection.as_ref().map(|it| it.socket.clone());
+            let socket =
+                self.state.lock().connection.as_ref().map(|connection| connection.socket.clone());
             let Some(socket) = socket else { return Ok(()) };
             let mut events = [
                 PollFd::new(&*self.closing, PollFlags::IN),
@@ -163,16 +166,14 @@ impl Shared {
                 PollFd::new(&*socket, PollFlags::RDHUP),
             ];
             retry_on_intr(|| poll(&mut events, None))?;
-            match events.map(|it| !it.revents().is_empty()) {
+            match events.map(|event| !event.revents().is_empty()) {
                 [true, ..] => return Ok(()),
                 [_, true, _] => {
                     event::take(&self.fault);
                     let fault = Fault::Driver("the daemon has found a ring broken");
-                    self.state
-                        .lock()
-                        .session
-                        .iter()
-                        .for_each(|it| (it.activation.on_fault)(&fault));
+                    if let Some(active) = &self.state.lock().session {
+                        (active.activation.on_fault)(&fault);
+                    }
                 }
                 _ => self.await_restart()?,
             }
@@ -182,12 +183,13 @@ impl Shared {
     fn await_restart(&self) -> io::Result<()> {
         let extra_features = self.state.lock().disconnect(&self.kind)?;
         let path = self.path.display();
-        warn_limited!("the daemon at {path} has gone; waiting {RESTART_LIMIT:?} for its return");
-        let (deadline, pause) = (Instant::now() + RESTART_LIMIT, RETRY_PAUSE.try_into().ok());
+        warn_limited!("the daemon at {path} has gone; waiting {RESTART_TIMEOUT:?} for its return");
+        let deadline = Instant::now() + RESTART_TIMEOUT;
+        let pause = RETRY_INTERVAL.try_into().ok();
         loop {
             let Err(error) = self.reconnect(extra_features) else { return Ok(()) };
             if Instant::now() > deadline || error.kind() == io::ErrorKind::TimedOut {
-                let cause = format!("it did not come back within {RESTART_LIMIT:?} ({error})");
+                let cause = format!("it did not come back within {RESTART_TIMEOUT:?} ({error})");
                 return Err(io::Error::other(cause));
             }
             let mut closing = [PollFd::new(&*self.closing, PollFlags::IN)];
@@ -205,12 +207,15 @@ impl Shared {
             return Err(io::Error::other("its successor has other settings"));
         }
         let mut state = self.state.lock();
-        if let Some(rings) = &mut state.session {
-            let is_placed =
-                rings.activation.queues.iter().flatten().all(|it| it.position.is_some());
-            connection.introduce(&rings.activation, if is_placed { 0 } else { extra_features })?;
-            if !rings.is_suspended {
-                rings.start(&mut connection, &self.fault)?;
+        if let Some(active) = &mut state.session {
+            let knows_positions =
+                active.activation.queues.iter().flatten().all(|setup| setup.position.is_some());
+            connection.send_features_and_memory(
+                &active.activation,
+                if knows_positions { 0 } else { extra_features },
+            )?;
+            if !active.is_suspended {
+                active.start(&mut connection, &self.fault)?;
             }
         }
         state.connection = Some(connection);
@@ -219,35 +224,47 @@ impl Shared {
 }
 
 impl State {
-    /// Returns the features with which a successor can resume, if it can.
+    /// Drops the connection. Returns the feature bits that a restarted daemon needs in order to
+    /// resume, or an error if none can.
     fn disconnect(&mut self, kind: &Kind) -> io::Result<u64> {
-        let journal = self.connection.take().map_or(0, |it| it.features & RESUMES_FROM_JOURNAL);
-        self.hung.take().map_or(Ok(()), Err)?;
-        // Network daemons complete in order, so a split ring itself shows where to go on.
-        let needs_no_journal = self.session.as_ref().is_none_or(|Rings { activation, .. }| {
-            matches!(kind, Kind::Net { .. }) && activation.features & features::PACKED == 0
-        });
+        let journal = self
+            .connection
+            .take()
+            .map_or(0, |connection| connection.features & RESUMES_FROM_JOURNAL);
+        if let Some(error) = self.hung.take() {
+            return Err(error);
+        }
+        // Network backends complete requests in order, so a split ring's used index shows where to
+        // resume.
+        let needs_no_journal =
+            self.session.as_ref().is_none_or(|ActiveQueues { activation, .. }| {
+                matches!(kind, Kind::Net { .. }) && activation.features & features::PACKED == 0
+            });
         if journal == 0 && !needs_no_journal {
             return Err(io::Error::other("it has gone, and with it the state of its device"));
         }
         Ok(journal)
     }
 
-    /// Tells the daemon about the session, if it is there. A failure closes the socket, and the
-    /// monitor takes it from there.
-    fn tell(&mut self, task: impl FnOnce(&mut Connection, &mut Rings) -> io::Result<()>) {
-        let _ = self.ask(task);
+    /// Like [`send`](Self::send), but ignores errors. A failed exchange shuts the socket down,
+    /// which the monitor thread notices and handles.
+    fn try_send(
+        &mut self,
+        task: impl FnOnce(&mut Connection, &mut ActiveQueues) -> io::Result<()>,
+    ) {
+        let _ = self.send(task);
     }
 
-    /// The same, for a caller that can't do without the daemon.
-    fn ask<T>(
+    /// Runs an exchange with the daemon about the active device. Fails if the daemon is
+    /// disconnected.
+    fn send<T>(
         &mut self,
-        task: impl FnOnce(&mut Connection, &mut Rings) -> io::Result<T>,
+        task: impl FnOnce(&mut Connection, &mut ActiveQueues) -> io::Result<T>,
     ) -> io::Result<T> {
-        let (Some(connection), Some(rings)) = (&mut self.connection, &mut self.session) else {
+        let (Some(connection), Some(active)) = (&mut self.connection, &mut self.session) else {
             return Err(io::Error::other("it is away; try again once it is back"));
         };
-        task(connection, rings).inspect_err(|error| {
+        task(connection, active).inspect_err(|error| {
             if error.kind() == io::ErrorKind::TimedOut {
                 self.hung = Some(io::Error::new(error.kind(), error.to_string()));
             }
@@ -269,30 +286,32 @@ impl GuestDevice for Remote {
     fn activate(&self, mut activation: Activation) -> Result<Box<dyn Active>, Fault> {
         let Activation { memory, features, queues, .. } = &mut activation;
         queues.truncate(self.shared.kind.queues());
-        // Many daemons exit over a ring that makes no sense.
+        // Check the virtqueues here, since many backends exit when they are given an invalid one.
         for queue in queues.iter().flatten() {
             match Layout::negotiated(*features) {
                 Layout::Packed => drop(PackedRing::new(memory, &queue.ring, *features, None)?),
                 Layout::Split => drop(SplitRing::new(memory, &queue.ring, *features, None)?),
             }
         }
-        let (shared, mut saved) = (&self.shared, activation.saved.take());
+        let shared = &self.shared;
+        let mut saved = activation.saved.take();
         if let (Some(saved), Some(fingerprint)) = (&mut saved, self.expected_image.lock().take()) {
             saved.contents = block::daemon_state(&fingerprint);
         }
         let session = Session(shared.clone());
         let mut state = shared.state.lock();
-        state.session = Some(Rings { activation, in_use: usize::MAX, is_suspended: false });
-        let outcome = state.ask(|daemon, rings| {
-            daemon.introduce(&rings.activation, 0)?;
+        state.session = Some(ActiveQueues { activation, in_use: usize::MAX, is_suspended: false });
+        let outcome = state.send(|daemon, active| {
+            daemon.send_features_and_memory(&active.activation, 0)?;
             if let Some(saved) = &saved {
                 shared.load(daemon, &saved.contents)?;
             }
-            rings.start(daemon, &shared.fault)
+            active.start(daemon, &shared.fault)
         });
-        // A new driver can wait for a daemon's return.
+        // A restore fails if the daemon is disconnected. A fresh activation just waits for the
+        // daemon to restart.
         match outcome {
-            Err(error) if saved.is_some() => Err(shared.blame(error).into()),
+            Err(error) if saved.is_some() => Err(shared.with_context(error).into()),
             _ => Ok(Box::new(session)),
         }
     }
@@ -300,7 +319,7 @@ impl GuestDevice for Remote {
 
 fn check_transfer(daemon: &Connection) -> io::Result<()> {
     let cause = "it can't hand over its state; use one of Ringlet's daemons";
-    daemon.transfers_state().then_some(()).ok_or_else(|| io::Error::other(cause))
+    if daemon.transfers_state() { Ok(()) } else { Err(io::Error::other(cause)) }
 }
 
 struct Session(Arc<Shared>);
@@ -308,30 +327,33 @@ struct Session(Arc<Shared>);
 impl Active for Session {
     fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
         let mut state = self.0.state.lock();
-        state.session.iter_mut().for_each(|rings| rings.in_use = count);
-        state.tell(|daemon, rings| daemon.enable(&rings.activation, count));
+        if let Some(active) = &mut state.session {
+            active.in_use = count;
+        }
+        state.try_send(|daemon, active| daemon.enable(&active.activation, count));
         Ok(())
     }
 
     fn suspend(&mut self) -> io::Result<DeviceState> {
-        let saved = self.0.state.lock().ask(|daemon, rings| {
+        let saved = self.0.state.lock().send(|daemon, active| {
             if self.0.kind.has_state() {
                 check_transfer(daemon)?;
             }
-            rings.is_suspended = true;
-            daemon.suspend(&mut rings.activation)?;
-            let limit = self.0.transfer_limit();
-            let contents = if daemon.transfers_state() { daemon.save(limit)? } else { Vec::new() };
-            let positions = rings.activation.queues.iter().map(|it| it.as_ref()?.position);
+            active.is_suspended = true;
+            daemon.suspend(&mut active.activation)?;
+            let timeout = self.0.transfer_timeout();
+            let contents =
+                if daemon.transfers_state() { daemon.save(timeout)? } else { Vec::new() };
+            let positions = active.activation.queues.iter().map(|setup| setup.as_ref()?.position);
             Ok(DeviceState::new(positions, contents))
         });
-        saved.map_err(|error| self.0.blame(error))
+        saved.map_err(|error| self.0.with_context(error))
     }
 
     fn resume(&mut self) -> Result<(), Fault> {
         let mut state = self.0.state.lock();
-        if state.session.as_mut().is_some_and(|rings| std::mem::take(&mut rings.is_suspended)) {
-            state.tell(|daemon, rings| rings.start(daemon, &self.0.fault));
+        if state.session.as_mut().is_some_and(|active| std::mem::take(&mut active.is_suspended)) {
+            state.try_send(|daemon, active| active.start(daemon, &self.0.fault));
         }
         Ok(())
     }
@@ -340,7 +362,7 @@ impl Active for Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
-        state.tell(|daemon, rings| daemon.stop(&rings.activation));
+        state.try_send(|daemon, active| daemon.stop(&active.activation));
         state.session = None;
     }
 }

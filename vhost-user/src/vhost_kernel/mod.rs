@@ -1,4 +1,4 @@
-//! The back ends in the host's kernel, as devices of a VMM.
+//! vhost-net and vhost-vsock, the backends in the host's kernel, as devices of a VMM.
 
 mod net;
 mod vhost;

@@ -1,4 +1,4 @@
-//! vhost-net, with a device of the kernel's for each queue of a tap.
+//! vhost-net, with one open `/dev/vhost-net` for each queue of a tap.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -18,7 +18,7 @@ use super::vhost::{self, Vhost};
 pub struct Net(Arc<[(Vhost, Tap)]>);
 
 impl Net {
-    /// A pair of queues for each of `taps`, of which there is at least one.
+    /// Opens a device with one queue pair for each of `taps`, which must not be empty.
     pub fn open(taps: Vec<Tap>) -> io::Result<Self> {
         taps.into_iter()
             .map(|tap| Ok((Vhost::open("vhost-net")?, tap)))
@@ -29,12 +29,12 @@ impl Net {
 
 impl GuestDevice for Net {
     fn describe(&self, ring: Layout) -> Description {
-        let several = u64::from(self.0.len() > 1) << VIRTIO_NET_F_MQ;
+        let multiqueue = u64::from(self.0.len() > 1) << VIRTIO_NET_F_MQ;
         Description {
             id: VIRTIO_ID_NET,
             features: self.0[0].0.offer(ring, 1 << VIRTIO_NET_F_MRG_RXBUF)
                 | Tap::OFFLOADS
-                | several,
+                | multiqueue,
             queue_sizes: vec![QUEUE_SIZE; 2 * self.0.len()],
             config: Vec::new(),
             regions: Vec::new(),
@@ -63,11 +63,12 @@ impl GuestDevice for Net {
 
 struct Session {
     pairs: Arc<[(Vhost, Tap)]>,
-    /// Of the pairs that the driver has set up.
+    /// The virtqueues of each pair that the driver has set up.
     rings: Vec<[QueueSetup; 2]>,
     features: u64,
+    /// How many pairs the driver has enabled.
     in_use: usize,
-    /// Those may be suspended.
+    /// How many pairs are running: `in_use`, or 0 while suspended.
     running: usize,
     _memory: Memory,
 }
@@ -80,7 +81,8 @@ impl Session {
             self.pairs[self.running].0.set_tap(None)?;
         }
         while self.running < count {
-            let ((vhost, tap), rings) = (&self.pairs[self.running], &self.rings[self.running]);
+            let (vhost, tap) = &self.pairs[self.running];
+            let rings = &self.rings[self.running];
             self.running += 1;
             vhost.set_tap(Some(tap.as_fd().as_raw_fd()))?;
             Vhost::kick(rings)?;
@@ -93,21 +95,23 @@ impl Active for Session {
     fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
         let count = self.rings.len().min(count / 2);
         let before = std::mem::replace(&mut self.in_use, count);
-        self.pairs
-            .iter()
-            .take(count)
-            .skip(before)
-            .try_for_each(|(_, tap)| tap.attach(self.features))?;
+        for (_, tap) in self.pairs.iter().take(count).skip(before) {
+            tap.attach(self.features)?;
+        }
         self.run(count)?;
-        self.pairs.iter().take(before).skip(count).for_each(|(_, tap)| tap.detach());
+        for (_, tap) in self.pairs.iter().take(before).skip(count) {
+            tap.detach();
+        }
         Ok(())
     }
 
     fn suspend(&mut self) -> io::Result<DeviceState> {
         self.run(0)?;
-        let positions =
-            self.pairs[..self.rings.len()].iter().map(|it| it.0.positions(self.features));
-        Ok(DeviceState::new(positions.collect::<io::Result<Vec<_>>>()?.concat(), Vec::new()))
+        let mut positions = Vec::new();
+        for (vhost, _) in &self.pairs[..self.rings.len()] {
+            positions.extend(vhost.positions(self.features)?);
+        }
+        Ok(DeviceState::new(positions, Vec::new()))
     }
 
     fn resume(&mut self) -> Result<(), Fault> {
@@ -118,7 +122,8 @@ impl Active for Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let stopped = self.use_queues(0);
-        if let Err(error) = stopped.and(self.pairs.iter().try_for_each(|it| Ok(it.0.release()?))) {
+        let released = self.pairs.iter().try_for_each(|(vhost, _)| vhost.release());
+        if let Err(error) = stopped.and(released.map_err(Fault::Host)) {
             warn_limited!("can't stop vhost-net: {error}");
         }
     }

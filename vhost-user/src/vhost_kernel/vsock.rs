@@ -1,4 +1,4 @@
-//! vhost-vsock, which joins a guest to the host's own `AF_VSOCK`.
+//! vhost-vsock, which connects a guest to the host's `AF_VSOCK` sockets.
 
 use std::io;
 use std::sync::Arc;
@@ -12,18 +12,18 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use super::vhost::{self, Vhost};
 
-/// The kernel leaves this queue to us.
-const EVENTS: usize = 2;
+/// The index of the event queue, which the kernel leaves to the VMM.
+const EVENT_QUEUE: usize = 2;
 const TRANSPORT_RESET: u32 = 0;
 
-/// A socket device.
+/// A vsock device that the host's kernel serves.
 pub struct Vsock {
     vhost: Arc<Vhost>,
     cid: u32,
 }
 
 impl Vsock {
-    /// Takes the address `cid`, which is then no other VM's.
+    /// Opens the device and claims `cid`, which no other VM on the host can then use.
     pub fn open(cid: u32) -> io::Result<Self> {
         let vhost = Vhost::open("vhost-vsock")?;
         vhost.set_guest_cid(cid).map_err(|error| match error.kind() {
@@ -36,14 +36,17 @@ impl Vsock {
     }
 }
 
-/// Tells a restored guest that its connections have stayed behind. Returns the queue's position.
+/// Sends a transport reset event, which tells a restored guest that its connections are gone.
+/// Returns the event queue's position.
 fn report_reset<R: Ring>(activation: &Activation, queue: &QueueSetup) -> Result<Position, Fault> {
     let mut ring = R::new(&activation.memory, &queue.ring, activation.features, queue.position)?;
     let mut chain = Chain::default();
     if ring.pop(&mut chain)? {
         let written = chain.writable().copy_from(&TRANSPORT_RESET.to_le_bytes());
         ring.complete(chain.ticket(), written as u32);
-        ring.publish().then(|| event::signal(&queue.interrupt)).transpose()?;
+        if ring.publish() {
+            event::signal(&queue.interrupt)?;
+        }
     }
     Ok(ring.position())
 }
@@ -61,11 +64,14 @@ impl GuestDevice for Vsock {
 
     fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {
         let rings = vhost::rings(&activation, 0)?;
-        let mut session = Session { vhost: self.vhost.clone(), rings, events: None, activation };
+        let mut session =
+            Session { vhost: self.vhost.clone(), rings, event_position: None, activation };
         let activation = &session.activation;
         self.vhost.prepare(&activation.memory, activation.features, &session.rings)?;
-        if let (Some(_), Some(Some(queue))) = (&activation.saved, activation.queues.get(EVENTS)) {
-            session.events = Some(match Layout::negotiated(activation.features) {
+        if let (Some(_), Some(Some(queue))) =
+            (&activation.saved, activation.queues.get(EVENT_QUEUE))
+        {
+            session.event_position = Some(match Layout::negotiated(activation.features) {
                 Layout::Packed => report_reset::<PackedRing>(activation, queue)?,
                 Layout::Split => report_reset::<SplitRing>(activation, queue)?,
             });
@@ -78,7 +84,7 @@ impl GuestDevice for Vsock {
 struct Session {
     vhost: Arc<Vhost>,
     rings: [QueueSetup; 2],
-    events: Option<Position>,
+    event_position: Option<Position>,
     activation: Activation,
 }
 
@@ -90,7 +96,7 @@ impl Active for Session {
     fn suspend(&mut self) -> io::Result<DeviceState> {
         self.vhost.set_running(false)?;
         let positions = self.vhost.positions(self.activation.features)?;
-        Ok(DeviceState::new(positions.into_iter().chain([self.events]), Vec::new()))
+        Ok(DeviceState::new(positions.into_iter().chain([self.event_position]), Vec::new()))
     }
 
     fn resume(&mut self) -> Result<(), Fault> {

@@ -1,4 +1,5 @@
-//! Has a program's faults end in a message, and never in a hang or a silent death.
+//! Makes a program's panics and SIGXFSZ end in an error message, instead of a hang or a silent
+//! death.
 
 use std::sync::Arc;
 use std::{panic, process, thread};
@@ -6,10 +7,11 @@ use std::{panic, process, thread};
 use ringlet_sys::threads;
 use signal_hook::consts::SIGXFSZ;
 
-/// Makes a write beyond `ulimit -f` fail, and a panic on any thread end the `program` with `status`.
-/// `tidy` runs before that. A VM's threads are left to their VM, which ends with an error.
-pub fn handle_faults(program: &str, status: u8, tidy: fn()) {
-    // Unlike an ignored signal, a handler doesn't pass to the programs that this one runs.
+/// Makes a write beyond `ulimit -f` fail with EFBIG, and makes a panic on any thread call
+/// `clean_up` and exit with `status`. A VM's threads are the exception: their panic ends only that
+/// VM, with an error.
+pub fn handle_faults(program: &str, status: u8, clean_up: fn()) {
+    // Use a handler, since programs that this process runs would inherit SIG_IGN.
     signal_hook::flag::register(SIGXFSZ, Arc::default()).expect("this signal can be caught");
 
     let program = program.to_owned();
@@ -18,7 +20,7 @@ pub fn handle_faults(program: &str, status: u8, tidy: fn()) {
         if threads::has_panic_handler() {
             return print_panic(panic);
         }
-        tidy();
+        clean_up();
         print_panic(panic);
         let thread = thread::current();
         let name = thread.name().unwrap_or("without a name");

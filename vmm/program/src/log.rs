@@ -1,4 +1,4 @@
-//! The log on standard error, for people or for machines.
+//! The log on standard error, as text or as JSON.
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use tracing_subscriber::registry::Registry;
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
-/// How each line is written.
+/// The format of each log line.
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 pub enum Format {
     /// For people
@@ -23,7 +23,7 @@ pub enum Format {
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
-enum Detail {
+enum LogLevel {
     Error,
     Warn,
     #[default]
@@ -34,12 +34,12 @@ enum Detail {
 #[derive(Clone, Copy, Default, clap::Args)]
 #[allow(missing_docs, reason = "it would become the summary of each command with these flags")]
 pub struct Log {
-    /// The form of each line on standard error
+    /// The format of log lines on standard error
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t)]
     log_format: Format,
-    /// The least that is worth a line
+    /// The lowest severity to log
     #[arg(long, value_enum, value_name = "LEVEL", default_value_t)]
-    log_level: Detail,
+    log_level: LogLevel,
 }
 
 impl Log {
@@ -47,10 +47,10 @@ impl Log {
     pub fn start(self, text: impl FormatEvent<Registry, DefaultFields> + Send + Sync + 'static) {
         let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
         let log = log.with_max_level(match self.log_level {
-            Detail::Error => Level::ERROR,
-            Detail::Warn => Level::WARN,
-            Detail::Info => Level::INFO,
-            Detail::Debug => Level::DEBUG,
+            LogLevel::Error => Level::ERROR,
+            LogLevel::Warn => Level::WARN,
+            LogLevel::Info => Level::INFO,
+            LogLevel::Debug => Level::DEBUG,
         });
         IS_JSON.store(self.log_format == Format::Json, Relaxed);
         match self.log_format {
@@ -60,10 +60,10 @@ impl Log {
     }
 }
 
-/// An error with its causes, and with the remedy if a limit of the host is behind it.
+/// Formats an error with its causes, and adds the remedy if a resource limit of the host caused it.
 pub fn explain(error: &anyhow::Error) -> String {
     let mut text = format!("{error:#}");
-    // Any step can be the one that runs out, and most keep only the words of their cause.
+    // Any step can hit a limit, and most errors keep only their cause's text, so match on the text.
     for (errno, remedy) in [
         (Errno::MFILE, "; raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit"),
         (Errno::FBIG, "; raise the limit with `ulimit -f`, or LimitFSIZE= in a systemd unit"),
@@ -76,11 +76,12 @@ pub fn explain(error: &anyhow::Error) -> String {
     text
 }
 
-/// Says why the `program` ends.
+/// Prints the error with which `program` is about to exit.
 pub fn fail(program: &str, error: &anyhow::Error) {
     let text = explain(error);
-    match IS_JSON.load(Relaxed) {
-        true => tracing::error!("{text}"),
-        false => drop(writeln!(io::stderr(), "{program}: {text}")),
+    if IS_JSON.load(Relaxed) {
+        tracing::error!("{text}");
+    } else {
+        let _ = writeln!(io::stderr(), "{program}: {text}");
     }
 }

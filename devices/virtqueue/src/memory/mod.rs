@@ -1,4 +1,7 @@
-//! Translation of guest addresses.
+//! Guest memory, and the translation of guest physical addresses to host addresses.
+
+#[cfg(loom)]
+pub(crate) mod shadow;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,21 +9,24 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
-use crate::{DeviceMemory, Error};
+use crate::device_memory::DeviceMemory;
+use crate::error::Error;
 
 /// A guest's memory. Clones share it, and it stays mapped until the last one is dropped.
 #[derive(Clone)]
 pub struct Memory(Arc<Shared>);
 
-/// Whoever has made the mappings of a [`Memory`].
+/// The creator of a [`Memory`]'s mappings, which knows what backs them.
 pub trait Owner: Send + Sync + 'static {
-    /// Sees to it that no private copy of a file lies at these host addresses, whose contents the
-    /// guest has given up. Otherwise, dropping the pages would bring back the file's.
+    /// Replaces any private file mapping at these host addresses, whose contents the guest no
+    /// longer needs, and returns whether that worked. Discarding pages of such a mapping would
+    /// bring back the file's data instead of zeroes.
     fn detach(&self, _addresses: Range<usize>) -> bool {
         true
     }
 
-    /// The host addresses at which a private copy of a file has data, touched or not.
+    /// The host addresses at which a private file mapping has data, whether or not the pages were
+    /// faulted in.
     fn inherited(&self) -> Vec<Range<usize>> {
         Vec::new()
     }
@@ -28,7 +34,7 @@ pub trait Owner: Send + Sync + 'static {
 
 impl Owner for () {}
 
-/// For as long as this lasts, nobody gives pages of the memory back to the host.
+/// While this guard exists, no page of the memory is released to the host.
 pub struct Pinned(Memory);
 
 impl Drop for Pinned {
@@ -41,12 +47,12 @@ struct Shared {
     regions: Box<[Region]>,
     mapping: GuestMemoryMmap,
     owner: Box<dyn Owner>,
-    /// Each with its guest address.
+    /// Device memory that buffers may lie in, each with its guest address.
     devices: RwLock<Vec<(u64, Arc<dyn DeviceMemory>)>>,
     is_incomplete: AtomicBool,
     pins: RwLock<usize>,
     #[cfg(loom)]
-    shadow: crate::area::Shadow,
+    shadow: shadow::Shadow,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,12 +76,12 @@ impl Region {
 }
 
 impl Memory {
-    /// Wraps memory that owns its mappings.
+    /// Wraps guest memory that unmaps itself on drop.
     pub fn new(mapping: GuestMemoryMmap) -> Self {
         Self::with_owner(mapping, ())
     }
 
-    /// Wraps memory whose mappings last only as long as `owner`.
+    /// Wraps guest memory that `owner` has mapped, and keeps `owner` alive.
     pub fn with_owner(mapping: GuestMemoryMmap, owner: impl Owner) -> Self {
         let regions = mapping.iter().map(|region| Region {
             guest_start: region.start_addr().0,
@@ -100,32 +106,36 @@ impl Memory {
         &self.0.mapping
     }
 
-    /// What was given to [`with_owner`](Self::with_owner).
+    /// The owner that was passed to [`with_owner`](Self::with_owner).
     pub fn owner(&self) -> &dyn Owner {
         &*self.0.owner
     }
 
-    /// Lets buffers, but not rings, lie in `device` at `address`. Without an address, ends that.
+    /// Makes `device` known at a guest address, or unknown with `None`. Buffers may lie in device
+    /// memory, but rings may not.
     pub fn place(&self, device: &Arc<dyn DeviceMemory>, address: Option<u64>) {
         let mut devices = self.0.devices.write().unwrap_or_else(PoisonError::into_inner);
         devices.retain(|(_, other)| !Arc::ptr_eq(other, device));
-        devices.extend(address.map(|address| (address, device.clone())));
+        if let Some(address) = address {
+            devices.push((address, device.clone()));
+        }
     }
 
-    /// For a device that does DMA. It would go on using a page that the guest has had replaced.
+    /// Stops pages from being released, for a device that does DMA. Its IOMMU mappings would keep
+    /// pointing at a released page, while the guest gets a new one.
     pub fn pin(&self) -> Pinned {
         *self.0.pins.write().unwrap_or_else(PoisonError::into_inner) += 1;
         Pinned(self.clone())
     }
 
-    /// Runs `task` unless the memory is [pinned](Self::pin), which it doesn't become meanwhile.
+    /// Runs `task` unless the memory is [pinned](Self::pin). A call to `pin` waits for the task.
     pub fn unless_pinned<T>(&self, task: impl FnOnce() -> T) -> Option<T> {
         let pins = self.0.pins.read().unwrap_or_else(PoisonError::into_inner);
         (*pins == 0).then(task)
     }
 
-    /// Notes that the guest may have memory that this process hasn't. A buffer at an unknown
-    /// address then fails its system call, rather than the ring.
+    /// Records that the guest may have memory that this process has not mapped. A buffer at an
+    /// unknown address then fails its own request with EFAULT, and doesn't break the virtqueue.
     pub fn set_incomplete(&self) {
         self.0.is_incomplete.store(true, Relaxed);
     }
@@ -134,7 +144,7 @@ impl Memory {
         self.0.is_incomplete.load(Relaxed)
     }
 
-    /// The device that has all of a range, and the range's host address.
+    /// The device memory that contains a whole range, and the range's host address.
     pub(crate) fn device_of(
         &self,
         address: u64,
@@ -152,7 +162,7 @@ impl Memory {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// A guest has a handful of regions, so a scan beats a search.
+    /// A guest has only a few regions, so a linear scan is faster than a binary search.
     #[inline]
     pub(crate) fn region_of(&self, address: u64) -> Option<Region> {
         let mut regions = self.0.regions.iter();
@@ -168,7 +178,7 @@ impl Memory {
     }
 
     #[cfg(loom)]
-    pub(crate) fn shadow(&self) -> &crate::area::Shadow {
+    pub(crate) fn shadow(&self) -> &shadow::Shadow {
         &self.0.shadow
     }
 }

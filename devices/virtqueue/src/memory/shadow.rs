@@ -1,11 +1,13 @@
-//! Lets loom see the first bytes of guest memory, so that it explores the real ring code.
+//! Mirrors the first bytes of guest memory in loom's atomics, so that loom checks the real ring
+//! code.
 //!
-//! Each even address has a loom atomic, which is faithful because a ring accesses each field with
-//! one width. Loads come from there, and so may be stale in every way the memory model allows.
+//! There is one atomic for each even address. That is faithful, because a ring always accesses a
+//! field with the same width. Loads read the mirror, so they can be stale in every way that the
+//! memory model allows.
 
 use loom::sync::atomic::AtomicU64;
 
-use crate::Memory;
+use super::Memory;
 
 const SHADOWED_BYTES: usize = 128;
 
@@ -17,7 +19,7 @@ impl Default for Shadow {
     }
 }
 
-pub(super) fn cell<T>(memory: &Memory, pointer: *mut T) -> &AtomicU64 {
+pub(crate) fn cell<T>(memory: &Memory, pointer: *mut T) -> &AtomicU64 {
     let start = memory.translate(0, 1).expect("memory under loom starts at 0");
     &memory.shadow().0[(pointer.addr() - start) / 2]
 }

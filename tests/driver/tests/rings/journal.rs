@@ -55,7 +55,8 @@ impl<R: Ring> World<R> {
     fn new(size: u16, features: u64) -> Self {
         let (memory, config) = (ringlet_test_driver::memory(1 << 16), ring::place(0, size, 16).0);
         let store = ringlet_test_driver::memory(Journal::size(size));
-        let journal = Journal { store, offset: 0, guest: [1, 2], required: true, front_end: None };
+        let journal =
+            Journal { store, offset: 0, guest: [1, 2], required: true, frontend_index: None };
         Self {
             driver: ring::new(&memory, &config, features),
             device: journal.attach(&memory, &config, features, None).unwrap(),
@@ -128,7 +129,7 @@ impl<R: Ring> World<R> {
     /// from `stale` on, or from the device's position, and then a successor comes.
     fn check_takeover(mut self, served: usize, stale: Option<Position>) {
         let ring_at = |world: &Self, at| R::new(&world.memory, &world.config, world.features, at);
-        self.journal.front_end = Some(self.device.0.position().next_used);
+        self.journal.frontend_index = Some(self.device.0.position().next_used);
         self.run(&Step::Crash);
         let serve_one = |world: &mut Self| {
             [Step::Add(1), Step::Pop].iter().for_each(|step| world.run(step));
@@ -147,7 +148,7 @@ impl<R: Ring> World<R> {
             front_end.complete(chain.ticket(), 0);
             let _ = front_end.publish();
         }
-        self.journal.front_end = Some(front_end.position().next_available);
+        self.journal.frontend_index = Some(front_end.position().next_available);
         self.run(&Step::Crash);
         while self.device.1.pop(&mut self.device.0, &mut chain).unwrap() {
             self.device.1.complete(&mut self.device.0, chain.ticket(), 0);

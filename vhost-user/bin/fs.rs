@@ -1,0 +1,5 @@
+//! The `ringlet-vhost-fs` program.
+
+fn main() -> std::process::ExitCode {
+    ringlet_vhost_user::daemon::fs::main()
+}
