@@ -1,8 +1,8 @@
 //! The memory balloon (virtio 1.2, section 5.5), with statistics and free page reporting.
 
 mod fragments;
+mod handler;
 mod ram;
-mod requests;
 mod statistics;
 
 use std::io;
@@ -10,10 +10,10 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Duration;
 
+use handler::BalloonHandler;
 use parking_lot::Mutex;
 pub use ram::Reclaim;
-use requests::Requests;
-use statistics::Inquiries;
+use statistics::Queries;
 pub use statistics::Statistics;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -21,20 +21,22 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::roles;
 use crate::runtime::{Activation, Device, LiveConfig, Notify, Worker};
 
-/// The driver uses no page from the balloon before the device has heard of it.
+/// `VIRTIO_BALLOON_F_MUST_TELL_HOST`: the driver reuses a page only after the device has completed
+/// its deflation.
 pub const MUST_TELL_HOST: u64 = 1 << 0;
-/// There is a queue for statistics.
+/// `VIRTIO_BALLOON_F_STATS_VQ`: there is a virtqueue for memory statistics.
 pub const STATISTICS: u64 = 1 << 1;
-/// The driver takes pages back when it runs out of memory.
+/// `VIRTIO_BALLOON_F_DEFLATE_ON_OOM`: the driver deflates when the guest runs out of memory.
 pub const DEFLATE_ON_OOM: u64 = 1 << 2;
-/// The driver expects free pages to keep a value.
+/// `VIRTIO_BALLOON_F_PAGE_POISON`: the driver expects free pages to keep the poison value.
 pub const PAGE_POISON: u64 = 1 << 4;
-/// There is a queue for free pages.
+/// `VIRTIO_BALLOON_F_PAGE_REPORTING`: there is a virtqueue for free page reports.
 pub const REPORTING: u64 = 1 << 5;
 
-/// The unit of the balloon's size.
+/// The balloon's page size, which virtio fixes at 4 KiB on every architecture.
 pub const PAGE: u64 = 4096;
-/// Linux reports 32 ranges at once, without an indirect table.
+/// Linux reports 32 ranges in one request without an indirect table, so the ring must be at least
+/// that large.
 const QUEUE_SIZE: u16 = 64;
 
 #[derive(Default, FromBytes, Immutable, IntoBytes)]
@@ -49,20 +51,20 @@ struct Config {
 /// What a balloon offers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// Let the guest take pages back when it runs out.
+    /// Let the guest deflate the balloon when it runs out of memory.
     pub deflate_on_oom: bool,
-    /// Take the guest's free pages without being asked.
+    /// Have the guest report its free pages, and release them.
     pub free_page_reporting: bool,
-    /// How pages go back.
+    /// How pages are released to the host.
     pub reclaim: Reclaim,
 }
 
-/// Takes memory from a guest. It starts empty, and its clones are the same balloon.
+/// Returns guest memory to the host. The balloon starts empty, and its clones share its state.
 #[derive(Clone)]
 pub struct Balloon {
     options: Options,
     state: Arc<Mutex<State>>,
-    inquiries: Arc<Inquiries>,
+    queries: Arc<Queries>,
 }
 
 #[derive(Default)]
@@ -74,29 +76,31 @@ struct State {
 impl Balloon {
     /// An empty balloon.
     pub fn new(options: Options) -> io::Result<Self> {
-        Ok(Self { options, state: Arc::default(), inquiries: Arc::new(Inquiries::new()?) })
+        Ok(Self { options, state: Arc::default(), queries: Arc::new(Queries::new()?) })
     }
 
-    /// Asks the guest for this many bytes in all, rounded up to pages.
+    /// Sets the balloon's target size, rounded up to whole pages.
     pub fn resize(&self, bytes: u64) {
         let mut state = self.state.lock();
         state.config.wanted_pages = bytes.div_ceil(PAGE).try_into().unwrap_or(u32::MAX);
-        state.notify.iter().for_each(|notify| notify());
+        if let Some(notify) = &state.notify {
+            notify();
+        }
     }
 
-    /// The bytes that the guest is asked for.
+    /// The target size in bytes.
     pub fn target(&self) -> u64 {
         u64::from(self.state.lock().config.wanted_pages) * PAGE
     }
 
-    /// The bytes that the guest says it has given.
+    /// The actual size in bytes, as the guest reports it.
     pub fn size(&self) -> u64 {
         u64::from(self.state.lock().config.actual_pages) * PAGE
     }
 
-    /// Asks the guest for its present figures, and waits up to `timeout` for them.
+    /// Asks the guest for fresh statistics, and waits up to `timeout` for them.
     pub fn statistics(&self, timeout: Duration) -> Option<Statistics> {
-        self.inquiries.ask(timeout)
+        self.queries.ask(timeout)
     }
 }
 
@@ -147,12 +151,12 @@ impl Device for Balloon {
     fn workers(&self, activation: &Activation) -> Vec<Worker> {
         const NAME: &str = "virtio-balloon";
         let poison = self.state.lock().config.poison;
-        let requests = Requests::new(activation, self.options.reclaim, poison, &self.inquiries);
-        // Linux numbers only the queues that were negotiated.
+        let handler = BalloonHandler::new(activation, self.options.reclaim, poison, &self.queries);
+        // Linux leaves no gap in the virtqueues' indices for a feature that was not negotiated.
         let worker = match (activation.features & (STATISTICS | REPORTING)).count_ones() {
-            0 => Worker::new(NAME, [0, 1], requests),
-            1 => Worker::new(NAME, [0, 1, 2], requests),
-            _ => Worker::new(NAME, [0, 1, 2, 3], requests),
+            0 => Worker::new(NAME, [0, 1], handler),
+            1 => Worker::new(NAME, [0, 1, 2], handler),
+            _ => Worker::new(NAME, [0, 1, 2, 3], handler),
         };
         vec![worker.in_role(roles::STORAGE)]
     }

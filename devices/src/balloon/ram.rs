@@ -1,4 +1,4 @@
-//! Gives pages of a guest's RAM back to the host.
+//! Releases pages of guest RAM to the host.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -11,26 +11,28 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegion
 
 use super::PAGE;
 
-/// How private pages go back. Those of a shared file always go at once.
+/// How private pages are released. Pages of a shared file are always released at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Reclaim {
-    /// At once.
+    /// At once, with `MADV_DONTNEED`.
     #[default]
     Eager,
-    /// When the host runs short, unless the guest has written to them again by then.
+    /// With `MADV_FREE`: when the host is short of memory, unless the guest has written to the
+    /// pages again by then.
     Lazy,
 }
 
 /// What the guest expects to find in a page when it next uses it.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Afterwards {
+pub(super) enum ExpectedContents {
     Anything,
     Zeroes,
-    /// Another value, so the page can't be released.
+    /// A poison value other than zero, so the page can't be released.
     Poison,
 }
 
-/// Knows nothing of mapped files, so a guest can't use it to evict their pages.
+/// Guest RAM only. pmem and DAX windows are left out, so a guest can't evict a mapped file's pages
+/// through the balloon.
 pub(super) struct Ram {
     pub(super) memory: Memory,
     pub(super) reclaim: Reclaim,
@@ -41,7 +43,7 @@ impl Ram {
         self.memory.mapping().address_in_range(GuestAddress(address))
     }
 
-    /// The guest's addresses of a buffer, if it is in RAM.
+    /// The guest physical range of a buffer, if it is in RAM.
     pub(super) fn locate(&self, buffer: libc::iovec) -> Option<Range<u64>> {
         self.memory.mapping().iter().find_map(|region| {
             let offset = buffer.iov_base.addr().checked_sub(region.as_ptr().addr())? as u64;
@@ -50,16 +52,16 @@ impl Ram {
         })
     }
 
-    /// Releases the whole pages in `ranges`, with one call for each run of neighbours. Pinned
-    /// memory stays as it is.
-    pub(super) fn release(&self, ranges: &mut Vec<Range<u64>>, afterwards: Afterwards) {
+    /// Releases the whole pages in `ranges` and empties it, with one system call for each
+    /// contiguous run. Pinned memory is not released.
+    pub(super) fn release(&self, ranges: &mut Vec<Range<u64>>, expected: ExpectedContents) {
         merge(ranges);
         for range in ranges.drain(..) {
             for region in self.memory.mapping().iter() {
                 let base = region.start_addr().0;
                 let start = range.start.saturating_sub(base).next_multiple_of(PAGE);
                 let end = range.end.saturating_sub(base).min(region.len()) / PAGE * PAGE;
-                let release = || self.release_in(region, start, end - start, afterwards);
+                let release = || self.release_in(region, start, end - start, expected);
                 if start < end
                     && let Some(Err(error)) = self.memory.unless_pinned(release)
                 {
@@ -74,9 +76,10 @@ impl Ram {
         region: &GuestRegionMmap,
         offset: u64,
         len: u64,
-        afterwards: Afterwards,
+        expected: ExpectedContents,
     ) -> rustix::io::Result<()> {
-        // Advice would only unmap a file's pages here. A hole frees them in daemons too.
+        // `madvise` would only unmap a file's pages from this process. Punching a hole frees them,
+        // also in daemons that map the file.
         if let Some(file) = region.file_offset() {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             return fallocate(file.file(), hole, file.start() + offset, len);
@@ -84,7 +87,7 @@ impl Ram {
         let start = region.as_ptr().wrapping_add(offset as usize);
         let is_anonymous = self.memory.owner().detach(start.addr()..start.addr() + len as usize);
         let advice = match self.reclaim {
-            _ if !is_anonymous && afterwards == Afterwards::Zeroes => return Ok(()),
+            _ if !is_anonymous && expected == ExpectedContents::Zeroes => return Ok(()),
             Reclaim::Lazy if is_anonymous => Advice::LinuxFree,
             _ => Advice::LinuxDontNeed,
         };

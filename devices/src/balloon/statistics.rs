@@ -1,21 +1,21 @@
-//! The guest's figures, which are asked for only when somebody wants them.
+//! The guest's memory statistics. The guest is asked on demand, and never polled.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use ringlet_sys::event;
-use ringlet_sys::event::EventFd;
+use ringlet_sys::event::{self, EventFd};
 use ringlet_virtqueue::{Chain, Readable, Ring};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::runtime::{Fault, Queue};
 
-/// A driver may send more, of kinds that don't exist yet.
+/// The most entries that are read from one buffer. A later driver may send tags that are unknown
+/// today.
 const MAX_ENTRIES: usize = 256;
 
-/// What a guest says of its memory, by the specification's tags.
+/// A guest's memory statistics, indexed by their `VIRTIO_BALLOON_S_*` tags.
 pub type Statistics = [Option<u64>; 16];
 
 #[derive(FromBytes, IntoBytes)]
@@ -28,19 +28,21 @@ struct Entry {
 fn parse(mut bytes: Readable) -> Statistics {
     let mut statistics = Statistics::default();
     for Entry { tag, value } in std::iter::from_fn(|| bytes.take()).take(MAX_ENTRIES) {
-        statistics.get_mut(usize::from(tag)).into_iter().for_each(|known| *known = Some(value));
+        if let Some(statistic) = statistics.get_mut(usize::from(tag)) {
+            *statistic = Some(value);
+        }
     }
     statistics
 }
 
-/// Where those who ask meet the worker. It outlasts a reset.
-pub(super) struct Inquiries {
+/// Passes queries from other threads to the worker, and the answers back. This survives a reset.
+pub(super) struct Queries {
     state: Mutex<State>,
     answer: Condvar,
     pub(super) wake: Arc<EventFd>,
 }
 
-/// Inquiries are numbered from 1.
+/// Queries are numbered from 1.
 #[derive(Default)]
 struct State {
     asked: u64,
@@ -48,7 +50,7 @@ struct State {
     latest: Statistics,
 }
 
-impl Inquiries {
+impl Queries {
     pub(super) fn new() -> io::Result<Self> {
         Ok(Self { state: Mutex::default(), answer: Condvar::new(), wake: event::new()? })
     }
@@ -63,38 +65,40 @@ impl Inquiries {
     }
 }
 
-/// Keeps the driver's buffer, since handing it back is what asks for new figures.
+/// Holds the driver's statistics buffer. Completing that buffer is how a device asks for fresh
+/// statistics.
 pub(super) struct Collector {
-    pub(super) inquiries: Arc<Inquiries>,
+    pub(super) queries: Arc<Queries>,
     buffer: Chain,
     holds_buffer: bool,
-    /// The last inquiry that the next buffer answers.
-    passed_on: u64,
+    /// The latest query that the driver's next buffer will answer.
+    forwarded: u64,
 }
 
 impl Collector {
-    pub(super) fn new(inquiries: Arc<Inquiries>) -> Self {
-        Self { inquiries, buffer: Chain::default(), holds_buffer: false, passed_on: 0 }
+    pub(super) fn new(queries: Arc<Queries>) -> Self {
+        Self { queries, buffer: Chain::default(), holds_buffer: false, forwarded: 0 }
     }
 
     pub(super) fn process<R: Ring>(&mut self, queue: &mut Queue<R>) -> Result<(), Fault> {
-        let mut state = self.inquiries.state.lock();
+        let mut state = self.queries.state.lock();
         loop {
             if !self.holds_buffer {
                 if !queue.pop(&mut self.buffer)? {
                     return Ok(());
                 }
                 self.holds_buffer = true;
-                if self.passed_on > state.answered {
-                    (state.latest, state.answered) =
-                        (parse(self.buffer.readable()), self.passed_on);
-                    self.inquiries.answer.notify_all();
+                if self.forwarded > state.answered {
+                    state.latest = parse(self.buffer.readable());
+                    state.answered = self.forwarded;
+                    self.queries.answer.notify_all();
                 }
             }
             if state.answered == state.asked {
                 return Ok(());
             }
-            (self.passed_on, self.holds_buffer) = (state.asked, false);
+            self.forwarded = state.asked;
+            self.holds_buffer = false;
             queue.complete(&self.buffer, 0);
         }
     }

@@ -1,4 +1,4 @@
-//! Carries out requests with blocking calls.
+//! Executes requests with blocking system calls.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -8,23 +8,24 @@ use ringlet_virtqueue::{Readable, Writable};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
-use super::request::{Operation, Request, data, room};
+use super::request::{Operation, Request, read_buffers, write_data};
 use super::{FlushHistory, MAX_SERIAL_LEN};
 use crate::image::{Image, PAGE_SIZE, SECTOR_SIZE};
 
-/// The most that passes through a buffer of our own at a time.
+/// The size of a bounce buffer.
 const CHUNK: usize = 128 << 10;
 
 pub(super) struct Disk {
     pub(super) image: Image,
     serial: [u8; MAX_SERIAL_LEN],
-    /// Linux reports a failed write-back once and drops the data, so later flushes would lie. So
-    /// would one that ran beside the flush which got the report.
+    /// Once a flush has failed, all later ones must fail: Linux reports a writeback error only
+    /// once, and drops the data. The lock also serializes flushes, since only one of two concurrent
+    /// flushes would get the error.
     flush_failed: Mutex<bool>,
     on_failed_flush: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
-/// Lends out zeroes that are aligned for direct I/O.
+/// Runs `task` with a zeroed bounce buffer that is aligned for direct I/O.
 fn with_buffer<T>(task: impl FnOnce(&mut [u8]) -> T) -> T {
     let mut buffer = vec![0u8; CHUNK + PAGE_SIZE as usize];
     let start = buffer.as_ptr().align_offset(PAGE_SIZE as usize);
@@ -61,13 +62,13 @@ impl Disk {
     pub(super) fn execute(&self, request: &Request, write_through: bool) -> io::Result<()> {
         let Request { chain, operation, .. } = request;
         match *operation {
-            Operation::Read { offset } => return self.read(offset, room(chain)),
+            Operation::Read { offset } => return self.read(offset, read_buffers(chain)),
             Operation::Flush => return self.flush(),
             Operation::Serial => {
-                room(chain).copy_from(&self.serial);
+                read_buffers(chain).copy_from(&self.serial);
                 return Ok(());
             }
-            Operation::Write { offset } => self.write(offset, data(chain))?,
+            Operation::Write { offset } => self.write(offset, write_data(chain))?,
             // A discard is only a hint.
             Operation::Discard { offset, len } => {
                 self.change_range(FallocateFlags::PUNCH_HOLE, offset, len)?;
@@ -77,19 +78,21 @@ impl Disk {
         if write_through { self.flush() } else { Ok(()) }
     }
 
-    /// Whatever one call on the guest's buffers leaves undone goes through a buffer of our own.
-    /// That meets the error behind a short count, and suits direct I/O where the guest's don't.
-    fn read(&self, offset: u64, room: Writable) -> io::Result<()> {
-        let done = room.read_at(&self.image.file, offset).unwrap_or(0);
-        for start in self.undone(done, room.len()) {
-            let (room, offset) = (room.skip(start).limit(CHUNK), offset + start as u64);
+    /// Reads straight into the guest's buffers, and then reads what is left through a bounce
+    /// buffer. The second step reports the error behind a short count, and lets direct I/O work
+    /// with misaligned guest buffers.
+    fn read(&self, offset: u64, buffers: Writable) -> io::Result<()> {
+        let done = buffers.read_at(&self.image.file, offset).unwrap_or(0);
+        for start in self.remaining_chunks(done, buffers.len()) {
+            let buffers = buffers.skip(start).limit(CHUNK);
+            let offset = offset + start as u64;
             with_buffer(|buffer| {
-                // Past the end of an image that stops inside its last block, the zeroes stay.
-                let len = self.image.file.read_at(&mut buffer[..room.len()], offset)?;
-                if len < room.len() && offset + (len as u64) < self.image.len {
+                // If the image ends within its last block, the rest of that block reads as zeroes.
+                let len = self.image.file.read_at(&mut buffer[..buffers.len()], offset)?;
+                if len < buffers.len() && offset + (len as u64) < self.image.len {
                     return Err(io::Error::other("the image has shrunk, or can't be read"));
                 }
-                room.copy_from(buffer);
+                buffers.copy_from(buffer);
                 Ok(())
             })?;
         }
@@ -98,7 +101,7 @@ impl Disk {
 
     fn write(&self, offset: u64, data: Readable) -> io::Result<()> {
         let done = data.write_at(&self.image.file, offset).unwrap_or(0);
-        self.undone(done, data.len()).try_for_each(|start| {
+        self.remaining_chunks(done, data.len()).try_for_each(|start| {
             with_buffer(|buffer| {
                 let len = data.skip(start).copy_to(buffer);
                 self.image.file.write_all_at(&buffer[..len], offset + start as u64)
@@ -106,8 +109,9 @@ impl Disk {
         })
     }
 
-    /// The starts of the chunks that remain of a transfer.
-    fn undone(&self, done: usize, len: usize) -> impl Iterator<Item = usize> {
+    /// The offsets of the chunks that remain after `done` bytes of a transfer, starting at a block
+    /// boundary.
+    fn remaining_chunks(&self, done: usize, len: usize) -> impl Iterator<Item = usize> {
         let whole_blocks = done - done % self.image.block_size as usize;
         (if done == len { len } else { whole_blocks }..len).step_by(CHUNK)
     }
@@ -126,7 +130,7 @@ impl Disk {
         })
     }
 
-    /// Returns false if the host can't do that to this range.
+    /// Calls `fallocate`, and returns false if the host doesn't support that mode for this range.
     fn change_range(&self, change: FallocateFlags, offset: u64, len: u64) -> io::Result<bool> {
         match fallocate(&self.image.file, change | FallocateFlags::KEEP_SIZE, offset, len) {
             Ok(()) => Ok(true),
@@ -151,11 +155,12 @@ impl Disk {
         outcome
     }
 
-    /// Notes what a finished request has changed. One that failed may have written a part.
+    /// Marks a finished request's range as dirty, for the fingerprint. Call this after a failure
+    /// too, which may have written part of the range.
     #[inline]
-    pub(super) fn note_changes(&self, request: &Request) {
+    pub(super) fn mark_dirty(&self, request: &Request) {
         let (offset, len) = match request.operation {
-            Operation::Write { offset } => (offset, data(&request.chain).len() as u64),
+            Operation::Write { offset } => (offset, write_data(&request.chain).len() as u64),
             Operation::Discard { offset, len } | Operation::Zero { offset, len, .. } => {
                 (offset, len)
             }

@@ -1,4 +1,4 @@
-//! Serves one queue.
+//! Serves one virtqueue, passing each request to io_uring or to the thread pool.
 
 use std::io;
 use std::sync::{Arc, Once};
@@ -7,21 +7,24 @@ use ringlet_state::{decode as decode_state, encode};
 use ringlet_virtqueue::{Chain, Ring};
 
 use super::disk::Disk;
-use super::request::{Operation, Request, data, decode, room, set_failure, set_success};
+use super::request::{
+    Operation, Request, decode, read_buffers, set_failure, set_success, write_data,
+};
 use super::uring::Uring;
 use crate::image::{Comparison, changed_since_snapshot};
 use crate::runtime::{Fault, Handler, Poller, Pool, Queue, Traffic};
 
-/// Requests for each system call. With more, the driver would sit idle while the cache is read.
+/// Requests for each `io_uring_enter`. Reads from the page cache complete within that call, so a
+/// larger batch would leave the driver idle for longer.
 const BATCH: usize = 8;
 
-pub(super) struct Requests {
+pub(super) struct QueueHandler {
     disk: Arc<Disk>,
     traffic: Arc<Traffic>,
     write_through: bool,
-    /// Whether this queue's state has the image's fingerprint.
+    /// Whether this handler's saved state is the image's fingerprint.
     saves_fingerprint: bool,
-    /// Only while started.
+    /// `Some` while the worker runs.
     engines: Option<Engines>,
 }
 
@@ -30,11 +33,11 @@ struct Engines {
     uring: Option<Uring>,
     pool: Pool<Request>,
     spare_chains: Vec<Chain>,
-    /// Whether the last round left the queue alone for want of room in io_uring.
-    held_back: bool,
+    /// Whether the last round stopped popping because the io_uring was full.
+    is_throttled: bool,
 }
 
-impl Requests {
+impl QueueHandler {
     pub(super) fn new(
         disk: Arc<Disk>,
         traffic: Arc<Traffic>,
@@ -51,7 +54,8 @@ impl Engines {
         self.uring.as_ref().is_some_and(Uring::is_full)
     }
 
-    /// Starts what was pushed, waits for `completions`, and completes all that is finished.
+    /// Submits the queued requests, waits until at least `completions` have finished, and publishes
+    /// all finished requests.
     fn advance(&mut self, queue: &mut Queue<impl Ring>, completions: usize) -> io::Result<()> {
         let mut complete = |Request { chain, has_failed, .. }| {
             if has_failed {
@@ -62,13 +66,14 @@ impl Engines {
         };
         if let Some(uring) = &mut self.uring {
             uring.submit(completions)?;
-            uring.collect(|request, whole| match whole {
-                true => {
-                    self.disk.note_changes(&request);
+            uring.collect(|request, is_complete| {
+                if is_complete {
+                    self.disk.mark_dirty(&request);
                     set_success(&request.chain);
                     complete(request);
+                } else {
+                    self.pool.push(request);
                 }
-                false => self.pool.push(request),
             });
         }
         self.pool.collect(complete);
@@ -76,30 +81,34 @@ impl Engines {
     }
 }
 
-impl Handler<1> for Requests {
+impl Handler<1> for QueueHandler {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
         static NOTICE: Once = Once::new();
         let uring = Uring::new(self.disk.clone()).inspect_err(|error| {
             NOTICE.call_once(|| tracing::debug!("disks use threads, not io_uring: {error}"));
         });
-        let (uring, disk, write_through) = (uring.ok(), self.disk.clone(), self.write_through);
+        let uring = uring.ok();
+        let disk = self.disk.clone();
+        let write_through = self.write_through;
         let pool = Pool::new("virtio-blk-io", move |request: &mut Request| {
             let outcome = disk.execute(request, write_through);
-            disk.note_changes(request);
+            disk.mark_dirty(request);
             request.has_failed = outcome.is_err();
             match outcome {
                 Ok(()) => set_success(&request.chain),
                 Err(error) => set_failure(&request.chain, &disk.image, &error),
             }
         })?;
-        uring.iter().try_for_each(|uring| poller.wake_on(uring))?;
+        if let Some(uring) = &uring {
+            poller.wake_on(uring)?;
+        }
         poller.wake_on(pool.event())?;
         self.engines = Some(Engines {
             disk: self.disk.clone(),
             uring,
             pool,
             spare_chains: Vec::new(),
-            held_back: false,
+            is_throttled: false,
         });
         Ok(())
     }
@@ -107,9 +116,9 @@ impl Handler<1> for Requests {
     fn process<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1], _: &Poller) -> Result<(), Fault> {
         let engines = self.engines.as_mut().expect("the handler is started");
         for count in 1.. {
-            engines.held_back = engines.is_full();
+            engines.is_throttled = engines.is_full();
             let mut chain = engines.spare_chains.pop().unwrap_or_default();
-            if engines.held_back || !queue.pop(&mut chain)? {
+            if engines.is_throttled || !queue.pop(&mut chain)? {
                 engines.spare_chains.push(chain);
                 break;
             }
@@ -126,17 +135,19 @@ impl Handler<1> for Requests {
                 }
             };
             match operation {
-                Operation::Read { .. } => self.traffic.to_guest.add(1, room(&chain).len()),
-                Operation::Write { .. } => self.traffic.from_guest.add(1, data(&chain).len()),
+                Operation::Read { .. } => self.traffic.to_guest.add(1, read_buffers(&chain).len()),
+                Operation::Write { .. } => self.traffic.from_guest.add(1, write_data(&chain).len()),
                 _ => {}
             }
             let needs_flush = self.write_through && matches!(operation, Operation::Write { .. });
             let request = Request { chain, operation, has_failed: false };
-            let left = match engines.uring.as_mut().filter(|_| !needs_flush) {
-                Some(uring) => uring.push(request),
-                None => Some(request),
+            let unqueued = match &mut engines.uring {
+                Some(uring) if !needs_flush => uring.push(request),
+                _ => Some(request),
             };
-            left.into_iter().for_each(|request| engines.pool.push(request));
+            if let Some(request) = unqueued {
+                engines.pool.push(request);
+            }
             if count % BATCH == 0 {
                 engines.advance(queue, 0)?;
             }
@@ -149,7 +160,7 @@ impl Handler<1> for Requests {
         self.engines.as_mut().is_some_and(|engines| {
             engines.pool.has_done()
                 || engines.uring.as_mut().is_some_and(Uring::has_work)
-                || engines.held_back && !engines.is_full()
+                || engines.is_throttled && !engines.is_full()
         })
     }
 
@@ -159,10 +170,13 @@ impl Handler<1> for Requests {
             && engines.advance(queue, 1).is_ok()
         {}
         engines.pool.close();
-        engines.pool.collect(|it| queue.complete(&it.chain, it.chain.writable().len()));
+        engines
+            .pool
+            .collect(|request| queue.complete(&request.chain, request.chain.writable().len()));
     }
 
-    /// A snapshot that outlasts a crash of the host needs the disk that its guest believes in.
+    /// Flushes first: if the host crashes after the snapshot, the disk must still have every write
+    /// that the guest has seen complete.
     fn save(&mut self) -> io::Result<Vec<u8>> {
         self.disk.flush()?;
         if !self.saves_fingerprint {

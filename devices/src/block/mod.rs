@@ -1,18 +1,19 @@
 //! The block device (virtio 1.2, section 5.2).
 //!
-//! Reads and writes go to io_uring. All that is rarer goes to threads: other requests, transfers
-//! that io_uring left unfinished, and everything on a host that forbids io_uring.
+//! Reads and writes go to io_uring. A thread pool handles the rarer cases: other request types,
+//! transfers that io_uring completed only in part, and every request on a host that forbids
+//! io_uring.
 
 mod disk;
+mod handler;
 mod request;
-mod requests;
 mod uring;
 
 use std::io;
 use std::sync::Arc;
 
 use disk::Disk;
-use requests::Requests;
+use handler::QueueHandler;
 use ringlet_state::encode;
 use ringlet_state::image::Fingerprint;
 use serde_bytes::ByteBuf;
@@ -20,21 +21,20 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use crate::image::Image;
-use crate::image::{PAGE_SIZE, SECTOR_SIZE};
+use crate::image::{Image, PAGE_SIZE, SECTOR_SIZE};
 use crate::roles;
 use crate::runtime::{Activation, Counts, Device, Traffic, Worker};
 
 /// The longest serial number, in bytes.
 pub const MAX_SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
-/// The size of each queue.
+/// The size of each virtqueue.
 pub const QUEUE_SIZE: u16 = 256;
 /// The size of the configuration space.
 pub const CONFIG_SIZE: usize = size_of::<Config>();
-/// Where the configuration space has the number of queues.
+/// The offset of `num_queues` in the configuration space.
 pub const CONFIG_QUEUES: usize = std::mem::offset_of!(Config, queues);
 
-/// With its header and status, a request then fits the 128 slots that QEMU gives a ring.
+/// With its header and status, a request then fits the 128 descriptors of QEMU's default ring.
 const MAX_SEGMENTS: u32 = 126;
 /// The most that one request discards or zeroes: 1 GiB.
 const MAX_RANGE_SECTORS: u32 = 1 << 21;
@@ -60,7 +60,7 @@ struct Config {
 /// How a disk is served.
 #[derive(Clone)]
 pub struct Options {
-    /// The number of queues, each with a thread.
+    /// The number of virtqueues, each of which has a thread.
     pub queues: u16,
     /// What the guest reads as the serial number: at most [`MAX_SERIAL_LEN`] bytes.
     pub serial: String,
@@ -72,11 +72,12 @@ impl Default for Options {
     }
 }
 
-/// Carries a failed flush from a daemon to its successor, which Linux wouldn't tell of the loss.
+/// Keeps the record of a failed flush across a daemon's restart, since Linux won't report the error
+/// to the new process.
 pub struct FlushHistory {
-    /// Whether a predecessor's flush has failed.
+    /// Whether a flush failed before the restart.
     pub has_failed: bool,
-    /// Records a failure, before the guest hears of it.
+    /// Records a failure. It is called before the guest gets the error.
     pub on_failure: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -94,7 +95,8 @@ impl Block {
         Self::with_history(image, options, None)
     }
 
-    /// The same for a daemon. Its VMM can't see the image, so the saved state has the fingerprint.
+    /// Like [`new`](Self::new), for a daemon. The VMM can't see a daemon's image, so the device's
+    /// saved state includes the image's fingerprint.
     pub fn for_daemon(
         image: Image,
         options: Options,
@@ -108,10 +110,13 @@ impl Block {
         Options { queues, serial }: Options,
         history: Option<FlushHistory>,
     ) -> io::Result<Self> {
+        if serial.len() > MAX_SERIAL_LEN {
+            return Err(io::Error::other(format!(
+                "a serial number has at most {MAX_SERIAL_LEN} bytes"
+            )));
+        }
         let mut padded = [0; MAX_SERIAL_LEN];
-        let too_long = || format!("a serial number has at most {MAX_SERIAL_LEN} bytes");
-        (padded.get_mut(..serial.len()).ok_or_else(|| io::Error::other(too_long()))?)
-            .copy_from_slice(serial.as_bytes());
+        padded[..serial.len()].copy_from_slice(serial.as_bytes());
         let traffic = Traffic::for_workers(queues.into());
         let disk = Arc::new(Disk::new(image, padded, history));
         Ok(Self { disk, queues, traffic, saves_fingerprint: false })
@@ -124,9 +129,10 @@ impl Device for Block {
     }
 
     fn features(&self) -> u64 {
-        let access = match self.disk.image.options.read_only {
-            true => 1 << VIRTIO_BLK_F_RO,
-            false => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES,
+        let access = if self.disk.image.options.read_only {
+            1 << VIRTIO_BLK_F_RO
+        } else {
+            1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES
         };
         let geometry = 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE;
         access | geometry | 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_MQ
@@ -162,19 +168,23 @@ impl Device for Block {
     }
 
     fn workers(&self, &Activation { features, .. }: &Activation) -> Vec<Worker> {
-        // A driver that can't flush takes every completed write as durable.
+        // A driver that has not negotiated FLUSH assumes that every completed write is durable.
         let write_through = features & 1 << VIRTIO_BLK_F_FLUSH == 0;
         let worker = |(queue, traffic): (usize, &Arc<Traffic>)| {
             let saves_fingerprint = self.saves_fingerprint && queue == 0;
-            let requests =
-                Requests::new(self.disk.clone(), traffic.clone(), write_through, saves_fingerprint);
-            Worker::new("virtio-blk", [queue], requests).in_role(roles::STORAGE)
+            let handler = QueueHandler::new(
+                self.disk.clone(),
+                traffic.clone(),
+                write_through,
+                saves_fingerprint,
+            );
+            Worker::new("virtio-blk", [queue], handler).in_role(roles::STORAGE)
         };
         self.traffic.iter().enumerate().map(worker).collect()
     }
 }
 
-/// The state in which a daemon's disk expects an image with this `fingerprint`.
+/// The saved state that makes a daemon's disk check its image against `fingerprint`.
 pub fn daemon_state(fingerprint: &Fingerprint) -> Vec<u8> {
     encode(&[ByteBuf::from(encode(fingerprint))])
 }

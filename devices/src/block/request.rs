@@ -1,4 +1,5 @@
-//! Decodes and checks a request, once, so that the guest can't change it afterwards.
+//! Decodes and checks a request. Its header is read only once, so the guest can't change it after
+//! the check.
 
 use std::io;
 
@@ -27,7 +28,7 @@ struct Range {
     flags: u32,
 }
 
-/// Offsets and lengths are in bytes, and within the disk.
+/// A checked request. Offsets and lengths are in bytes, and lie within the disk.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Operation {
     Read { offset: u64 },
@@ -46,13 +47,13 @@ pub(super) struct Request {
 
 /// The data of a write.
 #[inline]
-pub(super) fn data(chain: &Chain) -> Readable<'_> {
+pub(super) fn write_data(chain: &Chain) -> Readable<'_> {
     chain.readable().skip(size_of::<Header>())
 }
 
-/// The room for a read, which leaves out the status.
+/// The buffers of a read: every writable byte except the last, which is the status.
 #[inline]
-pub(super) fn room(chain: &Chain) -> Writable<'_> {
+pub(super) fn read_buffers(chain: &Chain) -> Writable<'_> {
     chain.writable().limit(chain.writable().len().saturating_sub(1))
 }
 
@@ -72,7 +73,7 @@ pub(super) fn set_failure(chain: &Chain, image: &Image, error: &io::Error) {
 
 #[inline]
 fn set_status(chain: &Chain, status: u32) {
-    chain.writable().skip(room(chain).len()).copy_from(&[status as u8]);
+    chain.writable().skip(read_buffers(chain).len()).copy_from(&[status as u8]);
 }
 
 #[inline]
@@ -82,7 +83,7 @@ pub(super) fn decode(chain: &Chain, disk: &Disk) -> io::Result<Operation> {
         rest.take().ok_or_else(|| io::Error::other("its header is incomplete"))?;
     match kind {
         VIRTIO_BLK_T_IN => {
-            Ok(Operation::Read { offset: disk.offset(sector, room(chain).len() as u64)? })
+            Ok(Operation::Read { offset: disk.offset(sector, read_buffers(chain).len() as u64)? })
         }
         VIRTIO_BLK_T_FLUSH => Ok(Operation::Flush),
         VIRTIO_BLK_T_GET_ID => Ok(Operation::Serial),
@@ -101,7 +102,7 @@ pub(super) fn decode(chain: &Chain, disk: &Disk) -> io::Result<Operation> {
 
 fn decode_range(kind: u32, mut rest: Readable, disk: &Disk) -> io::Result<Operation> {
     let range =
-        rest.take::<Range>().filter(|it| rest.is_empty() && it.sectors <= MAX_RANGE_SECTORS);
+        rest.take::<Range>().filter(|range| rest.is_empty() && range.sectors <= MAX_RANGE_SECTORS);
     let Range { sector, sectors, flags } =
         range.ok_or_else(|| io::Error::other("it must have one range of at most 1 GiB"))?;
     let len = u64::from(sectors) * u64::from(SECTOR_SIZE);

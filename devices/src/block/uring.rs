@@ -8,34 +8,34 @@ use std::sync::Arc;
 use io_uring::{IoUring, opcode, types};
 
 use super::disk::Disk;
-use super::request::{Operation, Request, data, room};
+use super::request::{Operation, Request, read_buffers, write_data};
 
 /// The most requests in flight.
 const DEPTH: usize = 256;
 
 /// An `iovec`, as integers that may move between threads.
-type Vector = [usize; 2];
+type Iovec = [usize; 2];
 
-/// What the kernel may be using, and so must be left alone until it says otherwise.
+/// A request in flight. The kernel may use its iovecs and buffers until its CQE arrives.
 #[derive(Default)]
-struct Slot {
+struct InFlight {
     request: Option<Request>,
-    vectors: Vec<Vector>,
+    vectors: Vec<Iovec>,
     len: usize,
 }
 
 pub(super) struct Uring {
     ring: IoUring,
     disk: Arc<Disk>,
-    slots: Vec<Slot>,
+    in_flight: Vec<InFlight>,
     free: Vec<usize>,
 }
 
 impl Uring {
     pub(super) fn new(disk: Arc<Disk>) -> io::Result<Self> {
         let ring = IoUring::new(DEPTH as u32)?;
-        let slots = (0..DEPTH).map(|_| Slot::default()).collect();
-        Ok(Self { ring, disk, slots, free: (0..DEPTH).rev().collect() })
+        let in_flight = (0..DEPTH).map(|_| InFlight::default()).collect();
+        Ok(Self { ring, disk, in_flight, free: (0..DEPTH).rev().collect() })
     }
 
     #[inline]
@@ -47,25 +47,30 @@ impl Uring {
         self.free.len() == DEPTH
     }
 
-    /// Queues a read or a write for the next [`submit`](Self::submit), and hands back all else.
+    /// Queues a read or a write for the next [`submit`](Self::submit). Returns the request if it is
+    /// of another type, or if the ring is full.
     #[inline]
     pub(super) fn push(&mut self, request: Request) -> Option<Request> {
         let (Operation::Read { offset } | Operation::Write { offset }) = request.operation else {
             return Some(request);
         };
         let Some(index) = self.free.pop() else { return Some(request) };
-        let Slot { request: held, vectors, len } = &mut self.slots[index];
-        let plain = |vector: libc::iovec| [vector.iov_base.expose_provenance(), vector.iov_len];
+        let InFlight { request: held, vectors, len } = &mut self.in_flight[index];
+        let to_integers =
+            |vector: libc::iovec| [vector.iov_base.expose_provenance(), vector.iov_len];
         let reads = matches!(request.operation, Operation::Read { .. });
         vectors.clear();
-        match reads {
-            true => vectors.extend(room(&request.chain).vectors().map(plain)),
-            false => vectors.extend(data(&request.chain).vectors().map(plain)),
+        if reads {
+            vectors.extend(read_buffers(&request.chain).vectors().map(to_integers));
+        } else {
+            vectors.extend(write_data(&request.chain).vectors().map(to_integers));
         }
-        (*len, *held) = (vectors.iter().map(|[_, len]| len).sum(), Some(request));
+        *len = vectors.iter().map(|[_, len]| len).sum();
+        *held = Some(request);
 
         let file = types::Fd(self.disk.image.file.as_raw_fd());
-        let (list, count) = (vectors.as_ptr().cast(), vectors.len() as u32);
+        let list = vectors.as_ptr().cast();
+        let count = vectors.len() as u32;
         let entry = match (reads, &vectors[..]) {
             (true, &[[start, len]]) => {
                 opcode::Read::new(file, start as _, len as u32).offset(offset).build()
@@ -73,21 +78,21 @@ impl Uring {
             (true, _) => opcode::Readv::new(file, list, count).offset(offset).build(),
             (false, _) => opcode::Writev::new(file, list, count).offset(offset).build(),
         };
-        // SAFETY: the slot keeps the vectors and the chain's memory until the completion comes,
-        // which `drop` waits for, and no reference to guest memory exists.
+        // SAFETY: `in_flight` keeps the iovecs and the chain's memory alive until the CQE arrives,
+        // which `drop` waits for. No reference to guest memory exists.
         let pushed = unsafe { self.ring.submission().push(&entry.user_data(index as u64)) };
-        pushed.expect("the ring has an entry for each slot");
+        pushed.expect("the ring has an SQE for each request");
         None
     }
 
-    /// Starts what was pushed, and waits for `completions`.
+    /// Submits the queued requests, and waits until at least `completions` have finished.
     #[inline]
     pub(super) fn submit(&mut self, completions: usize) -> io::Result<()> {
         if completions == 0 && self.ring.submission().is_empty() {
             return Ok(());
         }
         match self.ring.submit_and_wait(completions) {
-            // The entries stay queued, and `has_work` brings another try.
+            // The SQEs stay queued, so `has_work` is true and the next round tries again.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN)) => {
                 Ok(())
             }
@@ -100,22 +105,23 @@ impl Uring {
         !self.ring.completion().is_empty() || !self.ring.submission().is_empty()
     }
 
-    /// Hands over each request that the kernel is done with, and whether it moved every byte.
+    /// Calls `each` with every finished request, and with whether all of its bytes were
+    /// transferred.
     #[inline]
     pub(super) fn collect(&mut self, mut each: impl FnMut(Request, bool)) {
         for entry in self.ring.completion() {
             let index = entry.user_data() as usize;
-            let slot = &mut self.slots[index];
+            let in_flight = &mut self.in_flight[index];
             self.free.push(index);
-            let request = slot.request.take().expect("an entry completes once");
-            each(request, usize::try_from(entry.result()) == Ok(slot.len));
+            let request = in_flight.request.take().expect("an entry completes once");
+            each(request, usize::try_from(entry.result()) == Ok(in_flight.len));
         }
     }
 }
 
 impl AsFd for Uring {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the ring owns the descriptor, and is borrowed for as long.
+        // SAFETY: the ring owns the fd, and stays borrowed for as long as the result exists.
         unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
     }
 }
@@ -125,7 +131,7 @@ impl Drop for Uring {
         while !self.is_idle() {
             if self.submit(1).is_err() {
                 // The kernel may still write to that memory, so it must never be reused.
-                return std::mem::forget(std::mem::take(&mut self.slots));
+                return std::mem::forget(std::mem::take(&mut self.in_flight));
             }
             self.collect(|_, _| {});
         }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
+use ringlet_state::device::ConsoleState;
 use ringlet_state::{decode, encode};
 use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Ring, features};
@@ -12,7 +13,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 
 use crate::runtime::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
 
-/// Joins the guest's `hvc0` to host files, which may be blocking and shared with others.
+/// Connects the guest's `hvc0` to host files, which may be in blocking mode and shared with other
+/// processes.
 pub struct Console {
     input: Option<Arc<File>>,
     output: Option<Arc<File>>,
@@ -63,9 +65,9 @@ impl Port {
             && poller.is_ready(input, PollFlags::IN)?
             && queue.pop(&mut self.chain)?
         {
-            let room = self.chain.writable();
-            match room.read_from(input) {
-                Ok(len) if len > 0 || room.is_empty() => queue.complete(&self.chain, len),
+            let buffer = self.chain.writable();
+            match buffer.read_from(input) {
+                Ok(len) if len > 0 || buffer.is_empty() => queue.complete(&self.chain, len),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => queue.unpop(&self.chain),
                 Ok(_) | Err(_) => {
                     queue.unpop(&self.chain);
@@ -85,7 +87,7 @@ impl Port {
                     queue.unpop(&self.chain);
                     return Ok(());
                 }
-                // A pipe that is ready takes this much without blocking.
+                // A pipe that polls as writable accepts PIPE_BUF bytes without blocking.
                 let piece = self.chain.readable().skip(self.sent).limit(libc::PIPE_BUF);
                 match piece.write_to(output) {
                     Ok(len) => self.sent += len,
@@ -118,6 +120,7 @@ impl Handler<2> for Port {
     }
 
     fn load(&mut self, saved: &[u8]) -> io::Result<()> {
-        decode(saved).map(|sent| self.sent = sent)
+        self.sent = decode::<ConsoleState>(saved)?;
+        Ok(())
     }
 }

@@ -15,16 +15,17 @@ use super::{Format, PAGE_SIZE, SECTOR_SIZE};
 /// Why an image can't be used.
 #[derive(Debug, thiserror::Error)]
 pub enum ImageError {
-    /// Another user holds a conflicting lock.
+    /// Another open file holds a conflicting lock.
     #[error("it is in use; stop its other user, or attach it read-only to both")]
     InUse,
-    /// It is a directory, a pipe or the like.
+    /// The path names a directory, a pipe or some other kind of file.
     #[error("it is neither a file nor a block device")]
     NotAnImage,
-    /// It was opened for less than it is to be used for.
+    /// The file's access mode doesn't allow the requested use.
     #[error("it is not open for both reading and writing; open it so, or make it read-only")]
     WrongMode,
-    /// It has the marks of this format. The second field is its path, quoted for a shell.
+    /// The image has the signature of this format. The second field is its path, quoted for a
+    /// shell.
     #[error(
         "it is a {} file; convert it with `{}`. If it is raw and only looks like one, as a guest \
          can make it, give image_type=raw (--image-type raw to the daemon, force_raw in the library)",
@@ -32,10 +33,10 @@ pub enum ImageError {
         .0.conversion(.1)
     )]
     NotRaw(Format, String),
-    /// It can't be opened with `O_DIRECT`.
+    /// The file system doesn't support `O_DIRECT`.
     #[error("its file system has no direct I/O; use it without")]
     NoDirect,
-    /// The host refused.
+    /// A system call failed.
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -57,18 +58,18 @@ pub struct ImageOptions {
     pub read_only: bool,
     /// Bypass the host's page cache.
     pub direct: bool,
-    /// Take it as raw, whatever it looks like.
+    /// Treat the image as raw, without checking for other formats.
     pub raw: bool,
 }
 
-/// An open image. Many may share a read-only one; a writable one has a single user.
+/// An open, locked image. A read-only image may have many users, and a writable image only one.
 #[derive(Debug)]
 pub struct Image {
     pub(crate) file: File,
-    /// For the log.
+    /// For messages.
     pub(crate) path: PathBuf,
     pub(crate) len: u64,
-    /// The unit of I/O, which only direct I/O makes larger than a sector.
+    /// The logical block size, which is larger than a sector only if direct I/O requires it.
     pub(crate) block_size: u32,
     pub(crate) options: ImageOptions,
     pub(crate) tracker: Tracker,
@@ -85,7 +86,7 @@ impl Image {
         Self::adopt(file, path, options)
     }
 
-    /// The same for a file that is open already.
+    /// Like [`open`](Self::open), for a file that is already open.
     pub fn adopt(mut file: File, path: &Path, options: ImageOptions) -> Result<Self, ImageError> {
         let mode = fcntl_getfl(&file).map_err(io::Error::from)? & (OFlags::RWMODE | OFlags::PATH);
         if mode != OFlags::RDWR && !(options.read_only && mode == OFlags::RDONLY) {
@@ -98,7 +99,7 @@ impl Image {
         lock(&file, options.read_only)?;
         let flags = if options.direct { OFlags::DIRECT } else { OFlags::empty() };
         fcntl_setfl(&file, flags).map_err(|_| ImageError::NoDirect)?;
-        let block_size = if options.direct { direct_unit(&file)? } else { SECTOR_SIZE };
+        let block_size = if options.direct { direct_io_alignment(&file)? } else { SECTOR_SIZE };
         let image = Self {
             len: file.seek(SeekFrom::End(0))?,
             at_open: file.metadata()?,
@@ -114,43 +115,43 @@ impl Image {
         Ok(image)
     }
 
-    /// Fails if the image looks like one that isn't raw.
+    /// Fails if the image has the signature of a format other than raw.
     pub fn check_format(&self) -> Result<(), ImageError> {
         let Some(format) = Format::of(&self.file, self.len)? else { return Ok(()) };
-        // An absolute path can't be taken for an option or a protocol.
+        // The suggested command can't mistake an absolute path for an option or a protocol prefix.
         let path = std::path::absolute(&self.path)?.display().to_string();
         Err(ImageError::NotRaw(format, format!("'{}'", path.replace('\'', r"'\''"))))
     }
 
-    /// The path that it was opened by.
+    /// The path with which the image was opened.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Its metadata, from just after it was locked.
+    /// The file's metadata from just after it was locked.
     pub fn metadata_at_open(&self) -> &Metadata {
         &self.at_open
     }
 
-    /// Its length in bytes, when it was opened.
+    /// The image's length in bytes when it was opened.
     pub fn size(&self) -> u64 {
         self.len
     }
 
-    /// The file, for a look at what it holds.
+    /// The open file.
     pub fn file(&self) -> &File {
         &self.file
     }
 }
 
-fn direct_unit(file: &File) -> io::Result<u32> {
+fn direct_io_alignment(file: &File) -> io::Result<u32> {
     Ok(match statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)?.stx_dio_offset_align {
         0 => PAGE_SIZE,
         unit => unit.max(SECTOR_SIZE),
     })
 }
 
-/// Takes an open-file-description lock, the kind that QEMU and Cloud Hypervisor take too.
+/// Takes an open file description (OFD) lock, the kind that QEMU and Cloud Hypervisor also take.
 fn lock(file: &File, shared: bool) -> Result<(), ImageError> {
     let whole_file = libc::flock {
         l_type: if shared { libc::F_RDLCK } else { libc::F_WRLCK } as _,

@@ -1,4 +1,5 @@
-//! Recognizes images that aren't raw. A guest would take one for an empty disk, and overwrite it.
+//! Recognizes image formats other than raw. A guest would see such an image as an unformatted disk,
+//! and might overwrite it.
 
 use std::fs::File;
 use std::io;
@@ -6,24 +7,24 @@ use std::os::unix::fs::FileExt;
 
 use super::PAGE_SIZE;
 
-/// How much of each end of an image tells its format.
+/// How many bytes at each end of an image are checked.
 const PROBE_LEN: u64 = PAGE_SIZE as u64;
 const SECTOR: usize = super::SECTOR_SIZE as usize;
 
 /// A format that Ringlet doesn't serve.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Format {
-    /// Its usual name.
+    /// The format's common name.
     pub name: &'static str,
     converter: Converter,
 }
 
-/// What turns a format into a raw image.
+/// The tool that converts a format to raw.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Converter {
-    /// With its name for the format.
+    /// `qemu-img`, with its name for the format.
     QemuImg(&'static str),
-    /// A command that is followed by the image, and then by the text that names the result.
+    /// Another command: the text before the image's path, and the text after it.
     Command(&'static str, &'static str),
 }
 
@@ -39,7 +40,7 @@ const VHD: Format = qemu("VHD", "vpc");
 const VMDK: Format = qemu("VMDK", "vmdk");
 const PARALLELS: Format = qemu("Parallels", "parallels");
 
-/// An offset, and what a format has there. The first that matches counts.
+/// Each signature's offset, its bytes and its format. The first match wins.
 const HEADERS: &[(usize, &[u8], Format)] = &[
     (0, b"QFI\xfb\0\0\0\x01", qemu("qcow", "qcow")),
     (0, b"QFI\xfb", qemu("qcow2", "qcow2")),
@@ -64,10 +65,10 @@ const HEADERS: &[(usize, &[u8], Format)] = &[
     (4, b"1AY&SY", other("bzip2", "bzip2 -dc", "> disk.raw")),
 ];
 
-/// The same, with offsets from the end.
+/// Signatures whose offsets count back from the end of the image.
 const FOOTERS: &[(usize, &[u8], Format)] = &[
     (SECTOR, b"conectix", VHD),
-    // Virtual PC wrote a byte less before 2004.
+    // Before 2004, Virtual PC wrote a footer of 511 bytes.
     (SECTOR - 1, b"conectix", VHD),
     (SECTOR, b"koly\0\0\0\x04", qemu("DMG", "dmg")),
 ];
@@ -85,11 +86,12 @@ impl Format {
                 return Some(format);
             }
         }
-        Self::of_descriptor(head)
+        Self::of_text_header(head)
     }
 
-    /// A descriptor is a text that names the files with the data.
-    fn of_descriptor(head: &[u8]) -> Option<Self> {
+    /// Recognizes the text files with which VMDK and Parallels list the files that hold an image's
+    /// data.
+    fn of_text_header(head: &[u8]) -> Option<Self> {
         let text = String::from_utf8_lossy(head.split(|&byte| byte == 0).next()?);
         let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
         let first = lines.find(|line| !line.is_empty() && !line.starts_with('#'))?;
@@ -101,11 +103,12 @@ impl Format {
 
     /// The format of a `file` of `len` bytes.
     pub(super) fn of(file: &File, len: u64) -> io::Result<Option<Self>> {
-        /// Direct I/O takes whole pages, and a footer may lie across two.
+        /// Direct I/O reads whole aligned pages, and a footer may span two.
         #[repr(align(4096))]
         struct Pages([u8; 2 * PROBE_LEN as usize]);
 
-        let (mut head, mut tail) = (Pages([0; _]), Pages([0; _]));
+        let mut head = Pages([0; _]);
+        let mut tail = Pages([0; _]);
         let tail_offset = (len / PROBE_LEN).saturating_sub(1) * PROBE_LEN;
         let head_len = file.read_at(&mut head.0[..PROBE_LEN as usize], 0)?;
         let tail_len = file.read_at(&mut tail.0, tail_offset)?;

@@ -1,26 +1,26 @@
-//! The header before each frame, and the offloads that it may ask for.
+//! The virtio-net header that precedes each frame, and the offloads that it can request.
 
 use virtio_bindings::virtio_net::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The features for frames whose checksum is left to the receiver, in both directions.
+/// The features for checksum offload, in both directions.
 pub const OFFLOAD_CHECKSUM: u64 = 1 << VIRTIO_NET_F_CSUM | 1 << VIRTIO_NET_F_GUEST_CSUM;
-/// The features for TCP segmentation. They need those for checksums.
+/// The features for TCP segmentation offload, which need [`OFFLOAD_CHECKSUM`].
 pub const OFFLOAD_TCP: u64 = 1 << VIRTIO_NET_F_HOST_TSO4
     | 1 << VIRTIO_NET_F_HOST_TSO6
     | 1 << VIRTIO_NET_F_HOST_ECN
     | 1 << VIRTIO_NET_F_GUEST_TSO4
     | 1 << VIRTIO_NET_F_GUEST_TSO6
     | 1 << VIRTIO_NET_F_GUEST_ECN;
-/// The features for UDP fragmentation. They need those for checksums.
+/// The features for UDP fragmentation offload, which need [`OFFLOAD_CHECKSUM`].
 pub const OFFLOAD_UDP: u64 = 1 << VIRTIO_NET_F_HOST_UFO | 1 << VIRTIO_NET_F_GUEST_UFO;
 
-/// `virtio_net_hdr`. The default is that of a plain frame.
+/// `virtio_net_hdr`. The default value requests no offload.
 #[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Header {
     flags: u8,
-    segmentation: u8,
+    gso_type: u8,
     _offsets: [u16; 4],
     buffers: u16,
 }
@@ -29,16 +29,18 @@ impl Header {
     pub(super) const SIZE: usize = size_of::<Self>();
 
     pub(super) fn is_segmented(&self) -> bool {
-        self.segmentation != 0
+        self.gso_type != 0
     }
 
-    pub(super) fn in_buffers(self, buffers: usize) -> Self {
+    pub(super) fn with_num_buffers(self, buffers: usize) -> Self {
         Self { buffers: buffers as u16, ..self }
     }
 
-    /// The header for a driver with `features`, unless the frame needs an offload that it declined.
+    /// Adapts the header to a driver that has negotiated `features`. Returns `None` if the frame
+    /// needs an offload that the driver declined.
     pub(super) fn for_driver(mut self, features: u64) -> Option<Self> {
-        let (flags, kind) = (u32::from(self.flags), u32::from(self.segmentation));
+        let flags = u32::from(self.flags);
+        let kind = u32::from(self.gso_type);
         let needed = match kind & !VIRTIO_NET_HDR_GSO_ECN {
             VIRTIO_NET_HDR_GSO_NONE => 0,
             VIRTIO_NET_HDR_GSO_TCPV4 => 1 << VIRTIO_NET_F_GUEST_TSO4,
@@ -48,7 +50,7 @@ impl Header {
         } | u64::from(kind & VIRTIO_NET_HDR_GSO_ECN != 0) << VIRTIO_NET_F_GUEST_ECN
             | u64::from(flags & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0) << VIRTIO_NET_F_GUEST_CSUM;
         if features & 1 << VIRTIO_NET_F_GUEST_CSUM == 0 {
-            // A tap says that a checksum is valid whether or not anyone asked.
+            // A tap sets DATA_VALID even if checksum offload is off.
             self.flags = 0;
         }
         (needed & !features == 0).then_some(self)
@@ -62,8 +64,7 @@ mod tests {
     #[test]
     fn a_driver_gets_no_offload_that_it_declined() {
         let passed = |flags: u32, kind: u32, features| {
-            let header =
-                Header { flags: flags as u8, segmentation: kind as u8, ..Header::default() };
+            let header = Header { flags: flags as u8, gso_type: kind as u8, ..Header::default() };
             header.for_driver(features).map(|header| u32::from(header.flags))
         };
         let (partial, tcp) = (VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_TCPV4);

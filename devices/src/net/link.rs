@@ -1,46 +1,46 @@
-//! The host's end of a pair of queues.
+//! The host side of a queue pair.
 
 use std::io;
 
 use ringlet_virtqueue::Readable;
 use rustix::event::epoll::EventFlags;
 
-use super::{Header, Room};
+use super::{Header, ReceiveSpace};
 use crate::runtime::Poller;
 
-/// Where frames go to and come from. Nothing here blocks.
+/// The source and destination of one queue pair's frames, such as a tap. No method may block.
 pub trait Link: Send + 'static {
     /// The offloads that the link can carry, as feature bits.
     fn offloads(&self) -> u64 {
         0
     }
 
-    /// Begins to serve a driver with `features`.
+    /// Starts to serve a driver that has negotiated `features`.
     fn start(&mut self, _poller: &Poller, _features: u64) -> io::Result<()> {
         Ok(())
     }
 
-    /// Ends what [`start`](Self::start) began.
+    /// Undoes [`start`](Self::start).
     fn stop(&mut self) {}
 
-    /// Notes an event on a descriptor that the link watches.
+    /// Records an event on an fd that the link watches.
     fn on_event(&mut self, _events: EventFlags) {}
 
-    /// Whether [`send`](Self::send) is worth a try. This makes no system call.
+    /// Whether [`send`](Self::send) may succeed. This makes no system call.
     fn can_send(&self) -> bool {
         true
     }
 
-    /// Whether [`receive`](Self::receive) is worth a try. This makes no system call.
+    /// Whether [`receive`](Self::receive) may succeed. This makes no system call.
     fn can_receive(&self) -> bool;
 
-    /// Sends a frame that begins with its [`Header`]. After `WouldBlock` the frame comes again,
-    /// once the link can send; after any other error it is dropped.
+    /// Sends a frame that begins with its [`Header`]. After `WouldBlock` the frame is sent again
+    /// once the link can send. After any other error it is dropped.
     fn send(&mut self, frame: Readable) -> io::Result<()>;
 
-    /// Puts the next frame into `room`, and returns its header and length, or `WouldBlock`.
-    fn receive(&mut self, room: Room) -> io::Result<(Header, usize)>;
+    /// Puts the next frame into `space`, and returns its header and length, or `WouldBlock`.
+    fn receive(&mut self, space: ReceiveSpace) -> io::Result<(Header, usize)>;
 
-    /// Ends a round, in which `send` may have held frames back.
+    /// Called at the end of each round, so that `send` can defer work until then.
     fn flush(&mut self) {}
 }

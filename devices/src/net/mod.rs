@@ -1,14 +1,15 @@
 //! The network device (virtio 1.2, section 5.1).
 //!
-//! [`Net`] moves frames between pairs of queues and a [`Link`] for each pair. [`Nic`] adds what
-//! belongs to the VMM even when a daemon moves the frames: the address and the control queue.
+//! [`Net`] is the data path, which moves frames between each queue pair and its [`Link`]. [`Nic`]
+//! adds the parts that stay in the VMM even when a daemon runs the data path: the MAC address and
+//! the control queue.
 
 mod egress;
 mod header;
-mod inbox;
 mod link;
 mod nic;
 mod pair;
+mod receive_buffers;
 mod sink;
 mod stream;
 mod tap;
@@ -18,11 +19,11 @@ use std::sync::Arc;
 
 pub use egress::{EgressFilter, MAX_USER_MTU};
 pub use header::{Header, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP};
-pub use inbox::Room;
 pub use link::Link;
 pub use nic::Nic;
 use pair::Pair;
 use parking_lot::Mutex;
+pub use receive_buffers::ReceiveSpace;
 use ringlet_virtqueue::features;
 pub use sink::{Counters, Sink};
 pub use stream::Stream;
@@ -34,11 +35,12 @@ pub use wire::Wire;
 use crate::roles;
 use crate::runtime::{Activation, Counts, Device, Traffic, Worker};
 
-/// The size of each queue.
+/// The size of each virtqueue.
 pub const QUEUE_SIZE: u16 = 256;
 /// The smallest MTU that virtio allows.
 pub const MIN_MTU: u16 = 68;
-/// The features that a data path may have. Others need more of a control queue than [`Nic`] has.
+/// The features that a data path may offer. The others need control commands that [`Nic`] doesn't
+/// implement.
 pub const DATA_PATH_FEATURES: u64 = OFFLOAD_CHECKSUM
     | OFFLOAD_TCP
     | OFFLOAD_UDP
@@ -46,12 +48,13 @@ pub const DATA_PATH_FEATURES: u64 = OFFLOAD_CHECKSUM
     | 1 << VIRTIO_NET_F_MQ;
 /// An Ethernet header with a VLAN tag.
 const LINK_HEADER: usize = 18;
-/// The longest frame, which is an IPv6 packet of the largest size.
+/// The longest frame, which holds an IPv6 packet of the maximum size.
 const MAX_FRAME: usize = LINK_HEADER + 40 + u16::MAX as usize;
 
-/// The data path of a network card.
+/// The data path of a network device.
 pub struct Net {
-    /// With a type parameter, the loop would be compiled in the caller's crate, and there for size.
+    /// These are trait objects because a generic worker loop would be compiled in the caller's
+    /// crate, which is optimized for size.
     links: Vec<Arc<Mutex<dyn Link>>>,
     offloads: u64,
     traffic: Vec<Arc<Traffic>>,
@@ -59,8 +62,8 @@ pub struct Net {
 }
 
 impl Net {
-    /// A pair of queues for each link. Received packets over `mtu` are dropped, unless they are to
-    /// be segmented.
+    /// Creates a device with one queue pair for each link. Received packets that exceed `mtu` are
+    /// dropped, unless they are GSO packets.
     pub fn new(links: Vec<impl Link>, mtu: Option<u16>) -> Self {
         let traffic = Traffic::for_workers(links.len());
         let offloads = links.first().map_or(0, Link::offloads);
@@ -75,8 +78,8 @@ impl Device for Net {
     }
 
     fn features(&self) -> u64 {
-        let several = u64::from(self.links.len() > 1) << VIRTIO_NET_F_MQ;
-        self.offloads | several | 1 << VIRTIO_NET_F_MRG_RXBUF | features::IN_ORDER
+        let multiqueue = u64::from(self.links.len() > 1) << VIRTIO_NET_F_MQ;
+        self.offloads | multiqueue | 1 << VIRTIO_NET_F_MRG_RXBUF | features::IN_ORDER
     }
 
     fn queue_sizes(&self) -> Vec<u16> {

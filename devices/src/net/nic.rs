@@ -1,4 +1,4 @@
-//! A network card's configuration and control queue.
+//! A network device's configuration space and control queue.
 
 use std::io;
 use std::sync::Arc;
@@ -19,13 +19,13 @@ const CONTROL_QUEUE_SIZE: u16 = 64;
 const MULTIQUEUE: u64 = 1 << VIRTIO_NET_F_MQ;
 const CONTROL: u64 = 1 << VIRTIO_NET_F_CTRL_VQ;
 
-/// A whole card, around the data path of a [`Net`](super::Net) or of a daemon.
+/// A complete network device, around the data path of a [`Net`](super::Net), a daemon or vhost-net.
 pub struct Nic {
     /// Moves the frames.
     pub data_path: Box<dyn GuestDevice>,
-    /// The card's address.
+    /// The MAC address.
     pub mac: [u8; 6],
-    /// The MTU that the guest is told.
+    /// The MTU to advertise to the guest.
     pub mtu: Option<u16>,
     /// Features that the guest isn't offered.
     pub withheld: u64,
@@ -41,7 +41,8 @@ impl GuestDevice for Nic {
             features |= MULTIQUEUE | CONTROL;
             queue_sizes.push(CONTROL_QUEUE_SIZE);
         }
-        let (status, mtu) = (0, self.mtu.unwrap_or(0));
+        let status = 0;
+        let mtu = self.mtu.unwrap_or(0);
         let config =
             [&self.mac, [status, pairs, mtu].map(u16::to_le_bytes).as_flattened()].concat();
         Description { id, features, queue_sizes, config, regions: Vec::new() }
@@ -62,15 +63,15 @@ impl GuestDevice for Nic {
             ..activation.clone()
         };
         activation.features &= offered.features;
-        let in_use = activation.saved.as_ref().and_then(|it| it.queues_in_use).unwrap_or(2);
+        let in_use = activation.saved.as_ref().and_then(|saved| saved.queues_in_use).unwrap_or(2);
         let mut active = self.data_path.activate(activation)?;
         active.use_queues(in_use)?;
         if accepted & CONTROL == 0 {
             return Ok(active);
         }
         let data_path = Arc::new(Mutex::new(DataPath { active, in_use }));
-        let commands = Commands { data_path, pairs };
-        Ok(Box::new(Controlled { control: commands.activate(control)?, commands }))
+        let control_queue = ControlQueue { data_path, pairs };
+        Ok(Box::new(ActiveNic { control: control_queue.activate(control)?, control_queue }))
     }
 }
 
@@ -86,39 +87,40 @@ impl DataPath {
     }
 }
 
-struct Controlled {
+struct ActiveNic {
     control: Box<dyn Active>,
-    commands: Commands,
+    control_queue: ControlQueue,
 }
 
-impl Active for Controlled {
+impl Active for ActiveNic {
     fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
-        self.commands.data_path.lock().use_queues(count)
+        self.control_queue.data_path.lock().use_queues(count)
     }
 
     fn suspend(&mut self) -> io::Result<DeviceState> {
-        // This comes first, since its last round may still change the queues in use.
+        // Suspend the control queue first, since its last round may still change how many
+        // virtqueues are in use.
         let control = self.control.suspend()?;
-        let data_path = &mut *self.commands.data_path.lock();
+        let data_path = &mut *self.control_queue.data_path.lock();
         let mut state = data_path.active.suspend()?;
         state.positions.extend(control.positions);
         Ok(DeviceState { queues_in_use: Some(data_path.in_use), ..state })
     }
 
     fn resume(&mut self) -> Result<(), Fault> {
-        self.commands.data_path.lock().active.resume()?;
+        self.control_queue.data_path.lock().active.resume()?;
         self.control.resume()
     }
 }
 
-/// The control queue, as a device of its own.
+/// The control queue, run as a device of its own so that it gets a worker.
 #[derive(Clone)]
-struct Commands {
+struct ControlQueue {
     data_path: Arc<Mutex<DataPath>>,
     pairs: usize,
 }
 
-impl Commands {
+impl ControlQueue {
     fn execute(&self, mut command: Readable) -> Result<u32, Fault> {
         let kind = command.take::<[u8; 2]>().map(|bytes| bytes.map(u32::from));
         match (kind, command.take::<u16>().map(usize::from)) {
@@ -132,7 +134,7 @@ impl Commands {
     }
 }
 
-impl Device for Commands {
+impl Device for ControlQueue {
     fn id(&self) -> u32 {
         VIRTIO_ID_NET
     }
@@ -150,7 +152,7 @@ impl Device for Commands {
     }
 }
 
-impl Handler<1> for Commands {
+impl Handler<1> for ControlQueue {
     fn process<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1], _: &Poller) -> Result<(), Fault> {
         let mut chain = Chain::default();
         while queue.pop(&mut chain)? {

@@ -1,4 +1,4 @@
-//! Serves a receive queue and a transmit queue.
+//! Serves one queue pair: a receive and a transmit virtqueue.
 
 use std::io;
 use std::sync::Arc;
@@ -9,25 +9,27 @@ use ringlet_virtqueue::{Chain, Ring};
 use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
-use super::inbox::Inbox;
+use super::receive_buffers::ReceiveBuffers;
 use super::{Header, LINK_HEADER, Link, MAX_FRAME};
 use crate::runtime::{Fault, Handler, Poller, Queue, Traffic};
 
-/// Frames that are fetched into the cache together, and then completed together.
+/// How many transmitted frames are prefetched together, and then published together.
 const BATCH: usize = 32;
-/// Frames received in a round, so that a flood can't keep the guest from sending.
+/// The most frames to receive in one round, so that a flood can't stop the guest from transmitting.
 const RECEIVE_BUDGET: usize = 64;
 
 pub(super) struct Pair {
     shared: Arc<Mutex<dyn Link>>,
-    /// The link outlives a reset, but is this pair's alone while it is started.
+    /// The lock on `shared`, held while the worker runs. The link is shared because it survives a
+    /// reset.
     link: Option<ArcMutexGuard<RawMutex, dyn Link>>,
     traffic: Arc<Traffic>,
     features: u64,
     longest_plain_frame: usize,
-    inbox: Inbox,
+    receive_buffers: ReceiveBuffers,
     batch: [Chain; BATCH],
-    /// Whether the last round stopped for the link's sake, and not the driver's.
+    /// Whether the last round stopped in each direction to wait for the link, and not for the
+    /// driver.
     waits_to_send: bool,
     waits_to_receive: bool,
 }
@@ -47,8 +49,8 @@ impl Pair {
             traffic,
             features,
             longest_plain_frame: mtu.map_or(MAX_FRAME, |mtu| LINK_HEADER + usize::from(mtu)),
-            inbox: Inbox::new(features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0),
-            // DPDK leaves WRITE flags in the indirect tables of the frames that it sends.
+            receive_buffers: ReceiveBuffers::new(features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0),
+            // DPDK leaves stale WRITE flags in the indirect tables of the frames that it transmits.
             batch: std::array::from_fn(|_| Chain::all_readable()),
             waits_to_send: false,
             waits_to_receive: false,
@@ -64,7 +66,8 @@ impl Pair {
                 self.batch[count].readable().skip(Header::SIZE).prefetch();
                 count += 1;
             }
-            let (mut frames, mut bytes) = (0, 0);
+            let mut frames = 0;
+            let mut bytes = 0;
             for (index, chain) in self.batch[..count].iter().enumerate() {
                 let frame = chain.readable();
                 let sent = match frame.len().checked_sub(Header::SIZE) {
@@ -72,9 +75,14 @@ impl Pair {
                     _ => Err(io::Error::other("it is empty or too long")),
                 };
                 match sent {
-                    Ok(()) => (frames, bytes) = (frames + 1, bytes + frame.len() - Header::SIZE),
+                    Ok(()) => {
+                        frames += 1;
+                        bytes += frame.len() - Header::SIZE;
+                    }
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                        self.batch[index..count].iter().rev().for_each(|it| queue.unpop(it));
+                        for unsent in self.batch[index..count].iter().rev() {
+                            queue.unpop(unsent);
+                        }
                         self.waits_to_send = true;
                         break;
                     }
@@ -98,14 +106,14 @@ impl Pair {
         let link = self.link.as_mut().expect(STARTED);
         self.waits_to_receive = true;
         for _ in 0..RECEIVE_BUDGET {
-            if !link.can_receive() && !self.inbox.has_partial() {
+            if !link.can_receive() && !self.receive_buffers.has_pending() {
                 break;
             }
-            let Some(room) = self.inbox.room(queue)? else {
+            let Some(space) = self.receive_buffers.next_space(queue)? else {
                 self.waits_to_receive = false;
                 break;
             };
-            let (header, len) = match link.receive(room) {
+            let (header, len) = match link.receive(space) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 received => received?,
             };
@@ -113,7 +121,7 @@ impl Pair {
             match header.for_driver(self.features) {
                 Some(header) if len <= longest => {
                     self.traffic.to_guest.add(1, len);
-                    self.inbox.accept(queue, header, len);
+                    self.receive_buffers.accept(queue, header, len);
                     continue;
                 }
                 Some(_) => warn_limited!("dropped a frame of {len} bytes, which is over the MTU"),
@@ -149,11 +157,13 @@ impl Handler<2> for Pair {
     fn has_work(&mut self) -> bool {
         let link = self.link.as_ref().expect(STARTED);
         self.waits_to_send && link.can_send()
-            || self.waits_to_receive && (link.can_receive() || self.inbox.has_partial())
+            || self.waits_to_receive && (link.can_receive() || self.receive_buffers.has_pending())
     }
 
     fn finish<R: Ring>(&mut self, [receive, _]: &mut [Queue<R>; 2]) {
-        self.inbox.release(receive);
-        self.link.take().into_iter().for_each(|mut link| link.stop());
+        self.receive_buffers.release(receive);
+        if let Some(mut link) = self.link.take() {
+            link.stop();
+        }
     }
 }

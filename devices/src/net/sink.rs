@@ -1,4 +1,4 @@
-//! A link that takes every frame and gives none.
+//! A link that drops every frame and receives none, for benchmarks.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,7 +6,7 @@ use std::{hint, io, mem};
 
 use ringlet_virtqueue::Readable;
 
-use super::{Header, Link, MAX_FRAME, Room};
+use super::{Header, Link, MAX_FRAME, ReceiveSpace};
 
 /// What sinks have dropped.
 #[derive(Debug, Default)]
@@ -17,7 +17,7 @@ pub struct Counters {
     pub bytes: AtomicU64,
 }
 
-/// Copies each frame out of the guest, as any consumer must, and drops it.
+/// Copies each frame out of guest memory, as a real link must, and drops it.
 pub struct Sink {
     buffer: Vec<u8>,
     frames: u64,
@@ -44,7 +44,7 @@ impl Link for Sink {
         Ok(())
     }
 
-    fn receive(&mut self, _: Room) -> io::Result<(Header, usize)> {
+    fn receive(&mut self, _: ReceiveSpace) -> io::Result<(Header, usize)> {
         Err(io::ErrorKind::WouldBlock.into())
     }
 

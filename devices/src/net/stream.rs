@@ -1,4 +1,5 @@
-//! Frames over a byte stream, each after its length in 32 big-endian bits, as passt takes them.
+//! A link over a byte stream, in passt's format: each frame follows its length as a big-endian
+//! `u32`.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -9,20 +10,21 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::{EgressFilter, Header, Link, MAX_FRAME, Room};
+use super::{EgressFilter, Header, Link, MAX_FRAME, ReceiveSpace};
 use crate::runtime::Poller;
 
 const PREFIX: usize = size_of::<u32>();
 
-/// A stream socket, or the like. When it ends or fails, the link is down for good.
+/// A link over a stream socket or a similar file. Once the stream ends or fails, the link stays
+/// down.
 pub struct Stream {
     file: Option<File>,
     readable: bool,
-    /// The bytes from `start` to `end` are read and not yet passed on.
+    /// The bytes from `start` to `end` have been read, but not yet delivered.
     input: Vec<u8>,
     start: usize,
     end: usize,
-    /// What the stream hasn't taken of the last frame.
+    /// The part of the last frame that has not been written yet.
     output: Vec<u8>,
     filter: EgressFilter,
 }
@@ -31,24 +33,34 @@ impl Stream {
     /// Makes `stream` non-blocking.
     pub fn new(stream: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&stream, true)?;
-        let (file, input) = (Some(stream.into()), vec![0; 4 * MAX_FRAME]);
-        let filter = EgressFilter::default();
-        Ok(Self { file, readable: true, input, start: 0, end: 0, output: Vec::new(), filter })
+        Ok(Self {
+            file: Some(stream.into()),
+            readable: true,
+            input: vec![0; 4 * MAX_FRAME],
+            start: 0,
+            end: 0,
+            output: Vec::new(),
+            filter: EgressFilter::default(),
+        })
     }
 
-    /// Replaces the default filter, which lets nothing through to any private address.
+    /// Replaces the default filter, which blocks every private address without exception.
     pub fn with_filter(self, filter: EgressFilter) -> Self {
         Self { filter, ..self }
     }
 
     fn fail(&mut self, error: io::Error) {
         tracing::warn!("the guest's network is down: {error}");
-        (self.file, self.readable, self.start) = (None, false, self.end);
+        self.file = None;
+        self.readable = false;
+        self.start = self.end;
         self.output.clear();
     }
 
     fn write(&mut self) {
-        while let Some(file) = self.file.as_mut().filter(|_| !self.output.is_empty()) {
+        while !self.output.is_empty()
+            && let Some(file) = &mut self.file
+        {
             // A plain write to a closed socket would raise SIGPIPE.
             let written = match rustix::net::send(&*file, &self.output, SendFlags::NOSIGNAL) {
                 Err(Errno::NOTSOCK) => file.write(&self.output),
@@ -64,7 +76,8 @@ impl Stream {
 
     fn read(&mut self) -> io::Result<()> {
         self.input.copy_within(self.start..self.end, 0);
-        (self.start, self.end) = (0, self.end - self.start);
+        self.end -= self.start;
+        self.start = 0;
         if self.next_len().is_some_and(|len| len > MAX_FRAME) {
             return Err(io::Error::other("its other end sent a frame that is too long"));
         }
@@ -83,7 +96,10 @@ impl Stream {
 
 impl Link for Stream {
     fn start(&mut self, poller: &Poller, _features: u64) -> io::Result<()> {
-        self.file.iter().try_for_each(|it| poller.watch(it, 0, EventFlags::IN | EventFlags::OUT))
+        match &self.file {
+            Some(file) => poller.watch(file, 0, EventFlags::IN | EventFlags::OUT),
+            None => Ok(()),
+        }
     }
 
     fn on_event(&mut self, events: EventFlags) {
@@ -104,7 +120,8 @@ impl Link for Stream {
             return Err(io::ErrorKind::WouldBlock.into());
         }
         if self.file.is_some() {
-            // One write for each frame, because older passts lose their place in a split one.
+            // Use one write for each frame, because older versions of passt lose track of a frame
+            // that arrives in parts.
             let frame = frame.skip(Header::SIZE);
             self.output.extend((frame.len() as u32).to_be_bytes());
             self.output.resize(PREFIX + frame.len(), 0);
@@ -117,13 +134,13 @@ impl Link for Stream {
         Ok(())
     }
 
-    fn receive(&mut self, room: Room) -> io::Result<(Header, usize)> {
+    fn receive(&mut self, space: ReceiveSpace) -> io::Result<(Header, usize)> {
         loop {
             if let Some(len) = self.next_len()
                 && let Some(frame) = self.input[self.start + PREFIX..self.end].get(..len)
             {
                 self.start += PREFIX + len;
-                return Ok(room.copy_from(frame));
+                return Ok(space.copy_from(frame));
             }
             if let Err(error) = self.read() {
                 self.readable = false;

@@ -1,4 +1,4 @@
-//! A queue of a tap interface.
+//! A link over one queue of a tap interface.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -13,24 +13,25 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use virtio_bindings::virtio_net::*;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::{Header, Link, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, Room};
+use super::{Header, Link, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, ReceiveSpace};
 use crate::runtime::Poller;
 
-/// `ifreq`, with the one integer that these requests take. Flags are its low 16 bits.
+/// `struct ifreq`, with the one integer that the ioctls here use. Flags are in its low 16 bits.
 #[derive(Clone, Copy, FromBytes, IntoBytes)]
 #[repr(C, align(8))]
-struct Request {
+struct Ifreq {
     name: [u8; libc::IFNAMSIZ],
     value: c_int,
     _rest: [u8; 20],
 }
 
-const _: () = assert!(size_of::<Request>() == size_of::<libc::ifreq>());
+const _: () = assert!(size_of::<Ifreq>() == size_of::<libc::ifreq>());
 
-impl Request {
+impl Ifreq {
     fn send(mut self, fd: impl AsFd, code: libc::Ioctl, value: c_int) -> Result<Self, Errno> {
         self.value = value;
-        // SAFETY: each code used here touches at most one `ifreq`, which has no pointer in it.
+        // SAFETY: each ioctl that is used here accesses at most one `ifreq`, and follows no pointer
+        // in it.
         checked(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), code, &raw mut self) }).map(|()| self)
     }
 }
@@ -42,26 +43,28 @@ fn checked(result: c_int) -> Result<(), Errno> {
     }
 }
 
-fn advise(errno: Errno, advice: &str) -> io::Error {
+fn with_advice(errno: Errno, advice: &str) -> io::Error {
     io::Error::new(errno.kind(), format!("{errno}; {advice}"))
 }
 
-/// One queue of a tap, with virtio headers.
+/// One queue of a tap, opened with `IFF_VNET_HDR`.
 pub struct Tap {
     fd: OwnedFd,
-    /// The host spreads frames over the queues that are attached, so only started ones are.
-    detaches: bool,
+    /// The host spreads frames over all attached queues of a multiqueue tap, so a queue is attached
+    /// only while it is served.
+    is_multiqueue: bool,
     readable: bool,
     writable: bool,
 }
 
 impl Tap {
-    /// What a tap can carry, as feature bits.
+    /// The offloads that a tap supports, as feature bits.
     pub const OFFLOADS: u64 = OFFLOAD_CHECKSUM | OFFLOAD_TCP | OFFLOAD_UDP;
 
-    /// Opens `count` queues of the tap `name`, which is made if need be. Brings it up, with `mtu`.
+    /// Opens `count` queues of the tap `name`, creating the tap if it doesn't exist. Sets its MTU
+    /// and brings it up.
     pub fn open(name: &str, count: usize, mtu: Option<u16>) -> io::Result<Vec<Self>> {
-        let mut request = Request::new_zeroed();
+        let mut request = Ifreq::new_zeroed();
         if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(['\0', '%']) {
             return Err(io::Error::other("the name of an interface has 1 to 15 bytes, and no %"));
         }
@@ -70,22 +73,28 @@ impl Tap {
             let fd =
                 rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
                     .map_err(|errno| {
-                        advise(errno, "a tap takes /dev/net/tun, from the tun module")
+                        with_advice(errno, "a tap takes /dev/net/tun, from the tun module")
                     })?;
             let attach = |flags| {
                 request.send(&fd, libc::TUNSETIFF, flags | IFF_TAP | IFF_NO_PI | IFF_VNET_HDR)
             };
-            // A tap that exists may have been made for several queues or for one.
+            // TUNSETIFF fails with EINVAL unless IFF_MULTI_QUEUE matches how an existing tap was
+            // created, so try both.
             let single = if count == 1 { attach(0) } else { Err(Errno::INVAL) };
-            match single
-                .or_else(|it| if it == Errno::INVAL { attach(IFF_MULTI_QUEUE) } else { Err(it) })
-            {
+            let attached = match single {
+                Err(Errno::INVAL) => attach(IFF_MULTI_QUEUE),
+                outcome => outcome,
+            };
+            match attached {
                 Ok(_) => Ok(fd),
-                Err(errno @ Errno::BUSY) => Err(advise(errno, "stop the tap's other user")),
+                Err(errno @ Errno::BUSY) => Err(with_advice(errno, "stop the tap's other user")),
                 Err(errno) => {
-                    let several = if count > 1 { " multi_queue" } else { "" };
-                    let command = format!("ip tuntap add NAME mode tap user $USER{several}");
-                    Err(advise(errno, &format!("root can make a suitable tap with `{command}`")))
+                    let multiqueue = if count > 1 { " multi_queue" } else { "" };
+                    let command = format!("ip tuntap add NAME mode tap user $USER{multiqueue}");
+                    Err(with_advice(
+                        errno,
+                        &format!("root can make a suitable tap with `{command}`"),
+                    ))
                 }
             }
         };
@@ -94,28 +103,28 @@ impl Tap {
         Ok(taps)
     }
 
-    /// Takes queues of a tap that someone else opened and configured.
+    /// Uses the queues of a tap that another program has opened and configured.
     pub fn adopt(fds: Vec<OwnedFd>) -> io::Result<Vec<Self>> {
-        let several = fds.len() > 1;
+        let multiqueue = fds.len() > 1;
         let adopt = |fd: OwnedFd| {
             let flags =
-                Request::new_zeroed().send(&fd, libc::TUNGETIFF, 0).map_or(0, |it| it.value);
+                Ifreq::new_zeroed().send(&fd, libc::TUNGETIFF, 0).map_or(0, |reply| reply.value);
             if !flags & (IFF_TAP | IFF_VNET_HDR) != 0 {
                 let needs = "IFF_TAP, IFF_NO_PI and IFF_VNET_HDR";
                 return Err(io::Error::other(format!("it is not a tap opened with {needs}")));
             }
             let size = Header::SIZE as c_int;
-            // SAFETY: this reads one integer.
+            // SAFETY: TUNSETVNETHDRSZ only reads one `c_int`.
             checked(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNSETVNETHDRSZ, &size) })?;
             rustix::io::ioctl_fionbio(&fd, true)?;
-            let mut tap = Self { fd, detaches: several, readable: false, writable: true };
+            let mut tap = Self { fd, is_multiqueue: multiqueue, readable: false, writable: true };
             tap.stop();
             Ok(tap)
         };
         fds.into_iter().map(adopt).collect()
     }
 
-    /// Has the host send frames to this queue, with the offloads among a driver's `features`.
+    /// Attaches this queue, and enables the offloads that a driver with `features` can receive.
     pub fn attach(&self, features: u64) -> io::Result<()> {
         let flag = |feature: u32, flag| if features & 1 << feature != 0 { flag } else { 0 };
         let tcp = flag(VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4)
@@ -124,39 +133,42 @@ impl Tap {
         let segmentation = tcp | ecn | flag(VIRTIO_NET_F_GUEST_UFO, libc::TUN_F_UFO);
         let offloads = flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM | segmentation);
         self.set_queue(libc::IFF_ATTACH_QUEUE)?;
-        let (fd, offloads) = (self.fd.as_raw_fd(), libc::c_ulong::from(offloads));
-        // SAFETY: this takes its flags by value.
+        let fd = self.fd.as_raw_fd();
+        let offloads = libc::c_ulong::from(offloads);
+        // SAFETY: TUNSETOFFLOAD takes its flags by value.
         Ok(checked(unsafe { libc::ioctl(fd, libc::TUNSETOFFLOAD, offloads) })?)
     }
 
-    /// Leaves the frames to the other queues, if there are any.
+    /// Detaches this queue of a multiqueue tap, so that frames go to the other queues.
     pub fn detach(&self) {
-        // It may be detached already, or the interface gone.
+        // This fails if the queue is already detached, or if the interface is gone.
         let _ = self.set_queue(libc::IFF_DETACH_QUEUE);
     }
 
     fn set_queue(&self, state: c_int) -> Result<(), Errno> {
-        if self.detaches {
-            Request::new_zeroed().send(&self.fd, libc::TUNSETQUEUE, state)?;
+        if self.is_multiqueue {
+            Ifreq::new_zeroed().send(&self.fd, libc::TUNSETQUEUE, state)?;
         }
         Ok(())
     }
 }
 
-/// Changes only what differs, since a tap that is ready takes no privilege.
-fn configure(request: Request, mtu: Option<u16>) -> io::Result<()> {
+/// Sets the MTU and brings the tap up, each only if needed, so that a tap that is ready takes no
+/// privilege.
+fn configure(request: Ifreq, mtu: Option<u16>) -> io::Result<()> {
     let socket = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    let send = |code, value| request.send(&socket, code as libc::Ioctl, value).map(|it| it.value);
+    let send =
+        |code, value| request.send(&socket, code as libc::Ioctl, value).map(|reply| reply.value);
     if let Some(mtu) = mtu.map(c_int::from)
         && send(libc::SIOCGIFMTU, 0)? != mtu
     {
         let advice = format!("set its MTU, of at most 65521, with `ip link set NAME mtu {mtu}`");
-        send(libc::SIOCSIFMTU, mtu).map_err(|errno| advise(errno, &advice))?;
+        send(libc::SIOCSIFMTU, mtu).map_err(|errno| with_advice(errno, &advice))?;
     }
     let flags = send(libc::SIOCGIFFLAGS, 0)?;
     if flags & libc::IFF_UP == 0 {
         send(libc::SIOCSIFFLAGS, flags | libc::IFF_UP)
-            .map_err(|errno| advise(errno, "bring it up with `ip link set NAME up`"))?;
+            .map_err(|errno| with_advice(errno, "bring it up with `ip link set NAME up`"))?;
     }
     Ok(())
 }
@@ -179,7 +191,8 @@ impl Link for Tap {
 
     fn stop(&mut self) {
         self.detach();
-        (self.readable, self.writable) = (false, true);
+        self.readable = false;
+        self.writable = true;
     }
 
     fn on_event(&mut self, events: EventFlags) {
@@ -197,11 +210,12 @@ impl Link for Tap {
 
     fn send(&mut self, frame: Readable) -> io::Result<()> {
         let sent = frame.write_to(&self.fd);
-        self.writable = !sent.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+        self.writable =
+            !sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
         sent.map(drop)
     }
 
-    fn receive(&mut self, room: Room) -> io::Result<(Header, usize)> {
-        room.read_from(&self.fd).inspect_err(|_| self.readable = false)
+    fn receive(&mut self, space: ReceiveSpace) -> io::Result<(Header, usize)> {
+        space.read_from(&self.fd).inspect_err(|_| self.readable = false)
     }
 }

@@ -1,4 +1,4 @@
-//! A cable between two cards in one process, or from one back to itself.
+//! A link that connects two network devices in one process, or loops one back to itself.
 
 use std::collections::VecDeque;
 use std::io;
@@ -6,66 +6,65 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use ringlet_sys::event;
-use ringlet_sys::event::EventFd;
+use ringlet_sys::event::{self, EventFd};
 use ringlet_virtqueue::Readable;
 
-use super::{Header, Link, Room};
+use super::{Header, Link, ReceiveSpace};
 use crate::runtime::Poller;
 
-/// With this many bytes on their way, the sender waits.
+/// The sender waits while this many bytes are queued.
 const CAPACITY: usize = 256 << 10;
 
-/// The frames on their way to one end.
-struct Mailbox {
+/// The frames that are queued for one end.
+struct FrameQueue {
     state: Mutex<State>,
-    /// The bytes in `frames`, for a look without the lock.
+    /// The number of queued bytes, readable without the lock.
     queued: AtomicUsize,
-    /// Wakes that end.
+    /// Wakes the worker of the receiving end.
     wake: Arc<EventFd>,
 }
 
 #[derive(Default)]
 struct State {
-    plugged_in: bool,
+    is_started: bool,
     lengths: VecDeque<usize>,
     frames: Vec<u8>,
-    /// Where the oldest of `frames` begins.
+    /// The offset of the oldest frame in `frames`.
     start: usize,
 }
 
-/// One end of a cable. Frames for an end that isn't started are dropped; none other is lost.
+/// One end of a wire. Frames are dropped only if the other end isn't started.
 pub struct Wire {
-    incoming: Arc<Mailbox>,
-    outgoing: Arc<Mailbox>,
-    has_news: bool,
+    incoming: Arc<FrameQueue>,
+    outgoing: Arc<FrameQueue>,
+    must_wake_peer: bool,
 }
 
-fn mailbox() -> io::Result<Arc<Mailbox>> {
-    Ok(Arc::new(Mailbox { state: Mutex::default(), queued: 0.into(), wake: event::new()? }))
+fn frame_queue() -> io::Result<Arc<FrameQueue>> {
+    Ok(Arc::new(FrameQueue { state: Mutex::default(), queued: 0.into(), wake: event::new()? }))
 }
 
 impl Wire {
-    /// Both ends of a cable.
+    /// Both ends of a wire.
     pub fn pair() -> io::Result<[Self; 2]> {
-        let (one, other) = (mailbox()?, mailbox()?);
+        let (one, other) = (frame_queue()?, frame_queue()?);
         Ok([(one.clone(), other.clone()), (other, one)].map(|(incoming, outgoing)| Self {
             incoming,
             outgoing,
-            has_news: false,
+            must_wake_peer: false,
         }))
     }
 
     /// An end that receives what it sends.
     pub fn echo() -> io::Result<Self> {
-        let mailbox = mailbox()?;
-        Ok(Self { incoming: mailbox.clone(), outgoing: mailbox, has_news: false })
+        let frame_queue = frame_queue()?;
+        Ok(Self { incoming: frame_queue.clone(), outgoing: frame_queue, must_wake_peer: false })
     }
 }
 
 impl Link for Wire {
     fn start(&mut self, poller: &Poller, _features: u64) -> io::Result<()> {
-        self.incoming.state.lock().plugged_in = true;
+        self.incoming.state.lock().is_started = true;
         poller.wake_on(&self.incoming.wake)
     }
 
@@ -74,7 +73,7 @@ impl Link for Wire {
         *state = State::default();
         self.incoming.queued.store(0, Relaxed);
         drop(state);
-        self.has_news = true;
+        self.must_wake_peer = true;
         self.flush();
     }
 
@@ -90,23 +89,24 @@ impl Link for Wire {
         if !self.can_send() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        let (frame, mut state) = (frame.skip(Header::SIZE), self.outgoing.state.lock());
-        if state.plugged_in {
+        let frame = frame.skip(Header::SIZE);
+        let mut state = self.outgoing.state.lock();
+        if state.is_started {
             let end = state.frames.len();
             state.frames.resize(end + frame.len(), 0);
             frame.copy_to(&mut state.frames[end..]);
             state.lengths.push_back(frame.len());
             self.outgoing.queued.store(state.frames.len() - state.start, Relaxed);
-            self.has_news = true;
+            self.must_wake_peer = true;
         }
         Ok(())
     }
 
-    fn receive(&mut self, room: Room) -> io::Result<(Header, usize)> {
+    fn receive(&mut self, space: ReceiveSpace) -> io::Result<(Header, usize)> {
         let state = &mut *self.incoming.state.lock();
         let len = state.lengths.pop_front().ok_or(io::ErrorKind::WouldBlock)?;
-        let received = room.copy_from(&state.frames[state.start..][..len]);
-        self.has_news |= state.frames.len() - state.start >= CAPACITY;
+        let received = space.copy_from(&state.frames[state.start..][..len]);
+        self.must_wake_peer |= state.frames.len() - state.start >= CAPACITY;
         state.start += len;
         if 2 * state.start >= state.frames.len() {
             state.frames.drain(..std::mem::take(&mut state.start));
@@ -116,7 +116,8 @@ impl Link for Wire {
     }
 
     fn flush(&mut self) {
-        if std::mem::take(&mut self.has_news) && !Arc::ptr_eq(&self.incoming, &self.outgoing) {
+        if std::mem::take(&mut self.must_wake_peer) && !Arc::ptr_eq(&self.incoming, &self.outgoing)
+        {
             event::signal(&self.outgoing.wake).expect("an eventfd of our own takes a write");
         }
     }

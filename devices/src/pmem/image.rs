@@ -1,4 +1,4 @@
-//! An image, mapped for a guest.
+//! A pmem image, mapped into this process for a guest.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ringlet_state::image::Fingerprint;
+use ringlet_sys::PAGE_SIZE;
 use ringlet_virtqueue::DeviceMemory;
 use rustix::fs::{
     FallocateFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fallocate, fstatfs, futimens,
@@ -17,41 +18,41 @@ use rustix::mm::ProtFlags;
 use crate::image::Image;
 use crate::regions::{Source, Window};
 
-/// Linux takes pmem only in multiples of this, at multiples of this.
+/// Linux requires the address and the size of pmem to be multiples of this.
 pub const ALIGNMENT: u64 = 2 << 20;
-const PAGE: u64 = 4096;
 const ZFS_MAGIC: i64 = 0x2fc1_2fc1;
 
 /// What becomes of the guest's writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Writes {
-    /// They reach the file.
+    /// Writes reach the file.
     Kept,
-    /// They go to private copies of its pages.
+    /// Writes go to private copies of the file's pages.
     Discarded,
     /// The mapping is read-only.
     Refused,
 }
 
-/// An image in this process's addresses. Only the kernel and the guest touch those, since a page
-/// that the file can't provide would raise a signal.
+/// An image that is mapped into this process. Only the guest and system calls access the mapping,
+/// since touching a page that the file can't provide would raise SIGBUS.
 pub struct MappedImage {
     image: Image,
     window: Window,
     writes: Writes,
-    /// How much of the window the file fills.
-    filled: u64,
-    /// Whether a snapshot may have the file's present stamp.
+    /// How many bytes of the window the file backs.
+    mapped_len: u64,
+    /// Whether a snapshot may have recorded the file's current stamp.
     is_stamped: AtomicBool,
 }
 
-/// Changes the file's ctime, and with it the stamp.
+/// Sets the mtime. This also updates the ctime, and so changes the file's stamp.
 fn set_mtime(file: &File, mtime: Timespec) -> io::Result<()> {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
     Ok(futimens(file, &Timestamps { last_access: now, last_modification: mtime })?)
 }
 
-/// A store to memory can't report a full disk, so the blocks are taken beforehand.
+/// Allocates and unshares the file's blocks, because a store to a mapping can't report a full file
+/// system.
 fn reserve_blocks(file: &File, len: u64) -> io::Result<()> {
     if !file.metadata()?.is_file() {
         return Ok(());
@@ -74,10 +75,12 @@ fn reserve_blocks(file: &File, len: u64) -> io::Result<()> {
 }
 
 impl MappedImage {
-    /// Maps the first `size` bytes, a multiple of [`ALIGNMENT`], or else all of the image. Zeroes
-    /// pad one that is too short, unless writes to those would be lost.
+    /// Maps the first `size` bytes, which must be a multiple of [`ALIGNMENT`], or else the whole
+    /// image. A shorter image is padded with zeroes, except with [`Writes::Kept`]: writes to the
+    /// padding would be lost, so that is an error.
     pub fn new(image: Image, size: Option<u64>, writes: Writes) -> io::Result<Self> {
-        let (file, len) = (image.file(), image.size());
+        let file = image.file();
+        let len = image.size();
         let size = size.unwrap_or(len.next_multiple_of(ALIGNMENT)).max(ALIGNMENT);
         if len == 0 || writes == Writes::Kept && len < size {
             return Err(io::Error::other(format!(
@@ -85,8 +88,10 @@ impl MappedImage {
                 size >> 20
             )));
         }
-        let (window, filled) = (Window::new(size)?, len.min(size));
-        let (pages, mut access) = (0..filled.next_multiple_of(PAGE), ProtFlags::READ);
+        let window = Window::new(size)?;
+        let mapped_len = len.min(size);
+        let pages = 0..mapped_len.next_multiple_of(PAGE_SIZE);
+        let mut access = ProtFlags::READ;
         access.set(ProtFlags::WRITE, writes != Writes::Refused);
         if pages.end < size {
             window.clear(pages.end..size, access)?;
@@ -98,13 +103,14 @@ impl MappedImage {
         }
         if writes == Writes::Kept {
             let reserved = reserve_blocks(file, size);
-            // That has changed no contents, and a snapshot of format 1 goes by this time.
+            // `fallocate` changes the mtime but not the contents. Restore the mtime, because
+            // snapshots of format 1 compare it.
             let before = image.metadata_at_open();
             let _ =
                 set_mtime(file, Timespec { tv_sec: before.mtime(), tv_nsec: before.mtime_nsec() });
             reserved?;
         }
-        Ok(Self { image, window, writes, filled, is_stamped: true.into() })
+        Ok(Self { image, window, writes, mapped_len, is_stamped: true.into() })
     }
 
     /// The image that is mapped.
@@ -127,11 +133,12 @@ impl MappedImage {
         })
     }
 
-    /// Call this before the guest runs. On some file systems, such as tmpfs, a store to a mapping
-    /// leaves the file's times alone, and a snapshot would take the image for unchanged.
+    /// Changes the file's stamp. Call this before the guest runs: on some file systems, such as
+    /// tmpfs, a store to a mapping doesn't update the file's times, so a restore would take the
+    /// image as unchanged.
     pub fn expect_writes(&self) {
         if self.writes == Writes::Kept && self.is_stamped.swap(false, Relaxed) {
-            // Only the owner may leave the mtime as it is.
+            // Only the file's owner may update the ctime and keep the mtime.
             let set = |tv_nsec| set_mtime(self.image.file(), Timespec { tv_sec: 0, tv_nsec });
             if let Err(error) = set(UTIME_OMIT).or_else(|_| set(UTIME_NOW)) {
                 tracing::warn!("can't mark {} as changed: {error}", self.image.path().display());
@@ -152,16 +159,18 @@ impl MappedImage {
         }
     }
 
-    /// Fails if the host may be unable to provide some page.
+    /// Fails if a page fault in the mapping might fail, because the file was truncated or its file
+    /// system is full.
     pub fn check(&self) -> io::Result<()> {
         self.check_length()?;
-        let (metadata, disk) = (self.image.file().metadata()?, fstatfs(self.image.file())?);
-        let (is_sparse, is_written) =
-            (metadata.blocks() * 512 < self.filled, self.writes == Writes::Kept);
+        let metadata = self.image.file().metadata()?;
+        let disk = fstatfs(self.image.file())?;
+        let is_sparse = metadata.blocks() * 512 < self.mapped_len;
+        let is_written = self.writes == Writes::Kept;
         let may_need_blocks = match disk.f_type {
-            // Even a read of a hole takes a page.
+            // On tmpfs, even reading a hole allocates a page.
             libc::TMPFS_MAGIC => is_sparse,
-            // These write nothing in place.
+            // These are copy-on-write, so every write needs a new block.
             libc::BTRFS_SUPER_MAGIC | ZFS_MAGIC => is_written,
             _ => is_sparse && is_written,
         };
@@ -174,7 +183,7 @@ impl MappedImage {
 
     fn check_length(&self) -> io::Result<()> {
         match self.image.file().seek(SeekFrom::End(0))? {
-            len if len < self.filled => {
+            len if len < self.mapped_len => {
                 Err(io::Error::other(format!("it was truncated to {len} bytes while in use")))
             }
             _ => Ok(()),

@@ -1,6 +1,7 @@
 //! The persistent memory device (virtio 1.2, section 5.19).
 //!
-//! The guest reads and writes a [`MappedImage`] directly. All that it asks of the device is to flush.
+//! The guest reads and writes a [`MappedImage`] directly. The only request that it sends to the
+//! device is a flush.
 
 mod image;
 
@@ -22,7 +23,7 @@ const FLUSH: u32 = 0;
 const SUCCESS: i32 = 0;
 const FAILURE: i32 = -1;
 
-/// Tells the guest where its memory is, and makes that durable on request.
+/// Tells the guest the address of its pmem, and flushes the pmem on request.
 pub struct Pmem {
     range: Range<u64>,
     storage: Arc<Storage>,
@@ -30,7 +31,8 @@ pub struct Pmem {
 
 struct Storage {
     sync: Box<dyn Fn() -> io::Result<()> + Send + Sync>,
-    /// Linux reports a failed write-back once and drops the data, so later flushes would lie.
+    /// Once a flush has failed, all later ones must fail: Linux reports a writeback error only
+    /// once, and drops the data.
     has_failed: AtomicBool,
 }
 
@@ -47,7 +49,8 @@ impl Storage {
 }
 
 impl Pmem {
-    /// A device for the memory at the guest's addresses `range`, which `sync` makes durable.
+    /// A device for the pmem at the guest physical addresses `range`. `sync` makes its contents
+    /// durable.
     pub fn new(
         range: Range<u64>,
         sync: impl Fn() -> io::Result<()> + Send + Sync + 'static,
@@ -79,19 +82,20 @@ impl Device for Pmem {
     fn workers(&self, _: &Activation) -> Vec<Worker> {
         let batch = (0..QUEUE_SIZE).map(|_| Chain::default()).collect();
         vec![
-            Worker::new("virtio-pmem", [0], Flushes { storage: self.storage.clone(), batch })
+            Worker::new("virtio-pmem", [0], FlushHandler { storage: self.storage.clone(), batch })
                 .in_role(roles::STORAGE),
         ]
     }
 }
 
-struct Flushes {
+struct FlushHandler {
     storage: Arc<Storage>,
     batch: Vec<Chain>,
 }
 
-impl Handler<1> for Flushes {
-    /// One sync answers all that came before it. What comes meanwhile waits in the ring for the next.
+impl Handler<1> for FlushHandler {
+    /// One sync serves every request that was popped before it. Requests that arrive during the
+    /// sync stay in the ring for the next.
     fn process<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1], _: &Poller) -> Result<(), Fault> {
         loop {
             let mut count = 0;
@@ -102,7 +106,9 @@ impl Handler<1> for Flushes {
             for chain in &self.batch[..count] {
                 let succeeded = chain.readable().take() == Some(FLUSH)
                     && *is_durable.get_or_insert_with(|| self.storage.flush());
-                (!succeeded).then(|| queue.count_error());
+                if !succeeded {
+                    queue.count_error();
+                }
                 let status = if succeeded { SUCCESS } else { FAILURE };
                 queue.complete(chain, chain.writable().copy_from(&status.to_le_bytes()));
             }
@@ -113,6 +119,10 @@ impl Handler<1> for Flushes {
     }
 
     fn save(&mut self) -> io::Result<Vec<u8>> {
-        self.storage.flush().then(Vec::new).ok_or(io::Error::other("pmem can't be flushed"))
+        if self.storage.flush() {
+            Ok(Vec::new())
+        } else {
+            Err(io::Error::other("pmem can't be flushed"))
+        }
     }
 }

@@ -12,7 +12,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use crate::runtime::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
 
-/// A request may be answered in part, so one can't occupy the thread for long.
+/// virtio allows a short reply. The limit keeps one request from occupying the thread for long.
 const MAX_REPLY: usize = 64 << 10;
 
 /// Gives the guest bytes from a host file.
@@ -21,7 +21,7 @@ pub struct Rng {
 }
 
 impl Rng {
-    /// Draws from `source`, such as `/dev/urandom`.
+    /// Reads from `source`, such as `/dev/urandom`.
     pub fn open(source: &Path) -> io::Result<Self> {
         let source = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(source)?;
         if source.metadata()?.is_dir() {
@@ -45,27 +45,27 @@ impl Device for Rng {
     }
 
     fn workers(&self, _: &Activation) -> Vec<Worker> {
-        let handler = Requests { source: self.source.clone(), chain: Chain::default() };
+        let handler = RngHandler { source: self.source.clone(), chain: Chain::default() };
         vec![Worker::new("virtio-rng", [0], handler)]
     }
 }
 
-struct Requests {
+struct RngHandler {
     source: Arc<File>,
     chain: Chain,
 }
 
-impl Handler<1> for Requests {
+impl Handler<1> for RngHandler {
     fn process<R: Ring>(
         &mut self,
         [queue]: &mut [Queue<R>; 1],
         poller: &Poller,
     ) -> Result<(), Fault> {
         while queue.pop(&mut self.chain)? {
-            let room = self.chain.writable().limit(MAX_REPLY);
-            match room.read_from(&self.source) {
-                // An empty reply would only make the driver ask again, for ever.
-                Ok(0) if !room.is_empty() => {
+            let buffer = self.chain.writable().limit(MAX_REPLY);
+            match buffer.read_from(&self.source) {
+                // After an empty reply the driver would ask again, forever.
+                Ok(0) if !buffer.is_empty() => {
                     return Err(io::Error::other("the entropy source has run out").into());
                 }
                 Ok(len) => queue.complete(&self.chain, len),

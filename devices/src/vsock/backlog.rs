@@ -1,4 +1,5 @@
-//! What the guest has sent and the host has yet to take, with no cost for each packet.
+//! Data that the guest has sent and the host's endpoint has not accepted yet. It is stored with no
+//! overhead for each packet, so credit bounds its memory.
 
 use std::collections::VecDeque;
 
@@ -6,14 +7,14 @@ use ringlet_virtqueue::Readable;
 
 use super::packet::{END_OF_MESSAGE, END_OF_RECORD, SocketType};
 
-/// Bytes that can be passed on together.
+/// Bytes that can be sent in one call: part of a stream, or one message.
 #[derive(Clone, Copy, Default)]
 struct Run {
     len: usize,
     ends_record: bool,
 }
 
-/// The lengths of messages, in seven bits a byte. None takes more room than its message.
+/// Message lengths as LEB128 varints. An encoded length is never longer than its message.
 #[derive(Default)]
 struct Boundaries(VecDeque<u8>);
 
@@ -37,9 +38,10 @@ impl Boundaries {
 pub(super) struct Backlog {
     socket_type: SocketType,
     bytes: Vec<u8>,
-    /// How many of `bytes` have been taken.
+    /// How many of `bytes` have been consumed.
     start: usize,
-    /// All of a stream, or the rest of the first message once that is whole.
+    /// For a stream, all unsent bytes. For messages, the unsent part of the first one, once it is
+    /// complete.
     front: Run,
     later_messages: Boundaries,
     /// The length so far of the message that the guest is sending.
@@ -48,15 +50,21 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub(super) fn new(socket_type: SocketType) -> Self {
-        let (bytes, start, front, later_messages, unfinished) = Default::default();
-        Self { socket_type, bytes, start, front, later_messages, unfinished }
+        Self {
+            socket_type,
+            bytes: Vec::new(),
+            start: 0,
+            front: Run::default(),
+            later_messages: Boundaries::default(),
+            unfinished: 0,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
         self.bytes.len() - self.start
     }
 
-    /// Adds a packet's payload, which the caller has found to fit in `window`.
+    /// Appends a packet's payload. The caller has checked that it fits in `window`.
     pub(super) fn push(&mut self, payload: Readable, flags: u32, window: usize) {
         if self.bytes.len() + payload.len() > window {
             self.bytes.drain(..std::mem::take(&mut self.start));
@@ -83,9 +91,10 @@ impl Backlog {
         (len > 0).then(|| (&self.bytes[self.start..][..len], ends_record))
     }
 
-    /// Drops `len` bytes of the front.
+    /// Removes the first `len` bytes.
     pub(super) fn consume(&mut self, len: usize) {
-        (self.start, self.front.len) = (self.start + len, self.front.len - len);
+        self.start += len;
+        self.front.len -= len;
         if self.len() == 0 {
             self.clear();
         } else if self.front.len == 0 {
@@ -93,7 +102,7 @@ impl Backlog {
         }
     }
 
-    /// Frees the memory too.
+    /// Discards the data, and frees its memory.
     pub(super) fn clear(&mut self) {
         *self = Self::new(self.socket_type);
     }

@@ -1,4 +1,5 @@
-//! Flow control. Credit is a promise of memory, so this is also what bounds the device's.
+//! Credit-based flow control. The device must be able to buffer all the data that it gives credit
+//! for, so credit also bounds the device's memory.
 
 use std::collections::VecDeque;
 use std::num::Wrapping;
@@ -6,66 +7,70 @@ use std::sync::Arc;
 
 use super::packet::Header;
 
-/// Connections past this many are refused.
+/// The most connections at a time. Further ones are refused.
 pub const MAX_CONNECTIONS: usize = 8192;
 
-/// Every connection has a window of this many bytes.
-const NARROW: usize = 16 << 10;
-/// Some have one like that of Linux. All windows together come to less than 256 MiB.
-const WIDE: usize = 256 << 10;
-const WIDE_WINDOWS: usize = 512;
+/// The window that every connection gets, in bytes.
+const SMALL_WINDOW: usize = 16 << 10;
+/// The window that some connections get, equal to Linux's default. All windows together stay below
+/// 256 MiB.
+const LARGE_WINDOW: usize = 256 << 10;
+const MAX_LARGE_WINDOWS: usize = 512;
 
-/// Linux resets a connection whose queued packets have more overhead than its buffer has bytes.
-/// It merges those of a stream, but not messages. This is above the overhead of one.
+/// An upper bound on Linux's overhead for one queued packet. Linux resets a connection whose queued
+/// packets have more overhead than its buffer has bytes. It merges a stream's packets, but not
+/// messages, so unread messages must be limited.
 const MESSAGE_OVERHEAD: usize = 1024;
 const MAX_UNREAD_MESSAGES: usize = 1024;
 
-/// A device's wide windows.
+/// Hands out a device's large windows, and counts them by this `Arc`'s references.
 #[derive(Default)]
-pub(super) struct Allowances(Arc<()>);
+pub(super) struct WindowPool(Arc<()>);
 
-/// The size of a window. A wide one is free again once every clone is dropped.
+/// The right to a small or a large window. A large window returns to the pool when the last clone
+/// is dropped.
 #[derive(Clone, Default)]
-pub(super) struct Allowance(Option<Arc<Share>>);
+pub(super) struct WindowGrant(Option<Arc<LargeWindow>>);
 
-/// One of the wide windows, which are counted by these references.
-struct Share {
-    _of: Arc<()>,
+/// One large window that is in use.
+struct LargeWindow {
+    _pool: Arc<()>,
 }
 
-impl Allowances {
-    fn wide_if_fewer_than(&self, limit: usize) -> Allowance {
+impl WindowPool {
+    fn large_if_fewer_than(&self, limit: usize) -> WindowGrant {
         let is_free = Arc::strong_count(&self.0) <= limit;
-        Allowance(is_free.then(|| Arc::new(Share { _of: self.0.clone() })))
+        WindowGrant(is_free.then(|| Arc::new(LargeWindow { _pool: self.0.clone() })))
     }
 
-    /// For a connection that has a use for a wide window.
-    pub(super) fn needed(&self) -> Allowance {
-        self.wide_if_fewer_than(WIDE_WINDOWS)
+    /// Grants a large window, if any is left, to a connection that needs one.
+    pub(super) fn grant_needed(&self) -> WindowGrant {
+        self.large_if_fewer_than(MAX_LARGE_WINDOWS)
     }
 
-    /// For one that may well stay idle. Credit can't be taken back, so these get only half.
-    pub(super) fn spare(&self) -> Allowance {
-        self.wide_if_fewer_than(WIDE_WINDOWS / 2)
+    /// Grants a large window to a new connection, which may stay idle. Credit can't be revoked, so
+    /// only half of the large windows are given out this way.
+    pub(super) fn grant_speculative(&self) -> WindowGrant {
+        self.large_if_fewer_than(MAX_LARGE_WINDOWS / 2)
     }
 }
 
-impl Allowance {
-    pub(super) fn is_wide(&self) -> bool {
+impl WindowGrant {
+    pub(super) fn is_large(&self) -> bool {
         self.0.is_some()
     }
 
     pub(super) fn bytes(&self) -> usize {
-        if self.is_wide() { WIDE } else { NARROW }
+        if self.is_large() { LARGE_WINDOW } else { SMALL_WINDOW }
     }
 }
 
-/// The credit that the guest has from us.
+/// The credit that the device gives the guest.
 #[derive(Default)]
 pub(super) struct Window {
-    pub(super) allowance: Allowance,
+    pub(super) grant: WindowGrant,
     forwarded: Wrapping<u32>,
-    forwarded_as_told: Wrapping<u32>,
+    forwarded_advertised: Wrapping<u32>,
     update_requested: bool,
 }
 
@@ -78,27 +83,31 @@ impl Window {
         self.update_requested = true;
     }
 
-    /// Whether it is narrow, and the host has taken more than it holds.
-    pub(super) fn is_cramped(&self) -> bool {
-        !self.allowance.is_wide() && self.forwarded.0 as usize >= NARROW
+    /// Whether the window is small, and the connection has already forwarded a whole window of
+    /// data.
+    pub(super) fn should_grow(&self) -> bool {
+        !self.grant.is_large() && self.forwarded.0 as usize >= SMALL_WINDOW
     }
 
-    /// The guest needs news once half of its window looks used to it. Linux narrows the window to
-    /// its own buffer size, whatever we advertise.
-    pub(super) fn owes_update(&self, backlog: usize, guest: &GuestBuffer) -> bool {
-        let freed = (self.forwarded - self.forwarded_as_told).0 as usize;
-        let size = self.allowance.bytes().min(guest.size);
+    /// Whether to send a credit update: the guest has asked for one, or half of the window looks
+    /// used to the guest. Linux caps the window at its own buffer size, whatever the device
+    /// advertises.
+    pub(super) fn needs_update(&self, backlog: usize, guest: &GuestBuffer) -> bool {
+        let freed = (self.forwarded - self.forwarded_advertised).0 as usize;
+        let size = self.grant.bytes().min(guest.size);
         self.update_requested || freed > 0 && freed + backlog >= size / 2
     }
 
-    /// Puts the news in a packet that is certain to be sent.
-    pub(super) fn tell(&mut self, header: &mut Header) {
-        (self.forwarded_as_told, self.update_requested) = (self.forwarded, false);
-        (header.buf_alloc, header.fwd_cnt) = (self.allowance.bytes() as u32, self.forwarded.0);
+    /// Writes the current credit into the header of a packet that is certain to be sent.
+    pub(super) fn advertise(&mut self, header: &mut Header) {
+        self.forwarded_advertised = self.forwarded;
+        self.update_requested = false;
+        header.buf_alloc = self.grant.bytes() as u32;
+        header.fwd_cnt = self.forwarded.0;
     }
 }
 
-/// The credit that we have from the guest.
+/// The credit that the guest gives the device.
 #[derive(Default)]
 pub(super) struct GuestBuffer {
     size: usize,
@@ -112,13 +121,15 @@ pub(super) struct GuestBuffer {
 
 impl GuestBuffer {
     pub(super) fn update(&mut self, header: &Header) {
-        (self.size, self.consumed) = (header.buf_alloc as usize, Wrapping(header.fwd_cnt));
-        let (sent, unread) = (self.sent, self.sent - self.consumed);
+        self.size = header.buf_alloc as usize;
+        self.consumed = Wrapping(header.fwd_cnt);
+        let sent = self.sent;
+        let unread = sent - self.consumed;
         while self.unread_messages.pop_front_if(|end| sent - *end >= unread).is_some() {}
     }
 
-    /// How many bytes the guest has room for.
-    pub(super) fn room(&self) -> usize {
+    /// How many bytes the device may send to the guest.
+    pub(super) fn credit(&self) -> usize {
         if self.unread_messages.len() > (self.size / MESSAGE_OVERHEAD).min(MAX_UNREAD_MESSAGES) {
             return 0;
         }
@@ -129,7 +140,8 @@ impl GuestBuffer {
         self.sent += len as u32;
     }
 
-    /// Returns false if the message can never be finished, since the guest reads only whole ones.
+    /// Returns false if the message has outgrown the guest's buffer. It can then never be finished,
+    /// since the guest reads only whole messages.
     pub(super) fn on_message_part_sent(&mut self, len: usize, is_last: bool) -> bool {
         self.on_bytes_sent(len);
         self.unfinished = if is_last { 0 } else { self.unfinished + len };

@@ -1,4 +1,4 @@
-//! The line with which a client of the device's socket names a port.
+//! The `CONNECT <port>` line with which a client of the device's Unix socket chooses a guest port.
 
 use std::os::fd::OwnedFd;
 use std::task::Poll;
@@ -8,23 +8,25 @@ use rustix::net::{RecvFlags, recv};
 
 use super::packet::SocketType;
 
-/// Room for `CONNECT 4294967295 FRAMED\r\n`, with some to spare.
+/// Enough for `CONNECT 4294967295 FRAMED\r\n`, with some to spare.
 const MAX_LEN: usize = 48;
 
-pub(super) struct Greeting {
+pub(super) struct Handshake {
     pub(super) socket: OwnedFd,
     line: Vec<u8>,
 }
 
-impl Greeting {
+impl Handshake {
     pub(super) fn new(socket: OwnedFd) -> Self {
         Self { socket, line: Vec::new() }
     }
 
-    /// Reads on. A client that leaves or babbles gives `None`.
+    /// Reads more of the line. The result is `None` if the client disconnects or sends an invalid
+    /// line.
     pub(super) fn read(&mut self) -> Poll<Option<(u32, SocketType)>> {
         while self.line.len() < MAX_LEN {
-            // Peek first: what follows the line is the client's data.
+            // Peek first, because the bytes after the line are the client's data and must stay in
+            // the socket.
             let mut peeked = [0; MAX_LEN];
             let len = match recv(&self.socket, &mut peeked, RecvFlags::PEEK) {
                 Err(Errno::AGAIN) => return Poll::Pending,

@@ -1,4 +1,5 @@
-//! Where the host's ends of connections come from.
+//! The host's side of connection setup: the sockets at which the device listens, and the listeners
+//! that a guest can reach.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,18 +12,18 @@ use ringlet_sys::socket_file::{self, SocketFile};
 use rustix::net::{self, SocketFlags, accept_with};
 use tokio::sync::mpsc;
 
-use super::ends::{Datagrams, End, Framed, Local, Stream};
-use super::local::Bell;
+use super::endpoints::{Datagrams, Endpoint, Framed, Local, Stream};
+use super::local::Notifier;
 use super::packet::SocketType;
 use super::pipe::Pipe;
 use super::{Error, Forward};
 
-/// Someone on the host who wants to reach the guest.
+/// A client on the host that wants to connect to the guest.
 pub(super) enum Client {
-    /// One that has yet to name a port.
-    Unannounced(OwnedFd),
+    /// The client has not sent its `CONNECT` line yet.
+    NeedsHandshake(OwnedFd),
     Forwarded {
-        end: Box<dyn End>,
+        endpoint: Box<dyn Endpoint>,
         port: u32,
     },
     Local {
@@ -31,22 +32,23 @@ pub(super) enum Client {
     },
 }
 
-/// Someone in this process who waits for the guest's streams.
+/// An in-process listener for the guest's `SOCK_STREAM` connections.
 pub(super) enum Service {
     Listener(mpsc::Sender<Pipe>),
     Once(OwnedFd),
 }
 
 impl Service {
-    fn is_over(&self) -> bool {
+    fn is_closed(&self) -> bool {
         matches!(self, Self::Listener(queue) if queue.is_closed())
     }
 }
 
 /// A socket at which the device listens.
-pub(super) struct Door {
+pub(super) struct HostListener {
     pub(super) socket: SocketFile,
-    /// Where it leads, unless each client says so itself.
+    /// The guest port and socket type to forward to, or `None` if each client sends a `CONNECT`
+    /// line.
     target: Option<(u32, SocketType)>,
 }
 
@@ -57,17 +59,18 @@ fn unix_type(socket_type: SocketType) -> net::SocketType {
     }
 }
 
-/// The end for a Unix socket of the same type as the guest's.
-fn plain_end(socket: OwnedFd, socket_type: SocketType) -> Box<dyn End> {
+/// The endpoint for a Unix socket that has the same type as the guest's socket.
+fn plain_endpoint(socket: OwnedFd, socket_type: SocketType) -> Box<dyn Endpoint> {
     match socket_type {
         SocketType::Stream => Box::new(Stream(socket)),
         SocketType::Seqpacket => Box::new(Datagrams::new(socket)),
     }
 }
 
-impl Door {
+impl HostListener {
     fn open(path: &Path, target: Option<(u32, SocketType)>) -> Result<Self, Error> {
-        let socket_type = unix_type(target.map_or(SocketType::Stream, |it| it.1));
+        let socket_type =
+            unix_type(target.map_or(SocketType::Stream, |(_, socket_type)| socket_type));
         Ok(Self {
             socket: SocketFile::bind_as(path, socket_type).map_err(Error::at(path))?,
             target,
@@ -79,15 +82,17 @@ impl Door {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = accept_with(self.socket.listener(), flags)?;
         Ok(match self.target {
-            Some((port, kind)) => Client::Forwarded { end: plain_end(socket, kind), port },
-            None => Client::Unannounced(socket),
+            Some((port, kind)) => {
+                Client::Forwarded { endpoint: plain_endpoint(socket, kind), port }
+            }
+            None => Client::NeedsHandshake(socket),
         })
     }
 }
 
 pub(super) struct Host {
-    pub(super) doors: Vec<Door>,
-    pub(super) bell: Arc<Bell>,
+    pub(super) listeners: Vec<HostListener>,
+    pub(super) notifier: Arc<Notifier>,
     /// The guest's connections go to the first of these three that has their port.
     services: Mutex<HashMap<u32, Service>>,
     forwards: HashMap<u32, PathBuf>,
@@ -102,12 +107,15 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 
 impl Host {
     pub(super) fn new(socket: Option<PathBuf>, list: Vec<Forward>) -> Result<Self, Error> {
-        let (mut doors, mut forwards) = (Vec::new(), HashMap::new());
-        doors.extend(socket.as_ref().map(|path| Door::open(path, None)).transpose()?);
+        let mut listeners = Vec::new();
+        let mut forwards = HashMap::new();
+        if let Some(path) = &socket {
+            listeners.push(HostListener::open(path, None)?);
+        }
         for forward in list {
             match forward {
                 Forward::ToGuest { path, port, socket_type } => {
-                    doors.push(Door::open(&path, Some((port, socket_type)))?);
+                    listeners.push(HostListener::open(&path, Some((port, socket_type)))?);
                 }
                 Forward::ToHost { port, path } => {
                     socket_file::address(&path).map_err(Error::at(&path))?;
@@ -117,12 +125,18 @@ impl Host {
                 }
             }
         }
-        Ok(Self { doors, bell: Bell::new()?, services: Mutex::default(), forwards, socket })
+        Ok(Self {
+            listeners,
+            notifier: Notifier::new()?,
+            services: Mutex::default(),
+            forwards,
+            socket,
+        })
     }
 
     pub(super) fn serve(&self, port: u32, service: Service) -> io::Result<()> {
         let mut services = self.services.lock();
-        services.retain(|_, service| !service.is_over());
+        services.retain(|_, service| !service.is_closed());
         if services.contains_key(&port) {
             let reason = format!("the host's vsock port {port} has a listener already");
             return Err(io::Error::new(io::ErrorKind::AddrInUse, reason));
@@ -131,23 +145,24 @@ impl Host {
         Ok(())
     }
 
-    /// Reaches whoever listens on the host's `port`, for the connection that will have `index`.
+    /// Connects to the listener for the host's `port`. `index` is the index that the connection
+    /// will get.
     pub(super) fn connect(
         &self,
         port: u32,
         socket_type: SocketType,
         index: usize,
-    ) -> Option<Box<dyn End>> {
+    ) -> Option<Box<dyn Endpoint>> {
         if socket_type == SocketType::Stream {
             let mut services = self.services.lock();
-            match services.remove(&port).filter(|service| !service.is_over()) {
+            match services.remove(&port).filter(|service| !service.is_closed()) {
                 Some(Service::Once(socket)) => return Some(Box::new(Stream(socket))),
                 Some(Service::Listener(queue)) => {
                     let (ours, theirs) = Pipe::pair();
                     let queued = queue.try_send(theirs);
                     services.insert(port, Service::Listener(queue));
                     queued.ok()?;
-                    return Some(Box::new(Local::new(ours, self.bell.waker(index))));
+                    return Some(Box::new(Local::new(ours, self.notifier.waker(index))));
                 }
                 None => {}
             }
@@ -155,7 +170,7 @@ impl Host {
         let by_convention = || Some(with_suffix(self.socket.as_ref()?, &format!("_{port}")));
         let path = self.forwards.get(&port).cloned().or_else(by_convention)?;
         match socket_file::connect_as(&path, unix_type(socket_type)) {
-            Ok(socket) => Some(plain_end(socket, socket_type)),
+            Ok(socket) => Some(plain_endpoint(socket, socket_type)),
             Err(_) if socket_type == SocketType::Stream => None,
             Err(_) => {
                 let socket = socket_file::connect(&with_suffix(&path, ".framed")).ok()?;

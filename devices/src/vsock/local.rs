@@ -1,4 +1,4 @@
-//! Connections with the guest from inside the process.
+//! Connections between the guest and code in this process.
 
 use std::future::poll_fn;
 use std::io::{self, Read, Write};
@@ -15,57 +15,58 @@ use super::MAX_CONNECTIONS;
 use super::host::{Client, Host, Service};
 use super::pipe::Pipe;
 
-/// What other threads have for the worker.
-pub(super) enum News {
+/// A message from another thread to the worker.
+pub(super) enum Notification {
     Client(Client),
-    /// Something happened to the pipe of the connection with this index.
+    /// The pipe of the connection with this index has changed state.
     Pipe(usize),
 }
 
-/// Wakes the worker for [`News`].
-pub(super) struct Bell {
+/// Queues [`Notification`]s, and wakes the worker.
+pub(super) struct Notifier {
     pub(super) event: Arc<event::EventFd>,
-    news: Mutex<Vec<News>>,
+    notifications: Mutex<Vec<Notification>>,
 }
 
-impl Bell {
+impl Notifier {
     pub(super) fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { event: event::new()?, news: Mutex::default() }))
+        Ok(Arc::new(Self { event: event::new()?, notifications: Mutex::default() }))
     }
 
-    fn ring(&self, item: News) {
-        let mut news = self.news.lock();
-        news.push(item);
-        let is_first = news.len() == 1;
-        drop(news);
+    fn notify(&self, item: Notification) {
+        let mut notifications = self.notifications.lock();
+        notifications.push(item);
+        let is_first = notifications.len() == 1;
+        drop(notifications);
         if is_first {
             event::signal(&self.event).expect("an eventfd of our own takes a write");
         }
     }
 
-    /// Swaps the news for an empty list.
-    pub(super) fn collect(&self, empty: &mut Vec<News>) {
-        std::mem::swap(&mut *self.news.lock(), empty);
+    /// Takes the queued notifications by swapping them with `empty`, which reuses its allocation.
+    pub(super) fn collect(&self, empty: &mut Vec<Notification>) {
+        std::mem::swap(&mut *self.notifications.lock(), empty);
     }
 
     pub(super) fn waker(self: &Arc<Self>, index: usize) -> Waker {
-        Arc::new(Pull(Arc::downgrade(self), index)).into()
+        Arc::new(PipeWaker(Arc::downgrade(self), index)).into()
     }
 }
 
-/// Weak, since a pipe may outlive the device.
-struct Pull(Weak<Bell>, usize);
+/// Notifies the worker about one connection's pipe. The reference is weak, since a pipe may outlive
+/// the device.
+struct PipeWaker(Weak<Notifier>, usize);
 
-impl Wake for Pull {
+impl Wake for PipeWaker {
     fn wake(self: Arc<Self>) {
-        if let Some(bell) = self.0.upgrade() {
-            bell.ring(News::Pipe(self.1));
+        if let Some(notifier) = self.0.upgrade() {
+            notifier.notify(Notification::Pipe(self.1));
         }
     }
 }
 
-/// Makes connections with the guest. It does not keep the device alive, and its streams end when
-/// the device is dropped.
+/// Makes connections with the guest. A connector doesn't keep the device alive, and its streams end
+/// when the device is dropped.
 #[derive(Clone, Debug)]
 pub struct Connector(Weak<Host>);
 
@@ -90,27 +91,29 @@ impl Connector {
     /// Connects to a listener in the guest.
     pub async fn connect(&self, port: u32) -> io::Result<Pipe> {
         let (mut ours, pipe) = Pipe::pair();
-        self.host()?.bell.ring(News::Client(Client::Local { pipe, port }));
-        let reply = |bytes: &[u8]| bytes.iter().position(|&it| it == b'\n').map_or(0, |at| at + 1);
+        self.host()?.notifier.notify(Notification::Client(Client::Local { pipe, port }));
+        let reply =
+            |bytes: &[u8]| bytes.iter().position(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         match poll_fn(|context| ours.poll_consume(context.waker(), reply)).await {
             0 => Err(self.refusal(port)),
             _ => Ok(ours),
         }
     }
 
-    /// Takes the guest's streams to the host's `port`, ahead of any Unix socket.
+    /// Listens for the guest's connections to the host's `port`. This takes priority over any Unix
+    /// socket for that port.
     pub fn listen(&self, port: u32) -> io::Result<Listener> {
         let (sender, receiver) = mpsc::channel(MAX_CONNECTIONS);
         self.host()?.serve(port, Service::Listener(sender))?;
         Ok(Listener(receiver))
     }
 
-    /// Like [`connect`](Self::connect), for a caller that blocks and wants a descriptor.
+    /// Like [`connect`](Self::connect), but blocks, and returns a real socket.
     pub fn connect_socket(&self, port: u32) -> io::Result<UnixStream> {
-        let (mut ours, devices) = socket_pair()?;
+        let (mut ours, device_end) = socket_pair()?;
         ours.write_all(format!("CONNECT {port}\n").as_bytes())?;
-        self.host()?.bell.ring(News::Client(Client::Unannounced(devices)));
-        // Byte by byte, so that nothing after the reply is consumed.
+        self.host()?.notifier.notify(Notification::Client(Client::NeedsHandshake(device_end)));
+        // Read one byte at a time, so that no data after the `OK` line is consumed.
         let mut byte = [0];
         while byte != *b"\n" {
             ours.read_exact(&mut byte).map_err(|_| self.refusal(port))?;
@@ -118,25 +121,25 @@ impl Connector {
         Ok(ours)
     }
 
-    /// A socket that will be joined to the guest's next stream to the host's `port`.
+    /// Returns a socket that will be connected to the guest's next connection to the host's `port`.
     pub fn expect(&self, port: u32) -> io::Result<UnixStream> {
-        let (ours, devices) = socket_pair()?;
-        self.host()?.serve(port, Service::Once(devices))?;
+        let (ours, device_end) = socket_pair()?;
+        self.host()?.serve(port, Service::Once(device_end))?;
         Ok(ours)
     }
 }
 
 fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
-    let (ours, devices) = UnixStream::pair()?;
-    devices.set_nonblocking(true)?;
-    Ok((ours, devices.into()))
+    let (ours, device_end) = UnixStream::pair()?;
+    device_end.set_nonblocking(true)?;
+    Ok((ours, device_end.into()))
 }
 
-/// The guest's streams to one port. Dropping it frees the port.
+/// Accepts the guest's connections to one port. Dropping this frees the port.
 pub struct Listener(mpsc::Receiver<Pipe>);
 
 impl Listener {
-    /// The next stream.
+    /// Waits for the next connection.
     pub async fn accept(&mut self) -> io::Result<Pipe> {
         self.0.recv().await.ok_or_else(gone)
     }

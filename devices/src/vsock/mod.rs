@@ -1,17 +1,17 @@
-//! The socket device (virtio 1.2, section 5.10). The host's ends of connections are Unix sockets,
-//! or pipes within the process.
+//! The vsock device (virtio 1.2, section 5.10). On the host, each connection ends in a Unix socket
+//! or in an in-process pipe.
 
 mod backlog;
 mod connection;
 mod credit;
-mod ends;
-mod greeting;
+mod endpoints;
+mod handshake;
 mod host;
-mod inbox;
 mod local;
 mod muxer;
 pub mod packet;
 mod pipe;
+mod receive_buffers;
 mod table;
 
 use std::io;
@@ -31,28 +31,28 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use crate::roles;
 use crate::runtime::{Activation, Device, Worker};
 
-/// Receive, transmit, and events, of which there are none to report.
+/// The sizes of the receive, transmit and event virtqueues. The device sends no events.
 pub const QUEUE_SIZES: [u16; 3] = [256, 256, 8];
 
 const FEATURE_STREAM: u64 = 1 << 0;
 const FEATURE_SEQPACKET: u64 = 1 << 1;
-/// The device's own features.
+/// The device-specific feature bits.
 pub const FEATURES: u64 = FEATURE_STREAM | FEATURE_SEQPACKET;
 
-/// A Unix socket that stands for one port, so that its clients need no handshake.
+/// A Unix socket that is tied to one vsock port, so that no `CONNECT` handshake is needed.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Forward {
-    /// The device listens at `path`, for the guest's `port`.
+    /// The device listens at `path`, and forwards each client to the guest's `port`.
     ToGuest { path: PathBuf, port: u32, socket_type: SocketType },
     /// The guest's connections to the host's `port` go to `path`.
     ToHost { port: u32, path: PathBuf },
 }
 
-/// Benchmarks turn these off, to show what each is worth.
+/// The device's optimizations. Benchmarks turn them off to measure each.
 #[derive(Clone, Copy, Debug)]
 pub struct Optimizations {
-    /// Send credit updates only when the guest may run short.
+    /// Send a credit update only when the guest may be about to run out of credit.
     pub lazy_credit: bool,
     /// Send several of the guest's packets with one system call.
     pub gathered_writes: bool,
@@ -71,14 +71,14 @@ impl Default for Optimizations {
 pub struct Options {
     /// Where clients send `CONNECT <port>`. The guest reaches port `n` at `<socket>_<n>`.
     pub socket: Option<PathBuf>,
-    /// Sockets for single ports.
+    /// Sockets that are tied to one port each.
     pub forwards: Vec<Forward>,
     /// All are on by default.
     pub optimizations: Optimizations,
 }
 
 impl Options {
-    /// What a sandbox must allow a process that has the device, which removes its sockets at the end.
+    /// The sandbox rules that let the device remove its sockets when it is dropped.
     pub fn rules(&self) -> Vec<Rule> {
         let forwards = self.forwards.iter().filter_map(|forward| match forward {
             Forward::ToGuest { path, .. } => Some(path),
@@ -88,7 +88,7 @@ impl Options {
     }
 }
 
-/// Why there is no device.
+/// Why the device can't be created.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
@@ -106,7 +106,7 @@ impl Error {
     }
 }
 
-/// Stream and sequential-packet sockets between a guest and its host.
+/// `SOCK_STREAM` and `SOCK_SEQPACKET` connections between a guest and its host.
 pub struct Vsock {
     guest_cid: u32,
     host: Arc<Host>,
@@ -120,7 +120,7 @@ impl Vsock {
         Ok(Self { guest_cid, host: Arc::new(Host::new(socket, forwards)?), optimizations })
     }
 
-    /// The way to the guest from inside this process.
+    /// A handle for making connections from inside this process.
     pub fn connector(&self) -> Connector {
         Connector::new(&self.host)
     }

@@ -13,8 +13,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Optimizations;
 use super::host::Host;
-use super::inbox::Inbox;
 use super::packet::{HOST_CID, Header, OP_REQUEST, OP_RST, OP_RW, Packet};
+use super::receive_buffers::ReceiveBuffers;
 use super::table::Table;
 use crate::runtime::{Fault, Handler, Poller, Queue};
 
@@ -35,7 +35,7 @@ pub(super) struct Muxer {
     /// Resets for packets that belong to no connection.
     pending_resets: VecDeque<Header>,
     batch: Vec<Packet>,
-    inbox: Inbox,
+    receive_buffers: ReceiveBuffers,
     /// Whether the last round stopped at [`MAX_TURNS`].
     has_more_to_receive: bool,
 }
@@ -54,7 +54,7 @@ impl Muxer {
             events: Vec::new(),
             pending_resets: VecDeque::new(),
             batch: Vec::new(),
-            inbox: Inbox::default(),
+            receive_buffers: ReceiveBuffers::default(),
             has_more_to_receive: false,
         }
     }
@@ -64,7 +64,7 @@ impl Muxer {
         let limit = if self.optimizations.gathered_writes { BATCH_PACKETS } else { 1 };
         let mut batch = std::mem::take(&mut self.batch);
         let (packets, is_full) = pop_batch(queue, &mut batch, limit)?;
-        for run in packets.chunk_by(Packet::goes_on_in) {
+        for run in packets.chunk_by(Packet::is_continued_by) {
             if run[0].header.src_cid == self.guest_cid {
                 self.on_guest_packets(run, poller);
             } else {
@@ -89,7 +89,7 @@ impl Muxer {
             if !self.optimizations.lazy_credit && header.op == OP_RW {
                 connection.request_credit_update();
             }
-            self.table.settle(index, poller);
+            self.table.refresh(index, poller);
         } else if header.op != OP_RST
             && !(is_for_host && header.op == OP_REQUEST && self.table.open(first, poller))
         {
@@ -99,27 +99,28 @@ impl Muxer {
 
     /// Fills the guest's receive buffers, and returns whether there may be more to deliver.
     fn receive(&mut self, queue: &mut Queue<impl Ring>, poller: &Poller) -> Result<bool, Fault> {
-        while !self.pending_resets.is_empty() && self.inbox.fill(queue, 1)? {
+        while !self.pending_resets.is_empty() && self.receive_buffers.fill(queue, 1)? {
             if let Some(reset) = self.pending_resets.pop_front() {
-                self.inbox.deliver(queue, reset);
+                self.receive_buffers.deliver(queue, reset);
             }
         }
         for _ in 0..MAX_TURNS {
-            if !self.table.has_turns() || !self.inbox.fill(queue, 1)? {
+            if !self.table.has_scheduled() || !self.receive_buffers.fill(queue, 1)? {
                 return Ok(false);
             }
-            let Some(index) = self.table.next_turn() else { continue };
+            let Some(index) = self.table.next_scheduled() else { continue };
             let connection = &mut self.table.connections[index];
-            let wanted = if self.optimizations.scattered_reads { connection.appetite() } else { 1 };
-            self.inbox.fill(queue, wanted)?;
-            if let Some(header) = connection.next_packet(self.inbox.rooms(wanted)) {
+            let wanted =
+                if self.optimizations.scattered_reads { connection.read_size() } else { 1 };
+            self.receive_buffers.fill(queue, wanted)?;
+            if let Some(header) = connection.next_packet(self.receive_buffers.buffers(wanted)) {
                 let header = Header { src_cid: HOST_CID, dst_cid: self.guest_cid, ..header };
-                self.inbox.deliver(queue, header);
+                self.receive_buffers.deliver(queue, header);
                 // Publish now, so that the guest handles this packet while more is read. The guest
                 // then also learns of a close before the host's peer does.
                 queue.publish()?;
             }
-            self.table.settle(index, poller);
+            self.table.refresh(index, poller);
         }
         Ok(true)
     }
@@ -179,7 +180,7 @@ impl Handler<2> for Muxer {
             }
             transmit.publish()?;
         }
-        self.table.retry_doors(poller);
+        self.table.retry_listeners(poller);
         Ok(())
     }
 
@@ -188,7 +189,7 @@ impl Handler<2> for Muxer {
     }
 
     fn finish<R: Ring>(&mut self, [receive, _]: &mut [Queue<R>; 2]) {
-        self.inbox.release(receive);
+        self.receive_buffers.release(receive);
     }
 
     /// The restored device resets each connection with a packet. The transport reset event would

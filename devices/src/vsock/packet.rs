@@ -52,7 +52,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// The packet that refuses this one.
+    /// The `OP_RST` reply to this packet.
     pub(super) fn reset(&self) -> Self {
         Self {
             src_cid: self.dst_cid,
@@ -66,14 +66,15 @@ impl Header {
     }
 }
 
-/// What names a connection.
+/// The pair of ports that identifies a connection.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Ports {
     pub(super) host: u32,
     pub(super) guest: u32,
 }
 
-/// A packet from the guest, with the one copy of its header that the device goes by.
+/// A packet from the guest. Its header is copied once, so the guest can't change it after it is
+/// checked.
 #[derive(Default)]
 pub(super) struct Packet {
     pub(super) chain: Chain,
@@ -81,7 +82,8 @@ pub(super) struct Packet {
 }
 
 impl Packet {
-    /// Reads the header of a chain that was just popped. A short one leaves the CID 0.
+    /// Reads the header from a chain that was just popped. An incomplete header reads as zeroes,
+    /// and so has an invalid CID.
     pub(super) fn parse(&mut self) {
         self.header = self.chain.readable().take().unwrap_or_default();
     }
@@ -90,16 +92,16 @@ impl Packet {
         Ports { host: self.header.dst_port, guest: self.header.src_port }
     }
 
-    /// The payload, which is shorter than the header says if the guest lies.
+    /// The payload. It is shorter than `header.len` if the guest's buffers are.
     pub(super) fn payload(&self) -> Readable<'_> {
         self.chain.readable().skip(size_of::<Header>()).limit(self.header.len as usize)
     }
 
-    /// Whether both carry data of one connection.
-    pub(super) fn goes_on_in(&self, next: &Self) -> bool {
-        let key = |it: &Self| {
-            let Header { src_cid, dst_cid, socket_type, op, .. } = it.header;
-            (src_cid, dst_cid, it.ports(), socket_type, op)
+    /// Whether this packet and `next` are both data packets of the same connection.
+    pub(super) fn is_continued_by(&self, next: &Self) -> bool {
+        let key = |packet: &Self| {
+            let Header { src_cid, dst_cid, socket_type, op, .. } = packet.header;
+            (src_cid, dst_cid, packet.ports(), socket_type, op)
         };
         self.header.op == OP_RW && key(self) == key(next)
     }

@@ -1,4 +1,5 @@
-//! A byte stream between two threads of this process, in place of a pair of sockets.
+//! A byte stream between two threads of this process, which unlike a socket pair needs no system
+//! call to move data.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -9,52 +10,55 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::coop;
 
-use super::credit::Allowance;
+use super::credit::WindowGrant;
 
 /// The reader or the writer of a channel.
 #[derive(Default)]
-struct Party {
-    /// Kept after a wake-up, since a close wakes also those who don't wait.
+struct Waiter {
+    /// Kept after a wakeup, since a close must also wake a side that isn't waiting.
     waker: Option<Waker>,
     waits: bool,
 }
 
-impl Party {
+impl Waiter {
     fn wait<T>(&mut self, waker: &Waker) -> Poll<T> {
         self.waker.get_or_insert_with(|| waker.clone()).clone_from(waker);
         self.waits = true;
         Poll::Pending
     }
 
-    /// Returns whom to wake once the lock is released.
+    /// Returns the waker to call once the lock is released.
     fn end_wait(&mut self) -> Option<Waker> {
-        std::mem::take(&mut self.waits).then(|| self.waker.clone())?
+        if std::mem::take(&mut self.waits) { self.waker.clone() } else { None }
     }
 }
 
-/// One direction.
+/// One direction of a pipe.
 #[derive(Default)]
 struct Channel {
     bytes: Vec<u8>,
-    /// Held for as long as the bytes are, which may be longer than the connection lasts.
-    allowance: Allowance,
+    /// Held for as long as the bytes are buffered, which may be longer than the connection lasts.
+    grant: WindowGrant,
     is_unlimited: bool,
     is_closed: bool,
-    reader: Party,
-    writer: Party,
+    reader: Waiter,
+    writer: Waiter,
 }
 
 /// One end of a pipe. Dropping it closes both directions, and what it has written stays readable.
 pub struct Pipe {
     incoming: Arc<Mutex<Channel>>,
     outgoing: Arc<Mutex<Channel>>,
-    /// The reader swaps this for all that the channel has, and then copies without the lock.
+    /// The reader swaps this buffer with the channel's, and then copies from it without holding the
+    /// lock.
     taken: Vec<u8>,
     consumed: usize,
 }
 
 fn wake(waker: Option<Waker>) {
-    waker.into_iter().for_each(Waker::wake);
+    if let Some(waker) = waker {
+        waker.wake();
+    }
 }
 
 impl Pipe {
@@ -64,7 +68,8 @@ impl Pipe {
         (end(one.clone(), other.clone()), end(other, one))
     }
 
-    /// Shows `consume` the waiting bytes, or none at the end, and drops as many as it returns.
+    /// Passes the buffered bytes to `consume`, and removes as many as it returns. The slice is
+    /// empty at the end of the stream.
     pub(super) fn poll_consume(
         &mut self,
         waker: &Waker,
@@ -87,14 +92,14 @@ impl Pipe {
         Poll::Ready(len)
     }
 
-    /// Lets `append` lengthen the waiting bytes up to a limit, and returns by how much it did.
+    /// Lets `append` grow the buffer up to the given length, and returns how many bytes it added.
     pub(super) fn poll_append(
         &self,
         waker: &Waker,
         append: impl FnOnce(&mut Vec<u8>, usize),
     ) -> Poll<io::Result<usize>> {
         let mut channel = self.outgoing.lock();
-        let limit = if channel.is_unlimited { usize::MAX } else { channel.allowance.bytes() };
+        let limit = if channel.is_unlimited { usize::MAX } else { channel.grant.bytes() };
         let before = channel.bytes.len();
         if channel.is_closed {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
@@ -102,7 +107,8 @@ impl Pipe {
             return channel.writer.wait(waker);
         }
         append(&mut channel.bytes, limit);
-        let (len, reader) = (channel.bytes.len() - before, channel.reader.end_wait());
+        let len = channel.bytes.len() - before;
+        let reader = channel.reader.end_wait();
         drop(channel);
         wake(reader);
         Poll::Ready(Ok(len))
@@ -120,12 +126,12 @@ impl Pipe {
         })
     }
 
-    pub(super) fn set_allowance(&self, allowance: &Allowance) {
-        self.incoming.lock().allowance = allowance.clone();
-        self.outgoing.lock().allowance = allowance.clone();
+    pub(super) fn set_grant(&self, grant: &WindowGrant) {
+        self.incoming.lock().grant = grant.clone();
+        self.outgoing.lock().grant = grant.clone();
     }
 
-    pub(super) fn lift_limit(&self) {
+    pub(super) fn remove_limit(&self) {
         self.outgoing.lock().is_unlimited = true;
     }
 
@@ -156,7 +162,8 @@ impl Pipe {
 
 impl Drop for Pipe {
     fn drop(&mut self) {
-        // Whichever of the two wake-ups the other end hears, it finds both directions closed.
+        // Close both directions before the first wakeup, so that the other end never sees a
+        // half-close.
         self.incoming.lock().is_closed = true;
         self.close_outgoing();
         self.close_incoming();

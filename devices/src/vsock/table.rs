@@ -1,4 +1,4 @@
-//! The connections of a device, and the clients that are about to get one.
+//! A device's connections, and the host clients that are still in their `CONNECT` handshake.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -11,38 +11,39 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 
 use super::connection::Connection;
-use super::credit::{Allowances, MAX_CONNECTIONS};
-use super::ends::{End, Framed, Local, Stream};
-use super::greeting::Greeting;
+use super::credit::{MAX_CONNECTIONS, WindowPool};
+use super::endpoints::{Endpoint, Framed, Local, Stream};
+use super::handshake::Handshake;
 use super::host::{Client, Host};
-use super::local::News;
+use super::local::Notification;
 use super::packet::{Packet, Ports, SocketType};
 use crate::runtime::Poller;
 
-/// How long a stopping device waits for host readers to take what the guest sent.
+/// How long a device that is being dropped waits for the host to read what the guest has sent.
 const LINGER: Duration = Duration::from_secs(1);
-/// The host's ends of the connections that it starts are numbered from here.
+/// The lowest host port for connections that the host opens.
 const FIRST_EPHEMERAL_PORT: u32 = 1 << 30;
 
-// A connection's token is its index. The others follow.
-const GREETINGS: usize = MAX_CONNECTIONS;
-const BELL: usize = 2 * MAX_CONNECTIONS;
-const DOORS: usize = BELL + 1;
+// A connection's poller token is its index. These tokens come after those.
+const FIRST_HANDSHAKE_TOKEN: usize = MAX_CONNECTIONS;
+const NOTIFIER_TOKEN: usize = 2 * MAX_CONNECTIONS;
+const FIRST_LISTENER_TOKEN: usize = NOTIFIER_TOKEN + 1;
 
 pub(super) struct Table {
     host: Arc<Host>,
     has_seqpacket: bool,
     pub(super) connections: Slab<Connection>,
     by_ports: HashMap<Ports, usize>,
-    greetings: Slab<Greeting>,
-    allowances: Allowances,
+    handshakes: Slab<Handshake>,
+    window_pool: WindowPool,
     pub(super) next_port: u32,
-    /// Doors with clients that could not be accepted.
-    jammed_doors: Vec<usize>,
-    news: Vec<News>,
-    /// Connections with packets for the guest, which take turns.
+    /// The listeners on which `accept` has failed, and must be retried.
+    stalled_listeners: Vec<usize>,
+    notifications: Vec<Notification>,
+    /// The connections that have packets for the guest, in round-robin order.
     schedule: VecDeque<usize>,
-    /// By index. A connection that ends leaves its place in the schedule to its successor.
+    /// Whether each index is in `schedule`. A connection that reuses an index inherits its entry
+    /// there.
     is_scheduled: Vec<bool>,
 }
 
@@ -53,52 +54,64 @@ impl Table {
             has_seqpacket,
             connections: Slab::new(),
             by_ports: HashMap::new(),
-            greetings: Slab::new(),
-            allowances: Allowances::default(),
+            handshakes: Slab::new(),
+            window_pool: WindowPool::default(),
             next_port: 0,
-            jammed_doors: Vec::new(),
-            news: Vec::new(),
+            stalled_listeners: Vec::new(),
+            notifications: Vec::new(),
             schedule: VecDeque::new(),
             is_scheduled: Vec::new(),
         }
     }
 
-    /// Has a new poller report everything.
+    /// Adds every fd to a new poller.
     pub(super) fn watch(&mut self, poller: &Poller) -> io::Result<()> {
         for index in self.connections.iter().map(|(index, _)| index).collect::<Vec<_>>() {
             self.connections[index].forget_watch();
-            self.settle(index, poller);
+            self.refresh(index, poller);
         }
-        for (index, greeting) in &self.greetings {
-            poller.watch(&greeting.socket, (GREETINGS + index) as u32, EventFlags::IN)?;
+        for (index, handshake) in &self.handshakes {
+            poller.watch(
+                &handshake.socket,
+                (FIRST_HANDSHAKE_TOKEN + index) as u32,
+                EventFlags::IN,
+            )?;
         }
-        for (index, door) in self.host.doors.iter().enumerate() {
-            poller.watch(door.socket.listener(), (DOORS + index) as u32, EventFlags::IN)?;
+        for (index, listener) in self.host.listeners.iter().enumerate() {
+            poller.watch(
+                listener.socket.listener(),
+                (FIRST_LISTENER_TOKEN + index) as u32,
+                EventFlags::IN,
+            )?;
         }
-        // The bell is never cleared, so this reports it at once if it has ever rung.
-        poller.watch(&self.host.bell.event, BELL as u32, EventFlags::IN)
+        // The notifier's eventfd is never cleared, so a new poller reports it at once if it was
+        // ever signalled.
+        poller.watch(&self.host.notifier.event, NOTIFIER_TOKEN as u32, EventFlags::IN)
     }
 
     pub(super) fn on_event(&mut self, token: u32, events: EventFlags, poller: &Poller) {
         match token as usize {
-            index @ ..GREETINGS => self.update(index, poller, |it| it.on_host_event(events)),
-            token @ ..BELL => self.read_greeting(token - GREETINGS, poller),
-            BELL => self.answer_bell(poller),
-            token => self.accept(token - DOORS, poller),
+            index @ ..FIRST_HANDSHAKE_TOKEN => {
+                self.update(index, poller, |connection| connection.on_host_event(events))
+            }
+            token @ ..NOTIFIER_TOKEN => self.read_handshake(token - FIRST_HANDSHAKE_TOKEN, poller),
+            NOTIFIER_TOKEN => self.handle_notifications(poller),
+            token => self.accept(token - FIRST_LISTENER_TOKEN, poller),
         }
     }
 
     fn update(&mut self, index: usize, poller: &Poller, change: impl FnOnce(&mut Connection)) {
         if let Some(connection) = self.connections.get_mut(index) {
             change(connection);
-            self.settle(index, poller);
+            self.refresh(index, poller);
         }
     }
 
-    /// Watches, schedules, unlists or frees a connection, as its new state requires.
-    pub(super) fn settle(&mut self, index: usize, poller: &Poller) {
+    /// Brings the table up to date with a connection's state: updates its watch, schedules it,
+    /// frees its ports, or removes it.
+    pub(super) fn refresh(&mut self, index: usize, poller: &Poller) {
         let connection = &mut self.connections[index];
-        connection.widen_if_busy(&self.allowances);
+        connection.grow_window_if_busy(&self.window_pool);
         connection.watch(poller, index as u32);
         if connection.is_closed() && self.by_ports.get(&connection.ports) == Some(&index) {
             self.by_ports.remove(&connection.ports);
@@ -111,12 +124,13 @@ impl Table {
         }
     }
 
-    pub(super) fn has_turns(&self) -> bool {
+    pub(super) fn has_scheduled(&self) -> bool {
         !self.schedule.is_empty()
     }
 
-    /// Takes the next connection off the schedule, until it is settled.
-    pub(super) fn next_turn(&mut self) -> Option<usize> {
+    /// Takes the next connection off the schedule. [`refresh`](Self::refresh) puts it back if it
+    /// has more to send.
+    pub(super) fn next_scheduled(&mut self) -> Option<usize> {
         let index = self.schedule.pop_front()?;
         self.is_scheduled[index] = false;
         self.connections.contains(index).then_some(index)
@@ -127,7 +141,7 @@ impl Table {
     }
 
     fn has_room(&self) -> bool {
-        let has_room = self.connections.len() + self.greetings.len() < MAX_CONNECTIONS;
+        let has_room = self.connections.len() + self.handshakes.len() < MAX_CONNECTIONS;
         if !has_room {
             warn_limited!("refused a vsock connection, since {MAX_CONNECTIONS} are open");
         }
@@ -135,34 +149,46 @@ impl Table {
     }
 
     fn add(&mut self, mut connection: Connection, poller: &Poller) {
-        connection.begin(&self.allowances);
+        connection.begin(&self.window_pool);
         self.by_ports.insert(connection.ports, self.connections.vacant_key());
         let index = self.connections.insert(connection);
         self.is_scheduled.resize(self.is_scheduled.len().max(index + 1), false);
-        self.settle(index, poller);
+        self.refresh(index, poller);
     }
 
-    /// Opens the connection that the guest asks for, and returns whether there is one.
+    /// Handles the guest's `OP_REQUEST`, and returns whether a connection was opened.
     pub(super) fn open(&mut self, request: &Packet, poller: &Poller) -> bool {
         let socket_type = match SocketType::from_wire(request.header.socket_type) {
             Some(SocketType::Seqpacket) if !self.has_seqpacket => return false,
             Some(socket_type) => socket_type,
             None => return false,
         };
-        let (port, index) = (request.header.dst_port, self.connections.vacant_key());
-        let end = self.has_room().then(|| self.host.connect(port, socket_type, index)).flatten();
-        end.map(|end| self.add(Connection::from_guest(end, request), poller)).is_some()
+        if !self.has_room() {
+            return false;
+        }
+        let index = self.connections.vacant_key();
+        let Some(endpoint) = self.host.connect(request.header.dst_port, socket_type, index) else {
+            return false;
+        };
+        self.add(Connection::from_guest(endpoint, request), poller);
+        true
     }
 
-    fn request(&mut self, end: Box<dyn End>, guest: u32, awaits_reply: bool, poller: &Poller) {
-        if end.socket_type() == SocketType::Seqpacket && !self.has_seqpacket {
+    fn request(
+        &mut self,
+        endpoint: Box<dyn Endpoint>,
+        guest: u32,
+        awaits_reply: bool,
+        poller: &Poller,
+    ) {
+        if endpoint.socket_type() == SocketType::Seqpacket && !self.has_seqpacket {
             return warn_limited!("refused a vsock client, since the guest has no SOCK_SEQPACKET");
         }
         loop {
             self.next_port = self.next_port.wrapping_add(1) % FIRST_EPHEMERAL_PORT;
             let ports = Ports { host: FIRST_EPHEMERAL_PORT + self.next_port, guest };
             if !self.by_ports.contains_key(&ports) {
-                return self.add(Connection::from_host(end, ports, awaits_reply), poller);
+                return self.add(Connection::from_host(endpoint, ports, awaits_reply), poller);
             }
         }
     }
@@ -170,63 +196,65 @@ impl Table {
     fn admit(&mut self, client: Client, poller: &Poller) {
         match client {
             _ if !self.has_room() => {}
-            Client::Unannounced(socket) => {
-                let index = self.greetings.insert(Greeting::new(socket));
-                self.read_greeting(index, poller);
+            Client::NeedsHandshake(socket) => {
+                let index = self.handshakes.insert(Handshake::new(socket));
+                self.read_handshake(index, poller);
             }
-            Client::Forwarded { end, port } => self.request(end, port, false, poller),
+            Client::Forwarded { endpoint, port } => self.request(endpoint, port, false, poller),
             Client::Local { pipe, port } => {
-                let waker = self.host.bell.waker(self.connections.vacant_key());
+                let waker = self.host.notifier.waker(self.connections.vacant_key());
                 self.request(Box::new(Local::new(pipe, waker)), port, true, poller);
             }
         }
     }
 
-    fn read_greeting(&mut self, index: usize, poller: &Poller) {
-        let Some(greeting) = self.greetings.get_mut(index) else { return };
-        let (outcome, token) = (greeting.read(), (GREETINGS + index) as u32);
-        if outcome.is_pending() && poller.watch(&greeting.socket, token, EventFlags::IN).is_ok() {
+    fn read_handshake(&mut self, index: usize, poller: &Poller) {
+        let Some(handshake) = self.handshakes.get_mut(index) else { return };
+        let outcome = handshake.read();
+        let token = (FIRST_HANDSHAKE_TOKEN + index) as u32;
+        if outcome.is_pending() && poller.watch(&handshake.socket, token, EventFlags::IN).is_ok() {
             return;
         }
-        let socket = self.greetings.remove(index).socket;
+        let socket = self.handshakes.remove(index).socket;
         if let Poll::Ready(Some((port, socket_type))) = outcome {
-            let end: Box<dyn End> = match socket_type {
+            let endpoint: Box<dyn Endpoint> = match socket_type {
                 SocketType::Stream => Box::new(Stream(socket)),
                 SocketType::Seqpacket => Box::new(Framed::new(socket)),
             };
-            self.request(end, port, true, poller);
+            self.request(endpoint, port, true, poller);
         }
     }
 
-    fn answer_bell(&mut self, poller: &Poller) {
-        let mut news = std::mem::take(&mut self.news);
-        self.host.bell.collect(&mut news);
-        for item in news.drain(..) {
+    fn handle_notifications(&mut self, poller: &Poller) {
+        let mut notifications = std::mem::take(&mut self.notifications);
+        self.host.notifier.collect(&mut notifications);
+        for item in notifications.drain(..) {
             match item {
-                News::Client(client) => self.admit(client, poller),
-                News::Pipe(index) => self.update(index, poller, Connection::look_at_host),
+                Notification::Client(client) => self.admit(client, poller),
+                Notification::Pipe(index) => self.update(index, poller, Connection::poll_host),
             }
         }
-        self.news = news;
+        self.notifications = notifications;
     }
 
-    fn accept(&mut self, door: usize, poller: &Poller) {
+    fn accept(&mut self, listener: usize, poller: &Poller) {
         let error = loop {
-            match self.host.doors[door].accept() {
+            match self.host.listeners[listener].accept() {
                 Ok(client) => self.admit(client, poller),
                 Err(error) => break error,
             }
         };
-        if error.kind() != io::ErrorKind::WouldBlock && !self.jammed_doors.contains(&door) {
+        if error.kind() != io::ErrorKind::WouldBlock && !self.stalled_listeners.contains(&listener)
+        {
             warn_limited!("can't accept a vsock client: {error}");
-            self.jammed_doors.push(door);
+            self.stalled_listeners.push(listener);
         }
     }
 
-    /// Accepts clients for whom there was no descriptor, in case a connection has closed since.
-    pub(super) fn retry_doors(&mut self, poller: &Poller) {
-        for door in std::mem::take(&mut self.jammed_doors) {
-            self.accept(door, poller);
+    /// Retries `accept` where it failed for lack of fds, since a connection may have closed since.
+    pub(super) fn retry_listeners(&mut self, poller: &Poller) {
+        for listener in std::mem::take(&mut self.stalled_listeners) {
+            self.accept(listener, poller);
         }
     }
 }
@@ -234,6 +262,8 @@ impl Table {
 impl Drop for Table {
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
-        self.connections.iter_mut().for_each(|(_, connection)| connection.linger(deadline));
+        for (_, connection) in &mut self.connections {
+            connection.linger(deadline);
+        }
     }
 }

@@ -31,3 +31,6 @@ impl DeviceState {
 /// One entry for each of a device's workers, in order: the encoded state of the worker's handler,
 /// or no bytes if the handler is stateless.
 pub type HandlerStates = Vec<ByteBuf>;
+
+/// The state of the console's handler: how many bytes of the oldest transmit request it has written.
+pub type ConsoleState = usize;

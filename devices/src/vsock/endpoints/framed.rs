@@ -1,6 +1,8 @@
-//! Messages, on a Unix stream socket. Unlike a sequential-packet socket, this can mark records.
+//! A `SOCK_SEQPACKET` connection over a Unix stream socket. Unlike a Unix `SOCK_SEQPACKET` socket,
+//! this framing carries `MSG_EOR`.
 //!
-//! Each message follows a little-endian word with its length, and with bit 31 if it ends a record.
+//! Each message follows a little-endian `u32` with its length. Bit 31 is set if the message ends a
+//! record.
 
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
@@ -8,14 +10,14 @@ use std::os::fd::OwnedFd;
 use ringlet_virtqueue::read_scattered;
 use rustix::net::{SendFlags, send, sendmsg};
 
-use super::{End, Link, Received};
-use crate::vsock::inbox::Rooms;
+use super::{Endpoint, Link, Received};
 use crate::vsock::packet::{END_OF_MESSAGE, END_OF_RECORD, SocketType};
+use crate::vsock::receive_buffers::PayloadBuffers;
 
 const ENDS_RECORD: u32 = 1 << 31;
 const PREFIX_LEN: usize = size_of::<u32>();
 
-/// The word before a message, and how much of it has crossed the socket.
+/// A message's prefix, and how many of its bytes have been sent or received.
 #[derive(Default)]
 struct Prefix {
     bytes: [u8; PREFIX_LEN],
@@ -26,7 +28,7 @@ pub(in crate::vsock) struct Framed {
     socket: OwnedFd,
     outgoing: Prefix,
     incoming: Prefix,
-    /// What is left of the incoming message.
+    /// How many bytes of the incoming message are still to be read.
     unread: usize,
 }
 
@@ -36,7 +38,7 @@ impl Framed {
     }
 }
 
-impl End for Framed {
+impl Endpoint for Framed {
     fn socket_type(&self) -> SocketType {
         SocketType::Seqpacket
     }
@@ -54,7 +56,7 @@ impl End for Framed {
         Ok(sent)
     }
 
-    fn receive(&mut self, rooms: Rooms) -> io::Result<Received> {
+    fn receive(&mut self, buffers: PayloadBuffers) -> io::Result<Received> {
         let Prefix { bytes, done } = &mut self.incoming;
         if self.unread == 0 {
             match rustix::io::read(&self.socket, &mut bytes[*done..])? {
@@ -66,10 +68,10 @@ impl End for Framed {
             }
         }
         if self.unread == 0 {
-            // Part of a prefix, or an empty message, which vsock can't carry.
+            // Either the prefix is incomplete, or the message is empty, which vsock can't carry.
             return Err(io::ErrorKind::Interrupted.into());
         }
-        let len = read_scattered(&self.socket, &mut [], rooms.limit(self.unread), &mut [])?;
+        let len = read_scattered(&self.socket, &mut [], buffers.limit(self.unread), &mut [])?;
         self.unread -= len;
         let flags = match (self.unread, u32::from_le_bytes(*bytes) & ENDS_RECORD) {
             (0, 0) => END_OF_MESSAGE,

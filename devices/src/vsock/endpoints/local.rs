@@ -1,4 +1,4 @@
-//! A stream, on a pipe to a task of this process.
+//! A `SOCK_STREAM` connection over an in-process [`Pipe`].
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use rustix::net::Shutdown;
 
-use super::{End, Link, Received};
-use crate::vsock::credit::Allowance;
-use crate::vsock::inbox::Rooms;
+use super::{Endpoint, Link, Received};
+use crate::vsock::credit::WindowGrant;
 use crate::vsock::packet::{Packet, SocketType};
 use crate::vsock::pipe::Pipe;
+use crate::vsock::receive_buffers::PayloadBuffers;
 
 pub(in crate::vsock) struct Local {
     pipe: Pipe,
-    /// Rings the bell for this connection.
+    /// Notifies the worker about this connection.
     waker: Waker,
 }
 
@@ -33,7 +33,7 @@ fn or_would_block(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
     }
 }
 
-impl End for Local {
+impl Endpoint for Local {
     fn socket_type(&self) -> SocketType {
         SocketType::Stream
     }
@@ -50,8 +50,8 @@ impl End for Local {
         }))
     }
 
-    fn receive(&mut self, rooms: Rooms) -> io::Result<Received> {
-        let len = self.pipe.poll_consume(&self.waker, |bytes| rooms.copy_from(bytes));
+    fn receive(&mut self, buffers: PayloadBuffers) -> io::Result<Received> {
+        let len = self.pipe.poll_consume(&self.waker, |bytes| buffers.copy_from(bytes));
         Ok(Received { len: or_would_block(len.map(Ok))?, flags: 0 })
     }
 
@@ -61,12 +61,12 @@ impl End for Local {
 }
 
 impl Link for Pipe {
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
-    fn allow(&self, allowance: &Allowance) {
-        self.set_allowance(allowance);
+    fn apply_grant(&self, grant: &WindowGrant) {
+        self.set_grant(grant);
     }
 
     fn shutdown(&self, how: Shutdown) {
@@ -82,8 +82,8 @@ impl Link for Pipe {
         self.is_closed()
     }
 
-    /// The reader keeps the pipe after the device has gone, so it can just as well hold the rest.
-    fn await_room(&self, _timeout: Duration) {
-        self.lift_limit();
+    /// Doesn't wait: the pipe outlives the device, so it can buffer the rest of the backlog itself.
+    fn wait_writable(&self, _timeout: Duration) {
+        self.remove_limit();
     }
 }

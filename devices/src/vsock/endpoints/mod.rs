@@ -1,4 +1,5 @@
-//! The host's end of a connection. No call blocks: one that would gives `WouldBlock`.
+//! The host's endpoint of a connection. Sending and receiving never block, and return `WouldBlock`
+//! instead.
 
 mod datagrams;
 mod framed;
@@ -17,56 +18,58 @@ use rustix::net::Shutdown;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 pub(super) use stream::Stream;
 
-use super::credit::Allowance;
-use super::inbox::Rooms;
+use super::credit::WindowGrant;
 use super::packet::{Packet, SocketType};
+use super::receive_buffers::PayloadBuffers;
 
-/// What was put into the guest's buffers. No bytes means that the host has ended its sending.
+/// What a read has put into the guest's buffers. A length of 0 means that the host has shut down
+/// its sending side.
 #[derive(Default)]
 pub(super) struct Received {
     pub(super) len: usize,
-    /// Those of the last packet.
+    /// The flags for the last packet.
     pub(super) flags: u32,
 }
 
-pub(super) trait End: Send {
-    /// The kind of the guest's socket.
+pub(super) trait Endpoint: Send {
+    /// The type of the guest's socket.
     fn socket_type(&self) -> SocketType;
 
-    /// Sends bytes of a stream, or a message. What is left must be offered again in the next call.
+    /// Sends bytes of a stream, or one message. After a short count, the next call must pass the
+    /// rest.
     fn send(&mut self, bytes: &[u8], ends_record: bool) -> io::Result<usize>;
 
-    /// Sends what it can of these packets' payload straight from the guest's memory.
+    /// Sends as much of the packets' payload as possible, straight from guest memory.
     fn send_in_place(&mut self, _packets: &[Packet]) -> io::Result<usize> {
         Ok(0)
     }
 
     /// Reads bytes of a stream, or of one message.
-    fn receive(&mut self, rooms: Rooms) -> io::Result<Received>;
+    fn receive(&mut self, buffers: PayloadBuffers) -> io::Result<Received>;
 
     fn link(&self) -> &dyn Link;
 
-    /// Tells a client that the guest has accepted it.
+    /// Sends the handshake's `OK` line to a client that the guest has accepted.
     fn confirm(&mut self, reply: &[u8]) -> io::Result<usize> {
         self.send(reply, false)
     }
 }
 
-/// What carries an [`End`]'s bytes.
+/// The socket or pipe under an [`Endpoint`].
 pub(super) trait Link {
-    /// What to watch. A link without a descriptor rings the host's bell instead.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+    /// The fd to watch. A link without one wakes the worker through the `Notifier`.
+    fn fd(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Makes the link buffer about as much as the connection's window.
-    fn allow(&self, allowance: &Allowance);
+    /// Sizes the link's buffer to about the connection's window.
+    fn apply_grant(&self, grant: &WindowGrant);
 
     fn shutdown(&self, how: Shutdown);
 
-    /// Whether the host neither sends nor receives any more.
+    /// Whether the host has shut down both directions.
     fn has_hung_up(&self) -> bool;
 
-    /// Waits for room, for a device that is about to go.
-    fn await_room(&self, timeout: Duration);
+    /// Waits until the link accepts more data. Only a device that is being dropped calls this.
+    fn wait_writable(&self, timeout: Duration);
 }
 
 fn events(socket: &OwnedFd, interest: PollFlags, timeout: Duration) -> PollFlags {
@@ -77,12 +80,12 @@ fn events(socket: &OwnedFd, interest: PollFlags, timeout: Duration) -> PollFlags
 
 /// A Unix socket of any type.
 impl Link for OwnedFd {
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.as_fd())
     }
 
-    fn allow(&self, allowance: &Allowance) {
-        let _ = set_socket_send_buffer_size(self, allowance.bytes());
+    fn apply_grant(&self, grant: &WindowGrant) {
+        let _ = set_socket_send_buffer_size(self, grant.bytes());
     }
 
     fn shutdown(&self, how: Shutdown) {
@@ -93,7 +96,7 @@ impl Link for OwnedFd {
         events(self, PollFlags::empty(), Duration::ZERO).contains(PollFlags::HUP)
     }
 
-    fn await_room(&self, timeout: Duration) {
+    fn wait_writable(&self, timeout: Duration) {
         events(self, PollFlags::OUT, timeout);
     }
 }

@@ -1,4 +1,4 @@
-//! A stream, on a Unix stream socket.
+//! A `SOCK_STREAM` connection over a Unix stream socket.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -6,13 +6,13 @@ use std::os::fd::OwnedFd;
 use ringlet_virtqueue::{read_scattered, send_gathered};
 use rustix::net::{SendFlags, send};
 
-use super::{End, Link, Received};
-use crate::vsock::inbox::Rooms;
+use super::{Endpoint, Link, Received};
 use crate::vsock::packet::{Packet, SocketType};
+use crate::vsock::receive_buffers::PayloadBuffers;
 
 pub(in crate::vsock) struct Stream(pub(in crate::vsock) OwnedFd);
 
-impl End for Stream {
+impl Endpoint for Stream {
     fn socket_type(&self) -> SocketType {
         SocketType::Stream
     }
@@ -25,8 +25,8 @@ impl End for Stream {
         send_gathered(&self.0, packets.iter().map(Packet::payload))
     }
 
-    fn receive(&mut self, rooms: Rooms) -> io::Result<Received> {
-        Ok(Received { len: read_scattered(&self.0, &mut [], rooms, &mut [])?, flags: 0 })
+    fn receive(&mut self, buffers: PayloadBuffers) -> io::Result<Received> {
+        Ok(Received { len: read_scattered(&self.0, &mut [], buffers, &mut [])?, flags: 0 })
     }
 
     fn link(&self) -> &dyn Link {
