@@ -1,6 +1,6 @@
 //! VMs and devices that come and go through the API.
 //!
-//! `RINGLET_TEST_CLIENT` may name another client than `ringlet ctl`, such as `ch-remote`.
+//! `RINGLET_TEST_CLIENT` may name a client to use instead of `ringlet ctl`, such as `ch-remote`.
 
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
@@ -25,10 +25,12 @@ crate::scenarios! {
     a_vm_is_created_booted_shut_down_and_deleted {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
     }
-    a_file_describes_a_vm_whose_queues_are_counted {
+    a_vm_from_a_config_file_counts_its_queues {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
     }
 }
+
+const SH: Script = Script::new(include_str!("lifecycle.sh"));
 
 fn client(guest: &Guest, verb: &str) -> Command {
     let mut command = env::var_os("RINGLET_TEST_CLIENT").map_or(guest.ringlet("ctl"), piped);
@@ -37,11 +39,11 @@ fn client(guest: &Guest, verb: &str) -> Command {
 }
 
 #[track_caller]
-fn ask(guest: &Guest, verb: &str) -> Value {
+fn request(guest: &Guest, verb: &str) -> Value {
     serde_json::from_str(&client(guest, verb).ok()).unwrap_or_default()
 }
 
-/// A process without a VM.
+/// Starts a `ringlet vm` that has no VM, with its API at the socket `api`.
 pub fn start_empty(guest: &Guest, flags: &str) -> Session {
     let ring = if guest.ring == Ring::Split { "--ring split" } else { "" };
     let vmm = Session::start(guest.ringlet(&format!("vm --api-socket api {ring} {flags}")));
@@ -49,9 +51,9 @@ pub fn start_empty(guest: &Guest, flags: &str) -> Session {
     vmm
 }
 
-/// Describes a guest that obeys.
-pub fn description(guest: &Guest) -> Value {
-    make_initramfs_with(&PMEM_DRIVERS, guest, OBEY);
+/// The config of a guest that runs the commands of [`Session::run`].
+pub fn vm_config(guest: &Guest) -> Value {
+    make_initramfs_with(&PMEM_DRIVERS, guest, &SH.call(OBEY));
     let cmdline = "console=hvc0 loglevel=0 pci=noearly";
     json!({
         "payload": { "kernel": guest.kernel, "initramfs": "initramfs", "cmdline": cmdline },
@@ -60,55 +62,64 @@ pub fn description(guest: &Guest) -> Value {
     })
 }
 
-fn create(guest: &Guest, description: &Value) {
-    fs::write("config", description.to_string()).unwrap();
-    ask(guest, "create config");
+fn create(guest: &Guest, config: &Value) {
+    fs::write("config", config.to_string()).unwrap();
+    request(guest, "create config");
+}
+
+/// The targets of a process's fds, other than sockets.
+fn open_files(pid: u32) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(format!("/proc/{pid}/fd")).unwrap() {
+        // The socket of the last request may close meanwhile.
+        if let Ok(target) = fs::read_link(entry.unwrap().path()) {
+            files.push(target.display().to_string());
+        }
+    }
+    files.retain(|target| !target.starts_with("socket:"));
+    files.sort();
+    files
 }
 
 fn devices_come_and_go(guest: &Guest) {
     host("truncate -s 2M disk pmem; mkdir shared; echo file > shared/file");
     make_tap("");
-    let (_daemon, mut vm) = (ours(FS_DAEMON, "fs", "--shared-dir shared"), start_empty(guest, ""));
-    create(guest, &description(guest));
-    ask(guest, "boot");
+    let _daemon = ours(FS_DAEMON, "fs", "--shared-dir shared");
+    let mut vm = start_empty(guest, "");
+    create(guest, &vm_config(guest));
+    request(guest, "boot");
     vm.expect("ready\n");
-    let process = format!("/proc/{}", vm.0.id());
-    let files = || host(&format!("readlink {process}/fd/* | grep -v '^socket:' | sort || true"));
-    let (before, cards) = (files(), vm.run("ls /sys/bus/pci/devices"));
+    let pid = vm.0.id();
+    let files_before = open_files(pid);
+    let devices_before = vm.run("ls /sys/bus/pci/devices");
 
     let added = [
-        ask(guest, "add-disk path=disk,id=data"),
-        ask(guest, "add-pmem file=pmem"),
-        ask(guest, "add-fs tag=stuff,socket=fs"),
+        request(guest, "add-disk path=disk,id=data"),
+        request(guest, "add-pmem file=pmem"),
+        request(guest, "add-fs tag=stuff,socket=fs"),
         serde_json::from_str(&with_tap_open(client(guest, "add-net fd=[DESCRIPTOR]")).ok())
             .unwrap(),
-        ask(guest, "add-vsock cid=7,socket=vsock"),
+        request(guest, "add-vsock cid=7,socket=vsock"),
     ];
-    let ids = added.each_ref().map(|it| it["id"].as_str().unwrap());
+    let ids = added.each_ref().map(|device| device["id"].as_str().unwrap());
     assert_eq!(ids, ["data", "_pmem0", "_fs0", "_net0", "_vsock0"]);
-    for (device, kind) in added.iter().zip([2, 27, 26, 1, 19]) {
-        let place = format!("/sys/bus/pci/devices/{}", device["bdf"].as_str().unwrap());
-        let found = vm.run(&format!(
-            "until test -e {place}/virtio*/driver; do sleep 0.1; done; cat {place}/virtio*/device"
-        ));
-        assert_eq!(found, format!("{kind:#06x}\n"));
+    for (device, virtio_id) in added.iter().zip([2, 27, 26, 1, 19]) {
+        let command = format!("report_driven_device {}", device["bdf"].as_str().unwrap());
+        Values::parse(&vm.run(&command)).assert(&[("virtio_id", &format!("{virtio_id:#06x}"))]);
     }
-    let script = format!(
-        "await -e /dev/vda -a -e /dev/pmem0; mount -t virtiofs stuff /mnt; {JOIN_TAP}; \
-         for it in vda pmem0; do dd if=/mnt/file of=/dev/$it conv=fsync 2> /dev/null; done; \
-         umount /mnt; ping -c 1 10.9.0.1 > /dev/null"
-    );
-    vm.run(&script);
-    assert!(["disk", "pmem"].iter().all(|it| fs::read(it).unwrap().starts_with(b"file\n")));
+    vm.run(&format!("copy_from_share; {JOIN_TAP}; ping -c 1 10.9.0.1 > /dev/null"));
+    for image in ["disk", "pmem"] {
+        assert!(fs::read(image).unwrap().starts_with(b"file\n"), "{image}");
+    }
 
-    ask(guest, "add-disk path=/bin/busybox,readonly=on,id=last");
-    ask(guest, "remove-device last");
-    // The guest answers a connection to a port without a listener by a reset.
+    request(guest, "add-disk path=/bin/busybox,readonly=on,id=last");
+    request(guest, "remove-device last");
+    // The guest resets a connection to a port that has no listener.
     let probe = std::os::unix::net::UnixStream::connect("vsock").unwrap();
     assert_eq!(exchange(&probe, b"CONNECT 9\n"), b"");
-    assert_eq!(ask(guest, "counters")["_vsock0/queue1"]["requests"], 1);
+    assert_eq!(request(guest, "counters")["_vsock0/queue1"]["requests"], 1);
 
-    let config = ask(guest, "info")["config"].clone();
+    let config = request(guest, "info")["config"].clone();
     for (verb, words) in [
         ("add-disk path=disk", "in use"),
         ("add-disk path=missing", "No such file"),
@@ -118,14 +129,17 @@ fn devices_come_and_go(guest: &Guest) {
     ] {
         client(guest, verb).fails(1, &[words]);
     }
-    assert_eq!(ask(guest, "info")["config"], config);
+    assert_eq!(request(guest, "info")["config"], config);
 
-    ask(guest, "reboot");
+    request(guest, "reboot");
     vm.expect("ready\n");
-    assert_eq!(vm.run("await -e /dev/pmem0; head -qn 1 /dev/vda /dev/pmem0"), "file\nfile\n");
-    ids.iter().for_each(|id| drop(ask(guest, &format!("remove-device {id}"))));
-    assert_eq!(vm.run("ls /sys/bus/pci/devices"), cards);
-    assert_eq!(files(), before);
+    Values::parse(&vm.run("report_first_lines")).assert(&[("disk", "file"), ("pmem", "file")]);
+    for id in ids {
+        request(guest, &format!("remove-device {id}"));
+    }
+    assert_eq!(vm.run("ls /sys/bus/pci/devices"), devices_before);
+    assert_eq!(open_files(pid), files_before);
+    // The vsock device has removed its socket.
     drop(UnixListener::bind("vsock").unwrap());
     vm.say("poweroff -f\n");
     vm.finish();
@@ -133,65 +147,67 @@ fn devices_come_and_go(guest: &Guest) {
 
 fn a_vm_is_created_booted_shut_down_and_deleted(guest: &Guest) {
     host("truncate -s 1M disk");
-    let (mut vm, mut description) = (start_empty(guest, ""), description(guest));
+    let mut vm = start_empty(guest, "");
     assert_eq!(fs::metadata("api").unwrap().permissions().mode() & 0o777, 0o600);
-    description["memory"]["shared"] = false.into();
-    let state = || ask(guest, "info")["state"].clone();
+    let mut config = vm_config(guest);
+    config["memory"]["shared"] = false.into();
+    let state = || request(guest, "info")["state"].clone();
     let refuses = |verbs: &str, words: &str| {
-        verbs.split(',').for_each(|verb| client(guest, verb).fails(1, &[words]));
+        for verb in verbs.split(',') {
+            client(guest, verb).fails(1, &[words]);
+        }
     };
     refuses("info,boot,delete,shutdown,add-disk path=disk", "there is no VM");
 
-    create(guest, &description);
+    create(guest, &config);
     refuses("pause,reboot,shutdown,power-button,counters", "boot it first");
     refuses("create config", "has its VM already");
-    assert_eq!(ask(guest, "add-disk path=missing,id=lost"), Value::Null);
+    assert_eq!(request(guest, "add-disk path=missing,id=lost"), Value::Null);
     refuses("boot", "No such file");
     assert_eq!(state(), "Created");
-    ask(guest, "remove-device lost");
-    ask(guest, "boot");
+    request(guest, "remove-device lost");
+    request(guest, "boot");
     refuses("boot", "has booted already");
 
-    // The guest is still booting.
-    ask(guest, "add-disk path=disk");
+    // This disk arrives while the guest is still booting.
+    request(guest, "add-disk path=disk");
     vm.expect("ready\n");
-    vm.run("await -e /dev/vda; echo kept > /dev/vda; sync; touch /lost");
-    ask(guest, "pause");
+    vm.run("leave_marks");
+    request(guest, "pause");
     refuses("remove-device _disk0", "resume it first");
-    ask(guest, "snapshot file://saved");
-    ask(guest, "shutdown");
+    request(guest, "snapshot file://saved");
+    request(guest, "shutdown");
     assert_eq!(state(), "Created");
-    ask(guest, "boot");
+    request(guest, "boot");
     vm.expect("ready\n");
-    assert_eq!(vm.run("test ! -e /lost; head -n 1 /dev/vda"), "kept\n");
+    Values::parse(&vm.run("report_marks")).assert(&[("in_ram", "no"), ("on_disk", "kept")]);
 
-    // What `info` shows describes the same VM again.
-    let config = ask(guest, "info")["config"].clone();
-    ask(guest, "delete");
+    // The config that `info` shows creates the same VM again.
+    let config = request(guest, "info")["config"].clone();
+    request(guest, "delete");
     refuses("info", "there is no VM");
     create(guest, &config);
-    assert_eq!(ask(guest, "info")["config"], config);
-    ask(guest, "delete");
+    assert_eq!(request(guest, "info")["config"], config);
+    request(guest, "delete");
 
-    ask(guest, "restore source_url=file://saved");
+    request(guest, "restore source_url=file://saved");
     assert_eq!(state(), "Paused");
-    ask(guest, "resume");
-    assert_eq!(
-        vm.run("test -e /lost; dd if=/dev/vda count=1 iflag=direct 2> /dev/null | head -n 1"),
-        "kept\n"
-    );
-    ask(guest, "remove-device _disk0");
-    vm.say("test ! -e /dev/vda; exec 3< /dev/input/event0; echo waiting; head -c 24 <&3 > /dev/null; poweroff -f\n");
+    request(guest, "resume");
+    Values::parse(&vm.run("report_marks")).assert(&[("in_ram", "yes"), ("on_disk", "kept")]);
+    request(guest, "remove-device _disk0");
+    vm.run("test ! -e /dev/vda");
+    vm.say("power_off_at_button\n");
     vm.expect("waiting\n");
-    ask(guest, "power-button");
+    request(guest, "power-button");
     vm.finish();
 }
 
-fn a_file_describes_a_vm_whose_queues_are_counted(guest: &Guest) {
+fn a_vm_from_a_config_file_counts_its_queues(guest: &Guest) {
     host("mkdir small; mount -t tmpfs -o size=20k none small; truncate -s 1M small/disk");
-    let mut description = description(guest);
-    description["disks"] = json!([{ "path": "small/disk", "id": "a \"disk\"" }]);
-    fs::write("config", format!("\u{feff}{description:#}").replace('\n', "\r\n")).unwrap();
+    let mut config = vm_config(guest);
+    config["disks"] = json!([{ "path": "small/disk", "id": "a \"disk\"" }]);
+    // Editors on Windows write a byte order mark and CRLF.
+    fs::write("config", format!("\u{feff}{config:#}").replace('\n', "\r\n")).unwrap();
     let flags =
         "vm --config config --cpus boot=2 --api-socket api --log-format json --log-level debug";
     let mut vm = Session::start(guest.ringlet(flags));
@@ -200,14 +216,15 @@ fn a_file_describes_a_vm_whose_queues_are_counted(guest: &Guest) {
 
     let counts = || ctl(guest, "counters")["a \"disk\"/queue0"].clone();
     let before = counts();
-    vm.run("dd if=/dev/zero of=/dev/vda bs=4k count=5 oflag=direct 2> /dev/null");
+    vm.run("write_blocks 0 5");
     let after = counts();
     let gained = ["requests", "bytes", "errors", "kicks", "interrupts"]
         .map(|name| after[name].as_u64().unwrap() - before[name].as_u64().unwrap());
     // A request has a header of 16 bytes, and a status of one.
     assert!(matches!(gained, [5, 20565, 0, 1..=5, 1..=5]), "{gained:?}");
 
-    vm.run("! dd if=/dev/zero of=/dev/vda bs=4k seek=9 count=1 oflag=direct 2> /dev/null");
+    // The host's file system is full now.
+    vm.run("! write_blocks 9 1");
     let after = counts();
     assert_eq!(after["errors"], 1);
 
@@ -217,12 +234,12 @@ fn a_file_describes_a_vm_whose_queues_are_counted(guest: &Guest) {
         after["requests"]
     );
     assert!(
-        metrics.lines().any(|it| it == sample)
+        metrics.lines().any(|line| line == sample)
             && metrics.contains("ringlet_vcpu_exits{vcpu=\"1\"} "),
         "{metrics}"
     );
 
-    vm.say("while :; do dd if=/dev/vda of=/dev/null bs=4k iflag=direct 2> /dev/null; done\n");
+    vm.say("read_forever\n");
     eventually("the guest reads", || counts()["requests"] != after["requests"]);
     let top = guest.ringlet("ctl --api-socket api top --count 2 --interval 0.5").ok();
     let lines: Vec<_> = top.lines().collect();
@@ -231,11 +248,11 @@ fn a_file_describes_a_vm_whose_queues_are_counted(guest: &Guest) {
 
     ctl(guest, "shutdown-vmm");
     let log = vm.finish_with_log();
-    let log: Vec<Value> = log.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
-    let request = log.iter().find(|it| it["path"] == "/api/v1/vm.metrics").unwrap();
+    let log: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let request = log.iter().find(|line| line["path"] == "/api/v1/vm.metrics").unwrap();
     assert_eq!(json!([request["status"], request["level"]]), json!([200, "DEBUG"]));
     assert!(
-        log.iter().any(|it| it["event"] == "Ended(Stopped)" && it["timestamp"].is_string()),
+        log.iter().any(|line| line["event"] == "Ended(Stopped)" && line["timestamp"].is_string()),
         "{log:?}"
     );
 }

@@ -1,11 +1,12 @@
-//! Holds `docs/openapi.json` to the server.
+//! Checks a real server's requests and responses against `docs/openapi.json`.
 
 use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
 
+use ringlet_test_driver::daemon::eventually;
 use serde_json::{Value, json};
 
-use super::lifecycle::{description, start_empty};
+use super::lifecycle::{start_empty, vm_config};
 use crate::network::make_tap;
 use crate::support::*;
 
@@ -19,105 +20,118 @@ struct Api {
     seen: BTreeSet<String>,
 }
 
-fn send(method: &str, route: &str, body: &Value) -> (String, String, String) {
+struct Response {
+    status: String,
+    content_type: Option<String>,
+    /// A body that isn't JSON is a string here.
+    body: Value,
+}
+
+fn send(method: &str, route: &str, body: &Value) -> Response {
     let body = if body.is_null() { String::new() } else { body.to_string() };
     let request =
         format!("{method} /api/v1{route} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-    let reply = exchange(&UnixStream::connect("api").unwrap(), request.as_bytes());
-    let (head, body) = text(&reply).split_once("\r\n\r\n").unwrap();
-    let kind =
-        head.split_once("Content-Type: ").map_or("", |it| it.1.split([';', '\r']).next().unwrap());
-    (head[9..12].into(), kind.into(), body.into())
+    let response = exchange(&UnixStream::connect("api").unwrap(), request.as_bytes());
+    let (head, body) = text(&response).split_once("\r\n\r\n").unwrap();
+    let content_type = head.lines().find_map(|line| line.strip_prefix("Content-Type: "));
+    Response {
+        status: head.split(' ').nth(1).unwrap().into(),
+        content_type: content_type.map(|value| value.split(';').next().unwrap().into()),
+        body: serde_json::from_str(body).unwrap_or(body.into()),
+    }
 }
 
 fn keys(object: &Value) -> BTreeSet<String> {
-    object.as_object().into_iter().flatten().map(|it| it.0.clone()).collect()
+    object.as_object().into_iter().flatten().map(|(key, _)| key.clone()).collect()
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
 }
 
 /// The names that follow `introduction` in an error.
 fn listed(error: &Value, introduction: &str) -> BTreeSet<String> {
-    let list =
-        error[0].as_str().unwrap().split_once(introduction).unwrap_or_else(|| panic!("{error}")).1;
+    let Some((_, list)) = error[0].as_str().unwrap().split_once(introduction) else {
+        panic!("{error}");
+    };
     list.split(", ").map(Into::into).collect()
 }
 
 impl Api {
+    /// Follows a `$ref`.
     fn resolve<'a>(&'a self, part: &'a Value) -> &'a Value {
-        part["$ref"].as_str().map_or(part, |it| self.file.pointer(&it[1..]).unwrap())
+        match part["$ref"].as_str() {
+            Some(reference) => self.file.pointer(&reference[1..]).unwrap(),
+            None => part,
+        }
     }
 
-    /// Fields that a schema doesn't list are errors here.
+    /// Stricter than JSON Schema: a field that the schema doesn't list is an error.
     fn check(&self, value: &Value, schema: &Value) {
         let schema = self.resolve(schema);
         if let Some(choices) = schema["anyOf"].as_array() {
             return self.check(value, &choices[usize::from(value.is_null())]);
         }
-        let kind = match value {
-            Value::Null => "null",
-            Value::Bool(_) => "boolean",
-            Value::Number(number) => {
-                if number.is_f64() {
-                    "number"
-                } else {
-                    "integer"
-                }
-            }
-            Value::String(_) => "string",
-            Value::Array(_) => "array",
-            Value::Object(_) => "object",
+        let types: &[&str] = match value {
+            Value::Null => &["null"],
+            Value::Bool(_) => &["boolean"],
+            Value::Number(number) if number.is_f64() => &["number"],
+            Value::Number(_) => &["integer", "number"],
+            Value::String(_) => &["string"],
+            Value::Array(_) => &["array"],
+            Value::Object(_) => &["object"],
         };
-        let is_among =
-            |list: &Value, item: &Value| list.as_array().is_some_and(|it| it.contains(item));
-        assert!(
-            schema["type"] == kind || is_among(&schema["type"], &kind.into()),
-            "{value} against {schema}"
-        );
-        assert!(
-            schema["enum"].is_null() || is_among(&schema["enum"], value),
-            "{value} against {schema}"
-        );
-        for name in schema["required"].as_array().into_iter().flatten() {
+        let mut allowed_types = items(&schema["type"]).chain([&schema["type"]]);
+        let has_type = allowed_types.any(|allowed| types.iter().any(|name| allowed == name));
+        let is_choice =
+            schema["enum"].is_null() || items(&schema["enum"]).any(|item| item == value);
+        assert!(has_type && is_choice, "{value} against {schema}");
+        for name in items(&schema["required"]) {
             assert!(value.get(name.as_str().unwrap()).is_some(), "{value} lacks {name}");
         }
-        value.as_array().into_iter().flatten().for_each(|it| self.check(it, &schema["items"]));
+        for item in items(value) {
+            self.check(item, &schema["items"]);
+        }
         for (name, field) in value.as_object().into_iter().flatten() {
             let inner = schema["properties"].get(name).or(schema.get("additionalProperties"));
             self.check(field, inner.unwrap_or_else(|| panic!("{name} is not in {schema}")));
         }
     }
 
-    /// Expects a `status` that the file lists, with the body that it describes.
+    /// Expects a `status` that the file lists for the route, with the body that the file describes.
     #[track_caller]
-    fn call(&mut self, route: &str, body: Value, expected: u16) -> Value {
+    fn call(&mut self, route: &str, body: Value, status: u16) -> Value {
         let (method, operation) =
             self.file["paths"][route].as_object().unwrap().iter().next().unwrap();
-        let (status, kind, reply) = send(&method.to_uppercase(), route, &body);
-        assert_eq!(status, expected.to_string(), "{route}: {reply}");
-        let response =
-            self.resolve(operation["responses"].get(&status).expect("the status is listed"));
-        assert_eq!(
-            keys(&response["content"]),
-            BTreeSet::from_iter(Some(kind.clone()).filter(|it| !it.is_empty()))
-        );
-        let reply = serde_json::from_str(&reply).unwrap_or(reply.into());
-        response["content"].get(kind).inspect(|it| self.check(&reply, &it["schema"]));
-        if expected < 300 {
-            let schema = operation.pointer("/requestBody/content/application~1json/schema");
-            assert_eq!(schema.inspect(|it| self.check(&body, it)).is_none(), body.is_null());
+        let response = send(&method.to_uppercase(), route, &body);
+        assert_eq!(response.status, status.to_string(), "{route}: {}", response.body);
+        let described = operation["responses"].get(&response.status).expect("the status is listed");
+        let content = &self.resolve(described)["content"];
+        assert_eq!(keys(content), BTreeSet::from_iter(response.content_type.clone()));
+        if let Some(content_type) = &response.content_type {
+            self.check(&response.body, &content[content_type]["schema"]);
+        }
+        if status < 300 {
+            match operation.pointer("/requestBody/content/application~1json/schema") {
+                Some(schema) => self.check(&body, schema),
+                None => assert_eq!(body, Value::Null),
+            }
             self.seen.insert(route.into());
         }
-        reply
+        response.body
     }
 }
 
 fn the_file_describes_the_server(guest: &Guest) {
     let file = serde_json::from_str(include_str!("../../../docs/openapi.json")).unwrap();
-    let (mut api, mut vm) = (Api { file, seen: BTreeSet::new() }, start_empty(guest, ""));
-    let unknown = serde_json::from_str(&send("GET", "/unknown", &Value::Null).2).unwrap();
-    let routes: BTreeSet<_> = listed(&unknown, " are ").iter().map(|it| format!("/{it}")).collect();
+    let mut api = Api { file, seen: BTreeSet::new() };
+    let mut vm = start_empty(guest, "");
+    let unknown = send("GET", "/unknown", &Value::Null).body;
+    let routes: BTreeSet<_> =
+        listed(&unknown, " are ").iter().map(|name| format!("/{name}")).collect();
     assert_eq!(routes, keys(&api.file["paths"]));
 
-    // Each refusal of a field names all that the server knows.
+    // The error for an unknown field lists all the fields that the server knows.
     let odd = json!({ "odd": 1 });
     let whole = api.file["components"]["schemas"]["VmConfig"].clone();
     assert_eq!(
@@ -130,7 +144,8 @@ fn the_file_describes_the_server(guest: &Guest) {
             None => (schema.pointer("/anyOf/0").unwrap_or(schema), odd.clone()),
         };
         let mut described = keys(&api.resolve(schema)["properties"]);
-        described.retain(|it| !["max_vcpus", "queue_size"].contains(&&**it));
+        // The server shows this field, but it is not an option.
+        described.remove("queue_size");
         assert_eq!(
             listed(&api.call("/vm.create", json!({ part: value }), 400), "fields are "),
             described
@@ -139,7 +154,8 @@ fn the_file_describes_the_server(guest: &Guest) {
 
     host("truncate -s 2M disk pmem; mkdir shared");
     make_tap("");
-    let (mut config, nothing) = (description(guest), || Value::Null);
+    let nothing = || Value::Null;
+    let mut config = vm_config(guest);
     config["balloon"] = json!({ "size": 0 });
     config["cpus"]["affinity"] = json!([{ "vcpu": 0, "host_cpus": [0] }]);
     api.call("/vmm.ping", nothing(), 200);
@@ -163,9 +179,9 @@ fn the_file_describes_the_server(guest: &Guest) {
     api.call("/vm.add-vsock", json!({ "cid": 3, "socket": "vsock" }), 200);
     api.call("/vm.resize", json!({ "desired_balloon": 1 << 20 }), 204);
     api.call("/vm.protect-page", json!({ "address": 0, "map": 0x100, "on_write": "pause" }), 204);
-    // Before it resets, Linux notes the kind at 0x472.
+    // Before a reset, Linux writes the BIOS's warm-reset flag at 0x472.
     vm.say("reboot -f\n");
-    ringlet_test_driver::daemon::eventually("the guest has written", || {
+    eventually("the guest has written", || {
         api.call("/vm.take-writes", nothing(), 200) != json!([])
     });
     for route in ["/vm.counters", "/vm.metrics", "/vm.protected-pages"] {

@@ -12,7 +12,7 @@ use libc::{
 use ringlet::Share;
 
 use crate::api::ctl;
-use crate::api::lifecycle::{description, start_empty};
+use crate::api::lifecycle::{start_empty, vm_config};
 use crate::daemons::{RINGLET_FLAGS, all_four, prepare_files};
 use crate::own_init::*;
 use crate::support::*;
@@ -102,7 +102,7 @@ fn no_thread_gets_a_forbidden_call_or_path(guest: &Guest) {
 
 fn requests_and_programs_keep_to_their_paths(guest: &Guest) {
     host("echo secret > secret; mkdir allowed shared; truncate -s 1M allowed/disk");
-    fs::write("config", description(guest).to_string()).unwrap();
+    fs::write("config", vm_config(guest).to_string()).unwrap();
     let kernel = format!("path={},access=r", guest.kernel.display());
     for rules in
         ["", &format!("--landlock-rules path=allowed,access=rw path=initramfs,access=r {kernel}")]
