@@ -153,3 +153,14 @@ impl Drop for Window {
         let _ = unsafe { mm::munmap(start, (self.size + CHUNK) as usize) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_too_large_to_reserve_is_refused() {
+        let error = Window::new(u64::MAX).err().unwrap();
+        assert_eq!(error.kind(), io::ErrorKind::OutOfMemory);
+    }
+}

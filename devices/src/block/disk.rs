@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::request::{Operation, Request, read_buffers, write_data};
 use super::{FlushHistory, MAX_SERIAL_LEN};
-use crate::image::{Image, PAGE_SIZE, SECTOR_SIZE};
+use crate::image::{Image, PAGE_SIZE};
 
 /// The size of a bounce buffer.
 const CHUNK: usize = 128 << 10;
@@ -43,20 +43,6 @@ impl Disk {
             None => (false, None),
         };
         Self { image, serial, flush_failed: Mutex::new(has_failed), on_failed_flush }
-    }
-
-    pub(super) fn sectors(&self) -> u64 {
-        self.image.len.next_multiple_of(self.image.block_size.into()) / u64::from(SECTOR_SIZE)
-    }
-
-    #[inline]
-    pub(super) fn offset(&self, sector: u64, len: u64) -> io::Result<u64> {
-        let unit = u64::from(SECTOR_SIZE);
-        let end = sector.checked_add(len / unit);
-        if !len.is_multiple_of(unit) || end.is_none_or(|end| end > self.sectors()) {
-            return Err(io::Error::other("its range is not whole sectors of the disk"));
-        }
-        Ok(sector * unit)
     }
 
     pub(super) fn execute(&self, request: &Request, write_through: bool) -> io::Result<()> {

@@ -125,7 +125,7 @@ impl Handler<1> for QueueHandler {
             if chain.writable().is_empty() {
                 return Err(Fault::Driver("a request has no room for its status"));
             }
-            let operation = match decode(&chain, &self.disk) {
+            let operation = match decode(&chain, &self.disk.image) {
                 Ok(operation) => operation,
                 Err(error) => {
                     set_failure(&chain, &self.disk.image, &error);

@@ -144,7 +144,7 @@ impl Device for Block {
 
     fn config(&self) -> Vec<u8> {
         let config = Config {
-            capacity: self.disk.sectors(),
+            capacity: self.disk.image.sectors(),
             seg_max: MAX_SEGMENTS,
             block_size: self.disk.image.block_size,
             queues: self.queues,

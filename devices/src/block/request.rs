@@ -9,7 +9,6 @@ use virtio_bindings::virtio_blk::*;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::MAX_RANGE_SECTORS;
-use super::disk::Disk;
 use crate::image::{Image, SECTOR_SIZE};
 
 #[derive(FromBytes, IntoBytes)]
@@ -77,36 +76,47 @@ fn set_status(chain: &Chain, status: u32) {
 }
 
 #[inline]
-pub(super) fn decode(chain: &Chain, disk: &Disk) -> io::Result<Operation> {
+pub(super) fn decode(chain: &Chain, image: &Image) -> io::Result<Operation> {
     let mut rest = chain.readable();
     let Header { kind, sector, .. } =
         rest.take().ok_or_else(|| io::Error::other("its header is incomplete"))?;
     match kind {
-        VIRTIO_BLK_T_IN => {
-            Ok(Operation::Read { offset: disk.offset(sector, read_buffers(chain).len() as u64)? })
-        }
+        VIRTIO_BLK_T_IN => Ok(Operation::Read {
+            offset: byte_offset(image, sector, read_buffers(chain).len() as u64)?,
+        }),
         VIRTIO_BLK_T_FLUSH => Ok(Operation::Flush),
         VIRTIO_BLK_T_GET_ID => Ok(Operation::Serial),
         VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
-            if disk.image.options.read_only =>
+            if image.options.read_only =>
         {
             Err(io::ErrorKind::ReadOnlyFilesystem.into())
         }
         VIRTIO_BLK_T_OUT => {
-            Ok(Operation::Write { offset: disk.offset(sector, rest.len() as u64)? })
+            Ok(Operation::Write { offset: byte_offset(image, sector, rest.len() as u64)? })
         }
-        VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => decode_range(kind, rest, disk),
+        VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => decode_range(kind, rest, image),
         _ => Err(io::ErrorKind::Unsupported.into()),
     }
 }
 
-fn decode_range(kind: u32, mut rest: Readable, disk: &Disk) -> io::Result<Operation> {
+/// Checks that `len` bytes at `sector` are whole sectors of the disk, and returns their offset.
+#[inline]
+fn byte_offset(image: &Image, sector: u64, len: u64) -> io::Result<u64> {
+    let unit = u64::from(SECTOR_SIZE);
+    let end = sector.checked_add(len / unit);
+    if !len.is_multiple_of(unit) || end.is_none_or(|end| end > image.sectors()) {
+        return Err(io::Error::other("its range is not whole sectors of the disk"));
+    }
+    Ok(sector * unit)
+}
+
+fn decode_range(kind: u32, mut rest: Readable, image: &Image) -> io::Result<Operation> {
     let range =
         rest.take::<Range>().filter(|range| rest.is_empty() && range.sectors <= MAX_RANGE_SECTORS);
     let Range { sector, sectors, flags } =
         range.ok_or_else(|| io::Error::other("it must have one range of at most 1 GiB"))?;
     let len = u64::from(sectors) * u64::from(SECTOR_SIZE);
-    let offset = disk.offset(sector, len)?;
+    let offset = byte_offset(image, sector, len)?;
     match (kind, flags) {
         (VIRTIO_BLK_T_DISCARD, 0) => Ok(Operation::Discard { offset, len }),
         (VIRTIO_BLK_T_WRITE_ZEROES, 0 | VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP) => {

@@ -138,6 +138,11 @@ impl Image {
         self.len
     }
 
+    /// The image's length in sectors, rounded up to whole blocks.
+    pub(crate) fn sectors(&self) -> u64 {
+        self.len.next_multiple_of(self.block_size.into()) / u64::from(SECTOR_SIZE)
+    }
+
     /// The open file.
     pub fn file(&self) -> &File {
         &self.file

@@ -12,25 +12,12 @@ use ringlet_sys::socket_file::{self, SocketFile};
 use rustix::net::{self, SocketFlags, accept_with};
 use tokio::sync::mpsc;
 
+use super::client::Client;
 use super::endpoints::{Datagrams, Endpoint, Framed, Local, Stream};
-use super::local::Notifier;
+use super::notifier::Notifier;
 use super::packet::SocketType;
 use super::pipe::Pipe;
 use super::{Error, Forward};
-
-/// A client on the host that wants to connect to the guest.
-pub(super) enum Client {
-    /// The client has not sent its `CONNECT` line yet.
-    NeedsHandshake(OwnedFd),
-    Forwarded {
-        endpoint: Box<dyn Endpoint>,
-        port: u32,
-    },
-    Local {
-        pipe: Pipe,
-        port: u32,
-    },
-}
 
 /// An in-process listener for the guest's `SOCK_STREAM` connections.
 pub(super) enum Service {

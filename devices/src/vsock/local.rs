@@ -5,65 +5,14 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
 
-use parking_lot::Mutex;
-use ringlet_sys::event;
 use tokio::sync::mpsc;
 
 use super::MAX_CONNECTIONS;
-use super::host::{Client, Host, Service};
+use super::client::Client;
+use super::host::{Host, Service};
+use super::notifier::Notification;
 use super::pipe::Pipe;
-
-/// A message from another thread to the worker.
-pub(super) enum Notification {
-    Client(Client),
-    /// The pipe of the connection with this index has changed state.
-    Pipe(usize),
-}
-
-/// Queues [`Notification`]s, and wakes the worker.
-pub(super) struct Notifier {
-    pub(super) event: Arc<event::EventFd>,
-    notifications: Mutex<Vec<Notification>>,
-}
-
-impl Notifier {
-    pub(super) fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { event: event::new()?, notifications: Mutex::default() }))
-    }
-
-    fn notify(&self, item: Notification) {
-        let mut notifications = self.notifications.lock();
-        notifications.push(item);
-        let is_first = notifications.len() == 1;
-        drop(notifications);
-        if is_first {
-            event::signal(&self.event).expect("an eventfd of our own takes a write");
-        }
-    }
-
-    /// Takes the queued notifications by swapping them with `empty`, which reuses its allocation.
-    pub(super) fn collect(&self, empty: &mut Vec<Notification>) {
-        std::mem::swap(&mut *self.notifications.lock(), empty);
-    }
-
-    pub(super) fn waker(self: &Arc<Self>, index: usize) -> Waker {
-        Arc::new(PipeWaker(Arc::downgrade(self), index)).into()
-    }
-}
-
-/// Notifies the worker about one connection's pipe. The reference is weak, since a pipe may outlive
-/// the device.
-struct PipeWaker(Weak<Notifier>, usize);
-
-impl Wake for PipeWaker {
-    fn wake(self: Arc<Self>) {
-        if let Some(notifier) = self.0.upgrade() {
-            notifier.notify(Notification::Pipe(self.1));
-        }
-    }
-}
 
 /// Makes connections with the guest. A connector doesn't keep the device alive, and its streams end
 /// when the device is dropped.

@@ -2,6 +2,7 @@
 //! or in an in-process pipe.
 
 mod backlog;
+mod client;
 mod connection;
 mod credit;
 mod endpoints;
@@ -9,6 +10,7 @@ mod handshake;
 mod host;
 mod local;
 mod muxer;
+mod notifier;
 pub mod packet;
 mod pipe;
 mod receive_buffers;

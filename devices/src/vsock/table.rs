@@ -10,12 +10,13 @@ use ringlet_sys::warn_limited;
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
 
+use super::client::Client;
 use super::connection::Connection;
 use super::credit::{MAX_CONNECTIONS, WindowPool};
 use super::endpoints::{Endpoint, Framed, Local, Stream};
 use super::handshake::Handshake;
-use super::host::{Client, Host};
-use super::local::Notification;
+use super::host::Host;
+use super::notifier::Notification;
 use super::packet::{Packet, Ports, SocketType};
 use crate::runtime::Poller;
 
