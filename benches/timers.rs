@@ -1,16 +1,14 @@
-//! How late a guest's timers fire, with each of the options for that.
+//! How late a guest's timers fire, with each of the options that affect latency.
 
-#[path = "guests/mod.rs"]
-mod guests;
-
+use std::convert::identity;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use guests::files::{make_initramfs, scratch, shell};
-use guests::host::{self, Host, in_memory};
-use guests::hosts::Hosts;
-use guests::report::{cells, table};
 use ringlet::{Exit, Latency, Vm, VmBuilder};
+use ringlet_bench_support::files::{make_initramfs, scratch, shell};
+use ringlet_bench_support::host::{self, Host, in_memory};
+use ringlet_bench_support::hosts::Hosts;
+use ringlet_bench_support::report::{cells, table};
 use rustix::thread::clock_nanosleep_absolute;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
@@ -18,7 +16,7 @@ const GUEST: &str = "--guest";
 const RESULT: &str = "lateness ";
 /// Longer than KVM polls by default.
 const PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 400_000 };
-/// KVM adapts its advance meanwhile.
+/// The number of discarded samples, during which KVM tunes its timer advance.
 const WARM_UP: usize = 500;
 const SAMPLES: usize = 2000;
 const PERCENTILES: [usize; 5] = [0, 50, 90, 99, 100];
@@ -27,7 +25,7 @@ const ADVANCE: &str = "/sys/module/kvm/parameters/lapic_timer_advance";
 
 struct Row {
     name: &'static str,
-    advances: bool,
+    has_timer_advance: bool,
     configure: fn(VmBuilder) -> VmBuilder,
 }
 
@@ -39,18 +37,18 @@ fn polling(builder: VmBuilder) -> VmBuilder {
     builder.halt_polling(Duration::from_millis(2))
 }
 
-fn low(builder: VmBuilder) -> VmBuilder {
+fn low_latency(builder: VmBuilder) -> VmBuilder {
     pinned(builder).latency(Latency::Low)
 }
 
 const ROWS: &[Row] = &[
-    Row { name: "Defaults", advances: true, configure: |it| it },
-    Row { name: "Defaults, no advance", advances: false, configure: |it| it },
-    Row { name: "Pinned", advances: true, configure: pinned },
-    Row { name: "Halt polling for 2 ms", advances: true, configure: polling },
-    Row { name: "Halt polling for 2 ms, no advance", advances: false, configure: polling },
-    Row { name: "Low latency", advances: true, configure: low },
-    Row { name: "Low latency, no advance", advances: false, configure: low },
+    Row { name: "Defaults", has_timer_advance: true, configure: identity },
+    Row { name: "Defaults, no advance", has_timer_advance: false, configure: identity },
+    Row { name: "Pinned", has_timer_advance: true, configure: pinned },
+    Row { name: "Halt polling for 2 ms", has_timer_advance: true, configure: polling },
+    Row { name: "Halt polling for 2 ms, no advance", has_timer_advance: false, configure: polling },
+    Row { name: "Low latency", has_timer_advance: true, configure: low_latency },
+    Row { name: "Low latency, no advance", has_timer_advance: false, configure: low_latency },
 ];
 
 fn guest() {
@@ -65,11 +63,11 @@ fn guest() {
     };
     let mut samples = (0..WARM_UP + SAMPLES).map(lateness).collect::<Vec<_>>().split_off(WARM_UP);
     samples.sort_by(f64::total_cmp);
-    println!("{RESULT}{:?};", PERCENTILES.map(|it| samples[(SAMPLES - 1) * it / 100]));
+    println!("{RESULT}{:?};", PERCENTILES.map(|percent| samples[(SAMPLES - 1) * percent / 100]));
     thread::sleep(Duration::MAX);
 }
 
-/// KVM takes the setting only when it is loaded. This is for an emulated host alone.
+/// The parameter can be set only when the module is loaded. Call this only on an emulated host.
 fn reload_kvm_without_advance() {
     let kernel = ringlet::kernel::distribution().unwrap();
     let modules = ringlet_kernel::modules(&kernel, &["kvm_amd"]).unwrap().unwrap();
@@ -84,16 +82,16 @@ fn reload_kvm_without_advance() {
     }
 }
 
-fn advances_here() -> bool {
-    fs::read_to_string(ADVANCE).map_or(true, |it| it.trim() == "Y")
+fn host_has_timer_advance() -> bool {
+    fs::read_to_string(ADVANCE).map_or(true, |value| value.trim() == "Y")
 }
 
 fn measure(name: String, host: &Host) {
-    let row = ROWS.iter().find(|it| it.name == name).unwrap();
-    if host.counts_instructions && !row.advances {
+    let row = ROWS.iter().find(|row| row.name == name).unwrap();
+    if host.counts_instructions && !row.has_timer_advance {
         reload_kvm_without_advance();
     }
-    assert_eq!(advances_here(), row.advances);
+    assert_eq!(host_has_timer_advance(), row.has_timer_advance);
     shell("[ -e /sys/kernel/debug/kvm ] || mount -t debugfs none /sys/kernel/debug");
     let builder = Vm::builder().kernel("kernel").memory(256 << 20);
     let builder = builder.own_init(Some("initramfs".into()));
@@ -102,7 +100,7 @@ fn measure(name: String, host: &Host) {
         thread::sleep(Duration::from_secs(1));
         let log = vm.kernel_log();
         assert_eq!(vm.try_wait().unwrap(), None::<Exit>, "{log}");
-        if let Some((list, _)) = log.split_once(RESULT).and_then(|it| it.1.split_once(';')) {
+        if let Some((list, _)) = log.split_once(RESULT).and_then(|parts| parts.1.split_once(';')) {
             break serde_json::from_str(list).unwrap();
         }
     };
@@ -111,20 +109,24 @@ fn measure(name: String, host: &Host) {
 }
 
 fn main() {
+    ringlet_bench_support::init!();
     host::serve(measure);
-    if env::args().any(|it| it == GUEST) {
+    if env::args().any(|word| word == GUEST) {
         return guest();
     }
-    let (hosts, scratch) = (Hosts::from_arguments(), scratch());
+    let hosts = Hosts::from_arguments();
+    let scratch = scratch();
     let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
     let initramfs = make_initramfs(scratch.path(), &format!("exec /program {GUEST}"), &[]);
-    let (rows, others): (Vec<_>, Vec<_>) = (ROWS.iter().filter(|it| hosts.wants(it.name)))
-        .partition(|it| hosts.counts_instructions || it.advances == advances_here());
+    let (rows, others): (Vec<_>, Vec<_>) = (ROWS.iter().filter(|row| hosts.wants(row.name)))
+        .partition(|row| {
+            hosts.counts_instructions || row.has_timer_advance == host_has_timer_advance()
+        });
     let figures = hosts.medians(&rows, |row| {
         hosts.run(row.name, [&kernel, &initramfs], Duration::from_secs(60)).pop().unwrap()
     });
     let mut text =
-        table(&COLUMNS, rows.iter().zip(figures).map(|(row, it)| (row.name, cells(&it))));
+        table(&COLUMNS, rows.iter().zip(figures).map(|(row, figures)| (row.name, cells(&figures))));
     for Row { name, .. } in others {
         text += &format!("\n- Left out {name}: load KVM with the other value of {ADVANCE}");
     }

@@ -28,7 +28,10 @@ trait Contender {
     fn serve(&mut self) -> u64;
 }
 
-struct Ringlet<R>(R, Chain);
+struct Ringlet<R> {
+    ring: R,
+    chain: Chain,
+}
 
 macro_rules! ringlet_contender {
     ($ring:ty, $name:literal, $layout:expr) => {
@@ -38,11 +41,11 @@ macro_rules! ringlet_contender {
 
             fn new(memory: &Memory, config: &RingConfig) -> Self {
                 let ring = <$ring>::new(memory, config, $layout.offered_features(), None);
-                Self(ring.unwrap(), Chain::default())
+                Self { ring: ring.unwrap(), chain: Chain::default() }
             }
 
             fn serve(&mut self) -> u64 {
-                let Self(ring, chain) = self;
+                let Self { ring, chain } = self;
                 let mut served = 0;
                 while served < BATCH && ring.pop(chain).unwrap() {
                     ring.complete(chain.ticket(), black_box(&*chain).writable().len() as u32);
@@ -58,7 +61,7 @@ macro_rules! ringlet_contender {
 ringlet_contender!(PackedRing, "packed", Layout::Packed);
 ringlet_contender!(SplitRing, "split", Layout::Split);
 
-/// The crate at its best: one read of the available index for a whole batch.
+/// `virtio-queue` in its fastest use, with one read of the available index for a whole batch.
 struct VirtioQueue {
     memory: GuestMemoryMmap,
     queue: Queue,
@@ -85,7 +88,8 @@ impl Contender for VirtioQueue {
 
     fn serve(&mut self) -> u64 {
         for chain in self.queue.iter(&self.memory).unwrap().take(BATCH as usize) {
-            let (head, mut written) = (chain.head_index(), 0);
+            let head = chain.head_index();
+            let mut written = 0;
             for descriptor in chain {
                 let len = descriptor.len();
                 black_box(self.memory.get_slice(descriptor.addr(), len as usize).unwrap());
@@ -131,7 +135,8 @@ fn set_up<C: Contender>(descriptors: u64) -> (C, Load) {
 
 /// Serves `count` requests, and returns how long that took.
 fn time_device(device: &mut impl Contender, count: u64) -> Duration {
-    let (start, mut served) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut served = 0;
     while served < count {
         served += device.serve();
     }
@@ -141,7 +146,8 @@ fn time_device(device: &mut impl Contender, count: u64) -> Duration {
 /// The driver fills the ring and the device drains it, in turns. Only the device is timed.
 fn one_thread<C: Contender>(descriptors: u64, requests: u64) -> Duration {
     let (mut device, mut load) = set_up::<C>(descriptors);
-    let (mut left, mut time) = (requests, Duration::ZERO);
+    let mut left = requests;
+    let mut time = Duration::ZERO;
     while left > 0 {
         let added = load.refill(left);
         time += time_device(&mut device, added);
@@ -150,25 +156,33 @@ fn one_thread<C: Contender>(descriptors: u64, requests: u64) -> Duration {
     time
 }
 
-/// Runs `driver` and `device` on a processor each.
+/// Runs `driver` and `device` on separate CPUs, and returns the device's time.
 fn side_by_side(
     driver: impl FnOnce() + Send,
     device: impl FnOnce() -> Duration + Send,
 ) -> Duration {
     let (first, others) = cpus::first_and_others();
     std::thread::scope(|scope| {
-        scope.spawn(|| (cpus::pin(&[first]), driver()));
-        scope.spawn(|| (cpus::pin(&others[..1]), device()).1).join().unwrap()
+        scope.spawn(|| {
+            cpus::pin(&[first]);
+            driver();
+        });
+        let device_thread = scope.spawn(|| {
+            cpus::pin(&others[..1]);
+            device()
+        });
+        device_thread.join().unwrap()
     })
 }
 
-/// The same turns with the driver on another processor, so the device pays for each cache line.
+/// Like [`one_thread`], but with the driver on another CPU, so that the device pays for each cache
+/// line that moves.
 fn two_threads<C: Contender + Send>(descriptors: u64, requests: u64) -> Duration {
     let (mut device, mut load) = set_up::<C>(descriptors);
     let filled = AtomicU64::new(0);
-    let await_turn = |device_has_it: bool| loop {
+    let await_turn = |is_device_turn: bool| loop {
         match filled.load(Ordering::Acquire) {
-            count if (count > 0) == device_has_it => break count,
+            count if (count > 0) == is_device_turn => break count,
             _ => spin_loop(),
         }
     };
@@ -182,7 +196,8 @@ fn two_threads<C: Contender + Send>(descriptors: u64, requests: u64) -> Duration
         }
     };
     side_by_side(driver, || {
-        let (mut left, mut time) = (requests, Duration::ZERO);
+        let mut left = requests;
+        let mut time = Duration::ZERO;
         while left > 0 {
             let count = await_turn(true);
             time += time_device(&mut device, count);
@@ -217,8 +232,8 @@ macro_rules! contenders {
     };
 }
 
-/// Criterion compares a benchmark only with its own past, so set the contenders side by side.
-/// They take turns, so that a drifting machine affects them alike.
+/// Prints the contenders side by side, because Criterion compares a benchmark only with its own
+/// earlier runs. They take turns, so that drift in the machine's speed affects all of them alike.
 fn print_comparison(mode: &str, contenders: &[(&str, Run); 3], descriptors: u64) {
     const REQUESTS: u64 = 400_000;
     const SAMPLES: usize = 31;

@@ -10,7 +10,7 @@ use vm_memory::VolatileSlice;
 
 use crate::comparison::Comparison;
 use crate::host::{PAGE, Random};
-use crate::load::{DATA, Workload, contest, readable, writable};
+use crate::load::{DATA, Workload, measurement, readable, writable};
 use crate::server::{SOCKET, Server};
 
 pub struct Reads(Random);
@@ -26,9 +26,9 @@ impl Workload for Reads {
         Self(Random::default())
     }
 
-    fn fill(&mut self, slot: &VolatileSlice) -> u64 {
+    fn fill(&mut self, area: &VolatileSlice) -> u64 {
         let offset = self.0.offset();
-        slot.copy_from(&header(VIRTIO_BLK_T_IN, offset / 512));
+        area.copy_from(&header(VIRTIO_BLK_T_IN, offset / 512));
         offset
     }
 
@@ -37,8 +37,8 @@ impl Workload for Reads {
     }
 }
 
-/// Which of QEMU's settings are best depends on the host and the depth, so all take part. Only
-/// `aio=native` doesn't, since it can't read from the page cache.
+/// All of QEMU's settings take part, because the best one depends on the host and the queue depth.
+/// The exception is `aio=native`, which can't read from the page cache.
 pub fn servers() -> Vec<Server> {
     let mut servers =
         Server::ours(env!("CARGO_BIN_EXE_ringlet-vhost-blk"), "--blk-file ../files/data");
@@ -63,8 +63,8 @@ pub fn comparison(depth: usize) -> Comparison {
     Comparison {
         title: format!("Block: 4 KiB random reads, depth {depth}"),
         servers: servers(),
-        contest: contest::<Reads>(depth),
-        needs: None,
+        measure: measurement::<Reads>(depth),
+        load_program: None,
         target: Some(1.5),
     }
 }

@@ -8,16 +8,18 @@ const BARS: f64 = 360.0;
 
 /// Returns an SVG file.
 pub fn draw(outcomes: &[Outcome]) -> String {
-    let (mut body, mut y) = (String::new(), 0);
+    let mut body = String::new();
+    let mut y = 0;
     for Outcome { title, rows, .. } in outcomes {
         y += 3 * LINE / 2;
         body += &format!("<text x='10' y='{y}' font-weight='bold'>{title}</text>\n");
         let fastest = rows.iter().map(|row| row.median.per_second).fold(0.0, f64::max);
         for row in rows {
             y += LINE;
-            let (label, rate) = (row.server.label(), row.median.per_second);
-            let (width, colour) =
-                (BARS * rate / fastest, if row.server.is_ours { "#0b6bcb" } else { "#9aa0a6" });
+            let label = row.server.label();
+            let rate = row.median.per_second;
+            let width = BARS * rate / fastest;
+            let colour = if row.server.is_ours { "#0b6bcb" } else { "#9aa0a6" };
             body += &format!(
                 "<text x='20' y='{y}'>{label}</text>\
                  <rect x='{LABELS}' y='{}' width='{width:.0}' height='14' fill='{colour}'/>\

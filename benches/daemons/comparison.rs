@@ -1,4 +1,4 @@
-//! Has servers take turns at one job, and sets their figures side by side.
+//! Runs one workload against several servers in turn, and tabulates their figures.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -17,36 +17,38 @@ const RUNS: usize = 9;
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub per_second: f64,
-    /// The median and the 99th percentile, if the load can tell.
+    /// The median and the 99th percentile, if the load generator measures latency.
     pub latency_us: Option<[f64; 2]>,
-    /// The server's processor time for each unit of work, its polling included.
+    /// The server's CPU time for each unit of work, including its polling.
     pub cpu_ns: f64,
 }
 
 impl Sample {
     pub fn new(count: u64, time: Duration, cpu: Duration) -> Self {
         assert!(count > 0, "the server did nothing");
-        let (count, cpu_ns) = (count as f64, cpu.as_nanos() as f64);
+        let count = count as f64;
+        let cpu_ns = cpu.as_nanos() as f64;
         Self { per_second: count / time.as_secs_f64(), latency_us: None, cpu_ns: cpu_ns / count }
     }
 
     pub fn with_latencies(self, mut nanoseconds: Vec<u32>) -> Self {
         let count = nanoseconds.len();
-        let percentile =
-            |it: usize| f64::from(*nanoseconds.select_nth_unstable(count * it / 100).1) / 1e3;
+        let percentile = |percent: usize| {
+            f64::from(*nanoseconds.select_nth_unstable(count * percent / 100).1) / 1e3
+        };
         Self { latency_us: (count > 0).then(|| [50, 99].map(percentile)), ..self }
     }
 }
 
 /// Puts a server under load once.
-pub type Contest = Box<dyn Fn(&Host, &Running) -> Sample>;
+pub type Measurement = Box<dyn Fn(&Host, &Running) -> Sample>;
 
 pub struct Comparison {
     pub title: String,
     pub servers: Vec<Server>,
-    pub contest: Contest,
-    /// A program that the contest runs.
-    pub needs: Option<&'static str>,
+    pub measure: Measurement,
+    /// The external load generator, if there is one.
+    pub load_program: Option<&'static str>,
     /// The rate to reach on packed rings, as a multiple of the fastest peer's.
     pub target: Option<f64>,
 }
@@ -67,17 +69,17 @@ pub struct Outcome {
 
 impl Comparison {
     pub fn run(self, host: &Host) -> Outcome {
-        let Self { title, mut servers, contest, needs, target } = self;
-        let programs = |server: &Server| needs.into_iter().chain([server.program]);
+        let Self { title, mut servers, measure, load_program, target } = self;
+        let programs = |server: &Server| load_program.into_iter().chain([server.program]);
         let missing: BTreeSet<_> =
-            servers.iter().flat_map(programs).filter(|it| !is_installed(it)).collect();
-        servers.retain(|server| !programs(server).any(|it| missing.contains(it)));
+            servers.iter().flat_map(programs).filter(|program| !is_installed(program)).collect();
+        servers.retain(|server| !programs(server).any(|program| missing.contains(program)));
 
-        // Taking turns makes a drifting machine affect all alike.
+        // The servers take turns, so that drift in the machine's speed affects all of them alike.
         let mut samples = vec![Vec::new(); servers.len()];
         for _ in 0..RUNS {
             for (samples, server) in samples.iter_mut().zip(&servers) {
-                samples.push(contest(host, &server.start(host)));
+                samples.push(measure(host, &server.start(host)));
             }
         }
         let rows =
@@ -93,13 +95,13 @@ impl Row {
             values.sort_by(f64::total_cmp);
             values
         };
-        let rates = sorted(&|it| Some(it.per_second));
+        let rates = sorted(&|sample| Some(sample.per_second));
         let latency =
-            |index: usize| sorted(&|it| Some(it.latency_us?[index])).get(RUNS / 2).copied();
+            |index: usize| sorted(&|sample| Some(sample.latency_us?[index])).get(RUNS / 2).copied();
         let median = Sample {
             per_second: rates[RUNS / 2],
             latency_us: latency(0).zip(latency(1)).map(Into::into),
-            cpu_ns: sorted(&|it| Some(it.cpu_ns))[RUNS / 2],
+            cpu_ns: sorted(&|sample| Some(sample.cpu_ns))[RUNS / 2],
         };
         Self { server, median, range: [rates[0], rates[RUNS - 1]] }
     }
@@ -128,17 +130,20 @@ impl fmt::Display for Outcome {
             let [rate, low, high] = [median.per_second, *low, *high].map(thousands);
             let latency =
                 median.latency_us.map_or("|".into(), |[p50, p99]| format!("{p50:.1} | {p99:.1}"));
-            let (label, cpu) = (server.label(), median.cpu_ns);
+            let label = server.label();
+            let cpu = median.cpu_ns;
             writeln!(out, "| {label} | {rate} | {low} to {high} | {latency} | {cpu:.0} |")?;
         }
         writeln!(out)?;
 
-        let ours = |layout| self.fastest(|it| it.is_ours && it.layout == layout);
-        let peer = self.fastest(|it| !it.is_ours);
+        let ours = |layout| self.fastest(|server| server.is_ours && server.layout == layout);
+        let peer = self.fastest(|server| !server.is_ours);
         for (other, rate, target) in
             [("the fastest peer", peer, self.target), ("split", ours(Layout::Split), Some(1.0))]
         {
-            let Some(ratio) = ours(Layout::Packed).zip(rate).map(|(packed, it)| packed / it) else {
+            let Some(ratio) =
+                ours(Layout::Packed).zip(rate).map(|(packed, other_rate)| packed / other_rate)
+            else {
                 continue;
             };
             let verdict = |target| {
@@ -153,6 +158,9 @@ impl fmt::Display for Outcome {
                 target.map(verdict).unwrap_or_default()
             )?;
         }
-        self.missing.iter().try_for_each(|it| writeln!(out, "- Left out: `{it}` is not on PATH"))
+        for program in &self.missing {
+            writeln!(out, "- Left out: `{program}` is not on PATH")?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The files and the processors that all comparisons share.
+//! The files and the CPUs that all comparisons share.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -16,32 +16,36 @@ pub const FILES: u64 = 1000;
 pub struct Host {
     /// Each server runs in a directory of its own below this one, which has `files`.
     pub directory: TempDir,
-    /// The load's processor.
+    /// The load generator's CPU.
     pub load_cpu: usize,
-    /// All others, which every server gets alike.
+    /// All other CPUs. Every server gets the same ones.
     pub server_cpus: Vec<usize>,
 }
 
 impl Host {
     pub fn new() -> Self {
-        let (directory, (load_cpu, server_cpus)) =
-            (TempDir::new().unwrap(), cpus::first_and_others());
+        let directory = TempDir::new().unwrap();
+        let (load_cpu, server_cpus) = cpus::first_and_others();
         let files = directory.path().join("files");
-        ["many", "new"].iter().for_each(|it| fs::create_dir_all(files.join(it)).unwrap());
-        (0..FILES).for_each(|it| fs::write(files.join(format!("many/{it:04}")), "").unwrap());
+        for name in ["many", "new"] {
+            fs::create_dir_all(files.join(name)).unwrap();
+        }
+        for index in 0..FILES {
+            fs::write(files.join(format!("many/{index:04}")), "").unwrap();
+        }
         let mut data = File::create(files.join("data")).unwrap();
         for offset in (0..PAGES).map(|page| page * u64::from(PAGE)) {
             data.write_all(&offset.to_le_bytes().repeat(PAGE as usize / 8)).unwrap();
         }
         fs::copy(files.join("data"), files.join("scratch")).unwrap();
-        // Or all this would be written back in the middle of somebody's run.
+        // Otherwise the kernel would write these files back in the middle of a measurement.
         rustix::fs::syncfs(data).unwrap();
         Self { directory, load_cpu, server_cpus }
     }
 
     pub fn describe(&self) -> String {
         format!(
-            "Native, on {}. The load has one processor, and each server has {}.",
+            "Native, on {}. The load has one CPU, and each server has {}.",
             cpus::model(),
             self.server_cpus.len()
         )

@@ -1,4 +1,4 @@
-//! What a server costs while its driver has nothing to ask, after a spell of work.
+//! What a server costs while its driver is idle, after some work.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -38,26 +38,30 @@ fn exercise<W: Workload>(server: &Running) -> Load<W> {
 
 /// `exercise` returns the driver, which stays attached.
 fn rows<T>(host: &Host, mut servers: Vec<Server>, exercise: fn(&Running) -> T) -> String {
-    servers.retain(|it| !it.is_ours || it.layout == Layout::Packed);
-    servers.dedup_by_key(|it| it.program);
+    servers.retain(|server| !server.is_ours || server.layout == Layout::Packed);
+    servers.dedup_by_key(|server| server.program);
     let row = |server: &Server| {
         if !is_installed(server.program) {
             return format!("| `{}` is not on PATH | | | | |\n", server.program);
         }
         let running = server.start(host);
-        let (_driver, pid) = (exercise(&running), running.daemon.child.id());
+        let _driver = exercise(&running);
+        let pid = running.daemon.child.id();
         sleep(WARM_UP);
         let before = Usage::of(pid);
         sleep(WATCH);
         let Usage { cpu, switches, resident_kib } = Usage::of(pid);
-        let (wake_ups, cpu) = (switches.saturating_sub(before.switches), cpu - before.cpu);
+        let wake_ups = switches.saturating_sub(before.switches);
+        let cpu = cpu - before.cpu;
         let verdict =
             match (server.is_ours, wake_ups == 0 && cpu.is_zero() && resident_kib < TARGET_KIB) {
                 (false, _) => "",
                 (true, true) => "met",
                 (true, false) => "missed",
             };
-        let (name, cpu, resident) = (&server.name, cpu.as_millis(), resident_kib as f64 / 1024.0);
+        let name = &server.name;
+        let cpu = cpu.as_millis();
+        let resident = resident_kib as f64 / 1024.0;
         format!("| {name} | {wake_ups} | {cpu} | {resident:.1} | {verdict} |\n")
     };
     servers.iter().map(row).collect()

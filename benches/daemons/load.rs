@@ -8,20 +8,21 @@ use ringlet_test_driver::ring::Buffer;
 use ringlet_vhost_user::frontend::{Kind, Remote};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, VolatileSlice};
 
-use crate::comparison::{Contest, RUN, Sample, WARM_UP};
+use crate::comparison::{Measurement, RUN, Sample, WARM_UP};
 use crate::host::PAGE;
 use crate::server::Running;
 use crate::usage::Usage;
 
-/// Each request in flight has a slot, with its headers, its table and its data.
+/// Each request in flight has its own area of guest memory. The area starts with the headers, and
+/// has the indirect table and the data at these offsets.
 const TABLE: u64 = 256;
 pub const DATA: usize = 2 * PAGE as usize;
-/// What [`Driver::reserve`] gives.
+/// The size of the memory that [`Driver::reserve`] returns.
 const BLOCK: usize = 2 << 20;
 /// A server that is silent for this long is stuck.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A buffer within a slot.
+/// A buffer at an offset in a request's area.
 pub const fn readable(offset: usize, len: usize) -> Buffer {
     Buffer { address: offset as u64, len: len as u32, writable: false }
 }
@@ -37,13 +38,14 @@ pub trait Workload {
 
     fn device() -> Kind;
 
-    /// Does what must come before the first request.
+    /// Does any setup that the first request needs.
     fn begin(driver: &mut Driver) -> Self;
 
-    /// Writes a request. Returns the word with which the slot's data must then begin.
-    fn fill(&mut self, slot: &VolatileSlice) -> u64;
+    /// Writes a request into `area`. Returns the first 8 bytes that its data must have on
+    /// completion.
+    fn fill(&mut self, area: &VolatileSlice) -> u64;
 
-    /// The buffers of the last request, cut as Linux cuts them.
+    /// The buffers of the last request, split as Linux splits them.
     fn buffers(&self) -> &[Buffer];
 }
 
@@ -56,8 +58,8 @@ pub struct Load<W> {
 
 /// A request in flight.
 #[derive(Clone, Copy)]
-struct Flight {
-    slot: usize,
+struct InFlight {
+    area: usize,
     expected: u64,
     sent: Instant,
 }
@@ -78,57 +80,70 @@ impl<W: Workload> Load<W> {
         let starts = blocks
             .iter()
             .flat_map(|(_, start)| (0..BLOCK / len).map(move |index| start + (index * len) as u64));
-        let (starts, memory) = (starts.take(depth).collect::<Vec<_>>(), blocks[0].0.mapping());
-        let slots: Vec<_> =
-            starts.iter().map(|&it| memory.get_slice(GuestAddress(it), len).unwrap()).collect();
-        slots.iter().for_each(|slot| slot.copy_from(&vec![0u8; len]));
-        let (mut free, mut buffers): (Vec<_>, _) = ((0..depth).collect(), Vec::new());
-        let mut flights = vec![None; 1 << 16];
-        let (mut latencies, deadline) = (Vec::with_capacity(1 << 26), Instant::now() + time);
+        let starts: Vec<_> = starts.take(depth).collect();
+        let memory = blocks[0].0.mapping();
+        let areas: Vec<_> = starts
+            .iter()
+            .map(|&start| memory.get_slice(GuestAddress(start), len).unwrap())
+            .collect();
+        for area in &areas {
+            area.copy_from(&vec![0u8; len]);
+        }
+        let mut free: Vec<_> = (0..depth).collect();
+        let mut buffers = Vec::new();
+        let mut in_flight = vec![None; 1 << 16];
+        let mut latencies = Vec::with_capacity(1 << 26);
+        let deadline = Instant::now() + time;
         loop {
-            let (now, idle) = (Instant::now(), free.len());
+            let now = Instant::now();
+            let idle = free.len();
             while now < deadline && !free.is_empty() {
-                let slot = free.pop().unwrap();
-                let (expected, base) = (workload.fill(&slots[slot]), starts[slot]);
+                let area = free.pop().unwrap();
+                let expected = workload.fill(&areas[area]);
+                let base = starts[area];
                 buffers.clear();
                 buffers.extend(
                     workload
                         .buffers()
                         .iter()
-                        .map(|it| Buffer { address: base + it.address, ..*it }),
+                        .map(|buffer| Buffer { address: base + buffer.address, ..*buffer }),
                 );
                 let table = (buffers.len() > 1).then_some(base + TABLE);
                 let id = driver.ring(W::QUEUE).add(&buffers, table).unwrap();
-                flights[usize::from(id)] = Some(Flight { slot, expected, sent: now });
+                in_flight[usize::from(id)] = Some(InFlight { area, expected, sent: now });
             }
             if free.len() < idle {
                 driver.kick(W::QUEUE);
             }
 
-            let mut seen = None;
+            let mut completed_at = None;
             while let Some(used) = driver.ring(W::QUEUE).take_used() {
-                let Flight { slot, expected, sent } = flights[usize::from(used.id)].take().unwrap();
-                latencies.push((*seen.get_or_insert_with(Instant::now) - sent).as_nanos() as u32);
-                let found = slots[slot].load::<u64>(DATA, Relaxed).unwrap();
+                let InFlight { area, expected, sent } =
+                    in_flight[usize::from(used.id)].take().unwrap();
+                latencies.push((*completed_at.get_or_insert_with(Instant::now) - sent).as_nanos() as u32);
+                let found = areas[area].load::<u64>(DATA, Relaxed).unwrap();
                 assert_eq!(found, expected, "the server gave wrong data");
-                free.push(slot);
+                free.push(area);
             }
             if now >= deadline && free.len() == depth {
                 return latencies;
             }
-            assert!(now < deadline + PATIENCE, "the server is stuck");
+            assert!(now < deadline + TIMEOUT, "the server is stuck");
         }
     }
 }
 
 /// Measures servers under `W`.
-pub fn contest<W: Workload>(depth: usize) -> Contest {
+pub fn measurement<W: Workload>(depth: usize) -> Measurement {
     Box::new(move |_, server| {
-        let (mut load, pid) = (Load::<W>::attach(server), server.daemon.child.id());
+        let mut load = Load::<W>::attach(server);
+        let pid = server.daemon.child.id();
         load.run(depth, WARM_UP);
-        let (before, start) = (Usage::of(pid).cpu, Instant::now());
+        let before = Usage::of(pid).cpu;
+        let start = Instant::now();
         let latencies = load.run(depth, RUN);
-        let (time, count) = (start.elapsed(), latencies.len() as u64);
+        let time = start.elapsed();
+        let count = latencies.len() as u64;
         Sample::new(count, time, Usage::of(pid).cpu - before).with_latencies(latencies)
     })
 }

@@ -10,9 +10,7 @@ mod host;
 mod idle;
 mod load;
 mod net;
-#[path = "../guests/report.rs"]
-#[allow(dead_code, reason = "these comparisons have their own tables")]
-mod report;
+
 mod server;
 mod usage;
 mod vsock;
@@ -20,10 +18,12 @@ mod vsock;
 use std::env;
 
 use host::Host;
+use ringlet_bench_support::report;
 use vsock::Work;
 
 fn main() {
-    let filter = env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
+    ringlet_bench_support::init!();
+    let filter = env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
     let host = Host::new();
     let mut text = String::new();
     let mut add = |section: String| {

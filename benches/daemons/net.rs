@@ -13,7 +13,7 @@ use vm_memory::VolatileSlice;
 
 use crate::comparison::{Comparison, RUN, Sample, WARM_UP};
 use crate::host::Host;
-use crate::load::{Workload, contest, readable};
+use crate::load::{Workload, measurement, readable};
 use crate::server::{Running, SOCKET, Server};
 use crate::usage::Usage;
 
@@ -32,8 +32,8 @@ impl Workload for Frames {
         Self
     }
 
-    fn fill(&mut self, slot: &VolatileSlice) -> u64 {
-        slot.offset(size_of::<Header>()).unwrap().copy_from(&FRAME);
+    fn fill(&mut self, area: &VolatileSlice) -> u64 {
+        area.offset(size_of::<Header>()).unwrap().copy_from(&FRAME);
         0
     }
 
@@ -56,16 +56,18 @@ pub fn comparison(host: &Host) -> Comparison {
     Comparison {
         title: "Network: 64-byte frames, depth 128".into(),
         servers: servers(host),
-        contest: contest::<Frames>(128),
-        needs: None,
+        measure: measurement::<Frames>(128),
+        load_program: None,
         target: None,
     }
 }
 
-/// The same job with DPDK's driver as the load, which counts the frames that fit into the ring.
+/// Like [`comparison`], with DPDK's driver as the load generator. It counts the frames that the
+/// ring accepts.
 pub fn comparison_under_dpdk(host: &Host, in_order: bool) -> Comparison {
-    let contest = move |host: &Host, server: &Running| {
-        let (packed, in_order) = (u8::from(server.layout == Layout::Packed), u8::from(in_order));
+    let measure = move |host: &Host, server: &Running| {
+        let packed = u8::from(server.layout == Layout::Packed);
+        let in_order = u8::from(in_order);
         let port = format!("net_virtio_user0,path={SOCKET},packed_vq={packed},in_order={in_order}");
         let options = "--forward-mode=txonly --txpkts=64 --auto-start";
         let mut load = Testpmd::start(server.directory.path(), host.load_cpu, &[&port], options);
@@ -79,8 +81,8 @@ pub fn comparison_under_dpdk(host: &Host, in_order: bool) -> Comparison {
     Comparison {
         title: format!("Network: 64-byte frames from DPDK's virtio-user, {order}"),
         servers: servers(host),
-        contest: Box::new(contest),
-        needs: Some(TESTPMD),
+        measure: Box::new(measure),
+        load_program: Some(TESTPMD),
         target: Some(1.0),
     }
 }

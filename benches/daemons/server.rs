@@ -1,4 +1,4 @@
-//! A vhost-user daemon that takes part, be it Ringlet's or a peer.
+//! A vhost-user daemon in a comparison: Ringlet's or a peer.
 
 use std::env;
 use std::path::Path;
@@ -35,7 +35,7 @@ pub struct Running {
 impl Server {
     /// One of Ringlet's daemons, on both layouts.
     pub fn ours(program: &'static str, arguments: &str) -> Vec<Self> {
-        // Polling is the default, except where a daemon sees a single processor.
+        // Ask for polling, because it isn't the default for a daemon that has a single CPU.
         let arguments = format!("--socket-path {SOCKET} --poll-us 50 --no-sandbox {arguments}");
         let name = Path::new(program).file_name().unwrap().to_str().unwrap();
         let on = |layout| Self { is_ours: true, ..Self::peer(name, layout, program, &arguments) };
@@ -66,11 +66,12 @@ impl Server {
 }
 
 pub fn is_installed(program: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|it| it.join(program).is_file())
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|directory| directory.join(program).is_file())
 }
 
 impl Running {
-    /// Starts the device with the ring features that Linux would take.
+    /// Connects, and activates the device with the ring features that Linux would negotiate.
     pub fn attach(&self, kind: Kind) -> (Driver, Remote) {
         let on_loss = |error| panic!("lost the server: {error}");
         let remote = Remote::connect(&self.directory.path().join(SOCKET), kind, on_loss).unwrap();

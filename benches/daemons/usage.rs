@@ -6,7 +6,7 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct Usage {
     pub cpu: Duration,
-    /// How often a thread has left its processor.
+    /// The context switches of all threads.
     pub switches: u64,
     pub resident_kib: u64,
 }
@@ -27,7 +27,7 @@ impl Usage {
         let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap();
         let stat = read("stat");
         let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-        let ticks: u64 = user_and_system.map(|it| it.parse::<u64>().unwrap()).sum();
+        let ticks: u64 = user_and_system.map(|number| number.parse::<u64>().unwrap()).sum();
         self.cpu += Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32;
         self.resident_kib += field(&read("status"), "VmRSS:");
 
@@ -37,7 +37,9 @@ impl Usage {
             let (Ok(status), Ok(children)) = (read("status"), read("children")) else { continue };
             self.switches += field(&status, "voluntary_ctxt_switches:")
                 + field(&status, "nonvoluntary_ctxt_switches:");
-            children.split_whitespace().for_each(|child| self.add(child));
+            for child in children.split_whitespace() {
+                self.add(child);
+            }
         }
     }
 }

@@ -1,4 +1,5 @@
-//! One stream through a socket daemon. The load plays both the guest and the host's program.
+//! One stream through a vsock daemon. The load generator acts as both the guest and the host's
+//! program.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -14,15 +15,16 @@ use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::comparison::{Comparison, RUN, Sample, WARM_UP};
-use crate::load::PATIENCE;
+use crate::load::TIMEOUT;
 use crate::server::{Running, SOCKET, Server};
 use crate::usage::Usage;
 
 const HEADER: usize = size_of::<Header>();
 const RING_SIZE: usize = 256;
-/// What a stock Linux posts, each in a page.
+/// The size of the receive buffers that a stock Linux posts. Each lies in its own page.
 const RECEIVE_BUFFER: u32 = 3776;
-/// After the receive buffers come the headers and tables of sent packets, and then their payload.
+/// Offsets in guest memory. The receive buffers come first, then the headers and indirect tables of
+/// sent packets, and then their payload.
 const HEADERS: u64 = 1 << 20;
 const PAYLOAD: u64 = HEADERS + (1 << 19);
 /// The guest gives credit each time that it has read this much.
@@ -40,7 +42,7 @@ pub struct Stream {
     _remote: Remote,
     memory: Memory,
     base: u64,
-    /// What every write holds.
+    /// The contents of every write.
     bytes: Vec<u8>,
 
     socket: Socket,
@@ -62,11 +64,13 @@ pub struct Stream {
 impl Stream {
     fn open(server: &Running, size: usize) -> Self {
         let listener = UnixListener::bind(server.directory.path().join("host_1")).unwrap();
-        let ((mut driver, _remote), socket) = (server.attach(Kind::Vsock), Socket::new(1, 1));
+        let (mut driver, _remote) = server.attach(Kind::Vsock);
+        let socket = Socket::new(1, 1);
         driver.submit(RECEIVE, &[], &[RECEIVE_BUFFER]);
         driver.request(TRANSMIT, &[socket.header(OP_REQUEST, 0, 0).as_bytes()], &[]);
         let response = ringlet_test_driver::vsock::parse(&driver.wait(RECEIVE).data).0;
-        let (host, (memory, base)) = (listener.accept().unwrap().0, driver.reserve());
+        let (host, _) = listener.accept().unwrap();
+        let (memory, base) = driver.reserve();
         host.set_nonblocking(true).unwrap();
         let bytes: Vec<_> = (0..size).map(|index| (index % 251) as u8).collect();
         memory.mapping().write_slice(&bytes, GuestAddress(base + PAYLOAD)).unwrap();
@@ -88,9 +92,13 @@ impl Stream {
             host_sent: 0,
             host_received: 0,
         };
-        (0..RING_SIZE as u64).for_each(|page| stream.post(base + 4096 * page));
+        for page in 0..RING_SIZE as u64 {
+            stream.post(base + 4096 * page);
+        }
         stream.driver.kick(RECEIVE);
-        [RECEIVE, TRANSMIT].into_iter().for_each(|it| stream.driver.ring(it).disable_interrupts());
+        for queue in [RECEIVE, TRANSMIT] {
+            stream.driver.ring(queue).disable_interrupts();
+        }
         stream
     }
 
@@ -121,8 +129,8 @@ impl Stream {
             .add(&buffers[..count], (len > 0).then_some(address + 64))
             .unwrap();
         self.driver.kick(TRANSMIT);
-        (self.packets_sent, self.guest_sent) =
-            (self.packets_sent + 1, self.guest_sent + len as u64);
+        self.packets_sent += 1;
+        self.guest_sent += len as u64;
         true
     }
 
@@ -134,7 +142,8 @@ impl Stream {
     fn guest_receive(&mut self) {
         let mut refilled = false;
         while let Some(used) = self.driver.ring(RECEIVE).take_used() {
-            let (address, mut header) = (self.posted[usize::from(used.id)], Header::new_zeroed());
+            let address = self.posted[usize::from(used.id)];
+            let mut header = Header::new_zeroed();
             self.memory.mapping().read_slice(header.as_mut_bytes(), GuestAddress(address)).unwrap();
             assert!(
                 matches!(header.op, OP_RW | OP_CREDIT_UPDATE | OP_CREDIT_REQUEST),
@@ -177,12 +186,20 @@ impl Stream {
 
     /// Returns how many writes arrived, and the nanoseconds that each round trip took.
     fn run(&mut self, work: Work, time: Duration) -> (u64, Vec<u32>) {
-        let (size, before) = (self.bytes.len(), self.guest_received + self.host_received);
-        let (deadline, mut latencies) = (Instant::now() + time, Vec::new());
-        while let Some(now) = Some(Instant::now()).filter(|&now| now < deadline) {
+        let size = self.bytes.len();
+        let before = self.guest_received + self.host_received;
+        let deadline = Instant::now() + time;
+        let mut latencies = Vec::new();
+        while let now = Instant::now()
+            && now < deadline
+        {
             match work {
                 Work::ToHost => {
-                    (0..RING_SIZE).take_while(|_| self.guest_send(OP_RW, size)).for_each(drop);
+                    for _ in 0..RING_SIZE {
+                        if !self.guest_send(OP_RW, size) {
+                            break;
+                        }
+                    }
                     self.host_receive();
                 }
                 Work::ToGuest => self.host_send(),
@@ -204,7 +221,7 @@ impl Stream {
             } else {
                 self.guest_receive();
             }
-            assert!(start.elapsed() < PATIENCE, "the server is stuck");
+            assert!(start.elapsed() < TIMEOUT, "the server is stuck");
         }
         start.elapsed()
     }
@@ -231,12 +248,14 @@ pub fn comparison(work: Work, size: usize) -> Comparison {
         Work::ToGuest => (format!("vsock: {amount} writes, host to guest"), Some(2.0)),
         Work::RoundTrips => (format!("vsock: round trips of {amount}"), None),
     };
-    let contest = Box::new(move |_: &_, server: &Running| {
-        let (mut stream, pid) = (Stream::open(server, size), server.daemon.child.id());
+    let measure = Box::new(move |_: &_, server: &Running| {
+        let mut stream = Stream::open(server, size);
+        let pid = server.daemon.child.id();
         stream.run(work, WARM_UP);
-        let (before, start) = (Usage::of(pid).cpu, Instant::now());
+        let before = Usage::of(pid).cpu;
+        let start = Instant::now();
         let (count, latencies) = stream.run(work, RUN);
         Sample::new(count, start.elapsed(), Usage::of(pid).cpu - before).with_latencies(latencies)
     });
-    Comparison { title, servers: servers(), contest, needs: None, target }
+    Comparison { title, servers: servers(), measure, load_program: None, target }
 }

@@ -1,11 +1,11 @@
 //! The host's memory over time, as a line for each contender.
 
-use crate::host::WATCH;
+use crate::host::WATCH_SECONDS;
 
 const COLOURS: [&str; 4] = ["#0b6bcb", "#12a594", "#8e4ec6", "#f5a623"];
 
 /// Returns an SVG file.
-pub fn draw(courses: &[(&str, &[(f64, f64)])]) -> String {
+pub fn draw(timelines: &[(&str, &[(f64, f64)])]) -> String {
     let (x, y) = (|seconds: f64| 140.0 + 30.0 * seconds, |mib: f64| 320.0 - mib / 4.0);
     let mut body = String::from(
         "<text x='50' y='22' font-weight='bold'>The host's MiB, after a guest frees 1 GiB</text>\n",
@@ -15,12 +15,13 @@ pub fn draw(courses: &[(&str, &[(f64, f64)])]) -> String {
         body +=
             &format!("<path d='M50 {y}H620' stroke='#ddd'/><text x='10' y='{y}'>{mib}</text>\n");
     }
-    for seconds in (0..=WATCH as u8).step_by(2) {
+    for seconds in (0..=WATCH_SECONDS as u8).step_by(2) {
         body += &format!("<text x='{}' y='345'>{seconds} s</text>\n", x(seconds.into()) - 4.0);
     }
-    for (((name, course), colour), line) in courses.iter().zip(COLOURS).zip((70..).step_by(20)) {
+    for (((name, timeline), colour), line) in timelines.iter().zip(COLOURS).zip((70..).step_by(20))
+    {
         let mut points: Vec<_> =
-            course.iter().map(|&(at, mib)| (x(at).round(), y(mib).round())).collect();
+            timeline.iter().map(|&(at, mib)| (x(at).round(), y(mib).round())).collect();
         points.dedup();
         let points: String = points.iter().map(|(x, y)| format!("{x},{y} ")).collect();
         let style = format!("fill='none' stroke='{colour}' stroke-width='2'");

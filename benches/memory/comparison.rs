@@ -1,7 +1,7 @@
-//! Who takes part in what.
+//! The comparisons, and the contenders in each.
 
 use crate::guest::{ANONYMOUS_FAULTS, FILE_FAULTS, READ_ROOT, TOUCH_AND_FREE};
-use crate::guests::vmm::Vmm;
+use ringlet_bench_support::vmm::Vmm;
 
 pub struct Contender {
     pub name: &'static str,
@@ -15,9 +15,9 @@ pub struct Comparison {
     pub title: &'static str,
     pub work: &'static str,
     pub contenders: &'static [Contender],
-    /// The first is a cost.
+    /// The first column is a cost, so less is better.
     pub columns: &'static [&'static str],
-    /// What the last contender's cost should be at least, over that of the first.
+    /// The least ratio of the last contender's cost to the first contender's that counts as met.
     pub target: f64,
 }
 
@@ -34,7 +34,7 @@ const fn stock(contender: Contender) -> Contender {
 }
 
 const LARGE: &str = "--memory size=1536M --balloon size=0,free_page_reporting=on";
-/// With 512 MiB or less, Linux does without transparent huge pages.
+/// These guests have 1 GiB, because Linux turns transparent huge pages off with 512 MiB or less.
 const FAULTS: &[Contender] = &[
     ringlet("Reporting on", "--memory size=1G --balloon free_page_reporting=on"),
     ringlet("Reporting off", "--memory size=1G --balloon free_page_reporting=off"),

@@ -1,4 +1,4 @@
-//! The host's program, which starts guests with one vCPU and watches its own free memory.
+//! The host's role, which starts guests with one vCPU and watches the host's free memory.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -10,21 +10,22 @@ use ringlet_test_driver::daemon::Daemon;
 use serde::{Deserialize, Serialize};
 
 use crate::comparison::{COMPARISONS, Comparison, Contender};
-use crate::guest::{MARK, READ_ROOT, ROOT_FILES, TOUCH_AND_FREE, TOUCHED_MIB};
-use crate::guests::files::shell;
-use crate::guests::host::{Host, in_memory, report};
-use crate::guests::vmm::Vmm;
+use crate::guest::{PREFIX, READ_ROOT, ROOT_FILES, TOUCH_AND_FREE, TOUCHED_MIB};
+use ringlet_bench_support::files::shell;
+use ringlet_bench_support::host::{Host, in_memory, report};
+use ringlet_bench_support::vmm::Vmm;
 
-const SAMPLING: Duration = Duration::from_millis(50);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 /// How long the host is watched after the guest has freed its memory, in seconds.
-pub const WATCH: f64 = 16.0;
+pub const WATCH_SECONDS: f64 = 16.0;
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct Outcome {
-    /// One for each column.
+    /// One figure for each column.
     pub figures: Vec<f64>,
-    /// Seconds since the guest freed its memory, and the MiB that it held beyond those when idle.
-    pub course: Vec<(f64, f64)>,
+    /// Samples of the seconds since the guest freed its memory, and of the MiB by which it then
+    /// exceeded its idle size.
+    pub timeline: Vec<(f64, f64)>,
 }
 
 struct Guest {
@@ -44,11 +45,12 @@ impl Guest {
         command.args(flags.split(' ').chain(contender.flags.split_whitespace()));
         command.args(["--cmdline", &format!("console=ttyS0 loglevel=2 work={work}")]);
         command.stdin(Stdio::null()).stdout(Stdio::piped());
-        let (mut vmm, (sender, lines)) = (Daemon::spawn(command), mpsc::channel());
+        let mut vmm = Daemon::spawn(command);
+        let (sender, lines) = mpsc::channel();
         let console = BufReader::new(vmm.child.stdout.take().unwrap());
         thread::spawn(move || {
             for line in console.lines().map_while(Result::ok) {
-                match line.trim_end().strip_prefix(MARK) {
+                match line.trim_end().strip_prefix(PREFIX) {
                     Some(line) => drop(sender.send(line.to_owned())),
                     None => eprintln!("{line}"),
                 }
@@ -62,8 +64,8 @@ impl Guest {
     }
 }
 
-/// This sees all that a guest costs: a memfd, page tables and the page cache too. `MemFree` would
-/// miss the pages on each processor's own list.
+/// The host's free memory, which reflects all that a guest costs, including a memfd, page tables
+/// and the page cache. `MemFree` would miss the pages on the per-CPU free lists.
 fn free_mib() -> f64 {
     let zones = fs::read_to_string("/proc/zoneinfo").unwrap();
     let counts = zones.lines().map(str::trim).filter_map(|line| {
@@ -72,28 +74,37 @@ fn free_mib() -> f64 {
     counts.sum::<f64>() / 256.0
 }
 
-fn follow(guest: &Guest) -> Outcome {
+fn watch_release(guest: &Guest) -> Outcome {
     assert_eq!(guest.line(), "idle");
     let idle = free_mib();
     assert_eq!(guest.line(), "touched");
-    let (start, mut freed, mut course) = (Instant::now(), f64::INFINITY, Vec::new());
-    while start.elapsed().as_secs_f64() < freed + WATCH {
-        if guest.lines.recv_timeout(SAMPLING) != Err(mpsc::RecvTimeoutError::Timeout) {
+    let start = Instant::now();
+    let mut freed = f64::INFINITY;
+    let mut timeline = Vec::new();
+    while start.elapsed().as_secs_f64() < freed + WATCH_SECONDS {
+        if guest.lines.recv_timeout(SAMPLE_INTERVAL) != Err(mpsc::RecvTimeoutError::Timeout) {
             assert!(freed.is_infinite(), "the guest has ended");
             freed = start.elapsed().as_secs_f64();
         }
-        course.push((start.elapsed().as_secs_f64(), idle - free_mib()));
+        timeline.push((start.elapsed().as_secs_f64(), idle - free_mib()));
     }
-    course.iter_mut().for_each(|(time, _)| *time -= freed);
-    let back = |held: f64| 100.0 * (course[0].1 - held) / TOUCHED_MIB as f64;
-    let in_time = course.iter().find(|&&(_, held)| back(held) >= 95.0);
-    let figures = vec![in_time.expect("95% never came back").0, back(course[course.len() - 1].1)];
-    Outcome { figures, course }
+    for (time, _) in &mut timeline {
+        *time -= freed;
+    }
+    let percent_released = |held: f64| 100.0 * (timeline[0].1 - held) / TOUCHED_MIB as f64;
+    let mostly_released = timeline.iter().find(|&&(_, held)| percent_released(held) >= 95.0);
+    let figures = vec![
+        mostly_released.expect("95% never came back").0,
+        percent_released(timeline[timeline.len() - 1].1),
+    ];
+    Outcome { figures, timeline }
 }
 
-fn weigh_ten(contender: &Contender) -> f64 {
+fn memory_of_ten_guests(contender: &Contender) -> f64 {
     fs::create_dir("tree").unwrap();
-    (0..ROOT_FILES).for_each(|it| fs::write(format!("tree/{it}"), vec![1; 1 << 20]).unwrap());
+    for index in 0..ROOT_FILES {
+        fs::write(format!("tree/{index}"), vec![1; 1 << 20]).unwrap();
+    }
     shell(
         "mke2fs -q -t ext4 -O ^has_journal -b 4096 -m 0 -N 256 -d tree root 128M > /dev/null; rm -r tree",
     );
@@ -111,13 +122,13 @@ fn weigh_ten(contender: &Contender) -> f64 {
 
 pub fn measure([title, name]: [String; 2], _: &Host) {
     let Comparison { work, contenders, .. } =
-        COMPARISONS.iter().find(|it| it.title == title).unwrap();
-    let contender = contenders.iter().find(|it| it.name == name).unwrap();
+        COMPARISONS.iter().find(|comparison| comparison.title == title).unwrap();
+    let contender = contenders.iter().find(|contender| contender.name == name).unwrap();
     in_memory(&contender.vmm.program().unwrap(), "vmm");
     let single = |figure| Outcome { figures: vec![figure], ..Default::default() };
     report(&match *work {
-        TOUCH_AND_FREE => follow(&Guest::start(contender, work)),
-        READ_ROOT => single(weigh_ten(contender)),
+        TOUCH_AND_FREE => watch_release(&Guest::start(contender, work)),
+        READ_ROOT => single(memory_of_ten_guests(contender)),
         _ => single(Guest::start(contender, work).line().parse().unwrap()),
     });
 }

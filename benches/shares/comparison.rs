@@ -1,11 +1,12 @@
-//! Who takes part in what.
+//! The comparisons, and the contenders in each.
 
 use std::path::PathBuf;
 
 use crate::guest::{BIG_FILE, COMMON_FILE, SOURCE_TREE, STAT_WALK};
-use crate::guests::files::on_path;
+use ringlet_bench_support::files::on_path;
 
-/// virtiofsd has no thread pool, which is its fastest setting for one caller.
+/// What serves the share. virtiofsd runs without a thread pool, which is its fastest setting for
+/// one caller.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Server {
     /// `ringlet vm`, with these options for `--fs`.
@@ -19,7 +20,7 @@ pub enum Server {
 }
 
 impl Server {
-    /// The server's program, or its name if it is missing.
+    /// The path of the server's program. The error is the name of the missing program.
     pub fn program(self) -> Result<PathBuf, &'static str> {
         match self {
             Self::InProcess(_) => Ok(env!("CARGO_BIN_EXE_ringlet").into()),
@@ -43,10 +44,11 @@ pub struct Comparison {
     pub work: &'static str,
     /// Whether the guest has a distribution's kernel. Ringlet's has no 9p.
     pub is_stock: bool,
-    /// The first is set against the best of those after the first `ours`.
+    /// The first contender is compared with the best of the baselines.
     pub contenders: &'static [Contender],
-    pub ours: usize,
-    /// The ratio that each of these figures should reach.
+    /// The index of the first baseline in `contenders`. All later contenders are baselines too.
+    pub first_baseline: usize,
+    /// The ratio that each named figure should reach.
     pub targets: &'static [(&'static str, f64)],
 }
 
@@ -71,7 +73,7 @@ pub const COMPARISONS: &[Comparison] = &[
             contender("ringlet-vhost-fs, dax", Server::Daemon("--dax"), "dax"),
             VIRTIOFSD,
         ],
-        ours: 2,
+        first_baseline: 2,
         targets: &[("random reads", 3.0), ("mapped reads", 3.0)],
     },
     Comparison {
@@ -83,7 +85,7 @@ pub const COMPARISONS: &[Comparison] = &[
             UNCACHED,
             contender("virtiofsd, never", Server::Virtiofsd("--cache=never"), "rw"),
         ],
-        ours: 1,
+        first_baseline: 1,
         targets: &[("stat walk", 10.0)],
     },
     Comparison {
@@ -95,7 +97,7 @@ pub const COMPARISONS: &[Comparison] = &[
             contender("Ringlet, shared with real owners", Server::InProcess("owners=real"), "rw"),
             INCOHERENT,
         ],
-        ours: 2,
+        first_baseline: 2,
         targets: &[("untar", 0.9), ("walk", 0.9), ("read", 0.9)],
     },
     Comparison {
@@ -103,7 +105,7 @@ pub const COMPARISONS: &[Comparison] = &[
         work: SOURCE_TREE,
         is_stock: true,
         contenders: &[DEFAULT, INCOHERENT],
-        ours: 1,
+        first_baseline: 1,
         targets: &[],
     },
     Comparison {
@@ -114,7 +116,7 @@ pub const COMPARISONS: &[Comparison] = &[
             contender("Ringlet, none", Server::InProcess("cache=none,owners=real"), "rw"),
             contender("9p, none", Server::NineP, "cache=none"),
         ],
-        ours: 1,
+        first_baseline: 1,
         targets: &[("untar", 2.0), ("walk", 2.0), ("read", 2.0)],
     },
     Comparison {
@@ -125,7 +127,7 @@ pub const COMPARISONS: &[Comparison] = &[
             contender("Ringlet, always", Server::InProcess("cache=always,owners=real"), "rw"),
             contender("9p, loose", Server::NineP, "cache=loose"),
         ],
-        ours: 1,
+        first_baseline: 1,
         targets: &[("untar", 2.0), ("walk", 2.0), ("read", 2.0)],
     },
     Comparison {
@@ -133,7 +135,7 @@ pub const COMPARISONS: &[Comparison] = &[
         work: COMMON_FILE,
         is_stock: false,
         contenders: &[DAX, VIRTIOFSD],
-        ours: 1,
+        first_baseline: 1,
         targets: &[],
     },
 ];

@@ -1,4 +1,4 @@
-//! The guest's program, which works on the share at `/s` and reports to its console.
+//! The workloads, which run in the guest on the share at `/s`, and report on its console.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
-use crate::guests::files::make_initramfs;
+use ringlet_bench_support::files::make_initramfs;
 
 pub const ROLE: &str = "--guest";
 
@@ -18,7 +18,8 @@ pub const STAT_WALK: &str = "stat-walk";
 pub const SOURCE_TREE: &str = "source-tree";
 pub const COMMON_FILE: &str = "common-file";
 
-/// The lines around each piece of work. The second goes on with its nanoseconds and its name.
+/// The lines before and after each piece of work. `END` is followed by the nanoseconds and the
+/// work's name.
 pub const BEGIN: &str = "begin";
 pub const END: &str = "end ";
 pub const DONE: &str = "done";
@@ -27,7 +28,7 @@ pub const DONE: &str = "done";
 pub const PAGE: u64 = 4096;
 const ACCESSES: usize = 20_000;
 const WALKS: usize = 3;
-/// Some of Linux's headers. Each request takes the emulator milliseconds, so they are few.
+/// Some of Linux's headers. The tree is small because each request takes milliseconds to emulate.
 const TREE: [&str; 4] = ["linux/netfilter", "mtd", "rdma", "sound"];
 
 /// Makes `tree.tar`.
@@ -46,11 +47,7 @@ pub fn prepare(directory: &Path, is_stock: bool) -> (PathBuf, PathBuf) {
     let drivers = ["virtio_pci", "virtiofs", "9pnet_virtio", "9p"];
     let mut files = ringlet_kernel::modules(&kernel, &drivers).unwrap().unwrap_or_default();
     let load = |file: &PathBuf| format!("insmod /files/{}\n", file.file_name().unwrap().display());
-    let init = format!(
-        "{}mkdir /s /proc; mount -t proc none /proc; mount -t $type -o $options share /s
-        cd /s; exec /program {ROLE} $work",
-        files.iter().map(load).collect::<String>()
-    );
+    let init = files.iter().map(load).collect::<String>() + include_str!("init.sh");
     files.push(directory.join("tree.tar"));
     pack_tree(directory);
     (kernel, make_initramfs(directory, &init, &files))
@@ -73,7 +70,8 @@ fn read_through(file: &File) {
 
 fn big_file() {
     let file = File::open("data").unwrap();
-    let (len, mut state) = (file.metadata().unwrap().len(), 0u64);
+    let len = file.metadata().unwrap().len();
+    let mut state = 0u64;
     timed("first read", || read_through(&file));
     let mut check_pages = |read: &mut dyn FnMut(&mut [u8], u64)| {
         let mut page = [0; PAGE as usize];
@@ -86,7 +84,8 @@ fn big_file() {
     };
     timed("random reads", || check_pages(&mut |page, at| file.read_exact_at(page, at).unwrap()));
     timed("mapped reads", || {
-        let (source, len) = (FileOffset::new(file, 0), len as usize);
+        let source = FileOffset::new(file, 0);
+        let len = len as usize;
         let mapping = MmapRegion::<()>::build(Some(source), len, libc::PROT_READ, libc::MAP_SHARED);
         let mapping = mapping.unwrap();
         advise_random(&mapping);
@@ -96,7 +95,8 @@ fn big_file() {
     });
 }
 
-/// Or a server without DAX would be asked for each page's neighbours too.
+/// Turns readahead off. Otherwise a server without DAX would be asked for each page's neighbours
+/// too.
 #[allow(unsafe_code)]
 fn advise_random(mapping: &MmapRegion) {
     // SAFETY: the range is mapped, and this advice changes none of its bytes.
@@ -108,10 +108,10 @@ fn advise_random(mapping: &MmapRegion) {
 /// Lists each directory and calls `lstat` on each entry. Returns the paths of the files.
 fn walk(directory: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(directory).unwrap().map(Result::unwrap);
-    let below = |it: fs::DirEntry| {
-        if it.metadata().unwrap().is_dir() { walk(&it.path()) } else { vec![it.path()] }
+    let files_below = |entry: fs::DirEntry| {
+        if entry.metadata().unwrap().is_dir() { walk(&entry.path()) } else { vec![entry.path()] }
     };
-    entries.flat_map(below).collect()
+    entries.flat_map(files_below).collect()
 }
 
 fn untar() {
@@ -121,14 +121,15 @@ fn untar() {
 }
 
 fn source_tree() {
-    let (root, mut files) = (Path::new("."), Vec::new());
+    let root = Path::new(".");
+    let mut files = Vec::new();
     let drop_caches = || fs::write("/proc/sys/vm/drop_caches", "3").unwrap();
     timed("untar", untar);
     drop_caches();
     timed("walk", || files = walk(root));
     assert!(files.len() > 100);
     timed("read", || {
-        assert!(files.iter().map(|it| fs::read(it).unwrap().len()).sum::<usize>() > 1 << 18)
+        assert!(files.iter().map(|path| fs::read(path).unwrap().len()).sum::<usize>() > 1 << 18)
     });
 }
 
@@ -136,7 +137,11 @@ fn stat_walk() {
     let root = Path::new(".");
     let files = walk(root).len();
     assert!(files > 100);
-    timed("stat walk", || (0..WALKS).for_each(|_| assert_eq!(walk(root).len(), files)));
+    timed("stat walk", || {
+        for _ in 0..WALKS {
+            assert_eq!(walk(root).len(), files);
+        }
+    });
 }
 
 fn common_file() {

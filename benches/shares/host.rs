@@ -1,4 +1,5 @@
-//! The host's program, which starts guests with one vCPU on a tmpfs, and takes the measurements.
+//! The host's role, which shares a tmpfs with guests that have one vCPU, and takes the
+//! measurements.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -9,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::comparison::{COMPARISONS, Comparison, Contender, Server};
 use crate::guest::{BEGIN, BIG_FILE, COMMON_FILE, DONE, END, PAGE, STAT_WALK, pack_tree};
-use crate::guests::files::shell;
-use crate::guests::host::{Host, in_memory, report};
-use crate::guests::meter::Meter;
+use ringlet_bench_support::files::shell;
+use ringlet_bench_support::host::{Host, in_memory, report};
+use ringlet_bench_support::meter::Meter;
 
 const MEMORY_MIB: u64 = 256;
 
@@ -85,21 +86,22 @@ impl Guest {
         Self { console, processes: [vmm].into_iter().chain(daemon).collect() }
     }
 
+    /// The workload's next line. The kernel's lines are passed on to standard error.
     fn line(&mut self) -> String {
-        let mut lines = (&mut self.console).lines().map(|it| it.unwrap().trim_end().to_owned());
-        let is_expected = |line: &String| {
-            let is_expected = [BEGIN, END, DONE].iter().any(|word| line.starts_with(word));
-            if !is_expected {
-                eprintln!("{line}");
+        for line in (&mut self.console).lines() {
+            let line = line.unwrap().trim_end().to_owned();
+            if [BEGIN, END, DONE].iter().any(|word| line.starts_with(word)) {
+                return line;
             }
-            is_expected
-        };
-        lines.find(is_expected).expect("the guest has ended")
+            eprintln!("{line}");
+        }
+        panic!("the guest has ended")
     }
 }
 
 fn write_data(mib: u64) {
-    let (mut file, mut block) = (File::create("share/partial").unwrap(), vec![1; 1 << 20]);
+    let mut file = File::create("share/partial").unwrap();
+    let mut block = vec![1; 1 << 20];
     for start in (0..mib << 20).step_by(block.len()) {
         for (offset, page) in (start..).step_by(PAGE as usize).zip(block.chunks_mut(PAGE as usize))
         {
@@ -116,19 +118,25 @@ fn free_mib() -> f64 {
     free.unwrap().trim().parse::<f64>().unwrap() / 1024.0
 }
 
-/// Each guest has room to cache the whole file.
-fn weigh(contender: &Contender) {
-    let mut guests =
-        ["a", "b", "c", "d"].map(|it| Guest::start(contender, COMMON_FILE, 2 * MEMORY_MIB, it));
-    guests.iter_mut().for_each(|guest| assert_eq!(guest.line(), BEGIN));
+/// Reports the host memory that four guests take to read one file. Each has enough RAM to cache all
+/// of it.
+fn measure_memory(contender: &Contender) {
+    let mut guests = ["a", "b", "c", "d"]
+        .map(|socket| Guest::start(contender, COMMON_FILE, 2 * MEMORY_MIB, socket));
+    for guest in &mut guests {
+        assert_eq!(guest.line(), BEGIN);
+    }
     let before = free_mib();
     write_data(MEMORY_MIB);
-    guests.iter_mut().for_each(|guest| assert_eq!(guest.line(), DONE));
-    let (name, unit) = (format!("host memory for {MEMORY_MIB} MiB"), "MiB".into());
+    for guest in &mut guests {
+        assert_eq!(guest.line(), DONE);
+    }
+    let name = format!("host memory for {MEMORY_MIB} MiB");
+    let unit = "MiB".into();
     report(&Figure { name, amount: before - free_mib(), unit, exits_and_interrupts: None });
 }
 
-fn time(contender: &Contender, work: &str, reported: usize) {
+fn measure_time(contender: &Contender, work: &str, reported: usize) {
     if work == BIG_FILE {
         write_data(2 * MEMORY_MIB);
     } else if work == STAT_WALK {
@@ -136,7 +144,7 @@ fn time(contender: &Contender, work: &str, reported: usize) {
         shell("tar -xf tree.tar -C share");
     }
     let mut guest = Guest::start(contender, work, MEMORY_MIB, "socket");
-    let meter = Meter::new(guest.processes.iter().map(|it| it.child.id()).collect());
+    let meter = Meter::new(guest.processes.iter().map(|process| process.child.id()).collect());
     let figures = std::iter::from_fn(|| {
         if guest.line() != BEGIN {
             return None;
@@ -151,13 +159,19 @@ fn time(contender: &Contender, work: &str, reported: usize) {
             exits_and_interrupts: Some([cost.exits, cost.interrupts]),
         })
     });
-    figures.skip(reported).for_each(|figure| report(&figure));
+    for figure in figures.skip(reported) {
+        report(&figure);
+    }
 }
 
 pub fn measure([title, name]: [String; 2], host: &Host) {
     let Comparison { work, contenders, .. } =
-        COMPARISONS.iter().find(|it| it.title == title).unwrap();
-    let contender = contenders.iter().find(|it| it.name == name).unwrap();
+        COMPARISONS.iter().find(|comparison| comparison.title == title).unwrap();
+    let contender = contenders.iter().find(|contender| contender.name == name).unwrap();
     fs::create_dir("share").unwrap();
-    if *work == COMMON_FILE { weigh(contender) } else { time(contender, work, host.reported) }
+    if *work == COMMON_FILE {
+        measure_memory(contender)
+    } else {
+        measure_time(contender, work, host.reported)
+    }
 }

@@ -1,25 +1,24 @@
 //! How soon a restored guest answers, what an idle clone costs, and what a warm start saves.
 
-#[path = "../guests/mod.rs"]
-mod guests;
 mod vmm;
 mod work;
 
 use std::time::Duration;
 
-use guests::files::{make_initramfs, scratch};
-use guests::host::{self, Host};
-use guests::hosts::Hosts;
-use guests::report::{cells, left_out, table};
-use guests::vmm::Vmm;
+use ringlet_bench_support::files::{make_initramfs, scratch};
+use ringlet_bench_support::host::{self, Host};
+use ringlet_bench_support::hosts::Hosts;
+use ringlet_bench_support::report::{cells, left_out, table};
+use ringlet_bench_support::vmm::Vmm;
 use serde::{Deserialize, Serialize};
 
 const SIZES: [u32; 3] = [256, 1024, 4096];
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 enum Job {
-    /// With so many MiB.
+    /// A restore of a guest with this many MiB of RAM.
     Restore(Vmm, u32),
+    /// `ringlet run`, cold and warm.
     Run,
 }
 
@@ -57,22 +56,25 @@ fn measure(job: Job, host: &Host) {
 }
 
 fn main() {
+    ringlet_bench_support::init!();
     host::serve(measure);
-    let (hosts, scratch) = (Hosts::from_arguments(), scratch());
+    let hosts = Hosts::from_arguments();
+    let scratch = scratch();
     let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
     let initramfs = make_initramfs(scratch.path(), work::INIT, &[]);
     let restores =
         [Vmm::Ringlet, Vmm::Firecracker].map(|vmm| SIZES.map(|size| Job::Restore(vmm, size)));
     let jobs = restores.into_iter().flatten().chain([Job::Run]);
     let (jobs, missing): (Vec<_>, Vec<_>) =
-        jobs.filter(|it| hosts.wants(&it.label())).partition(|it| it.vmm().program().is_ok());
+        jobs.filter(|job| hosts.wants(&job.label())).partition(|job| job.vmm().program().is_ok());
     let figures = hosts.medians(&jobs, |job| {
         hosts.run(job, [&kernel, &initramfs], Duration::from_secs(60)).pop().unwrap()
     });
     let rows: Vec<_> = jobs.into_iter().zip(figures).collect();
     let tables = rows.chunk_by(|one, next| one.0.columns() == next.0.columns()).map(|rows| {
-        table(rows[0].0.columns(), rows.iter().map(|(job, it)| (job.label(), cells(it)))) + "\n"
+        table(rows[0].0.columns(), rows.iter().map(|(job, figures)| (job.label(), cells(figures))))
+            + "\n"
     });
-    let missing = missing.iter().map(|it| left_out(it.label(), it.vmm().program().unwrap_err()));
+    let missing = missing.iter().map(|job| left_out(job.label(), job.vmm().program().unwrap_err()));
     hosts.publish("snapshots", "Snapshots", &tables.chain(missing).collect::<String>());
 }

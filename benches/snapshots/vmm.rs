@@ -7,12 +7,12 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::guests::vmm::{Guest, Vmm, firecracker_config};
+use ringlet_bench_support::vmm::{Guest, Vmm, firecracker_config};
 
 const PARAMETERS: &str = "console=ttyS0 loglevel=2 panic=0 pci=noearly";
 const FIRECRACKER: &str = "--no-seccomp --level Error --api-sock api";
-/// Between tries to reach a socket that isn't there yet.
-const PAUSE: Duration = Duration::from_micros(200);
+/// The wait between attempts to connect to an API socket that doesn't exist yet.
+const CONNECT_RETRY_INTERVAL: Duration = Duration::from_micros(200);
 
 fn start(flags: &str, more: &[&str]) -> Guest {
     let _ = fs::remove_file("api");
@@ -23,10 +23,11 @@ fn request(method_and_path: &str, body: &Value) {
     let mut stream = loop {
         match UnixStream::connect("api") {
             Ok(stream) => break BufReader::new(stream),
-            Err(_) => thread::sleep(PAUSE),
+            Err(_) => thread::sleep(CONNECT_RETRY_INTERVAL),
         }
     };
-    let (body, mut status) = (body.to_string(), String::new());
+    let body = body.to_string();
+    let mut status = String::new();
     let request =
         format!("{method_and_path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     stream.get_mut().write_all(request.as_bytes()).unwrap();
@@ -34,46 +35,48 @@ fn request(method_and_path: &str, body: &Value) {
     assert!(status.contains(" 204"), "{status}{}", stream.buffer().escape_ascii());
 }
 
-impl Vmm {
-    /// Firecracker has no device and no PCI, which is its fastest. Ringlet always has entropy.
-    pub fn boot(self, mib: u32) -> Guest {
-        if self == Self::Ringlet {
-            let flags = "vm --kernel kernel --initramfs initramfs --serial tty --console off --api-socket api";
-            return start(&format!("{flags} --memory size={mib}M --cmdline"), &[PARAMETERS]);
-        }
-        let mut config = firecracker_config(PARAMETERS, mib);
-        config["machine-config"]["track_dirty_pages"] = true.into();
-        fs::write("config", config.to_string()).unwrap();
-        start(FIRECRACKER, &["--config-file", "config"])
+/// Boots a guest. Firecracker gets no devices and no PCI bus, which is its fastest config.
+/// Ringlet always has an entropy device.
+pub fn boot(vmm: Vmm, mib: u32) -> Guest {
+    if vmm == Vmm::Ringlet {
+        let flags =
+            "vm --kernel kernel --initramfs initramfs --serial tty --console off --api-socket api";
+        return start(&format!("{flags} --memory size={mib}M --cmdline"), &[PARAMETERS]);
     }
+    let mut config = firecracker_config(PARAMETERS, mib);
+    config["machine-config"]["track_dirty_pages"] = true.into();
+    fs::write("config", config.to_string()).unwrap();
+    start(FIRECRACKER, &["--config-file", "config"])
+}
 
-    /// Fills the directory `saved`.
-    pub fn save(self) {
-        if self == Self::Ringlet {
-            return request("PUT /api/v1/vm.snapshot", &json!({"destination_url": "file://saved"}));
-        }
-        // Its first diff is a whole snapshot, with holes for the pages that were never written.
-        let body = json!({"snapshot_type": "Diff", "snapshot_path": "saved/state", "mem_file_path": "saved/memory"});
-        fs::create_dir("saved").unwrap();
-        request("PATCH /vm", &json!({"state": "Paused"}));
-        request("PUT /snapshot/create", &body);
+/// Saves a snapshot of the running guest in the directory `saved`.
+pub fn save(vmm: Vmm) {
+    if vmm == Vmm::Ringlet {
+        return request("PUT /api/v1/vm.snapshot", &json!({"destination_url": "file://saved"}));
     }
+    // Firecracker's first diff is a complete snapshot, with holes for the pages that were never
+    // written.
+    let body = json!({"snapshot_type": "Diff", "snapshot_path": "saved/state", "mem_file_path": "saved/memory"});
+    fs::create_dir("saved").unwrap();
+    request("PATCH /vm", &json!({"state": "Paused"}));
+    request("PUT /snapshot/create", &body);
+}
 
-    /// Restores the guest, for which `input` is waiting. Neither VMM has its sandbox.
-    pub fn restore(self, input: &str) -> Guest {
-        let flags = if self == Self::Ringlet {
-            "vm --no-sandbox --restore source_url=file://saved"
-        } else {
-            FIRECRACKER
-        };
-        let guest = start(flags, &[]);
-        guest.say(input);
-        if self == Self::Firecracker {
-            let memory = json!({"backend_type": "File", "backend_path": "saved/memory"});
-            let body =
-                json!({"snapshot_path": "saved/state", "mem_backend": memory, "resume_vm": true});
-            request("PUT /snapshot/load", &body);
-        }
-        guest
+/// Restores the snapshot, with `input` already waiting on the serial port. Both VMMs run
+/// without their sandboxes.
+pub fn restore(vmm: Vmm, input: &str) -> Guest {
+    let flags = if vmm == Vmm::Ringlet {
+        "vm --no-sandbox --restore source_url=file://saved"
+    } else {
+        FIRECRACKER
+    };
+    let guest = start(flags, &[]);
+    guest.send(input);
+    if vmm == Vmm::Firecracker {
+        let memory = json!({"backend_type": "File", "backend_path": "saved/memory"});
+        let body =
+            json!({"snapshot_path": "saved/state", "mem_backend": memory, "resume_vm": true});
+        request("PUT /snapshot/load", &body);
     }
+    guest
 }

@@ -5,23 +5,26 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use crate::guests::files::shell;
-use crate::guests::report::median;
-use crate::guests::vmm::{Guest, Vmm};
+use ringlet_bench_support::files::shell;
+use ringlet_bench_support::report::median;
+use ringlet_bench_support::vmm::{Guest, Vmm};
 
-/// An answer takes an interrupt, the scheduler and a program, so it shows that the guest is back.
+use crate::vmm::{boot, restore as restore_guest, save};
+
+/// Echoes each line. That takes an interrupt, the scheduler and a user program, so it shows that
+/// the guest is fully running.
 pub const INIT: &str = "stty -echo; echo ready; while read -r line; do echo $line; done";
 const SAMPLES: usize = 5;
 const CLONES: usize = 8;
-/// For a guest to finish its boot, or to be idle for a while.
-const REST: Duration = Duration::from_secs(5);
+/// Time for a guest to finish booting, or to be idle for a while.
+const SETTLE_TIME: Duration = Duration::from_secs(5);
 const MIB: f64 = (1 << 20) as f64;
 
-/// The median in milliseconds, after two runs that fill the caches.
+/// The median time of `task` in milliseconds, after two runs that warm the caches.
 fn time<T>(task: impl Fn() -> T) -> f64 {
     let sample = |_| {
-        // The kernel is still clearing away the last VM, and a saved guest's timers should be due.
-        thread::sleep(REST);
+        // Let the host tear down the previous VM, and let the saved guest's timers expire.
+        thread::sleep(SETTLE_TIME);
         let start = Instant::now();
         let _outcome = task();
         start.elapsed().as_secs_f64() * 1e3
@@ -35,43 +38,45 @@ fn mib_in(file: &str, field: &str) -> f64 {
     number.parse::<f64>().unwrap() / 1024.0
 }
 
-/// An idle clone's anonymous memory, and that with all that the host's kernel spends on it.
+/// Returns an idle clone's anonymous memory in MiB, without and with the host kernel's memory for
+/// it.
 fn cost_of_a_clone(start: impl Fn() -> Guest) -> [f64; 2] {
     let in_kernel = || -> f64 {
         let fields =
             ["SUnreclaim:", "KernelStack:", "PageTables:", "SecPageTables:", "VmallocUsed:"];
         fields.iter().map(|field| mib_in("/proc/meminfo", field)).sum()
     };
-    thread::sleep(REST);
+    thread::sleep(SETTLE_TIME);
     let before = in_kernel();
     let mut clones: Vec<_> = (0..CLONES).map(|_| start()).collect();
-    thread::sleep(REST);
-    let private = clones.iter_mut().map(|Guest(it)| {
-        assert_eq!(it.child.try_wait().unwrap(), None);
-        mib_in(&format!("/proc/{}/status", it.child.id()), "RssAnon:")
+    thread::sleep(SETTLE_TIME);
+    let private = clones.iter_mut().map(|Guest(process)| {
+        assert_eq!(process.child.try_wait().unwrap(), None);
+        mib_in(&format!("/proc/{}/status", process.child.id()), "RssAnon:")
     });
     let private = median(private).unwrap();
     [private, private + (in_kernel() - before) / CLONES as f64]
 }
 
 pub fn restore(vmm: Vmm, mib: u32) -> [f64; 4] {
-    let mut original = vmm.boot(mib);
+    let mut original = boot(vmm, mib);
     original.expect("ready");
-    thread::sleep(REST);
-    vmm.save();
+    thread::sleep(SETTLE_TIME);
+    save(vmm);
     drop(original);
-    let files = fs::read_dir("saved").unwrap().map(|it| it.unwrap().metadata().unwrap());
-    let room = files.map(|it| it.blocks() * 512).sum::<u64>() as f64 / MIB;
+    let files = fs::read_dir("saved").unwrap().map(|entry| entry.unwrap().metadata().unwrap());
+    let snapshot_mib = files.map(|metadata| metadata.blocks() * 512).sum::<u64>() as f64 / MIB;
     let answering = || {
-        let mut guest = vmm.restore("awake\n");
+        let mut guest = restore_guest(vmm, "awake\n");
         guest.expect("awake");
         guest
     };
-    let (time, [private, total]) = (time(answering), cost_of_a_clone(answering));
-    [time, private, total, room]
+    let time = time(answering);
+    let [private, total] = cost_of_a_clone(answering);
+    [time, private, total, snapshot_mib]
 }
 
-/// Copies what the command needs, which is linked dynamically.
+/// Makes a root directory with `true` and its shared libraries.
 pub fn make_root() {
     shell("mkdir root; cp --parents /usr/bin/true $(ldd /usr/bin/true | grep -o '/[^ ]*') root");
 }
@@ -88,6 +93,6 @@ pub fn run() -> [f64; 4] {
     });
     fs::rename(fs::read_dir("cache/warm").unwrap().next().unwrap().unwrap().path(), "saved")
         .unwrap();
-    let [private, total] = cost_of_a_clone(|| Vmm::Ringlet.restore(""));
+    let [private, total] = cost_of_a_clone(|| restore_guest(Vmm::Ringlet, ""));
     [cold, warm, private, total]
 }

@@ -1,8 +1,8 @@
-//! Who takes part.
+//! The contenders.
 
 use std::path::PathBuf;
 
-use crate::guests::files::on_path;
+use ringlet_bench_support::files::on_path;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Vmm {
@@ -12,7 +12,7 @@ pub enum Vmm {
     Library,
     /// `ringlet vm` with TCP over virtio-net and a tap.
     Tcp,
-    /// `ringlet vm` and a daemon with only so many of the device's optimizations.
+    /// `ringlet vm` and a daemon that has only the first few of the device's optimizations.
     Stripped {
         optimizations: usize,
         ring: &'static str,
@@ -24,7 +24,7 @@ pub enum Vmm {
 }
 
 impl Vmm {
-    /// The VMM's program, or its name if it is missing.
+    /// The path of the VMM's program. The error is the name of the missing program.
     pub fn program(self) -> Result<PathBuf, &'static str> {
         match self {
             Self::Firecracker => on_path("firecracker"),

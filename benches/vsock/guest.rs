@@ -1,4 +1,5 @@
-//! The guest's program, which does as the host orders, and what both sides do to a stream.
+//! The guest's role, which carries out the host's requests, and the stream operations of both
+//! sides.
 
 use std::io::{self, Read, Write};
 use std::net::SocketAddrV4;
@@ -17,10 +18,10 @@ pub const RECEIVE: u32 = 1;
 pub const ECHO: u32 = 2;
 pub const CONNECT: u32 = 3;
 
-/// Do `task` `count` times with `size` bytes.
+/// Asks the guest to do `task` `count` times, with `size` bytes each time.
 #[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
-pub struct Order {
+pub struct Request {
     pub task: u32,
     pub size: u32,
     pub count: u32,
@@ -54,17 +55,20 @@ pub struct Buffers {
 impl Buffers {
     pub fn new() -> Self {
         Self {
-            pattern: (0..MAX_WRITE).map(|it| (it % 251) as u8).collect(),
+            pattern: (0..MAX_WRITE).map(|index| (index % 251) as u8).collect(),
             scratch: vec![1; READ_SIZE],
         }
     }
 
     pub fn send(&self, stream: &mut (impl Write + ?Sized), size: u32, count: u32) {
-        (0..count).for_each(|_| stream.write_all(&self.pattern[..size as usize]).unwrap());
+        for _ in 0..count {
+            stream.write_all(&self.pattern[..size as usize]).unwrap();
+        }
     }
 
     pub fn receive(&mut self, stream: &mut (impl Read + ?Sized), size: u32, count: u32) {
-        let (mut done, total) = (0, size as usize * count as usize);
+        let total = size as usize * count as usize;
+        let mut done = 0;
         while done < total {
             let len = stream.read(&mut self.scratch).unwrap();
             assert!(len > 0, "the other side has gone");
@@ -85,31 +89,32 @@ pub fn main(transport: &str) {
     let address = host_address(transport);
     let connect = || {
         let socket = Socket::new(address.domain(), Type::STREAM, None).unwrap();
-        socket.connect(&address).map(|()| Connection(socket)).unwrap()
+        socket.connect(&address).unwrap();
+        Connection(socket)
     };
-    let (mut stream, mut buffers, mut order) = (connect(), Buffers::new(), Order::new_zeroed());
-    while stream.read_exact(order.as_mut_bytes()).is_ok() {
-        let Order { task, size, count } = order;
-        // This keeps the order apart from the data that follows.
+    let mut stream = connect();
+    let mut buffers = Buffers::new();
+    let mut request = Request::new_zeroed();
+    while stream.read_exact(request.as_mut_bytes()).is_ok() {
+        let Request { task, size, count } = request;
+        // Acknowledge the request if data follows it, so that the two aren't read together.
         buffers.send(&mut stream, 1, u32::from(task == RECEIVE || task == ECHO));
         match task {
             SEND => buffers.send(&mut stream, size, count),
             RECEIVE => buffers.receive(&mut stream, size, count),
-            ECHO => (0..count).for_each(|_| {
-                buffers.receive(&mut stream, size, 1);
-                buffers.send(&mut stream, size, 1);
-            }),
-            _ => (0..count).for_each(|_| buffers.receive(&mut connect(), size, 1)),
+            ECHO => {
+                for _ in 0..count {
+                    buffers.receive(&mut stream, size, 1);
+                    buffers.send(&mut stream, size, 1);
+                }
+            }
+            _ => {
+                for _ in 0..count {
+                    buffers.receive(&mut connect(), size, 1);
+                }
+            }
         }
         buffers.send(&mut stream, 1, u32::from(task == RECEIVE || task == CONNECT));
         stream.flush().unwrap();
     }
-}
-
-/// What the guest does first. The kernel's command line sets `transport`.
-pub fn init_script() -> String {
-    format!(
-        "[ $transport != tcp ] || {{ ip address add 10.9.0.2/24 dev eth0; ip link set eth0 up; }}
-        exec /program {ROLE} $transport"
-    )
 }

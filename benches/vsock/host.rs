@@ -1,4 +1,4 @@
-//! The host's program, which gives the guest its orders and takes the measurements.
+//! The host's role, which sends requests to the guest and takes the measurements.
 
 use std::time::{Duration, Instant};
 
@@ -6,17 +6,17 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use crate::contender::CONTENDERS;
-use crate::guest::{Buffers, CONNECT, ECHO, Order, RECEIVE, SEND};
-use crate::guests::host::{Host, report};
+use crate::guest::{Buffers, CONNECT, ECHO, RECEIVE, Request, SEND};
 use crate::vmm::{Running, Stream};
+use ringlet_bench_support::host::{Host, report};
 
 /// The sizes that have targets.
 pub const KEY_SIZES: [u32; 3] = [64, 4 << 10, 64 << 10];
 pub const ECHO_SIZE: u32 = 64;
-/// How long each task should take. It spans ten of the scheduler's ticks.
-const TIME: Duration = Duration::from_millis(40);
+/// How long each task should take: ten scheduler ticks.
+const TASK_TIME: Duration = Duration::from_millis(40);
 
-/// One task's outcome. Its unit is a write, a round trip or a connection.
+/// One task's result. The rates are per write, round trip or connection.
 #[derive(Deserialize, Serialize)]
 pub struct Figure {
     pub task: u32,
@@ -36,11 +36,11 @@ struct Session {
 }
 
 impl Session {
-    fn time(&mut self, order @ Order { task, size, count }: Order) -> Figure {
+    fn time(&mut self, request @ Request { task, size, count }: Request) -> Figure {
         let Self { running: Running { meter, listener, .. }, stream, buffers } = self;
         let mut latencies = Vec::with_capacity(if task == ECHO { count as usize } else { 0 });
         let cost = meter.measure(|| {
-            stream.write_all(order.as_bytes()).unwrap();
+            stream.write_all(request.as_bytes()).unwrap();
             buffers.receive(stream, 1, u32::from(task == RECEIVE || task == ECHO));
             match task {
                 SEND => buffers.receive(stream, size, count),
@@ -51,13 +51,18 @@ impl Session {
                     buffers.receive(stream, size, 1);
                     start.elapsed()
                 })),
-                _ => (0..count).for_each(|_| buffers.send(&mut listener(), size, 1)),
+                _ => {
+                    for _ in 0..count {
+                        buffers.send(&mut listener(), size, 1);
+                    }
+                }
             }
             stream.flush().unwrap();
             buffers.receive(stream, 1, u32::from(task == RECEIVE || task == CONNECT));
         });
         latencies.sort();
-        let percentile = |it: usize| latencies[latencies.len() * it / 100].as_secs_f64() * 1e6;
+        let percentile =
+            |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e6;
         Figure {
             task,
             size,
@@ -69,25 +74,27 @@ impl Session {
         }
     }
 
-    /// Warms up, which also shows how often the task fits in the time.
+    /// Measures a task after a warm-up, which also shows how many repetitions fit in `TASK_TIME`.
     fn figure(&mut self, task: u32, size: u32) -> Figure {
         let count = if task == SEND || task == RECEIVE { ((2 << 20) / size).min(256) } else { 50 };
-        let warm_up = self.time(Order { task, size, count });
-        let count = (warm_up.per_second * TIME.as_secs_f64()).ceil() as u32;
-        self.time(Order { task, size, count })
+        let warm_up = self.time(Request { task, size, count });
+        let count = (warm_up.per_second * TASK_TIME.as_secs_f64()).ceil() as u32;
+        self.time(Request { task, size, count })
     }
 }
 
 pub fn measure((label, quick): (String, bool), host: &Host) {
-    let contender = CONTENDERS.iter().find(|it| it.label() == label).unwrap();
+    let contender = CONTENDERS.iter().find(|contender| contender.label() == label).unwrap();
     let mut running = Running::start(contender.vmm);
     let mut session = Session { stream: (running.listener)(), running, buffers: Buffers::new() };
     // The first touch of each page costs far more than any later one.
     for task in [SEND, RECEIVE] {
-        session.time(Order { task, size: 64 << 10, count: 256 });
+        session.time(Request { task, size: 64 << 10, count: 256 });
     }
-    let sizes = (5..=19).map(|order| 1 << order).filter(|size| !quick || KEY_SIZES.contains(size));
+    let sizes = (5..=19).map(|shift| 1 << shift).filter(|size| !quick || KEY_SIZES.contains(size));
     let streams = sizes.flat_map(|size| [(SEND, size), (RECEIVE, size)]);
     let tasks = streams.chain([(ECHO, ECHO_SIZE), (CONNECT, 1)]).skip(host.reported);
-    tasks.for_each(|(task, size)| report(&session.figure(task, size)));
+    for (task, size) in tasks {
+        report(&session.figure(task, size));
+    }
 }

@@ -1,11 +1,10 @@
 //! vsock with a real guest, under Ringlet and its peers.
 //!
-//! `--quick` measures three sizes. This program is also a daemon.
+//! `--quick` measures three sizes. This program is also the daemon of the rows that strip
+//! optimizations.
 
 mod contender;
 mod guest;
-#[path = "../guests/mod.rs"]
-mod guests;
 mod host;
 mod report;
 mod stripped_daemon;
@@ -17,20 +16,21 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use contender::{CONTENDERS, Vmm};
-use guests::files::{make_initramfs, scratch};
-use guests::hosts::Hosts;
-use guests::report::{left_out, save};
 use report::Report;
+use ringlet_bench_support::files::{make_initramfs, scratch};
+use ringlet_bench_support::hosts::Hosts;
+use ringlet_bench_support::report::{left_out, save};
 
 fn compare(hosts: &Hosts) {
-    let wanted = CONTENDERS.iter().filter(|it| hosts.wants(&it.label()));
-    let (present, missing): (Vec<_>, Vec<_>) = wanted.partition(|it| it.vmm.program().is_ok());
+    let wanted = CONTENDERS.iter().filter(|contender| hosts.wants(&contender.label()));
+    let (present, missing): (Vec<_>, Vec<_>) =
+        wanted.partition(|contender| contender.vmm.program().is_ok());
 
     eprintln!("Building the guest kernels, unless they are cached");
     let kernels = [ringlet_kernel::build_unpatched(|_| {}), ringlet_kernel::build(None, |_| {})];
     let kernels = kernels.map(Result::unwrap);
     let scratch = scratch();
-    let initramfs = make_initramfs(scratch.path(), &guest::init_script(), &[]);
+    let initramfs = make_initramfs(scratch.path(), include_str!("init.sh"), &[]);
     let report = Mutex::new(Report::new(&present));
     hosts.repeat(&present, |round, contender| {
         let (label, kernel) = (contender.label(), &kernels[usize::from(contender.is_patched)]);
@@ -49,7 +49,8 @@ fn compare(hosts: &Hosts) {
 }
 
 fn main() -> ExitCode {
-    guests::host::serve(host::measure);
+    ringlet_bench_support::init!();
+    ringlet_bench_support::host::serve(host::measure);
     let words: Vec<_> = env::args().skip(1).collect();
     match &words[..] {
         [role, ..] if role == stripped_daemon::ROLE => return stripped_daemon::main(),

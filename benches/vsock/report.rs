@@ -10,7 +10,7 @@ const DIRECTIONS: [(u32, &str); 2] = [(SEND, "guest to host"), (RECEIVE, "host t
 
 struct Row {
     contender: &'static Contender,
-    /// Those of all runs.
+    /// The figures of all rounds.
     figures: Vec<Figure>,
 }
 
@@ -22,14 +22,14 @@ fn megabits(figure: &Figure) -> f64 {
     figure.per_second * f64::from(figure.size) * 8e-6
 }
 
-fn amount(size: u32) -> String {
+fn format_size(size: u32) -> String {
     if size < 1024 { format!("{size} B") } else { format!("{} KiB", size >> 10) }
 }
 
 impl Row {
     fn median(&self, task: u32, size: u32, value: impl Fn(&Figure) -> f64) -> f64 {
-        let runs = self.figures.iter().filter(|it| (it.task, it.size) == (task, size));
-        crate::guests::report::median(runs.map(value)).unwrap_or(f64::NAN)
+        let runs = self.figures.iter().filter(|figure| (figure.task, figure.size) == (task, size));
+        ringlet_bench_support::report::median(runs.map(value)).unwrap_or(f64::NAN)
     }
 }
 
@@ -49,8 +49,11 @@ impl Report {
     }
 
     fn sizes(&self) -> Vec<u32> {
-        let figures = self.rows.iter().flat_map(|row| &row.figures).filter(|it| it.task == SEND);
-        std::collections::BTreeSet::from_iter(figures.map(|it| it.size)).into_iter().collect()
+        let figures =
+            self.rows.iter().flat_map(|row| &row.figures).filter(|figure| figure.task == SEND);
+        std::collections::BTreeSet::from_iter(figures.map(|figure| figure.size))
+            .into_iter()
+            .collect()
     }
 
     fn table(
@@ -68,12 +71,12 @@ impl Report {
         writeln!(out)
     }
 
-    /// The best rate among those of `vmms` that were measured, if all of them were.
+    /// The best rate among `vmms`, or `None` unless all of them were measured.
     fn best(&self, vmms: &[Vmm], is_patched: bool, task: u32, size: u32) -> Option<f64> {
         let rate = |&vmm| {
-            let is_it =
+            let is_match =
                 |row: &&Row| (row.contender.vmm, row.contender.is_patched) == (vmm, is_patched);
-            Some(self.rows.iter().find(is_it)?.median(task, size, megabits))
+            Some(self.rows.iter().find(is_match)?.median(task, size, megabits))
         };
         vmms.iter().map(rate).try_fold(0.0, |best, rate| Some(f64::max(best, rate?)))
     }
@@ -100,9 +103,11 @@ impl Report {
             same_guest.chain(against_kernel)
         {
             let ours = self.best(&[vmm], is_patched, task, size);
-            if let Some(ratio) = ours.zip(self.best(peers, false, task, size)).map(|(a, b)| a / b) {
-                let (size, verdict) =
-                    (amount(size), if ratio >= target { "met" } else { "missed" });
+            if let Some(ratio) =
+                ours.zip(self.best(peers, false, task, size)).map(|(ours, theirs)| ours / theirs)
+            {
+                let size = format_size(size);
+                let verdict = if ratio >= target { "met" } else { "missed" };
                 writeln!(
                     out,
                     "- {name}, {size}, {direction}, against {peer}: {ratio:.2}x (target {target:.1}x, {verdict})"
@@ -116,8 +121,10 @@ impl Report {
     pub fn chart(&self) -> String {
         const COLOURS: [&str; 6] =
             ["#0b6bcb", "#12a594", "#e5484d", "#f5a623", "#6f6f6f", "#8e4ec6"];
-        let (sizes, mut body) = (self.sizes(), String::new());
-        let rows = self.rows.iter().filter(|it| !matches!(it.contender.vmm, Vmm::Stripped { .. }));
+        let sizes = self.sizes();
+        let mut body = String::new();
+        let rows =
+            self.rows.iter().filter(|row| !matches!(row.contender.vmm, Vmm::Stripped { .. }));
         let rates = |row: &Row, task| -> Vec<_> {
             sizes.iter().map(|&size| row.median(task, size, megabits)).collect()
         };
@@ -129,27 +136,30 @@ impl Report {
             let x = |size: u32| left + 28 * (size.ilog2() - 5);
             body += &format!("<text x='{left}' y='22' font-weight='bold'>Gbit/s, {title}</text>\n");
             for rate in (0..=4).map(|step| top * f64::from(step) / 4.0) {
-                let (y, label) = (y(rate), rate / 1e3);
+                let y = y(rate);
+                let label = rate / 1e3;
                 body += &format!(
                     "<path d='M{left} {y}h392' stroke='#ddd'/><text x='{}' y='{y}'>{label}</text>\n",
                     left - 26
                 );
             }
             for &size in sizes.iter().filter(|size| size.ilog2() % 3 == 0) {
-                body += &format!("<text x='{}' y='360'>{}</text>\n", x(size) - 15, amount(size));
+                body +=
+                    &format!("<text x='{}' y='360'>{}</text>\n", x(size) - 15, format_size(size));
             }
             for (index, row) in rows.clone().enumerate() {
                 let points = sizes.iter().zip(rates(row, task));
                 let points: String =
-                    points.map(|(&size, it)| format!("{},{:.0} ", x(size), y(it))).collect();
-                let (colour, dashes) =
-                    (COLOURS[index / 2], if row.contender.is_patched { 5 } else { 0 });
+                    points.map(|(&size, rate)| format!("{},{:.0} ", x(size), y(rate))).collect();
+                let colour = COLOURS[index / 2];
+                let dashes = if row.contender.is_patched { 5 } else { 0 };
                 let style = format!(
                     "fill='none' stroke='{colour}' stroke-width='2' stroke-dasharray='{dashes}'"
                 );
                 body += &format!("<polyline points='{points}' {style}/>\n");
                 if task == SEND {
-                    let (y, label) = (46 + 20 * index, row.contender.label());
+                    let y = 46 + 20 * index;
+                    let label = row.contender.label();
                     body += &format!(
                         "<path d='M900 {y}h30' {style}/><text x='936' y='{}'>{label}</text>\n",
                         y + 4
@@ -167,15 +177,22 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let sizes = self.sizes();
-        let columns: Vec<_> = sizes.iter().copied().map(amount).collect();
+        let columns: Vec<_> = sizes.iter().copied().map(format_size).collect();
         for (task, direction) in DIRECTIONS {
-            let by_size = |row: &Row, digits: usize, value: fn(&Figure) -> f64| {
-                sizes
-                    .iter()
-                    .map(|&size| row.median(task, size, value))
-                    .map(|it| if it.is_nan() { String::new() } else { format!("{it:.digits$}") })
-                    .collect()
-            };
+            let by_size =
+                |row: &Row, digits: usize, value: fn(&Figure) -> f64| {
+                    sizes
+                        .iter()
+                        .map(|&size| row.median(task, size, value))
+                        .map(|median| {
+                            if median.is_nan() {
+                                String::new()
+                            } else {
+                                format!("{median:.digits$}")
+                            }
+                        })
+                        .collect()
+                };
             self.table(out, &format!("Mbit/s, {direction}"), &columns, |row| {
                 by_size(row, 0, megabits)
             })?;
@@ -183,19 +200,20 @@ impl fmt::Display for Report {
                 out,
                 &format!("Mbit/s for each percent of CPU, {direction}"),
                 &columns,
-                |row| by_size(row, 1, |it| megabits(it) / it.cpu_percent),
+                |row| by_size(row, 1, |figure| megabits(figure) / figure.cpu_percent),
             )?;
             let title = format!("Exits and interrupts for each write, {direction}");
-            self.table(out, &title, &KEY_SIZES.map(amount), |row| {
+            self.table(out, &title, &KEY_SIZES.map(format_size), |row| {
                 KEY_SIZES.map(|size| exits_and_interrupts(row, task, size)).into()
             })?;
         }
         let columns = ["p50, µs", "p99, µs", "Exits and interrupts", "Connections a second"];
         self.table(out, "Round trips of 64 B, and connections", &columns.map(Into::into), |row| {
-            let latency =
-                |index: usize| row.median(ECHO, ECHO_SIZE, |it| it.latency_us.unwrap()[index]);
+            let latency = |index: usize| {
+                row.median(ECHO, ECHO_SIZE, |figure| figure.latency_us.unwrap()[index])
+            };
             let [p50, p99] = [0, 1].map(|index| format!("{:.1}", latency(index)));
-            let connections = format!("{:.0}", row.median(CONNECT, 1, |it| it.per_second));
+            let connections = format!("{:.0}", row.median(CONNECT, 1, |figure| figure.per_second));
             vec![p50, p99, exits_and_interrupts(row, ECHO, ECHO_SIZE), connections]
         })?;
         self.targets(out)
@@ -203,6 +221,6 @@ impl fmt::Display for Report {
 }
 
 fn exits_and_interrupts(row: &Row, task: u32, size: u32) -> String {
-    let exits = row.median(task, size, |it| it.exits_each);
-    format!("{exits:.2}, {:.2}", row.median(task, size, |it| it.interrupts_each))
+    let exits = row.median(task, size, |figure| figure.exits_each);
+    format!("{exits:.2}, {:.2}", row.median(task, size, |figure| figure.interrupts_each))
 }

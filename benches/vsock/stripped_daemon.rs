@@ -1,4 +1,4 @@
-//! The socket daemon with some of its optimizations, to show what each adds.
+//! The vsock daemon with only some of its optimizations, to show what each one adds.
 
 use std::process::ExitCode;
 
@@ -25,10 +25,11 @@ fn run(
         scattered_reads: count > 2,
     };
     let options = Options { socket: Some("vsock".into()), optimizations, ..Options::default() };
-    let (rules, device) = (options.rules(), Vsock::new(3, options)?);
+    let rules = options.rules();
+    let device = Vsock::new(3, options)?;
     server.serve_within(rules, [(daemon.endpoint()?, daemon.backend(device, None)?)])
 }
 
 pub fn main() -> ExitCode {
-    daemon::main("", |it| &it.daemon, run)
+    daemon::main("", |arguments| &arguments.daemon, run)
 }

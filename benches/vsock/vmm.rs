@@ -14,10 +14,10 @@ use tokio::runtime::Runtime;
 
 use crate::contender::Vmm;
 use crate::guest::{Connection, PORT, host_address};
-use crate::guests::files::shell;
-use crate::guests::host::in_memory;
-use crate::guests::meter::Meter;
 use crate::stripped_daemon;
+use ringlet_bench_support::files::shell;
+use ringlet_bench_support::host::in_memory;
+use ringlet_bench_support::meter::Meter;
 
 const PARAMETERS: &str = "console=ttyS0 loglevel=2 panic=0";
 
@@ -25,17 +25,21 @@ pub trait Stream: Read + Write {}
 
 impl<T: Read + Write> Stream for T {}
 
-struct LibraryStream(VsockStream, Rc<Runtime>);
+/// A blocking wrapper of the library's asynchronous stream.
+struct LibraryStream {
+    stream: VsockStream,
+    runtime: Rc<Runtime>,
+}
 
 impl Read for LibraryStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.1.block_on(self.0.read(buffer))
+        self.runtime.block_on(self.stream.read(buffer))
     }
 }
 
 impl Write for LibraryStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.1.block_on(self.0.write(bytes))
+        self.runtime.block_on(self.stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -63,7 +67,8 @@ impl Running {
         let mut listener = prepared.vsock().unwrap().listen(PORT.into()).unwrap();
         let runtime = Rc::new(tokio::runtime::Builder::new_current_thread().build().unwrap());
         let accept = move || -> Box<dyn Stream> {
-            Box::new(LibraryStream(runtime.block_on(listener.accept()).unwrap(), runtime.clone()))
+            let stream = runtime.block_on(listener.accept()).unwrap();
+            Box::new(LibraryStream { stream, runtime: runtime.clone() })
         };
         let _resources = Box::new(prepared.start().unwrap());
         Self { meter: Meter::new(Vec::new()), listener: Box::new(accept), _resources }
@@ -71,8 +76,8 @@ impl Running {
 
     fn as_program(vmm: Vmm) -> Self {
         let transport = if vmm == Vmm::Tcp { "tcp" } else { "vsock" };
-        let (mut address, mut processes) =
-            (SockAddr::unix(format!("vsock_{PORT}")).unwrap(), vec![]);
+        let mut address = SockAddr::unix(format!("vsock_{PORT}")).unwrap();
+        let mut processes = Vec::new();
         match vmm {
             Vmm::Tcp => {
                 shell("ip tuntap add bench mode tap; ip address add 10.9.0.1/24 dev bench");
@@ -94,12 +99,13 @@ impl Running {
             _ => {}
         }
         let listener = Socket::new(address.domain(), Type::STREAM, None).unwrap();
-        listener.bind(&address).and_then(|()| listener.listen(128)).unwrap();
+        listener.bind(&address).unwrap();
+        listener.listen(128).unwrap();
         processes.push(Daemon::spawn(command(vmm, &format!("{PARAMETERS} transport={transport}"))));
         Self {
-            meter: Meter::new(processes.iter().map(|it| it.child.id()).collect()),
+            meter: Meter::new(processes.iter().map(|process| process.child.id()).collect()),
             listener: Box::new(move || Box::new(Connection(listener.accept().unwrap().0))),
-            // The VMM ends before its daemon.
+            // Reversed, so that the VMM is killed before its daemon.
             _resources: Box::new(processes.into_iter().rev().collect::<Vec<_>>()),
         }
     }
@@ -132,7 +138,7 @@ fn command(vmm: Vmm, parameters: &str) -> Command {
 }
 
 fn firecracker_config(parameters: &str) -> &'static str {
-    let mut config = crate::guests::vmm::firecracker_config(parameters, 256);
+    let mut config = ringlet_bench_support::vmm::firecracker_config(parameters, 256);
     config["vsock"] = serde_json::json!({"guest_cid": 3, "uds_path": "vsock"});
     fs::write("config", config.to_string()).unwrap();
     "config"

@@ -1,11 +1,11 @@
-//! What a guest asks of a file system.
+//! The kinds of FUSE request that are measured.
 
 use ringlet_devices::fs::protocol::opcode::*;
 use ringlet_devices::fs::protocol::*;
 use ringlet_test_driver::Driver;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::requests::{Job, OUT_HEADER, Slot, call};
+use super::requests::{Job, OUT_HEADER, RequestArea, call};
 use crate::host::{FILES, PAGE, Random};
 use crate::load::{DATA, readable, writable};
 
@@ -30,34 +30,43 @@ pub struct Lookups {
 
 impl Job for Lookups {
     fn begin(driver: &mut Driver) -> Self {
-        let names = (0..FILES).map(|it| format!("{it:04}\0")).collect();
+        let names = (0..FILES).map(|index| format!("{index:04}\0")).collect();
         Self { directory: look_up(driver, ROOT_ID, "many"), names, random: Random::default() }
     }
 
-    fn next(&mut self, mut slot: Slot) -> u64 {
+    fn next(&mut self, mut area: RequestArea) -> u64 {
         let name = &self.names[self.random.below(FILES) as usize];
-        slot.ask(LOOKUP, self.directory, name.as_bytes(), size_of::<EntryOut>())
+        area.request_with_reply(LOOKUP, self.directory, name.as_bytes(), size_of::<EntryOut>())
     }
 }
 
-pub struct Attributes(Vec<u64>, Random);
+pub struct Attributes {
+    nodes: Vec<u64>,
+    random: Random,
+}
 
 impl Job for Attributes {
     fn begin(driver: &mut Driver) -> Self {
         let directory = look_up(driver, ROOT_ID, "many");
-        let nodes = (0..FILES).map(|it| look_up(driver, directory, &format!("{it:04}")));
-        Self(nodes.collect(), Random::default())
+        let nodes = (0..FILES).map(|index| look_up(driver, directory, &format!("{index:04}")));
+        Self { nodes: nodes.collect(), random: Random::default() }
     }
 
-    fn next(&mut self, mut slot: Slot) -> u64 {
-        slot.ask(GETATTR, self.0[self.1.below(FILES) as usize], &[0; 16], size_of::<AttrOut>())
+    fn next(&mut self, mut area: RequestArea) -> u64 {
+        area.request_with_reply(
+            GETATTR,
+            self.nodes[self.random.below(FILES) as usize],
+            &[0; 16],
+            size_of::<AttrOut>(),
+        )
     }
 }
 
-/// Each slot goes through the life of an empty file, again and again.
+/// Each request area creates, releases, unlinks and forgets an empty file, over and over.
 pub struct Creations {
     directory: u64,
-    /// Starts from the time, since a run ends in the middle of some lives.
+    /// Numbers the files. It starts from the current time, because an earlier run may have left
+    /// files behind.
     serial: u128,
 }
 
@@ -67,25 +76,27 @@ impl Job for Creations {
         Self { directory: look_up(driver, ROOT_ID, "new"), serial }
     }
 
-    fn next(&mut self, mut slot: Slot) -> u64 {
+    fn next(&mut self, mut area: RequestArea) -> u64 {
         const NAME: usize = DATA + 1024;
-        // Replies without a body leave that of the creation in place.
-        let CreateOut { entry, open } = slot.get(DATA + OUT_HEADER);
-        match slot.get::<InHeader>(0).opcode {
-            CREATE => slot.ask(RELEASE, entry.nodeid, [open.fh, 0, 0].as_bytes(), 0),
-            RELEASE => slot.ask(UNLINK, self.directory, &slot.get::<[u8; 17]>(NAME), 0),
+        // The later replies have no body, so the reply to CREATE is still there.
+        let CreateOut { entry, open } = area.get(DATA + OUT_HEADER);
+        match area.get::<InHeader>(0).opcode {
+            CREATE => area.request_with_reply(RELEASE, entry.nodeid, [open.fh, 0, 0].as_bytes(), 0),
+            RELEASE => {
+                area.request_with_reply(UNLINK, self.directory, &area.get::<[u8; 17]>(NAME), 0)
+            }
             UNLINK => {
-                slot.tell(FORGET, entry.nodeid, 1u64.as_bytes(), 0);
+                area.request(FORGET, entry.nodeid, 1u64.as_bytes(), 0);
                 OUT_HEADER as u64
             }
             _ => {
                 self.serial += 1;
                 let name = format!("{:016x}\0", self.serial);
-                slot.bytes.offset(NAME).unwrap().copy_from(name.as_bytes());
+                area.bytes.offset(NAME).unwrap().copy_from(name.as_bytes());
                 let flags = (libc::O_WRONLY | libc::O_CREAT) as u32;
                 let how = CreateIn { flags, mode: libc::S_IFREG | 0o644, ..Default::default() };
                 let argument = [how.as_bytes(), name.as_bytes()].concat();
-                slot.ask(CREATE, self.directory, &argument, size_of::<CreateOut>())
+                area.request_with_reply(CREATE, self.directory, &argument, size_of::<CreateOut>())
             }
         }
     }
@@ -106,7 +117,8 @@ impl Job for Listings {
         /// An entry whose name has up to eight bytes.
         const ENTRY: usize = size_of::<EntryOut>() + size_of::<Dirent>() + 8;
         let (node, fh) = open(driver, OPENDIR, "many", libc::O_RDONLY);
-        let (mut request, mut pages) = (IoIn { fh, size: PAGE, ..Default::default() }, Vec::new());
+        let mut request = IoIn { fh, size: PAGE, ..Default::default() };
+        let mut pages = Vec::new();
         loop {
             let reply = call(driver, READDIRPLUS, node, request.as_bytes());
             let Some(last) = reply.chunks(ENTRY).last() else { break };
@@ -118,10 +130,10 @@ impl Job for Listings {
         Self { node, pages, turn: 0 }
     }
 
-    fn next(&mut self, mut slot: Slot) -> u64 {
+    fn next(&mut self, mut area: RequestArea) -> u64 {
         let (request, len) = self.pages[self.turn % self.pages.len()];
         self.turn += 1;
-        slot.ask(READDIRPLUS, self.node, request.as_bytes(), PAGE as usize);
+        area.request_with_reply(READDIRPLUS, self.node, request.as_bytes(), PAGE as usize);
         (OUT_HEADER + len) as u64
     }
 }
@@ -144,22 +156,23 @@ impl<const OPCODE: u32, const PAGES: usize> Job for Transfers<OPCODE, PAGES> {
         Self { node, fh, random: Random::default() }
     }
 
-    fn next(&mut self, mut slot: Slot) -> u64 {
+    fn next(&mut self, mut area: RequestArea) -> u64 {
         const PAGE_LEN: usize = PAGE as usize;
         let len = PAGES * PAGE_LEN;
         let offset = self.random.offset() / len as u64 * len as u64;
         let request = IoIn { fh: self.fh, offset, size: len as u32, ..Default::default() };
-        // Linux's pages are seldom neighbours, and neighbours could be merged.
+        // Use the pages in reverse order. A guest's pages are seldom adjacent, and a server could
+        // merge adjacent ones.
         let pages = (0..PAGES).map(|index| DATA + (PAGES - index) % PAGES * PAGE_LEN);
         if OPCODE == READ {
-            slot.tell(READ, self.node, request.as_bytes(), 0);
-            slot.add([writable(128, OUT_HEADER)]);
-            slot.add(pages.map(|page| writable(page, PAGE_LEN)));
+            area.request(READ, self.node, request.as_bytes(), 0);
+            area.add([writable(128, OUT_HEADER)]);
+            area.add(pages.map(|page| writable(page, PAGE_LEN)));
             return offset;
         }
-        slot.tell(WRITE, self.node, request.as_bytes(), len);
-        slot.add(pages.map(|page| readable(page + PAGE_LEN, PAGE_LEN)));
-        slot.await_reply(size_of::<WriteOut>());
+        area.request(WRITE, self.node, request.as_bytes(), len);
+        area.add(pages.map(|page| readable(page + PAGE_LEN, PAGE_LEN)));
+        area.add_reply_buffers(size_of::<WriteOut>());
         (OUT_HEADER + size_of::<WriteOut>()) as u64
     }
 }

@@ -9,12 +9,13 @@ use ringlet_virtqueue::Layout;
 use self::jobs::{Attributes, Creations, Listings, Lookups, Transfers};
 use self::requests::{Job, Requests};
 use crate::comparison::Comparison;
-use crate::load::contest;
+use crate::load::measurement;
 use crate::server::{SOCKET, Server};
 
 pub type SmallReads = Requests<Transfers<READ, 1>>;
 
-/// All have `cache=auto`. virtiofsd keeps a descriptor for each file, which is its fastest way.
+/// All servers use their default cache mode. virtiofsd keeps a file descriptor for each file, which
+/// is its fastest setting.
 pub fn servers() -> Vec<Server> {
     let arguments = "--shared-dir ../files";
     let mut servers = Server::ours(env!("CARGO_BIN_EXE_ringlet-vhost-fs"), arguments);
@@ -33,8 +34,8 @@ fn at_each_depth<J: Job>(title: &str, target: f64) -> [Comparison; 2] {
     [1, 32].map(|depth| Comparison {
         title: format!("File system: {title}, depth {depth}"),
         servers: servers(),
-        contest: contest::<Requests<J>>(depth),
-        needs: None,
+        measure: measurement::<Requests<J>>(depth),
+        load_program: None,
         target: Some(target),
     })
 }

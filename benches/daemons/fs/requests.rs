@@ -1,4 +1,4 @@
-//! Lays FUSE requests out in the load's slots.
+//! Lays out FUSE requests in the load generator's request areas.
 
 use ringlet_devices::fs::protocol::*;
 use ringlet_test_driver::Driver;
@@ -21,7 +21,7 @@ pub trait Job {
     fn begin(driver: &mut Driver) -> Self;
 
     /// Like [`Workload::fill`].
-    fn next(&mut self, slot: Slot) -> u64;
+    fn next(&mut self, area: RequestArea) -> u64;
 }
 
 pub struct Requests<J> {
@@ -29,7 +29,7 @@ pub struct Requests<J> {
     buffers: Vec<Buffer>,
 }
 
-pub struct Slot<'a> {
+pub struct RequestArea<'a> {
     pub bytes: &'a VolatileSlice<'a>,
     buffers: &'a mut Vec<Buffer>,
 }
@@ -53,7 +53,7 @@ pub fn call(driver: &mut Driver, opcode: u32, node: u64, argument: &[u8]) -> Vec
     body[..header.len as usize - OUT_HEADER].into()
 }
 
-impl Slot<'_> {
+impl RequestArea<'_> {
     /// What an earlier request or its reply left at `offset`.
     pub fn get<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
         let mut value = T::new_zeroed();
@@ -61,25 +61,35 @@ impl Slot<'_> {
         value
     }
 
-    /// A request with no reply. `more` bytes follow its argument.
-    pub fn tell(&mut self, opcode: u32, node: u64, argument: &[u8], more: usize) {
+    /// Writes a request, without buffers for a reply. The header's length includes `more` bytes
+    /// that the caller adds after the argument.
+    pub fn request(&mut self, opcode: u32, node: u64, argument: &[u8], more: usize) {
         self.bytes.copy_from(header(opcode, node, argument.len() + more).as_bytes());
         self.bytes.offset(IN_HEADER).unwrap().copy_from(argument);
         self.buffers.clear();
         self.buffers.extend([readable(0, IN_HEADER), readable(IN_HEADER, argument.len())]);
     }
 
-    /// Adds room for a reply with a body of `len` bytes, at [`DATA`].
-    pub fn await_reply(&mut self, len: usize) {
+    /// Adds buffers at [`DATA`] for a reply with a body of `len` bytes.
+    pub fn add_reply_buffers(&mut self, len: usize) {
         self.bytes.offset(DATA).unwrap().copy_from(&[0u64]);
         self.buffers.push(writable(DATA, OUT_HEADER));
-        self.buffers.extend((len > 0).then(|| writable(DATA + OUT_HEADER, len)));
+        if len > 0 {
+            self.buffers.push(writable(DATA + OUT_HEADER, len));
+        }
     }
 
-    /// Returns the first word of a reply that has a body of `len` bytes and no error.
-    pub fn ask(&mut self, opcode: u32, node: u64, argument: &[u8], len: usize) -> u64 {
-        self.tell(opcode, node, argument, 0);
-        self.await_reply(len);
+    /// Writes a request whose reply has a body of `len` bytes. Returns the first 8 bytes of a
+    /// successful reply.
+    pub fn request_with_reply(
+        &mut self,
+        opcode: u32,
+        node: u64,
+        argument: &[u8],
+        len: usize,
+    ) -> u64 {
+        self.request(opcode, node, argument, 0);
+        self.add_reply_buffers(len);
         (OUT_HEADER + len) as u64
     }
 
@@ -105,7 +115,7 @@ impl<J: Job> Workload for Requests<J> {
     }
 
     fn fill(&mut self, bytes: &VolatileSlice) -> u64 {
-        self.job.next(Slot { bytes, buffers: &mut self.buffers })
+        self.job.next(RequestArea { bytes, buffers: &mut self.buffers })
     }
 
     fn buffers(&self) -> &[Buffer] {

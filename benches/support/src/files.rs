@@ -6,29 +6,30 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use crate::build_paths;
+
+/// A temporary directory on the build's file system.
 pub fn scratch() -> TempDir {
-    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+    tempfile::tempdir_in(build_paths::tmp_dir()).unwrap()
 }
 
-/// A peer's program, or its name if it is missing.
+/// The path of a peer's program. The error is the name of the missing program.
 pub fn on_path(name: &'static str) -> Result<PathBuf, &'static str> {
     let directories = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&directories).map(|it| it.join(name)).find(|it| it.is_file()).ok_or(name)
+    let mut candidates = env::split_paths(&directories).map(|directory| directory.join(name));
+    candidates.find(|path| path.is_file()).ok_or(name)
 }
 
+/// Runs a shell script, and panics if any command of it fails.
 pub fn shell(script: &str) {
     let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
     assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success(), "{script}");
 }
 
-/// Packs BusyBox, this program as `/program` with its libraries, `files` in `/files`, and the
-/// shell script `init`.
+/// Makes an initramfs in `directory`, and returns its path. It has BusyBox, this program as
+/// `/program` with its libraries, `files` in `/files`, and the shell script `init`.
 pub fn make_initramfs(directory: &Path, init: &str, files: &[PathBuf]) -> PathBuf {
-    let script = r#"mkdir -p tree/bin tree/dev tree/files; cd tree; cp /bin/busybox bin; cp "$1" program
-        for library in $(ldd program | grep -o '/[^ ]*'); do cp --parents "$library" .; done
-        printf '#!/bin/busybox sh\nset -e\n/bin/busybox --install -s /bin\n%s\n' "$2" > init
-        chmod +x init; shift 2; for file; do cp "$file" files; done
-        find . | busybox cpio -o -H newc > ../initramfs 2> /dev/null"#;
+    let script = include_str!("make-initramfs.sh");
     let mut shell = Command::new("sh");
     shell.args(["-ec", script, "sh"]).arg(env::current_exe().unwrap()).arg(init).args(files);
     let status = shell.current_dir(directory).status().unwrap();

@@ -9,9 +9,12 @@ use ringlet_test_driver::daemon::Daemon;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::files::on_path;
+use crate::build_paths;
+use crate::files::on_path;
 
+/// A VMM that takes part in a comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[allow(missing_docs, reason = "the variants are the VMMs' names")]
 pub enum Vmm {
     Ringlet,
     Firecracker,
@@ -19,17 +22,17 @@ pub enum Vmm {
 }
 
 impl Vmm {
-    /// Its name, if it is missing.
+    /// The path of the VMM's program. The error is the name of the missing program.
     pub fn program(self) -> Result<PathBuf, &'static str> {
         match self {
-            Self::Ringlet => Ok(env!("CARGO_BIN_EXE_ringlet").into()),
+            Self::Ringlet => Ok(build_paths::ringlet().into()),
             Self::Firecracker => on_path("firecracker"),
             Self::CloudHypervisor => on_path("cloud-hypervisor"),
         }
     }
 }
 
-/// Has Firecracker boot one vCPU and no device.
+/// Firecracker's config for a guest with one vCPU and no devices.
 pub fn firecracker_config(parameters: &str, mib: u32) -> Value {
     json!({
         "boot-source": {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": parameters},
@@ -38,12 +41,14 @@ pub fn firecracker_config(parameters: &str, mib: u32) -> Value {
     })
 }
 
+/// The process of a VMM, which is killed on drop.
 pub struct Guest(pub Daemon);
 
-/// What is resident of a VMM's mappings, less the guest's RAM.
+/// A VMM's resident memory, not counting guest RAM.
 pub struct Overhead {
+    /// The total, including the program and its libraries.
     pub resident_mib: f64,
-    /// The part that other VMs can't share.
+    /// The anonymous part, which other VMs can't share.
     pub private_mib: f64,
 }
 
@@ -53,7 +58,8 @@ fn numbers_after<'a>(text: &'a str, field: &'a str) -> impl Iterator<Item = u64>
 }
 
 impl Guest {
-    /// `flags` are split into words, and `more` are not.
+    /// Starts `./vmm`. `flags` is split at whitespace, and the arguments in `more` are passed as
+    /// they are.
     pub fn start(flags: &str, more: &[&str]) -> Self {
         let mut command = Command::new("./vmm");
         command.args(flags.split_whitespace()).args(more);
@@ -61,15 +67,18 @@ impl Guest {
         Self(Daemon::spawn(command))
     }
 
-    pub fn say(&self, line: &str) {
+    /// Writes to the guest's serial port.
+    pub fn send(&self, line: &str) {
         self.0.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
     }
 
+    /// Waits for a line of output that contains `word`.
     pub fn expect(&mut self, word: &str) {
         let mut lines = BufReader::new(self.0.child.stdout.as_mut().unwrap()).lines();
-        assert!(lines.any(|line| line.unwrap().contains(word)), "the guest never said {word}");
+        assert!(lines.any(|line| line.unwrap().contains(word)), "the guest never printed {word}");
     }
 
+    /// Sums the VMM's mappings. Guest RAM is recognized by its size, `ram_mib`.
     pub fn overhead(&self, ram_mib: u32) -> Overhead {
         let mappings = fs::read_to_string(format!("/proc/{}/smaps", self.0.child.id())).unwrap();
         let [resident_mib, private_mib] = ["Rss:", "Anonymous:"].map(|field| {
@@ -80,11 +89,12 @@ impl Guest {
         Overhead { resident_mib, private_mib }
     }
 
-    /// Of all threads but the vCPU, which the guest's own timers wake.
-    pub fn sleeps(&self) -> u64 {
+    /// How often the VMM's threads have gone to sleep. The vCPU thread isn't counted, because the
+    /// guest's own timers wake it.
+    pub fn context_switches(&self) -> u64 {
         let threads = fs::read_dir(format!("/proc/{}/task", self.0.child.id())).unwrap();
-        let threads =
-            threads.map(|it| fs::read_to_string(it.unwrap().path().join("status")).unwrap());
+        let threads = threads
+            .map(|thread| fs::read_to_string(thread.unwrap().path().join("status")).unwrap());
         let others = threads.filter(|status| !status.lines().next().unwrap().contains("vcpu"));
         others.map(|status| numbers_after(&status, "voluntary_ctxt_switches:").sum::<u64>()).sum()
     }

@@ -1,29 +1,25 @@
 //! What ten times the work costs in time, and in the VMM's private memory.
 
-#[path = "guests/mod.rs"]
-mod guests;
-
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use guests::files::{make_initramfs, scratch};
-use guests::host::{self, Host};
-use guests::hosts::Hosts;
-use guests::report::table;
-use guests::vmm::{Guest, Vmm};
+use ringlet_bench_support::files::{make_initramfs, scratch};
+use ringlet_bench_support::host::{self, Host};
+use ringlet_bench_support::hosts::Hosts;
+use ringlet_bench_support::report::table;
+use ringlet_bench_support::vmm::{Guest, Vmm};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 const GUEST: &str = "--guest";
 const PORT: u32 = 7000;
 const MEMORY_MIB: u32 = 256;
-/// For the host to clear away the last VM, or for a guest to settle.
-const REST: Duration = Duration::from_secs(2);
+/// Time for the host to tear down the previous VM.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 const COLUMNS: [&str; 6] = ["ms", "ms at 10x", "Ratio", "KiB", "KiB at 10x", "Ratio"];
-const INIT: &str = "stty -echo; ulimit -n 20000; mount -t devtmpfs none /dev; echo ready
-    while read -r line; do eval \"$line\"; echo done; done";
+const INIT: &str = include_str!("init.sh");
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 enum Work {
@@ -33,9 +29,9 @@ enum Work {
     Files,
     /// Disks with a queue each, which the guest finds and reads from.
     Queues,
-    /// Guests that boot one after the other, and stay.
+    /// Guests that boot one after the other, and keep running.
     Vms,
-    /// The MiB of a guest that boots.
+    /// The RAM of a guest that boots, in MiB.
     Ram,
 }
 
@@ -51,7 +47,9 @@ fn connect(count: u32) {
     let connect = |_| {
         let mut stream = Socket::new(Domain::VSOCK, Type::STREAM, None).unwrap();
         stream.connect(&SockAddr::vsock(libc::VMADDR_CID_HOST, PORT)).unwrap();
-        stream.write_all(&[0]).and_then(|()| stream.read_exact(&mut [0])).map(|()| stream).unwrap()
+        stream.write_all(&[0]).unwrap();
+        stream.read_exact(&mut [0]).unwrap();
+        stream
     };
     let _streams: Vec<_> = (0..count).map(connect).collect();
     println!("done");
@@ -60,7 +58,9 @@ fn connect(count: u32) {
 
 fn accept(listener: &UnixListener) -> UnixStream {
     let (mut stream, _) = listener.accept().unwrap();
-    stream.read_exact(&mut [0]).and_then(|()| stream.write_all(&[0])).map(|()| stream).unwrap()
+    stream.read_exact(&mut [0]).unwrap();
+    stream.write_all(&[0]).unwrap();
+    stream
 }
 
 fn boot(mib: u32, devices: &str) -> Guest {
@@ -71,72 +71,85 @@ fn boot(mib: u32, devices: &str) -> Guest {
     guest
 }
 
-/// Milliseconds and KiB, from the start of the first VM.
+/// Returns the milliseconds since the first VM's start, and the KiB of the VMMs' private memory.
 fn cost(work: Work, count: u32) -> [f64; 2] {
     let directory = tempfile::tempdir_in(".").unwrap();
     let path = directory.path().file_name().unwrap().display();
     if let Work::Files | Work::Queues = work {
-        (0..count).for_each(|it| fs::write(format!("{path}/{it}"), [0; 4096]).unwrap());
+        for index in 0..count {
+            fs::write(format!("{path}/{index}"), [0; 4096]).unwrap();
+        }
     }
     let mib = if let Work::Ram = work { count } else { MEMORY_MIB };
-    let do_in = |mut guest: Guest, line: &str, meanwhile: &mut dyn FnMut()| {
-        guest.say(&format!("{line}\n"));
+    let run_in_guest = |mut guest: Guest, line: &str, meanwhile: &mut dyn FnMut()| {
+        guest.send(&format!("{line}\n"));
         meanwhile();
         guest.expect("done");
         vec![guest]
     };
-    thread::sleep(REST);
-    let (start, mut streams) = (Instant::now(), Vec::new());
+    thread::sleep(SETTLE_TIME);
+    let start = Instant::now();
+    let mut streams = Vec::new();
     let guests = match work {
         Work::Connections => {
             let listener = UnixListener::bind(format!("{path}/vsock_{PORT}")).unwrap();
             let guest = boot(mib, &format!("--vsock cid=3,socket={path}/vsock"));
             let mut accept_all = || streams.extend((0..count).map(|_| accept(&listener)));
-            do_in(guest, &format!("/program {GUEST} {count}"), &mut accept_all)
+            run_in_guest(guest, &format!("/program {GUEST} {count}"), &mut accept_all)
         }
         Work::Files => {
             let guest = boot(mib, &format!("--fs tag=files,path={path}"));
-            do_in(guest, "mount -t virtiofs files /files; du -s /files", &mut || {})
+            run_in_guest(guest, "mount -t virtiofs files /files; du -s /files", &mut || {})
         }
         Work::Queues => {
-            let disks: String = (0..count).map(|it| format!(" --disk path={path}/{it}")).collect();
-            do_in(boot(mib, &disks), "find /dev -name 'vd*' -exec cat {} + > /dev/null", &mut || {})
+            let disks: String =
+                (0..count).map(|index| format!(" --disk path={path}/{index}")).collect();
+            run_in_guest(
+                boot(mib, &disks),
+                "find /dev -name 'vd*' -exec cat {} + > /dev/null",
+                &mut || {},
+            )
         }
         Work::Vms => (0..count).map(|_| boot(mib, "")).collect(),
-        Work::Ram => Vec::from_iter((count > 0).then(|| boot(mib, ""))),
+        Work::Ram if count == 0 => Vec::new(),
+        Work::Ram => vec![boot(mib, "")],
     };
     let time = start.elapsed().as_secs_f64() * 1e3;
-    [time, guests.iter().map(|it| it.overhead(mib).private_mib * 1024.0).sum()]
+    [time, guests.iter().map(|guest| guest.overhead(mib).private_mib * 1024.0).sum()]
 }
 
 fn measure((work, count): (Work, u32), host: &Host) {
     ringlet_program::raise_fd_limit();
     host.prepare_to_time(&Vmm::Ringlet.program().unwrap());
-    // This one fills the caches.
+    // The first boot warms the host's caches.
     boot(MEMORY_MIB, "");
-    [0, count, 10 * count].iter().skip(host.reported).for_each(|&it| host::report(&cost(work, it)));
+    for amount in [0, count, 10 * count].into_iter().skip(host.reported) {
+        host::report(&cost(work, amount));
+    }
 }
 
 fn main() {
+    ringlet_bench_support::init!();
     host::serve(measure);
     if let [_, role, count] = &Vec::from_iter(env::args())[..]
         && role == GUEST
     {
         return connect(count.parse().unwrap());
     }
-    let (hosts, scratch) = (Hosts::from_arguments(), scratch());
+    let hosts = Hosts::from_arguments();
+    let scratch = scratch();
     let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
     let initramfs = make_initramfs(scratch.path(), INIT, &[]);
     let rows: Vec<_> = ROWS.into_iter().filter(|(.., name)| hosts.wants(name)).collect();
     let figures = hosts.medians(&rows, |&(work, count, _)| {
         let costs: Vec<[f64; 2]> =
             hosts.run((work, count), [&kernel, &initramfs], Duration::from_secs(80));
-        // What a run with none costs would hide the growth.
+        // Subtract the cost of a run with no work, which would hide the growth.
         [0, 1].map(|kind| [1, 2].map(|run| costs[run][kind] - costs[0][kind])).concat()
     });
     let rows = rows.iter().zip(&figures).map(|((_, count, name), figures)| {
-        let cells = figures.chunks(2).flat_map(|it| [it[0], it[1], it[1] / it[0]]);
-        (format!("{count} {name}"), cells.map(|it| format!("{it:.1}")))
+        let cells = figures.chunks(2).flat_map(|pair| [pair[0], pair[1], pair[1] / pair[0]]);
+        (format!("{count} {name}"), cells.map(|cell| format!("{cell:.1}")))
     });
     hosts.publish("scale", "Ten times the work", &table(&COLUMNS, rows));
 }

@@ -1,27 +1,24 @@
-//! From a VMM's start to its guest's init, and what the idle VM then costs.
-
-#[path = "guests/mod.rs"]
-mod guests;
+//! The time from a VMM's start to its guest's init, and what the idle VM then costs.
 
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use guests::files::{scratch, shell};
-use guests::host::{self, Host};
-use guests::hosts::Hosts;
-use guests::report::{cells, left_out, median, table};
-use guests::vmm::{Guest, Overhead, Vmm, firecracker_config};
+use ringlet_bench_support::files::{scratch, shell};
+use ringlet_bench_support::host::{self, Host};
+use ringlet_bench_support::hosts::Hosts;
+use ringlet_bench_support::report::{cells, left_out, median, table};
+use ringlet_bench_support::vmm::{Guest, Overhead, Vmm, firecracker_config};
 use serde_json::json;
 
 const PARAMETERS: &str = "console=ttyS0 loglevel=2 pci=noearly";
 const MEMORY_MIB: u32 = 256;
 const SAMPLES: usize = 3;
-/// For the host to clear away the last VM, or for a guest to settle.
-const REST: Duration = Duration::from_secs(2);
+/// Time for the host to tear down the previous VM, or for a guest to become idle.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 const COLUMNS: [&str; 4] = ["To init, ms", "Resident, MiB", "Private, MiB", "Wake-ups when idle"];
 
-/// Each has its sandbox, no API, and the fewest devices that it can have. The flag gives Firecracker
-/// what the others always have, which is a PCI bus with an entropy device.
+/// A VMM, and whether to give it a PCI bus with an entropy device, which all but Firecracker always
+/// have. Each runs with its sandbox, without an API, and with as few devices as possible.
 type Contender = (Vmm, bool);
 const CONTENDERS: [(&str, Contender); 4] = [
     ("Ringlet", (Vmm::Ringlet, false)),
@@ -43,7 +40,7 @@ fn boot((vmm, adds_devices): Contender) -> (Guest, f64) {
         Vmm::CloudHypervisor => (flags, PARAMETERS),
         Vmm::Firecracker => (format!("--no-api --level Error {pci} --config-file"), "config"),
     };
-    thread::sleep(REST);
+    thread::sleep(SETTLE_TIME);
     let start = Instant::now();
     let mut guest = Guest::start(&flags, &[last]);
     guest.expect("ready");
@@ -52,32 +49,32 @@ fn boot((vmm, adds_devices): Contender) -> (Guest, f64) {
 
 fn measure(contender: Contender, host: &Host) {
     host.prepare_to_time(&contender.0.program().unwrap());
-    // This one fills the caches.
+    // The first boot warms the host's caches.
     let (guest, _) = boot(contender);
-    thread::sleep(REST);
+    thread::sleep(SETTLE_TIME);
     let Overhead { resident_mib, private_mib } = guest.overhead(MEMORY_MIB);
-    let before = guest.sleeps();
-    thread::sleep(REST);
-    let wakeups = guest.sleeps() - before;
+    let before = guest.context_switches();
+    thread::sleep(SETTLE_TIME);
+    let wakeups = guest.context_switches() - before;
     drop(guest);
     let time = median((0..SAMPLES).map(|_| boot(contender).1)).unwrap();
     host::report(&[time, resident_mib, private_mib, wakeups as f64]);
 }
 
 fn main() {
+    ringlet_bench_support::init!();
     host::serve(measure);
-    let (hosts, scratch) = (Hosts::from_arguments(), scratch());
+    let hosts = Hosts::from_arguments();
+    let scratch = scratch();
     env::set_current_dir(&scratch).unwrap();
-    shell(
-        r"printf '#!/busybox sh\necho ready; read -r line\n' > init; chmod +x init; cp /bin/busybox .
-        ls init busybox | busybox cpio -o -H newc > initramfs 2> /dev/null",
-    );
+    shell(include_str!("make-initramfs.sh"));
     let initramfs = scratch.path().join("initramfs");
     let kernels: [(_, fn() -> _); 2] = [
         ("the baseline kernel", || ringlet_kernel::build_baseline(|_| {})),
         ("Ringlet's kernel", || ringlet_kernel::build(None, |_| {})),
     ];
-    let (mut rows, mut missing) = (Vec::new(), String::new());
+    let mut rows = Vec::new();
+    let mut missing = String::new();
     for (kernel, build) in kernels {
         for (name, contender) in CONTENDERS {
             let name = format!("{name}, on {kernel}");
@@ -91,6 +88,7 @@ fn main() {
     let figures = hosts.medians(&rows, |(_, contender, kernel)| {
         hosts.run(contender, [kernel, &initramfs], Duration::from_secs(30)).pop().unwrap()
     });
-    let table = table(&COLUMNS, rows.iter().zip(figures).map(|(row, it)| (&row.0, cells(&it))));
+    let table =
+        table(&COLUMNS, rows.iter().zip(figures).map(|(row, figures)| (&row.0, cells(&figures))));
     hosts.publish("start", "Start", &format!("{table}\n{missing}"));
 }

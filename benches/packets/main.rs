@@ -1,32 +1,31 @@
-//! Small packets a second between a guest and its host, with and without the patches for rings.
+//! The rate of small packets between a guest and its host, with and without the kernel patches for
+//! rings.
 //!
-//! `--hardware` needs the host series in the running kernel.
-
-#[path = "guests/mod.rs"]
-mod guests;
+//! `--hardware` needs Ringlet's host patches in the running kernel.
 
 use std::io::{self, Write};
 use std::net::UdpSocket;
 use std::time::Duration;
 use std::{env, fs};
 
-use guests::files::{make_initramfs, scratch, shell};
-use guests::host::{self, Host};
-use guests::hosts::Hosts;
-use guests::meter::Meter;
-use guests::report::table;
 use ringlet::{Network, Ring, Vm, Vsock};
+use ringlet_bench_support::files::{make_initramfs, scratch, shell};
+use ringlet_bench_support::host::{self, Host};
+use ringlet_bench_support::hosts::Hosts;
+use ringlet_bench_support::meter::Meter;
+use ringlet_bench_support::report::table;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 const GUEST: &str = "--guest";
 const HOST_ADDRESS: &str = "10.9.0.1";
 const GUEST_ADDRESS: &str = "10.9.0.2";
-/// Packets end at the first port, unread. Orders and receipts go to the second.
+/// The measured packets go to this port, where nobody reads them.
 const SINK: u16 = 7000;
+/// Commands and acknowledgements go to this port.
 const CONTROL: u16 = 7001;
-/// With its headers and checksum, a frame of 64 bytes.
+/// With its headers and checksum, this makes a frame of 64 bytes.
 const PAYLOAD: [u8; 18] = [0; 18];
-/// Half a ring, so that none is dropped.
+/// Half a ring, so that no packet is dropped.
 const BURST: usize = 128;
 const PACKETS: usize = 100 * BURST;
 const WORK: [&str; 3] = ["Net, to host", "Net, to guest", "vsock, to host"];
@@ -35,11 +34,11 @@ struct Row {
     name: &'static str,
     vhost: bool,
     ring: Ring,
-    /// The device's bits for the packed ring and for in-order completion.
+    /// The expected feature bits for the packed ring and for in-order completion.
     features: &'static str,
 }
 
-/// In pairs, of which the second is the baseline.
+/// The rows come in pairs, and the second of each pair is the baseline.
 const ROWS: &[Row] = &[
     Row { name: "Kernel vhost, packed", vhost: true, ring: Ring::Packed, features: "10" },
     Row { name: "Kernel vhost, split", vhost: true, ring: Ring::Split, features: "00" },
@@ -50,31 +49,32 @@ const ROWS: &[Row] = &[
 /// Thousands of packets a second, and exits for a hundred packets.
 type Figure = [f64; 2];
 
-struct End {
+struct Endpoint {
     control: UdpSocket,
-    /// It sends the packets too.
+    /// This socket also sends the measured packets.
     sink: UdpSocket,
 }
 
-impl End {
+impl Endpoint {
     fn new(own: &str, other: &str) -> Self {
         let [control, sink] = [CONTROL, SINK].map(|port| {
             let socket = UdpSocket::bind((own, port)).unwrap();
-            socket.connect((other, port)).map(|()| socket).unwrap()
+            socket.connect((other, port)).unwrap();
+            socket
         });
         Self { control, sink }
     }
 
-    fn say(&self, word: &str) {
+    fn send_command(&self, word: &str) {
         self.control.send(word.as_bytes()).unwrap();
     }
 
-    /// Gives receipts until another word comes.
-    fn listen(&self) -> String {
+    /// Acknowledges each burst until another command arrives, and returns that command.
+    fn receive_command(&self) -> String {
         let mut word = [0; 16];
         loop {
             match self.control.recv(&mut word).map(|len| &word[..len]).unwrap() {
-                b"got it?" => self.say("yes"),
+                b"got it?" => self.send_command("yes"),
                 other => return String::from_utf8_lossy(other).into(),
             }
         }
@@ -82,40 +82,47 @@ impl End {
 
     fn send_packets(&self) {
         for _ in 0..PACKETS / BURST {
-            (1..BURST).for_each(|_| _ = self.sink.send(&PAYLOAD).unwrap());
-            self.say("got it?");
-            assert_eq!(self.listen(), "yes");
+            for _ in 1..BURST {
+                self.sink.send(&PAYLOAD).unwrap();
+            }
+            self.send_command("got it?");
+            assert_eq!(self.receive_command(), "yes");
         }
     }
 }
 
 fn guest() {
-    let end = End::new(GUEST_ADDRESS, HOST_ADDRESS);
-    end.say(&fs::read_to_string("/sys/class/net/eth0/device/features").unwrap()[34..36]);
+    let endpoint = Endpoint::new(GUEST_ADDRESS, HOST_ADDRESS);
+    endpoint
+        .send_command(&fs::read_to_string("/sys/class/net/eth0/device/features").unwrap()[34..36]);
     loop {
-        if end.listen() == "net" {
-            end.send_packets();
-            end.say("done");
+        if endpoint.receive_command() == "net" {
+            endpoint.send_packets();
+            endpoint.send_command("done");
         } else {
             let mut stream = Socket::new(Domain::VSOCK, Type::STREAM, None).unwrap();
             stream.connect(&SockAddr::vsock(libc::VMADDR_CID_HOST, SINK.into())).unwrap();
-            (0..PACKETS).for_each(|_| stream.write_all(&[0; 64]).unwrap());
+            for _ in 0..PACKETS {
+                stream.write_all(&[0; 64]).unwrap();
+            }
         }
     }
 }
 
-fn listen_to_vsock(vhost: bool) -> Socket {
+fn listen_on_vsock(vhost: bool) -> Socket {
     let (domain, address) = match vhost {
         true => (Domain::VSOCK, SockAddr::vsock(libc::VMADDR_CID_ANY, SINK.into())),
         false => (Domain::UNIX, SockAddr::unix(format!("vsock_{SINK}")).unwrap()),
     };
     let listener = Socket::new(domain, Type::STREAM, None).unwrap();
-    listener.bind(&address).and_then(|()| listener.listen(1)).map(|()| listener).unwrap()
+    listener.bind(&address).unwrap();
+    listener.listen(1).unwrap();
+    listener
 }
 
 fn measure(name: String, host: &Host) {
-    let row = ROWS.iter().find(|it| it.name == name).unwrap();
-    // SAFETY: this concerns no descriptor.
+    let row = ROWS.iter().find(|row| row.name == name).unwrap();
+    // SAFETY: only the network namespace is unshared, and not the table of file descriptors.
     #[allow(unsafe_code)]
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.unwrap();
     shell(&format!("ip tuntap add tap0 mode tap; ip address add {HOST_ADDRESS}/24 dev tap0"));
@@ -126,27 +133,31 @@ fn measure(name: String, host: &Host) {
     let vsock =
         if row.vhost { Vsock::new(7042).vhost(true) } else { Vsock::new(3).socket("vsock") };
     let vm = builder.vsock(vsock).prepare().unwrap();
-    let (end, vm) = (End::new(HOST_ADDRESS, GUEST_ADDRESS), vm.start().unwrap());
-    end.control.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
-    end.control
+    let endpoint = Endpoint::new(HOST_ADDRESS, GUEST_ADDRESS);
+    let vm = vm.start().unwrap();
+    endpoint.control.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    endpoint
+        .control
         .peek(&mut [0])
         .unwrap_or_else(|_| panic!("the guest is silent: {}", vm.kernel_log()));
-    assert_eq!(end.listen(), row.features, "the kernels don't give {}", row.name);
-    let (listener, meter) = (listen_to_vsock(row.vhost), Meter::new(Vec::new()));
+    assert_eq!(endpoint.receive_command(), row.features, "the kernels don't give {}", row.name);
+    let listener = listen_on_vsock(row.vhost);
+    let meter = Meter::new(Vec::new());
     let work: [&dyn Fn(); 3] = [
         &|| {
-            end.say("net");
-            assert_eq!(end.listen(), "done");
+            endpoint.send_command("net");
+            assert_eq!(endpoint.receive_command(), "done");
         },
-        &|| end.send_packets(),
+        &|| endpoint.send_packets(),
         &|| {
-            end.say("vsock");
+            endpoint.send_command("vsock");
             let mut stream = io::BufReader::with_capacity(1 << 16, listener.accept().unwrap().0);
             assert_eq!(io::copy(&mut stream, &mut io::sink()).unwrap(), 64 * PACKETS as u64);
         },
     ];
     for work in &work[host.reported..] {
-        let (cost, packets) = (meter.measure(work), PACKETS as f64);
+        let cost = meter.measure(work);
+        let packets = PACKETS as f64;
         host::report(&[
             packets / cost.time.as_secs_f64() / 1e3,
             100. * cost.exits as f64 / packets,
@@ -155,28 +166,27 @@ fn measure(name: String, host: &Host) {
 }
 
 fn main() {
+    ringlet_bench_support::init!();
     host::serve(measure);
-    if env::args().any(|it| it == GUEST) {
+    if env::args().any(|word| word == GUEST) {
         return guest();
     }
-    let (mut hosts, scratch) = (Hosts::from_arguments(), scratch());
-    hosts.kernel =
-        hosts.counts_instructions.then(|| ringlet_kernel::build_host(None, |_| {}).unwrap());
-    let init = format!(
-        "mkdir /sys; mount -t sysfs none /sys; ip address add {GUEST_ADDRESS}/24 dev eth0
-        ip link set eth0 up; exec /program {GUEST}"
-    );
-    let initramfs = make_initramfs(scratch.path(), &init, &[]);
+    let mut hosts = Hosts::from_arguments();
+    let scratch = scratch();
+    if hosts.counts_instructions {
+        hosts.kernel = Some(ringlet_kernel::build_host(None, |_| {}).unwrap());
+    }
+    let initramfs = make_initramfs(scratch.path(), include_str!("init.sh"), &[]);
     let with_kernel = |row: &'static Row| match row.name.contains("stock") {
         true => (row, ringlet_kernel::build_unpatched(|_| {}).unwrap()),
         false => (row, ringlet_kernel::build(None, |_| {}).unwrap()),
     };
-    let rows: Vec<_> = ROWS.iter().filter(|it| hosts.wants(it.name)).map(with_kernel).collect();
+    let rows: Vec<_> = ROWS.iter().filter(|row| hosts.wants(row.name)).map(with_kernel).collect();
     let figures = hosts.medians(&rows, |(row, kernel)| {
         hosts.run::<Figure>(row.name, [kernel, &initramfs], Duration::from_secs(10)).concat()
     });
     let rows = rows.iter().zip(&figures).map(|((row, _), figures)| {
-        (row.name, figures.chunks(2).map(|it| format!("{:.1} ({:.1})", it[0], it[1])))
+        (row.name, figures.chunks(2).map(|pair| format!("{:.1} ({:.1})", pair[0], pair[1])))
     });
     hosts.publish("packets", "Thousands of packets a second (exits for 100)", &table(&WORK, rows));
 }
