@@ -1,4 +1,4 @@
-//! What the block daemon keeps from a guest: lost data, a changed image, and its own death.
+//! How the block daemon handles failed flushes, changed images and its own restarts.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -20,7 +20,7 @@ use crate::{BLK, Host};
 
 const DISK: Kind = Kind::Block { queues: 1 };
 
-fn drive(device: &dyn GuestDevice) -> Driver {
+fn start_driver(device: &dyn GuestDevice) -> Driver {
     Driver::start(device, Layout::Packed.offered_features())
 }
 
@@ -33,7 +33,8 @@ fn flush(driver: &mut Driver) -> u8 {
     driver.request(0, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1])[0]
 }
 
-/// Has the daemon's calls that `filter` selects fail, until the result is dropped.
+/// Makes the daemon's system calls `call` fail with EIO, if they match strace's `filter`. That ends
+/// when the result is dropped.
 fn fail_calls(host: &Host, daemon: &Daemon, call: &str, filter: &str) -> Daemon {
     let pid = daemon.child.id();
     let flags = format!("-f -o /dev/null -e {call} {filter} -e inject={call}:error=EIO -p {pid}");
@@ -50,7 +51,7 @@ fn a_failed_flush_outlasts_the_daemon_until_its_journal_is_removed() {
     let host = Host::new();
     let mut daemon = host.start(BLK, "--blk-file disk");
     let (device, _) = host.connect(DISK);
-    let mut driver = drive(&device);
+    let mut driver = start_driver(&device);
     assert_eq!([write(&mut driver, 0, b"lost"), flush(&mut driver)], [OK, OK]);
     let mut strace = fail_calls(&host, &daemon, "fdatasync", "");
     assert_eq!(flush(&mut driver), IO_ERROR);
@@ -64,31 +65,31 @@ fn a_failed_flush_outlasts_the_daemon_until_its_journal_is_removed() {
 
     fs::remove_file(host.path("socket.journal")).unwrap();
     let _daemon = host.start(BLK, "--blk-file disk");
-    assert_eq!(flush(&mut drive(&host.connect(DISK).0)), OK);
+    assert_eq!(flush(&mut start_driver(&host.connect(DISK).0)), OK);
 }
 
 #[test]
-fn a_successor_serves_a_disk_that_its_guest_has_made_look_like_another_format() {
+fn a_restarted_daemon_serves_a_disk_that_its_guest_has_made_look_like_another_format() {
     let host = Host::new();
     let mut daemon = host.start(BLK, "--blk-file disk");
     let (device, _) = host.connect(DISK);
-    let mut driver = drive(&device);
+    let mut driver = start_driver(&device);
     assert_eq!(write(&mut driver, 0, b"vhdxfile"), OK);
     daemon.restart(Signal::KILL);
     assert_eq!(flush(&mut driver), OK);
 
-    // The journal that is left vouches for no other file.
+    // The leftover journal exempts only its own image from the format check.
     daemon.stop(Signal::KILL);
     fs::copy(host.path("disk"), host.path("other")).unwrap();
     host.refuses(BLK, "--socket-path socket --blk-file other", "it is a VHDX file");
 }
 
 #[test]
-fn a_saved_disk_goes_on_only_with_the_contents_that_it_had() {
+fn a_saved_disk_is_restored_only_with_the_contents_that_it_had() {
     let host = Host::new();
     let daemon = host.start(BLK, "--blk-file disk");
     let (device, _) = host.connect(DISK);
-    let mut driver = drive(&device);
+    let mut driver = start_driver(&device);
     assert_eq!(write(&mut driver, 5, b"saved"), OK);
     let state = driver.take_device();
     fs::copy(host.path("disk"), host.path("copy")).unwrap();
@@ -110,7 +111,7 @@ fn a_disk_that_moves_from_the_vmm_to_a_daemon_is_checked_too() {
     fs::copy(host.path("disk"), host.path("original")).unwrap();
     let image = Image::open(&host.path("original"), ImageOptions::default()).unwrap();
     let block = Block::new(image, Options::default()).unwrap();
-    let mut driver = drive(&block);
+    let mut driver = start_driver(&block);
     assert_eq!(write(&mut driver, 0, b"only in the original"), OK);
     let state = driver.take_device();
 
@@ -131,7 +132,7 @@ fn a_write_beyond_the_limit_on_file_sizes_fails_alone() {
     let flags = format!("--fsize=524288 {BLK} --socket-path socket --blk-file disk --num-queues 1");
     let mut daemon = Daemon::start(host.command("prlimit", &flags), host.path("socket"));
     let (device, _) = host.connect(DISK);
-    let mut driver = drive(&device);
+    let mut driver = start_driver(&device);
     assert_eq!([2000, 1].map(|sector| write(&mut driver, sector, b"data")), [IO_ERROR, OK]);
     drop((driver, device));
     assert!(daemon.stop(Signal::TERM).success());
@@ -141,21 +142,21 @@ fn a_write_beyond_the_limit_on_file_sizes_fails_alone() {
 }
 
 #[test]
-fn a_panic_ends_the_daemon_and_a_successor_finishes_the_request() {
+fn a_panic_ends_the_daemon_and_a_restarted_one_finishes_the_request() {
     let host = Host::new();
     let mut command = host.command(BLK, "--socket-path socket --blk-file disk");
     command.stderr(Stdio::piped());
     let mut daemon = Daemon::start(command, host.path("socket"));
     let (device, _) = host.connect(DISK);
-    let mut driver = drive(&device);
+    let mut driver = start_driver(&device);
     assert_eq!(flush(&mut driver), OK);
-    // A thread of the pool counts on its eventfd.
+    // A thread of the thread pool panics if it can't write to its eventfd.
     let _strace = fail_calls(&host, &daemon, "write", "-P anon_inode:[eventfd]");
     driver.submit(0, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]);
     let log = io::read_to_string(daemon.child.stderr.take().unwrap()).unwrap();
     assert!(log.contains("the thread virtio-blk-io panicked"), "{log}");
     assert_eq!(daemon.child.wait().unwrap().code(), Some(1));
 
-    let _successor = host.start(BLK, "--blk-file disk");
+    let _restarted = host.start(BLK, "--blk-file disk");
     assert_eq!(driver.wait(0).data, [OK]);
 }

@@ -1,4 +1,4 @@
-//! DPDK's virtio-user driver as the network daemon's front end.
+//! DPDK's virtio-user driver as the network daemon's frontend.
 
 use std::fs;
 
@@ -25,7 +25,8 @@ fn write_capture(frames: &[Vec<u8>]) -> Vec<u8> {
 }
 
 fn read_capture(file: &[u8]) -> Vec<Vec<u8>> {
-    let (mut rest, mut frames) = (&file[size_of_val(&FILE_HEADER)..], Vec::new());
+    let mut rest = &file[size_of_val(&FILE_HEADER)..];
+    let mut frames = Vec::new();
     while let Some((record, after)) = rest.split_first_chunk::<16>() {
         let frame;
         (frame, rest) = after.split_at(u32::from_le_bytes(*record.last_chunk().unwrap()) as usize);
@@ -47,7 +48,8 @@ fn check_round_trip(host: &Host, ports: &[&str], ring: &str, mergeable: bool) {
     fs::write(host.path("in.pcap"), write_capture(&frames)).unwrap();
 
     let virtio = |index: usize| {
-        let (path, mergeable) = (ports[index], u8::from(mergeable));
+        let path = ports[index];
+        let mergeable = u8::from(mergeable);
         format!("net_virtio_user{index},path={path},{ring},mrg_rxbuf={mergeable}")
     };
     // Ports 0 and 1 forward to each other, as do 2 and 3.
@@ -60,14 +62,17 @@ fn check_round_trip(host: &Host, ports: &[&str], ring: &str, mergeable: bool) {
             "net_pcap1,tx_pcap=out.pcap".into(),
         ],
     };
-    let devices: Vec<_> = devices.iter().map(|it| &**it).collect();
-    // A thread for each direction, or waiting for room to send would keep it from receiving.
+    let devices: Vec<_> = devices.iter().map(String::as_str).collect();
+    // Use a thread for each direction. A single thread wouldn't receive while it waits for room to
+    // send.
     let options = format!("--nb-cores=2 --no-flush-rx --disable-device-start {jumbo}");
     let mut testpmd =
         Testpmd::start(host.0.path(), rustix::thread::sched_getcpu(), &devices, &options);
-    for port in (1..=ports.len()).filter(|_| mergeable) {
-        testpmd.run(&format!("port config {port} rx_offload scatter on"));
-        testpmd.run(&format!("port config {port} tx_offload multi_segs on"));
+    if mergeable {
+        for port in 1..=ports.len() {
+            testpmd.run(&format!("port config {port} rx_offload scatter on"));
+            testpmd.run(&format!("port config {port} tx_offload multi_segs on"));
+        }
     }
     for command in
         ["port start all", "set fwd io retry", "set burst tx delay 100 retry 100000", "start"]

@@ -19,14 +19,17 @@ use crate::{BLK, FS, Host, NET};
 const RESTARTS: usize = 25;
 const DISK: Kind = Kind::Block { queues: 1 };
 
-/// Calls `work` over and over, while the daemon is restarted each time that it has done some.
+/// Calls `work` repeatedly, and restarts the daemon after every 300 calls or so.
 fn under_restarts(daemon: &mut Daemon, mut work: impl FnMut()) {
-    let (rounds, over) = (AtomicU64::new(0), AtomicBool::new(false));
+    let rounds = AtomicU64::new(0);
+    let is_done = AtomicBool::new(false);
     thread::scope(|scope| {
         let restarter = scope.spawn(|| {
             for restart in 1..=RESTARTS + 1 {
                 let enough = rounds.load(Relaxed) + 300;
-                eventually("work goes on", || rounds.load(Relaxed) > enough || over.load(Relaxed));
+                eventually("work goes on", || {
+                    rounds.load(Relaxed) > enough || is_done.load(Relaxed)
+                });
                 if restart <= RESTARTS {
                     daemon.restart(if restart % 8 == 0 { Signal::TERM } else { Signal::KILL });
                 }
@@ -38,16 +41,17 @@ fn under_restarts(daemon: &mut Daemon, mut work: impl FnMut()) {
                 rounds.fetch_add(1, Relaxed);
             }
         }));
-        over.store(true, Relaxed);
+        is_done.store(true, Relaxed);
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     });
 }
 
-/// A sector is written, read back, and written anew, with flushes to mix up the order.
+/// Writes each sector, reads it back and writes it again. Flushes make requests complete out of
+/// order.
 #[derive(Default)]
 struct Writer {
     generations: Vec<u32>,
-    /// By id: the sector, and the kind of request.
+    /// The sector and the type of each request in flight, by its id.
     in_flight: HashMap<u16, (u64, u32)>,
 }
 
@@ -69,7 +73,8 @@ impl Writer {
         self.in_flight.insert(id, (sector, kind));
     }
 
-    /// A second completion of a request would come with a status that nobody has written.
+    /// Checks the next completion. A duplicate completion would fail here, because nobody has
+    /// written its status byte.
     fn reap(&mut self, driver: &mut Driver) -> (u64, u32) {
         let completion = driver.wait(0);
         let (sector, kind) = self.in_flight.remove(&completion.id).unwrap();
@@ -87,7 +92,9 @@ fn a_restarted_block_daemon_loses_no_write_and_completes_nothing_twice() {
         let (device, _) = host.connect(DISK);
         let mut driver = Driver::start(&device, ring);
         let mut writer = Writer { generations: vec![0; 64], ..Default::default() };
-        (0..64).for_each(|sector| writer.submit(&mut driver, sector, VIRTIO_BLK_T_OUT));
+        for sector in 0..64 {
+            writer.submit(&mut driver, sector, VIRTIO_BLK_T_OUT);
+        }
         under_restarts(&mut daemon, || {
             let (sector, next) = match writer.reap(&mut driver) {
                 (sector @ 0..2, VIRTIO_BLK_T_IN) => (sector, VIRTIO_BLK_T_FLUSH),
@@ -96,7 +103,9 @@ fn a_restarted_block_daemon_loses_no_write_and_completes_nothing_twice() {
             };
             writer.submit(&mut driver, sector, next);
         });
-        (0..64).for_each(|_| _ = writer.reap(&mut driver));
+        for _ in 0..64 {
+            writer.reap(&mut driver);
+        }
         assert!(driver.wait_within(0, Duration::from_millis(20)).is_none());
         let expected: Vec<_> = (0..64).flat_map(|sector| writer.contents(sector)).collect();
         assert!(fs::read(host.path("disk")).unwrap().starts_with(&expected));
@@ -104,16 +113,21 @@ fn a_restarted_block_daemon_loses_no_write_and_completes_nothing_twice() {
 }
 
 #[test]
-fn a_restarted_network_daemon_takes_up_both_queues() {
+fn a_restarted_network_daemon_resumes_both_queues() {
     for_each_ring(|ring| {
         let host = Host::new();
         let mut daemon = host.start(NET, "--echo");
         let (device, _) = host.connect(Kind::Net { pairs: 1 });
         let mut driver = Driver::start(&device, ring);
         let frame = |number: u64| number.to_le_bytes().repeat(20);
-        let (mut sent, mut received) = (0, 0);
-        (0..100).for_each(|_| _ = driver.submit(0, &[], &[2000]));
-        (0..32).for_each(|_| _ = driver.submit(1, &[&[0; 12], &frame(0)], &[]));
+        let mut sent = 0;
+        let mut received = 0;
+        for _ in 0..100 {
+            driver.submit(0, &[], &[2000]);
+        }
+        for _ in 0..32 {
+            driver.submit(1, &[&[0; 12], &frame(0)], &[]);
+        }
         let mut step = || {
             driver.wait(1);
             sent += 1;
@@ -132,7 +146,7 @@ fn a_restarted_network_daemon_takes_up_both_queues() {
     });
 }
 
-/// What the front end says when `fault` strikes a daemon that has served a request.
+/// Applies `fault` to a daemon that has served a request, and returns the frontend's error message.
 fn loss_after(fault: impl FnOnce(&Host, &mut Daemon, Driver) -> Option<Driver>) -> String {
     let host = Host::new();
     let mut daemon = host.start(BLK, "--blk-file disk");
@@ -153,7 +167,7 @@ fn a_daemon_that_stays_dead_is_reported() {
 }
 
 #[test]
-fn a_successor_without_the_journal_does_not_guess() {
+fn a_restarted_daemon_without_the_journal_does_not_guess() {
     let cause = loss_after(|host, daemon, driver| {
         fs::remove_file(host.path("socket.journal")).unwrap();
         daemon.restart(Signal::KILL);
@@ -163,7 +177,7 @@ fn a_successor_without_the_journal_does_not_guess() {
 }
 
 #[test]
-fn a_successor_with_another_disk_is_refused() {
+fn a_restarted_daemon_with_another_disk_is_refused() {
     let cause = loss_after(|host, daemon, driver| {
         fs::write(host.path("disk"), [0; 512]).unwrap();
         daemon.restart(Signal::KILL);
@@ -176,10 +190,8 @@ fn a_successor_with_another_disk_is_refused() {
 fn a_frozen_daemon_does_not_hang_a_reset() {
     let cause = loss_after(|_, daemon, _driver| {
         daemon.signal(Signal::STOP);
-        let (pid, options) = (
-            rustix::process::Pid::from_child(&daemon.child),
-            rustix::process::WaitOptions::UNTRACED,
-        );
+        let pid = rustix::process::Pid::from_child(&daemon.child);
+        let options = rustix::process::WaitOptions::UNTRACED;
         rustix::process::waitpid(Some(pid), options).unwrap();
         None
     });
@@ -188,7 +200,8 @@ fn a_frozen_daemon_does_not_hang_a_reset() {
 
 #[test]
 fn a_daemon_with_state_is_lost_at_once_and_a_missing_one_is_named() {
-    let (host, kind) = (Host::new(), Kind::Fs { tag: "a".into(), queues: 1 });
+    let host = Host::new();
+    let kind = Kind::Fs { tag: "a".into(), queues: 1 };
     let missing = Remote::connect(&host.path("socket"), kind.clone(), drop).err().unwrap();
     assert_eq!(missing.to_string(), "nothing listens there; start the daemon");
 

@@ -32,24 +32,28 @@ fn resident_kib(daemon: &Daemon) -> u64 {
 }
 
 #[test]
-fn a_million_files_are_walked_with_few_descriptors_and_level_memory() {
+fn a_million_files_are_walked_with_few_fds_and_bounded_memory() {
     const DIRECTORIES: usize = 1000;
-    /// As a guest's cache does, this many directories are remembered at a time.
+    /// The test forgets all but this many directories, as a guest's inode cache would.
     const REMEMBERED: usize = 50;
-    // A disk takes minutes to make and remove so many.
+    // Use a tmpfs, because creating and removing so many files takes minutes on a disk.
     let host = Host::within("/dev/shm");
     for directory in (0..DIRECTORIES).map(|index| host.path(&format!("shared/{index}"))) {
         fs::create_dir(&directory).unwrap();
-        (0..1000)
-            .for_each(|index| drop(fs::File::create(directory.join(index.to_string())).unwrap()));
+        for index in 0..1000 {
+            fs::File::create(directory.join(index.to_string())).unwrap();
+        }
     }
     let daemon = start_under(&host, "prlimit", "--nofile=1024");
     let (mut guest, _remote) = mount(&host);
-    let (mut remembered, mut resident) = (std::collections::VecDeque::new(), Vec::new());
+    let mut remembered = std::collections::VecDeque::new();
+    let mut resident = Vec::new();
     for (_, directory) in guest.list(ROOT_ID, READDIRPLUS) {
         let files = guest.list(directory, READDIRPLUS);
         assert_eq!(files.len(), 1000);
-        files.iter().step_by(50).for_each(|&(_, file)| assert_eq!(guest.read(file), Ok(vec![])));
+        for &(_, file) in files.iter().step_by(50) {
+            assert_eq!(guest.read(file), Ok(vec![]));
+        }
         remembered.push_back(files.iter().map(|&(_, file)| [file, 1]).collect::<Vec<_>>());
         if remembered.len() > REMEMBERED {
             let oldest = remembered.pop_front().unwrap();
@@ -62,10 +66,10 @@ fn a_million_files_are_walked_with_few_descriptors_and_level_memory() {
 }
 
 #[test]
-fn slow_syncs_hold_up_no_other_request() {
+fn slow_syncs_block_no_other_request() {
     let host = Host::new();
     fs::write(host.path("shared/file"), "contents").unwrap();
-    // A sync takes for ever, until the tracer lets go.
+    // Each sync blocks until strace is killed.
     let flags = "-D -f -qq -o trace -e trace=fsync,syncfs -e inject=fsync,syncfs:delay_enter=600s";
     let daemon = start_under(&host, "strace", flags);
     let (mut guest, _remote) = mount(&host);
@@ -120,7 +124,9 @@ fn synchronous_appends_keep_their_order() {
             &[IoIn { fh, size: 1, flags, ..Default::default() }.as_bytes(), &[*byte]],
         );
     }
-    bytes.iter().for_each(|_| assert_eq!(guest.driver.wait(1).data[4..8], [0; 4]));
+    for _ in &bytes {
+        assert_eq!(guest.driver.wait(1).data[4..8], [0; 4]);
+    }
     assert_eq!(fs::read(host.path("shared/file")).unwrap(), bytes);
 }
 
@@ -129,7 +135,7 @@ fn regions_are_filled_over_the_socket() {
     let host = Host::new();
     fs::write(host.path("shared/file"), "contents").unwrap();
     let _daemon = host.start(FS, "--shared-dir shared");
-    // The second front end shows that each gets a channel of its own.
+    // The second connection shows that each frontend gets its own backend channel.
     for _ in 0..2 {
         let (mut guest, _remote) = mount(&host);
         let file = guest.lookup("file").unwrap();

@@ -55,35 +55,36 @@ fn cases() -> [Case; 4] {
     ]
 }
 
-fn names(host: &Host) -> Vec<String> {
+fn file_names(host: &Host) -> Vec<String> {
     let entries = fs::read_dir(&host.0).unwrap();
-    let mut names: Vec<_> =
-        entries.map(|it| it.unwrap().file_name().display().to_string()).collect();
-    names.sort();
-    names
+    let mut file_names: Vec<_> =
+        entries.map(|entry| entry.unwrap().file_name().display().to_string()).collect();
+    file_names.sort();
+    file_names
 }
 
 #[test]
-fn each_serves_one_front_end_after_another_and_leaves_nothing_behind() {
+fn each_serves_one_frontend_after_another_and_leaves_nothing_behind() {
     for Case { program, flags, kind, exercise, .. } in cases() {
         let host = Host::new();
         let mut daemon = host.start(program, flags);
-        let descriptors =
-            || fs::read_dir(format!("/proc/{}/fd", daemon.child.id())).unwrap().count();
+        let count_fds = || fs::read_dir(format!("/proc/{}/fd", daemon.child.id())).unwrap().count();
         let mut counts = Vec::new();
         for _ in 0..3 {
             let (device, loss) = host.connect(kind.clone());
-            counts.push(descriptors());
-            // Each is a reset, and may change the layout.
+            counts.push(count_fds());
+            // Each round resets the device, and may change the ring layout.
             for_each_ring(|ring| {
                 let mut driver = Driver::start(&device, ring);
-                (0..300).for_each(|_| exercise(&mut driver));
+                for _ in 0..300 {
+                    exercise(&mut driver);
+                }
             });
             assert!(loss.try_recv().is_err());
         }
         assert_eq!(counts, [counts[0]; 3]);
         assert!(daemon.stop(Signal::TERM).success());
-        assert_eq!(names(&host), ["disk", "shared"]);
+        assert_eq!(file_names(&host), ["disk", "shared"]);
     }
 }
 
@@ -97,7 +98,7 @@ fn each_replaces_a_stale_socket_but_not_a_live_one_and_outlives_a_confused_clien
 
         drop(UnixListener::bind(host.path("socket")).unwrap());
         let mut daemon = host.start(program, flags);
-        eventually("it listens", || UnixStream::connect(host.path("socket")).is_ok());
+        eventually("the daemon listens", || UnixStream::connect(host.path("socket")).is_ok());
         host.refuses(program, &format!("--socket-path socket {flags}"), "it is in use");
         for nonsense in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0; 12], b"\x05\0\0\0\x01\0\0\0\0\0\0\0"]
         {
@@ -132,12 +133,17 @@ fn each_takes_an_inherited_socket_that_listens_or_is_connected() {
         std::thread::scope(|scope| {
             scope.spawn(use_device);
             let mut daemon = inheriting(listener.accept().unwrap().0.into());
-            assert!(daemon.child.wait().unwrap().success(), "it ends with its one front end");
+            assert!(
+                daemon.child.wait().unwrap().success(),
+                "the daemon exits with its only frontend"
+            );
         });
         let mut daemon = inheriting(listener.into());
-        (0..2).for_each(|_| use_device());
+        for _ in 0..2 {
+            use_device();
+        }
         assert!(daemon.stop(Signal::INT).success());
-        assert_eq!(names(&host), ["disk", "shared", "socket"]);
+        assert_eq!(file_names(&host), ["disk", "shared", "socket"]);
         host.refuses(
             program,
             &format!("--fd 0 {flags}"),
@@ -169,7 +175,7 @@ fn bad_input_is_refused_with_its_remedy() {
         (VSOCK, "--uds-path uds --guest-cid 2", "2 is not in 3.."),
     ] {
         host.refuses(program, &format!("--socket-path socket {flags}"), words);
-        assert_eq!(names(&host), ["disk", "it's.qcow2", "shared"]);
+        assert_eq!(file_names(&host), ["disk", "it's.qcow2", "shared"]);
     }
 
     let _daemon = host.start(BLK, "--blk-file it's.qcow2 --image-type raw --num-queues 2");

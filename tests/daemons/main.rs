@@ -1,4 +1,4 @@
-//! The daemons, natively: under the test driver through Ringlet's front end, and under DPDK.
+//! The daemons, natively: under the test driver through Ringlet's frontend, and under DPDK.
 
 mod disks;
 mod dpdk;
@@ -53,13 +53,14 @@ impl Host {
         Daemon::start(command, self.path("socket"))
     }
 
-    /// Connects to `socket`. The receiver hears if the daemon is lost.
+    /// Connects to `socket`. The receiver gets the error if the frontend loses the daemon.
     fn connect(&self, kind: Kind) -> (Remote, mpsc::Receiver<io::Error>) {
         let (sender, loss) = mpsc::channel();
         let on_loss = move |error| drop(sender.send(error));
         (Remote::connect(&self.path("socket"), kind, on_loss).unwrap(), loss)
     }
 
+    /// Checks that `program` refuses `flags`, with `words` in its message.
     #[track_caller]
     fn refuses(&self, program: &str, flags: &str, words: &str) {
         let output = self.command(program, flags).output().unwrap();

@@ -13,7 +13,8 @@ fn the_daemon_sees_only_its_directory_and_keeps_few_capabilities() {
     // As an ordinary user and as root, whoever runs this test.
     for (user, sandbox) in [(1000, "namespace"), (0, "namespace"), (0, "chroot")] {
         let host = Host::new();
-        // Its own socket's path must never be taken to mean this file.
+        // Inside the sandbox, the socket's path names this file, which the daemon must not remove
+        // at its exit.
         let lookalike = host.path("shared").join(host.path("socket").strip_prefix("/").unwrap());
         fs::create_dir_all(lookalike.parent().unwrap()).unwrap();
         fs::write(&lookalike, "precious").unwrap();

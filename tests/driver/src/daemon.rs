@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Waits until `condition` holds, and panics if that takes absurdly long.
+/// Waits until `condition` holds. Panics after two minutes, with `what` in the message.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(120);
@@ -50,15 +50,15 @@ impl Daemon {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Sends `signal`, and waits for the end.
+    /// Sends `signal`, and waits for the process to exit.
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         self.child.wait().unwrap()
     }
 
-    /// Stops the process with `signal`, and starts another like it.
+    /// Stops the process with `signal`, and runs the same command again.
     pub fn restart(&mut self, signal: Signal) {
-        assert_eq!(self.child.try_wait().unwrap(), None, "it had ended by itself");
+        assert_eq!(self.child.try_wait().unwrap(), None, "the daemon had already exited");
         self.stop(signal);
         self.child = self.command.spawn().unwrap();
     }
@@ -66,6 +66,8 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        if self.child.kill().is_ok() {
+            let _ = self.child.wait();
+        }
     }
 }

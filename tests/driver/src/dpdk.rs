@@ -9,8 +9,8 @@ use crate::daemon::Daemon;
 /// The program's name.
 pub const TESTPMD: &str = "dpdk-testpmd";
 
-/// The arguments for a `testpmd` with all of its threads on `cpu`, and a port for each device. It
-/// takes commands on its input, and keeps its files in `$RUNTIME_DIRECTORY`.
+/// The arguments for a `testpmd` with all of its threads on `cpu`, and a port for each device.
+/// `testpmd` reads commands from its standard input, and keeps its files in `$RUNTIME_DIRECTORY`.
 pub fn arguments(cpu: usize, devices: &[&str], options: &str) -> String {
     format!(
         "--no-huge -m 256 --no-pci --no-shconf --no-telemetry --log-level=*:error \
@@ -21,13 +21,13 @@ pub fn arguments(cpu: usize, devices: &[&str], options: &str) -> String {
 
 /// A `testpmd` that takes commands.
 pub struct Testpmd {
-    /// Its process.
+    /// The process.
     pub process: Daemon,
     output: BufReader<ChildStdout>,
 }
 
 impl Testpmd {
-    /// Starts it in `directory`, with those [`arguments`].
+    /// Starts `testpmd` in `directory`. [`arguments`] explains the other parameters.
     pub fn start(directory: &Path, cpu: usize, devices: &[&str], options: &str) -> Self {
         let mut command = Command::new("sh");
         command.args(["-c", r#"exec stdbuf -oL "$@" 2>&1"#, "sh", TESTPMD]).current_dir(directory);
@@ -58,7 +58,7 @@ impl Testpmd {
         })
     }
 
-    /// Ends it in order.
+    /// Quits, and checks the exit status.
     pub fn quit(mut self) {
         self.run("quit");
         std::io::copy(&mut self.output, &mut std::io::sink()).unwrap();

@@ -1,4 +1,4 @@
-//! Plays the guest and the transport for one device.
+//! Acts as the guest's driver and as the transport for one device.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,12 +16,12 @@ use crate::regions::Regions;
 use crate::ring::{self, Buffer, DriverRing};
 
 /// A device that takes this long is stuck.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// Each request has a block of memory this large, for its table and its buffers.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// Each request gets a block of guest memory of this size, for its indirect table and its buffers.
 const BLOCK_SIZE: u64 = 2 << 20;
 const BLOCKS: u64 = 2048;
 
-/// A request that the device is done with.
+/// A request that the device has completed.
 pub struct Completion {
     /// What [`Driver::submit`] returned.
     pub id: u16,
@@ -32,7 +32,7 @@ pub struct Completion {
 struct Queue {
     ring: Box<dyn DriverRing>,
     setup: QueueSetup,
-    /// By id: the request's block, and its writable buffers.
+    /// The block and the writable buffers of each request in flight, by its id.
     requests: HashMap<u16, (u64, Vec<Buffer>)>,
 }
 
@@ -44,10 +44,10 @@ impl Queue {
     }
 }
 
-/// A running device and its queues. Dropping it resets the device.
+/// A running device and its virtqueues. Dropping the driver resets the device.
 ///
-/// It kicks only when the device asks, and sleeps until it is interrupted, so a lost notification
-/// shows as a stuck device.
+/// The driver kicks only when the device asks for that, and sleeps until it is interrupted. So a
+/// lost notification shows as a stuck device.
 pub struct Driver {
     active: Option<Box<dyn Active>>,
     activation: Activation,
@@ -114,8 +114,8 @@ impl Driver {
         }
     }
 
-    /// Makes a request of one descriptor for each of `readable`, then one of each length in
-    /// `writable`. Returns its id.
+    /// Submits a request, and returns its id. The chain has a descriptor for each slice in
+    /// `readable`, and then a device-writable descriptor for each length in `writable`.
     pub fn submit(&mut self, queue: usize, readable: &[&[u8]], writable: &[u32]) -> u16 {
         let block = self.free_blocks.pop().expect("too many requests are outstanding");
         let count = readable.len() + writable.len();
@@ -123,7 +123,7 @@ impl Driver {
         let mut place = |bytes: &[u8], writable| {
             self.memory.mapping().write_slice(bytes, GuestAddress(next)).unwrap();
             let buffer = Buffer { address: next, len: bytes.len() as u32, writable };
-            // A gap, so that a device can't get away with treating the buffers as one.
+            // Leave a gap, which catches a device that treats the buffers as contiguous.
             next += u64::from(buffer.len) + 3;
             buffer
         };
@@ -139,7 +139,7 @@ impl Driver {
         id
     }
 
-    /// The next completion, unless none comes within `timeout`.
+    /// Waits up to `timeout` for the next completion.
     pub fn wait_within(&mut self, queue: usize, timeout: Duration) -> Option<Completion> {
         let queue = &mut self.queues[queue];
         let used = loop {
@@ -163,9 +163,9 @@ impl Driver {
         Some(Completion { id: used.id, data })
     }
 
-    /// The next completion.
+    /// Waits for the next completion.
     pub fn wait(&mut self, queue: usize) -> Completion {
-        self.wait_within(queue, PATIENCE).expect("the device completed nothing")
+        self.wait_within(queue, TIMEOUT).expect("the device completed nothing")
     }
 
     /// Makes a request on an idle queue, and returns what the device wrote.
@@ -176,17 +176,20 @@ impl Driver {
         completion.data
     }
 
-    /// The guest's memory, and the address of 2 MiB in it that are the caller's from now on.
+    /// Reserves 2 MiB of guest memory for the caller. Returns the memory, and the address of that
+    /// block.
     pub fn reserve(&mut self) -> (Memory, u64) {
         (self.memory.clone(), self.free_blocks.pop().unwrap())
     }
 
-    /// A ring itself, for a caller that brings its own buffers and collects its own completions.
+    /// Direct access to a ring, for a caller that has its own buffers and collects its own
+    /// completions.
     pub fn ring(&mut self, queue: usize) -> &mut dyn DriverRing {
         &mut *self.queues[queue].ring
     }
 
-    /// Kicks the device for what was added to a ring, if it asks for that.
+    /// Kicks the device for the requests added through [`ring`](Self::ring), if the device asks for
+    /// kicks.
     pub fn kick(&mut self, queue: usize) {
         self.queues[queue].kick();
     }
@@ -196,7 +199,7 @@ impl Driver {
         self.active.as_mut().unwrap().use_queues(count).unwrap();
     }
 
-    /// Saves the device, which then goes on.
+    /// Saves the device's state, and resumes the device.
     pub fn save(&mut self) -> std::io::Result<DeviceState> {
         let active = self.active.as_mut().unwrap();
         let state = active.suspend();
@@ -204,25 +207,26 @@ impl Driver {
         state
     }
 
-    /// Saves the device and ends it, with what it has mapped.
+    /// Saves the device's state, stops the device, and unmaps what it had mapped in its regions.
     pub fn take_device(&mut self) -> DeviceState {
         let state = self.active.take().unwrap().suspend().unwrap();
         self.regions.empty();
         state
     }
 
-    /// Resets the device, and leaves the rings as they then are.
+    /// Resets the device, without clearing the rings.
     pub fn stop(&mut self) {
         self.active = None;
     }
 
-    /// Has `device` go on where the one that was [taken](Self::take_device) stopped.
+    /// Activates `device` with the state from [`take_device`](Self::take_device).
     pub fn restore(&mut self, device: &dyn GuestDevice, state: DeviceState) -> Result<(), Fault> {
-        device.activate(self.activation.clone().after(state)).map(|it| self.active = Some(it))
+        self.active = Some(device.activate(self.activation.clone().after(state))?);
+        Ok(())
     }
 
     /// Waits until the device says that it needs a reset.
     pub fn expect_fault(&self) {
-        assert!(wait_for(&self.fault, PATIENCE), "the device reported no fault");
+        assert!(wait_for(&self.fault, TIMEOUT), "the device reported no fault");
     }
 }

@@ -1,7 +1,7 @@
 //! A virtio driver for both ring layouts, which runs any device natively, with no VM.
 //!
-//! It shares no ring logic with the device side, so that the two can't agree on a mistake. It
-//! panics when a device breaks the protocol or doesn't answer.
+//! The driver shares no ring logic with the device side, so that the two can't agree on a mistake.
+//! It panics when a device breaks the protocol or doesn't answer.
 
 pub mod block;
 pub mod cpus;
@@ -25,7 +25,7 @@ pub fn memory(len: usize) -> Memory {
     Memory::new(GuestMemoryMmap::from_ranges(&[(GuestAddress(0), len)]).unwrap())
 }
 
-/// The same in a file, which a daemon can map.
+/// Like [`memory`], but backed by a memfd, which a daemon can map.
 pub fn shared_memory(len: usize) -> Memory {
     let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
     file.set_len(len as u64).unwrap();
@@ -33,7 +33,8 @@ pub fn shared_memory(len: usize) -> Memory {
     Memory::new(GuestMemoryMmap::from_ranges_with_files([range]).unwrap())
 }
 
-/// Runs `test` with the ring features of a plain driver and of an eager one, for each layout.
+/// Runs `test` four times: for each ring layout, with no optional ring features and with all of
+/// them.
 pub fn for_each_ring(test: impl Fn(u64)) {
     for layout in [Layout::Packed, Layout::Split] {
         let all = layout.offered_features() | features::IN_ORDER;

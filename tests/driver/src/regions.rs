@@ -1,4 +1,4 @@
-//! A device's shared memory regions, as a VMM would keep them.
+//! A device's shared memory regions, mapped as a VMM would map them.
 
 use std::io;
 use std::ops::Range;
@@ -12,7 +12,7 @@ pub fn address(region: u8) -> u64 {
     (1 + u64::from(region)) << 40
 }
 
-/// Each region's window.
+/// The id and the mapping of each region.
 pub struct Regions(Vec<(u8, Arc<Window>)>);
 
 impl Regions {
@@ -30,14 +30,16 @@ impl Regions {
     }
 
     pub(crate) fn empty(&self) {
-        self.0.iter().for_each(|(_, window)| window.map(0..window.size(), None).unwrap());
+        for (_, window) in &self.0 {
+            window.map(0..window.size(), None).unwrap();
+        }
     }
 
     fn window(&self, region: u8) -> &Window {
         &self.0.iter().find(|(id, _)| *id == region).expect("the device has that region").1
     }
 
-    /// What a guest would read, if anything is there.
+    /// Reads as a guest would. Returns `None` if nothing is mapped at `offset`.
     pub fn read<const N: usize>(&self, region: u8, offset: u64) -> Option<[u8; N]> {
         let mut bytes = [0; N];
         try_read(self.window(region).start() + offset as usize, &mut bytes).then_some(bytes)

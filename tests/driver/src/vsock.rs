@@ -5,9 +5,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Driver;
 
-/// The guest's address.
+/// The guest's context ID.
 pub const CID: u32 = 3;
-/// The buffer of a socket in Linux.
+/// The default size of a socket's buffer in Linux.
 pub const WINDOW: usize = 256 << 10;
 /// The queue of packets for the guest.
 pub const RECEIVE: usize = 0;
@@ -28,11 +28,16 @@ pub struct Socket {
 impl Socket {
     /// A stream socket.
     pub fn new(guest_port: u32, host_port: u32) -> Self {
-        let (socket_type, buffer_size) = (SocketType::Stream, WINDOW as u32);
-        Self { guest_port, host_port, socket_type, buffer_size, consumed: 0 }
+        Self {
+            guest_port,
+            host_port,
+            socket_type: SocketType::Stream,
+            buffer_size: WINDOW as u32,
+            consumed: 0,
+        }
     }
 
-    /// The same for messages.
+    /// This socket as `SOCK_SEQPACKET`.
     pub fn seqpacket(self) -> Self {
         Self { socket_type: SocketType::Seqpacket, ..self }
     }
@@ -62,11 +67,12 @@ pub fn parse(packet: &[u8]) -> (Header, Vec<u8>) {
     (header, data.into())
 }
 
-/// A socket device's driver.
+/// The driver of a vsock device.
 pub struct Guest(pub Driver);
 
 impl Guest {
-    /// Sends a packet without waiting for the device. It is cut in its header and in its payload.
+    /// Sends a packet without waiting for the device. Both the header and the payload are split
+    /// across descriptors.
     pub fn submit(&mut self, socket: Socket, op: u16, flags: u32, data: &[u8]) {
         let packet = [socket.header(op, flags, data.len()).as_bytes(), data].concat();
         let (front, back) = packet.split_at(size_of::<Header>() + data.len() / 2);
@@ -82,17 +88,21 @@ impl Guest {
     /// Sends a packet of data for each item, in bursts.
     pub fn send_all<'a>(&mut self, packets: impl IntoIterator<Item = (Socket, u32, &'a [u8])>) {
         for burst in packets.into_iter().collect::<Vec<_>>().chunks(80) {
-            burst.iter().for_each(|&(socket, flags, data)| self.submit(socket, OP_RW, flags, data));
-            burst.iter().for_each(|_| _ = self.0.wait(TRANSMIT));
+            for &(socket, flags, data) in burst {
+                self.submit(socket, OP_RW, flags, data);
+            }
+            for _ in burst {
+                self.0.wait(TRANSMIT);
+            }
         }
     }
 
-    /// Offers a buffer of a page, and waits for its packet.
+    /// Posts a receive buffer of one page, and waits for a packet.
     pub fn receive(&mut self) -> (Header, Vec<u8>) {
         parse(&self.0.request(RECEIVE, &[], &[20, 4076]))
     }
 
-    /// Receives a packet that must be of this kind.
+    /// Receives a packet, which must have this operation and these flags.
     #[track_caller]
     pub fn expect(&mut self, op: u16, flags: u32) -> Header {
         let (header, _) = self.receive();
@@ -107,7 +117,8 @@ impl Guest {
         self.expect(OP_RESPONSE, 0).buf_alloc as usize
     }
 
-    /// Accepts the host's next connection, which must be like `listener` but for the host's port.
+    /// Accepts the host's next connection, which must match the port and the socket type of
+    /// `listener`.
     #[track_caller]
     pub fn accept(&mut self, listener: Socket) -> Socket {
         let Header { src_port, dst_port, socket_type, .. } = self.expect(OP_REQUEST, 0);

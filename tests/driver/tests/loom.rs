@@ -1,5 +1,5 @@
-//! Has loom try every interleaving, and every stale read, of a driver and a device that go to sleep.
-//! If a notification can be lost, both sleep for good, and loom reports the deadlock.
+//! Has loom try every interleaving, and every stale read, of a driver and a device that both sleep
+//! when idle. If a notification can be lost, both sleep forever, and loom reports the deadlock.
 //!
 //! Built only with `--cfg loom`; `make test` does that.
 #![cfg(loom)]
@@ -50,7 +50,8 @@ fn check<R: Ring + 'static>(features: u64) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(2);
     model.check(move || {
-        let (memory, (config, _)) = (memory(4096), ring::place(16, 2, 8));
+        let memory = memory(4096);
+        let (config, _) = ring::place(16, 2, 8);
         let mut driver = ring::new(&memory, &config, features);
         let device = R::new(&memory, &config, features, None).unwrap();
         let events = Arc::new((Event::default(), Event::default()));

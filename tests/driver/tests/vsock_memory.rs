@@ -1,4 +1,5 @@
-//! The socket device's use of the heap. This is a program of its own so that no other test counts.
+//! The vsock device's heap usage. This is a separate program, so that no other test's allocations
+//! count.
 #![cfg(not(loom))]
 
 use std::os::unix::net::UnixListener;
@@ -9,7 +10,7 @@ use ringlet_test_driver::Driver;
 use ringlet_test_driver::vsock::*;
 use ringlet_virtqueue::Layout;
 
-/// For buffers that are kept for the next request.
+/// Allows for the buffers that the device keeps for its next request.
 const SLACK: usize = 96 << 10;
 
 #[allow(unsafe_code)]
@@ -33,9 +34,13 @@ fn a_flood_of_single_bytes_takes_no_more_than_the_window_and_a_close_frees_it() 
     {
         let listener = UnixListener::bind(directory.path().join(name)).unwrap();
         guest.connect(socket);
-        let (stalled, before) = (listener.accept().unwrap().0, heap());
-        // One at a time fills the host's socket with few bytes, so that the device must keep the rest.
-        (0..2000).for_each(|_| guest.send(socket, OP_RW, END_OF_MESSAGE, b"x"));
+        let (stalled, _) = listener.accept().unwrap();
+        let before = heap();
+        // Single-byte writes fill the host's socket buffer early, so the device must buffer the
+        // rest.
+        for _ in 0..2000 {
+            guest.send(socket, OP_RW, END_OF_MESSAGE, b"x");
+        }
         guest.send_all((2000..WINDOW).map(|_| (socket, END_OF_MESSAGE, &b"x"[..])));
         let used = heap() - before;
         assert!((limit / 2..limit + SLACK).contains(&used), "{used}");

@@ -1,4 +1,4 @@
-//! What a guest's init may say to the host.
+//! Arbitrary messages from a guest's agent to the host.
 
 use std::fs::File;
 use std::io;
@@ -24,6 +24,8 @@ pub fn messages(input: &mut Unstructured) -> Result<()> {
     }
     drop(relay);
     reader.join().unwrap().unwrap();
-    writers.into_iter().for_each(|thread| drop(thread.join().unwrap()));
+    for writer in writers {
+        let _ = writer.join().unwrap();
+    }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Any requests to a share, which must never reach the file beside it.
+//! Arbitrary requests to a share. None may reach the file next to the shared directory.
 
 use std::fs;
 use std::io::Write;
@@ -23,12 +23,12 @@ use zerocopy::IntoBytes;
 const NAMES: [&str; 10] =
     ["file", "directory", "link", "new", "other", ".", "..", "../outside", "", "user.name"];
 const SECRET: &str = "not for the guest";
-/// The places in a reply of a node, of a handle, and of a new file's handle.
-const RESULTS: [usize; 2] = [16, 16 + 128];
+/// The offsets in a reply of a node id or a file handle, and of a newly created file's handle.
+const ID_OFFSETS: [usize; 2] = [16, 16 + 128];
 
 #[derive(Arbitrary)]
 enum Argument<'a> {
-    /// One that a reply has had.
+    /// A node id or a file handle from an earlier reply.
     Known(u8),
     Name(u8),
     Zeroes(u8),
@@ -43,7 +43,8 @@ enum Step<'a> {
     Restore(Vec<(u16, u8)>),
 }
 
-/// A writable share lets root fill its file system and make devices, which would harm this machine.
+/// Drops CAP_MKNOD and survives SIGXFSZ. On a writable share, root could otherwise make device
+/// nodes and fill the file system of the machine that fuzzes.
 fn limit_this_thread() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
@@ -54,7 +55,8 @@ fn limit_this_thread() {
     set_capabilities(None, sets).unwrap();
 }
 
-/// The driver's memory is a file too, so this comes after it.
+/// Limits the size of files. Call it after the driver has started, because guest memory is a file
+/// too.
 fn limit_files(size: Option<u64>) {
     setrlimit(Resource::Fsize, Rlimit { current: size, maximum: None }).unwrap();
 }
@@ -62,19 +64,22 @@ fn limit_files(size: Option<u64>) {
 pub fn requests(input: &mut Unstructured) -> Result<()> {
     limit_this_thread();
     let host = crate::scratch();
-    let (share, outside) = (host.path().join("share"), host.path().join("outside"));
+    let share = host.path().join("share");
+    let outside = host.path().join("outside");
     fs::create_dir_all(share.join("directory")).unwrap();
-    fs::write(share.join("file"), "contents").and(fs::write(&outside, SECRET)).unwrap();
+    fs::write(share.join("file"), "contents").unwrap();
+    fs::write(&outside, SECRET).unwrap();
     symlink("../outside", share.join("link")).unwrap();
-    let identity =
-        |it: fs::Metadata| (it.mode(), it.nlink(), it.uid(), it.len(), it.ctime(), it.ctime_nsec());
+    let identity = |file: fs::Metadata| {
+        (file.mode(), file.nlink(), file.uid(), file.len(), file.ctime(), file.ctime_nsec())
+    };
     let before = identity(outside.metadata().unwrap());
 
     let (is_writable, writeback, has_window, flags): (bool, bool, bool, u64) = input.arbitrary()?;
     let access = if is_writable { Access::ReadWrite } else { Access::ReadOnly };
     let window = has_window.then_some(16 << 20);
     let (cache, owners, record): (u8, bool, &[u8]) = input.arbitrary()?;
-    // Not every file system takes it.
+    // Not every file system supports this attribute.
     let _ = setxattr(share.join("file"), "user.ringlet.stat", record, XattrFlags::empty());
     let caches = [Cache::Shared, Cache::Never, Cache::Always, Cache::Layer];
     let options = Options {
@@ -90,7 +95,8 @@ pub fn requests(input: &mut Unstructured) -> Result<()> {
     let driver =
         sandbox::for_threads_of(true, || Driver::start(&device, Layout::Packed.offered_features()));
     limit_files(Some(1 << 20));
-    let outcome = sandbox::for_threads_of(true, || play(&device, Mount::new(driver, flags), input));
+    let outcome =
+        sandbox::for_threads_of(true, || send_requests(&device, Mount::new(driver, flags), input));
     limit_files(None);
     assert_eq!(identity(outside.metadata().unwrap()), before);
     assert_eq!(host.path().read_dir().unwrap().count(), 2);
@@ -98,7 +104,8 @@ pub fn requests(input: &mut Unstructured) -> Result<()> {
     outcome
 }
 
-/// The same server on a socket, as an emulated host has it.
+/// Arbitrary requests to the same server over a stream socket, which is how an emulated host uses
+/// it.
 pub fn stream(input: &mut Unstructured) -> Result<()> {
     let host = crate::scratch();
     let options = Options { access: Access::ReadOnly, ..Default::default() };
@@ -118,14 +125,14 @@ pub fn stream(input: &mut Unstructured) -> Result<()> {
     }
     std::thread::scope(|scope| {
         scope.spawn(move || device.serve_stream(&server));
-        // The server hangs up at an impossible length.
+        // The server closes the socket at an invalid length.
         let _ = guest.write_all(&bytes).and_then(|()| guest.shutdown(Shutdown::Write));
         let _ = std::io::copy(&mut guest, &mut std::io::sink());
     });
     Ok(())
 }
 
-fn play(device: &Fs, mut guest: Mount, input: &mut Unstructured) -> Result<()> {
+fn send_requests(device: &Fs, mut guest: Mount, input: &mut Unstructured) -> Result<()> {
     let mut known = vec![1];
     for name in &NAMES[..3] {
         let node = guest.lookup(name).unwrap();
@@ -155,13 +162,13 @@ fn play(device: &Fs, mut guest: Mount, input: &mut Unstructured) -> Result<()> {
         let body: Vec<u8> = arguments.iter().flat_map(bytes).collect();
         let header = guest.header(u32::from(opcode % 64), pick(node), body.len());
         guest.driver.submit(REQUESTS, &[header.as_bytes(), &body], &[room.map_or(8192, u32::from)]);
-        // A wait for a lock gets no reply.
+        // A request that waits for a lock gets no reply.
         let Some(reply) = guest.driver.wait_within(REQUESTS, Duration::from_millis(20)) else {
             continue;
         };
         assert!(!String::from_utf8_lossy(&reply.data).contains(SECRET));
         known.extend(
-            RESULTS
+            ID_OFFSETS
                 .iter()
                 .filter_map(|&at| Some(u64::from_le_bytes(*reply.data.get(at..)?.first_chunk()?))),
         );

@@ -1,4 +1,4 @@
-//! An image with any bytes at both ends.
+//! The detection of an image's format, with arbitrary bytes at both ends of the image.
 
 use std::fs;
 

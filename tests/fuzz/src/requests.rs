@@ -1,4 +1,4 @@
-//! Sound rings with any requests in them, and any saved state.
+//! Arbitrary requests in well-formed rings, and corrupted saved state.
 
 use std::fs::File;
 use std::io::Write;
@@ -20,31 +20,34 @@ use zerocopy::IntoBytes;
 
 #[derive(Arbitrary)]
 enum Step<'a> {
-    /// The bytes are cut in two, and the writable part too.
+    /// The readable and the writable part each take two descriptors.
     Request {
         queue: u8,
         bytes: &'a [u8],
         cut: u8,
         writable: Option<(u8, u16)>,
     },
-    /// The device does all that it has been asked.
+    /// Waits until the device has finished its requests.
     Settle,
     /// Something happens on the host's side.
     Host(&'a [u8]),
     Restore(Vec<(u16, u8)>),
 }
 
-/// Changes some bytes of what each worker has saved.
+/// Overwrites some bytes of each worker's saved state.
 pub fn damage(state: DeviceState, changes: &[(u16, u8)]) -> DeviceState {
     let mut parts: Vec<ByteBuf> = decode(&state.contents).unwrap();
-    for part in parts.iter_mut().filter(|it| !it.is_empty()) {
+    for part in parts.iter_mut().filter(|part| !part.is_empty()) {
         let len = part.len();
-        changes.iter().for_each(|&(at, byte)| part[usize::from(at) % len] = byte);
+        for &(at, byte) in changes {
+            part[usize::from(at) % len] = byte;
+        }
     }
     DeviceState { contents: encode(&parts), ..state }
 }
 
-/// `shape` makes a queue's bytes more likely to be taken seriously.
+/// Runs the steps in `input`. `shape` adjusts a request's bytes for its queue, so that they are
+/// more likely to pass the device's first checks. `host` handles [`Step::Host`].
 fn drive(
     device: &dyn GuestDevice,
     input: &mut Unstructured,
@@ -63,8 +66,10 @@ fn drive(
                 let queue = usize::from(queue) % room.len();
                 let bytes = shape(queue, bytes);
                 let readable = <[_; 2]>::from(bytes.split_at(bytes.len().min(cut.into())));
-                let writable: Vec<_> =
-                    writable.iter().flat_map(|it| [it.0.into(), it.1.into()]).collect();
+                let writable: Vec<_> = writable
+                    .iter()
+                    .flat_map(|&(first, second)| [first.into(), second.into()])
+                    .collect();
                 let readable =
                     &readable[..if bytes.is_empty() && !writable.is_empty() { 0 } else { 2 }];
                 if let Some(left) = room[queue].checked_sub(4) {
@@ -85,7 +90,7 @@ fn drive(
     Ok(driver)
 }
 
-/// Also has the driver check each completion.
+/// Like [`drive`], and then has the driver check each completion.
 fn drive_and_check(
     device: &dyn GuestDevice,
     input: &mut Unstructured,
@@ -100,57 +105,59 @@ fn drive_and_check(
     Ok(())
 }
 
-fn as_it_is(_queue: usize, bytes: &[u8]) -> Vec<u8> {
+fn unchanged(_queue: usize, bytes: &[u8]) -> Vec<u8> {
     bytes.into()
 }
 
 pub fn rng(input: &mut Unstructured) -> Result<()> {
-    drive_and_check(&rng::Rng::open("/dev/zero".as_ref()).unwrap(), input, as_it_is, |_| {})
+    drive_and_check(&rng::Rng::open("/dev/zero".as_ref()).unwrap(), input, unchanged, |_| {})
 }
 
 pub fn pmem(input: &mut Unstructured) -> Result<()> {
-    drive_and_check(&pmem::Pmem::new(1 << 40..2 << 40, || Ok(())), input, as_it_is, |_| {})
+    drive_and_check(&pmem::Pmem::new(1 << 40..2 << 40, || Ok(())), input, unchanged, |_| {})
 }
 
-/// The host's end of a stream, which never blocks, and the device's.
+/// Returns the host's end of a socket pair, which never blocks, and the device's end.
 fn stream() -> (UnixStream, UnixStream) {
-    let (ours, theirs) = UnixStream::pair().unwrap();
-    ours.set_nonblocking(true).unwrap();
-    (ours, theirs)
+    let (host_end, device_end) = UnixStream::pair().unwrap();
+    host_end.set_nonblocking(true).unwrap();
+    (host_end, device_end)
 }
 
 pub fn console(input: &mut Unstructured) -> Result<()> {
-    let (mut ours, theirs) = stream();
+    let (mut host_end, device_end) = stream();
     let output = File::options().write(true).open("/dev/null").unwrap();
     let device = console::Console::new(
-        Some(Arc::new(std::os::fd::OwnedFd::from(theirs).into())),
+        Some(Arc::new(std::os::fd::OwnedFd::from(device_end).into())),
         Some(output.into()),
     );
-    drive_and_check(&device, input, as_it_is, |bytes| drop(ours.write(bytes)))
+    drive_and_check(&device, input, unchanged, |bytes| drop(host_end.write(bytes)))
 }
 
 pub fn block(input: &mut Unstructured) -> Result<()> {
     const SIZE: u64 = (1 << 16) - 7;
-    let (directory, read_only) = (crate::scratch(), input.arbitrary()?);
+    let directory = crate::scratch();
+    let read_only = input.arbitrary()?;
     let path = directory.path().join("image");
     File::create(&path).unwrap().set_len(SIZE).unwrap();
     let image = Image::open(&path, ImageOptions { read_only, ..Default::default() });
     drive_and_check(
         &block::Block::new(image.unwrap(), Default::default()).unwrap(),
         input,
-        as_it_is,
+        unchanged,
         |_| {},
     )?;
     assert!((SIZE..=SIZE.next_multiple_of(512)).contains(&path.metadata().unwrap().len()));
     Ok(())
 }
 
-/// It may give away the pages of its own rings, so nothing in those can be checked.
+/// The balloon may release the pages that hold its own rings, so completions can't be checked.
 pub fn balloon(input: &mut Unstructured) -> Result<()> {
     let options =
         balloon::Options { deflate_on_oom: true, free_page_reporting: true, ..Default::default() };
     let device = balloon::Balloon::new(options).unwrap();
-    // Whole numbers of pages that lie beyond the rings, or any bytes as statistics.
+    // Keep the page numbers of inflate and deflate requests beyond the rings. Statistics may be any
+    // bytes.
     let shape = |queue, bytes: &[u8]| {
         let mark = |(index, &byte)| if queue < 2 && index % 4 == 1 { byte | 2 } else { byte };
         bytes.iter().enumerate().map(mark).collect()
@@ -159,13 +166,14 @@ pub fn balloon(input: &mut Unstructured) -> Result<()> {
 }
 
 pub fn net(input: &mut Unstructured) -> Result<()> {
-    let ((mut ours, theirs), mtu) = (stream(), input.arbitrary::<bool>()?.then_some(100));
+    let (mut host_end, device_end) = stream();
+    let mtu = input.arbitrary::<bool>()?.then_some(100);
     let data_path: Box<dyn GuestDevice> = match input.arbitrary()? {
-        true => Box::new(Net::new(vec![Stream::new(theirs.into()).unwrap()], mtu)),
+        true => Box::new(Net::new(vec![Stream::new(device_end.into()).unwrap()], mtu)),
         false => Box::new(Net::new(Wire::pair().unwrap().into(), mtu)),
     };
-    let card = Nic { data_path, mac: [2; 6], mtu, withheld: 0 };
-    drive_and_check(&card, input, as_it_is, |bytes| drop(ours.write(bytes)))
+    let nic = Nic { data_path, mac: [2; 6], mtu, withheld: 0 };
+    drive_and_check(&nic, input, unchanged, |bytes| drop(host_end.write(bytes)))
 }
 
 pub fn vsock(input: &mut Unstructured) -> Result<()> {
@@ -175,7 +183,7 @@ pub fn vsock(input: &mut Unstructured) -> Result<()> {
         ["socket_0", "socket_1.framed"].map(|name| UnixListener::bind(path(name)).unwrap());
     let options = vsock::Options { socket: Some(path("socket")), ..Default::default() };
     let device = vsock::Vsock::new(3, options).unwrap();
-    // Ten bytes choose among a few sockets.
+    // Make a valid header from the first ten bytes, for one of a few connections.
     let shape = |queue, bytes: &[u8]| match bytes.split_first_chunk() {
         Some((&[guest, host, kind, op, flags, alloc, count, shift, extra, _], data))
             if queue == 1 =>
@@ -201,11 +209,13 @@ pub fn vsock(input: &mut Unstructured) -> Result<()> {
         let mut client = UnixStream::connect(path("socket")).unwrap();
         let greeting = ["", "CONNECT 0\n", "CONNECT 1 FRAMED\n"][bytes.len() % 3];
         drop(client.write(&[greeting.as_bytes(), bytes].concat()));
-        clients.extend(bytes.first().is_some_and(|it| it % 2 == 0).then_some(client));
+        if bytes.first().is_some_and(|byte| byte % 2 == 0) {
+            clients.push(client);
+        }
     })
 }
 
-/// Whatever else a frame holds, only DNS leaves for the metadata address.
+/// Whatever else a frame holds, the filter lets only DNS through to the metadata address.
 pub fn egress(input: &mut Unstructured) -> Result<()> {
     let filter = EgressFilter::for_host(&format!(
         "nameserver 169.254.169.254\n{}",

@@ -9,9 +9,10 @@ const MEMORY: usize = 4096;
 #[derive(Arbitrary)]
 enum Step<'a> {
     Write(u16, &'a [u8]),
-    /// One that is likely to lie in memory, in the ring or in a table.
-    Describe {
-        slot: u8,
+    /// Writes a descriptor whose address is likely to be in guest memory, into the ring or an
+    /// indirect table.
+    WriteDescriptor {
+        index: u8,
         address: u16,
         len: u8,
         rest: u32,
@@ -24,8 +25,8 @@ enum Step<'a> {
 }
 
 pub fn memory<R: Ring>(input: &mut Unstructured) -> Result<()> {
-    let (memory, accepted) =
-        (ringlet_test_driver::memory(MEMORY), input.arbitrary::<u64>()? & features::ALL);
+    let memory = ringlet_test_driver::memory(MEMORY);
+    let accepted = input.arbitrary::<u64>()? & features::ALL;
     let config = RingConfig {
         size: input.int_in_range(0..=33)?,
         descriptors: 0,
@@ -38,14 +39,15 @@ pub fn memory<R: Ring>(input: &mut Unstructured) -> Result<()> {
     let Ok(mut ring) = R::new(&memory, &config, accepted, position) else { return Ok(()) };
     let write =
         |bytes: &[u8], at: u64| _ = memory.mapping().write(bytes, GuestAddress(at % MEMORY as u64));
-    let (mut popped, mut can_unpop) = (Vec::<Chain>::new(), 0);
+    let mut popped = Vec::<Chain>::new();
+    let mut can_unpop = 0;
     for step in input.arbitrary_iter()? {
         match step? {
             Step::Write(at, bytes) => write(bytes, at.into()),
-            Step::Describe { slot, address, len, rest } => {
+            Step::WriteDescriptor { index, address, len, rest } => {
                 let descriptor =
                     u128::from(address) | u128::from(len) << 64 | u128::from(rest) << 96;
-                write(&descriptor.to_le_bytes(), 16 * u64::from(slot));
+                write(&descriptor.to_le_bytes(), 16 * u64::from(index));
             }
             Step::Pop => {
                 let mut chain = Chain::default();

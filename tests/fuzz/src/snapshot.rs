@@ -1,4 +1,4 @@
-//! A snapshot with the right checksums around any state.
+//! A snapshot file with arbitrary state and valid checksums.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 const ARCHIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/snapshots-1.tar.xz");
 static PAGES: [u8; 8 << 12] = [1; _];
 
-/// Those of the guest without devices, and of the one with all.
+/// The saved states of a guest without devices, and of a guest with one device of each kind.
 static STATES: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| {
     ["*full/vm.snapshot", "*devices/vm.snapshot"].map(|name| {
         let file = Command::new("tar").args(["-xOf", ARCHIVE, "--wildcards", name]).output();
@@ -42,28 +42,36 @@ fn open(directory: &Path, state: &[u8]) -> ringlet::Result<VmBuilder> {
 pub fn state(input: &mut Unstructured) -> Result<()> {
     let directory = crate::scratch();
     if input.arbitrary()? {
-        // This may name any of the host's files, so none is opened.
+        // The mutated config may name any of the host's files, so it is only validated, and never
+        // started.
         let mut state = STATES[1].clone();
         for change in input.arbitrary_iter::<(u16, u8)>()? {
-            let ((at, byte), len) = (change?, state.len());
+            let (at, byte) = change?;
+            let len = state.len();
             state[usize::from(at) % len] = byte;
         }
-        drop(open(directory.path(), &state).map(|it| it.checked().map(|it| it.to_json())));
+        drop(
+            open(directory.path(), &state)
+                .map(|builder| builder.checked().map(|checked| checked.to_json())),
+        );
         return Ok(());
     }
-    // Most numbers of pages are small.
+    // Rotating a 16-bit number makes most page numbers small, and some huge.
     let mut runs = || {
         let numbers: Vec<(u16, u8)> = input.arbitrary()?;
         let numbers = numbers
             .iter()
-            .flat_map(|&(it, turn)| u64::from(it).rotate_right(turn.into()).to_le_bytes());
+            .flat_map(|&(number, bits)| u64::from(number).rotate_right(bits.into()).to_le_bytes());
         Ok(Value::Bytes(numbers.collect()))
     };
     let pages = Value::Map(vec![("stored".into(), runs()?), ("cleared".into(), runs()?)]);
     let mut state: Vec<(Value, Value)> = decode::<Value>(&STATES[0]).unwrap().into_map().unwrap();
-    state.iter_mut().find(|it| it.0.as_text() == Some("pages")).unwrap().1 = pages;
+    state.iter_mut().find(|entry| entry.0.as_text() == Some("pages")).unwrap().1 = pages;
     let builder = open(directory.path(), &encode(&Value::Map(state)));
     let shared = input.arbitrary()?;
-    drop(builder.map(|it| it.shared_memory(shared).serial(ringlet::Console::Null).prepare()));
+    drop(
+        builder
+            .map(|builder| builder.shared_memory(shared).serial(ringlet::Console::Null).prepare()),
+    );
     Ok(())
 }

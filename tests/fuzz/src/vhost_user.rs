@@ -1,4 +1,4 @@
-//! Any messages from either end of a vhost-user socket.
+//! Arbitrary messages from either end of a vhost-user socket.
 
 use std::io::{self, Write};
 use std::net::Shutdown;
@@ -27,7 +27,8 @@ enum Payload<'a> {
     Nothing,
     Word(u64),
     Pair(u8, u16),
-    /// The guest's address, the size, the front end's address and the offset, in pages.
+    /// A memory table with one region: its guest address, size, frontend address and offset, in
+    /// pages.
     Table([u8; 4]),
     /// A queue, and its three areas.
     Addresses(u8, [u16; 3]),
@@ -39,7 +40,7 @@ struct Message<'a> {
     request: u8,
     wants_reply: bool,
     payload: Payload<'a>,
-    /// Memory, or an eventfd.
+    /// The file descriptor to attach: a memfd if true, and an eventfd if false.
     file: Option<bool>,
 }
 
@@ -49,7 +50,7 @@ impl Message<'_> {
             Payload::Word(word) => vec![word],
             Payload::Pair(index, number) => vec![u64::from(index) | u64::from(number) << 32],
             Payload::Table(pages) => {
-                [1].into_iter().chain(pages.map(|it| u64::from(it) << 12)).collect()
+                [1].into_iter().chain(pages.map(|count| u64::from(count) << 12)).collect()
             }
             Payload::Addresses(index, areas) => {
                 [index.into()].into_iter().chain(areas.map(u64::from)).chain([0]).collect()
@@ -63,13 +64,17 @@ impl Message<'_> {
     }
 }
 
-/// Says it all, and then ignores whatever comes back.
+/// Sends the messages, and then discards whatever comes back.
 fn send(mut socket: UnixStream, messages: &[Message], flags: u32) {
     let memory = memfd_create("guest", MemfdFlags::CLOEXEC).unwrap();
     ftruncate(&memory, MEMORY).unwrap();
     for message in messages.iter().take(64) {
-        let (bytes, event) = (message.bytes(flags), event::new().unwrap());
-        match message.file.map(|it| if it { memory.as_raw_fd() } else { event.as_raw_fd() }) {
+        let bytes = message.bytes(flags);
+        let event = event::new().unwrap();
+        match message
+            .file
+            .map(|is_memfd| if is_memfd { memory.as_raw_fd() } else { event.as_raw_fd() })
+        {
             Some(file) => drop(socket.send_with_fd(&bytes[..], file)),
             None => drop(socket.write_all(&bytes)),
         }
@@ -79,13 +84,14 @@ fn send(mut socket: UnixStream, messages: &[Message], flags: u32) {
 }
 
 pub fn requests(input: &mut Unstructured) -> Result<()> {
-    let (messages, (ours, theirs)) = (input.arbitrary::<Vec<_>>()?, UnixStream::pair().unwrap());
+    let messages: Vec<_> = input.arbitrary()?;
+    let (frontend_end, backend_end) = UnixStream::pair().unwrap();
     let device = Arc::new(Vsock::new(3, Default::default()).unwrap());
-    let (backend, never) =
-        (Backend { device, poll: Duration::ZERO, journal: None }, event::new().unwrap());
+    let backend = Backend { device, poll: Duration::ZERO, journal: None };
+    let never = event::new().unwrap();
     thread::scope(|scope| {
-        scope.spawn(|| drop(backend.serve(theirs, never.as_fd())));
-        send(ours, &messages, 0);
+        scope.spawn(|| drop(backend.serve(backend_end, never.as_fd())));
+        send(frontend_end, &messages, 0);
     });
     Ok(())
 }
@@ -97,7 +103,8 @@ pub fn replies(input: &mut Unstructured) -> Result<()> {
         Kind::Fs { tag: "tag".into(), queues: 1 },
         Kind::Vsock,
     ];
-    let (kind, messages) = (input.choose(&kinds)?.clone(), input.arbitrary::<Vec<_>>()?);
+    let kind = input.choose(&kinds)?.clone();
+    let messages: Vec<_> = input.arbitrary()?;
     let directory = crate::scratch();
     let path = directory.path().join("socket");
     let listener = UnixListener::bind(&path).unwrap();

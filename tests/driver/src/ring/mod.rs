@@ -12,7 +12,7 @@ const NEXT: u16 = 1;
 const WRITE: u16 = 2;
 const INDIRECT: u16 = 4;
 
-/// One descriptor's worth of a request.
+/// The buffer of one descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
     /// The guest address.
@@ -40,8 +40,9 @@ pub struct Used {
 
 /// The driver's end of a virtqueue in either layout.
 pub trait DriverRing: Send {
-    /// Makes a request available and returns its id, unless the ring is too full. With a `table`
-    /// address, its descriptors go there and it takes one slot.
+    /// Makes a request available and returns its id, or `None` if the ring is too full. With a
+    /// `table` address, the request is indirect: its descriptors go there, and it takes one ring
+    /// entry.
     fn add(&mut self, buffers: &[Buffer], table: Option<u64>) -> Option<u16>;
 
     /// Whether the device wants a kick for the requests added since the last call.
@@ -50,21 +51,21 @@ pub trait DriverRing: Send {
     /// The next completion.
     fn take_used(&mut self) -> Option<Used>;
 
-    /// Asks for an interrupt once `skip` more slots and then one are used, which takes the event
-    /// index unless `skip` is 0. Returns true if a completion is waiting already.
+    /// Asks for an interrupt once `skip + 1` more ring entries are used. A `skip` other than 0
+    /// needs the event index. Returns true if a completion is already waiting.
     fn enable_interrupts(&mut self, skip: u16) -> bool;
 
     /// Asks for no interrupts.
     fn disable_interrupts(&mut self);
 }
 
-/// Lays out a ring of `size` at `address`, and returns it with the address where it ends. `gap`
-/// is the alignment of the areas.
-pub fn place(address: u64, size: u16, gap: u64) -> (RingConfig, u64) {
-    let slots = u64::from(size);
-    let driver_area = (address + 16 * slots).next_multiple_of(gap);
-    let device_area = (driver_area + 6 + 2 * slots).next_multiple_of(gap);
-    let end = (device_area + 6 + 8 * slots).next_multiple_of(gap);
+/// Lays out a ring of `size` entries at `address`, with each area aligned to `alignment`. Returns
+/// the ring and its end address.
+pub fn place(address: u64, size: u16, alignment: u64) -> (RingConfig, u64) {
+    let entries = u64::from(size);
+    let driver_area = (address + 16 * entries).next_multiple_of(alignment);
+    let device_area = (driver_area + 6 + 2 * entries).next_multiple_of(alignment);
+    let end = (device_area + 6 + 8 * entries).next_multiple_of(alignment);
     (RingConfig { size, descriptors: address, driver_area, device_area }, end)
 }
 
@@ -76,7 +77,7 @@ pub fn new(memory: &Memory, config: &RingConfig, features: u64) -> Box<dyn Drive
     }
 }
 
-/// Writes an indirect table, given the second word of each descriptor.
+/// Writes an indirect table. `word` gives the second 64-bit word of each descriptor.
 fn write_table(
     memory: &Memory,
     table: u64,
@@ -90,9 +91,9 @@ fn write_table(
     Buffer { address: table, len: 16 * buffers.len() as u32, writable: false }
 }
 
-/// The requests that the device has, and the expansion of its in-order batches.
+/// Tracks the requests in flight, and expands an in-order batch into single completions.
 struct Outstanding {
-    /// By id: the descriptors in the ring, and the writable length.
+    /// For each id, the request's number of ring descriptors and its writable length.
     requests: Vec<Option<(u16, u32)>>,
     /// The ids in the order of submission, if that is the order of completion.
     order: Option<VecDeque<u16>>,
@@ -110,12 +111,13 @@ impl Outstanding {
         let mut writable_len = 0;
         if let Some(order) = &mut self.order {
             order.push_back(id);
-            writable_len = buffers.iter().filter(|it| it.writable).map(|it| it.len).sum();
+            writable_len =
+                buffers.iter().filter(|buffer| buffer.writable).map(|buffer| buffer.len).sum();
         }
         self.requests[usize::from(id)] = Some((descriptors as u16, writable_len));
     }
 
-    /// The next completion and its descriptor count. `read` fetches the next used entry.
+    /// The next completion and its number of descriptors. `read` fetches the next used entry.
     fn take(&mut self, read: impl FnOnce() -> Option<Used>) -> Option<(Used, u16)> {
         let entry = self.batch.take().or_else(read)?;
         let id = self.order.as_mut().map_or(entry.id, |order| order.pop_front().unwrap());

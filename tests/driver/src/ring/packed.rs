@@ -9,7 +9,8 @@ use super::{Buffer, DriverRing, INDIRECT, Outstanding, Used, WRITE, write_table}
 const AVAILABLE: u16 = 1 << 7;
 const USED: u16 = 1 << 15;
 
-/// Positions count through two laps: the wrap counter is 1 in the first and 0 in the second.
+/// A position counts through two laps of the ring. The wrap counter is 1 in the first lap and 0 in
+/// the second.
 pub(super) struct Packed {
     memory: Memory,
     descriptors: Area,
@@ -19,8 +20,8 @@ pub(super) struct Packed {
     event_index: bool,
     next_available: usize,
     next_used: usize,
-    free_slots: usize,
-    unannounced_slots: usize,
+    free_descriptors: usize,
+    added_since_kick: usize,
     free_ids: Vec<u16>,
     outstanding: Outstanding,
 }
@@ -41,23 +42,23 @@ impl Packed {
             event_index: accepted & features::EVENT_INDEX != 0,
             next_available: 0,
             next_used: 0,
-            free_slots: size,
-            unannounced_slots: 0,
+            free_descriptors: size,
+            added_since_kick: 0,
             free_ids: (0..config.size).collect(),
             outstanding: Outstanding::new(config.size, accepted),
         }
     }
 
-    fn after(&self, position: usize, slots: usize) -> usize {
-        (position + slots).checked_sub(2 * self.size).unwrap_or(position + slots)
+    fn after(&self, position: usize, count: usize) -> usize {
+        (position + count).checked_sub(2 * self.size).unwrap_or(position + count)
     }
 
-    fn slot_and_wrap(&self, position: usize) -> (usize, bool) {
-        position.checked_sub(self.size).map_or((position, true), |slot| (slot, false))
+    fn index_and_wrap(&self, position: usize) -> (usize, bool) {
+        position.checked_sub(self.size).map_or((position, true), |index| (index, false))
     }
 
-    fn used_entry(descriptors: &Area, (slot, wrap): (usize, bool)) -> Option<Used> {
-        let word = descriptors.load_u64(16 * slot + 8, Acquire);
+    fn used_entry(descriptors: &Area, (index, wrap): (usize, bool)) -> Option<Used> {
+        let word = descriptors.load_u64(16 * index + 8, Acquire);
         let flags = (word >> 48) as u16;
         let len = if flags & WRITE != 0 { word as u32 } else { 0 };
         ((flags & AVAILABLE != 0, flags & USED != 0) == (wrap, wrap))
@@ -67,36 +68,40 @@ impl Packed {
 
 impl DriverRing for Packed {
     fn add(&mut self, buffers: &[Buffer], table: Option<u64>) -> Option<u16> {
-        let slots = if table.is_some() { 1 } else { buffers.len() };
-        self.free_slots = self.free_slots.checked_sub(slots)?;
+        let count = if table.is_some() { 1 } else { buffers.len() };
+        self.free_descriptors = self.free_descriptors.checked_sub(count)?;
         let id = self.free_ids.pop().unwrap();
-        self.outstanding.add(id, slots, buffers);
+        self.outstanding.add(id, count, buffers);
         let pointer = table.map(|table| {
-            [write_table(&self.memory, table, buffers, |_, it| word(it, 0, it.flags(false)))]
+            [write_table(&self.memory, table, buffers, |_, buffer| {
+                word(buffer, 0, buffer.flags(false))
+            })]
         });
         let indirect = if table.is_some() { INDIRECT } else { 0 };
         let mut head = None;
-        for (index, buffer) in pointer.as_ref().map_or(buffers, |it| it).iter().enumerate() {
-            let (slot, wrap) = self.slot_and_wrap(self.next_available);
-            let is_last = index + 1 == slots;
+        for (link, buffer) in pointer.as_ref().map_or(buffers, |pointer| pointer).iter().enumerate()
+        {
+            let (index, wrap) = self.index_and_wrap(self.next_available);
+            let is_last = link + 1 == count;
             let flags = buffer.flags(!is_last) | indirect | if wrap { AVAILABLE } else { USED };
-            // Only the last id counts, so make the others wrong.
+            // Only the last descriptor's id is valid. The others get a wrong id, to catch a device
+            // that reads them.
             let word = word(buffer, if is_last { id } else { !id }, flags);
-            self.descriptors.store_u64(16 * slot, buffer.address, Relaxed);
+            self.descriptors.store_u64(16 * index, buffer.address, Relaxed);
             match head {
-                None => head = Some((slot, word)),
-                Some(_) => self.descriptors.store_u64(16 * slot + 8, word, Relaxed),
+                None => head = Some((index, word)),
+                Some(_) => self.descriptors.store_u64(16 * index + 8, word, Relaxed),
             }
             self.next_available = self.after(self.next_available, 1);
         }
-        let (slot, word) = head.unwrap();
-        self.descriptors.store_u64(16 * slot + 8, word, Release);
-        self.unannounced_slots += slots;
+        let (index, word) = head.unwrap();
+        self.descriptors.store_u64(16 * index + 8, word, Release);
+        self.added_since_kick += count;
         Some(id)
     }
 
     fn needs_kick(&mut self) -> bool {
-        let added = std::mem::take(&mut self.unannounced_slots);
+        let added = std::mem::take(&mut self.added_since_kick);
         full_barrier();
         let events = self.device_events.load_u32(0, Relaxed) as usize;
         match events >> 16 {
@@ -111,21 +116,21 @@ impl DriverRing for Packed {
     }
 
     fn take_used(&mut self) -> Option<Used> {
-        let at = self.slot_and_wrap(self.next_used);
-        let (used, slots) = self.outstanding.take(|| Self::used_entry(&self.descriptors, at))?;
-        self.next_used = self.after(self.next_used, slots.into());
-        self.free_slots += usize::from(slots);
+        let at = self.index_and_wrap(self.next_used);
+        let (used, count) = self.outstanding.take(|| Self::used_entry(&self.descriptors, at))?;
+        self.next_used = self.after(self.next_used, count.into());
+        self.free_descriptors += usize::from(count);
         self.free_ids.push(used.id);
         Some(used)
     }
 
     fn enable_interrupts(&mut self, skip: u16) -> bool {
-        let (slot, wrap) = self.slot_and_wrap(self.after(self.next_used, skip.into()));
-        let at_position = slot as u32 | u32::from(wrap) << 15 | 2 << 16;
+        let (index, wrap) = self.index_and_wrap(self.after(self.next_used, skip.into()));
+        let at_position = index as u32 | u32::from(wrap) << 15 | 2 << 16;
         self.driver_events.store_u32(0, if self.event_index { at_position } else { 0 }, Relaxed);
         full_barrier();
         self.outstanding.batch.is_some()
-            || Self::used_entry(&self.descriptors, self.slot_and_wrap(self.next_used)).is_some()
+            || Self::used_entry(&self.descriptors, self.index_and_wrap(self.next_used)).is_some()
     }
 
     fn disable_interrupts(&mut self) {

@@ -15,7 +15,7 @@ pub(super) struct Split {
     size: usize,
     event_index: bool,
     next_available: u16,
-    announced: u16,
+    available_at_kick: u16,
     next_used: u16,
     /// First in, first out, so that an in-order device sees descriptors in ring order.
     free: VecDeque<u16>,
@@ -38,7 +38,7 @@ impl Split {
             size,
             event_index: accepted & features::EVENT_INDEX != 0,
             next_available: 0,
-            announced: 0,
+            available_at_kick: 0,
             next_used: 0,
             free: (0..config.size).collect(),
             links: vec![0; size],
@@ -46,7 +46,7 @@ impl Split {
         }
     }
 
-    fn slot(&self, index: u16) -> usize {
+    fn entry(&self, index: u16) -> usize {
         usize::from(index) & (self.size - 1)
     }
 }
@@ -57,12 +57,14 @@ impl DriverRing for Split {
         let head = *self.free.front().filter(|_| count <= self.free.len())?;
         self.outstanding.add(head, count, buffers);
         let pointer = table.map(|table| {
-            [write_table(&self.memory, table, buffers, |index, it| {
-                word(it, it.flags(index + 1 < buffers.len()), index as u16 + 1)
+            [write_table(&self.memory, table, buffers, |index, buffer| {
+                word(buffer, buffer.flags(index + 1 < buffers.len()), index as u16 + 1)
             })]
         });
         let indirect = if table.is_some() { INDIRECT } else { 0 };
-        for (index, buffer) in pointer.as_ref().map_or(buffers, |it| it).iter().enumerate() {
+        for (index, buffer) in
+            pointer.as_ref().map_or(buffers, |pointer| pointer).iter().enumerate()
+        {
             let descriptor = usize::from(self.free.pop_front().unwrap());
             let next = self.free.front().copied().unwrap_or(0);
             self.links[descriptor] = next;
@@ -70,14 +72,14 @@ impl DriverRing for Split {
             self.descriptors.store_u64(16 * descriptor, buffer.address, Relaxed);
             self.descriptors.store_u64(16 * descriptor + 8, word, Relaxed);
         }
-        self.available.store_u16(4 + 2 * self.slot(self.next_available), head, Relaxed);
+        self.available.store_u16(4 + 2 * self.entry(self.next_available), head, Relaxed);
         self.next_available = self.next_available.wrapping_add(1);
         self.available.store_u16(2, self.next_available, Release);
         Some(head)
     }
 
     fn needs_kick(&mut self) -> bool {
-        let previous = std::mem::replace(&mut self.announced, self.next_available);
+        let previous = std::mem::replace(&mut self.available_at_kick, self.next_available);
         let added = self.next_available.wrapping_sub(previous);
         full_barrier();
         if self.event_index {
@@ -88,7 +90,7 @@ impl DriverRing for Split {
     }
 
     fn take_used(&mut self) -> Option<Used> {
-        let offset = 4 + 8 * self.slot(self.next_used);
+        let offset = 4 + 8 * self.entry(self.next_used);
         let (used, count) = self.outstanding.take(|| {
             (self.used.load_u16(2, Acquire) != self.next_used).then(|| Used {
                 id: self.used.load_u32(offset, Relaxed).try_into().unwrap(),

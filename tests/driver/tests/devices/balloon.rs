@@ -1,3 +1,5 @@
+//! Which pages the balloon releases, its statistics and its configuration space.
+
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, mpsc};
@@ -22,32 +24,37 @@ fn balloon() -> Balloon {
         .unwrap()
 }
 
-/// A driver, and a huge page of its memory that is full of ones.
-struct Guest(Driver, Memory, u64);
+/// A driver, and a huge page of guest memory at `start` in which every byte is 1.
+struct Guest {
+    driver: Driver,
+    memory: Memory,
+    start: u64,
+}
 
 impl Guest {
     fn start(balloon: &Balloon, ring: u64, own_features: u64) -> Self {
         let mut driver = Driver::with_features(balloon, ring & !features::IN_ORDER | own_features);
         let (memory, start) = driver.reserve();
         memory.mapping().write_slice(&vec![1; 2 << 20], GuestAddress(start)).unwrap();
-        Self(driver, memory, start)
+        Self { driver, memory, start }
     }
 
-    fn tell(&mut self, queue: usize, pages: impl IntoIterator<Item = u64>) {
-        let number = |page| ((self.2 / PAGE + page) as u32).to_le_bytes();
+    fn send_pages(&mut self, queue: usize, pages: impl IntoIterator<Item = u64>) {
+        let number = |page| ((self.start / PAGE + page) as u32).to_le_bytes();
         let numbers: Vec<_> = pages.into_iter().flat_map(number).collect();
-        self.0.request(queue, &[&numbers], &[]);
+        self.driver.request(queue, &[&numbers], &[]);
     }
 
     fn report(&mut self, queue: usize, ranges: &[(u64, u32)]) {
-        let buffer = |&(at, len)| Buffer { address: self.2 + at, len, writable: true };
-        self.0.ring(queue).add(&ranges.iter().map(buffer).collect::<Vec<_>>(), None).unwrap();
-        self.0.kick(queue);
-        eventually("the report is taken", || self.0.ring(queue).take_used().is_some());
+        let buffer = |&(at, len)| Buffer { address: self.start + at, len, writable: true };
+        self.driver.ring(queue).add(&ranges.iter().map(buffer).collect::<Vec<_>>(), None).unwrap();
+        self.driver.kick(queue);
+        eventually("the report is taken", || self.driver.ring(queue).take_used().is_some());
     }
 
     fn released(&self) -> Vec<u64> {
-        let byte = |at| self.1.mapping().read_obj::<u8>(GuestAddress(self.2 + at)).unwrap();
+        let byte =
+            |at| self.memory.mapping().read_obj::<u8>(GuestAddress(self.start + at)).unwrap();
         (0..512).filter(|page| byte(page * PAGE) == 0 || byte((page + 1) * PAGE - 1) == 0).collect()
     }
 }
@@ -56,12 +63,12 @@ impl Guest {
 fn every_combination_of_features_releases_just_what_it_is_given() {
     for_each_ring(|ring| {
         let all = MUST_TELL_HOST | STATISTICS | DEFLATE_ON_OOM | PAGE_POISON | REPORTING;
-        for features in (0..=all).filter(|it| it & !all == 0) {
+        for features in (0..=all).filter(|bits| bits & !all == 0) {
             let mut guest = Guest::start(&balloon(), ring, features);
             let mut expected = vec![3, 4, 9];
-            guest.tell(INFLATE, [9, 4, 3, 4, 1 << 30]);
+            guest.send_pages(INFLATE, [9, 4, 3, 4, 1 << 30]);
             if features & MUST_TELL_HOST != 0 {
-                eventually("the pages go back", || guest.released().len() >= 3);
+                eventually("the pages are released", || guest.released().len() >= 3);
             }
             if features & REPORTING != 0 {
                 let queue = 2 + usize::from(features & STATISTICS != 0);
@@ -74,22 +81,26 @@ fn every_combination_of_features_releases_just_what_it_is_given() {
 }
 
 #[test]
-fn a_whole_huge_page_goes_back_at_once() {
+fn a_whole_huge_page_is_released_at_once() {
     for_each_ring(|ring| {
         let mut guest = Guest::start(&balloon(), ring, MUST_TELL_HOST);
-        guest.tell(INFLATE, (0..512).rev());
+        guest.send_pages(INFLATE, (0..512).rev());
         assert_eq!(guest.released().len(), 512);
     });
 }
 
 #[test]
-fn a_page_that_was_taken_back_is_never_released() {
+fn a_deflated_page_is_never_released() {
     for_each_ring(|ring| {
         let mut guest = Guest::start(&balloon(), ring, MUST_TELL_HOST);
-        guest.tell(INFLATE, [1, 2]);
-        guest.tell(DEFLATE, [1, 7]);
-        guest.1.mapping().write_slice(&[1; PAGE as usize], GuestAddress(guest.2 + PAGE)).unwrap();
-        eventually("the other goes back", || guest.released().contains(&2));
+        guest.send_pages(INFLATE, [1, 2]);
+        guest.send_pages(DEFLATE, [1, 7]);
+        guest
+            .memory
+            .mapping()
+            .write_slice(&[1; PAGE as usize], GuestAddress(guest.start + PAGE))
+            .unwrap();
+        eventually("the other page is released", || guest.released().contains(&2));
         assert_eq!(guest.released(), [2]);
     });
 }
@@ -107,44 +118,48 @@ fn poisoned_pages_are_kept() {
 
 #[test]
 fn a_mapped_file_is_left_alone() {
-    let (file, window) = (tempfile::tempfile().unwrap(), Window::new(PAGE).unwrap());
+    let file = tempfile::tempfile().unwrap();
+    let window = Window::new(PAGE).unwrap();
     file.write_all_at(&[1; PAGE as usize], 0).unwrap();
     window.map(0..PAGE, Some(Source { file: file.as_fd(), offset: 0, writable: true })).unwrap();
     let mut guest = Guest::start(&balloon(), features::VERSION_1, REPORTING);
-    guest.1.place(&(Arc::new(window) as _), Some(guest.2 + (1 << 40)));
+    guest.memory.place(&(Arc::new(window) as _), Some(guest.start + (1 << 40)));
     guest.report(2, &[(1 << 40, PAGE as u32)]);
-    guest.tell(INFLATE, [(1 << 40) / PAGE]);
+    guest.send_pages(INFLATE, [(1 << 40) / PAGE]);
     assert_eq!(std::io::read_to_string(file).unwrap(), "\x01".repeat(PAGE as usize));
 }
 
 #[test]
-fn statistics_are_newer_than_the_question() {
+fn statistics_are_newer_than_the_query() {
     for_each_ring(|ring| {
         let balloon = balloon();
-        let Guest(mut driver, ..) = Guest::start(&balloon, ring, STATISTICS);
+        let Guest { mut driver, .. } = Guest::start(&balloon, ring, STATISTICS);
         let entry = |tag: u16, value: u64| [&tag.to_le_bytes()[..], &value.to_le_bytes()].concat();
         driver.submit(2, &[&entry(4, 0)], &[]);
         assert!(driver.wait_within(2, Duration::from_millis(20)).is_none());
         for value in 1..4 {
-            let answer = thread::scope(|scope| {
-                let question = scope.spawn(|| balloon.statistics(Duration::from_secs(30)));
+            let statistics = thread::scope(|scope| {
+                let query = scope.spawn(|| balloon.statistics(Duration::from_secs(30)));
                 driver.wait(2);
                 driver.submit(2, &[&entry(999, 7), &entry(4, value), &[5, 0, 1]], &[]);
-                question.join().unwrap().unwrap()
+                query.join().unwrap().unwrap()
             });
-            assert_eq!(answer[3..6], [None, Some(value), None]);
+            assert_eq!(statistics[3..6], [None, Some(value), None]);
         }
         assert_eq!(balloon.statistics(Duration::from_millis(20)), None);
     });
 }
 
 #[test]
-fn the_driver_hears_of_a_resize_and_cannot_change_it() {
-    let (balloon, (notify, notices)) = (balloon(), mpsc::channel());
+fn the_driver_is_notified_of_a_resize_and_cannot_change_it() {
+    let balloon = balloon();
+    let (notify, notices) = mpsc::channel();
     balloon.reset(Arc::new(move || notify.send(()).unwrap()));
     balloon.resize(5 * PAGE - 1);
     notices.try_recv().unwrap();
-    [0, 4, 14, 4000].iter().for_each(|&offset| balloon.write(offset, &[3, 0, 0, 0]));
+    for offset in [0, 4, 14, 4000] {
+        balloon.write(offset, &[3, 0, 0, 0]);
+    }
     assert_eq!((balloon.read()[0], balloon.size()), (5, 3 * PAGE));
     balloon.reset(Arc::new(|| ()));
     assert_eq!((balloon.read()[0], balloon.size()), (5, 0));

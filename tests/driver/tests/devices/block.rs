@@ -1,3 +1,5 @@
+//! The block device's requests, good and bad, with each I/O engine.
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
@@ -16,7 +18,8 @@ fn open(file: &NamedTempFile, read_only: bool) -> Result<Image, ImageError> {
     Image::open(file.path(), ImageOptions { read_only, ..Default::default() })
 }
 
-/// On the build's file system, since a temporary directory may have no direct I/O.
+/// Makes the image on the build's file system, because the temporary directory may not support
+/// direct I/O.
 fn image(contents: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     fs::write(&file, contents).unwrap();
@@ -36,7 +39,7 @@ fn range(kind: u32, sector: u64, sectors: u32, flags: u32) -> Vec<u8> {
 }
 
 #[test]
-fn requests_may_be_cut_into_descriptors_anywhere() {
+fn requests_may_be_split_into_descriptors_anywhere() {
     for_each_ring(|ring| {
         let (file, block) = disk(&[0; 4096], false);
         let mut driver = Driver::start(&block, ring);
@@ -112,7 +115,8 @@ fn discards_free_space_and_zeroes_read_back() {
     for_each_ring(|ring| {
         let (file, block) = disk(&[7; 1 << 20], false);
         let mut driver = Driver::start(&block, ring);
-        let (discard, zero) = (VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES);
+        let discard = VIRTIO_BLK_T_DISCARD;
+        let zero = VIRTIO_BLK_T_WRITE_ZEROES;
         for (request, status) in [
             (range(zero, 1, 2, 0), OK),
             (range(zero, 4, 508, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP), OK),
@@ -139,7 +143,8 @@ fn direct_io_takes_buffers_of_any_alignment() {
         let file = image(&[7; (1 << 20) + 100]);
         let options = ImageOptions { direct: true, ..Default::default() };
         let block = Block::new(Image::open(file.path(), options).unwrap(), Options::default());
-        let (mut driver, data) = (Driver::start(&block.unwrap(), ring), crate::pattern(300 << 10));
+        let mut driver = Driver::start(&block.unwrap(), ring);
+        let data = crate::pattern(300 << 10);
         let write = [&header(VIRTIO_BLK_T_OUT, 8)[..], &data[..77], &data[77..]];
         assert_eq!(driver.request(0, &write, &[1]), [OK]);
         let reply = driver.request(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[5, (1 << 20) - 5, 1]);
@@ -170,13 +175,13 @@ fn a_full_ring_of_mixed_requests_completes_and_a_reset_waits_for_it() {
 }
 
 #[test]
-fn threads_take_over_where_io_uring_is_forbidden() {
-    // The filter holds for this test's thread and those that it starts.
+fn a_thread_pool_takes_over_where_io_uring_is_forbidden() {
+    // The filter applies only to this test's thread and to the threads that it starts.
     let rules = [(libc::SYS_io_uring_setup, Vec::new())].into();
     let (allow, refuse) = (SeccompAction::Allow, SeccompAction::Errno(libc::EPERM as u32));
     let filter = SeccompFilter::new(rules, allow, refuse, TargetArch::x86_64).unwrap();
     seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
-    requests_may_be_cut_into_descriptors_anywhere();
+    requests_may_be_split_into_descriptors_anywhere();
     direct_io_takes_buffers_of_any_alignment();
     a_full_ring_of_mixed_requests_completes_and_a_reset_waits_for_it();
 }

@@ -1,3 +1,5 @@
+//! The console, on pipes.
+
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -7,7 +9,7 @@ use std::time::Duration;
 use ringlet_devices::console::Console;
 use ringlet_test_driver::{Driver, for_each_ring};
 
-fn end(pipe: impl Into<OwnedFd>) -> Option<Arc<File>> {
+fn as_file(pipe: impl Into<OwnedFd>) -> Option<Arc<File>> {
     Some(Arc::new(pipe.into().into()))
 }
 
@@ -15,7 +17,7 @@ fn end(pipe: impl Into<OwnedFd>) -> Option<Arc<File>> {
 fn input_waits_for_buffers_and_buffers_wait_for_input() {
     for_each_ring(|ring| {
         let (input, mut keyboard) = io::pipe().unwrap();
-        let mut driver = Driver::start(&Console::new(end(input), None), ring);
+        let mut driver = Driver::start(&Console::new(as_file(input), None), ring);
         keyboard.write_all(b"early").unwrap();
         assert_eq!(driver.request(0, &[], &[3]), b"ear");
         assert_eq!(driver.request(0, &[], &[64]), b"ly");
@@ -26,11 +28,11 @@ fn input_waits_for_buffers_and_buffers_wait_for_input() {
 }
 
 #[test]
-fn a_stalled_reader_loses_nothing_and_holds_up_neither_input_nor_a_reset() {
+fn a_stalled_reader_loses_nothing_and_blocks_neither_input_nor_a_reset() {
     for_each_ring(|ring| {
-        let ((input, mut keyboard), (mut screen, output)) =
-            (io::pipe().unwrap(), io::pipe().unwrap());
-        let mut driver = Driver::start(&Console::new(end(input), end(output)), ring);
+        let (input, mut keyboard) = io::pipe().unwrap();
+        let (mut screen, output) = io::pipe().unwrap();
+        let mut driver = Driver::start(&Console::new(as_file(input), as_file(output)), ring);
         let bytes = crate::pattern(300_000);
         driver.submit(1, &[&bytes[..7], &bytes[7..]], &[]);
         keyboard.write_all(b"key").unwrap();
@@ -46,9 +48,9 @@ fn a_stalled_reader_loses_nothing_and_holds_up_neither_input_nor_a_reset() {
 }
 
 #[test]
-fn output_goes_on_when_its_reader_has_left() {
+fn output_completes_after_its_reader_has_closed() {
     for_each_ring(|ring| {
-        let mut driver = Driver::start(&Console::new(None, end(io::pipe().unwrap().1)), ring);
+        let mut driver = Driver::start(&Console::new(None, as_file(io::pipe().unwrap().1)), ring);
         for _ in 0..2 {
             assert_eq!(driver.request(1, &[b"unheard"], &[]), b"");
         }

@@ -1,4 +1,5 @@
-//! Which frames leave for a user network. They go to a socket pair, and never to any address.
+//! Which frames the egress filter of a user network lets out. They go to a socket pair, and never
+//! to a real address.
 
 use std::io::Read;
 use std::net::IpAddr;
@@ -26,20 +27,22 @@ fn frame(destination: &str, protocol: u8, port: u16) -> Vec<u8> {
     [&[2; 12][..], &header, &[4, 0], &port.to_be_bytes(), &[0; 16]].concat()
 }
 
-fn changed(mut frame: Vec<u8>, at: std::ops::Range<usize>, bytes: &[u8]) -> Vec<u8> {
+fn spliced(mut frame: Vec<u8>, at: std::ops::Range<usize>, bytes: &[u8]) -> Vec<u8> {
     frame.splice(at, bytes.iter().copied());
     frame
 }
 
-/// Sends each frame through a card, and tells whether it came out.
-fn card(resolv_conf: &str) -> impl FnMut(&[u8]) -> bool + use<> {
-    let (mut host, ours) = UnixStream::pair().unwrap();
-    let stream = Stream::new(ours.into()).unwrap().with_filter(EgressFilter::for_host(resolv_conf));
+/// Makes a NIC with the filter. Returns a function that sends a frame, and tells whether it came
+/// out.
+fn filtered_nic(resolv_conf: &str) -> impl FnMut(&[u8]) -> bool + use<> {
+    let (mut host, device_end) = UnixStream::pair().unwrap();
+    let stream =
+        Stream::new(device_end.into()).unwrap().with_filter(EgressFilter::for_host(resolv_conf));
     let mut driver =
         Driver::start(&Net::new(vec![stream], None), Layout::Packed.offered_features());
     host.set_nonblocking(true).unwrap();
     move |frame| {
-        // The descriptors part within the address.
+        // Split the frame across descriptors in the middle of the destination address.
         let (front, back) = frame.split_at(31);
         driver.request(1, &[&[0; 12], front, back], &[]);
         let mut received = Vec::new();
@@ -51,7 +54,7 @@ fn card(resolv_conf: &str) -> impl FnMut(&[u8]) -> bool + use<> {
 
 #[test]
 fn private_addresses_get_nothing_and_their_neighbours_everything() {
-    let mut leaves = card("");
+    let mut leaves = filtered_nic("");
     let private = "169.254.169.254 169.254.0.0 169.254.255.255 169.254.170.2 127.0.0.53 0.0.0.0
         100.100.100.200 168.63.129.16 192.0.0.192 fe80::a9fe:a9fe febf::1 ::1 :: fd00:ec2::254
         fd00:ec2::23 fd20:ce::254 fd00:c1::a9fe:a9fe fd00:a9fe:a9fe::1 fd00:42::42
@@ -69,7 +72,7 @@ fn private_addresses_get_nothing_and_their_neighbours_everything() {
 
 #[test]
 fn no_form_of_a_frame_hides_its_address() {
-    let mut leaves = card("");
+    let mut leaves = filtered_nic("");
     for (form, at, bytes) in [
         ("broadcast", 0..6, &[0xff; 6][..]),
         ("a VLAN", 12..12, &[0x81, 0, 0, 1]),
@@ -80,28 +83,30 @@ fn no_form_of_a_frame_hides_its_address() {
         ("padding", 54..54, &[0; 9000]),
     ] {
         for (address, is_allowed) in [("169.254.169.254", false), ("192.0.2.1", true)] {
-            let frame = changed(frame(address, TCP, 80), at.clone(), bytes);
+            let frame = spliced(frame(address, TCP, 80), at.clone(), bytes);
             assert_eq!(leaves(&frame), is_allowed, "{form}");
         }
     }
-    // passt could take the rest of a frame that its socket splits for a new one.
-    let with_len = |len: usize| changed(frame("192.0.2.1", UDP, 7), 54..54, &vec![0; len - 54]);
+    // An overlong frame is dropped. The socket might split it, and passt would take the rest for a
+    // new frame.
+    let with_len = |len: usize| spliced(frame("192.0.2.1", UDP, 7), 54..54, &vec![0; len - 54]);
     assert_eq!([32_014, 33_000].map(|len| leaves(&with_len(len))), [true, false]);
 }
 
 #[test]
 fn a_link_local_name_server_gets_dns_and_nothing_else() {
-    let mut leaves =
-        card("# nameserver 169.254.0.2\nnameserver\t169.254.169.254\nnameserver 127.0.0.53");
+    let mut leaves = filtered_nic(
+        "# nameserver 169.254.0.2\nnameserver\t169.254.169.254\nnameserver 127.0.0.53",
+    );
     let server = |protocol, port| frame("169.254.169.254", protocol, port);
     assert!(leaves(&server(UDP, 53)) && leaves(&server(TCP, 53)));
-    let mut behind_options = changed(server(TCP, 80), 34..34, &[0, 0, 0, 53]);
+    let mut behind_options = spliced(server(TCP, 80), 34..34, &[0, 0, 0, 53]);
     behind_options[14] = 0x46;
     for refused in [
         server(TCP, 80),
         server(ICMP, 53),
         behind_options,
-        changed(server(UDP, 53), 20..22, &[0x20, 0]),
+        spliced(server(UDP, 53), 20..22, &[0x20, 0]),
         frame("169.254.0.2", UDP, 53),
         frame("127.0.0.53", UDP, 53),
     ] {

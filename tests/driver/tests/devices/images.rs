@@ -1,4 +1,4 @@
-//! What an image is taken for, and whether it has changed.
+//! The detection of image formats, and of images that have changed.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -17,14 +17,16 @@ use virtio_bindings::virtio_blk::*;
 
 const MIB: u64 = 1 << 20;
 
-/// On the build's file system, since a temporary directory may have no direct I/O.
+/// A directory on the build's file system, because the temporary directory may not support direct
+/// I/O.
 fn directory() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
-fn make(path: &Path, len: u64, offset: u64, bytes: &[u8]) {
+fn make_image(path: &Path, len: u64, offset: u64, bytes: &[u8]) {
     let file = File::create(path).unwrap();
-    file.set_len(len).and_then(|()| file.write_all_at(bytes, offset)).unwrap();
+    file.set_len(len).unwrap();
+    file.write_all_at(bytes, offset).unwrap();
 }
 
 fn open(path: &Path) -> Image {
@@ -70,7 +72,7 @@ fn other_formats_are_refused_by_name_unless_they_are_said_to_be_raw() {
         ("bzip2", MIB, 0, b"BZh91AY&SY"),
     ];
     for &(name, len, offset, bytes) in cases {
-        make(&path, len, offset, bytes);
+        make_image(&path, len, offset, bytes);
         for direct in [false, true] {
             let options = ImageOptions { direct, ..Default::default() };
             let error = Image::open(&path, options).unwrap_err();
@@ -86,7 +88,7 @@ fn other_formats_are_refused_by_name_unless_they_are_said_to_be_raw() {
     let raw: [(u64, u64, &[u8]); 4] =
         [(0, 0, b""), (MIB, 510, b"\x55\xaa"), (MIB, 4096, b"conectix"), (0, 0, b"version=1\n")];
     for (len, offset, bytes) in raw {
-        make(&path, len, offset, bytes);
+        make_image(&path, len, offset, bytes);
         open(&path);
     }
 }
@@ -96,7 +98,7 @@ fn a_copy_passes_wherever_its_holes_are_and_any_change_fails() {
     let directory = directory();
     let [original, copy] = ["original", "copy"].map(|name| directory.path().join(name));
     let len = 5 * MIB + 100;
-    make(&original, len, MIB - 2, b"data");
+    make_image(&original, len, MIB - 2, b"data");
     let options = ImageOptions { direct: true, ..Default::default() };
     let saved = Image::open(&original, options).unwrap().fingerprint(true).unwrap();
     assert_eq!(compare(&original, &saved), Comparison::SameFile);
@@ -105,13 +107,14 @@ fn a_copy_passes_wherever_its_holes_are_and_any_change_fails() {
     fs::write(&copy, &contents).unwrap();
     assert!(matches!(compare(&copy, &saved), Comparison::SameContents(_)));
     assert_eq!(compare(&copy, &Fingerprint { digest: None, ..saved }), Comparison::Changed);
-    make(&copy, len, 3 * MIB - 2, b"data");
+    make_image(&copy, len, 3 * MIB - 2, b"data");
     assert_eq!(compare(&copy, &saved), Comparison::Changed, "the data has moved");
 
     let file = File::options().write(true).open(&original).unwrap();
     let modified = file.metadata().unwrap().modified().unwrap();
     for offset in [0, MIB, 3 * MIB, len - 1] {
-        file.write_all_at(b"!", offset).and_then(|()| file.set_modified(modified)).unwrap();
+        file.write_all_at(b"!", offset).unwrap();
+        file.set_modified(modified).unwrap();
         assert_eq!(compare(&original, &saved), Comparison::Changed, "{offset}");
         file.write_all_at(&contents[offset as usize..][..1], offset).unwrap();
         assert!(matches!(compare(&original, &saved), Comparison::SameContents(_)), "{offset}");
@@ -123,12 +126,12 @@ fn a_digest_follows_every_kind_of_write_and_those_in_flight() {
     for_each_ring(|ring| {
         let directory = directory();
         let path = directory.path().join("disk");
-        make(&path, 66 * MIB, 65 * MIB, b"data");
+        make_image(&path, 66 * MIB, 65 * MIB, b"data");
         let block = Block::new(open(&path), Options::default()).unwrap();
         let image = Device::image(&block).unwrap();
         let mut driver = Driver::start(&block, ring);
         let mut digests = vec![image.update_digest().unwrap()];
-        // Each of these ranges lies across two chunks.
+        // Two sectors from either of these span two chunks of the digest.
         let [first, second] = [2047, 64 * 2048 - 1];
         for (kind, sector) in [
             (VIRTIO_BLK_T_OUT, first),
@@ -158,7 +161,7 @@ fn a_digest_follows_every_kind_of_write_and_those_in_flight() {
 fn a_store_to_mapped_pmem_shows_even_on_tmpfs() {
     for directory in [directory(), TempDir::new_in("/dev/shm").unwrap()] {
         let path = directory.path().join("pmem");
-        make(&path, 2 * MIB, 0, b"");
+        make_image(&path, 2 * MIB, 0, b"");
         let modified = || fs::metadata(&path).unwrap().modified().unwrap();
         let made = modified();
         let mapped = MappedImage::new(open(&path), None, Writes::Kept).unwrap();

@@ -11,7 +11,7 @@ mod pmem;
 mod rng;
 mod vsock;
 
-/// Bytes in which any shift or repeat shows.
+/// A byte pattern in which any shift or repetition is visible.
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251 + index / 251 % 5) as u8).collect()
 }

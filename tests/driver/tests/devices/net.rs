@@ -1,3 +1,5 @@
+//! The network device, on wires and stream sockets.
+
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -9,17 +11,25 @@ use ringlet_virtqueue::Layout;
 use virtio_bindings::virtio_net::*;
 
 const HEADER: [u8; 12] = [0; 12];
-const MOMENT: Duration = Duration::from_millis(50);
+const SHORT_WAIT: Duration = Duration::from_millis(50);
 
 fn echo(pairs: usize, mtu: Option<u16>) -> Net {
     Net::new((0..pairs).map(|_| Wire::echo().unwrap()).collect(), mtu)
 }
 
-/// Collects the buffers of one frame, and returns how many it had.
+fn post_buffers(driver: &mut Driver, queue: usize, count: u16, layout: &[u32]) {
+    for _ in 0..count {
+        driver.submit(queue, &[], layout);
+    }
+}
+
+/// Receives one frame, and returns it with the number of buffers that it took.
 fn receive(driver: &mut Driver, queue: usize) -> (Vec<u8>, u16) {
     let mut frame = driver.wait(queue).data;
     let buffers = u16::from_le_bytes([frame[10], frame[11]]);
-    (1..buffers).for_each(|_| frame.extend(driver.wait(queue).data));
+    for _ in 1..buffers {
+        frame.extend(driver.wait(queue).data);
+    }
     (frame.split_off(HEADER.len()), buffers)
 }
 
@@ -29,12 +39,12 @@ fn a_frame_is_spread_over_mergeable_buffers_even_if_they_come_late() {
         let mut driver = Driver::start(&echo(1, None), ring);
         for (len, early, buffers) in [(60, 1, 1), (988, 1, 1), (989, 2, 2), (65_000, 3, 66)] {
             let frame = crate::pattern(len);
-            (0..early).for_each(|_| _ = driver.submit(0, &[], &[5, 995]));
+            post_buffers(&mut driver, 0, early, &[5, 995]);
             driver.request(1, &[&HEADER[..3], &HEADER[3..], &frame], &[]);
             if early < buffers {
-                assert!(driver.wait_within(0, MOMENT).is_none(), "a part of a frame was shown");
+                assert!(driver.wait_within(0, SHORT_WAIT).is_none(), "a part of a frame was shown");
             }
-            (early..buffers).for_each(|_| _ = driver.submit(0, &[], &[1000]));
+            post_buffers(&mut driver, 0, buffers - early, &[1000]);
             assert!(receive(&mut driver, 0) == (frame, buffers), "{len}");
         }
     });
@@ -44,19 +54,19 @@ fn a_frame_is_spread_over_mergeable_buffers_even_if_they_come_late() {
 fn a_long_frame_is_whole_after_any_run_of_short_ones() {
     for_each_ring(|ring| {
         let mut driver = Driver::start(&echo(1, None), ring);
-        (0..100).for_each(|_| _ = driver.submit(0, &[], &[1000]));
+        post_buffers(&mut driver, 0, 100, &[1000]);
         for len in (0..12).flat_map(|run| [vec![988; run], vec![989 + 5000 * run]]).flatten() {
             let frame = crate::pattern(len);
             driver.request(1, &[&HEADER, &frame], &[]);
             let (received, buffers) = receive(&mut driver, 0);
             assert!(received == frame, "{len}");
-            (0..buffers).for_each(|_| _ = driver.submit(0, &[], &[1000]));
+            post_buffers(&mut driver, 0, buffers, &[1000]);
         }
     });
 }
 
 #[test]
-fn a_useless_receive_buffer_goes_back_with_those_before_it() {
+fn a_too_short_receive_buffer_faults_and_leaves_no_buffer_in_flight() {
     for_each_ring(|ring| {
         let mut driver = Driver::start(&echo(1, None), ring);
         driver.submit(0, &[], &[100]);
@@ -72,14 +82,14 @@ fn a_useless_receive_buffer_goes_back_with_those_before_it() {
 fn a_frame_that_can_never_fit_is_dropped_alone() {
     for_each_ring(|ring| {
         let mergeable = ring | 1 << VIRTIO_NET_F_MRG_RXBUF;
-        // For one buffer, for the whole ring, and for the MTU.
+        // The frame is too long for one buffer, for the whole ring, or for the MTU.
         for (features, mtu, buffers, room, len) in [
             (ring, None, 1, 1530, 1519),
             (mergeable, None, 256, 100, 30_000),
             (mergeable, Some(1000), 1, 2000, 1019),
         ] {
             let mut driver = Driver::with_features(&echo(1, mtu), features);
-            (0..buffers).for_each(|_| _ = driver.submit(0, &[], &[room]));
+            post_buffers(&mut driver, 0, buffers, &[room]);
             for frame in [&vec![1; len][..], &[], &[2; 70_000], &[3; 60]] {
                 driver.request(1, &[&HEADER, frame], &[]);
             }
@@ -89,16 +99,19 @@ fn a_frame_that_can_never_fit_is_dropped_alone() {
 }
 
 #[test]
-fn a_wire_holds_up_its_sender_and_loses_nothing() {
+fn a_wire_blocks_its_sender_and_loses_nothing() {
     for_each_ring(|ring| {
         let [near, far] = Wire::pair().unwrap().map(|end| Net::new(vec![end], None));
         let mut sender = Driver::start(&near, ring);
         sender.request(1, &[&HEADER, b"nobody is there"], &[]);
         let mut receiver = Driver::start(&far, ring);
-        // Its end is plugged in once its worker runs.
+        // A completed request shows that the receiver's worker is running, which connects its end
+        // of the wire.
         receiver.request(1, &[&HEADER, b"hello"], &[]);
-        (0..120).for_each(|index| _ = sender.submit(1, &[&HEADER, &[index; 9000]], &[]));
-        let sent = std::iter::from_fn(|| sender.wait_within(1, MOMENT)).count();
+        for index in 0..120 {
+            sender.submit(1, &[&HEADER, &[index; 9000]], &[]);
+        }
+        let sent = std::iter::from_fn(|| sender.wait_within(1, SHORT_WAIT)).count();
         assert!(sent < 100, "{sent}");
         for index in 0..120 {
             assert!(receiver.request(0, &[], &[9012])[12..] == [index; 9000]);
@@ -107,20 +120,24 @@ fn a_wire_holds_up_its_sender_and_loses_nothing() {
 }
 
 #[test]
-fn a_stream_may_be_cut_anywhere_and_may_end() {
+fn a_stream_may_be_split_anywhere_and_may_end() {
     for_each_ring(|ring| {
-        let (mut host, devices) = UnixStream::pair().unwrap();
-        let device = Net::new(vec![Stream::new(devices.into()).unwrap()], None);
+        let (mut host, device_end) = UnixStream::pair().unwrap();
+        let device = Net::new(vec![Stream::new(device_end.into()).unwrap()], None);
         let mut driver = Driver::start(&device, ring);
-        (0..2).for_each(|_| _ = driver.submit(0, &[], &[100]));
-        b"\0\0\0\x03one\0\0\0\x04four".iter().for_each(|&byte| host.write_all(&[byte]).unwrap());
+        post_buffers(&mut driver, 0, 2, &[100]);
+        for &byte in b"\0\0\0\x03one\0\0\0\x04four" {
+            host.write_all(&[byte]).unwrap();
+        }
         assert_eq!([0, 1].map(|_| receive(&mut driver, 0).0), [&b"one"[..], b"four"]);
 
         let to_loopback = [&[0; 12][..], &[8, 0], &[0; 16], &[127, 0, 0, 1]].concat();
         driver.request(1, &[&HEADER, &to_loopback], &[]);
         // More than the socket holds.
         let frame = crate::pattern(30_000);
-        (0..50).for_each(|_| _ = driver.submit(1, &[&HEADER, &frame], &[]));
+        for _ in 0..50 {
+            driver.submit(1, &[&HEADER, &frame], &[]);
+        }
         for _ in 0..50 {
             let mut framed = vec![0; 30_004];
             host.read_exact(&mut framed).unwrap();
@@ -128,7 +145,9 @@ fn a_stream_may_be_cut_anywhere_and_may_end() {
             driver.wait(1);
         }
         drop(host);
-        (0..3).for_each(|_| drop(driver.request(1, &[&HEADER, &frame], &[])));
+        for _ in 0..3 {
+            driver.request(1, &[&HEADER, &frame], &[]);
+        }
     });
 }
 
@@ -141,16 +160,16 @@ fn the_control_queue_turns_pairs_on_and_off() {
         let mut driver = Driver::start(&nic, ring);
         let set_pairs =
             |driver: &mut Driver, pairs| driver.request(4, &[&[4, 0], &[pairs, 0]], &[1]);
-        (0..3).for_each(|_| _ = driver.submit(2, &[], &[100]));
+        post_buffers(&mut driver, 2, 3, &[100]);
         for round in 0..2 {
             driver.submit(3, &[&HEADER, &[round; 60]], &[]);
-            assert!(driver.wait_within(3, MOMENT).is_none(), "the pair is off");
+            assert!(driver.wait_within(3, SHORT_WAIT).is_none(), "the pair is off");
             assert_eq!(set_pairs(&mut driver, 2), [VIRTIO_NET_OK as u8]);
             driver.wait(3);
             assert_eq!(receive(&mut driver, 2).0, [round; 60]);
             assert_eq!(set_pairs(&mut driver, 1), [VIRTIO_NET_OK as u8]);
         }
-        assert_eq!([0, 3].map(|it| set_pairs(&mut driver, it)), [[VIRTIO_NET_ERR as u8]; 2]);
+        assert_eq!([0, 3].map(|pairs| set_pairs(&mut driver, pairs)), [[VIRTIO_NET_ERR as u8]; 2]);
         assert_eq!(driver.request(4, &[&[0, 0, 1]], &[1]), [VIRTIO_NET_ERR as u8]);
     });
 }

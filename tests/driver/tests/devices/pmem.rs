@@ -1,3 +1,5 @@
+//! The ordering and the errors of pmem flushes.
+
 use std::io;
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
@@ -9,9 +11,11 @@ const FLUSH: &[u8] = &[0; 4];
 const DONE: [u8; 4] = [0; 4];
 const FAILED: [u8; 4] = [0xff; 4];
 
-/// A device whose syncs say that they began, and end only when they are given their outcome.
+/// Starts a device with a fake sync. The receiver gets a message when a sync begins, and the sync
+/// returns the next result from the sender.
 fn start(ring: u64) -> (Driver, mpsc::Receiver<()>, mpsc::Sender<io::Result<()>>) {
-    let ((begin, began), (end, outcomes)) = (mpsc::channel(), mpsc::channel());
+    let (begin, began) = mpsc::channel();
+    let (end, outcomes) = mpsc::channel();
     let outcomes = Mutex::new(outcomes);
     let sync = move || {
         begin.send(()).unwrap();
@@ -24,7 +28,8 @@ fn start(ring: u64) -> (Driver, mpsc::Receiver<()>, mpsc::Sender<io::Result<()>>
 fn flushes_wait_for_a_sync_that_began_after_them_and_share_it() {
     for_each_ring(|ring| {
         let (mut driver, began, end) = start(ring);
-        let is_silent = |it: &mut Driver| it.wait_within(0, Duration::from_millis(50)).is_none();
+        let is_silent =
+            |driver: &mut Driver| driver.wait_within(0, Duration::from_millis(50)).is_none();
         let first = driver.submit(0, &[FLUSH], &[4]);
         began.recv().unwrap();
         let later = [(); 20].map(|()| driver.submit(0, &[FLUSH], &[4]));

@@ -1,3 +1,5 @@
+//! The entropy device.
+
 use ringlet_devices::rng::Rng;
 use ringlet_test_driver::{Driver, for_each_ring};
 

@@ -1,4 +1,5 @@
-//! A device that crashes between any two steps, and its successors.
+//! A device that crashes between any two steps, and the restarted devices that resume from its
+//! journal.
 
 use std::collections::HashMap;
 
@@ -36,24 +37,26 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
-/// Each request's length is its name, and the device completes it with that length.
-struct World<R> {
+/// A driver and a device. Each request has a unique writable length, which the device must complete
+/// it with.
+struct Model<R> {
     memory: Memory,
     config: RingConfig,
     features: u64,
     journal: Journal,
     driver: Box<dyn DriverRing>,
     outstanding: HashMap<u16, u32>,
-    next_name: u32,
+    last_len: u32,
     device: (R, Recorder),
     popped: Vec<Chain>,
-    /// How many at the end of `popped` may be handed back.
-    fresh: usize,
+    /// How many requests at the end of `popped` may still be unpopped.
+    unpoppable: usize,
 }
 
-impl<R: Ring> World<R> {
+impl<R: Ring> Model<R> {
     fn new(size: u16, features: u64) -> Self {
-        let (memory, config) = (ringlet_test_driver::memory(1 << 16), ring::place(0, size, 16).0);
+        let memory = ringlet_test_driver::memory(1 << 16);
+        let (config, _) = ring::place(0, size, 16);
         let store = ringlet_test_driver::memory(Journal::size(size));
         let journal =
             Journal { store, offset: 0, guest: [1, 2], required: true, frontend_index: None };
@@ -61,9 +64,9 @@ impl<R: Ring> World<R> {
             driver: ring::new(&memory, &config, features),
             device: journal.attach(&memory, &config, features, None).unwrap(),
             outstanding: HashMap::new(),
-            next_name: 0,
+            last_len: 0,
             popped: Vec::new(),
-            fresh: 0,
+            unpoppable: 0,
             memory,
             config,
             features,
@@ -79,30 +82,32 @@ impl<R: Ring> World<R> {
         let (ring, recorder) = &mut self.device;
         match step {
             Step::Add(descriptors) => {
-                self.next_name += 1;
+                self.last_len += 1;
                 let mut buffers =
                     vec![Buffer { address: DATA, len: 1, writable: false }; *descriptors];
                 buffers[descriptors - 1] =
-                    Buffer { address: DATA, len: self.next_name, writable: true };
-                self.outstanding.extend(self.driver.add(&buffers, None).zip(Some(self.next_name)));
+                    Buffer { address: DATA, len: self.last_len, writable: true };
+                if let Some(id) = self.driver.add(&buffers, None) {
+                    self.outstanding.insert(id, self.last_len);
+                }
             }
             Step::Pop => {
                 let mut chain = Chain::default();
                 if recorder.pop(ring, &mut chain).unwrap() {
                     self.popped.push(chain);
-                    self.fresh += 1;
+                    self.unpoppable += 1;
                 }
             }
-            Step::Unpop if self.fresh > 0 => {
+            Step::Unpop if self.unpoppable > 0 => {
                 recorder.unpop(ring, self.popped.pop().unwrap().ticket());
-                self.fresh -= 1;
+                self.unpoppable -= 1;
             }
             Step::Complete(which) if !self.popped.is_empty() => {
                 let in_order = self.features & features::IN_ORDER != 0;
                 let index = if in_order { 0 } else { which.index(self.popped.len()) };
                 let chain = self.popped.remove(index);
                 recorder.complete(ring, chain.ticket(), chain.writable().len() as u32);
-                self.fresh = 0;
+                self.unpoppable = 0;
             }
             Step::Publish => _ = recorder.publish(ring),
             Step::Reap => {
@@ -111,37 +116,55 @@ impl<R: Ring> World<R> {
                 }
             }
             Step::Crash => {
-                (self.device, self.popped, self.fresh) = (self.attach().unwrap(), vec![], 0)
+                self.device = self.attach().unwrap();
+                self.popped.clear();
+                self.unpoppable = 0;
             }
             Step::Unpop | Step::Complete(_) => {}
         }
     }
 
+    fn run_all(&mut self, steps: &[Step]) {
+        for step in steps {
+            self.run(step);
+        }
+    }
+
+    fn repeat(&mut self, step: &Step, times: u16) {
+        for _ in 0..times {
+            self.run(step);
+        }
+    }
+
     fn check(mut self, steps: &[Step], last: Index) {
-        steps.iter().for_each(|step| self.run(step));
+        self.run_all(steps);
         for step in [Step::Pop, Step::Complete(last), Step::Publish, Step::Reap] {
-            (0..=self.config.size).for_each(|_| self.run(&step));
+            self.repeat(&step, self.config.size + 1);
         }
         assert_eq!(self.outstanding, HashMap::new());
     }
 
-    /// The device dies after `served` requests with five more open. The front end discards all
-    /// from `stale` on, or from the device's position, and then a successor comes.
+    /// Crashes the device after it has served `served` requests, with five more in flight. The
+    /// frontend then discards all requests from `stale` on, or else from the device's position, and
+    /// a new device takes over.
     fn check_takeover(mut self, served: usize, stale: Option<Position>) {
-        let ring_at = |world: &Self, at| R::new(&world.memory, &world.config, world.features, at);
+        let ring_at = |model: &Self, at| R::new(&model.memory, &model.config, model.features, at);
         self.journal.frontend_index = Some(self.device.0.position().next_used);
         self.run(&Step::Crash);
-        let serve_one = |world: &mut Self| {
-            [Step::Add(1), Step::Pop].iter().for_each(|step| world.run(step));
-            let ((ring, recorder), chain) = (&mut world.device, world.popped.pop().unwrap());
-            recorder.complete(ring, chain.ticket(), world.next_name);
-            [Step::Publish, Step::Reap].iter().for_each(|step| world.run(step));
-            assert_eq!(world.outstanding, HashMap::new());
+        let serve_one = |model: &mut Self| {
+            model.run_all(&[Step::Add(1), Step::Pop]);
+            let (ring, recorder) = &mut model.device;
+            let chain = model.popped.pop().unwrap();
+            recorder.complete(ring, chain.ticket(), model.last_len);
+            model.run_all(&[Step::Publish, Step::Reap]);
+            assert_eq!(model.outstanding, HashMap::new());
         };
-        (0..served).for_each(|_| serve_one(&mut self));
+        for _ in 0..served {
+            serve_one(&mut self);
+        }
         let mut front_end = ring_at(&self, stale.or(Some(self.device.0.position()))).unwrap();
-        (0..5).for_each(|_| self.run(&Step::Add(1)));
-        (0..2).for_each(|_| self.run(&Step::Pop));
+        self.repeat(&Step::Add(1), 5);
+        self.repeat(&Step::Pop, 2);
 
         let mut chain = Chain::default();
         while front_end.pop(&mut chain).unwrap() {
@@ -161,7 +184,7 @@ impl<R: Ring> World<R> {
     }
 
     fn check_identity(mut self) {
-        [Step::Add(1), Step::Pop].iter().for_each(|step| self.run(step));
+        self.run_all(&[Step::Add(1), Step::Pop]);
         let (ring, recorder) = &mut self.device;
         recorder.complete(ring, self.popped[0].ticket(), 1);
         let _ = recorder.publish(ring);
@@ -189,24 +212,25 @@ proptest! {
         (size, in_order, last) in (3..12u16, any::<bool>(), any::<Index>()),
     ) {
         let order = if in_order { features::IN_ORDER } else { 0 };
-        World::<PackedRing>::new(size, Layout::Packed.offered_features() | order).check(&steps, last);
+        Model::<PackedRing>::new(size, Layout::Packed.offered_features() | order).check(&steps, last);
         let size = size.next_power_of_two();
-        World::<SplitRing>::new(size, Layout::Split.offered_features() | order).check(&steps, last);
+        Model::<SplitRing>::new(size, Layout::Split.offered_features() | order).check(&steps, last);
     }
 }
 
 #[test]
 fn a_record_applies_only_to_the_ring_that_it_was_made_for() {
-    World::<PackedRing>::new(8, Layout::Packed.offered_features()).check_identity();
-    World::<SplitRing>::new(8, Layout::Split.offered_features()).check_identity();
+    Model::<PackedRing>::new(8, Layout::Packed.offered_features()).check_identity();
+    Model::<SplitRing>::new(8, Layout::Split.offered_features()).check_identity();
 }
 
 #[test]
-fn a_successor_goes_on_after_the_requests_that_a_front_end_discarded() {
+fn a_restarted_device_resumes_after_the_requests_that_the_frontend_discarded() {
     let start = Position { next_available: 1 << 15, next_used: 1 << 15 };
     for served in 0..40 {
-        let [packed, split] = [Layout::Packed, Layout::Split].map(|it| it.offered_features());
-        World::<PackedRing>::new(8, packed).check_takeover(served, Some(start));
-        World::<SplitRing>::new(8, split).check_takeover(served, None);
+        let [packed, split] =
+            [Layout::Packed, Layout::Split].map(|layout| layout.offered_features());
+        Model::<PackedRing>::new(8, packed).check_takeover(served, Some(start));
+        Model::<SplitRing>::new(8, split).check_takeover(served, None);
     }
 }

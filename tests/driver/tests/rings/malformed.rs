@@ -18,7 +18,8 @@ fn config(size: u16) -> RingConfig {
     ring::place(0x1000, size, 16).0
 }
 
-/// Pops a request of `descriptors` from a ring of four, in both layouts. Each links to the next.
+/// Writes `descriptors` to a ring of four entries, each linked to the next, and pops a request.
+/// Returns the results for the packed and the split layout.
 fn pop(features: u64, descriptors: &[Descriptor]) -> [Result<bool, Error>; 2] {
     let config = config(4);
     let write = |tail: &dyn Fn(u64, u64) -> u64| {
@@ -83,7 +84,8 @@ fn indirect_tables_are_checked() {
 #[test]
 fn a_driver_cannot_have_more_outstanding_than_the_ring_holds() {
     fn overrun<R: Ring>(features: u64, refill: impl Fn(&Memory, &RingConfig)) {
-        let (memory, config) = (memory(MEMORY_SIZE as usize), config(1));
+        let memory = memory(MEMORY_SIZE as usize);
+        let config = config(1);
         let buffer = ring::Buffer { address: 0, len: 1, writable: false };
         ring::new(&memory, &config, features).add(&[buffer], None).unwrap();
         let mut device = R::new(&memory, &config, features, None).unwrap();
@@ -121,13 +123,16 @@ fn placement_size_and_position_are_checked() {
     }
 }
 
-/// Serves whatever the scribbles make of the ring. Each accepted byte must be accessible.
-fn survive<R: Ring>(size: u16, features: u64, rounds: &[Vec<(u16, u16)>]) {
-    let (memory, (config, end)) = (memory(MEMORY_SIZE as usize), ring::place(0x1000, size, 16));
+/// Serves a ring while random words are written into it. Every byte of an accepted chain must be
+/// accessible.
+fn serve_corrupted<R: Ring>(size: u16, features: u64, rounds: &[Vec<(u16, u16)>]) {
+    let memory = memory(MEMORY_SIZE as usize);
+    let (config, end) = ring::place(0x1000, size, 16);
     let mut device = R::new(&memory, &config, features, None).unwrap();
-    let (mut chain, mut scratch) = (Chain::default(), vec![0; 1 << 20]);
-    for scribbles in rounds {
-        for &(at, value) in scribbles {
+    let mut chain = Chain::default();
+    let mut scratch = vec![0; 1 << 20];
+    for writes in rounds {
+        for &(at, value) in writes {
             let at = 0x1000 + u64::from(at) * 2 % (end - 0x1000);
             memory.mapping().write_obj(value, GuestAddress(at)).unwrap();
         }
@@ -147,7 +152,7 @@ proptest! {
     #![proptest_config(crate::seeded(1000))]
 
     #[test]
-    fn scribbles_never_panic_or_run_away(
+    fn random_writes_cause_no_panic_and_no_endless_loop(
         features: u64,
         size in 1..9u16,
         rounds in prop::collection::vec(prop::collection::vec((any::<u16>(), prop_oneof![
@@ -160,7 +165,7 @@ proptest! {
             1 => any::<u16>(),
         ]), 8), 30),
     ) {
-        survive::<PackedRing>(size, features, &rounds);
-        survive::<SplitRing>(size.next_power_of_two(), features, &rounds);
+        serve_corrupted::<PackedRing>(size, features, &rounds);
+        serve_corrupted::<SplitRing>(size.next_power_of_two(), features, &rounds);
     }
 }

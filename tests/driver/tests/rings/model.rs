@@ -1,4 +1,5 @@
-//! Random interleavings of a driver and a device, checked against plain queues.
+//! Random interleavings of a driver and a device, checked against a model made of plain FIFO
+//! queues.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,8 +10,8 @@ use ringlet_test_driver::ring::{self, Buffer, DriverRing, Used};
 use ringlet_virtqueue::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-/// Buffers lie around here, where one region of memory ends and the next begins.
-const SEAM: u64 = 2 << 20;
+/// One memory region ends here and the next begins. Buffers straddle this address.
+const REGION_BOUNDARY: u64 = 2 << 20;
 const TABLES: u64 = 3 << 20;
 
 #[derive(Clone, Debug)]
@@ -46,12 +47,12 @@ fn step() -> impl Strategy<Value = Step> {
 
 struct Request {
     id: u16,
-    slots: usize,
+    entries: usize,
     readable: Vec<u8>,
     writable_len: usize,
 }
 
-struct World<R> {
+struct Model<R> {
     memory: Memory,
     config: RingConfig,
     features: u64,
@@ -64,16 +65,17 @@ struct World<R> {
     completed: Vec<(Used, usize)>,
     published: VecDeque<Used>,
     kick_wanted: Option<bool>,
-    /// How many slots may be published before an interrupt is due, if the driver wants one.
+    /// How many entries may be published before an interrupt is due, if the driver wants one.
     interrupt_after: Option<usize>,
 }
 
-impl<R: Ring> World<R> {
+impl<R: Ring> Model<R> {
     fn new(size: u16, features: u64) -> Self {
-        let regions = [0, SEAM].map(|start| (GuestAddress(start), SEAM as usize));
+        let regions =
+            [0, REGION_BOUNDARY].map(|start| (GuestAddress(start), REGION_BOUNDARY as usize));
         let memory = Memory::new(GuestMemoryMmap::from_ranges(&regions).unwrap());
         let pattern: Vec<u8> = (0..=255).collect();
-        memory.mapping().write_slice(&pattern, GuestAddress(SEAM - 128)).unwrap();
+        memory.mapping().write_slice(&pattern, GuestAddress(REGION_BOUNDARY - 128)).unwrap();
         let (config, _) = ring::place(4096, size, 16);
         let mut driver = ring::new(&memory, &config, features);
         driver.disable_interrupts();
@@ -102,7 +104,7 @@ impl<R: Ring> World<R> {
         let start = |len: u8| 128 - len / 2;
         let buffer = |writable| {
             move |&len: &u8| Buffer {
-                address: SEAM - 128 + u64::from(start(len)),
+                address: REGION_BOUNDARY - 128 + u64::from(start(len)),
                 len: len.into(),
                 writable,
             }
@@ -118,7 +120,7 @@ impl<R: Ring> World<R> {
         self.tables_used += 1;
         self.available.push_back(Request {
             id,
-            slots: if indirect || !self.has(features::PACKED) { 1 } else { buffers.len() },
+            entries: if indirect || !self.has(features::PACKED) { 1 } else { buffers.len() },
             readable: readable.iter().flat_map(|&len| start(len)..start(len) + len).collect(),
             writable_len: writable.iter().map(|&len| usize::from(len)).sum(),
         });
@@ -140,7 +142,7 @@ impl<R: Ring> World<R> {
         assert_eq!(self.chain.ticket().id(), request.id);
 
         self.device.disable_kicks();
-        // A split ring's event index stays behind, and comes round again after 65536 requests.
+        // A split ring's event index keeps its old value, which matches again after 65536 requests.
         let lingers = self.has(features::EVENT_INDEX) && !self.has(features::PACKED);
         self.kick_wanted = (!lingers).then_some(false);
         Some((self.chain.ticket(), request))
@@ -150,16 +152,17 @@ impl<R: Ring> World<R> {
         let Some((ticket, request)) = self.popped.remove(index) else { return };
         let len = (request.writable_len / if in_full { 1 } else { 2 }) as u32;
         self.device.complete(ticket, len);
-        self.completed.push((Used { id: request.id, len }, request.slots));
+        self.completed.push((Used { id: request.id, len }, request.entries));
     }
 
     fn publish(&mut self) {
-        let slots: usize = self.completed.iter().map(|(_, slots)| slots).sum();
+        let entries: usize = self.completed.iter().map(|(_, entries)| entries).sum();
         self.published.extend(self.completed.drain(..).map(|(used, _)| used));
-        let due = self.interrupt_after.is_some_and(|after| slots > after);
+        let due = self.interrupt_after.is_some_and(|after| entries > after);
         assert_eq!(self.device.publish(), due);
         if self.has(features::EVENT_INDEX) {
-            self.interrupt_after = self.interrupt_after.and_then(|after| after.checked_sub(slots));
+            self.interrupt_after =
+                self.interrupt_after.and_then(|after| after.checked_sub(entries));
             if due {
                 self.driver.disable_interrupts();
             }
@@ -225,7 +228,9 @@ impl<R: Ring> World<R> {
             self.reap();
             self.driver.disable_interrupts();
         }
-        steps.iter().for_each(|step| self.run(step));
+        for step in steps {
+            self.run(step);
+        }
     }
 }
 
@@ -243,12 +248,12 @@ proptest! {
 
     #[test]
     fn packed_ring_of_any_size(size in 1..20u16, options in options(), steps in steps()) {
-        World::<PackedRing>::new(size, options | features::PACKED).run_all(0, &steps);
+        Model::<PackedRing>::new(size, options | features::PACKED).run_all(0, &steps);
     }
 
     #[test]
     fn split_ring(order in 0..5u16, options in options(), steps in steps()) {
-        World::<SplitRing>::new(1 << order, options).run_all(0, &steps);
+        Model::<SplitRing>::new(1 << order, options).run_all(0, &steps);
     }
 }
 
@@ -257,30 +262,31 @@ proptest! {
 
     #[test]
     fn largest_rings_as_their_counters_overflow(options in options(), steps in steps()) {
-        World::<PackedRing>::new(MAX_RING_SIZE, options | features::PACKED).run_all(65_520, &steps);
-        World::<SplitRing>::new(MAX_RING_SIZE, options).run_all(65_520, &steps);
+        Model::<PackedRing>::new(MAX_RING_SIZE, options | features::PACKED).run_all(65_520, &steps);
+        Model::<SplitRing>::new(MAX_RING_SIZE, options).run_all(65_520, &steps);
     }
 }
 
 #[test]
 fn an_in_order_batch_is_one_packed_descriptor_up_to_each_length() {
-    let mut world = World::<PackedRing>::new(9, features::PACKED | features::IN_ORDER);
-    let (sent, answered) = ((&[4, 6][..], &[][..]), (&[4][..], &[6][..]));
+    let mut model = Model::<PackedRing>::new(9, features::PACKED | features::IN_ORDER);
+    let sent = (&[4, 6][..], &[][..]);
+    let answered = (&[4][..], &[6][..]);
     for (readable, writable) in [sent, sent, answered, answered] {
-        world.add(readable, writable, false);
-        world.run(&Step::Pop);
-        world.complete(0, true);
+        model.add(readable, writable, false);
+        model.run(&Step::Pop);
+        model.complete(0, true);
     }
-    let ids = [2, 3].map(|index| world.completed[index].0.id);
-    world.publish();
+    let ids = [2, 3].map(|index| model.completed[index].0.id);
+    model.publish();
 
-    let descriptors = Area::new(&world.memory, world.config.descriptors, 9 * 16, 16).unwrap();
+    let descriptors = Area::new(&model.memory, model.config.descriptors, 9 * 16, 16).unwrap();
     let [id, flags] = [12, 14].map(|at| {
         let descriptors = &descriptors;
-        move |slot: usize| descriptors.load_u16(16 * slot + at, Relaxed)
+        move |index: usize| descriptors.load_u16(16 * index + at, Relaxed)
     });
-    assert_eq!([0, 6].map(|slot| (id(slot), flags(slot))), ids.map(|id| (id, 0x8082)));
-    assert!((1..6).all(|slot| flags(slot) & 0x8000 == 0), "the others stay as they were");
-    assert_eq!(world.device.position(), Position { next_available: 0x8008, next_used: 0x8008 });
-    world.reap();
+    assert_eq!([0, 6].map(|index| (id(index), flags(index))), ids.map(|id| (id, 0x8082)));
+    assert!((1..6).all(|index| flags(index) & 0x8000 == 0), "the others stay as they were");
+    assert_eq!(model.device.position(), Position { next_available: 0x8008, next_used: 0x8008 });
+    model.reap();
 }

@@ -1,4 +1,4 @@
-//! A driver and a worker on two real threads, each sleeping whenever it may.
+//! A driver and a worker on two real threads, each of which sleeps whenever it is idle.
 
 use ringlet_devices::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
 use ringlet_test_driver::{Driver, for_each_ring};

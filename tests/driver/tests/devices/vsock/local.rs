@@ -1,3 +1,5 @@
+//! Connections whose host end is an in-process pipe, as in the library.
+
 use std::io::ErrorKind;
 use std::thread;
 
@@ -19,7 +21,8 @@ fn read_to_end(pipe: &mut (impl AsyncRead + Unpin)) -> Vec<u8> {
 #[test]
 fn a_pipe_carries_more_than_it_holds_and_closes_in_two_steps() {
     on_each_ring(|host, mut guest| {
-        let (connector, bytes) = (host.device.connector(), pattern(3 * WINDOW + 5));
+        let connector = host.device.connector();
+        let bytes = pattern(3 * WINDOW + 5);
         thread::scope(|scope| {
             let task = scope.spawn(|| {
                 block_on(async {
@@ -30,7 +33,8 @@ fn a_pipe_carries_more_than_it_holds_and_closes_in_two_steps() {
                     pipe
                 })
             });
-            let (mut socket, mut received) = (guest.accept(Socket::new(52, 0)), Vec::new());
+            let mut socket = guest.accept(Socket::new(52, 0));
+            let mut received = Vec::new();
             while received.len() < bytes.len() {
                 received.extend(guest.receive().1);
                 socket.consumed = received.len() as u32;
@@ -41,7 +45,7 @@ fn a_pipe_carries_more_than_it_holds_and_closes_in_two_steps() {
 
             let mut pipe = task.join().unwrap();
             // The pipe and the backlog take a window each.
-            guest.send_all(bytes[..2 * WINDOW].chunks(1024).map(|it| (socket, 0, it)));
+            guest.send_all(bytes[..2 * WINDOW].chunks(1024).map(|chunk| (socket, 0, chunk)));
             block_on(pipe.read_exact(&mut received[..2 * WINDOW])).unwrap();
             assert!(received == bytes);
             guest.expect(OP_CREDIT_UPDATE, 0);
@@ -83,11 +87,14 @@ fn a_listener_has_its_port_until_it_is_dropped() {
 fn pipes_outlive_the_device_with_all_that_the_guest_sent() {
     for_each_ring(|ring| {
         let host = Host::new();
-        let (mut guest, socket) = (Guest(Driver::start(&host.device, ring)), Socket::new(1, 2));
-        let (connector, bytes) = (host.device.connector(), pattern(2 * WINDOW));
-        let (mut listener, expected) = (connector.listen(2).unwrap(), connector.expect(9).unwrap());
+        let mut guest = Guest(Driver::start(&host.device, ring));
+        let socket = Socket::new(1, 2);
+        let connector = host.device.connector();
+        let bytes = pattern(2 * WINDOW);
+        let mut listener = connector.listen(2).unwrap();
+        let expected = connector.expect(9).unwrap();
         guest.connect(socket);
-        guest.send_all(bytes.chunks(1024).map(|it| (socket, 0, it)));
+        guest.send_all(bytes.chunks(1024).map(|chunk| (socket, 0, chunk)));
         drop((guest, host));
 
         assert!(read_to_end(&mut block_on(listener.accept()).unwrap()) == bytes);
@@ -102,15 +109,17 @@ fn past_the_limit_new_connections_are_refused_and_old_ones_live() {
     on_each_ring(|host, mut guest| {
         let mut listener = host.device.connector().listen(2).unwrap();
         let socket = |index: usize| Socket::new(index as u32, 2);
-        let promised: usize = (0..MAX_CONNECTIONS).map(|it| guest.connect(socket(it))).sum();
+        let promised: usize = (0..MAX_CONNECTIONS).map(|index| guest.connect(socket(index))).sum();
         let accept = |_| block_on(listener.accept()).unwrap();
         let mut pipes: Vec<_> = (0..MAX_CONNECTIONS).map(accept).collect();
         guest.send(socket(MAX_CONNECTIONS), OP_REQUEST, 0, b"");
         guest.expect(OP_RST, 0);
         assert_eq!(read_all(&host.client()), b"");
 
-        // Late connections have narrow windows, until they are busy and while the memory lasts.
-        let (mut widened, mut narrow) = (0, vec![0; 16 << 10]);
+        // The later connections start with small windows. A busy one gets a large window, as long
+        // as the device's memory budget allows.
+        let mut widened = 0;
+        let mut narrow = vec![0; 16 << 10];
         for index in (MAX_CONNECTIONS - 1000..MAX_CONNECTIONS).rev() {
             guest.send(socket(index), OP_RW, 0, &narrow);
             block_on(pipes[index].read_exact(&mut narrow)).unwrap();

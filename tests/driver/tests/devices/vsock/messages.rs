@@ -1,3 +1,5 @@
+//! `SOCK_SEQPACKET` connections.
+
 use std::io::Write;
 use std::time::Duration;
 
@@ -25,10 +27,13 @@ fn frame(message: &[u8], flags: u32) -> Vec<u8> {
 
 fn send_message(guest: &mut Guest, socket: Socket, message: &[u8], flags: u32) {
     let (most, last) = message.split_at(message.len() * 2 / 3);
-    guest.send_all(most.chunks(50_000).map(|it| (socket, 0, it)).chain([(socket, flags, last)]));
+    guest.send_all(
+        most.chunks(50_000).map(|chunk| (socket, 0, chunk)).chain([(socket, flags, last)]),
+    );
 }
 
-/// Returns the message and its last flags, and gives credit for it as Linux does.
+/// Returns the next message and the flags of its last packet, and gives credit for it as Linux
+/// does.
 fn receive_message(guest: &mut Guest, socket: &mut Socket) -> (Vec<u8>, u32) {
     let mut message = Vec::new();
     loop {
@@ -43,7 +48,7 @@ fn receive_message(guest: &mut Guest, socket: &mut Socket) -> (Vec<u8>, u32) {
     }
 }
 
-/// Around the sizes of a receive buffer and of a packet.
+/// Message sizes around those of a receive buffer and of the largest packet.
 const SIZES: [usize; 7] = [1, 4052, 4053, 65_536, 65_537, 2, 180_000];
 
 #[test]
@@ -56,7 +61,8 @@ fn a_unix_seqpacket_socket_keeps_boundaries_both_ways() {
         guest.expect(OP_RST, 0);
         let outward = Socket::new(1, 2).seqpacket();
         guest.connect(outward);
-        let (server, client) = (listener.accept().unwrap().0, seqpacket_client(host));
+        let (server, _) = listener.accept().unwrap();
+        let client = seqpacket_client(host);
         let inward = guest.accept(Socket::new(52, 0).seqpacket());
 
         for (mut socket, mut end) in [(outward, server), (inward, client)] {
@@ -66,12 +72,14 @@ fn a_unix_seqpacket_socket_keeps_boundaries_both_ways() {
                 send_message(&mut guest, socket, &message, END_OF_MESSAGE);
                 let len = end.read(&mut buffer).unwrap();
                 assert!(buffer[..len] == message);
-                end.send(b"").and_then(|_| end.send(&message)).unwrap();
+                end.send(b"").unwrap();
+                end.send(&message).unwrap();
                 assert!(receive_message(&mut guest, &mut socket) == (message, END_OF_MESSAGE));
             }
-            // A host that leaves something unread still gets its last word through.
+            // The host's last message arrives even if the host closes its socket with data unread.
             guest.send(socket, OP_RW, END_OF_MESSAGE, b"unread");
-            end.send(b"").and_then(|_| end.send(b"last")).unwrap();
+            end.send(b"").unwrap();
+            end.send(b"last").unwrap();
             drop(end);
             assert_eq!(receive_message(&mut guest, &mut socket).0, b"last");
             guest.expect(OP_SHUTDOWN, SHUTDOWN_BOTH);
@@ -107,7 +115,8 @@ fn frames_keep_boundaries_and_records_both_ways() {
             }
             guest.send(socket, OP_RW, 0, b"unfinished");
             guest.send(socket, OP_RST, 0, b"");
-            let expected: Vec<_> = messages.iter().flat_map(|it| frame(&it.0, it.1)).collect();
+            let expected: Vec<_> =
+                messages.iter().flat_map(|(message, flags)| frame(message, *flags)).collect();
             assert!(read_all(&end) == expected);
         }
     });
@@ -136,7 +145,9 @@ fn the_guest_is_never_sent_more_messages_than_linux_would_queue() {
         let mut socket = Socket { buffer_size: 4096, ..Socket::new(1, 2).seqpacket() };
         let mut end = host.accept_at("vsock_2.framed", &mut guest, socket);
         end.write_all(&frame(b"x", END_OF_MESSAGE).repeat(9)).unwrap();
-        (0..5).for_each(|_| _ = guest.expect(OP_RW, END_OF_MESSAGE));
+        for _ in 0..5 {
+            guest.expect(OP_RW, END_OF_MESSAGE);
+        }
         guest.0.submit(RECEIVE, &[], &[99]);
         assert!(guest.0.wait_within(RECEIVE, Duration::from_millis(50)).is_none());
         socket.consumed = 1;

@@ -1,3 +1,5 @@
+//! The vsock device, with Unix sockets and library streams on the host's side.
+
 mod local;
 mod messages;
 mod streams;
@@ -13,7 +15,8 @@ use ringlet_test_driver::{Driver, for_each_ring};
 
 use crate::pattern;
 
-/// A device that listens at `vsock`, and forwards `stream`, `seqpacket` and `elsewhere`.
+/// A device that listens at the socket `vsock`, and has forwards at `stream`, `seqpacket` and
+/// `elsewhere`.
 struct Host {
     device: Vsock,
     directory: tempfile::TempDir,
@@ -38,7 +41,7 @@ impl Host {
         self.directory.path().join(name)
     }
 
-    /// Has the guest connect to a listener that is at `name` only for this.
+    /// Listens at `name` just long enough to accept a connection from the guest's `socket`.
     fn accept_at(&self, name: &str, guest: &mut Guest, socket: Socket) -> UnixStream {
         let listener = UnixListener::bind(self.path(name)).unwrap();
         guest.connect(socket);
@@ -69,27 +72,31 @@ fn read_all(mut stream: &UnixStream) -> Vec<u8> {
 }
 
 #[test]
-fn a_successor_resets_the_old_connections_and_takes_new_ones() {
+fn a_restored_device_resets_the_old_connections_and_takes_new_ones() {
     on_each_ring(|host, mut guest| {
-        let (outgoing, listener) = (Socket::new(1, 7000), Socket::new(52, 0));
+        let outgoing = Socket::new(1, 7000);
+        let listener = Socket::new(52, 0);
         let old = host.accept(&mut guest, outgoing);
         let _client = UnixStream::connect(host.path("stream")).unwrap();
         let incoming = guest.accept(listener);
         guest.0.save().unwrap();
         guest.send(outgoing, OP_RW, 0, b"the original goes on");
 
-        let (state, successor) = (guest.0.take_device(), Host::new());
+        let state = guest.0.take_device();
+        let restored = Host::new();
         assert_eq!(read_all(&old), b"the original goes on");
-        let _early = UnixStream::connect(successor.path("stream")).unwrap();
-        guest.0.restore(&successor.device, state).unwrap();
-        let reset = [(); 2].map(|()| guest.expect(OP_RST, 0)).map(|it| (it.src_port, it.dst_port));
+        let _early = UnixStream::connect(restored.path("stream")).unwrap();
+        guest.0.restore(&restored.device, state).unwrap();
+        let reset = [(); 2]
+            .map(|()| guest.expect(OP_RST, 0))
+            .map(|header| (header.src_port, header.dst_port));
         assert_eq!(reset, [(7000, 1), (incoming.host_port, 52)]);
         assert_ne!(guest.accept(listener).host_port, incoming.host_port);
     });
 }
 
 #[test]
-fn a_useless_receive_buffer_goes_back_with_those_before_it() {
+fn a_too_short_receive_buffer_faults_and_leaves_no_buffer_in_flight() {
     on_each_ring(|host, mut guest| {
         let socket = Socket::new(1, 7000);
         let mut stream = host.accept(&mut guest, socket);

@@ -1,3 +1,5 @@
+//! `SOCK_STREAM` connections to Unix sockets.
+
 use std::io::Write;
 use std::net::Shutdown;
 use std::thread;
@@ -7,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::*;
 
 #[test]
-fn a_host_client_may_send_its_greeting_in_pieces_with_data_behind_it() {
+fn a_host_client_may_send_its_handshake_in_pieces_with_data_behind_it() {
     on_each_ring(|host, mut guest| {
         let mut client = host.client();
         client.write_all(b"connect 5").unwrap();
@@ -34,7 +36,8 @@ fn forwarded_ports_need_no_handshake() {
     on_each_ring(|host, mut guest| {
         let mut client = UnixStream::connect(host.path("stream")).unwrap();
         client.write_all(b"CONNECT 1\n").unwrap();
-        let (inward, outward) = (guest.accept(Socket::new(52, 0)), Socket::new(1, 77));
+        let inward = guest.accept(Socket::new(52, 0));
+        let outward = Socket::new(1, 77);
         assert_eq!(guest.receive().1, b"CONNECT 1\n");
         let server = host.accept_at("elsewhere", &mut guest, outward);
         for (socket, stream) in [(inward, client), (outward, server)] {
@@ -67,19 +70,23 @@ fn nobody_listening_is_a_prompt_refusal_both_ways() {
 }
 
 #[test]
-fn a_guest_that_collects_no_refusals_is_held_back_and_then_goes_on() {
+fn a_guest_that_receives_no_resets_is_throttled_until_it_does() {
     on_each_ring(|_, mut guest| {
-        (0..1024).for_each(|port| guest.send(Socket::new(port, 2), OP_REQUEST, 0, b""));
+        for port in 0..1024 {
+            guest.send(Socket::new(port, 2), OP_REQUEST, 0, b"");
+        }
         guest.submit(Socket::new(1024, 2), OP_REQUEST, 0, b"");
-        (0..=1024).for_each(|port| assert_eq!({ guest.expect(OP_RST, 0).dst_port }, port));
+        for port in 0..=1024 {
+            assert_eq!({ guest.expect(OP_RST, 0).dst_port }, port);
+        }
     });
 }
 
 #[test]
-fn clients_that_babble_or_leave_disturb_nobody() {
+fn a_bad_handshake_or_an_early_close_affects_no_other_client() {
     on_each_ring(|host, mut guest| {
         let long = "x".repeat(99);
-        for greeting in [
+        for handshake in [
             "",
             "CONN",
             "HELLO 1\n",
@@ -89,9 +96,9 @@ fn clients_that_babble_or_leave_disturb_nobody() {
             &long,
         ] {
             let mut client = host.client();
-            client.write_all(greeting.as_bytes()).unwrap();
+            client.write_all(handshake.as_bytes()).unwrap();
             client.shutdown(Shutdown::Write).unwrap();
-            assert_eq!(client.read(&mut [0]).unwrap_or(0), 0, "{greeting:?}");
+            assert_eq!(client.read(&mut [0]).unwrap_or(0), 0, "{handshake:?}");
         }
         host.client().write_all(b"CONNECT 52\n").unwrap();
         guest.accept(Socket::new(52, 0));
@@ -103,12 +110,14 @@ fn clients_that_babble_or_leave_disturb_nobody() {
 #[test]
 fn each_side_learns_that_the_other_reads_no_more() {
     on_each_ring(|host, mut guest| {
-        let (one, other) = (Socket::new(1, 2), Socket::new(3, 4));
-        let (deaf, mut ignored) = (host.accept(&mut guest, one), host.accept(&mut guest, other));
-        deaf.shutdown(Shutdown::Read).unwrap();
+        let one = Socket::new(1, 2);
+        let other = Socket::new(3, 4);
+        let not_reading = host.accept(&mut guest, one);
+        let mut ignored = host.accept(&mut guest, other);
+        not_reading.shutdown(Shutdown::Read).unwrap();
         guest.send(one, OP_RW, 0, b"unheard");
         guest.expect(OP_SHUTDOWN, SHUTDOWN_RECEIVE);
-        (&deaf).write_all(b"still speaking").unwrap();
+        (&not_reading).write_all(b"still speaking").unwrap();
         assert_eq!(guest.receive().1, b"still speaking");
 
         guest.send(other, OP_SHUTDOWN, SHUTDOWN_RECEIVE, b"");
@@ -141,7 +150,7 @@ fn credit_comes_once_for_each_half_of_the_window_that_the_guest_really_uses() {
             let mut stream = host.accept(&mut guest, socket);
             for round in 1..=3 {
                 guest.0.submit(RECEIVE, &[], &[99]);
-                guest.send_all(pattern(half).chunks(512).map(|it| (socket, 0, it)));
+                guest.send_all(pattern(half).chunks(512).map(|chunk| (socket, 0, chunk)));
                 stream.read_exact(&mut vec![0; half]).unwrap();
                 let update = parse(&guest.0.wait(RECEIVE).data).0;
                 assert_eq!((update.op, update.fwd_cnt as usize), (OP_CREDIT_UPDATE, round * half));
@@ -157,13 +166,16 @@ fn credit_comes_once_for_each_half_of_the_window_that_the_guest_really_uses() {
 fn packets_of_64_kib_take_any_descriptor_layout() {
     on_each_ring(|host, mut guest| {
         let socket = Socket::new(1, 2);
-        let (mut stream, bytes) = (host.accept(&mut guest, socket), pattern(WINDOW));
+        let mut stream = host.accept(&mut guest, socket);
+        let bytes = pattern(WINDOW);
         let layouts: [&[u32]; 4] = [&[100_000], &[44, 1 << 16], &[1, 42, 2, 9], &[4096; 17]];
         let room = |layout: &[u32]| (layout.iter().sum::<u32>() as usize - 44).min(MAX_PAYLOAD);
         let expected = &bytes[..layouts.map(room).iter().sum()];
         rustix::net::sockopt::set_socket_send_buffer_size(&stream, WINDOW).unwrap();
         stream.write_all(expected).unwrap();
-        layouts.iter().for_each(|layout| _ = guest.0.submit(RECEIVE, &[], layout));
+        for layout in layouts {
+            guest.0.submit(RECEIVE, &[], layout);
+        }
         let received = layouts.map(|_| parse(&guest.0.wait(RECEIVE).data).1);
         assert!(received.concat() == expected);
 
@@ -179,20 +191,23 @@ fn packets_of_64_kib_take_any_descriptor_layout() {
 }
 
 #[test]
-fn gathered_writes_keep_their_order_and_their_connections_while_the_host_dawdles() {
+fn gathered_writes_keep_their_order_and_their_connections_while_the_host_is_slow() {
     on_each_ring(|host, mut guest| {
-        let (sockets, bytes) = ([Socket::new(1, 2), Socket::new(3, 2)], pattern(WINDOW));
+        let sockets = [Socket::new(1, 2), Socket::new(3, 2)];
+        let bytes = pattern(WINDOW);
         let streams = sockets.map(|socket| host.accept(&mut guest, socket));
-        let (mut rests, mut packets) = ([&bytes[..]; 2], Vec::new());
+        let mut rests = [&bytes[..]; 2];
+        let mut packets = Vec::new();
         for step in 0..3000 {
-            let (which, len) = (step / 7 % 2, step * step % 397);
+            let which = step / 7 % 2;
+            let len = step * step % 397;
             let data = rests[which].split_off(..len.min(rests[which].len())).unwrap();
             packets.push((sockets[which], 0, data));
         }
         assert!(rests.iter().all(|rest| rest.is_empty()));
-        // These leave the sockets room for only part of what follows.
+        // Fill the host's socket buffers, so that only a part of the following packets fits.
         for socket in sockets {
-            guest.send_all(bytes.chunks(MAX_PAYLOAD).map(|it| (socket, 0, it)));
+            guest.send_all(bytes.chunks(MAX_PAYLOAD).map(|chunk| (socket, 0, chunk)));
         }
         guest.send_all(packets);
         for (socket, stream) in sockets.into_iter().zip(streams) {
@@ -206,19 +221,21 @@ fn gathered_writes_keep_their_order_and_their_connections_while_the_host_dawdles
 fn a_stalled_connection_delays_no_other_and_its_close_does_not_overtake_its_data() {
     on_each_ring(|host, mut guest| {
         let stalled = Socket { buffer_size: 0, ..Socket::new(1, 2) };
-        let lively = Socket::new(3, 4);
-        let [mut stalled_host, mut lively_host] =
-            [stalled, lively].map(|it| host.accept(&mut guest, it));
+        let active = Socket::new(3, 4);
+        let [mut stalled_host, mut active_host] =
+            [stalled, active].map(|socket| host.accept(&mut guest, socket));
         stalled_host.write_all(b"no room for this").unwrap();
-        lively_host.write_all(b"not delayed").unwrap();
+        active_host.write_all(b"not delayed").unwrap();
         assert_eq!(guest.receive().1, b"not delayed");
 
         let bytes = pattern(WINDOW);
-        bytes.chunks(64).for_each(|chunk| guest.send(stalled, OP_RW, 0, chunk));
+        for chunk in bytes.chunks(64) {
+            guest.send(stalled, OP_RW, 0, chunk);
+        }
         guest.send(stalled, OP_SHUTDOWN, SHUTDOWN_BOTH, b"");
-        guest.send(lively, OP_RW, 0, b"not delayed");
-        guest.send(lively, OP_SHUTDOWN, SHUTDOWN_SEND, b"");
-        assert_eq!(read_all(&lively_host), b"not delayed");
+        guest.send(active, OP_RW, 0, b"not delayed");
+        guest.send(active, OP_SHUTDOWN, SHUTDOWN_SEND, b"");
+        assert_eq!(read_all(&active_host), b"not delayed");
         assert!(read_all(&stalled_host) == bytes);
     });
 }
@@ -232,7 +249,9 @@ fn a_guest_that_breaks_the_rules_is_reset() {
         assert_eq!({ guest.expect(OP_RST, 0).dst_port }, 1);
         guest.send(sockets[1].seqpacket(), OP_RW, 0, b"x");
         assert_eq!({ guest.expect(OP_RST, 0).dst_port }, 2);
-        (0..32).for_each(|_| guest.send(sockets[2], OP_RW, 0, &[0; MAX_PAYLOAD]));
+        for _ in 0..32 {
+            guest.send(sockets[2], OP_RW, 0, &[0; MAX_PAYLOAD]);
+        }
         assert_eq!({ guest.expect(OP_RST, 0).dst_port }, 3);
     });
 }
@@ -241,9 +260,13 @@ fn a_guest_that_breaks_the_rules_is_reset() {
 fn a_stopping_device_waits_for_its_readers_and_removes_its_sockets() {
     for_each_ring(|ring| {
         let host = Host::new();
-        let (mut guest, socket) = (Guest(Driver::start(&host.device, ring)), Socket::new(1, 2));
-        let (stream, bytes) = (host.accept(&mut guest, socket), pattern(9000));
-        bytes.chunks(1).for_each(|byte| guest.send(socket, OP_RW, 0, byte));
+        let mut guest = Guest(Driver::start(&host.device, ring));
+        let socket = Socket::new(1, 2);
+        let stream = host.accept(&mut guest, socket);
+        let bytes = pattern(9000);
+        for byte in bytes.chunks(1) {
+            guest.send(socket, OP_RW, 0, byte);
+        }
         thread::scope(|scope| {
             scope.spawn(|| drop((guest, host.device)));
             assert!(read_all(&stream) == bytes);
