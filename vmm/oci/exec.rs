@@ -75,12 +75,14 @@ impl Arguments {
     }
 }
 
-fn launch(monitor: &mut Link, process: &Process) -> Result<Catcher> {
+fn launch(monitor: &mut Link, process: &Process) -> Result<()> {
     let catcher = Catcher::new()?;
     monitor.send(&Request::Exec(process.clone().into()))?;
     monitor.await_reply::<()>()?;
     link::pass(monitor.socket(), b"\n", &[stdin().as_fd(), stdout().as_fd(), stderr().as_fd()])?;
-    monitor.await_reply::<()>().map(|()| catcher)
+    let sender = monitor.try_clone()?;
+    catcher.forward(move |signal| drop(sender.send(&Notice::of(signal))))?;
+    monitor.await_reply()
 }
 
 pub fn run(store: &Store, arguments: Arguments) -> Result<u8> {
@@ -99,10 +101,8 @@ pub fn run(store: &Store, arguments: Arguments) -> Result<u8> {
             .and_then(|()| namespaces.join())
             .and_then(|()| disguise.settle().context("can't set up the command's process"))
             .and_then(|()| launch(&mut monitor, &process));
-        parent.reply(launched.as_ref().map(drop));
-        let Ok(catcher) = launched else { return Ok(OWN_FAILURE) };
-        let sender = monitor.try_clone()?;
-        catcher.forward(move |signal| drop(sender.send(&Notice::of(signal))));
+        parent.reply(launched.as_ref());
+        let Ok(()) = launched else { return Ok(OWN_FAILURE) };
         // The end of a container kills its other commands.
         Ok(monitor.await_reply().unwrap_or(status_for(libc::SIGKILL)))
     })?;

@@ -27,6 +27,12 @@ pub fn spawn(task: impl FnOnce() -> Result<u8>) -> Result<Pid> {
         .context("can't start a process")
 }
 
+/// Starts a detached thread. Unlike `thread::spawn`, this doesn't panic at a thread limit.
+pub fn spawn_thread(name: &str, task: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name(name.into());
+    thread.spawn(task).map(drop).with_context(|| format!("can't start the thread {name}"))
+}
+
 impl Forked {
     /// Like [`spawn`], and the `task` gets the other end of the link.
     pub fn spawn(task: impl FnOnce(Link) -> Result<u8>) -> Result<Self> {

@@ -74,9 +74,10 @@ impl Options {
 
 /// Some engines look in the log for the cause, and others on standard error.
 pub fn fail(error: &anyhow::Error) {
-    tracing::error!("{error:#}");
+    let text = ringlet_program::log::explain(error);
+    tracing::error!("{text}");
     if IS_IN_A_FILE.load(Relaxed) || !tracing::dispatcher::has_been_set() {
-        let _ = writeln!(io::stderr(), "ringlet-oci: {error:#}");
+        let _ = writeln!(io::stderr(), "ringlet-oci: {text}");
     }
 }
 

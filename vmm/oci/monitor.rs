@@ -14,7 +14,7 @@ use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use ringlet::{Child, Remote, Vm};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::fork::OWN_FAILURE;
+use crate::fork::{OWN_FAILURE, spawn_thread};
 use crate::guest::{CONTAINER, Plan};
 use crate::handles::Handles;
 use crate::link::{Link, Request};
@@ -134,14 +134,17 @@ impl Monitor<'_> {
         let (command, served) = (child.remote(), guest.clone());
         // The terminal may have changed during the boot.
         Notice::of(SIGWINCH).give(&command);
-        catcher.forward(move |signal| Notice::of(signal).give(&command));
-        thread::spawn(move || {
+        catcher.forward(move |signal| Notice::of(signal).give(&command))?;
+        spawn_thread("listener", move || {
             for socket in self.listener.incoming().flatten() {
+                let Ok(spare) = socket.try_clone() else { continue };
                 let guest = served.clone();
-                // Without a thread the connection closes, and the client reports that.
-                let _ = thread::Builder::new().spawn(move || guest.answer(Link::new(socket)));
+                let answer = move || guest.answer(Link::new(socket), None);
+                if let Err(error) = spawn_thread("request", answer) {
+                    served.answer(Link::new(spare), Some(error));
+                }
             }
-        });
+        })?;
         let status = code(child.wait()?);
         let vm = guest.vm.write().take();
         vm.map(Vm::shutdown).transpose()?;
@@ -150,14 +153,14 @@ impl Monitor<'_> {
 }
 
 /// Treats each signal to the `proxy` as one to this process, and ends if the proxy is killed.
-fn take_signals(mut proxy: Link) -> io::Result<()> {
+fn take_signals(mut proxy: Link) -> Result<()> {
     let take = move || {
         while let Some(signal) = proxy.receive() {
             drop(signal_hook::low_level::raise(signal));
         }
         process::exit(status_for(SIGKILL).into())
     };
-    thread::Builder::new().spawn(take).map(drop)
+    spawn_thread("proxy", take)
 }
 
 fn explain(error: ringlet::Error) -> u8 {
@@ -178,8 +181,12 @@ impl Guest {
             .context("container not running")
     }
 
-    fn answer(&self, mut link: Link) {
+    /// `no_thread` is the reason why the request has no thread of its own. Only `exec` needs one.
+    fn answer(&self, mut link: Link, no_thread: Option<anyhow::Error>) {
         let Some(request) = link.receive() else { return };
+        if let (Request::Exec(_), Some(error)) = (&request, &no_thread) {
+            return link.reply::<()>(Err(error));
+        }
         let outcome = match request {
             Request::Exec(process) => return drop(self.exec(&process, link)),
             Request::Processes => return link.reply(self.processes().as_ref()),
@@ -193,10 +200,13 @@ impl Guest {
 
     fn signal(&self, number: i32, to_group: bool) -> Result<()> {
         if number == SIGKILL {
-            thread::Builder::new().spawn(|| {
+            let timer = spawn_thread("kill-timeout", || {
                 thread::sleep(LAST_CALL);
                 process::exit(status_for(SIGKILL).into())
-            })?;
+            });
+            if let Err(error) = timer {
+                tracing::warn!("SIGKILL has no timeout: {error:#}");
+            }
             self.vm()?.resume()?;
         }
         if self.command.has_exited() {
@@ -230,16 +240,20 @@ impl Guest {
                 .stderr(stderr)
                 .spawn(&*self.vm()?)?)
         });
-        link.reply(started.as_ref().map(drop));
-        let (mut child, sender) = (started?, link.try_clone()?);
-        let command = child.remote();
-        thread::Builder::new().spawn(move || {
-            while let Some(notice) = link.receive::<Notice>() {
-                notice.give(&command);
-            }
-            // Its proxy has been killed, or has exited after it.
-            command.signal(SIGKILL);
-        })?;
+        let sender = link.try_clone()?;
+        let started = started.and_then(|child| {
+            let command = child.remote();
+            let forwarding = spawn_thread("exec", move || {
+                while let Some(notice) = link.receive::<Notice>() {
+                    notice.give(&command);
+                }
+                // Its proxy has been killed, or has exited after it.
+                command.signal(SIGKILL);
+            });
+            forwarding.inspect_err(|_| child.remote().signal(SIGKILL)).map(|()| child)
+        });
+        sender.reply(started.as_ref().map(drop));
+        let mut child = started?;
         sender.reply(child.wait().map(code).map_err(Into::into).as_ref());
         Ok(())
     }

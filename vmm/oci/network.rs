@@ -143,11 +143,14 @@ fn undivert(interface: &str) -> Result<Vec<u8>> {
 pub fn release(namespace: &Path, interfaces: &[String]) {
     let is_taken = || iproute2("ip", &["link", "show", "dev", &format!("{TAP_PREFIX}0")]).is_ok();
     thread::scope(|scope| {
-        scope.spawn(|| {
+        let spawned = thread::Builder::new().spawn_scoped(scope, || {
             if !interfaces.is_empty() && namespaces::join_network(namespace).is_ok() && !is_taken()
             {
                 interfaces.iter().for_each(|it| drop(undivert(it)));
             }
         });
+        if let Err(error) = spawned {
+            tracing::warn!("can't start a thread to release {interfaces:?}: {error}");
+        }
     });
 }

@@ -1,7 +1,7 @@
 //! Signals, on their way from the host to a command.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::{io, thread};
 
 use libc::{SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use ringlet::Remote;
@@ -64,8 +64,8 @@ impl Catcher {
         self.0.wait()
     }
 
-    pub fn forward(mut self, take: impl FnMut(i32) + Send + 'static) {
-        thread::spawn(move || self.0.forever().for_each(take));
+    pub fn forward(mut self, take: impl FnMut(i32) + Send + 'static) -> anyhow::Result<()> {
+        crate::fork::spawn_thread("signals", move || self.0.forever().for_each(take))
     }
 }
 

@@ -148,7 +148,7 @@ fn podman_runs_containers(guest: &Guest) {
 }
 
 fn check_podman_server(runtime: &str, podman: &dyn Fn(&str, &str) -> Command) {
-    let flags = "--hostname box --cpus 1 -p 127.0.0.1:8080:80 \
+    let flags = "--hostname box --cpus 1 --tmpfs /scratch -p 127.0.0.1:8080:80 \
         -v $PWD/volume:/srv/data -v $PWD/volume:/mnt/data";
     podman(&format!("run -d --name server {flags} image"), SERVER).ok();
     eventually("the server runs", || podman("logs server", "").ok() == "ready\n");
@@ -161,13 +161,23 @@ fn check_podman_server(runtime: &str, podman: &dyn Fn(&str, &str) -> Command) {
     podman("cp app.conf server:/srv/app.conf", "").ok();
     let script = format!(
         "cat - /srv/app.conf; hostname; id -u; {PROBE_SECCOMP}
-        echo made > /tmp/made; exit 4"
+        echo made | tee /scratch/made > /tmp/made; exit 4"
     );
     let output = podman("exec -i -u user server", &script).feed(b"input\n");
     let expected = "input\ncopied\nbox\n1000\ndenied\n";
     assert_eq!((text(&output.stdout), output.status.code()), (expected, Some(4)));
     podman("cp server:/tmp/made made", "").ok();
     assert_eq!(host("cat made /srv/app.conf; rm made"), "made\nhost\n");
+    let mut copy_out = podman("cp server:/scratch scratch", "");
+    let mut copy_in = podman("cp app.conf server:/scratch/app.conf", "");
+    if runtime == "runc" {
+        copy_out.ok();
+        copy_in.ok();
+        assert_eq!(host("cat scratch/made; rm -r scratch"), "made\n");
+    } else {
+        copy_out.fails(125, &["use-exec-and-tar"]);
+        copy_in.fails(125, &["read-only file system"]);
+    }
     let top = podman("top server", "").ok();
     let first = Vec::from_iter(top.lines().nth(1).unwrap_or_default().split_whitespace());
     assert!(first.starts_with(&["0", "1", "0"]) && first.contains(&"trap"), "{top}");

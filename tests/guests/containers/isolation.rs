@@ -231,6 +231,7 @@ fn check_the_hosts_part(bundle: &Bundle) {
         ("nsenter --mount=$P/ns/mnt /bin/sh -c true", "Permission denied"),
         ("echo $(ls $P/root/proc)", "1 stat"),
         ("cat $P/root/proc/1/exe", "Too many levels of symbolic links"),
+        ("cat $P/root/seeded/*exec-and-tar", "Invalid argument"),
         ("touch $P/root/seeded/lost", "Read-only file system"),
     ]);
     assert_lines("ringlet-oci", &host(&format!("set +e; P=/proc/$(cat pid); {script}")), &expected);

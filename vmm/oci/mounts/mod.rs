@@ -91,11 +91,11 @@ impl Planned {
         let source = if !mount.is_bind() {
             let fs_type = if mount.r#type == "cgroup" { "cgroup2" } else { &mount.r#type };
             Source::Guest { fs_type: fs_type.into(), name: path.clone() }
-        } else if target == Path::new("/dev/shm") {
+        } else if target == Path::new("/dev/shm") && statfs(path)?.f_type == libc::TMPFS_MAGIC {
             // Engines bind a tmpfs of the container's own here, which is of more use in its memory.
             options.for_guest.push("mode=1777".into());
             let about = statfs(path)?;
-            if about.f_type == libc::TMPFS_MAGIC && about.f_blocks > 0 {
+            if about.f_blocks > 0 {
                 options.for_guest.push(format!("size={}", about.f_blocks * about.f_bsize as u64));
             }
             Source::Guest { fs_type: "tmpfs".into(), name: "shm".into() }

@@ -123,9 +123,8 @@ impl Stage<'_> {
         for path in &spec.linux.masked_paths {
             self.mask(path).with_context(|| format!("can't mask {}", path.display()))?;
         }
-        // What an engine wrote there would never reach the guest.
         for placeholder in self.layers.iter().filter_map(|layer| layer.placeholder.as_ref()) {
-            make_read_only(placeholder, false)?;
+            view::seal_placeholder(placeholder).context("can't mark a guest-only file system")?;
         }
         let root = spec.root.readonly.then(|| "/".into());
         for path in spec.linux.readonly_paths.iter().chain(&root) {

@@ -1,6 +1,6 @@
 //! The container's files as an engine finds them, through /proc/PID/root or the mount namespace.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::{env, fs, io};
 
@@ -8,7 +8,8 @@ use libc::{
     MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NOSYMFOLLOW,
     MOUNT_ATTR_RDONLY,
 };
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 
@@ -38,6 +39,36 @@ fn new_tmpfs() -> io::Result<OwnedFd> {
 pub fn add_placeholder(target: &Found) -> io::Result<OwnedFd> {
     let placeholder = new_tmpfs()?;
     tree::attach(&placeholder, target).map(|()| placeholder)
+}
+
+/// The name shows in the error of an engine that copies a directory with this file in it.
+const MARKER: &str = "files-here-are-only-in-the-VM.use-exec-and-tar";
+
+/// Makes a `placeholder` read-only, and puts an unreadable file in each of its directories. A copy
+/// into or out of a guest-only file system then fails, instead of silently losing the files.
+pub fn seal_placeholder(placeholder: &OwnedFd) -> io::Result<()> {
+    mark_directories(placeholder)?;
+    sys::mount_setattr(placeholder, false, MOUNT_ATTR_RDONLY, 0)
+}
+
+fn mark_directories(directory: &OwnedFd) -> io::Result<()> {
+    let path = std::path::PathBuf::from(format!("/proc/self/fd/{}/.", directory.as_raw_fd()));
+    for entry in fs::read_dir(&path)? {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+        match openat2(directory, entry?.file_name(), flags, Mode::empty(), resolve) {
+            Ok(subdirectory) => mark_directories(&subdirectory)?,
+            // A mount point, or a file.
+            Err(Errno::XDEV | Errno::NOTDIR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    // No mode bits stop root, and rootless podman skips files that give EACCES. This file has no
+    // read operation, so reading it gives EINVAL to everyone.
+    let unreadable = tree::copy(CWD, "/proc/self/clear_refs".as_ref(), false)?;
+    sys::mount_setattr(&unreadable, false, INERT | MOUNT_ATTR_RDONLY, 0)?;
+    let file = tree::Missing { is_directory: false, owner: (None, None) };
+    tree::attach(unreadable, &tree::find(&path, MARKER.as_ref(), Some(file))?)
 }
 
 /// Gives the view a /proc with what `ps` and its kind need to list the caller, which is process 1,

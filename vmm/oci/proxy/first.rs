@@ -104,15 +104,18 @@ fn stand_in(
     link.reply(entered.as_ref());
     let Some(()) = link.receive() else { return Ok(OWN_FAILURE) };
 
-    let settled = disguise.settle().and_then(|()| Ok((Catcher::new()?, link.try_clone()?)));
-    let settled = settled.context("can't set up the container's process");
-    link.reply(settled.as_ref().map(drop));
-    let Ok((catcher, sender)) = settled else { return Ok(OWN_FAILURE) };
-    catcher.forward(move |signal| {
-        if signal != SIGWINCH {
-            drop(sender.send(&signal));
-        }
-    });
+    let settle = || {
+        disguise.settle()?;
+        let sender = link.try_clone()?;
+        Catcher::new()?.forward(move |signal| {
+            if signal != SIGWINCH {
+                drop(sender.send(&signal));
+            }
+        })
+    };
+    let settled = settle().context("can't set up the container's process");
+    link.reply(settled.as_ref());
+    let Ok(()) = settled else { return Ok(OWN_FAILURE) };
     // Only a monitor that is killed leaves no status.
     let status = link.await_reply().unwrap_or(status_for(SIGKILL));
     // The engine cleans up after this process, and by then the VM must have let go of everything.
