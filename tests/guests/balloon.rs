@@ -1,4 +1,4 @@
-//! Memory that returns to the host.
+//! The balloon and free page reporting, which return memory to the host.
 
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
@@ -16,17 +16,21 @@ crate::scenarios! {
     free_pages_return_by_default {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
     }
-    the_library_resizes_it_and_shared_memory_returns {
-        kernels: [Ringlet], rings: [Packed], host: Any,
+    the_library_resizes_the_balloon_and_shared_memory_returns {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 12,
     }
-    live_pages_survive_churn_and_lazy_ones_wait { kernels: [Ringlet], rings: [Packed], host: Any }
+    live_pages_survive_churn_and_lazy_ones_wait {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15,
+    }
     free_pages_keep_their_poison { kernels: [Ringlet, Distribution], rings: [Packed], host: Any }
 }
+
+const SH: Script = Script::new(include_str!("balloon.sh"));
 
 pub const CHURN: &str = "--churn";
 const MIB: u64 = 1 << 20;
 pub const USE_MEMORY: &str = "dd if=/dev/zero of=/dev/shm/file bs=1M count=64 2> /dev/null";
-/// Small blocks too, and without a stay on a processor's own list of free pages.
+/// Kernel parameters that report small blocks too, and keep the per-CPU free lists short.
 pub const REPORT_AT_ONCE: &str = "page_reporting.delay_ms=1 page_reporting.page_reporting_order=5 \
     sysctl.vm.percpu_pagelist_high_fraction=10000";
 
@@ -43,24 +47,24 @@ pub fn memory_of(pid: u32, name: &str) -> u64 {
 }
 
 fn free_pages_return_by_default(guest: &Guest) {
-    let script = format!(
-        "{USE_MEMORY}; echo used; read -r line; rm /dev/shm/file; read -r line; {REPORT_RINGS}; echo end"
-    );
+    let script = SH.call(&format!("{USE_MEMORY}; free_memory_when_told"));
     let mut vm = Session::start(guest.shell("", &script));
     vm.expect("used\n");
-    let (pid, peak) = (vm.0.id(), memory_of(vm.0.id(), "Anonymous:"));
+    let pid = vm.0.id();
+    let peak = memory_of(pid, "Anonymous:");
     vm.say("\n");
     eventually("the memory is back", || memory_of(pid, "Anonymous:") < peak - 48 * MIB);
     vm.say("\n");
-    guest.assert_rings(&vm.expect("end\n"), &[4, 5, 19, 26]);
+    guest.assert_virtio_devices(&vm.values_until("end"), &[4, 5, 19, 26]);
     vm.finish();
 }
 
+/// The bytes that are allocated in the memfd of guest RAM.
 fn size_of_memfd() -> u64 {
-    let descriptors = fs::read_dir("/proc/self/fd").unwrap().map(|it| it.unwrap().path());
-    let is_ram =
-        |link: &_| fs::read_link(link).is_ok_and(|it| it.to_string_lossy().contains("-ram"));
-    descriptors.filter(is_ram).map(|it| it.metadata().unwrap().blocks() * 512).next().unwrap()
+    let mut fds = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    let ram =
+        fds.find(|fd| fd.read_link().is_ok_and(|file| file.to_string_lossy().contains("-ram")));
+    ram.unwrap().metadata().unwrap().blocks() * 512
 }
 
 fn resize(vm: &Vm, bytes: u64) {
@@ -68,7 +72,7 @@ fn resize(vm: &Vm, bytes: u64) {
     eventually("the guest follows", || vm.balloon_size().unwrap() == bytes);
 }
 
-fn the_library_resizes_it_and_shared_memory_returns(guest: &Guest) {
+fn the_library_resizes_the_balloon_and_shared_memory_returns(guest: &Guest) {
     host("mkdir shared; truncate -s 64M shared/file");
     let mut daemon = Command::new(in_memory(FS_DAEMON));
     daemon.args([
@@ -80,7 +84,7 @@ fn the_library_resizes_it_and_shared_memory_returns(guest: &Guest) {
     let daemon = Daemon::start(daemon, "socket");
     let builder = guest.builder().share(Share::vhost_user("socket", "daemon"));
     let vm = builder.balloon(Balloon::new().size(8 * MIB).deflate_on_oom(true)).start().unwrap();
-    eventually("it has its first size", || vm.balloon_size().unwrap() == 8 * MIB);
+    eventually("the balloon has its initial size", || vm.balloon_size().unwrap() == 8 * MIB);
 
     let before = vm.memory_statistics().unwrap();
     sh(&vm, "mkdir /s; mount -t virtiofs daemon /s; cat /s/file > /dev/null");
@@ -89,7 +93,8 @@ fn the_library_resizes_it_and_shared_memory_returns(guest: &Guest) {
     let total = sh(&vm, "awk '/MemTotal/ { print $2 }' /proc/meminfo");
     assert_eq!(after.total, Some(total.trim().parse::<u64>().unwrap() << 10));
 
-    let (peak, in_daemon) = (size_of_memfd(), || memory_of(daemon.child.id(), "Rss:"));
+    let peak = size_of_memfd();
+    let in_daemon = || memory_of(daemon.child.id(), "Rss:");
     let peak_in_daemon = in_daemon();
     assert!(peak_in_daemon > 64 * MIB);
     resize(&vm, 190 * MIB);
@@ -134,8 +139,11 @@ fn live_pages_survive_churn_and_lazy_ones_wait(guest: &Guest) {
         let vm = builder.balloon(balloon).start().unwrap();
         let mut churn = ringlet::Command::new(&program);
         churn.arg(CHURN).env("MALLOC_MMAP_THRESHOLD_", "4096").stdin(ringlet::Stdio::piped());
-        let (before, mut churn) = (reports(&vm), churn.spawn(&vm).unwrap());
-        [40, 3, 61, 0].into_iter().for_each(|mib| resize(&vm, mib * MIB));
+        let before = reports(&vm);
+        let mut churn = churn.spawn(&vm).unwrap();
+        for mib in [40, 3, 61, 0] {
+            resize(&vm, mib * MIB);
+        }
         drop(churn.stdin.take());
         assert!(churn.wait().unwrap().success());
         let meanwhile = reports(&vm) - before;
@@ -154,6 +162,7 @@ fn free_pages_keep_their_poison(guest: &Guest) {
     let builder = guest.builder().command_line(parameter);
     let vm = builder.balloon(Balloon::new().free_page_reporting(true)).start().unwrap();
     eventually("pages are reported", || reports(&vm) > 0);
+    // MUST_TELL_HOST, STATS_VQ, PAGE_POISON and REPORTING.
     let script = "cat /sys/bus/virtio/drivers/virtio_balloon/virtio*/features | cut -c 1-6";
     assert_eq!(sh(&vm, script), "110011\n");
     if guest.is_patched() {

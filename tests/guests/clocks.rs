@@ -17,20 +17,24 @@ use crate::vsock::programs::listen;
 
 crate::scenarios! {
     pauses_lose_no_data_and_no_time {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, long: Long,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        long: Long, seconds: 40,
     }
-    idle_vcpus_sleep_poll_or_stay_as_asked { kernels: [Ringlet], rings: [Packed], host: Private }
+    idle_vcpus_sleep_poll_or_stay_as_asked {
+        kernels: [Ringlet], rings: [Packed], host: Emulated, seconds: 8,
+    }
 }
 
 pub const WATCH: &str = "--watch-clock";
 pub const PORT: u32 = 52;
+/// What Linux logs when it notices lost time.
 pub const COMPLAINTS: [&str; 5] =
     ["soft lockup", "detected stall", "starved", "blocked for", "as unstable"];
-/// Longer than Linux's watchdogs wait.
+/// Longer than the timeouts of Linux's watchdogs.
 const LONG_PAUSE: Duration = Duration::from_secs(25);
 
-/// In the guest: keeps two vCPUs checking that time never goes back, on either or between them.
-/// It answers each line at a vsock port with the wall time, once a timer has fired on each.
+/// In the guest: checks on two vCPUs that time never goes back, on either or between them. Answers
+/// each line on a vsock port with the wall time, once a timer has fired on each vCPU.
 pub fn watch() {
     static LATEST: AtomicU64 = AtomicU64::new(0);
     static WAKE_UPS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
@@ -42,7 +46,8 @@ pub fn watch() {
             only.set(cpu);
             sched_setaffinity(None, &only).unwrap();
             loop {
-                let (earlier, now) = (LATEST.load(SeqCst), start.elapsed().as_nanos() as u64);
+                let earlier = LATEST.load(SeqCst);
+                let now = start.elapsed().as_nanos() as u64;
                 if now < earlier {
                     FAULT.get_or_init(|| format!("vCPU {cpu} went from {earlier} to {now}"));
                 }
@@ -54,10 +59,10 @@ pub fn watch() {
     }
     let listener = listen(Type::STREAM, PORT);
     println!("ready");
-    // One at a time, so a connection that never ends would show.
+    // Serving one connection at a time exposes a connection that outlives a restore.
     while let Ok((socket, _)) = listener.accept() {
         for _ in BufReader::new(&socket).lines().map_while(Result::ok) {
-            for (wake_ups, before) in WAKE_UPS.iter().map(|it| (it, it.load(SeqCst))) {
+            for (wake_ups, before) in WAKE_UPS.iter().map(|count| (count, count.load(SeqCst))) {
                 while wake_ups.load(SeqCst) == before {
                     thread::sleep(Duration::from_millis(5));
                 }
@@ -77,8 +82,8 @@ pub fn lead(mut watcher: &UnixStream) -> Range<f64> {
     let asked = wall_time();
     watcher.write_all(b"\n").unwrap();
     let line = read_until(&mut watcher, "\n");
-    let guests: f64 = line.trim().parse().expect(&line);
-    guests - wall_time()..guests - asked
+    let guest_time: f64 = line.trim().parse().expect(&line);
+    guest_time - wall_time()..guest_time - asked
 }
 
 fn spawn(vm: &Vm, command: &mut Command) -> Child {
@@ -109,14 +114,14 @@ fn pauses_lose_no_data_and_no_time(guest: &Guest) {
         fs::read("shared/copy").unwrap() == data && fs::read("disk").unwrap().starts_with(&data)
     );
 
-    // Watchdogs notice a processor that was busy all the while.
+    // The watchdogs complain only of a CPU that was busy throughout the pause.
     let mut busy =
         spawn(&vm, Command::new("sh").args(["-c", "echo; exec cat /dev/zero >/dev/null"]));
     read_until(busy.stdout.as_mut().unwrap(), "\n");
     lead(&watcher);
     vm.pause().and_then(|()| vm.pause()).unwrap();
     assert!(vm.is_paused() && matches!(Command::new("true").status(&vm), Err(Error::Paused)));
-    let exits = || ["vcpu0", "vcpu1"].map(|it| vm.counters().unwrap()[it]["exits"]);
+    let exits = || ["vcpu0", "vcpu1"].map(|vcpu| vm.counters().unwrap()[vcpu]["exits"]);
     let at_pause = exits();
     thread::sleep(if guest.long { Duration::from_secs(60) } else { LONG_PAUSE });
     assert_eq!(exits(), at_pause);
@@ -125,7 +130,7 @@ fn pauses_lose_no_data_and_no_time(guest: &Guest) {
     assert!(after.end > -1.0 && after.start < 1.0, "{after:?}");
     busy.kill();
     let log = sh(&vm, "echo kept > /dev/vda; dmesg");
-    assert!(!COMPLAINTS.iter().any(|it| log.contains(it)), "{log}");
+    assert!(!COMPLAINTS.iter().any(|complaint| log.contains(complaint)), "{log}");
 
     vm.pause().and_then(|()| vm.shutdown()).unwrap();
     assert!(fs::read("disk").unwrap().starts_with(b"kept\n"));

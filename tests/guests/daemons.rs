@@ -1,4 +1,4 @@
-//! Guests on vhost-user daemons, with Ringlet or another program at either end.
+//! Guests on vhost-user daemons, with Ringlet or another program as the frontend or the backend.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -10,28 +10,34 @@ use ringlet::Ring;
 use ringlet_test_driver::daemon::{Daemon, eventually};
 use rustix::process::Signal;
 
-use crate::network::{JOIN_TAP, iperf3_server, make_tap, received_by_tap};
+use crate::network::{iperf3_server, make_tap, received_by_tap};
 use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
     ringlet_uses_all_four {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        isolated: true, quick: [(Ringlet, Split)], seconds: 12,
     }
     qemu_uses_all_four_and_outlives_their_restarts {
-        kernels: [Ringlet], rings: [Packed, Split], host: Native, isolated: true,
+        kernels: [Ringlet], rings: [Packed, Split], host: Native, isolated: true, seconds: 20,
     }
     ringlet_outlives_their_restarts {
-        kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true,
+        kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true, seconds: 30,
     }
     ringlet_uses_other_peoples_daemons {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Any,
+        isolated: true, quick: [], rest: Exotic, seconds: 15,
     }
     the_file_daemon_honours_its_flags {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, seconds: 8,
     }
-    a_lost_daemon_stops_the_vm { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
+    a_lost_daemon_stops_the_vm {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, seconds: 20,
+    }
 }
+
+const SH: Script = Script::new(include_str!("daemons.sh"));
 
 pub const BLK: &str = env!("CARGO_BIN_EXE_ringlet-vhost-blk");
 pub const NET: &str = env!("CARGO_BIN_EXE_ringlet-vhost-net");
@@ -48,6 +54,7 @@ fn start(program: &str, socket: &str, flags: &str) -> Daemon {
     Daemon::start(command, socket)
 }
 
+/// Like [`start`], for a daemon that takes `--socket-path`.
 pub fn ours(program: &str, socket: &str, flags: &str) -> Daemon {
     start(program, socket, &format!("--socket-path {socket} {flags}"))
 }
@@ -59,7 +66,7 @@ pub fn prepare_files() -> Vec<u8> {
     data
 }
 
-/// The block daemon comes first, and the network's second.
+/// Starts the daemons that [`RINGLET_FLAGS`] connect to. There are two of the file daemon.
 pub fn all_four() -> [Daemon; 5] {
     make_tap("multi_queue");
     [
@@ -71,19 +78,15 @@ pub fn all_four() -> [Daemon; 5] {
     ]
 }
 
-/// Sends `data` through the disk and back to the share, and then echoes what comes over vsock.
-const USE_STORAGE_AND_VSOCK: &str = "mount -t virtiofs stuff /mnt; cat /sys/block/vda/serial
-    taskset 1 dd if=/mnt/data of=/dev/vda bs=64k oflag=direct conv=fsync 2> /dev/null
-    taskset 2 dd if=/dev/vda of=/mnt/copy bs=256k count=4 iflag=direct 2> /dev/null
-    echo ' stored'; hosts socat VSOCK-CONNECT:2:7000 EXEC:/bin/cat";
-
+/// The host's side of `use_storage_and_vsock`.
 fn check_storage_and_vsock(vm: &mut Session, listener: UnixListener, data: &[u8], serial: &str) {
-    assert_eq!(vm.expect(" stored\n"), serial);
+    vm.values_until("stored").assert(&[("serial", serial)]);
     assert!(
         fs::read("shared/copy").unwrap() == data && fs::read("disk").unwrap().starts_with(data)
     );
     // Not every daemon has half-close.
-    let (stream, mut echo) = (listener.accept().unwrap().0, vec![0; data.len()]);
+    let (stream, _) = listener.accept().unwrap();
+    let mut echo = vec![0; data.len()];
     thread::scope(|scope| {
         scope.spawn(|| (&stream).write_all(data).unwrap());
         (&stream).read_exact(&mut echo).unwrap();
@@ -91,42 +94,37 @@ fn check_storage_and_vsock(vm: &mut Session, listener: UnixListener, data: &[u8]
     assert!(echo == data);
 }
 
-/// Boots the script that `front_end` gets, which has `more` at its end.
+/// Checks each daemon under the VMM that `frontend` makes from a script. The guest then runs `more`.
 fn use_all_four(
     guest: &Guest,
     data: &[u8],
     more: &str,
-    front_end: impl Fn(&str) -> Command,
+    frontend: impl Fn(&str) -> Command,
 ) -> Session {
-    let script = format!(
-        "{REPORT_RINGS}; echo end; {MOUNT_HOST}; {USE_STORAGE_AND_VSOCK}; {JOIN_TAP}
-        echo $(cat /sys/class/net/eth0/address; ls /sys/block/vda/mq /sys/class/net/eth0/queues | grep -v :)
-        hosts socat -t 600 TCP:10.9.0.1:7000 EXEC:/bin/cat; {more}"
-    );
-    let (vsock, tcp) = (UnixListener::bind("uds_7000"), TcpListener::bind("10.9.0.1:7000"));
-    let mut vm = Session::start(front_end(&script));
-    guest.assert_rings(&vm.expect("end\n"), &[1, 2, 3, 4, 19, 26, 26]);
-    check_storage_and_vsock(&mut vm, vsock.unwrap(), data, "four");
-    assert_eq!(vm.expect("\n"), "02:00:00:00:00:42 0 1 rx-0 rx-1 tx-0 tx-1");
-    assert!(exchange(&tcp.unwrap().accept().unwrap().0, data) == data);
+    let vsock = UnixListener::bind("uds_7000").unwrap();
+    let tcp = TcpListener::bind("10.9.0.1:7000").unwrap();
+    let mut vm = Session::start(frontend(&SH.call(&format!("use_all_four; {more}"))));
+    guest.assert_virtio_devices(&vm.values_until("booted"), &[1, 2, 3, 4, 19, 26, 26]);
+    check_storage_and_vsock(&mut vm, vsock, data, "four");
+    vm.values_until("connecting").assert(&[
+        ("mac", "02:00:00:00:00:42"),
+        ("disk_queues", "0\n1"),
+        ("net_queues", "rx-0\nrx-1\ntx-0\ntx-1"),
+    ]);
+    assert!(exchange(&tcp.accept().unwrap().0, data) == data);
     vm
 }
 
 fn ringlet_uses_all_four(guest: &Guest) {
-    let (data, daemons) = (prepare_files(), all_four());
+    let data = prepare_files();
+    let daemons = all_four();
     use_all_four(guest, &data, "", |script| vm(guest, RINGLET_FLAGS, "", script)).finish();
-    daemons.into_iter().for_each(|mut daemon| assert!(daemon.stop(Signal::TERM).success()));
+    for mut daemon in daemons {
+        assert!(daemon.stop(Signal::TERM).success());
+    }
+    // The daemons have removed their sockets.
     assert_eq!(host("ls"), "disk\ninitramfs\nshared\ntree\nuds_7000\n");
 }
-
-/// Keeps the disk busy, and then the network, each until the host has had enough.
-const LOAD: &str = "until [ -e /mnt/enough-disk ]; do
-        hosts fio --name=verify --filename=/dev/vda --size=4M --direct=1 --ioengine=libaio --iodepth=32 \
-            --rw=randwrite --fsync=50 --verify=crc32c --verify_fatal=1 --verify_state_save=0 \
-            --randrepeat=0 --thread > /log || { cat /log; false; }
-    done; echo verified
-    until [ -e /mnt/enough-network ]; do hosts iperf3 -c 10.9.0.1 -n 4M > /log || { cat /log; false; }; done
-    hosts iperf3 -c 10.9.0.1 -n 4M --reverse > /log; echo transferred; dmesg | grep -i 'error\\|not a head' || true";
 
 /// Kills the daemon five times, each just after `progress` has moved.
 fn restart_under_load<T: PartialOrd>(daemon: &mut Daemon, progress: impl Fn() -> T) {
@@ -149,17 +147,20 @@ fn check_restarts(mut vm: Session, [blk, net, ..]: &mut [Daemon; 5]) -> String {
 }
 
 fn ringlet_outlives_their_restarts(guest: &Guest) {
-    let (data, mut daemons) = (prepare_files(), all_four());
-    let vm = use_all_four(guest, &data, LOAD, |script| vm(guest, RINGLET_FLAGS, "", script));
+    let data = prepare_files();
+    let mut daemons = all_four();
+    let vm =
+        use_all_four(guest, &data, "apply_load", |script| vm(guest, RINGLET_FLAGS, "", script));
     let log = check_restarts(vm, &mut daemons);
     assert!(
-        log.lines().count() > 1 && log.lines().all(|it| it.contains("has gone; waiting")),
+        log.lines().count() > 1 && log.lines().all(|line| line.contains("has gone; waiting")),
         "{log}"
     );
 }
 
 fn qemu_uses_all_four_and_outlives_their_restarts(guest: &Guest) {
-    let (data, mut daemons) = (prepare_files(), all_four());
+    let data = prepare_files();
+    let mut daemons = all_four();
     let qemu = |script: &str| {
         make_initramfs(guest, script);
         let mut qemu = piped("qemu-system-x86_64");
@@ -179,7 +180,7 @@ fn qemu_uses_all_four_and_outlives_their_restarts(guest: &Guest) {
             "virtio-serial-pci",
             "virtio-rng-pci",
             "vhost-user-blk-pci,chardev=blk",
-            // Without KVM, QEMU 7.2 crashes if a vhost-user card has MSI-X.
+            // Without KVM, QEMU 7.2 crashes if a vhost-user NIC has MSI-X.
             "virtio-net-pci,netdev=lan,mq=on,vectors=0,mac=02:00:00:00:00:42,romfile=",
             "vhost-user-fs-pci,chardev=fs,tag=stuff,num-request-queues=2",
             "vhost-user-fs-pci,chardev=host,tag=host",
@@ -190,7 +191,7 @@ fn qemu_uses_all_four_and_outlives_their_restarts(guest: &Guest) {
         qemu.args(["-device", "virtconsole,chardev=console"]);
         qemu
     };
-    check_restarts(use_all_four(guest, &data, LOAD, qemu), &mut daemons);
+    check_restarts(use_all_four(guest, &data, "apply_load", qemu), &mut daemons);
 }
 
 fn ringlet_uses_other_peoples_daemons(guest: &Guest) {
@@ -204,11 +205,8 @@ fn ringlet_uses_other_peoples_daemons(guest: &Guest) {
     ];
     let flags = "--cpus boot=2 --disk vhost_user=on,socket=blk,num_queues=2
         --fs tag=stuff,socket=fs tag=host,path=/,readonly=on --vsock vhost_user=on,socket=vsock";
-    // The second boot shows that they are reset properly.
-    let script = format!(
-        "mount -t virtiofs stuff /mnt; [ -e /mnt/booted ] || {{ touch /mnt/booted; reboot -f; }}
-        umount /mnt; {MOUNT_HOST}; {USE_STORAGE_AND_VSOCK}"
-    );
+    // The second boot shows that the frontend resets the daemons properly.
+    let script = SH.call("reboot_once; use_storage_and_vsock");
     let listener = UnixListener::bind("uds_7000").unwrap();
     let mut vm = Session::start(vm(guest, flags, "", &script));
     check_storage_and_vsock(&mut vm, listener, &data, "vhost_user_blk");
@@ -225,25 +223,19 @@ fn the_file_daemon_honours_its_flags(guest: &Guest) {
     let _daemons =
         modes.map(|(tag, flags)| ours(FS_DAEMON, tag, &format!("--shared-dir shared {flags}")));
     let flags = modes.map(|(tag, _)| format!("tag={tag},socket={tag}")).join(" ");
-    let script = format!(
-        r#"{MOUNT_HOST}; cd /host/mnt; mount -t tmpfs none .; cd /host/mnt
-        for it in never always writeback; do mkdir $it; mount -t virtiofs $it $it; done
-        exec 3< never/file; cat always/file never/file
-        hosts perl -e 'open(F, ">>/mnt/writeback/log"); syswrite(F, 4); syswrite(STDOUT, "ready\n"); <STDIN>'
-        cat always/file - <&3; touch always/new 2>&1 || true
-        hosts setfattr -n user.a -v b /mnt/never/file; hosts getfattr --only-values -n user.a /mnt/never/file 2> /dev/null
-        hosts setfattr -n user.a -v c /mnt/writeback/file 2>&1 || echo done"#
-    );
+    let script = SH.call("compare_file_daemons");
     let flags = format!("--fs tag=host,path=/,readonly=on {flags}");
     let mut vm = Session::start(vm(guest, &flags, "", &script));
-    assert_eq!(vm.expect("ready\n"), "old\nold\n");
+    vm.values_until("ready").assert(&[("always", "old"), ("never", "old")]);
     assert_eq!(host("cat shared/log; echo new > shared/file"), "123", "the write is still cached");
     vm.say("\n");
-    assert_eq!(
-        vm.expect("done\n"),
-        "old\nnew\ntouch: always/new: Read-only file system\n\
-         bsetfattr: /mnt/writeback/file: Operation not supported\n"
-    );
+    vm.values_until("finished").assert(&[
+        ("always", "old"),
+        ("never", "new"),
+        ("read_only_error", "touch: always/new: Read-only file system"),
+        ("xattr", "b"),
+        ("xattr_error", "setfattr: /mnt/writeback/file: Operation not supported"),
+    ]);
     vm.finish();
     assert_eq!(host("cat shared/log"), "1234");
 }

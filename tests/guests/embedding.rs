@@ -13,33 +13,37 @@ use crate::support::*;
 
 crate::scenarios! {
     two_hundred_vms_leave_nothing_behind {
-        kernels: [Ringlet], rings: [Packed], host: Any, long: Long,
-    }
-    descriptors_stand_for_paths_and_devices_come_and_go {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
-    }
-    an_initramfs_may_be_a_descriptor { kernels: [Ringlet], rings: [Packed], host: Any }
-    tasks_on_one_thread_run_vms_and_hear_their_events {
         kernels: [Ringlet], rings: [Packed], host: Any,
+        quick: [], rest: Exotic, long: Long, seconds: 50,
+    }
+    fds_replace_paths_and_devices_are_hotplugged {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 10,
+    }
+    an_initramfs_may_be_an_fd { kernels: [Ringlet], rings: [Packed], host: Any }
+    tasks_on_one_thread_run_vms_and_hear_their_events {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10,
     }
     containers_share_a_vm_and_nothing_else {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
     }
 }
 
+const SH: Script = Script::new(include_str!("embedding.sh"));
+
 fn two_hundred_vms_leave_nothing_behind(guest: &Guest) {
     host("mkdir -p root/bin shared; cp /bin/busybox root/bin/echo; truncate -s 1M disk");
-    let cold = (guest
+    let cold = guest
         .builder()
         .kernel(in_memory(guest.kernel.to_str().unwrap()))
-        .root(Root::Directory("root".into())))
-    .share(Share::new("shared", "/shared"))
-    .disk(Disk::new("disk"));
+        .root(Root::Directory("root".into()))
+        .share(Share::new("shared", "/shared"))
+        .disk(Disk::new("disk"));
     cold.clone().start().unwrap().snapshot("saved").unwrap();
     let mappings = || fs::read_to_string("/proc/self/maps").unwrap().lines().count();
-    let (before, mut settled) = (resources(), 0);
+    let before = resources();
+    let mut settled = 0;
     for round in 0..200 {
-        // On an emulated host a boot takes seconds.
+        // On an emulated host a boot takes seconds, so most rounds restore instead.
         let boots = round % 40 == 0 || guest.long;
         let builder = if boots { cold.clone() } else { VmBuilder::from_snapshot("saved").unwrap() };
         let vm = builder.start().unwrap();
@@ -49,20 +53,18 @@ fn two_hundred_vms_leave_nothing_behind(guest: &Guest) {
             settled = mappings();
         }
     }
-    eventually("the last command's threads have ended", || resources().0 <= before.0);
+    eventually("the last command's threads have ended", || resources().threads <= before.threads);
     assert_eq!(resources(), before);
     // The C library keeps some stacks and heaps for the next threads.
     assert!(mappings() <= settled, "{} against {settled}", mappings());
 }
 
-fn descriptors_stand_for_paths_and_devices_come_and_go(guest: &Guest) {
-    host(
-        "echo first > first; echo second > second; truncate -s 2M first second pmem; mkdir -p a b; echo b > b/file",
-    );
+fn fds_replace_paths_and_devices_are_hotplugged(guest: &Guest) {
+    host(&SH.call("make_images_and_shares"));
     let open = |path: &str| {
         File::options().read(true).write(!["a", "b"].contains(&path)).open(path).unwrap()
     };
-    let (first, second, pmem) = (open("first"), open("second"), open("pmem"));
+    let [first, second, pmem] = ["first", "second", "pmem"].map(open);
     host("rm first second");
     let builder = guest.builder().hotplug(true).share(Share::from_fd(open("a"), "/a"));
     let vm = builder.disk(Disk::from_fd(first).id("first")).start().unwrap();
@@ -73,18 +75,17 @@ fn descriptors_stand_for_paths_and_devices_come_and_go(guest: &Guest) {
     let plugged = vm.add_device(Disk::from_fd(second)).unwrap();
     vm.add_device(Share::tagged_fd(open("b"), "b")).unwrap();
     vm.add_device(Pmem::from_fd(pmem)).unwrap();
-    let script = "until [ -e /dev/vdb -a -e /dev/pmem0 ] && mount -t virtiofs b /tmp 2> /dev/null; do sleep 0.1; done
-        head -n 1 /dev/vdb; readlink -f /sys/block/vdb; dd if=/tmp/file of=/dev/pmem0 conv=fsync status=none";
-    let report = sh(&vm, script);
-    assert!(report.starts_with("second\n") && report.contains(&plugged.bdf), "{report}");
+    let values = Values::parse(&sh(&vm, &SH.call("use_plugged_devices")));
+    values.assert(&[("disk_contents", "second")]);
+    assert!(values["disk_path"].contains(&plugged.bdf), "{values:?}");
     assert!(fs::read("pmem").unwrap().starts_with(b"b\n"));
 
     let late = vm.add_device(Share::new("b", "/b")).err();
-    assert!(matches!(&late, Some(Error::Config(it)) if it.contains("a tag")), "{late:?}");
+    assert!(matches!(&late, Some(Error::Config(message)) if message.contains("a tag")), "{late:?}");
     assert!(matches!(vm.remove_device("_vsock0"), Err(Error::Config(_))));
     assert!(matches!(vm.remove_device("missing"), Err(Error::NoDevice { .. })));
     vm.remove_device("first").unwrap();
-    // A guest may give a device up by itself.
+    // A guest may eject a device by itself.
     let slot = u8::from_str_radix(&plugged.bdf[8..10], 16).unwrap();
     sh(&vm, &format!("test ! -e /dev/vda; echo 0 > /sys/bus/pci/slots/{slot}/power"));
     let heard: Vec<_> = (0..5).map(|_| events.blocking_recv().unwrap()).collect();
@@ -100,12 +101,12 @@ fn descriptors_stand_for_paths_and_devices_come_and_go(guest: &Guest) {
         .unwrap();
     let refusal = fixed.add_device(Pmem::new("pmem")).err();
     assert!(
-        matches!(&refusal, Some(Error::Config(it)) if it.contains("without hotplug")),
+        matches!(&refusal, Some(Error::Config(message)) if message.contains("without hotplug")),
         "{refusal:?}"
     );
 }
 
-fn an_initramfs_may_be_a_descriptor(guest: &Guest) {
+fn an_initramfs_may_be_an_fd(guest: &Guest) {
     make_initramfs(guest, "echo greeting > /dev/vda; sync");
     let builder = guest.builder().own_init_fd(File::open("initramfs").unwrap());
     host("rm initramfs; truncate -s 1M disk");
@@ -124,13 +125,15 @@ fn tasks_on_one_thread_run_vms_and_hear_their_events(guest: &Guest) {
             .spawn(Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()))
             .await
             .unwrap();
-        let (mut input, mut output) = (cat.stdin.take().unwrap(), cat.stdout.take().unwrap());
-        let (data, mut echo) = (noise(1 << 20), Vec::new());
+        let mut input = cat.stdin.take().unwrap();
+        let mut output = cat.stdout.take().unwrap();
+        let data = noise(1 << 20);
+        let mut echo = Vec::new();
         let write = async {
             input.write_all(&data).await.unwrap();
             drop(input);
         };
-        // Each of these two waits for the other.
+        // Each of these two commands waits for the other.
         let [left, right] = [
             "touch /tmp/a; until [ -e /tmp/b ]; do sleep 0.1; done; exit 3",
             "touch /tmp/b; until [ -e /tmp/a ]; do sleep 0.1; done; echo b",
@@ -160,32 +163,43 @@ fn tasks_on_one_thread_run_vms_and_hear_their_events(guest: &Guest) {
 
 fn containers_share_a_vm_and_nothing_else(guest: &Guest) {
     let vm = guest.builder().start().unwrap();
-    sh(&vm, "for it in a b; do mkdir -p /tmp/$it/bin; cp /bin/busybox /tmp/$it/bin/sh; done");
-    let first = |name: &str| {
+    sh(&vm, "for dir in a b; do mkdir -p /tmp/$dir/bin; cp /bin/busybox /tmp/$dir/bin/sh; done");
+    let start = |name: &str| {
         let container = Container::new(name, format!("/tmp/{name}")).hostname(name);
         let container = container.mount("proc", "proc", "/proc", ["nosuid"]).limit("pids.max", "9");
         shell("read -r line").in_new_container(container).stdin(Stdio::piped()).spawn(&vm)
     };
-    let mut firsts = ["a", "b"].map(|name| first(name).unwrap());
-    assert!(matches!(first("a"), Err(Error::Guest(it)) if it.contains("runs already")));
-    let run = |name, script| {
-        shell(script).in_container(name).output(&vm).map(|it| String::from_utf8(it.stdout).unwrap())
+    let mut inits = ["a", "b"].map(|name| start(name).unwrap());
+    assert!(matches!(start("a"), Err(Error::Guest(message)) if message.contains("runs already")));
+    let run = |name: &str, script: &str| {
+        shell(script)
+            .in_container(name)
+            .output(&vm)
+            .map(|output| String::from_utf8(output.stdout).unwrap())
     };
     thread::scope(|scope| {
         for name in ["a", "b"] {
             scope.spawn(move || {
-                assert_eq!(
-                    run(name, "echo $$ /proc/[0-9]* /*; exec hostname").unwrap(),
-                    format!("2 /proc/1 /proc/2 /bin /proc\n{name}\n")
-                )
+                Values::parse(&run(name, &SH.call("describe_container")).unwrap()).assert(&[
+                    ("pid", "2"),
+                    ("processes", "/proc/1 /proc/2"),
+                    ("files", "/bin /proc"),
+                    ("hostname", name),
+                ]);
             });
         }
     });
     assert_eq!(
-        vm.processes().unwrap().iter().filter(|it| it.command == "sh -c read -r line").count(),
+        vm.processes()
+            .unwrap()
+            .iter()
+            .filter(|process| process.command == "sh -c read -r line")
+            .count(),
         2
     );
-    firsts[0].wait().unwrap();
-    assert!(matches!(run("a", "true"), Err(Error::Guest(it)) if it.contains("no container")));
+    inits[0].wait().unwrap();
+    assert!(
+        matches!(run("a", "true"), Err(Error::Guest(message)) if message.contains("no container"))
+    );
     assert_eq!(run("b", "echo still").unwrap(), "still\n");
 }

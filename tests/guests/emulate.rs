@@ -1,41 +1,50 @@
 //! Emulated hosts, which these scenarios ask for even where KVM works.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use rustix::process::Signal;
 
+use crate::own_init::Session;
 use crate::support::*;
 use crate::{run, terminal};
 
 crate::scenarios! {
     streams_status_directory_and_files_pass_through {
-        kernels: [Ringlet], rings: [Packed], host: Native,
+        kernels: [Ringlet], rings: [Packed], host: Native, seconds: 15,
     }
-    run_emulates_by_itself_and_says_so_once { kernels: [Ringlet], rings: [Packed], host: Native }
-    a_share_acts_as_on_a_host_with_kvm { kernels: [Ringlet], rings: [Packed], host: Native }
-    signals_pass_through_both_layers { kernels: [Ringlet], rings: [Packed], host: Native }
-    a_terminal_passes_through_both_layers { kernels: [Ringlet], rings: [Packed], host: Native }
-    the_emulator_dies_with_ringlet { kernels: [Ringlet], rings: [Packed], host: Native }
+    run_emulates_by_itself_and_says_so_once {
+        kernels: [Distribution], rings: [Packed], host: Native, seconds: 10,
+    }
+    a_share_acts_as_on_a_host_with_kvm {
+        kernels: [Ringlet], rings: [Packed], host: Native, seconds: 15,
+    }
+    signals_pass_through_both_layers {
+        kernels: [Ringlet], rings: [Packed], host: Native, quick: [], rest: Exotic, seconds: 12,
+    }
+    a_terminal_passes_through_both_layers {
+        kernels: [Ringlet], rings: [Packed], host: Native, quick: [], rest: Exotic, seconds: 12,
+    }
+    the_emulator_dies_with_ringlet { kernels: [Ringlet], rings: [Packed], host: Native, seconds: 8 }
     a_silent_host_gets_interrupts_that_leave_no_trace {
-        kernels: [Ringlet], rings: [Packed], host: Native,
+        kernels: [Ringlet], rings: [Packed], host: Emulated,
     }
-    reserved_huge_pages_back_a_guest { kernels: [Ringlet], rings: [Packed], host: Native }
+    reserved_huge_pages_back_a_guest { kernels: [Ringlet], rings: [Packed], host: Emulated }
     nothing_is_emulated_where_kvm_works { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
-/// The same command on a host without KVM.
+const SH: Script = Script::new(include_str!("emulate.sh"));
+
+/// `command`, made to treat KVM as unusable.
 pub fn without_kvm(command: &Command) -> Command {
-    let mut wrapped = piped("env");
-    wrapped.arg("RINGLET_KVM=never").arg(command.get_program()).args(command.get_args());
-    wrapped
+    wrapped(&["env", "RINGLET_KVM=never"], command)
 }
 
 fn streams_status_directory_and_files_pass_through(guest: &Guest) {
     fs::write("given", "from outside\n").unwrap();
-    let script = r#"tee made; cat given >&2; echo "$PASSED" >&2; test -c /dev/kvm && grep -qw svm /proc/cpuinfo && exit 7"#;
+    let script = SH.call("pass_streams");
     let input = noise(2 << 20);
     let mut emulate = without_kvm(guest.ringlet("emulate -- sh -c").arg(script));
     let output = emulate.env("PASSED", "a b").feed(&input);
@@ -47,7 +56,7 @@ fn streams_status_directory_and_files_pass_through(guest: &Guest) {
 /// The cache has no kernel of Ringlet's, as on a first run.
 fn run_emulates_by_itself_and_says_so_once(guest: &Guest) {
     host("mkdir cache shared");
-    let distribution = ringlet::kernel::distribution().unwrap();
+    let distribution = &guest.kernel;
     symlink(distribution.ancestors().nth(2).unwrap(), "cache/distribution").unwrap();
     let script = "uname -r > /s/release; cat /s/release; cat";
     let mut run = without_kvm(guest.ringlet("run --share shared:/s -- sh -c").arg(script));
@@ -67,22 +76,24 @@ fn a_share_acts_as_on_a_host_with_kvm(guest: &Guest) {
     host("mkdir shared; touch shared/lock");
     let lock = fs::File::open("shared/lock").unwrap();
     lock.lock().unwrap();
-    let script = r#"echo one > a; ln a b; rm a; cat b; mkfifo pipe; echo two > pipe & cat pipe
-        perl -MIO::Socket::UNIX -e '$s = IO::Socket::UNIX->new(Local => "socket", Listen => 1) or die;
-            IO::Socket::UNIX->new(Peer => "socket") or die; print "connected\n"'
-        flock -n lock echo ran || echo refused; chmod 4755 b; stat -c %a b
-        exec 3< b; flock 3; echo ready; read -r _; cat b"#;
-    let mut run = without_kvm(&guest.shell("--share shared:/s -w /s", script)).spawn().unwrap();
-    let output = read_until(run.stdout.as_mut().unwrap(), "ready\n");
-    assert_eq!(output, "one\ntwo\nconnected\nrefused\n4755\nready\n");
+    let run = guest.shell("--share shared:/s -w /s", &SH.call("use_share"));
+    let mut run = Session::start(without_kvm(&run));
+    run.values_until("ready").assert(&[
+        ("hard_link", "one"),
+        ("fifo", "two"),
+        ("socket", "connected"),
+        ("took_hosts_lock", "no"),
+        ("mode", "4755"),
+    ]);
     assert!(fs::File::open("shared/b").unwrap().try_lock().is_err());
-    assert_eq!(host("cd shared; echo changed > b; stat -c %a b; stat -c %F pipe"), "755\nfifo\n");
-    run.stdin.take().unwrap().write_all(b"\n").unwrap();
-    assert_eq!(text(&run.wait_with_output().unwrap().stdout), "changed\n");
+    assert_eq!(host("echo changed > shared/b; stat -c %a shared/b"), "755\n");
+    assert_eq!(host("stat -c %F shared/pipe"), "fifo\n");
+    run.say("\n");
+    assert_eq!(text(&run.0.wait_with_output().unwrap().stdout), "changed\n");
 }
 
 fn signals_pass_through_both_layers(guest: &Guest) {
-    run::check_signals(without_kvm(&guest.shell("", run::AWAIT_SIGNALS)));
+    run::check_signals(without_kvm(&run::await_signals(guest)));
 }
 
 fn a_terminal_passes_through_both_layers(guest: &Guest) {
@@ -103,25 +114,28 @@ fn the_emulator_dies_with_ringlet(guest: &Guest) {
     assert_eq!(child.stdout.unwrap().read(&mut [0]).unwrap(), 0);
 }
 
-/// They bring on a timer's interrupt that QEMU has overlooked.
-fn a_silent_host_gets_interrupts_that_leave_no_trace(guest: &Guest) {
-    let script = r"count() { sed -n 's/^0:.* \(tx:[0-9]*\) rx:\([0-9]*\).*/\1 \2/p' /proc/tty/driver/serial; }
-        set -- $(count); sent=$1 enough=$(($2 + 3))
-        for _ in $(seq 100); do sleep 0.5; set -- $(count); [ $2 -lt $enough ] || break; done
-        [ $2 -ge $enough ] && echo interrupted; [ $1 = $sent ] && echo no echo";
-    let report = without_kvm(guest.ringlet("emulate -- sh -c").arg(script)).ok();
-    assert_eq!(report, "interrupted\nno echo\n");
+/// Ringlet types on a silent host's console, since any interrupt makes QEMU deliver a timer
+/// interrupt that it has overlooked. The host must not echo those bytes.
+fn a_silent_host_gets_interrupts_that_leave_no_trace(_: &Guest) {
+    let values = Values::parse(&host(&SH.call("watch_silent_console")));
+    assert!(values.number("received") >= 3, "{values:?}");
+    values.assert(&[("sent", "0")]);
 }
 
-/// The pool is the emulated host's to change, unlike this machine's.
+/// A test may change the huge page pool of an emulated host, but not that of a real one.
 fn reserved_huge_pages_back_a_guest(guest: &Guest) {
-    let script = r#"echo 32 > /proc/sys/vm/nr_hugepages; cd /dev/shm; mkfifo console
-        "$0" vm --memory size=64M,hugepages=on --cmdline 'console=hvc0 root=/dev/vda rootwait' > console &
-        grep -q 'Waiting for root device' console; grep HugePages_Free /proc/meminfo"#;
-    let report =
-        without_kvm(guest.ringlet("emulate -- sh -ec").arg(script).arg(&guest.program)).ok();
-    let free: u32 = report.split_whitespace().last().unwrap().parse().unwrap();
-    assert!(free < 32, "{report}");
+    const POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
+    fs::write(format!("{POOL}/nr_hugepages"), "32").unwrap();
+    let mut command = guest.boot("vm --memory size=64M,hugepages=on --cmdline");
+    command.arg("console=hvc0 root=/dev/vda rootwait");
+    let mut vm = Session::start(command);
+    vm.expect("Waiting for root device");
+    let free = fs::read_to_string(format!("{POOL}/free_hugepages")).unwrap();
+    assert!(free.trim().parse::<u32>().unwrap() < 32, "{free}");
+    assert_eq!(fs::read_to_string(format!("{POOL}/nr_hugepages")).unwrap(), "32\n");
+    signal(&vm.0, Signal::KILL);
+    vm.0.wait().unwrap();
+    fs::write(format!("{POOL}/nr_hugepages"), "0").unwrap();
 }
 
 fn nothing_is_emulated_where_kvm_works(guest: &Guest) {

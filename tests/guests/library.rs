@@ -2,22 +2,22 @@
 
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ringlet::{Command, Disk, Error, Exit, Stdio, Vm};
+use ringlet_test_driver::daemon::eventually;
 
 use crate::support::*;
 
 crate::scenarios! {
     commands_behave_like_those_of_std {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 10,
     }
     several_vms_run_at_once_and_leave_nothing_behind {
-        kernels: [Ringlet], rings: [Packed], host: Any,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 12,
     }
     waiters_hear_how_the_vm_ended { kernels: [Ringlet], rings: [Packed], host: Any }
-    the_examples_work { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_examples_work { kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20 }
 }
 
 pub fn shell(script: &str) -> Command {
@@ -64,22 +64,34 @@ fn commands_behave_like_those_of_std(guest: &Guest) {
         assert_eq!(kind, io::ErrorKind::ArgumentListTooLong);
     }
 
-    // The agent outlives the massacre, and collects the orphans.
+    // The agent survives `kill -1`, and reaps the orphans.
     assert!(shell("(true &); kill -9 -1; sleep 0.5").status(&vm).unwrap().success());
     let zombies = shell("cat /proc/[0-9]*/stat | grep -c ') Z '").output(&vm).unwrap();
     assert_eq!(text(&zombies.stdout), "0\n");
     vm.shutdown().unwrap();
 }
 
-/// The process's threads, descriptors, mappings of guests' memory and of KVM, and signal handlers.
-pub fn resources() -> (usize, usize, usize, String) {
+/// What a VM could leak in this process.
+#[derive(Debug, PartialEq)]
+pub struct Resources {
+    pub threads: usize,
+    pub fds: usize,
+    /// Mappings of guest RAM and of KVM's files.
+    pub mappings: usize,
+    pub signal_handlers: String,
+}
+
+pub fn resources() -> Resources {
     let count = |directory| fs::read_dir(directory).unwrap().count();
     let maps = fs::read_to_string("/proc/self/smaps").unwrap();
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let handlers =
-        status.lines().filter(|line| line.starts_with("SigCgt") || line.starts_with("SigIgn"));
-    let mappings = maps.matches(" 262144 kB").count() + maps.matches("kvm").count();
-    (count("/proc/self/task"), count("/proc/self/fd"), mappings, handlers.collect())
+    let is_about_handlers = |line: &&str| line.starts_with("SigCgt") || line.starts_with("SigIgn");
+    Resources {
+        threads: count("/proc/self/task"),
+        fds: count("/proc/self/fd"),
+        mappings: maps.matches(" 262144 kB").count() + maps.matches("kvm").count(),
+        signal_handlers: status.lines().filter(is_about_handlers).collect(),
+    }
 }
 
 fn several_vms_run_at_once_and_leave_nothing_behind(guest: &Guest) {
@@ -97,15 +109,12 @@ fn several_vms_run_at_once_and_leave_nothing_behind(guest: &Guest) {
             .unwrap();
     }
     let during = resources();
-    assert!(
-        during.0 > before.0 && during.1 > before.1 && during.2 > before.2 && during.3 == before.3
-    );
+    assert!(during.threads > before.threads && during.fds > before.fds);
+    assert!(during.mappings > before.mappings);
+    assert_eq!(during.signal_handlers, before.signal_handlers);
     drop(vms);
     // An abandoned command's threads end when they see its connection close.
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while resources().0 > before.0 && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(10));
-    }
+    eventually("the threads have ended", || resources().threads <= before.threads);
     assert_eq!(resources(), before);
 }
 
@@ -124,7 +133,8 @@ fn waiters_hear_how_the_vm_ended(guest: &Guest) {
     assert_eq!(vm.wait().unwrap(), Exit::Stopped);
     assert!(matches!(shell("true").status(&vm), Err(Error::GuestEnded { .. })));
 
-    // The end has released the disk, though the handle lives. A shutdown writes out cached data.
+    // The stopped VM has released the disk, though its handle is still alive. A shutdown writes out
+    // the guest's page cache.
     let second = builder.start().unwrap();
     let mut writer = shell("exec > /dev/vda; echo cached; echo >&2; sleep 1000");
     let mut writer = writer.stderr(Stdio::piped()).spawn(&second).unwrap();

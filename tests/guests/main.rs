@@ -87,7 +87,6 @@ fn scenarios() -> Vec<Scenario> {
         containers::SCENARIOS,
         sandbox::SCENARIOS,
         limits::SCENARIOS,
-        limits::memory::SCENARIOS,
         panics::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,

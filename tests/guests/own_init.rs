@@ -8,14 +8,12 @@ use std::process::{Child, Command};
 
 use crate::support::*;
 
-/// Given the host's root under the tag `host`, this makes `hosts PROGRAM` run one of its programs.
-pub const MOUNT_HOST: &str = r#"mount -t virtiofs host /host; mount -t tmpfs none /host/tmp
-    for it in dev proc sys; do mount -o bind /$it /host/$it; done
-    hosts() { chroot /host /usr/bin/env PATH=/usr/bin "$@"; }"#;
+const SH: Script = Script::new(include_str!("own_init.sh"));
 
-/// Says `ready`, and then takes orders from [`Session::run`]. They can use `await TEST`.
-pub const OBEY: &str = r#"set +e; await() { until test "$@"; do sleep 0.1; done; }; echo ready
-    while read -r line; do (set -e; eval "$line") < /dev/null; echo status $?; done"#;
+/// A command that makes `hosts PROGRAM` work, given the host's root under the tag `host`.
+pub const MOUNT_HOST: &str = "mount_host";
+/// A script that says `ready`, and then takes commands from [`Session::run`].
+pub const OBEY: &str = "obey";
 
 const DRIVERS: &[&str] = &[
     "virtio_pci",
@@ -31,8 +29,8 @@ const DRIVERS: &[&str] = &[
 
 pub const PMEM_DRIVERS: [&str; 2] = ["nd_pmem", "virtio_pmem"];
 
-/// Makes `initramfs`, whose init runs `script` and then powers off. The script's output is the
-/// virtio console's, without carriage returns.
+/// Makes the file `initramfs`, whose init runs `script` and then powers off. The script can call the
+/// functions of `own_init.sh`. Its output goes to the virtio console, without carriage returns.
 pub fn make_initramfs(guest: &Guest, script: &str) {
     make_initramfs_with(&[], guest, script);
 }
@@ -40,29 +38,28 @@ pub fn make_initramfs(guest: &Guest, script: &str) {
 pub fn make_initramfs_with(drivers: &[&str], guest: &Guest, script: &str) {
     let drivers = [DRIVERS, drivers].concat();
     let modules = ringlet_kernel::modules(&guest.kernel, &drivers).unwrap().unwrap_or_default();
-    host(
-        "rm -rf tree; mkdir -p tree/bin tree/dev tree/proc tree/sys tree/mnt tree/host; cp /bin/busybox tree/bin",
-    );
-    let mut init = String::from(
-        "#!/bin/busybox sh\nbusybox mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev\n",
-    );
+    let _ = fs::remove_dir_all("tree");
+    for directory in ["bin", "dev", "proc", "sys", "mnt", "host"] {
+        fs::create_dir_all(Path::new("tree").join(directory)).unwrap();
+    }
+    fs::copy("/bin/busybox", "tree/bin/busybox").unwrap();
+    let mut init = String::from("init");
     for module in modules {
         let name = module.file_name().unwrap();
         fs::copy(&module, Path::new("tree").join(name)).unwrap();
-        init += &format!("insmod /{}\n", name.display());
+        init += &format!(" /{}", name.display());
     }
-    init += "stty -opost -echo; sh -e /script || echo the script failed; poweroff -f\n";
-    write_script("tree/init", &init);
-    write_script("tree/script", script);
+    write_script("tree/init", &format!("#!/bin/busybox sh\n{}", SH.call(&init)));
+    write_script("tree/script", &SH.call(script));
     host("cd tree; find . | busybox cpio -o -H newc > ../initramfs 2> /dev/null");
 }
 
-/// `ringlet vm` of such a guest.
+/// A `ringlet vm` command that boots an initramfs with `script`.
 pub fn vm(guest: &Guest, flags: &str, parameters: &str, script: &str) -> Command {
     vm_with(&[], guest, flags, parameters, script)
 }
 
-/// The same with more drivers.
+/// Like [`vm`], with more drivers.
 pub fn vm_with(
     drivers: &[&str],
     guest: &Guest,
@@ -76,7 +73,7 @@ pub fn vm_with(
     command
 }
 
-/// A VM that is spoken to through its standard streams.
+/// A running VMM process, whose standard streams are the guest's console.
 pub struct Session(pub Child);
 
 impl Session {
@@ -84,6 +81,7 @@ impl Session {
         Self(vm.spawn().unwrap())
     }
 
+    /// Waits for `marker`, and returns the output before it.
     #[track_caller]
     pub fn expect(&mut self, marker: &str) -> String {
         let stdout = self.0.stdout.as_mut().unwrap();
@@ -93,16 +91,22 @@ impl Session {
         }
     }
 
+    /// Waits for the line `marker`, and returns the values that were reported before it.
+    #[track_caller]
+    pub fn values_until(&mut self, marker: &str) -> Values {
+        Values::parse(&self.expect(&format!("{marker}\n")))
+    }
+
     pub fn say(&mut self, line: &str) {
         self.0.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
     }
 
-    /// Has a guest that runs [`OBEY`] run one line, and returns its output.
+    /// Runs one line in a guest whose script is [`OBEY`], and returns its output.
     #[track_caller]
     pub fn run(&mut self, line: &str) -> String {
         self.say(&format!("{line}\n"));
-        let (output, status) = (self.expect("status "), self.expect("\n"));
-        assert_eq!(status, "0", "{output}");
+        let output = self.expect("status ");
+        assert_eq!(self.expect("\n"), "0", "{output}");
         output
     }
 
@@ -115,7 +119,7 @@ impl Session {
         log.into()
     }
 
-    /// The same, with nothing logged.
+    /// Like [`finish_with_log`](Self::finish_with_log), and expects an empty log.
     #[track_caller]
     pub fn finish(self) {
         assert_eq!(self.finish_with_log(), "");

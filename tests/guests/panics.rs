@@ -1,17 +1,18 @@
-//! Threads of a VM that panic. A log that panics on one thread stands in for a bug in that thread.
+//! Threads of a VM that panic. A log writer that panics on one thread simulates a bug there.
 
 use std::fs::File;
 use std::sync::Mutex;
 use std::{io, thread};
 
 use ringlet::{Command, Console, Disk, Error, Event, Vm, VmBuilder};
+use ringlet_test_driver::daemon::eventually;
 
 use crate::library::{resources, shell};
 use crate::support::*;
 
 crate::scenarios! {
     a_panic_on_any_thread_ends_its_vm_and_no_other {
-        kernels: [Ringlet], rings: [Packed], host: Any,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 8,
     }
 }
 
@@ -34,7 +35,7 @@ fn is_panic_of(victim: &str, error: &Error) -> bool {
     }
 }
 
-/// Neither the VM that has booted nor the one that is restored has asked for the sandbox.
+/// The vCPUs of a booted VM and of a restored VM both have seccomp filters by default.
 fn assert_all_vcpus_are_confined() {
     let pid = std::process::id();
     let modes =
@@ -55,7 +56,7 @@ fn a_panic_on_any_thread_ends_its_vm_and_no_other(guest: &Guest) {
         // A pause is logged, and so is output that the serial port can't write.
         ("ringlet-vm", Vm::pause),
         ("vcpu0", |vm| shell("echo '<2>a line' > /dev/kmsg; sleep 999").output(vm).map(drop)),
-        // So is a read that fails. The guest would wait for its answer for good.
+        // A failed read is logged too. Unless the VM ends, the guest waits forever for the reply.
         ("virtio-blk-io", |vm| {
             File::create("disk").unwrap();
             Command::new("dd").args(["if=/dev/vda", "iflag=direct"]).output(vm).map(drop)
@@ -73,6 +74,9 @@ fn a_panic_on_any_thread_ends_its_vm_and_no_other(guest: &Guest) {
         assert_eq!(events.blocking_recv(), Some(Event::Failed));
     }
     assert!(!std::fs::exists("stale/vm.snapshot").unwrap());
-    ringlet_test_driver::daemon::eventually("all threads have ended", || resources() <= before);
+    eventually("all threads have ended", || {
+        let now = resources();
+        now.threads <= before.threads && now.fds <= before.fds && now.mappings <= before.mappings
+    });
     assert_eq!(sh(&bystander, "echo fine"), "fine\n");
 }

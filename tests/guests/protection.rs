@@ -19,7 +19,7 @@ crate::scenarios! {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
     }
     protection_outlasts_the_balloon_and_leaves_other_pages_alone {
-        kernels: [Ringlet], rings: [Packed], host: Any, long: Long,
+        kernels: [Ringlet], rings: [Packed], host: Any, long: Long, seconds: 10,
     }
 }
 
@@ -27,17 +27,18 @@ pub const WRITER: &str = "--writer";
 const VALUE: u64 = 0x8877_6655_4433_2211;
 const PAGES: usize = 2;
 
-/// In the guest: prints the physical addresses of its pages. Then it takes lines with a kind of
-/// write and an offset, and answers each with the 8 bytes there. After a `draw`, it also leaves
-/// random bytes and the 16 bytes there in a file.
+/// In the guest: prints the physical addresses of its pages. Each line of input then names a kind
+/// of write and an offset, and is answered with the 8 bytes at that offset. A `draw` also leaves
+/// fresh random bytes, and the 16 bytes at the offset, in `/tmp/drawn`.
 #[allow(unsafe_code)]
 pub fn writer() {
-    let (pages, map) = (MmapRegion::<()>::new(PAGES * 4096), fs::File::open("/proc/self/pagemap"));
-    let (pages, map, mut entry) = (pages.unwrap(), map.unwrap(), [0; 8]);
+    let pages = MmapRegion::<()>::new(PAGES * 4096).unwrap();
+    let pagemap = fs::File::open("/proc/self/pagemap").unwrap();
+    let mut entry = [0; 8];
     // SAFETY: locking changes no contents.
     assert_eq!(unsafe { libc::mlock(pages.as_ptr().cast(), pages.size()) }, 0);
     for page in 0..PAGES as u64 {
-        map.read_exact_at(&mut entry, (pages.as_ptr() as u64 / 4096 + page) * 8).unwrap();
+        pagemap.read_exact_at(&mut entry, (pages.as_ptr() as u64 / 4096 + page) * 8).unwrap();
         println!("{}", u64::from_le_bytes(entry) << 12);
     }
     for line in io::stdin().lines().map(Result::unwrap) {
@@ -60,14 +61,16 @@ pub fn writer() {
             if kind == "draw" {
                 let mut drawn = [0; 16];
                 rustix::rand::getrandom(&mut drawn, GetRandomFlags::empty()).unwrap();
-                fs::write("/tmp/drawn", format!("{drawn:?}\n{:?}\n", at.cast::<[u64; 2]>().read()))
-                    .unwrap();
+                let written = at.cast::<[u64; 2]>().read();
+                let report = format!("running_process_random={drawn:?}\nwritten={written:?}\n");
+                fs::write("/tmp/drawn", report).unwrap();
             }
             println!("{}", u64::from_le_bytes(slice::from_raw_parts(at, 8).try_into().unwrap()));
         }
     }
 }
 
+/// The host's handle on a [`writer`], which runs on the second vCPU.
 pub struct Writer(Child);
 
 impl Writer {
@@ -102,14 +105,15 @@ pub fn boot(guest: &Guest) -> Vm {
 
 /// The offsets and the data of the second vCPU's writes.
 fn caught(vm: &Vm, page: u64, on_write: OnWrite) -> Vec<(u64, Vec<u8>)> {
-    let patience = Duration::from_secs(if on_write == OnWrite::Pause { 120 } else { 0 });
-    let writes = vm.take_protected_writes(patience).unwrap();
-    assert!(writes.iter().all(|it| (it.vcpu, it.on_write) == (1, on_write)), "{writes:?}");
-    writes.into_iter().map(|it| (it.address - page, it.data)).collect()
+    let timeout = Duration::from_secs(if on_write == OnWrite::Pause { 120 } else { 0 });
+    let writes = vm.take_protected_writes(timeout).unwrap();
+    assert!(writes.iter().all(|write| (write.vcpu, write.on_write) == (1, on_write)), "{writes:?}");
+    writes.into_iter().map(|write| (write.address - page, write.data)).collect()
 }
 
 fn protected_parts_drop_allow_and_pause(guest: &Guest) {
-    let (vm, bytes) = (boot(guest), VALUE.to_le_bytes());
+    let vm = boot(guest);
+    let bytes = VALUE.to_le_bytes();
     let (mut writer, [page, _]) = Writer::start(&vm);
     let map = 1 << 1 | 1 << 9 | 1 << 31;
     vm.protect_page(page, map, OnWrite::Drop).unwrap();
@@ -119,7 +123,7 @@ fn protected_parts_drop_allow_and_pause(guest: &Guest) {
     let one = 1u64.to_le_bytes().into();
     assert_eq!(caught(&vm, page, OnWrite::Drop), [(128, bytes.into()), (128, one)]);
 
-    // Into a protected part, out of one, and out of one into the next page.
+    // Stores that cross into a protected part, out of it, and out of another into the next page.
     let straddling = [125, 253, 4093].map(|offset| writer.run("store", offset));
     assert_eq!(straddling, [VALUE & 0xff_ffff, VALUE & !0xff_ffff, VALUE & !0xff_ffff]);
     let expected = [(128, bytes[3..].into()), (253, bytes[..3].into()), (4093, bytes[..3].into())];
@@ -129,7 +133,8 @@ fn protected_parts_drop_allow_and_pause(guest: &Guest) {
     let filled = [("fill", 1100), ("load", 1152), ("load", 1392)];
     let sevens = u64::from_le_bytes([7; 8]);
     assert_eq!(filled.map(|(kind, offset)| writer.run(kind, offset)), [sevens, 0, sevens]);
-    let dropped = caught(&vm, page, OnWrite::Drop).into_iter().flat_map(|(at, it)| (at..).zip(it));
+    let dropped =
+        caught(&vm, page, OnWrite::Drop).into_iter().flat_map(|(at, data)| (at..).zip(data));
     assert!(dropped.eq((1152..1280).map(|at| (at, 7))));
 
     vm.protect_page(page, map, OnWrite::Allow).unwrap();
@@ -158,7 +163,7 @@ fn protected_parts_drop_allow_and_pause(guest: &Guest) {
 
     for (address, words) in [(page + 130, "bit 1 of the page"), (1 << 40, "in 0x0-0xfffffff")] {
         let refusal = vm.protect_page(address, 1, OnWrite::Drop).unwrap_err();
-        assert!(matches!(&refusal, Error::Config(it) if it.contains(words)), "{refusal}");
+        assert!(matches!(&refusal, Error::Config(message) if message.contains(words)), "{refusal}");
     }
     vm.shutdown().unwrap();
 }
@@ -174,11 +179,8 @@ fn protection_outlasts_the_balloon_and_leaves_other_pages_alone(guest: &Guest) {
     writer.run("fill", 128);
     assert!(exits() > before);
 
-    // What the balloon does to a page that the guest gives it.
-    let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let ranges = maps.lines().map(|it| it.split([' ', '-']).map(|it| u64::from_str_radix(it, 16)));
-    let mut ranges = ranges.map(|mut it| it.next().unwrap().unwrap()..it.next().unwrap().unwrap());
-    discard(ranges.find(|it| it.end - it.start == 256 << 20).unwrap().start + page);
+    // Discard the page, as the balloon does with a page that the guest gives it.
+    discard(guest_ram_address() + page);
     for size in [64 << 20, 0] {
         vm.resize_balloon(size).unwrap();
         eventually("the guest has obeyed", || vm.balloon_size().unwrap() == size);
@@ -186,19 +188,21 @@ fn protection_outlasts_the_balloon_and_leaves_other_pages_alone(guest: &Guest) {
     assert_eq!(writer.run("load", 128), 0);
     assert_eq!([writer.run("store", 0), writer.run("store", 128)], [0, VALUE]);
 
-    // Slots change under a busy guest, and are used again.
+    // Memslots change under a busy guest, and their numbers are reused.
     let mut busy = Command::new("sh");
     busy.args(["-ec", "while :; do ls / > /dev/null; done"]).stdin(Stdio::null());
     let mut busy = busy.spawn(&vm).unwrap();
     for round in 0..20 {
         vm.protect_page(page, round % 2, OnWrite::Pause).unwrap();
     }
-    let others = (0..).map(|index| (64 << 20) + index * 8192).filter(|&it| it != page);
+    let others = (0..).map(|index| (64 << 20) + index * 8192).filter(|&address| address != page);
     let others: Vec<_> = others.take(if guest.long { 1023 } else { 8 }).collect();
     // The guest may have page tables there.
     vm.pause().unwrap();
     for map in [1, 0] {
-        others.iter().for_each(|&other| vm.protect_page(other, map, OnWrite::Drop).unwrap());
+        for &other in &others {
+            vm.protect_page(other, map, OnWrite::Drop).unwrap();
+        }
     }
     vm.resume().unwrap();
     assert_eq!([writer.run("load", 128), vm.protected_pages().len() as u64], [VALUE, 1]);
@@ -206,6 +210,18 @@ fn protection_outlasts_the_balloon_and_leaves_other_pages_alone(guest: &Guest) {
     writer.order("store", 0);
     eventually("the write pauses the VM", || vm.is_paused());
     vm.shutdown().unwrap();
+}
+
+/// Where this process has mapped the guest's 256 MiB.
+fn guest_ram_address() -> u64 {
+    for line in fs::read_to_string("/proc/self/maps").unwrap().lines() {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
+        if end - start == 256 << 20 {
+            return start;
+        }
+    }
+    panic!("guest RAM is not mapped");
 }
 
 #[allow(unsafe_code)]

@@ -12,10 +12,10 @@ use crate::support::*;
 
 crate::scenarios! {
     arguments_environment_and_streams_are_exact {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 8,
     }
     shares_are_passed_through {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 10,
     }
     the_default_root_is_public_and_thrown_away {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
@@ -25,6 +25,7 @@ crate::scenarios! {
     }
     signals_reach_the_command {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        quick: [(Ringlet, Split)],
     }
     a_panic_shows_the_kernel_log {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
@@ -33,24 +34,29 @@ crate::scenarios! {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
     }
     the_least_memory { kernels: [Ringlet], rings: [Packed], host: Any }
-    the_most_cpus { kernels: [Ringlet], rings: [Packed], host: Any }
+    the_most_cpus {
+        kernels: [Ringlet], rings: [Packed], host: Any, quick: [], rest: Exotic, seconds: 20,
+    }
     the_most_shares { kernels: [Ringlet], rings: [Packed], host: Any }
-    a_directory_is_a_root_and_other_images_too { kernels: [Ringlet], rings: [Packed], host: Any }
+    a_directory_is_a_root_and_other_images_too {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10,
+    }
     failures_to_start_have_the_statuses_of_container_runtimes {
-        kernels: [Ringlet], rings: [Packed], host: Any,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10,
     }
     closed_and_full_outputs { kernels: [Ringlet], rings: [Packed], host: Any }
     kernels_are_told_apart_by_content { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
+const SH: Script = Script::new(include_str!("run.sh"));
+
 fn arguments_environment_and_streams_are_exact(guest: &Guest) {
     let odd = OsStr::from_bytes(b"a 'b\" $c\n\xff\\");
     let long = "x".repeat(100_000);
-    let script = r#"printf '[%s]' "$@" "$ODD" "$EMPTY" "$PASSED" "${KEPT-unset}" "$PWD"
-        cat > /tmp/input; cat /tmp/input; sleep 1000 & cat /tmp/input > /dev/stderr; exit 42"#;
+    let script = SH.call(r#"echo_everything "$@""#);
     let mut run = guest.boot("run --env EMPTY= --env PASSED --workdir /usr");
     run.arg("--env").arg(OsStr::from_bytes(&[b"ODD=", odd.as_bytes()].concat()));
-    run.args(["--", "sh", "-c", script, "sh", "", "--help", &long]).arg(odd);
+    run.args(["--", "sh", "-c", &script, "sh", "", "--help", &long]).arg(odd);
     let input = noise(3 << 20);
     let output = run.env("PASSED", "a=b").env("KEPT", "secret").feed(&input);
 
@@ -62,91 +68,77 @@ fn arguments_environment_and_streams_are_exact(guest: &Guest) {
 }
 
 fn shares_are_passed_through(guest: &Guest) {
-    host(
-        "mkdir a:b frozen; echo cold > frozen/file; echo private > outside; ln -s \"$PWD/outside\" a:b/out",
-    );
+    host(&SH.call("prepare_shares"));
     let big = noise(2_500_000);
     fs::write("a:b/big", &big).unwrap();
-    let script = r#"
-        mkdir -p d/e; cp big d/e/copy; mv d moved; ln moved/e/copy hard; ln -s hard soft; cmp soft big
-        echo one > log; echo two >> log; chmod 4751 log; touch -d @86400 log
-        printf 'bytes' > "$(printf 'n\377me')"; truncate -s 3 n*me; mkfifo fifo
-        exec 3<> gone; echo open >&3; rm gone; cat /dev/fd/3
-        mkdir many; cd many; seq 300 | xargs touch; ls | wc -l; cd ..; rm -r many
-        cat out 2>/dev/null || echo confined
-        mount -o remount,rw frozen; (echo warm > frozen/file) 2>/dev/null || cat frozen/file
-        (echo unflushed; touch started; exec sleep 1000) > left-open &
-        until [ -e started ]; do sleep 0.1; done"#;
     let flags = "--share frozen:/job/frozen:ro --share a:b:/job --workdir /job";
-    assert_eq!(guest.shell(flags, script).ok(), "open\n300\nconfined\ncold\n");
+    guest.shell(flags, &SH.call("use_shares")).values().assert(&[
+        ("unlinked_file", "open"),
+        ("entries", "300"),
+        ("link_leads_out", "no"),
+        ("wrote_read_only", "no"),
+        ("read_only_file", "cold"),
+    ]);
 
     assert!(fs::read("a:b/moved/e/copy").unwrap() == big);
     let log = fs::metadata("a:b/log").unwrap();
-    assert_eq!(
-        (log.mode(), log.mtime(), fs::metadata("a:b/hard").unwrap().nlink()),
-        (0o100751, 86400, 2)
-    );
-    let rest = host("cd a:b; test -p fifo; test ! -e many; readlink soft; cat log left-open n*me");
-    assert_eq!(rest, "hard\none\ntwo\nunflushed\nbyt");
+    assert_eq!(log.mode(), 0o100751);
+    assert_eq!(log.mtime(), 86400);
+    assert_eq!(fs::metadata("a:b/hard").unwrap().nlink(), 2);
+    Values::parse(&host(&SH.call("inspect_shares"))).assert(&[
+        ("link", "hard"),
+        ("log", "one\ntwo"),
+        ("left_open", "unflushed"),
+        ("truncated", "byt"),
+    ]);
 }
 
 fn the_default_root_is_public_and_thrown_away(guest: &Guest) {
-    let script = format!(
-        r#"echo mine > /usr/ringlet-test; rm /usr/bin/env; mkdir /raw; mount -t virtiofs ringlet.root /raw
-        for it in home root tmp var etc/shadow etc/passwd etc/ssh etc/ssl/private; do test ! -e /raw/$it; done
-        test -z "$(ls -A /root)"; test "$(whoami)" = root; test -e /raw/usr/bin/env
-        mount -o remount,rw /raw; if touch /raw/usr/ringlet-test 2>/dev/null; then exit 1; fi
-        awk 'BEGIN {{ exit 0 }}'; {REPORT_RINGS}"#
-    );
-    guest.assert_rings(&guest.shell("", &script).ok(), &[4, 5, 19, 26]);
+    let values = guest.shell("", &SH.call("use_default_root")).values();
+    values.assert(&[
+        ("exposed", ""),
+        ("in_home", ""),
+        ("user", "root"),
+        ("removed_file_is_in_share", "yes"),
+        ("wrote_to_share", "no"),
+    ]);
+    guest.assert_virtio_devices(&values, &[4, 5, 19, 26]);
     host("test ! -e /usr/ringlet-test; test -e /usr/bin/env");
 }
 
-fn make_root() {
-    host(
-        "mkdir -p root/bin; cp /bin/busybox root/bin; ln -s busybox root/bin/sh; echo from root > root/name
-        yes | head -c 2M > root/big",
-    );
-}
-
-/// `device` is where the guest must find an image.
+/// `device` is where the guest must find the image. Only pmem bypasses the guest's page cache.
 fn use_root(guest: &Guest, root: &str, device: &str) {
-    let script = format!(
-        "cat /name; echo changed > /name; cat /name; test ! -e /usr; test -e /dev/{device}
-        cached() {{ awk '/^Cached/ {{ print $2 }}' /proc/meminfo; }}; before=$(cached)
-        cat /big > /dev/null; test $(($(cached) - before)) -lt 1000 && echo mapped || echo cached"
-    );
-    let expected = if device == "pmem0" { "mapped" } else { "cached" };
-    let output = guest.shell(&format!("--root {root}"), &script).ok();
-    assert_eq!(output, format!("from root\nchanged\n{expected}\n"));
+    let script = SH.call(&format!("use_root {device}"));
+    guest.shell(&format!("--root {root}"), &script).values().assert(&[
+        ("original", "from root"),
+        ("changed", "changed"),
+        ("bypassed_page_cache", if device == "pmem0" { "yes" } else { "no" }),
+    ]);
 }
 
 fn an_image_is_a_root_and_stays_unchanged(guest: &Guest) {
-    make_root();
-    host("mke2fs -q -t ext4 -b 4096 -d root image 13M >/dev/null");
+    host(&SH.call("make_root; mke2fs -q -t ext4 -b 4096 -d root image 13M > /dev/null"));
     let before = fs::read("image").unwrap();
     use_root(guest, "image", "pmem0");
     assert!(fs::read("image").unwrap() == before);
 }
 
 fn a_directory_is_a_root_and_other_images_too(guest: &Guest) {
-    make_root();
-    host(
-        "mkfs.erofs --quiet -E noinline_data erofs root; mksquashfs root squashfs -quiet -no-progress
-        mke2fs -q -t ext2 -b 1024 -d root ext2 8M > /dev/null",
-    );
+    host(&SH.call("make_root; make_other_images"));
     for (root, device) in
         [("root", "null"), ("erofs", "pmem0"), ("squashfs", "vda"), ("ext2", "vda")]
     {
         use_root(guest, root, device);
     }
-    assert_eq!(host("ls root; cat root/name"), "big\nbin\nname\nfrom root\n");
+    assert_eq!(host("ls root"), "big\nbin\nname\n");
+    assert_eq!(fs::read_to_string("root/name").unwrap(), "from root\n");
 }
 
-pub const AWAIT_SIGNALS: &str =
-    "trap 'echo handled; trap - TERM; echo again' TERM; echo ready; while :; do sleep 0.2; done";
+pub fn await_signals(guest: &Guest) -> std::process::Command {
+    guest.shell("", &SH.call("await_signals"))
+}
 
-/// The command handles one SIGTERM and dies of the next, all the while ignoring a flood of input.
+/// Checks that [`await_signals`] gets both of its signals, though it never reads its endless input.
 pub fn check_signals(mut command: std::process::Command) {
     let mut child = command.stdin(File::open("/dev/zero").unwrap()).spawn().unwrap();
     let mut stdout = child.stdout.take().unwrap();
@@ -158,7 +150,7 @@ pub fn check_signals(mut command: std::process::Command) {
 }
 
 fn signals_reach_the_command(guest: &Guest) {
-    check_signals(guest.shell("", AWAIT_SIGNALS));
+    check_signals(await_signals(guest));
 }
 
 fn a_panic_shows_the_kernel_log(guest: &Guest) {
@@ -169,11 +161,12 @@ fn a_panic_shows_the_kernel_log(guest: &Guest) {
 
 fn memory_past_4_gib_and_an_odd_number_of_cpus(guest: &Guest) {
     fs::write("data", noise(1 << 20)).unwrap();
-    // Linux takes high memory first, so this file's pages and the rings lie past the hole.
-    let script = "cat /s/data > /s/copy; nproc; taskset -c 2 grep -c '^core id' /proc/cpuinfo
-        grep 'System RAM' /proc/iomem | tail -n 2 | cut -d ' ' -f 1";
-    let report = guest.shell("--cpus 3 --memory 5G --share .:/s", script).ok();
-    assert_eq!(report, "3\n3\n00100000-bfffffff\n100000000-17fffffff\n");
+    let mut run = guest.shell("--cpus 3 --memory 5G --share .:/s", &SH.call("use_high_memory"));
+    run.values().assert(&[
+        ("cpus", "3"),
+        ("cores", "3"),
+        ("ram", "00100000-bfffffff\n100000000-17fffffff"),
+    ]);
     host("cmp data copy");
 }
 
@@ -181,18 +174,25 @@ fn the_least_memory(guest: &Guest) {
     assert_eq!(guest.shell("--memory 64M", "uname -s").ok(), "Linux\n");
 }
 
-/// An emulated host has one processor, which so many timers at once would swamp.
+/// Only a few vCPUs go online, since the timers of all would swamp an emulated host's one CPU.
 fn the_most_cpus(guest: &Guest) {
     let vm = guest.builder().cpus(254).memory(512 << 20).command_line("maxcpus=1").start().unwrap();
-    let script = "cd /sys/devices/system/cpu; cat present; for it in 1 127 128 253; do
-        echo 1 > cpu$it/online; taskset -c $it cut -d ' ' -f 39 /proc/self/stat; done";
-    let output = ringlet::Command::new("sh").args(["-ec", script]).output(&vm).unwrap();
-    assert_eq!(text(&output.stdout), "0-253\n1\n127\n128\n253\n", "{}", text(&output.stderr));
+    Values::parse(&sh(&vm, &SH.call("run_on_cpus 1 127 128 253"))).assert(&[
+        ("present", "0-253"),
+        ("ran_on_1", "1"),
+        ("ran_on_127", "127"),
+        ("ran_on_128", "128"),
+        ("ran_on_253", "253"),
+    ]);
 }
 
 fn the_most_shares(guest: &Guest) {
-    host("for it in $(seq 28); do mkdir $it; echo $it > $it/name; done");
-    let flags: String = (1..=28).map(|index| format!(" --share {index}:/s/{index}")).collect();
+    let mut flags = String::new();
+    for index in 1..=28 {
+        fs::create_dir(index.to_string()).unwrap();
+        fs::write(format!("{index}/name"), format!("{index}\n")).unwrap();
+        flags += &format!(" --share {index}:/s/{index}");
+    }
     assert_eq!(
         guest.shell(&(flags + " --balloon off"), "cat $(seq -f /s/%g/name 28)").ok(),
         host("seq 28")
@@ -216,8 +216,7 @@ fn failures_to_start_have_the_statuses_of_container_runtimes(guest: &Guest) {
 fn closed_and_full_outputs(guest: &Guest) {
     // As with `2>&1 | head`: the order holds, and the writer dies of SIGPIPE.
     let (mut reader, writer) = io::pipe().unwrap();
-    let mut run =
-        guest.shell("", "for it in $(seq 200); do echo out; echo err >&2; done; exec yes");
+    let mut run = guest.shell("", "for _ in $(seq 200); do echo out; echo err >&2; done; exec yes");
     let mut child = run.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
     let mut start = vec![0; 1602];
     reader.read_exact(&mut start).unwrap();
@@ -229,7 +228,7 @@ fn closed_and_full_outputs(guest: &Guest) {
     guest.shell("", "echo lost").stdout(full).fails(125, &["No space left on device"]);
 }
 
-/// Ringlet's kernel has a PVH note. Without it, it takes the 64-bit entry.
+/// Ringlet's kernel has a PVH note. With the note spoiled, the VMM uses the 64-bit entry point.
 fn kernels_are_told_apart_by_content(guest: &Guest) {
     let mut kernel = fs::read(&guest.kernel).unwrap();
     let note = kernel.windows(8).position(|bytes| bytes == b"\x12\0\0\0Xen\0").unwrap();

@@ -1,4 +1,4 @@
-//! Checked traffic on every device, while everything that can happen to a VM does.
+//! Checked traffic on every device, during pauses, snapshots, hotplug and daemon crashes.
 
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
@@ -11,12 +11,12 @@ use crate::balloon::memory_of;
 use crate::daemons::{BLK, NET, ours};
 use crate::network::make_tap;
 use crate::own_init::*;
-use crate::snapshots::devices::{check_progress, script, start_echo_server};
+use crate::snapshots::devices::{SH, check_progress, start_echo_server, stop_jobs};
 use crate::support::*;
 
 crate::scenarios! {
     nothing_is_lost_and_nothing_grows {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, long: Soak,
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, quick: [], rest: Soak,
     }
 }
 
@@ -26,7 +26,7 @@ const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M --vsock c
     --balloon size=0,free_page_reporting=on";
 const EVENTS: usize = 6;
 
-/// Each process's descriptors and own memory.
+/// Each process's number of fds and bytes of anonymous memory.
 fn usage(pids: [u32; 3]) -> [(usize, u64); 3] {
     pids.map(|pid| {
         (fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(), memory_of(pid, "Anonymous:"))
@@ -44,24 +44,24 @@ fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
         }
     });
     let mut daemons = [ours(BLK, "blk", "--blk-file disk"), ours(NET, "net", "--tap tap0")];
-    let prelude = format!(
-        "{MOUNT_HOST}; until [ -e /dev/pmem0 ]; do sleep 0.1; done
-        vsock() {{ hosts socat -t 600 - VSOCK-CONNECT:2:7000; }}"
-    );
-    let script = script(&prelude, "disk pmem files dax net vsock", "true");
+    let script = SH.call("soak");
     let mut vm = Session::start(vm(guest, FLAGS, "", &script));
     assert_eq!(vm.expect("ready\n"), "");
 
-    let (start, length) =
-        (Instant::now(), if guest.long { long_duration() } else { Duration::from_secs(60) });
-    let (mut choices, mut baseline) = (noise(1 << 16).into_iter().map(usize::from), None);
+    let length = duration();
+    let start = Instant::now();
+    let mut choices = noise(1 << 16).into_iter().map(usize::from);
+    let mut baseline = None;
     // Each event comes once, and then they come at random.
     for round in (0..).take_while(|&round| round < 2 * EVENTS || start.elapsed() < length) {
         let choice = choices.next().unwrap();
         let event = if round < EVENTS { round } else { choice % EVENTS };
         println!("{:.0?}: event {event}", start.elapsed());
         match event {
-            0 => ["pause", "resume"].into_iter().for_each(|verb| _ = ctl(guest, verb)),
+            0 => {
+                ctl(guest, "pause");
+                ctl(guest, "resume");
+            }
             1 => _ = ctl(guest, "snapshot file://saved"),
             2 => _ = ctl(guest, &format!("resize --balloon {}M", choice / 8)),
             3 => {
@@ -75,24 +75,20 @@ fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
         if round >= EVENTS {
             let now = usage([vm.0.id(), daemons[0].child.id(), daemons[1].child.id()]);
             let first = baseline.get_or_insert(now);
-            // Files and connections of the jobs come and go.
-            let is_level = |(now, first): (&(_, _), &(usize, u64))| {
-                now.0 < first.0 + 16 && now.1 < first.1 + (4 << 20)
-            };
-            assert!(
-                now.iter().zip(&*first).all(is_level),
-                "round {round}: {now:?} after {first:?}"
-            );
+            for (&(fds, memory), &(first_fds, first_memory)) in now.iter().zip(&*first) {
+                // The margins allow for the files and connections that the jobs have open just now.
+                let is_level = fds < first_fds + 16 && memory < first_memory + (4 << 20);
+                assert!(is_level, "round {round}: {now:?} after {first:?}");
+            }
         }
     }
-    vm.say("\n");
-    assert_eq!(vm.expect("end\n"), "open\ndeleted\nmapped\n");
+    stop_jobs(&mut vm, "open");
     let log = vm.finish_with_log();
-    assert!(log.lines().all(|it| it.contains("has gone; waiting")), "{log}");
+    assert!(log.lines().all(|line| line.contains("has gone; waiting")), "{log}");
 }
 
-/// How long the part `soak` keeps up the load.
-pub fn long_duration() -> Duration {
+/// How long the load lasts.
+pub fn duration() -> Duration {
     let seconds = std::env::var("RINGLET_TEST_SOAK_SECONDS");
     Duration::from_secs(
         seconds.map_or(600, |seconds| seconds.parse().expect("a number of seconds")),

@@ -18,54 +18,57 @@ crate::scenarios! {
     redirected_streams_stay_off_the_terminal { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
+/// A pseudoterminal.
 pub struct Terminal {
-    screen: File,
-    device: File,
-    modes: String,
+    master: File,
+    slave: File,
+    /// The settings at the start, which a job must restore.
+    termios: String,
 }
 
 impl Terminal {
     pub fn new() -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let screen = File::from(pty::openpt(flags).unwrap());
-        pty::unlockpt(&screen).unwrap();
-        let device = File::from(pty::ioctl_tiocgptpeer(&screen, flags).unwrap());
-        let terminal = Self { modes: format!("{:?}", tcgetattr(&device)), screen, device };
+        let master = File::from(pty::openpt(flags).unwrap());
+        pty::unlockpt(&master).unwrap();
+        let slave = File::from(pty::ioctl_tiocgptpeer(&master, flags).unwrap());
+        let terminal = Self { termios: format!("{:?}", tcgetattr(&slave)), master, slave };
         terminal.resize(24, 80);
         terminal
     }
 
     fn resize(&self, ws_row: u16, ws_col: u16) {
-        tcsetwinsize(&self.screen, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        tcsetwinsize(&self.master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     }
 
     /// `command` as the foreground job of this terminal.
     pub fn job(&self, command: &Command) -> Command {
-        let end = || self.device.try_clone().unwrap();
+        let slave = || self.slave.try_clone().unwrap();
         let mut job = Command::new("setsid");
         job.arg("--ctty").arg(command.get_program()).args(command.get_args());
-        job.env("TERM", "vt-test").stdin(end()).stdout(end()).stderr(end());
+        job.env("TERM", "vt-test").stdin(slave()).stdout(slave()).stderr(slave());
         job
     }
 
     #[track_caller]
     pub fn expect(&mut self, marker: &str) -> String {
-        read_until(&mut self.screen, marker)
+        read_until(&mut self.master, marker)
     }
 
     pub fn type_in(&mut self, keys: &str) {
-        self.screen.write_all(keys.as_bytes()).unwrap();
+        self.master.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// Expects the job to exit with `status`, and to have restored the terminal's settings.
     #[track_caller]
     pub fn finish(&self, mut job: Child, status: i32) {
         assert_eq!(job.wait().unwrap().code(), Some(status));
-        assert_eq!(format!("{:?}", tcgetattr(&self.screen)), self.modes);
+        assert_eq!(format!("{:?}", tcgetattr(&self.master)), self.termios);
     }
 }
 
-pub const CONVERSATION: &str = r#"test -t 0 -a -t 1 -a -t 2; echo "$TERM $(stty size)" > /dev/tty
-    read -r line; trap 'stty size; exec cat' WINCH; echo "got $line" >&2; while :; do sleep 0.1; done"#;
+/// The script that [`check_conversation`] talks to.
+pub const CONVERSATION: &str = concat!(include_str!("terminal.sh"), "converse");
 
 pub fn check_conversation(command: &Command) {
     let mut terminal = Terminal::new();
@@ -106,7 +109,8 @@ fn redirected_streams_stay_off_the_terminal(guest: &Guest) {
     assert_eq!(read_until(job.stderr.as_mut().unwrap(), "\n"), "apart\n");
     terminal.finish(job, 0);
 
-    // Here the terminal keeps its own modes, and Ctrl-C arrives as a signal.
+    // With its output redirected, Ringlet leaves the terminal in canonical mode,
+    // and Ctrl-C arrives as a signal.
     let mut terminal = Terminal::new();
     let mut job = terminal.job(&guest.shell("", "test ! -t 1; echo piped; cat; exit 1"));
     let mut job = job.stdout(Stdio::piped()).spawn().unwrap();

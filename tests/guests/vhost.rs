@@ -1,4 +1,4 @@
-//! The back ends in the host's kernel. Each scenario has an emulated host, so it may open `AF_VSOCK`.
+//! vhost-net and vhost-vsock. Each scenario has an emulated host, so it may open `AF_VSOCK`.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -13,26 +13,31 @@ use rustix::process::Signal;
 use socket2::{Socket, Type};
 
 use crate::api::ctl;
-use crate::network::{JOIN_TAP, make_tap, received_by_tap};
+use crate::network::{make_tap, received_by_tap};
 use crate::own_init::*;
 use crate::support::*;
 use crate::vsock::programs::listen;
 
 crate::scenarios! {
     ringlet_uses_packed_rings_across_snapshots {
-        kernels: [Ringlet], rings: [Packed], host: PatchedKernel,
+        kernels: [Ringlet], rings: [Packed], host: PatchedKernel, seconds: 50,
     }
     qemu_uses_packed_rings_across_stops {
-        kernels: [Ringlet], rings: [Packed], host: PatchedKernel, long: Long,
+        kernels: [Ringlet], rings: [Packed], host: PatchedKernel,
+        quick: [], rest: Exotic, long: Long, seconds: 60,
     }
-    ringlet_uses_split_rings_on_a_stock_host { kernels: [Ringlet], rings: [Packed], host: Private }
+    ringlet_uses_split_rings_on_a_stock_host {
+        kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 50,
+    }
 }
+
+const SH: Script = Script::new(include_str!("vhost.sh"));
 
 const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M
     --net tap=tap0,num_queues=4,vhost=on --vsock cid=42,vhost=on";
-const LAP: u64 = 256;
+const QUEUE_SIZE: u64 = 256;
 
-/// The host's ends of the guest's two echoes.
+/// The host's ends of the guest's TCP and vsock echoes, in that order.
 struct Echoes {
     listeners: [Socket; 2],
     streams: Vec<Socket>,
@@ -41,19 +46,8 @@ struct Echoes {
 /// Makes an initramfs that says which layout each device has, and echoes on both.
 fn prepare(guest: &Guest, tap_flags: &str) -> Echoes {
     make_tap(tap_flags);
-    let script = format!(
-        "{JOIN_TAP}; cd /sys/bus/virtio/drivers
-        echo $(cut -c 35 virtio_net/virtio*/features vmw_vsock*/virtio*/features)
-        echo_on() {{ /usr/bin/socat -b $2 $1 'EXEC:/bin/busybox cat' 2> /dev/null || true; }}
-        echo_on TCP:10.9.0.1:7000,nodelay 20000 &
-        while true; do echo_on VSOCK-CONNECT:2:7000 1000; done &
-        read -r line; dmesg | grep 'virtio.*\\(not a head\\|out of range\\)' || true"
-    );
-    make_initramfs(guest, &script);
-    host(
-        "mkdir -p more; cp --parents /usr/bin/socat $(ldd /usr/bin/socat | grep -o '/[^ ]*') more; cd more
-        find . | busybox cpio -o -H newc >> ../initramfs 2> /dev/null",
-    );
+    make_initramfs(guest, &SH.call("echo_on_both"));
+    host(&SH.call("add_socat"));
     let listeners =
         [TcpListener::bind("10.9.0.1:7000").unwrap().into(), listen(Type::STREAM, 7000)];
     Echoes { listeners, streams: Vec::new() }
@@ -61,14 +55,18 @@ fn prepare(guest: &Guest, tap_flags: &str) -> Echoes {
 
 impl Echoes {
     fn accept(&mut self, vm: &mut Session, ring: Ring) {
-        assert_eq!(vm.expect("\n"), if ring == Ring::Packed { "1 1" } else { "0 0" });
-        self.streams = self.listeners.iter().map(|it| it.accept().unwrap().0).collect();
+        let is_packed = if ring == Ring::Packed { "1" } else { "0" };
+        vm.values_until("connecting")
+            .assert(&[("net_is_packed", is_packed), ("vsock_is_packed", is_packed)]);
+        self.streams = self.listeners.iter().map(|listener| listener.accept().unwrap().0).collect();
         self.streams[0].set_tcp_nodelay(true).unwrap();
     }
 
-    /// Keeps each busy with checked pieces of all sizes, for some laps after each call of `disturb`.
+    /// Keeps each stream busy with checked pieces of all sizes, until the rings have wrapped twice
+    /// at the start and after each call of `disturb`.
     fn check(&self, disturbances: usize, mut disturb: impl FnMut()) {
-        let (data, is_done) = (noise(1 << 17), AtomicBool::new(false));
+        let data = noise(1 << 17);
+        let is_done = AtomicBool::new(false);
         let progress: Vec<_> = self.streams.iter().map(|_| AtomicUsize::new(0)).collect();
         let last_progress = || progress.last().unwrap().load(SeqCst);
         let work = |mut stream: &Socket, progress: &AtomicUsize| {
@@ -86,11 +84,14 @@ impl Echoes {
                 scope.spawn(|| work(stream, progress));
             }
             for round in 0..=disturbances {
-                (round > 0).then(&mut disturb);
-                let (frames, bytes) = (received_by_tap().1, last_progress());
+                if round > 0 {
+                    disturb();
+                }
+                let (_, frames) = received_by_tap();
+                let bytes = last_progress();
                 eventually("the rings have wrapped twice", || {
-                    received_by_tap().1 > frames + 2 * LAP
-                        && last_progress() > bytes + 2000 * LAP as usize
+                    received_by_tap().1 > frames + 2 * QUEUE_SIZE
+                        && last_progress() > bytes + 2000 * QUEUE_SIZE as usize
                 });
             }
             is_done.store(true, SeqCst);
@@ -121,7 +122,7 @@ fn use_ringlet(guest: &Guest, ring: Ring) {
     vm.finish();
     let mut vm =
         Session::start(guest.ringlet("vm --api-socket api --restore source_url=file://saved"));
-    // The guest has been told that this connection is gone, and makes another.
+    // The restore has reset the vsock transport, so the guest connects again.
     echoes.streams[1] = echoes.listeners[1].accept().unwrap().0;
     echoes.check(0, || {});
 
@@ -139,14 +140,14 @@ fn ringlet_uses_split_rings_on_a_stock_host(guest: &Guest) {
     use_ringlet(guest, Ring::Split);
 }
 
-fn qemu(guest: &Guest, machine: &str, [ring, card]: [&str; 2]) -> Command {
+fn qemu(guest: &Guest, machine: &str, [ring, nic]: [&str; 2]) -> Command {
     let mut qemu = piped("qemu-system-x86_64");
     let words = format!(
         "-machine q35,kernel-irqchip=split -accel kvm -cpu host -m 256 -nodefaults -display none {machine}
         -no-reboot -initrd initramfs -monitor unix:monitor,server=on,wait=off
         -chardev stdio,id=console,signal=off -device virtio-serial-pci -device virtconsole,chardev=console
         -netdev tap,id=lan,ifname=tap0,script=no,vhost=on
-        -device virtio-net-pci,netdev=lan,romfile=,disable-legacy=on,{ring},{card}
+        -device virtio-net-pci,netdev=lan,romfile=,disable-legacy=on,{ring},{nic}
         -device vhost-vsock-pci,guest-cid=42,disable-legacy=on,{ring}"
     );
     qemu.args(words.split_whitespace()).arg("-kernel").arg(&guest.kernel);
@@ -154,7 +155,7 @@ fn qemu(guest: &Guest, machine: &str, [ring, card]: [&str; 2]) -> Command {
     qemu
 }
 
-/// Returns once QEMU has done it all.
+/// Sends commands to QEMU's monitor, and waits until the last is done.
 fn monitor(commands: &str) {
     let mut socket = UnixStream::connect("monitor").unwrap();
     for command in commands.split("; ") {
@@ -177,7 +178,7 @@ fn qemu_uses_packed_rings_across_stops(guest: &Guest) {
 
     let usual = ["packed=on", "mrg_rxbuf=on"];
     let mut vm = stop_and_start(&mut echoes, qemu(guest, "", usual));
-    // A running guest's copy is whole only if the kernel has logged its writes. vsock stays behind.
+    // Live migration works only if vhost logs the pages that it dirties. It ends vsock connections.
     echoes.streams.truncate(1);
     echoes.check(1, || {
         monitor("migrate_set_parameter max-bandwidth 10G; migrate \"exec:cat > state\"");
@@ -194,8 +195,8 @@ fn qemu_uses_packed_rings_across_stops(guest: &Guest) {
         host("ip link delete tap0");
         drop(echoes);
         let stock = guest.with_kernel(ringlet::kernel::distribution().unwrap());
-        let (iommu, ring) =
-            ("-device intel-iommu,device-iotlb=on", "packed=on,iommu_platform=on,ats=on");
+        let iommu = "-device intel-iommu,device-iotlb=on";
+        let ring = "packed=on,iommu_platform=on,ats=on";
         end(stop_and_start(&mut prepare(&stock, ""), qemu(&stock, iommu, [ring, "mrg_rxbuf=on"])));
     }
 }

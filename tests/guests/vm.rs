@@ -13,69 +13,74 @@ use crate::support::*;
 use crate::terminal::Terminal;
 
 crate::scenarios! {
-    every_device_works { kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any }
-    vsock_streams_go_both_ways {
+    every_device_works {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        quick: [(Ringlet, Packed), (Distribution, Split)], seconds: 8,
+    }
+    vsock_streams_go_both_ways {
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 10,
     }
     a_reset_boots_again_and_the_power_button_is_heard {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
     }
     a_panic_is_a_failure { kernels: [Ringlet, Distribution], rings: [Packed], host: Any }
-    every_kind_of_reset_and_crash_is_recognized { kernels: [Ringlet], rings: [Packed], host: Any }
+    every_kind_of_reset_and_crash_is_recognized {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 12,
+    }
     the_serial_port_is_a_terminal_and_a_signal_stops_the_vm {
         kernels: [Ringlet], rings: [Packed], host: Any,
     }
     memory_is_shared_and_in_huge_pages_as_asked { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
+const SH: Script = Script::new(include_str!("vm.sh"));
+
 fn every_device_works(guest: &Guest) {
     let data = noise((1 << 20) + 100);
     fs::write("data", &data).unwrap();
     fs::write("entropy", [b'r'; 1 << 16]).unwrap();
     host("truncate -s 2M blank; mkdir shared; echo stale > serial");
-    let script = format!(
-        r#"{REPORT_RINGS}; echo end
-        read -r line; echo "heard $line"; echo over serial > /dev/ttyS0
-        cat /sys/block/vda/ro /sys/block/vda/size /sys/block/vdb/ro /sys/block/vdb/queue/write_cache
-        dd if=/dev/vda of=/dev/vdb bs=256k seek=1 conv=fsync 2> /dev/null
-        mount -t virtiofs stuff /mnt; cat /dev/vda > /mnt/copy; head -c 8 /dev/hwrng > /mnt/random
-        umount /mnt; mount -t virtiofs stuff /mnt; ls -1 /mnt | cat; nproc; seq 20000 | cat"#
-    );
     let flags = "--cpus boot=2 --memory size=256M,shared=on --rng src=entropy --serial file=serial
         --disk path=data,readonly=on path=blank --fs tag=stuff,path=shared --vsock cid=3,socket=vsock";
-    let mut vm = Session::start(vm(guest, flags, "", &script));
-    let report = vm.expect("end\n");
-    guest.assert_rings(&report, &[2, 2, 3, 4, 19, 26]);
-    // Only the patched driver knows in-order completion, and disks and shares don't keep the order.
-    let in_order = report.lines().filter(|it| it.split(' ').nth(1).unwrap()[35..].starts_with('1'));
-    let expected = guest.is_patched() && guest.ring == ringlet::Ring::Packed;
-    let expected = if expected { &["0x0004", "0x0013", "0x0003"][..] } else { &[] };
-    assert_eq!(in_order.map(|it| &it[..6]).collect::<Vec<_>>(), expected);
+    let mut vm = Session::start(vm(guest, flags, "", &SH.call("use_every_device")));
+    let devices = vm.values_until("booted");
+    guest.assert_virtio_devices(&devices, &[2, 2, 3, 4, 19, 26]);
+    // Only the patched driver has VIRTIO_F_IN_ORDER on packed rings. Disks and shares complete
+    // requests in any order.
+    const IN_ORDER: usize = 35;
+    let has_in_order = guest.is_patched() && guest.ring == ringlet::Ring::Packed;
+    let expected: &[u32] = if has_in_order { &[4, 19, 3] } else { &[] };
+    assert_eq!(virtio_devices_with(&devices, Some(IN_ORDER)), expected);
     guest.boot("vm --disk path=blank").fails(1, &["it is in use"]);
     vm.say("you\n");
-    assert_eq!(vm.expect("2\n1\n2\n"), "heard you\n1\n2049\n0\nwrite back\ncopy\nrandom\n");
-    assert_eq!(vm.expect("\n20000\n"), host("seq 3 19999").trim_end());
+    vm.values_until("flooding").assert(&[
+        ("heard", "you"),
+        ("vda_read_only", "1"),
+        ("vda_sectors", "2049"),
+        ("vdb_read_only", "0"),
+        ("vdb_cache", "write back"),
+        ("shared_files", "copy\nrandom"),
+        ("cpus", "2"),
+    ]);
+    assert_eq!(vm.expect("\n20000\n"), host("seq 19999").trim_end());
     vm.finish();
 
     let padded = [data, vec![0; 412]].concat();
     assert!(fs::read("shared/copy").unwrap() == padded);
     assert!(fs::read("blank").unwrap()[256 << 10..][..padded.len()] == padded);
-    assert_eq!(host("cat shared/random serial; test ! -e vsock"), "rrrrrrrrover serial\r\n");
+    assert_eq!(fs::read_to_string("shared/random").unwrap(), "rrrrrrrr");
+    assert_eq!(fs::read_to_string("serial").unwrap(), "over serial\r\n");
+    assert!(!Path::new("vsock").exists());
 }
 
 fn vsock_streams_go_both_ways(guest: &Guest) {
-    let script = r#"socat() { hosts socat -t 600 -b 100000 "$@"; }
-        socat VSOCK-CONNECT:2:7001 - < /dev/null 2> /dev/null || echo refused
-        socat VSOCK-CONNECT:2:7000 EXEC:/bin/cat
-        socat -d -d VSOCK-LISTEN:52,fork EXEC:/bin/cat 2>&1 | (grep -m 1 listening; cat > /dev/null) &
-        read -r line"#;
     let listener = UnixListener::bind("vsock_7000").unwrap();
     // A socket that a crashed VM left behind.
     drop(UnixListener::bind("vsock").unwrap());
     let flags = "--vsock cid=1234,socket=vsock --fs tag=host,path=/,readonly=on";
-    let mut vm = Session::start(vm(guest, flags, "", &format!("{MOUNT_HOST}; {script}")));
+    let mut vm = Session::start(vm(guest, flags, "", &SH.call("echo_over_vsock")));
     let data = noise(1_500_000);
-    assert_eq!(vm.expect("refused\n"), "");
+    vm.values_until("connecting").assert(&[("reached_closed_port", "no")]);
     assert!(exchange(&listener.accept().unwrap().0, &data) == data);
 
     vm.expect("listening");
@@ -88,7 +93,8 @@ fn vsock_streams_go_both_ways(guest: &Guest) {
     assert_eq!(connect(53).read(&mut [0]).unwrap(), 0, "nobody listens there");
     thread::scope(|scope| {
         for len in [0, 1, 70_000, data.len()] {
-            let (mut stream, data) = (connect(52), &data[..len]);
+            let mut stream = connect(52);
+            let data = &data[..len];
             assert!(read_until(&mut stream, "\n").starts_with("OK "));
             scope.spawn(move || assert!(exchange(&stream, data) == data));
         }
@@ -97,21 +103,14 @@ fn vsock_streams_go_both_ways(guest: &Guest) {
     vm.finish();
 }
 
-/// Counts boots on a disk, and resets after the first.
-const REBOOT_ONCE: &str = r#"if [ "$(head -c 1 /dev/vda)" != x ]; then
-    echo first; printf x | dd of=/dev/vda conv=fsync 2> /dev/null; reboot -f; fi"#;
-
 fn a_reset_boots_again_and_the_power_button_is_heard(guest: &Guest) {
     host("truncate -s 1M disk");
-    // An input event ends in its type, code and value.
-    let script = format!(
-        "{REBOOT_ONCE}; exec 3< /dev/input/event0; echo second; head -c 24 <&3 | od -An -j 16 -d"
-    );
+    let script = SH.call("reboot_once; report_input_event");
     let mut vm = Session::start(vm(guest, "--cpus boot=2 --disk path=disk", "", &script));
     assert_eq!(vm.expect("second\n"), "first\n");
     signal(&vm.0, Signal::POWER);
-    let (key, power, pressed) = ("1", "116", "1");
-    assert_eq!(vm.expect("\n").split_whitespace().collect::<Vec<_>>(), [key, power, pressed, "0"]);
+    // EV_KEY, KEY_POWER, pressed.
+    vm.values_until("reported").assert(&[("type", "1"), ("code", "116"), ("value", "1")]);
     vm.finish();
 }
 
@@ -124,8 +123,8 @@ fn every_kind_of_reset_and_crash_is_recognized(guest: &Guest) {
     let crash = "echo c > /proc/sysrq-trigger";
     for parameters in ["reboot=k", "reboot=t"] {
         host("rm -f disk; truncate -s 1M disk");
-        let script = format!("{REBOOT_ONCE}; {crash}");
-        // Without pvpanic, only the kind of reset tells of the panic.
+        let script = SH.call(&format!("reboot_once; {crash}"));
+        // Without pvpanic, the VMM can tell a panic only by the kind of reset.
         let parameters = format!("{parameters} initcall_blacklist=pvpanic_mmio_driver_init");
         let output = vm(guest, "--disk path=disk", &parameters, &script).feed(b"");
         assert!(text(&output.stdout).starts_with("first\n") && output.status.code() == Some(1));
@@ -133,7 +132,7 @@ fn every_kind_of_reset_and_crash_is_recognized(guest: &Guest) {
     }
     vm(guest, "", "panic=0", crash).fails(1, &["panicked"]);
 
-    // Undefined instructions where the code should be.
+    // Point the PVH entry at the start of the text, and put a `ud2` there.
     let mut kernel = fs::read(&guest.kernel).unwrap();
     let note = kernel.windows(8).position(|bytes| bytes == b"\x12\0\0\0Xen\0").unwrap();
     kernel[note + 8..][..4].copy_from_slice(&0x100_0000u32.to_le_bytes());
@@ -157,7 +156,7 @@ fn the_serial_port_is_a_terminal_and_a_signal_stops_the_vm(guest: &Guest) {
 }
 
 fn memory_is_shared_and_in_huge_pages_as_asked(guest: &Guest) {
-    // The host's own account of the 128 MiB mapping.
+    // Returns the entry of guest RAM in the VMM's smaps.
     let mapping = |options: &str| {
         let flags = format!("--memory size=128M,{options}");
         let mut vm = Session::start(vm(guest, &flags, "", "echo ready; read -r line"));

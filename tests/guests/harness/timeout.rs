@@ -9,7 +9,7 @@ use super::scenario::{Case, Part};
 pub fn of(case: &Case) -> Duration {
     const NORMAL: Duration = Duration::from_secs(420);
     match case.part {
-        Part::Soak => NORMAL + crate::soak::long_duration(),
+        Part::Soak => NORMAL + crate::soak::duration(),
         _ if case.long => 5 * NORMAL,
         _ => NORMAL,
     }

@@ -1,4 +1,4 @@
-//! What this test program does with devices inside a guest whose kernel has no driver for them.
+//! User-space drivers, which this test program runs in a guest whose kernel has none for the devices.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -13,35 +13,37 @@ use crate::support::noise;
 
 pub const FLAG: &str = "--drive";
 pub const READS: u64 = 5000;
-/// Linux counts this vector, and has no use for it on a lone processor.
+/// Linux counts interrupts on this vector, and doesn't use it on a single CPU.
 const RESCHEDULE: u8 = 0xfd;
 
-struct Card {
+struct PciDevice {
     config: File,
     registers: MmapRegion,
 }
 
-impl Card {
+impl PciDevice {
     fn open(device_id: &str) -> Self {
-        let is_meant = |path: &PathBuf| {
-            fs::read_to_string(path.join("device")).is_ok_and(|it| it.trim() == device_id)
+        let has_id = |path: &PathBuf| {
+            fs::read_to_string(path.join("device")).is_ok_and(|id| id.trim() == device_id)
         };
         let find = || {
             fs::read_dir("/sys/bus/pci/devices")
                 .unwrap()
-                .map(|it| it.unwrap().path())
-                .find(is_meant)
+                .map(|entry| entry.unwrap().path())
+                .find(has_id)
         };
-        eventually("the card is there", || find().is_some_and(|it| it.join("resource0").exists()));
+        eventually("the device is there", || {
+            find().is_some_and(|path| path.join("resource0").exists())
+        });
         let open =
             |name| File::options().read(true).write(true).open(find().unwrap().join(name)).unwrap();
         let registers = MmapRegion::from_file(FileOffset::new(open("resource0"), 0), 4096).unwrap();
-        let card = Self { config: open("config"), registers };
-        card.configure(4, &[0b110]);
-        card
+        let device = Self { config: open("config"), registers };
+        device.write_config(4, &[0b110]);
+        device
     }
 
-    fn configure(&self, offset: u64, bytes: &[u8]) {
+    fn write_config(&self, offset: u64, bytes: &[u8]) {
         self.config.write_all_at(bytes, offset).unwrap();
     }
 
@@ -59,7 +61,7 @@ fn interrupts() -> u32 {
     table.split_once("RES:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-fn physical(address: usize) -> u32 {
+fn physical_address(address: usize) -> u32 {
     let mut entry = [0; 8];
     File::open("/proc/self/pagemap")
         .unwrap()
@@ -68,30 +70,36 @@ fn physical(address: usize) -> u32 {
     u32::try_from(u64::from_le_bytes(entry) << 12 & !0 >> 9).unwrap()
 }
 
-/// Has QEMU's `edu` copy between pages, and waits for the interrupt of each half.
+/// Has QEMU's `edu` copy between pages, and waits for the interrupt of each DMA transfer.
 fn edu() {
     const MSI: u64 = 0x40;
     const BUFFER: u32 = 0x4_0000;
     const LEN: usize = 4000;
-    let (card, memory) = (Card::open("0x11e8"), MmapRegion::<()>::new(64 << 20).unwrap());
-    (0..READS).for_each(|_| assert_eq!(card.read(0), 0x0100_00ed));
-    card.configure(MSI + 4, &0xfee0_0000u64.to_le_bytes());
-    card.configure(MSI + 12, &[RESCHEDULE, 0]);
-    card.configure(MSI + 2, &[1]);
+    let device = PciDevice::open("0x11e8");
+    let memory = MmapRegion::<()>::new(64 << 20).unwrap();
+    for _ in 0..READS {
+        assert_eq!(device.read(0), 0x0100_00ed);
+    }
+    device.write_config(MSI + 4, &0xfee0_0000u64.to_le_bytes());
+    device.write_config(MSI + 12, &[RESCHEDULE, 0]);
+    device.write_config(MSI + 2, &[1]);
     let copy = |from, to, command| {
         let before = interrupts();
         for (register, value) in [(0x80, from), (0x88, to), (0x90, LEN as u32), (0x98, command)] {
-            card.write(register, value);
+            device.write(register, value);
         }
-        eventually("the card interrupts", || interrupts() == before + 1);
-        card.write(0x64, card.read(0x24));
+        eventually("the device interrupts", || interrupts() == before + 1);
+        device.write(0x64, device.read(0x24));
     };
     // So many pages include some that were reported as free.
-    let (bytes, page) =
-        (memory.as_volatile_slice(), |offset| physical(memory.as_ptr().addr() + offset));
-    (0..bytes.len()).step_by(4096).for_each(|offset| bytes.write_obj(1u8, offset).unwrap());
+    let bytes = memory.as_volatile_slice();
+    let page = |offset| physical_address(memory.as_ptr().addr() + offset);
+    for offset in (0..bytes.len()).step_by(4096) {
+        bytes.write_obj(1u8, offset).unwrap();
+    }
     for offset in (0..bytes.len()).step_by(16 << 20) {
-        let (data, mut copied) = (&noise(LEN + (offset >> 20))[..LEN], [0; LEN]);
+        let data = &noise(LEN + (offset >> 20))[..LEN];
+        let mut copied = [0; LEN];
         bytes.write_slice(data, offset).unwrap();
         copy(page(offset), BUFFER, 0b101);
         copy(BUFFER, page(offset + 4096), 0b111);
@@ -99,28 +107,28 @@ fn edu() {
         assert!(copied == data);
     }
 
-    card.configure(MSI + 2, &[0]);
+    device.write_config(MSI + 2, &[0]);
     let before = interrupts();
-    card.write(0x60, 1);
+    device.write(0x60, 1);
     sleep(Duration::from_millis(100));
-    card.write(0x64, 1);
+    device.write(0x64, 1);
     assert_eq!(interrupts(), before, "MSI is off");
-    // Without the memory space, the mapping leads nowhere.
-    card.configure(4, &[0]);
-    assert_eq!(card.read(0), !0);
+    // With memory decoding off in the command register, the BAR reads as all ones.
+    device.write_config(4, &[0]);
+    assert_eq!(device.read(0), !0);
 }
 
-/// Checks that an NVMe controller is as after a reset, and leaves it otherwise.
+/// Checks that an NVMe controller is in its reset state, and leaves it configured.
 fn nvme() {
     const CONFIGURATION: usize = 0x14;
     const POWER_CONTROL: u64 = 0x64;
-    let card = Card::open("0x0010");
-    assert_eq!(card.read(CONFIGURATION), 0);
-    card.configure(POWER_CONTROL, &[3]);
-    assert_eq!(card.read(CONFIGURATION), !0, "it sleeps");
-    card.configure(POWER_CONTROL, &[0]);
-    card.write(CONFIGURATION, 0x46_0000);
-    assert_eq!(card.read(CONFIGURATION), 0x46_0000);
+    let device = PciDevice::open("0x0010");
+    assert_eq!(device.read(CONFIGURATION), 0);
+    device.write_config(POWER_CONTROL, &[3]);
+    assert_eq!(device.read(CONFIGURATION), !0, "the device is in D3");
+    device.write_config(POWER_CONTROL, &[0]);
+    device.write(CONFIGURATION, 0x46_0000);
+    assert_eq!(device.read(CONFIGURATION), 0x46_0000);
 }
 
 pub fn main(name: &str) {

@@ -1,4 +1,4 @@
-//! Devices of the host in a guest.
+//! VFIO passthrough of PCI devices.
 
 pub mod drivers;
 
@@ -16,27 +16,26 @@ use crate::support::*;
 
 crate::scenarios! {
     edu_does_dma_and_interrupts_in_pinned_memory {
-        kernels: [Ringlet], rings: [Packed], host: Iommu,
+        kernels: [Ringlet], rings: [Packed], host: Iommu, seconds: 35,
     }
     a_stock_driver_works_nvme_and_mistakes_get_a_remedy {
-        kernels: [Ringlet], rings: [Packed], host: Iommu,
+        kernels: [Ringlet], rings: [Packed], host: Iommu, quick: [], rest: Exotic, seconds: 50,
     }
 }
 
-/// What QEMU gives the host. The last two share a group, and the host drives one of them.
+const SH: Script = Script::new(include_str!("devices.sh"));
+
+/// The emulated host's devices. The last two share an IOMMU group, and a host driver has the RNG.
 pub const DEVICES: &str = "-device edu,addr=8.0 -device nvme,addr=9.0,serial=passed,drive=disk
     -drive if=none,id=disk,driver=null-co,read-zeroes=on,size=16M,snapshot=on
     -device edu,addr=a.0,multifunction=on -device virtio-rng-pci,addr=a.1";
 const EDU: &str = "0000:00:08.0";
 const NVME: &str = "0000:00:09.0";
-const IN_COMPANY: &str = "0000:00:0a.0";
+const EDU_IN_SHARED_GROUP: &str = "0000:00:0a.0";
 const MIB: u64 = 1 << 20;
 
 fn bind(address: &str, driver: &str) {
-    host(&format!(
-        "cd /sys/bus/pci/devices/{address}; [ ! -e driver ] || echo {address} > driver/unbind
-        echo {driver} > driver_override; echo {address} > /sys/bus/pci/drivers_probe"
-    ));
+    host(&SH.call(&format!("bind_driver {address} {driver}")));
 }
 
 fn locked_mib() -> u64 {
@@ -47,7 +46,8 @@ fn locked_mib() -> u64 {
 }
 
 fn edu_does_dma_and_interrupts_in_pinned_memory(guest: &Guest) {
-    [EDU, NVME].into_iter().for_each(|address| bind(address, "vfio-pci"));
+    bind(EDU, "vfio-pci");
+    bind(NVME, "vfio-pci");
     let (directory, program) = this_program();
     let builder = guest.builder().share(Share::new(directory, "/mnt")).command_line(REPORT_AT_ONCE);
     let builder = builder.balloon(Balloon::new().free_page_reporting(true)).hotplug(true);
@@ -80,31 +80,24 @@ fn edu_does_dma_and_interrupts_in_pinned_memory(guest: &Guest) {
         vm.remove_device(&nvme.id).unwrap();
     }
     vm.remove_device("_vfio0").unwrap();
-    assert_eq!(
-        (
-            locked_mib(),
-            &*host(&format!(
-                "ls -l /proc/{}/fd | grep -c '/vfio\\|vfio-device' || true",
-                std::process::id()
-            ))
-        ),
-        (0, "0\n")
-    );
+    assert_eq!(locked_mib(), 0);
+    let fds = host(&format!("ls -l /proc/{}/fd", std::process::id()));
+    assert!(!fds.contains("/vfio") && !fds.contains("vfio-device"), "{fds}");
     churn();
     eventually("memory returns", || resident() < 220);
     vm.snapshot("saved").unwrap();
 
-    // The pages that have gone back are pinned anew.
+    // Pages that have returned to the host are pinned again.
     vm.add_device(Passthrough::new(EDU)).unwrap();
     drive("edu");
     vm.shutdown().unwrap();
 
     let info = vfio::info(EDU).unwrap();
     assert_eq!(
-        info.regions.iter().map(|it| (it.index, it.size)).collect::<Vec<_>>(),
+        info.regions.iter().map(|region| (region.index, region.size)).collect::<Vec<_>>(),
         [(0, MIB), (7, 256)]
     );
-    let avoids_msis = |it: &_| matches!(it, Capability::IovaRanges { ranges, .. } if ranges[0] == (0..=0xfedf_ffff));
+    let avoids_msis = |capability: &_| matches!(capability, Capability::IovaRanges { ranges, .. } if ranges[0] == (0..=0xfedf_ffff));
     assert!(info.iommu.capabilities.iter().any(avoids_msis), "{info:?}");
 }
 
@@ -116,13 +109,13 @@ fn check_remedies(guest: &Guest) {
     guest
         .ringlet("vfio info 00:08.0")
         .fails(1, &["it has no driver", "set-override 0000:00:08.0 vfio-pci"]);
-    [EDU, IN_COMPANY].into_iter().for_each(|address| bind(address, "vfio-pci"));
-    vm(IN_COMPANY).fails(1, &["shares the IOMMU group", "with 0000:00:0a.1 (virtio-pci)"]);
+    bind(EDU, "vfio-pci");
+    bind(EDU_IN_SHARED_GROUP, "vfio-pci");
+    vm(EDU_IN_SHARED_GROUP).fails(1, &["shares the IOMMU group", "with 0000:00:0a.1 (virtio-pci)"]);
 
     // Root of a user namespace can't lock beyond the limit.
-    let (command, mut limited) = (vm(EDU), piped("prlimit"));
-    limited.args(["--memlock=8388608", "unshare", "--map-root-user"]).arg(command.get_program());
-    limited.args(command.get_args()).fails(1, &["512 MiB", "`ulimit -l 524288`"]);
+    wrapped(&["prlimit", "--memlock=8388608", "unshare", "--map-root-user"], &vm(EDU))
+        .fails(1, &["512 MiB", "`ulimit -l 524288`"]);
 }
 
 fn a_stock_driver_works_nvme_and_mistakes_get_a_remedy(guest: &Guest) {
@@ -148,18 +141,18 @@ fn a_stock_driver_works_nvme_and_mistakes_get_a_remedy(guest: &Guest) {
         &stock,
         &flags,
         "",
-        OBEY,
+        &SH.call(OBEY),
     ));
     vm.expect("ready\n");
-    let read = "await -e /dev/nvme0n1; dd if=/dev/nvme0n1 bs=256k count=8 iflag=direct 2> /dev/null | md5sum";
-    let sum = vm.run(
-        "await -e /dev/nvme0n1; head -c 2097152 /dev/urandom > data; md5sum < data; \
-         taskset 2 dd if=data of=/dev/nvme0n1 bs=256k oflag=direct conv=fsync 2> /dev/null",
-    );
-    assert_eq!(vm.run(read), sum);
-    let report = "cd /sys/class/nvme/nvme0; echo $(cat serial device/msi_irqs/*; wc -c < device/config); \
-        awk '/nvme0q2/ { print ($2 + $3 > 0) }' /proc/interrupts";
-    assert_eq!(vm.run(report), "passed msix msix msix 4096\n1\n");
+    let sum = vm.run("write_nvme");
+    assert_eq!(vm.run("read_nvme"), sum);
+    let controller = Values::parse(&vm.run("describe_nvme"));
+    controller.assert(&[
+        ("serial", "passed"),
+        ("vectors", "msix\nmsix\nmsix"),
+        ("config_space_bytes", "4096"),
+    ]);
+    assert!(controller.number("second_queue_interrupts") > 0);
     guest.ringlet(&format!("vfio info {NVME}")).fails(1, &["its IOMMU group is in use"]);
     let words = ["0000:00:09.0 is passed through", "remove it first"];
     guest.ringlet("ctl --api-socket api snapshot file://saved").fails(1, &words);
@@ -167,12 +160,12 @@ fn a_stock_driver_works_nvme_and_mistakes_get_a_remedy(guest: &Guest) {
 
     ctl(guest, "reboot");
     vm.expect("ready\n");
-    assert_eq!(vm.run(read), sum);
+    assert_eq!(vm.run("read_nvme"), sum);
     ctl(guest, "remove-device card");
     vm.run("test ! -e /dev/nvme0n1");
     let added = ctl(guest, &format!("add-device path=/sys/bus/pci/devices/{NVME}"));
     assert_eq!(ctl(guest, "info")["config"]["devices"][0]["id"], added["id"]);
-    assert_eq!(vm.run(read), sum);
+    assert_eq!(vm.run("read_nvme"), sum);
     vm.say("poweroff -f\n");
     vm.finish();
 

@@ -11,10 +11,10 @@ use std::{io, mem, ptr};
 use libc::{c_long, c_uint, user_regs_struct};
 
 const SYSCALL_LEN: u64 = 2;
-/// Well below the part of a stack that code uses without saying so.
+/// Well below the stack's red zone.
 const SPARE_STACK: u64 = 4096;
 
-/// The thread goes on when this is dropped.
+/// A thread that ptrace has stopped. It resumes when this is dropped.
 pub struct Intruder {
     thread: i32,
     saved: user_regs_struct,
@@ -39,7 +39,8 @@ fn advance(request: c_uint, thread: i32) -> user_regs_struct {
 }
 
 impl Intruder {
-    /// Stops the `thread` in a system call of its own, whose instruction then serves for others.
+    /// Stops `thread` inside a system call, so that [`call`](Self::call) can reuse its `syscall`
+    /// instruction.
     pub fn stop(thread: i32) -> Self {
         trace(libc::PTRACE_SEIZE, thread, None);
         loop {
@@ -56,15 +57,16 @@ impl Intruder {
     pub fn place(&self, path: &Path) -> i64 {
         let memory =
             File::options().write(true).open(format!("/proc/{}/mem", self.thread)).unwrap();
-        let (path, address) =
-            (CString::new(path.as_os_str().as_bytes()).unwrap(), self.saved.rsp - SPARE_STACK);
+        let path = CString::new(path.as_os_str().as_bytes()).unwrap();
+        let address = self.saved.rsp - SPARE_STACK;
         memory.write_all_at(path.as_bytes_with_nul(), address).unwrap();
         address as i64
     }
 
     /// Returns the result, which is negative for an error.
     pub fn call(&self, number: c_long, arguments: [i64; 3]) -> i64 {
-        let ([rdi, rsi, rdx], rip) = (arguments.map(|it| it as u64), self.saved.rip - SYSCALL_LEN);
+        let [rdi, rsi, rdx] = arguments.map(|argument| argument as u64);
+        let rip = self.saved.rip - SYSCALL_LEN;
         let mut registers =
             user_regs_struct { rax: number as u64, orig_rax: !0, rdi, rsi, rdx, rip, ..self.saved };
         trace(libc::PTRACE_SETREGS, self.thread, Some(&mut registers));

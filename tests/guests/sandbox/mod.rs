@@ -19,35 +19,36 @@ use crate::support::*;
 
 crate::scenarios! {
     no_thread_gets_a_forbidden_call_or_path {
-        kernels: [Ringlet], rings: [Packed], host: Private, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, seconds: 12,
     }
     requests_and_programs_keep_to_their_paths {
-        kernels: [Ringlet], rings: [Packed], host: Private, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, seconds: 10,
     }
 }
 
 /// Has each thread of a process try to open a socket, to run a program and to read `secret`.
-/// Returns their names, with each call's error number.
+/// Returns each thread's name, with the errno of each call.
 fn attempts(process: u32) -> Vec<(String, [i32; 3])> {
     let secret = std::path::absolute("secret").unwrap();
-    let threads =
-        fs::read_dir(format!("/proc/{process}/task")).unwrap().map(|it| it.unwrap().path());
-    let threads =
-        threads.map(|it| (fs::read_to_string(it.join("comm")).unwrap().trim().to_owned(), it));
-    // These are the kernel's own.
-    let threads =
-        threads.filter(|(name, _)| !name.starts_with("iou-") && !name.starts_with("kvm-"));
-    let attempt = |(name, path): (String, std::path::PathBuf)| {
-        let thread = Intruder::stop(path.file_name().unwrap().to_str().unwrap().parse().unwrap());
+    let mut attempts = Vec::new();
+    for task in fs::read_dir(format!("/proc/{process}/task")).unwrap() {
+        let task = task.unwrap();
+        let name = fs::read_to_string(task.path().join("comm")).unwrap().trim().to_owned();
+        // io_uring's and KVM's threads never run in user space.
+        if name.starts_with("iou-") || name.starts_with("kvm-") {
+            continue;
+        }
+        let thread = Intruder::stop(task.file_name().to_str().unwrap().parse().unwrap());
         let secret = thread.place(&secret);
         let calls = [
             (SYS_socket, [AF_INET.into(), SOCK_STREAM.into(), 0]),
             (SYS_execve, [secret, 0, 0]),
             (SYS_openat, [AT_FDCWD.into(), secret, O_RDONLY.into()]),
         ];
-        (name, calls.map(|(number, arguments)| -thread.call(number, arguments).min(0) as i32))
-    };
-    threads.map(attempt).collect()
+        let errors = calls.map(|(number, arguments)| -thread.call(number, arguments).min(0) as i32);
+        attempts.push((name, errors));
+    }
+    attempts
 }
 
 #[track_caller]
@@ -61,7 +62,10 @@ fn assert_confined(process: u32, expected_threads: &[&str]) {
         );
     }
     for name in expected_threads {
-        assert!(attempts.iter().any(|it| it.0.starts_with(name)), "no {name} in {attempts:?}");
+        assert!(
+            attempts.iter().any(|(thread, _)| thread.starts_with(name)),
+            "no {name} in {attempts:?}"
+        );
     }
 }
 
@@ -74,7 +78,7 @@ fn no_thread_gets_a_forbidden_call_or_path(guest: &Guest) {
     );
     let mut vm = Session::start(vm(guest, &flags, "", OBEY));
     vm.expect("ready\n");
-    vm.run("ip link set eth0 up; for it in stuff own; do mount -t virtiofs $it /mnt; done");
+    vm.run("ip link set eth0 up; for tag in stuff own; do mount -t virtiofs $tag /mnt; done");
     assert_confined(
         vm.0.id(),
         &["ringlet", "vcpu1", "virtio-blk", "virtio-fs", "virtio-balloon", "vhost-user"],
@@ -93,8 +97,8 @@ fn no_thread_gets_a_forbidden_call_or_path(guest: &Guest) {
         read_until(run.stdout.as_mut().unwrap(), "\n");
         match flag {
             "" => assert_confined(run.id(), &["ringlet-command", "virtio-vsock"]),
-            // The file is there to be read, though not to be run.
-            _ => assert!(attempts(run.id()).iter().all(|it| it.1 == [0, EACCES, 0])),
+            // Without the sandbox only execve fails, since the file is not executable.
+            _ => assert!(attempts(run.id()).iter().all(|(_, errors)| *errors == [0, EACCES, 0])),
         }
         assert!(run.wait().unwrap().success());
     }
@@ -108,15 +112,15 @@ fn requests_and_programs_keep_to_their_paths(guest: &Guest) {
         ["", &format!("--landlock-rules path=allowed,access=rw path=initramfs,access=r {kernel}")]
     {
         let mut vm = start_empty(guest, rules);
-        ["create config", "boot", "add-disk path=allowed/disk"]
-            .iter()
-            .for_each(|verb| drop(ctl(guest, verb)));
+        for verb in ["create config", "boot", "add-disk path=allowed/disk"] {
+            ctl(guest, verb);
+        }
         vm.expect("ready\n");
         vm.run("await -e /dev/vda");
         if rules.is_empty() {
             let attempts = attempts(vm.0.id());
-            let mut near_the_guest = attempts.iter().filter(|it| it.0.starts_with('v'));
-            assert!(near_the_guest.all(|it| it.1 == [ENOSYS; 3]), "{attempts:?}");
+            let mut guest_facing = attempts.iter().filter(|(name, _)| name.starts_with('v'));
+            assert!(guest_facing.all(|(_, errors)| *errors == [ENOSYS; 3]), "{attempts:?}");
         } else {
             guest
                 .ringlet("ctl --api-socket api add-disk path=secret")

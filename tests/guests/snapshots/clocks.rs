@@ -14,16 +14,18 @@ use crate::support::*;
 
 crate::scenarios! {
     time_goes_on_through_generations {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Private, long: Long,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Private, long: Long, seconds: 20,
     }
     a_host_that_has_just_booted_takes_an_old_guest {
-        kernels: [Ringlet], rings: [Packed], host: Native,
+        kernels: [Ringlet], rings: [Packed], host: Native, quick: [], rest: Exotic, seconds: 30,
     }
 }
 
+const SH: Script = Script::new(include_str!("clocks.sh"));
+
 const DAY: i64 = 24 * 60 * 60;
 
-/// To a snapshot, this is the same as waiting so long.
+/// Steps the host's clock. A restore can't tell that from having waited so long.
 fn step_wall_clock(seconds: i64) {
     let mut time = clock_gettime(ClockId::Realtime);
     time.tv_sec += seconds;
@@ -38,10 +40,7 @@ fn time_goes_on_through_generations(guest: &Guest) {
     let mut watcher =
         command.arg(WATCH).stdin(Stdio::null()).stdout(Stdio::piped()).spawn(&vm).unwrap();
     read_until(watcher.stdout.as_mut().unwrap(), "\n");
-    sh(
-        &vm,
-        "dmesg --clear; sleep 30000 > /dev/null 2>&1 & until grep -q nanosleep /proc/$!/wchan; do :; done",
-    );
+    sh(&vm, &SH.call("start_long_timer"));
 
     let rounds = if guest.long { 100 } else { 4 };
     for round in 0..rounds {
@@ -62,22 +61,21 @@ fn time_goes_on_through_generations(guest: &Guest) {
             _ => step_wall_clock([60, 0, DAY, 1][round % 4]),
         }
         vm = restore(&format!("saved{}", round % 4));
-        // A host whose clock is behind can't tell how long the guest was away.
+        // A host whose clock is behind can't tell how long the guest was stopped.
         let expected = if is_last { 3600.0 - 60.0..3600.0 + 1.0 } else { -1.0..1.0 };
         let lead = lead(&UnixStream::connect("clock").unwrap());
         assert!(lead.start < expected.end && lead.end > expected.start, "round {round}: {lead:?}");
     }
-    // A timer of many hours came due while the guest was away.
+    // The long timer expired while the guest was stopped.
     let log = sh(&vm, "while pgrep -x sleep > /dev/null; do :; done; dmesg");
-    assert!(!COMPLAINTS.iter().any(|it| log.contains(it)), "{log}");
+    assert!(!COMPLAINTS.iter().any(|complaint| log.contains(complaint)), "{log}");
 }
 
 fn a_host_that_has_just_booted_takes_an_old_guest(guest: &Guest) {
-    let script = "report() { echo $(for cpu in 1 2; do taskset $cpu cut -d' ' -f1 /proc/uptime; done; date +%s); }
-        echo ready; while read -r line && [ $line ]; do sleep 0.1; report; done; dmesg";
     let flags = "--cpus boot=2 --memory size=128M --api-socket /dev/shm/api";
-    let boot = vm(guest, flags, "", script);
-    let emulated = |script: &str| {
+    let boot = vm(guest, flags, "", &SH.call("report_clocks"));
+    let emulated = |function: &str| {
+        let script = SH.call(&format!(r#"{function} "$0" "$@""#));
         let mut command = guest.ringlet("emulate -- sh -ec");
         command.arg(script).arg(&guest.program).args(boot.get_args()).env("RINGLET_KVM", "never");
         Session::start(command)
@@ -85,25 +83,22 @@ fn a_host_that_has_just_booted_takes_an_old_guest(guest: &Guest) {
     let report = |vm: &mut Session| {
         let asked = wall_time();
         vm.say("now\n");
-        let numbers: Vec<f64> = vm.expect("\n").split(' ').map(|it| it.parse().unwrap()).collect();
-        assert!(numbers[0] <= numbers[1], "{numbers:?}");
-        // The bounds on how far the guest is ahead.
-        (numbers[1], numbers[2] - wall_time()..numbers[2] + 1.0 - asked)
+        let values = vm.values_until("reported");
+        let [earlier, uptime, guest_time] = ["uptime_on_cpu0", "uptime_on_cpu1", "wall_time"]
+            .map(|name| values[name].parse::<f64>().unwrap());
+        assert!(earlier <= uptime, "{values:?}");
+        // The range bounds how far the guest's wall clock is ahead.
+        (uptime, guest_time - wall_time()..guest_time + 1.0 - asked)
     };
 
-    let mut first = emulated(
-        r#"sleep 5; exec 3<&0; "$0" "$@" <&3 & until [ -e enough ]; do sleep 0.2; done
-        for verb in pause 'snapshot saved' shutdown-vmm; do "$0" ctl --api-socket /dev/shm/api $verb; done
-        wait; cut -d' ' -f1 /proc/uptime"#,
-    );
+    let mut first = emulated("boot_and_save");
     first.expect("ready\n");
     let (before, lead_before) = report(&mut first);
     host("touch enough");
     let old_uptime: f64 = first.expect("\n").parse().unwrap();
     first.finish();
 
-    let mut second =
-        emulated(r#"cut -d' ' -f1 /proc/uptime; exec "$0" vm --restore source_url=saved"#);
+    let mut second = emulated("restore");
     let new_uptime: f64 = second.expect("\n").parse().unwrap();
     println!("the first host was up for {old_uptime} s, and the second for {new_uptime}");
     let (after, lead) = report(&mut second);
@@ -115,5 +110,8 @@ fn a_host_that_has_just_booted_takes_an_old_guest(guest: &Guest) {
     second.say("\n");
     let output = second.0.wait_with_output().unwrap();
     let log = text(&output.stdout);
-    assert!(log.contains("machine fork") && !COMPLAINTS.iter().any(|it| log.contains(it)), "{log}");
+    assert!(
+        log.contains("machine fork") && !COMPLAINTS.iter().any(|complaint| log.contains(complaint)),
+        "{log}"
+    );
 }

@@ -11,44 +11,35 @@ use rustix::process::Signal;
 
 use crate::api::ctl;
 use crate::daemons::{BLK, NET, VSOCK, ours};
-use crate::network::{JOIN_TAP, make_tap};
+use crate::network::make_tap;
 use crate::own_init::*;
 use crate::support::*;
 
 crate::scenarios! {
     every_device_goes_on {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        isolated: true, long: Long, seconds: 30,
     }
-    every_daemon_goes_on { kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true }
+    every_daemon_goes_on {
+        kernels: [Ringlet], rings: [Packed, Split], host: Any,
+        isolated: true, quick: [(Ringlet, Split)], long: Long, seconds: 40,
+    }
 }
 
-/// Each named job copies new data through a device and compares it, over and over. A line of input
-/// is echoed once each has done so again. After an empty one, the open files are read.
-pub fn script(prelude: &str, jobs: &str, ending: &str) -> String {
-    format!(
-        r#"{JOIN_TAP}; mkdir /dax /jobs; mount -t virtiofs files /mnt; mount -t virtiofs -o dax dax /dax
-        echo open > /mnt/open; echo deleted > /mnt/gone; exec 3< /mnt/open 4< /mnt/gone; rm /mnt/gone
-        echo mapped > /dax/kept; exec 5< /dax/kept; cat /dax/kept > /dev/null
-        {prelude}
-        copy() {{ dd "$@" 2> /dev/null; }}
-        disk() {{ copy of=/dev/vda bs=4k oflag=direct; copy if=/dev/vda bs=16k count=4 iflag=direct; }}
-        pmem() {{ copy of=/dev/pmem0 bs=64k conv=fsync; copy if=/dev/pmem0 bs=64k count=1 iflag=direct; }}
-        files() {{ copy of=/mnt/new bs=4k conv=fsync; mv /mnt/new /mnt/old; cat /mnt/old; }}
-        dax() {{ copy of=/dax/file bs=4k conv=notrunc; cat /dax/file; }}
-        net() {{ nc 10.9.0.1 7000; }}
-        for job in {jobs}; do
-            until [ -e /enough ]; do
-                head -c 65536 /dev/urandom > /$job.in; $job < /$job.in | cmp - /$job.in; touch /jobs/$job
-            done &
-        done
-        echo ready
-        while read -r line && [ "$line" ]; do
-            rm -f /jobs/*; head -c 64 /dev/hwrng > /dev/null
-            for job in {jobs}; do until [ -e /jobs/$job ]; do sleep 0.2; done; done; echo $line
-        done
-        touch /enough; wait; head -n 1 <&3; cat <&4; cat <&5; {ending}
-        dmesg | grep -iE 'virtio.*(error|not a head|out of range)|I/O error|lockup|detected stall' || echo end"#
-    )
+pub const SH: Script = Script::new(include_str!("devices.sh"));
+
+/// Stops the guest's jobs, and returns its last report. `open_file` is what the host last wrote to
+/// the file that the guest has guest_mib open.
+pub fn stop_jobs(vm: &mut Session, open_file: &str) -> Values {
+    vm.say("\n");
+    let values = vm.values_until("finished");
+    values.assert(&[
+        ("open_file", open_file),
+        ("deleted_file", "deleted"),
+        ("mapped_file", "mapped"),
+        ("kernel_errors", ""),
+    ]);
+    values
 }
 
 pub fn start_echo_server() {
@@ -60,12 +51,13 @@ pub fn start_echo_server() {
     });
 }
 
+/// Waits until each of the guest's jobs has finished another round.
 pub fn check_progress(vm: &mut Session) {
     vm.say("busy\n");
     assert_eq!(vm.expect("busy\n"), "");
 }
 
-/// Moves the guest to a new process several times, with `meanwhile` between the two.
+/// Moves the guest to a new process several times, and calls `meanwhile` while no VMM runs.
 fn move_around(guest: &Guest, mut vm: Session, mut meanwhile: impl FnMut()) -> Session {
     assert_eq!(vm.expect("ready\n"), "");
     ctl(guest, "snapshot file://saved0");
@@ -96,15 +88,6 @@ fn move_around(guest: &Guest, mut vm: Session, mut meanwhile: impl FnMut()) -> S
     vm
 }
 
-/// As on a new tap. The requests are TUNSETIFF and TUNSETOFFLOAD.
-const TURN_OFFLOADS_OFF: &str = r#"perl -e 'open(my $tap, "+<", "/dev/net/tun") or die;
-    ioctl($tap, 0x400454ca, my $request = pack("Z16 s x22", "tap0", 0x5102)) or die;
-    ioctl($tap, 0x400454d0, 0) or die'"#;
-/// The request is SIOCETHTOOL, with ETHTOOL_GTSO.
-const TAKES_LARGE_FRAMES: &str = r#"perl -e 'socket(my $any, 2, 2, 0) or die;
-    my $value = pack("L L", 0x1e, 0);
-    ioctl($any, 0x8946, my $request = pack("Z16 P x16", "tap0", $value)) or die;
-    print unpack("x4 L", $value)'"#;
 const COMMON_FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=256M";
 
 fn every_device_goes_on(guest: &Guest) {
@@ -116,25 +99,21 @@ fn every_device_goes_on(guest: &Guest) {
         --fs tag=files,path=files,num_queues=2,cache=shared tag=dax,path=dax,dax=16M
         --pmem file=pmem file=private,discard_writes=on"
     );
-    let prelude = "until [ -e /dev/pmem1 ]; do sleep 0.1; done
-        echo private | dd of=/dev/pmem1 conv=fsync 2> /dev/null; cat /mnt/open > /dev/null";
-    let ending = "blockdev --flushbufs /dev/pmem1; head -n 1 /dev/pmem1";
-    let script = script(prelude, "disk pmem files dax net", ending);
+    let script = SH.call("keep_devices_busy");
     let drivers = [&PMEM_DRIVERS[..], &["virtio_balloon"]].concat();
     let vm = Session::start(vm_with(&drivers, guest, &flags, "", &script));
     let mut vm = move_around(guest, vm, || {
         host("echo changed > files/open");
-        host(TURN_OFFLOADS_OFF);
-        assert_eq!(host(TAKES_LARGE_FRAMES), "0");
+        host(&SH.call("turn_offloads_off"));
+        assert_eq!(host(&SH.call("tap_has_tso")), "0");
     });
-    assert_eq!(host(TAKES_LARGE_FRAMES), "1");
+    assert_eq!(host(&SH.call("tap_has_tso")), "1");
 
-    let kept = || ctl(guest, "info")["memory_actual_size"].as_u64().unwrap() >> 20;
-    eventually("the balloon is full", || kept() == 224);
+    let guest_mib = || ctl(guest, "info")["memory_actual_size"].as_u64().unwrap() >> 20;
+    eventually("the balloon is full", || guest_mib() == 224);
     ctl(guest, "resize --balloon 24M");
-    eventually("the balloon has shrunk", || kept() == 232);
-    vm.say("\n");
-    assert_eq!(vm.expect("end\n"), "changed\ndeleted\nmapped\nprivate\n");
+    eventually("the balloon has shrunk", || guest_mib() == 232);
+    stop_jobs(&mut vm, "changed").assert(&[("private_pmem", "private")]);
     vm.finish();
     assert!(fs::read("private").unwrap().iter().all(|&byte| byte == 0));
 }
@@ -158,10 +137,6 @@ fn every_daemon_goes_on(guest: &Guest) {
         --net vhost_user=on,socket=net.sock,num_queues=4 --vsock vhost_user=on,socket=vsock.sock
         --fs tag=files,socket=files.sock,num_queues=2 tag=dax,socket=dax.sock tag=host,path=/,readonly=on"
     );
-    let prelude = format!(
-        "{MOUNT_HOST}; listen() {{ hosts socat -u VSOCK-CONNECT:2:7000 -; }}
-        listen > /first & until [ -s /first ]; do sleep 0.2; done"
-    );
     let listener = UnixListener::bind("uds_7000").unwrap();
     let server = thread::spawn(move || {
         let accept = |text: &str| {
@@ -171,27 +146,29 @@ fn every_daemon_goes_on(guest: &Guest) {
         let _kept_open = accept("old\n");
         accept("new\n");
     });
-    // The script waits for the old connection to end.
-    let script = script(&prelude, "disk files dax net", "cat /first; listen");
+    let script = SH.call("keep_daemons_busy");
     let mut is_first = true;
     let mut vm = move_around(guest, Session::start(vm(guest, &flags, "", &script)), || {
-        // New daemons know nothing, and old ones must forget.
+        // The first restore meets new daemons. Later ones meet daemons that must drop their state.
         if std::mem::take(&mut is_first) {
-            daemons.iter_mut().for_each(|daemon| assert!(daemon.stop(Signal::TERM).success()));
+            for daemon in &mut daemons {
+                assert!(daemon.stop(Signal::TERM).success());
+            }
             daemons = start_all();
         }
     });
 
-    // The journal of a restored ring is good for a crash, and its daemon for another snapshot.
-    daemons[..2].iter_mut().for_each(|daemon| daemon.restart(Signal::KILL));
+    // After a restore, the in-flight journal still covers a crash, and another snapshot works.
+    for daemon in &mut daemons[..2] {
+        daemon.restart(Signal::KILL);
+    }
     check_progress(&mut vm);
     ctl(guest, "snapshot file://saved0");
     check_progress(&mut vm);
-    // A daemon that declines leaves the VM running.
+    // A daemon that refuses to save its state leaves the VM running.
     host("mv files/open files/moved");
     guest.ringlet("ctl --api-socket api snapshot saved0").fails(1, &["files.sock", "declines"]);
-    vm.say("\n");
-    assert_eq!(vm.expect("end\n"), "open\ndeleted\nmapped\nold\nnew\n");
-    assert!(vm.finish_with_log().lines().all(|it| it.contains("has gone; waiting")));
+    stop_jobs(&mut vm, "open").assert(&[("old_connection", "old"), ("new_connection", "new")]);
+    assert!(vm.finish_with_log().lines().all(|line| line.contains("has gone; waiting")));
     server.join().unwrap();
 }

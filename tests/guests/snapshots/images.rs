@@ -8,7 +8,7 @@ use crate::support::*;
 
 crate::scenarios! {
     a_restore_takes_only_the_contents_that_the_guest_left {
-        kernels: [Ringlet], rings: [Packed], host: Any,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10,
     }
 }
 
@@ -37,7 +37,7 @@ fn a_restore_takes_only_the_contents_that_the_guest_left(guest: &Guest) {
     vm.snapshot("full").unwrap();
     host("mkdir first; cp disk fixed late pmem first");
 
-    // The VM runs on, and makes its disk look like one that isn't raw.
+    // The VM runs on, and makes its raw disk look like a VHDX image.
     put(&vm, "vhdxfile", "vda");
     put(&vm, "second", "vdc");
     vm.pause().and_then(|()| vm.snapshot_diff("diff", "full")).unwrap();
@@ -48,7 +48,8 @@ fn a_restore_takes_only_the_contents_that_the_guest_left(guest: &Guest) {
 
     let saved = |name: &str| VmBuilder::from_snapshot(name).unwrap();
     let with_copies = |name: &str, [disk, fixed, late, pmem]: [&str; 4]| {
-        (saved(name).disk(Disk::new(format!("{disk}/disk"))))
+        saved(name)
+            .disk(Disk::new(format!("{disk}/disk")))
             .disk(Disk::new(format!("{fixed}/fixed")).read_only(true))
             .disk(Disk::new(format!("{late}/late")))
             .pmem(Pmem::new(format!("{pmem}/pmem")))
@@ -60,7 +61,12 @@ fn a_restore_takes_only_the_contents_that_the_guest_left(guest: &Guest) {
     with_copies("full", ["first"; 4]).prepare().unwrap();
 
     let clone = with_copies("diff", ["second"; 4]).start().unwrap();
-    assert_eq!(sh(&clone, "head -qc 5 /dev/vda /dev/vdc /dev/pmem0"), "vhdxfseconfirst");
+    let script = "for device in vda vdc pmem0; do echo $device=$(head -c 5 /dev/$device); done";
+    Values::parse(&sh(&clone, script)).assert(&[
+        ("vda", "vhdxf"),
+        ("vdc", "secon"),
+        ("pmem0", "first"),
+    ]);
     drop(clone);
     assert!(fs::exists("diff/images.verified").unwrap());
     let clone = with_copies("diff", ["second"; 4]).start().unwrap();

@@ -18,11 +18,17 @@ use crate::support::*;
 
 crate::scenarios! {
     clones_go_their_own_ways_with_protection_and_fresh_randomness {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 12,
     }
-    free_and_unchanged_pages_take_no_room { kernels: [Ringlet], rings: [Packed], host: Any }
-    a_warm_run_boots_only_after_a_change { kernels: [Ringlet], rings: [Packed], host: Any }
+    free_and_unchanged_pages_take_no_room {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20,
+    }
+    a_warm_run_boots_only_after_a_change {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20,
+    }
 }
+
+const SH: Script = Script::new(include_str!("clones.sh"));
 
 const MIB: u64 = 1 << 20;
 
@@ -47,7 +53,10 @@ fn clones_go_their_own_ways_with_protection_and_fresh_randomness(guest: &Guest) 
     let caught = |vm: &Vm| {
         let writes = vm.take_protected_writes(Duration::from_secs(120)).unwrap();
         assert!(vm.is_paused());
-        writes.into_iter().map(|it| (it.vcpu, it.address - page, it.data)).collect::<Vec<_>>()
+        writes
+            .into_iter()
+            .map(|write| (write.vcpu, write.address - page, write.data))
+            .collect::<Vec<_>>()
     };
     assert_eq!(caught(&original), [(1, 0, vec![0xff; 8])]);
     original.snapshot("saved").unwrap();
@@ -55,7 +64,10 @@ fn clones_go_their_own_ways_with_protection_and_fresh_randomness(guest: &Guest) 
     let builder = VmBuilder::from_snapshot("saved").unwrap();
     let clones = [(); 2].map(|()| builder.clone().start().unwrap());
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    assert!(maps.lines().any(|it| it.ends_with("vm.snapshot") && it.contains("rw-p")), "{maps}");
+    assert!(
+        maps.lines().any(|line| line.ends_with("vm.snapshot") && line.contains("rw-p")),
+        "{maps}"
+    );
     fs::remove_dir_all("saved").unwrap();
     for clone in &clones {
         assert_eq!(clone.protected_pages(), original.protected_pages());
@@ -65,32 +77,32 @@ fn clones_go_their_own_ways_with_protection_and_fresh_randomness(guest: &Guest) 
     let reports = all.map(|vm| {
         vm.resume().unwrap();
         assert_eq!(caught(vm), [(1, 8, vec![0xff; 8])]);
-        // A clone's writer is about to exit, and the next program to get its page would fault there.
+        // A clone's writer is about to exit, and the page's next user must not find it protected.
         vm.protect_page(page, 0, OnWrite::Allow).and_then(|()| vm.resume()).unwrap();
-        let script = "od -An -N16 -tx8 /dev/urandom; until [ -s /tmp/drawn ]; do sleep 0.1; done
-            cat /tmp/drawn; mkdir /tmp/only-here";
-        sh(vm, script).lines().map(String::from).collect::<Vec<_>>()
+        Values::parse(&sh(vm, &SH.call("report_randomness")))
     });
-    let differ = |line: usize| (0..3).all(|it| reports[it][line] != reports[(it + 1) % 3][line]);
-    // A stock kernel hears of the copy a moment later, but before any new command.
-    assert!(differ(0) && (differ(1) || !guest.is_patched()), "{reports:?}");
-    assert!(reports.iter().all(|it| it[2] == format!("{:?}", [0, u64::MAX])), "{reports:?}");
+    let all_differ = |name: &str| (0..3).all(|vm| reports[vm][name] != reports[(vm + 1) % 3][name]);
+    assert!(all_differ("new_process_random"), "{reports:?}");
+    // A stock kernel reseeds a moment after the restore, but before any new command.
+    assert!(all_differ("running_process_random") || !guest.is_patched(), "{reports:?}");
+    for report in &reports {
+        report.assert(&[("written", &format!("{:?}", [0, u64::MAX]))]);
+    }
 
     for clone in clones {
-        let script = "until [ -e /tmp/cut ] && dmesg | grep -q 'machine fork'; do sleep 0.1; done";
-        sh(&clone, script);
+        sh(&clone, &SH.call("await_clone_effects"));
         clone.shutdown().unwrap();
     }
     assert_eq!([writer.answer(), writer.run("load", 8)], [0, u64::MAX]);
     assert_eq!(reader.try_wait().unwrap(), None);
     original.shutdown().unwrap();
     let late = builder.memory(128 * MIB).start().err().unwrap();
-    assert!(matches!(&late, Error::Config(it) if it.contains("has 256 MiB")), "{late}");
+    assert!(matches!(&late, Error::Config(message) if message.contains("has 256 MiB")), "{late}");
 }
 
 fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
-    let room = |directory: &str| fs::metadata(file_in(directory)).unwrap().blocks() * 512 / MIB;
-    // Its RAM crosses the hole, by enough that Linux reports free pages of the upper zone.
+    let size_mib = |directory: &str| fs::metadata(file_in(directory)).unwrap().blocks() * 512 / MIB;
+    // RAM extends past the MMIO hole, by enough that Linux reports free pages of the upper zone.
     let builder =
         guest.builder().memory(3400 * MIB).balloon(Balloon::new().free_page_reporting(true));
     let vm = builder.start().unwrap();
@@ -100,17 +112,17 @@ fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
     vm.pause().and_then(|()| vm.snapshot_diff("all/full", "all/empty")).unwrap();
     vm.snapshot_diff("all/same", "all/full").unwrap();
     drop(vm);
-    let rooms = ["all/empty", "all/full", "all/same"].map(room);
-    assert!(matches!(rooms, [..150, 48..70, 0]), "{rooms:?}");
+    let sizes = ["all/empty", "all/full", "all/same"].map(size_mib);
+    assert!(matches!(sizes, [..150, 48..70, 0]), "{sizes:?}");
 
     fs::rename("all", "moved").unwrap();
     let vm = restore("moved/same");
     sh(&vm, "yes | cmp -n 48M - /tmp/file; rm /tmp/file");
-    // Neither what the clone has never touched, nor what it has freed, may come out wrong.
+    // A clone's snapshot must keep the pages that it never touched, and drop those that it freed.
     eventually("the guest has reported the file's pages", || {
         std::thread::sleep(Duration::from_secs(2));
         vm.snapshot("freed").unwrap();
-        room("freed") < rooms[0] + 24
+        size_mib("freed") < sizes[0] + 24
     });
     drop(vm);
     assert_eq!(sh(&restore("freed"), "ls /tmp; echo fine"), "fine\n");
@@ -133,14 +145,13 @@ fn a_warm_run_boots_only_after_a_change(guest: &Guest) {
     let entry = fs::read_dir("cache/warm").unwrap().next().unwrap().unwrap().path();
     assert!(entry.join("working-set").exists());
     format::rewrite(&entry, format::promise_everything);
-    assert_eq!([is_warm(""), is_warm("")], [false, true], "a snapshot for another processor");
+    assert_eq!([is_warm(""), is_warm("")], [false, true], "a snapshot for another CPU model");
     host("truncate -s 1M cache/warm/*/vm.snapshot");
-    assert!(!is_warm(""), "a damaged one");
-    assert_eq!([is_warm("--net"), is_warm("--net")], [false, true], "another configuration");
+    assert!(!is_warm(""), "a damaged snapshot");
+    assert_eq!([is_warm("--net"), is_warm("--net")], [false, true], "another config");
 
-    host(
-        "mkdir cache/warm/1 cache/warm/2 cache/warm/3 cache/warm/4 cache/warm/5 cache/warm/6; touch vmlinux",
-    );
+    // With these entries, the next snapshot evicts the oldest.
+    host("touch vmlinux; cd cache/warm; mkdir 1 2 3 4 5 6");
     assert!(!is_warm(""), "another kernel");
     assert!(fs::read_dir("cache/warm").unwrap().count() == 8 && !entry.exists());
 }

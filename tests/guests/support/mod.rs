@@ -1,6 +1,5 @@
-//! What scenarios share. Each runs in an empty directory of its own.
+//! Helpers for scenarios. Each case runs in an empty directory of its own.
 
-#[allow(dead_code)]
 mod script;
 
 use std::ffi::OsStr;
@@ -13,7 +12,6 @@ use std::process::{Child, Command, Output, Stdio};
 
 use ringlet::{Ring, Vm, VmBuilder};
 use rustix::process::{Pid, Signal, kill_process};
-#[allow(unused_imports)]
 pub use script::{Script, Values};
 
 pub const FS_DAEMON: &str = env!("CARGO_BIN_EXE_ringlet-vhost-fs");
@@ -22,6 +20,7 @@ pub const PEERS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/bin");
 
 /// The kernel and the ring layout under test.
 pub struct Guest {
+    /// The `ringlet` program.
     pub program: PathBuf,
     pub kernel: PathBuf,
     pub ring: Ring,
@@ -45,7 +44,8 @@ impl Guest {
         command
     }
 
-    /// The same with this guest's kernel and ring. Packed must be the default.
+    /// Like [`ringlet`](Self::ringlet), with this guest's kernel and ring layout. A packed ring gets
+    /// no flag, which tests that it is the default.
     pub fn boot(&self, line: &str) -> Command {
         let mut command = self.ringlet(line);
         command.arg("--kernel").arg(&self.kernel);
@@ -66,26 +66,33 @@ impl Guest {
         Vm::builder().kernel(&self.kernel).ring(self.ring).memory(256 << 20)
     }
 
-    /// Checks a guest's report of each virtio device's id and features, a line each.
-    pub fn assert_rings(&self, report: &str, ids: &[u32]) {
-        const PACKED_BIT: usize = 34;
-        let expected = if self.ring == Ring::Packed { "1" } else { "0" };
-        let device = |line: &str| {
-            let (id, features) = line.split_once(' ').unwrap();
-            assert_eq!(&features[PACKED_BIT..][..1], expected, "{line}");
-            u32::from_str_radix(&id[2..], 16).unwrap()
-        };
-        let mut found: Vec<_> = report.lines().map(device).collect();
-        found.sort();
-        assert_eq!(found, ids);
+    /// Checks what `report_virtio_devices` reported: the sorted device ids, and that each device
+    /// negotiated this guest's ring layout.
+    #[track_caller]
+    pub fn assert_virtio_devices(&self, values: &Values, ids: &[u32]) {
+        const RING_PACKED: usize = 34;
+        let mut all = virtio_devices_with(values, None);
+        let packed = virtio_devices_with(values, Some(RING_PACKED));
+        assert_eq!(packed, if self.ring == Ring::Packed { &all[..] } else { &[] }, "packed rings");
+        all.sort();
+        assert_eq!(all, ids);
     }
 }
 
-/// Prints what [`Guest::assert_rings`] takes.
-pub const REPORT_RINGS: &str =
-    "for it in /sys/bus/virtio/devices/*; do echo $(cat $it/device $it/features); done";
+/// The ids of the reported virtio devices, in the guest's order. With a `feature` bit, only of the
+/// devices that negotiated it.
+pub fn virtio_devices_with(values: &Values, feature: Option<usize>) -> Vec<u32> {
+    let mut ids = Vec::new();
+    for line in values["virtio"].lines() {
+        let (id, features) = line.split_once(' ').unwrap();
+        if feature.is_none_or(|bit| features.as_bytes()[bit] == b'1') {
+            ids.push(u32::from_str_radix(id.trim_start_matches("0x"), 16).unwrap());
+        }
+    }
+    ids
+}
 
-/// Bytes of every value that neither repeat nor compress.
+/// Pseudo-random bytes, which depend only on `len`.
 pub fn noise(len: usize) -> Vec<u8> {
     let mut state = len as u64 | 1;
     let mut next = || {
@@ -128,7 +135,10 @@ pub trait Run {
         let output = self.feed(b"");
         let stderr = text(&output.stderr);
         assert_eq!(output.status.code(), Some(status), "{stderr}");
-        assert!(words.iter().all(|it| stderr.contains(it)), "{words:?} are not all in: {stderr}");
+        assert!(
+            words.iter().all(|word| stderr.contains(word)),
+            "{words:?} are not all in: {stderr}"
+        );
     }
 }
 
@@ -149,7 +159,14 @@ pub fn piped(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Runs a script on the host.
+/// `command` as the last arguments of `wrapper`, such as `strace` or `prlimit`.
+pub fn wrapped(wrapper: &[&str], command: &Command) -> Command {
+    let mut outer = piped(wrapper[0]);
+    outer.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
+    outer
+}
+
+/// Runs a script on the host, expecting success and silence on standard error.
 #[track_caller]
 pub fn host(script: &str) -> String {
     piped("sh").args(["-ec", script]).ok()
@@ -197,7 +214,8 @@ pub fn this_program() -> (PathBuf, PathBuf) {
     (this.parent().unwrap().into(), Path::new("/mnt").join(this.file_name().unwrap()))
 }
 
-/// A copy of a program, which starts sooner on an emulated host, and which any user can run.
+/// Copies a file into the case's directory, where an emulated host reads it faster and any user
+/// can reach it.
 pub fn in_memory(program: &str) -> PathBuf {
     let copy = Path::new(".").join(Path::new(program).file_name().unwrap());
     fs::copy(program, &copy).unwrap();

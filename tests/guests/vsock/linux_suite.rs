@@ -20,21 +20,21 @@ use super::programs::{listen, receive, send};
 use crate::network::make_tap;
 use crate::support::*;
 
-/// Where `make test` builds it.
+/// Where `make test` builds `vsock_test`.
 const TOOLS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../kernel-tools");
 const PORT: u32 = 1234;
 
 /// Cases in which nobody listens. With the host as the client they can't apply, since the bridge
 /// must accept a connection before it can ask the guest.
 const REFUSALS: [&str; 2] = ["SOCK_STREAM connection reset", "SOCK_STREAM bind only"];
-/// This can't apply: it wants the very next send to fail, but a socket reports its peer's
-/// `SHUT_RD` to a bridge only when that sends.
+/// This case can't apply. It wants the very next send to fail, but the bridge learns of a peer's
+/// `SHUT_RD` only by sending.
 const SHUT_RD: &str = "SOCK_STREAM SHUT_RD";
 
 pub fn the_suite_of_linux_passes(guest: &Guest) {
     let kernel = ringlet::kernel::distribution().unwrap();
     let modules = ringlet_kernel::modules(&kernel, &["vsock_loopback"]).unwrap().unwrap();
-    // The others are those that it depends on, which the host has loaded for vhost.
+    // The host has loaded this module's dependencies already, for vhost-vsock.
     piped("/sbin/insmod").arg(modules.last().unwrap()).ok();
     fs::copy(Path::new(TOOLS).join("vsock_test"), "vsock_test").expect("`make test` builds it");
     make_tap("");
@@ -68,7 +68,8 @@ fn run(vm: &Vm, client: Client, chosen: impl Fn(&str) -> bool) {
     let list = piped("./vsock_test").arg("--list").feed(b"").stdout;
     let cases = text(&list).lines().skip(1).map(|line| line.split_once('\t').unwrap());
     let (cases, skipped): (Vec<_>, Vec<_>) = cases.partition(|(_, name)| chosen(name));
-    let (mut inside, mut outside) = (Command::new("/mnt/vsock_test"), piped("./vsock_test"));
+    let mut inside = Command::new("/mnt/vsock_test");
+    let mut outside = piped("./vsock_test");
     let common =
         skipped.iter().map(|(id, _)| format!("--skip={id}")).chain(["--control-port=7000".into()]);
     inside.args(common.clone()).arg("--peer-cid=2").stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -88,11 +89,14 @@ fn run(vm: &Vm, client: Client, chosen: impl Fn(&str) -> bool) {
             (server.wait_with_output().unwrap(), client)
         }
     };
-    let report = [&inside, &outside].map(|it| [text(&it.stdout), text(&it.stderr)].concat());
+    let report = [&inside, &outside].map(|side| [text(&side.stdout), text(&side.stderr)].concat());
     assert!(inside.status.success() && outside.status.success(), "{}", report.join("\n"));
     assert!(!cases.is_empty());
     for (_, name) in cases {
-        assert!(report.iter().all(|it| it.contains(&format!("{name}...ok"))), "{name}: {report:?}");
+        assert!(
+            report.iter().all(|side| side.contains(&format!("{name}...ok"))),
+            "{name}: {report:?}"
+        );
     }
 }
 
@@ -113,10 +117,12 @@ fn bridged(listener: Socket, serve: impl Fn(Socket), task: impl FnOnce() + Send)
 fn to_host(kind: Type) -> Socket {
     const BUFFER_SIZE: i32 = 0;
     const BUFFER_MAX_SIZE: i32 = 2;
-    let (socket, size) = (Socket::new(Domain::VSOCK, kind, None).unwrap(), 2u64 << 20);
-    // One case sends that much before its server reads.
+    let socket = Socket::new(Domain::VSOCK, kind, None).unwrap();
+    // One case sends this much before its server reads.
+    let size = 2u64 << 20;
     for option in [BUFFER_MAX_SIZE, BUFFER_SIZE] {
-        let (fd, value) = (socket.as_raw_fd(), (&raw const size).cast());
+        let fd = socket.as_raw_fd();
+        let value = (&raw const size).cast();
         // SAFETY: the value is 8 readable bytes.
         assert_eq!(unsafe { libc::setsockopt(fd, libc::AF_VSOCK, option, value, 8) }, 0);
     }

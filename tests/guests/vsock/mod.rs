@@ -1,4 +1,4 @@
-//! vsock with real guests, in which this test program is the other party.
+//! vsock with real guests, in which this test program is the guest's end.
 
 mod linux_suite;
 pub mod programs;
@@ -19,18 +19,28 @@ use crate::support::*;
 
 crate::scenarios! {
     forwards_and_messages_work_in_the_vmm {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 10,
     }
     forwards_and_messages_work_in_the_daemon {
         kernels: [Ringlet], rings: [Packed, Split], host: Any,
+        quick: [(Ringlet, Split)], seconds: 10,
     }
     library_streams_go_both_ways {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 8,
     }
-    five_thousand_connections_are_open_at_once { kernels: [Ringlet], rings: [Packed], host: Any }
-    the_patched_guest_sizes_its_buffers { kernels: [Ringlet], rings: [Packed, Split], host: Any }
-    the_suite_of_linux_passes { kernels: [Ringlet, Distribution], rings: [Packed], host: Private }
+    five_thousand_connections_are_open_at_once {
+        kernels: [Ringlet], rings: [Packed], host: Any, quick: [], rest: Exotic, seconds: 30,
+    }
+    the_patched_guest_sizes_its_buffers {
+        kernels: [Ringlet], rings: [Packed, Split], host: Any, seconds: 20,
+    }
+    the_suite_of_linux_passes {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Private,
+        quick: [], rest: Exotic, seconds: 40,
+    }
 }
+
+const SH: Script = Script::new(include_str!("echo.sh"));
 
 fn start_with_programs(builder: VmBuilder) -> Vm {
     builder.share(Share::new(this_program().0, "/mnt").read_only(true)).start().unwrap()
@@ -77,7 +87,8 @@ fn check_forwards_and_messages(guest: &Guest, flags: &str) {
         assert!(exchange(&stream, &data) == data);
     }
 
-    let (client, mut buffer) = (unix_seqpacket(), vec![0; 1 << 20]);
+    let client = unix_seqpacket();
+    let mut buffer = vec![0; 1 << 20];
     client.connect(&SockAddr::unix("messages").unwrap()).unwrap();
     let sizes = [1, 3732, 3733, 65_536, 65_537, 200_000];
     for mut socket in [client, plain_listener.accept().unwrap().0] {
@@ -91,7 +102,7 @@ fn check_forwards_and_messages(guest: &Guest, flags: &str) {
     let mut client = UnixStream::connect("vsock").unwrap();
     client.write_all(b"CONNECT 53 FRAMED\n").unwrap();
     assert!(read_until(&mut client, "\n").starts_with("OK "));
-    // Linux would reset a connection on which so many messages wait.
+    // The device must pace so many small messages, or Linux resets the connection.
     let sizes = [1; 700].into_iter().chain(sizes).chain([256 << 10]).enumerate();
     let frames: Vec<_> =
         sizes.flat_map(|(index, len)| frame(&noise(len), index % 3 == 0)).collect();
@@ -121,19 +132,19 @@ fn forwards_and_messages_work_in_the_daemon(guest: &Guest) {
 fn library_streams_go_both_ways(guest: &Guest) {
     let prepared = guest.builder().prepare().unwrap();
     let mut listener = prepared.vsock().unwrap().listen(7000).unwrap();
-    let (vm, data) = (prepared.start().unwrap(), noise(1_500_000));
-    let script = "socat -t 600 -b 100000 VSOCK-CONNECT:2:7000 EXEC:/bin/cat &
-        socat -t 600 -b 100000 -d -d VSOCK-LISTEN:52,fork EXEC:/bin/cat 2>&1";
+    let vm = prepared.start().unwrap();
+    let data = noise(1_500_000);
+    let script = SH.call("echo_both_ways");
     let mut servers =
-        Command::new("sh").args(["-c", script]).stdout(Stdio::piped()).spawn(&vm).unwrap();
+        Command::new("sh").args(["-c", &script]).stdout(Stdio::piped()).spawn(&vm).unwrap();
     read_until(servers.stdout.as_mut().unwrap(), "listening");
 
     let connector = vm.vsock().unwrap();
     block_on(async {
         assert_eq!(connector.connect(53).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
         for stream in [listener.accept().await, connector.connect(52).await] {
-            let ((mut reader, mut writer), mut echo) =
-                (tokio::io::split(stream.unwrap()), Vec::new());
+            let (mut reader, mut writer) = tokio::io::split(stream.unwrap());
+            let mut echo = Vec::new();
             let send = async { writer.write_all(&data).await.and(writer.shutdown().await) };
             tokio::try_join!(send, reader.read_to_end(&mut echo)).unwrap();
             assert!(echo == data);
@@ -148,12 +159,14 @@ fn library_streams_go_both_ways(guest: &Guest) {
 fn five_thousand_connections_are_open_at_once(guest: &Guest) {
     raise_fd_limit();
     let sockets = || {
-        let links = fs::read_dir("/proc/self/fd").unwrap().flat_map(|it| it?.path().read_link());
+        let links =
+            fs::read_dir("/proc/self/fd").unwrap().flat_map(|entry| entry?.path().read_link());
         links.filter(|link| link.to_string_lossy().starts_with("socket:")).count()
     };
     let listener = UnixListener::bind("vsock_7000").unwrap();
     let vm = start_with_programs(guest.builder().vsock(Vsock::new(3).socket("vsock")));
-    let (before, mut crowd) = (sockets(), program("crowd").spawn(&vm).unwrap());
+    let before = sockets();
+    let mut crowd = program("crowd").spawn(&vm).unwrap();
 
     let mut streams: Vec<_> = listener.incoming().take(CROWD).map(Result::unwrap).collect();
     let connect = |_| {
@@ -161,9 +174,11 @@ fn five_thousand_connections_are_open_at_once(guest: &Guest) {
         stream.write_all(b"CONNECT 52\n").map(|()| stream).unwrap()
     };
     for _ in 0..CROWD / 100 {
-        let mut some: Vec<_> = (0..100).map(connect).collect();
-        some.iter_mut().for_each(|it| it.read_exact(&mut [0; "OK 1073741825\n".len()]).unwrap());
-        streams.extend(some);
+        let mut batch: Vec<_> = (0..100).map(connect).collect();
+        for stream in &mut batch {
+            stream.read_exact(&mut [0; "OK 1073741825\n".len()]).unwrap();
+        }
+        streams.extend(batch);
     }
     for (index, mut stream) in streams.iter().enumerate() {
         write!(stream, "{index:4}").unwrap();

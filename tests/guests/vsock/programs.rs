@@ -13,12 +13,12 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::support::noise;
 
 pub const FLAG: &str = "--in-guest";
-/// The connections that each side opens.
+/// How many connections each side opens in `crowd`.
 pub const CROWD: usize = 2500;
 pub const PARAMETER: &str = "/sys/module/vmw_vsock_virtio_transport/parameters/rx_buf_size";
-/// More than all posted buffers hold.
+/// More than all buffers in the guest's receive queue hold.
 pub const SOURCE_LEN: usize = 3 << 20;
-/// What a packet's header and Linux's bookkeeping take of a buffer.
+/// The bytes of a buffer that the packet header and Linux's bookkeeping take.
 const OVERHEAD: usize = 364;
 
 pub fn main(name: &str) {
@@ -97,7 +97,7 @@ fn crowd() {
     }
 }
 
-/// A socket on which the first of `len` bytes has arrived.
+/// Asks the host for `len` bytes, and returns the socket once the first has arrived.
 fn fetch(len: usize) -> Socket {
     let mut socket = connect(Type::STREAM, 7000);
     socket.write_all(&(len as u32).to_le_bytes()).unwrap();
@@ -145,7 +145,9 @@ fn fragment_memory() -> impl Sized {
         rustix::pipe::fcntl_setpipe_size(writer, 64 << 20).unwrap();
     }
     while free_memory() > 4 << 20 {
-        (0..128).for_each(|page| pipes[page % 2].1.write_all(&[0; 4096]).unwrap());
+        for page in 0..128 {
+            pipes[page % 2].1.write_all(&[0; 4096]).unwrap();
+        }
     }
     let [kept, _] = pipes;
     kept
@@ -172,16 +174,20 @@ fn buffers() {
     let unread: Vec<_> = (0..300).map(|_| fetch(1000)).collect();
     let each = before.saturating_sub(free_memory()) / unread.len();
     assert!(each < 16 << 10, "a small packet and its socket take {each} bytes");
-    unread.into_iter().for_each(|socket| check(socket, &data[..1000]));
+    for socket in unread {
+        check(socket, &data[..1000]);
+    }
 
-    // Unread data uses up the large blocks that are left.
+    // Unread data uses up the remaining high-order pages.
     let pressure = fragment_memory();
     let mut unread = vec![fetch(WINDOW)];
     while first_buffer_size(unread.last().unwrap()) == 64 << 10 {
         unread.push(fetch(WINDOW));
     }
     check(fetch(SOURCE_LEN), &data);
-    unread.into_iter().for_each(|socket| check(socket, &data[..WINDOW]));
+    for socket in unread {
+        check(socket, &data[..WINDOW]);
+    }
     drop(pressure);
     assert_eq!(settled_size(), 64 << 10);
 }
