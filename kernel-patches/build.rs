@@ -8,7 +8,9 @@ fn main() {
         println!("cargo::rerun-if-changed={side}");
         let directory = Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap()).join(side);
         let series = fs::read_to_string(directory.join("series")).unwrap();
-        let patches: String = (series.lines().map(str::trim))
+        let patches: String = series
+            .lines()
+            .map(str::trim)
             .filter(|name| !name.is_empty() && !name.starts_with('#'))
             .map(|name| format!("({name:?}, include_str!({:?})),", directory.join(name)))
             .collect();

@@ -49,21 +49,21 @@ pub enum Error {
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// Names the file in an I/O error.
-trait At<T> {
-    fn at(self, path: &Path) -> Result<T>;
+/// Adds the path of the file to an I/O error.
+trait WithPath<T> {
+    fn with_path(self, path: &Path) -> Result<T>;
 }
 
-impl<T> At<T> for io::Result<T> {
-    fn at(self, path: &Path) -> Result<T> {
+impl<T> WithPath<T> for io::Result<T> {
+    fn with_path(self, path: &Path) -> Result<T> {
         self.map_err(|source| Error::File { path: path.into(), source })
     }
 }
 
 /// The paths in `directory`, sorted, or none if it can't be read.
 fn entries(directory: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    let Ok(entries) = std::fs::read_dir(directory) else { return Vec::new() };
+    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
     paths.sort();
     paths
 }

@@ -4,15 +4,16 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::{At, Error, Result};
+use crate::{Error, Result, WithPath};
 
-/// The files that give the kernel at `image` the `drivers`, in the order to load them.
+/// The module files for the `drivers` of the kernel at `image`, in the order to load them. A driver
+/// whose name ends in `?` is optional.
 ///
-/// `None` means that it has no modules beside it or in `/lib/modules`, like a kernel with all of
+/// `None` means that the kernel has no modules beside its image or in `/lib/modules`, like a kernel with all of
 /// its drivers built in.
 pub fn modules(image: &Path, drivers: &[&str]) -> Result<Option<Vec<PathBuf>>> {
     let Some(directory) = module_directory(image) else { return Ok(None) };
-    let read = |name| fs::read_to_string(directory.join(name)).at(&directory.join(name));
+    let read = |name| fs::read_to_string(directory.join(name)).with_path(&directory.join(name));
     let files = load_order(&read("modules.dep")?, &read("modules.builtin")?, drivers)
         .map_err(|name| Error::MissingModule { kernel: image.into(), name: name.into() })?;
     Ok(Some(files.iter().map(|file| directory.join(file)).collect()))
@@ -22,7 +23,9 @@ pub fn modules(image: &Path, drivers: &[&str]) -> Result<Option<Vec<PathBuf>>> {
 pub fn module_directory(image: &Path) -> Option<PathBuf> {
     let release = release_of(image)?;
     let image = image.canonicalize().ok()?;
-    (image.ancestors().nth(2).into_iter().chain([Path::new("/")]))
+    // An image in ROOT/boot has its modules in ROOT/lib/modules.
+    let roots = image.ancestors().nth(2).into_iter().chain([Path::new("/")]);
+    roots
         .map(|root| root.join("lib/modules").join(&release))
         .find(|directory| directory.join("modules.dep").exists())
 }
@@ -50,11 +53,11 @@ fn load_order<'a>(
 ) -> std::result::Result<Vec<String>, &'a str> {
     let mut files: Vec<String> = Vec::new();
     for &driver in drivers {
-        // A driver that ends in `?` is wanted only by the kernels that have it.
         let name = driver.trim_end_matches('?');
+        let is_optional = driver.ends_with('?');
         let mut lines = dependencies.lines().filter_map(|line| line.split_once(':'));
         match lines.find(|(file, _)| is_module(file, name)) {
-            // Each line lists all that the module needs, the most basic last.
+            // A line lists all of a module's dependencies, in the reverse of their load order.
             Some((file, needs)) => {
                 for file in needs.split_whitespace().rev().chain([file]) {
                     if !files.iter().any(|known| known == file) {
@@ -62,7 +65,7 @@ fn load_order<'a>(
                     }
                 }
             }
-            None if name != driver || built_in.lines().any(|file| is_module(file, name)) => {}
+            None if is_optional || built_in.lines().any(|file| is_module(file, name)) => {}
             None => return Err(driver),
         }
     }

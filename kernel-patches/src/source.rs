@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use crate::tool::{self, Tool};
-use crate::{At, Error, Result, debian, entries};
+use crate::{Error, Result, WithPath, debian, entries};
 
 const PACKAGE: &str = "linux-source-6.12";
 
@@ -24,16 +24,16 @@ fn unavailable(error: Error) -> Error {
 }
 
 impl Source {
-    /// Tells the kinds apart by content. No path means Debian's package.
+    /// Tells the kind of source from the file's content. No path means Debian's package.
     pub(crate) fn new(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::Debian) };
-        let path = path.canonicalize().at(path)?;
+        let path = path.canonicalize().with_path(path)?;
         if path.is_dir() {
             check_version(&path, &path)?;
             return Ok(Self::Tree(path));
         }
         let mut magic = Vec::new();
-        File::open(&path).and_then(|file| file.take(7).read_to_end(&mut magic)).at(&path)?;
+        File::open(&path).and_then(|file| file.take(7).read_to_end(&mut magic)).with_path(&path)?;
         Ok(if magic == b"!<arch>" { Self::Package(path) } else { Self::Tarball(path) })
     }
 
@@ -41,13 +41,15 @@ impl Source {
     pub(crate) fn identify(&self, hash: &mut Sha256) -> Result<()> {
         match self {
             Self::Debian => hash.update(debian::file_name(PACKAGE).map_err(unavailable)?),
-            Self::Package(file) | Self::Tarball(file) => hash.update(fs::read(file).at(file)?),
+            Self::Package(file) | Self::Tarball(file) => {
+                hash.update(fs::read(file).with_path(file)?)
+            }
             Self::Tree(tree) => identify_tree(tree, hash)?,
         }
         Ok(())
     }
 
-    /// Makes a tree in `workspace` that is ours to patch.
+    /// Unpacks or copies the source into `workspace`, and returns the tree, which may be patched.
     pub(crate) fn unpack(&self, workspace: &Path) -> Result<PathBuf> {
         let tree = workspace.join("linux");
         match self {
@@ -65,16 +67,16 @@ impl Source {
                 return Self::Tarball(tarball).unpack(workspace);
             }
             Self::Tarball(tarball) => {
-                fs::create_dir(&tree).at(&tree)?;
-                let mut tar = Tool("tar", "tar").command()?;
+                fs::create_dir(&tree).with_path(&tree)?;
+                let mut tar = Tool::new("tar", "tar").command()?;
                 tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball);
                 tool::run("unpacking the source", tar.current_dir(&tree))?;
                 check_version(&tree, tarball)?;
             }
             Self::Tree(original) => {
-                fs::create_dir(&tree).at(&tree)?;
-                let parts = entries(original).into_iter().filter(|it| !it.ends_with(".git"));
-                let mut copy = Tool("cp", "coreutils").command()?;
+                fs::create_dir(&tree).with_path(&tree)?;
+                let parts = entries(original).into_iter().filter(|path| !path.ends_with(".git"));
+                let mut copy = Tool::new("cp", "coreutils").command()?;
                 copy.args(["-RP", "--reflink=auto", "-t"]).arg(&tree).args(parts);
                 tool::run("copying the source", &mut copy)?;
             }
@@ -85,7 +87,7 @@ impl Source {
 
 fn identify_tree(directory: &Path, hash: &mut Sha256) -> Result<()> {
     for path in entries(directory).into_iter().filter(|path| !path.ends_with(".git")) {
-        let file = fs::symlink_metadata(&path).at(&path)?;
+        let file = fs::symlink_metadata(&path).with_path(&path)?;
         hash.update(format!("{path:?} {} {}.{}", file.len(), file.mtime(), file.mtime_nsec()));
         if file.is_dir() {
             identify_tree(&path, hash)?;

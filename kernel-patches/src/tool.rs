@@ -5,23 +5,31 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::{At, Error, Result};
+use crate::{Error, Result, WithPath};
 
 /// How many of a failed tool's last lines its error shows.
 const TAIL_LINES: usize = 25;
 
 /// A program, and the Debian package that has it.
 #[derive(Clone, Copy)]
-pub(crate) struct Tool(pub(crate) &'static str, pub(crate) &'static str);
+pub(crate) struct Tool {
+    pub(crate) program: &'static str,
+    package: &'static str,
+}
 
 impl Tool {
+    pub(crate) const fn new(program: &'static str, package: &'static str) -> Self {
+        Self { program, package }
+    }
+
     /// Looks in `sbin` too, which an ordinary user's PATH lacks.
     pub(crate) fn find(self) -> Result<PathBuf> {
         let path = std::env::var_os("PATH").unwrap_or_default();
-        (std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]))
-            .map(|directory| directory.join(self.0))
+        std::env::split_paths(&path)
+            .chain(["/usr/sbin".into(), "/sbin".into()])
+            .map(|directory| directory.join(self.program))
             .find(|program| program.is_file())
-            .ok_or(Error::MissingTool { tool: self.0, package: self.1 })
+            .ok_or(Error::MissingTool { tool: self.program, package: self.package })
     }
 
     pub(crate) fn command(self) -> Result<Command> {
@@ -31,7 +39,7 @@ impl Tool {
     }
 }
 
-/// Runs `command`, and passes on each line of its output and of its errors.
+/// Runs `command`, and calls `on_line` for each line of its stdout and stderr.
 pub(crate) fn follow(
     task: &str,
     command: &mut Command,
@@ -42,7 +50,7 @@ pub(crate) fn follow(
     let mut run = || {
         let (reader, writer) = io::pipe()?;
         let child = command.stdout(writer.try_clone()?).stderr(writer).spawn();
-        // The command holds our copies of the writing end, which would keep EOF away.
+        // `command` still owns fds of the pipe's write end. Close them, or EOF would never come.
         command.stdout(Stdio::null()).stderr(Stdio::null());
         let mut child = child?;
         for line in BufReader::new(reader).split(b'\n').map_while(io::Result::ok) {
@@ -53,7 +61,7 @@ pub(crate) fn follow(
         }
         child.wait()
     };
-    if run().at(&program)?.success() {
+    if run().with_path(&program)?.success() {
         return Ok(());
     }
     let output = tail.into_iter().rev().collect::<Vec<_>>().join("\n");

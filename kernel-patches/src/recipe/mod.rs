@@ -11,17 +11,17 @@ use sha2::{Digest, Sha256};
 use crate::cache::{self, Workspace};
 use crate::source::Source;
 use crate::tool::{self, Tool};
-use crate::{At, Error, Result};
+use crate::{Error, Result, WithPath};
 
-const MAKE: Tool = Tool("make", "make");
-const PATCH: Tool = Tool("patch", "patch");
+const MAKE: Tool = Tool::new("make", "make");
+const PATCH: Tool = Tool::new("patch", "patch");
 const TOOLS: [Tool; 6] = [
     MAKE,
     PATCH,
-    Tool("gcc", "gcc"),
-    Tool("flex", "flex"),
-    Tool("bison", "bison"),
-    Tool("bc", "bc"),
+    Tool::new("gcc", "gcc"),
+    Tool::new("flex", "flex"),
+    Tool::new("bison", "bison"),
+    Tool::new("bc", "bc"),
 ];
 
 const UNPATCHED: Recipe =
@@ -44,9 +44,9 @@ const HOST: Recipe = Recipe {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Progress<'a> {
-    /// It began this step.
+    /// The build began this step.
     Step(&'a str),
-    /// It is compiling this file.
+    /// The build is compiling this file.
     Compiling(&'a str),
 }
 
@@ -55,13 +55,13 @@ pub fn built() -> Option<PathBuf> {
     GUEST.built()
 }
 
-/// The same for the kernel of [`build_host`].
+/// Like [`built`], for the kernel of [`build_host`].
 pub fn built_host() -> Option<PathBuf> {
     HOST.built()
 }
 
-/// Builds Ringlet's guest kernel and returns its path. If the cache has it, built from the same
-/// source, nothing is done.
+/// Builds Ringlet's guest kernel and returns its path. If the cache has the kernel, built from the
+/// same source, this returns at once, even while another kernel is being built.
 ///
 /// `source` is Linux 6.12.y as a tarball, a tree or a Debian source package, and is left unchanged.
 /// Without it, Debian's package is downloaded.
@@ -79,12 +79,14 @@ pub fn build_unpatched(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
     UNPATCHED.build_in_cache(None, &mut progress)
 }
 
-/// Likewise, with a config that isn't tuned either.
+/// Like [`build_unpatched`], with a config that isn't tuned either.
 pub fn build_baseline(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
     BASELINE.build_in_cache(None, &mut progress)
 }
 
+/// The inputs of a kernel build, apart from the source.
 struct Recipe {
+    /// `guest` or `host`.
     side: &'static str,
     config: &'static str,
     /// Each patch's name and text.
@@ -96,10 +98,15 @@ fn hex(hash: Sha256) -> String {
 }
 
 impl Recipe {
+    /// Where the kernel is in `cache`. The directory's name has a hash of the config and patches.
     fn image(&self, cache: &Path) -> PathBuf {
         let mut hash = Sha256::new();
-        self.settings().for_each(|line| hash.update(line));
-        self.patches.iter().for_each(|(_, text)| hash.update(text));
+        for line in self.settings() {
+            hash.update(line);
+        }
+        for (_, text) in self.patches {
+            hash.update(text);
+        }
         cache.join(format!("{}-{}/vmlinux", self.side, hex(hash)))
     }
 
@@ -107,7 +114,7 @@ impl Recipe {
         Some(self.image(&cache::directory().ok()?)).filter(|image| image.exists())
     }
 
-    /// The config's lines, less its comments.
+    /// The config's lines, without its comments.
     fn settings(&self) -> impl Iterator<Item = &str> {
         self.config.lines().filter(|line| line.trim_start_matches("# ").starts_with("CONFIG_"))
     }
@@ -117,7 +124,9 @@ impl Recipe {
         source: Option<&Path>,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<PathBuf> {
-        TOOLS.iter().try_for_each(|tool| tool.find().map(drop))?;
+        for tool in TOOLS {
+            tool.find()?;
+        }
         self.build(&Source::new(source)?, &cache::directory()?, progress)
     }
 
@@ -130,10 +139,16 @@ impl Recipe {
         let mut hash = Sha256::new();
         source.identify(&mut hash)?;
         let source_id = hex(hash);
-        let workspace = Workspace::acquire(cache, "build")?;
         let image = self.image(cache);
         let stamp = image.with_file_name("source");
-        if image.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == source_id) {
+        let is_current =
+            || image.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == source_id);
+        if is_current() {
+            return Ok(image);
+        }
+        let workspace = Workspace::acquire(cache, "build")?;
+        // Another process may have built this kernel while this one waited for the lock.
+        if is_current() {
             return Ok(image);
         }
 
@@ -150,18 +165,21 @@ impl Recipe {
         })?;
 
         let entry = image.parent().expect("the image is in a directory");
-        fs::create_dir_all(entry).at(entry)?;
-        fs::rename(tree.join(".config"), entry.join("config")).at(entry)?;
-        fs::rename(tree.join("vmlinux"), &image).at(&image)?;
-        fs::write(&stamp, source_id).at(&stamp)?;
+        fs::create_dir_all(entry).with_path(entry)?;
+        // Other processes read the stamp without the lock, so it must never describe another image.
+        fs::write(&stamp, "").with_path(&stamp)?;
+        fs::rename(tree.join(".config"), entry.join("config")).with_path(entry)?;
+        fs::rename(tree.join("vmlinux"), &image).with_path(&image)?;
+        fs::write(&stamp, source_id).with_path(&stamp)?;
         Ok(image)
     }
 
     fn patch(&self, tree: &Path, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         for (name, text) in self.patches {
-            let (task, file) = (format!("applying {name}"), tree.with_file_name("patch"));
+            let task = format!("applying {name}");
+            let file = tree.with_file_name("patch");
             progress(Progress::Step(&task));
-            fs::write(&file, text).at(&file)?;
+            fs::write(&file, text).with_path(&file)?;
             let mut patch = PATCH.command()?;
             patch.args(["-p1", "--forward", "--batch", "--fuzz=0", "--input"]).arg(file);
             tool::run(&task, patch.current_dir(tree))?;
@@ -177,19 +195,25 @@ impl Recipe {
         make(tree, "tinyconfig", |_| {})?;
         // Where a symbol is set twice, Kconfig takes the later line.
         let path = tree.join(".config");
-        fs::write(&path, fs::read_to_string(&path).at(&path)? + self.config).at(&path)?;
+        fs::write(&path, fs::read_to_string(&path).with_path(&path)? + self.config)
+            .with_path(&path)?;
         make(tree, "olddefconfig", |_| {})?;
 
-        let result = fs::read_to_string(&path).at(&path)?;
-        let holds = |setting: &str| match setting
-            .strip_prefix("# ")
-            .and_then(|it| it.split_once(' '))
-        {
-            Some((symbol, _)) => !result.lines().any(|line| line.split('=').next() == Some(symbol)),
-            None => result.lines().any(|line| line == setting),
-        };
-        let lines: Vec<_> = self.settings().filter(|it| !holds(it)).map(String::from).collect();
+        let result = fs::read_to_string(&path).with_path(&path)?;
+        let lines: Vec<_> = self
+            .settings()
+            .filter(|setting| !has_setting(&result, setting))
+            .map(String::from)
+            .collect();
         if lines.is_empty() { Ok(()) } else { Err(Error::ConfigDropped { lines }) }
+    }
+}
+
+/// Whether `config` has `setting`. A `# CONFIG_X is not set` holds if `config` gives X no value.
+fn has_setting(config: &str, setting: &str) -> bool {
+    match setting.strip_prefix("# ").and_then(|comment| comment.split_once(' ')) {
+        Some((symbol, _)) => !config.lines().any(|line| line.split('=').next() == Some(symbol)),
+        None => config.lines().any(|line| line == setting),
     }
 }
 

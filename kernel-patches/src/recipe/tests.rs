@@ -1,6 +1,9 @@
 //! The build's steps and its cache, on a toy tree. The real kernel is built for the guest tests.
 
 use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use super::*;
 
@@ -49,6 +52,20 @@ fn patches_a_copy_and_rebuilds_only_when_an_input_changes() {
     assert_eq!(build(&Recipe { patches: &[], ..RECIPE }, &tree).unwrap().0, "stock\n");
     fs::write(tree.join("new.c"), "").unwrap();
     assert_eq!(build(&RECIPE, &tree).unwrap().1, ["main.o"]);
+}
+
+#[test]
+fn a_built_kernel_waits_for_no_other_build() {
+    let (directory, tree) = toy_tree();
+    build(&RECIPE, &tree).unwrap();
+    let cache = directory.path().join("cache");
+    let _other_build = Workspace::acquire(&cache, "build").unwrap();
+    let (sender, result) = mpsc::channel();
+    thread::spawn(move || {
+        sender.send(RECIPE.build(&Source::Tree(tree.canonicalize().unwrap()), &cache, &mut |_| {}))
+    });
+    let image = result.recv_timeout(Duration::from_secs(60)).expect("the build waits for the lock");
+    assert_eq!(fs::read_to_string(image.unwrap()).unwrap(), "patched\n");
 }
 
 #[test]
