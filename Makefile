@@ -1,11 +1,11 @@
 # Each target installs the Debian packages that it needs. None of them is a kernel.
 RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
-TEST_PACKAGES := acl attr btrfs-progs busybox-static containerd dpdk-dev e2fsprogs erofs-utils fio git iperf3 \
-	iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark perl podman procps socat \
+TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static containerd dpdk-dev e2fsprogs erofs-utils fio git \
+	iperf3 iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark perl podman procps socat \
 	sqlite3 squashfs-tools strace xfsprogs
 BENCH_PACKAGES := busybox-static dpdk-dev e2fsprogs iproute2
-# Other people's daemons, for the tests to try the front end with, and their file system tests.
+# Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.
 TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
 
 NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -18,28 +18,57 @@ KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
 # Given the name of a file that git tracks, this would take it for source code.
 CHECKPATCH := '$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet --ignore FILE_PATH_CHANGES
 LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
+# Every tracked file that ends in .sh or whose first line names a shell.
+SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))
 
-.PHONY: run test lint bench dist
+# The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
+ALL_PARTS := quick matrix exotic long soak fuzz
+PARTS := $(ALL_PARTS)
+SOAK_SECONDS := 600
+FUZZ_SECONDS := 10
+GUEST_PARTS := $(filter-out fuzz,$(PARTS))
+
+.PHONY: run test test-all test-tools lint bench dist
 
 run:
 	@.ci/install-packages $(RUN_PACKAGES) >&2
 	cargo run --locked --release --bin ringlet -- run -- uname -a
 
 test:
-	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
-	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
-	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
+	@$(MAKE) --no-print-directory test-all PARTS=quick
+
+# The guest tests of all chosen parts share one run, so that the soak overlaps with the others.
+test-all: export RINGLET_TEST_PARTS := $(GUEST_PARTS)
+test-all: export RINGLET_TEST_SOAK_SECONDS := $(SOAK_SECONDS)
+test-all: $(if $(GUEST_PARTS),test-tools)
+ifneq ($(filter-out $(ALL_PARTS),$(PARTS)),)
+	$(error PARTS takes any of: $(ALL_PARTS))
+endif
+ifneq ($(filter quick,$(PARTS)),)
 	for patch in kernel-patches/*/*.patch; do $(CHECKPATCH) - < "$$patch" || exit; done
 	$(LOOM) cargo test --locked --package ringlet-test-driver --test loom
 	cargo test --locked --workspace
+else ifneq ($(GUEST_PARTS),)
+	cargo test --locked --workspace --test guests
+endif
+ifneq ($(filter fuzz,$(PARTS)),)
+	@.ci/install-packages g++
+	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' cargo-fuzz
+	PATH='$(abspath $(TARGET_DIR))/peers/bin':"$$PATH" tests/fuzz-each $(FUZZ_SECONDS)
+endif
+
+test-tools:
+	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
+	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
+	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
 
 lint:
-	@.ci/install-packages $(RUN_PACKAGES) shellcheck
+	@.ci/install-packages $(RUN_PACKAGES) git shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --package ringlet --no-default-features
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
-	shellcheck .ci/run .ci/install-packages tests/fetch-kernel-tools tests/fixtures/zpci/capture
+	shellcheck $(SHELL_SCRIPTS)
 
 # Every figure of docs/performance.md. BENCH_FLAGS=--hardware has guests use this machine's KVM.
 bench:
@@ -55,9 +84,9 @@ dist:
 	mkdir -p $(addprefix dist/$(NAME)/,bin lib/systemd/system $(BASH) $(FISH) $(ZSH))
 	git archive --prefix=$(NAME)-src/ --output=dist/$(NAME)-src.tar.gz HEAD
 	cp $(PROGRAMS:%='$(TARGET_DIR)/release/%') dist/$(NAME)/bin/
-	cd dist/$(NAME) && for it in $(PROGRAMS); do \
-		bin/$$it --man-pages share/man/man1 && bin/$$it --completions bash > $(BASH)/$$it && \
-		bin/$$it --completions fish > $(FISH)/$$it.fish && bin/$$it --completions zsh > $(ZSH)/_$$it \
+	cd dist/$(NAME) && for program in $(PROGRAMS); do \
+		bin/$$program --man-pages share/man/man1 && bin/$$program --completions bash > $(BASH)/$$program && \
+		bin/$$program --completions fish > $(FISH)/$$program.fish && bin/$$program --completions zsh > $(ZSH)/_$$program \
 		|| exit; done
 	cp vhost-user/systemd/* dist/$(NAME)/lib/systemd/system/
 	cp -R --parents README.md CHANGELOG.md LICENSE kernel-patches/LICENSE-GPL-2.0 kernel-patches/README.md docs dist/$(NAME)/
