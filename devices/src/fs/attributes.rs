@@ -103,7 +103,7 @@ impl Server {
         let is_known = node.attr.ctime != 0;
         let is_file = node.identity.kind() == FileType::RegularFile;
         if self.is_layer() && is_known && !is_file && node.attr.differs_from(&attr) {
-            self.ask_agent(AgentRequest::DropCaches);
+            self.agent.send(AgentRequest::DropCaches);
         }
         let is_watched = nodes.note(id, attr, validity.version().is_some())?;
         Ok(if validity.version().is_some() && !is_watched { Validity::NONE } else { validity })
@@ -123,7 +123,7 @@ impl Server {
                 return Ok((Validity::NONE, Attr { nlink: 0, ..last_seen }, None));
             }
             (Err(Errno::NOENT), Tracking::ByName) => {
-                self.ask_agent(AgentRequest::DropCaches);
+                self.agent.send(AgentRequest::DropCaches);
                 return Ok((validity, last_seen, None));
             }
             (found, _) => found?,
@@ -250,7 +250,10 @@ impl Server {
                 false => OpenFile::new(self.open_node(node, OFlags::WRONLY)?, node, OFlags::WRONLY),
             };
             self.before_write(&file)?;
-            fs::ftruncate(&file.fd, change.size)?;
+            self.zero_range(&file, change.size..u64::MAX, || fs::ftruncate(&file.fd, change.size))?;
+            if let Some(watcher) = self.size_watcher() {
+                watcher.resized_by_guest(node, |_| change.size);
+            }
         }
         if has(ATIME | MTIME) { set_times(&*self.fd(node)?, change) } else { Ok(()) }
     }

@@ -13,6 +13,7 @@ use rustix::io::{Errno, Result};
 
 use super::attributes::{mode_of, set_owner};
 use super::files::OpenFile;
+use super::moved_directories::IfMoved;
 use super::nodes::{Found, Place, kind, open_path, stat};
 use super::owners::Ownership;
 use super::protocol::{Attr, CreateOut, EntryOut, SetattrIn, init, setattr};
@@ -147,7 +148,7 @@ impl Server {
 
     /// Opens a file that somebody else has made since the guest found its name free.
     fn open_existing(&self, caller: Caller, name: &CStr, asked: OFlags) -> Result<CreateOut> {
-        let mut entry = self.lookup(caller.parent, name)?;
+        let mut entry = self.lookup(caller.parent, name, IfMoved::Proceed)?;
         let node = Some(entry.nodeid).filter(|&node| node != 0).ok_or(Errno::NOENT)?;
         let Attr { mode, uid, .. } = entry.attr;
         let is_allowed = caller.uid == 0 || caller.uid == uid && mode & 0o600 == 0o600;

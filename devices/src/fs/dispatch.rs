@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::creation::Caller;
 use super::files::must_sync;
+use super::moved_directories::IfMoved;
 use super::protocol::{opcode::*, *};
 use super::server::Server;
 use super::{AgentRequest, xattrs};
@@ -34,8 +35,8 @@ pub(super) enum Patience {
 pub(super) enum Delay {
     /// It may wait for a disk.
     Slow,
-    /// It is a write that has been made, with this reply, and must now be synced.
-    Unsynced(Reply),
+    /// It has been done and has this reply, which must wait for [`Server::finish_slow_part`].
+    Unfinished(Reply),
     /// Somebody else has the lock.
     Blocked,
 }
@@ -129,35 +130,51 @@ impl Server {
         if patience == Patience::None && is_slow(header.opcode) {
             return Err(Delay::Slow);
         }
-        let outcome = match (self.dispatch(&header, args, room), header.opcode, patience) {
+        let outcome = match (self.dispatch(&header, args, room, patience), header.opcode, patience)
+        {
             (Err(Errno::AGAIN), SETLKW, _) if self.locks.is_interrupted(header.unique) => {
                 Err(Errno::INTR)
             }
             (Err(Errno::AGAIN), SETLKW, Patience::None) => return Err(Delay::Blocked),
             (Err(Errno::AGAIN), SETLKW, Patience::Spent(errno)) => Err(errno),
+            (Err(Errno::AGAIN), LOOKUP, Patience::None) => return Err(Delay::Slow),
             (outcome, ..) => outcome,
         };
         if outcome == Err(Errno::MFILE) {
             warn_limited!("a share has run out of descriptors; raise the limit with `ulimit -n`");
         }
         let reply = finish(chain, header.unique, outcome);
-        // Only the sync waits for its turn, so that appends keep their order.
-        if header.opcode == WRITE && outcome.is_ok() && { args }
-            .take()
-            .is_ok_and(|write| must_sync(&write))
-        {
-            return Err(Delay::Unsynced(reply));
+        if outcome.is_ok() && self.has_slow_part(&header, args) {
+            return Err(Delay::Unfinished(reply));
         }
         Ok(reply)
     }
 
-    /// Syncs a write that was [`Delay::Unsynced`] with `reply`.
-    pub(super) fn sync_write(&self, chain: &Chain, reply: Reply) -> Reply {
+    /// Whether a request that has succeeded needs [`finish_slow_part`](Self::finish_slow_part).
+    fn has_slow_part(&self, header: &InHeader, mut args: Arguments) -> bool {
+        match header.opcode {
+            // Only the sync goes to the thread pool, so that appends keep their order.
+            WRITE => args.take().is_ok_and(|write| must_sync(&write)),
+            // The lock's new holder must see what its last holder has appended.
+            SETLK | SETLKW => {
+                self.size_watcher().is_some_and(|watcher| watcher.is_outdated(header.nodeid))
+            }
+            _ => false,
+        }
+    }
+
+    /// Finishes a request that was [`Delay::Unfinished`] with `reply`: syncs a write, or has the guest
+    /// fetch the size of a file that it has locked.
+    pub(super) fn finish_slow_part(&self, chain: &Chain, reply: Reply) -> Reply {
         let mut request = chain.readable();
-        let (Some(header), Some(write)) = (request.take::<InHeader>(), request.take::<IoIn>())
-        else {
-            return Reply::IMPOSSIBLE;
-        };
+        let Some(header) = request.take::<InHeader>() else { return Reply::IMPOSSIBLE };
+        if header.opcode != WRITE {
+            if let Some(watcher) = self.size_watcher() {
+                watcher.refresh(header.nodeid);
+            }
+            return reply;
+        }
+        let Some(write) = request.take::<IoIn>() else { return Reply::IMPOSSIBLE };
         match self.fsync(&FsyncIn { fh: write.fh, ..Default::default() }) {
             Ok(()) => reply,
             Err(error) => finish(chain, header.unique, Err(error)),
@@ -176,7 +193,7 @@ impl Server {
                     server.locks.interrupt(unique);
                 }
             });
-            self.ask_agent(AgentRequest::CheckSignal { thread, on_signal });
+            self.agent.send(AgentRequest::CheckSignal { thread, on_signal });
         }
     }
 
@@ -194,7 +211,13 @@ impl Server {
         Ok(())
     }
 
-    fn dispatch(&self, header: &InHeader, mut args: Arguments, room: Writable) -> Result<usize> {
+    fn dispatch(
+        &self,
+        header: &InHeader,
+        mut args: Arguments,
+        room: Writable,
+        patience: Patience,
+    ) -> Result<usize> {
         if let SETATTR | SYMLINK | MKNOD | MKDIR | UNLINK | RMDIR | RENAME | RENAME2 | LINK
         | CREATE | TMPFILE | WRITE | FALLOCATE | COPY_FILE_RANGE | SETXATTR | REMOVEXATTR =
             header.opcode
@@ -239,8 +262,16 @@ impl Server {
                 .try_for_each(|_| self.remove_mapping(&args.take()?))
                 .map(empty),
 
-            LOOKUP | SYMLINK | MKNOD | MKDIR | CREATE | TMPFILE | LINK | UNLINK | RMDIR
-            | RENAME | RENAME2 => self.dispatch_named(header, args, room),
+            LOOKUP => {
+                let if_moved = match patience {
+                    Patience::None => IfMoved::Defer,
+                    _ => IfMoved::AskAgent { thread: header.pid },
+                };
+                let buffer = &mut [0; MAX_STRINGS];
+                reply(room, &self.lookup(node, args.strings(buffer)?.name()?, if_moved)?)
+            }
+            SYMLINK | MKNOD | MKDIR | CREATE | TMPFILE | LINK | UNLINK | RMDIR | RENAME
+            | RENAME2 => self.dispatch_named(header, args, room),
             GETXATTR | SETXATTR | LISTXATTR | REMOVEXATTR if self.options.xattr => {
                 self.dispatch_xattr(header, args, room)
             }
@@ -259,7 +290,6 @@ impl Server {
         let caller = |mode, umask| Caller { parent, uid, gid, mode, umask };
         let buffer = &mut [0; MAX_STRINGS];
         match header.opcode {
-            LOOKUP => reply(room, &self.lookup(parent, args.strings(buffer)?.name()?)?),
             SYMLINK => {
                 let mut strings = args.strings(buffer)?;
                 reply(room, &self.symlink(caller(0, 0), strings.name()?, strings.text()?)?)

@@ -100,7 +100,16 @@ impl Server {
     pub(super) fn keep_open(&self, file: Arc<OpenFile>, asked: OFlags) -> Result<OpenOut> {
         let open_flags = self.open_flags(&file, asked)?;
         self.nodes.lock().opened(file.clone())?;
-        Ok(OpenOut { fh: self.files.write().insert(file) as u64, open_flags, padding: 0 })
+        self.watch_size(&file);
+        let node = file.node;
+        let fh = self.files.write().insert(file) as u64;
+        if let Some(merger) = self.page_merger()
+            && asked & OFlags::RWMODE == OFlags::RDWR
+            && open_flags & FOPEN_DIRECT_IO != 0
+        {
+            merger.opened(node, fh);
+        }
+        Ok(OpenOut { fh, open_flags, padding: 0 })
     }
 
     /// A process has closed a file descriptor.
@@ -117,7 +126,13 @@ impl Server {
 
     pub(super) fn release(&self, handle: u64) -> Result<()> {
         self.appends.forget(handle);
+        if let Some(merger) = self.page_merger() {
+            merger.closed(self.file(handle)?.node, handle);
+        }
         let file = self.files.write().try_remove(handle as usize).ok_or(Errno::BADF)?;
+        if let Some(watcher) = self.size_watcher() {
+            watcher.closed(&file);
+        }
         let was_last = self.nodes.lock().closed(&file);
         self.locks.release(file, was_last);
         Ok(())
@@ -135,7 +150,16 @@ impl Server {
     }
 
     pub(super) fn read(&self, read: &IoIn, room: Writable) -> Result<usize> {
-        room.limit(read.size as usize).read_at(&self.file(read.fh)?.fd, read.offset).map_err(errno)
+        let file = self.file(read.fh)?;
+        let room = room.limit(read.size as usize);
+        // Linux names a lock owner in each read that bypasses its page cache.
+        if read.io_flags & READ_LOCKOWNER == 0
+            && let Some(merger) = self.page_merger()
+            && let Some(result) = merger.read(&file, read.offset, room)
+        {
+            return result;
+        }
+        room.read_at(&file.fd, read.offset).map_err(errno)
     }
 
     pub(super) fn write(&self, write: &IoIn, data: Readable) -> Result<WriteOut> {
@@ -154,10 +178,21 @@ impl Server {
         } else if file.access.contains(OFlags::APPEND) {
             // The host would put it at the end, and report success.
             return Err(Errno::PERM);
+        } else if write.io_flags & WRITE_CACHE != 0
+            && let Some(merger) = self.page_merger()
+            && let Some(result) = merger.write(&file, write.offset, data)
+        {
+            result?;
+            Ok(data.len())
         } else {
             data.write_at(&file.fd, write.offset)
         };
-        Ok(WriteOut { size: written.map_err(errno)? as u32, padding: 0 })
+        let written = written.map_err(errno)?;
+        if let Some(watcher) = self.size_watcher() {
+            let end = write.offset.saturating_add(written as u64);
+            watcher.resized_by_guest(file.node, |size| size.max(end));
+        }
+        Ok(WriteOut { size: written as u32, padding: 0 })
     }
 
     pub(super) fn copy_file_range(&self, copy: &CopyFileRangeIn) -> Result<WriteOut> {
@@ -172,7 +207,12 @@ impl Server {
     pub(super) fn fallocate(&self, range: &FallocateIn) -> Result<()> {
         let (file, mode) = (self.file(range.fh)?, FallocateFlags::from_bits_retain(range.mode));
         self.before_write(&file)?;
-        fs::fallocate(&file.fd, mode, range.offset, range.length)
+        let fallocate = || fs::fallocate(&file.fd, mode, range.offset, range.length);
+        if mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
+            let end = range.offset.saturating_add(range.length);
+            return self.zero_range(&file, range.offset..end, fallocate);
+        }
+        fallocate()
     }
 
     pub(super) fn fsync(&self, sync: &FsyncIn) -> Result<()> {

@@ -45,7 +45,7 @@ impl Server {
                 attr = open.map_or(attr, |open| self.real_attr(&open));
                 attr.nlink = attr.nlink.max(1);
             }
-            None => self.ask_agent(AgentRequest::DropCaches),
+            None => self.agent.send(AgentRequest::DropCaches),
         }
         let validity = self.validity(parent);
         Some(entry_out(id, attr, validity, validity))

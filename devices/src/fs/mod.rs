@@ -3,6 +3,7 @@
 //! The guest stays inside the directory because the server only ever resolves one checked name at
 //! a time, relative to a descriptor, and follows no symbolic link.
 
+mod agent;
 mod appends;
 mod attributes;
 mod caching;
@@ -15,15 +16,18 @@ mod ids;
 mod layer;
 mod listing;
 mod locks;
+mod moved_directories;
 mod names;
 mod nodes;
 mod options;
 mod owners;
+mod page_merge;
 mod proc_paths;
 pub mod protocol;
 mod requests;
 mod saving;
 mod server;
+mod size_watcher;
 mod stream;
 mod unmapped;
 mod versions;
@@ -36,12 +40,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use agent::{Agent, AgentRequest};
 pub use ids::{IdMap, IdRange};
 use nodes::Root;
-pub use options::{
-    Access, Agent, AgentRequest, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, Options, Owners,
-    check_window,
-};
+pub use options::{Access, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, Options, Owners, check_window};
 use requests::Requests;
 use ringlet_sandbox::{self as sandbox, Rule};
 use server::Server;

@@ -8,7 +8,8 @@ use rustix::fs::{self, Access, AtFlags, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
-use super::nodes::{Found, Identity, Place, kind, open_path, stat};
+use super::moved_directories::IfMoved;
+use super::nodes::{Found, Identity, Nodes, Place, kind, open_path, stat};
 use super::protocol::{ATTR_DAX, ATTR_SUBMOUNT, Attr, EntryOut, Rename2In, init};
 use super::server::Server;
 use super::versions::Validity;
@@ -66,9 +67,9 @@ impl Server {
         })
     }
 
-    pub(super) fn lookup(&self, parent: u64, name: &CStr) -> Result<EntryOut> {
+    pub(super) fn lookup(&self, parent: u64, name: &CStr, if_moved: IfMoved) -> Result<EntryOut> {
         let validity = self.validity(parent);
-        let error = match self.open_entry(parent, name, validity) {
+        let error = match self.open_entry(parent, name, validity, if_moved) {
             Ok(entry) => return Ok(entry),
             Err(error) => error,
         };
@@ -84,10 +85,25 @@ impl Server {
 
     /// Keeps the file open, so that the request that follows finds it even if the host replaces
     /// it in between.
-    fn open_entry(&self, parent: u64, name: &CStr, validity: Validity) -> Result<EntryOut> {
+    fn open_entry(
+        &self,
+        parent: u64,
+        name: &CStr,
+        validity: Validity,
+        if_moved: IfMoved,
+    ) -> Result<EntryOut> {
         self.check_access(parent, Access::EXEC_OK)?;
         let directory = self.fd(parent)?;
         let found = find(&directory, parent, name)?;
+        if self.may_need_alias(&found, name) {
+            match if_moved {
+                IfMoved::Defer => return Err(Errno::AGAIN),
+                IfMoved::AskAgent { thread } if self.agent.is_renaming(thread) => {
+                    return self.alias_entry(&found, name);
+                }
+                IfMoved::AskAgent { .. } | IfMoved::Proceed => {}
+            }
+        }
         let nodes = self.nodes.lock();
         let known = nodes.named(parent, name).and_then(|id| nodes.get(id).ok());
         let is_open = known.is_some_and(|node| node.is_file(&found.stat) && node.fd().is_some());
@@ -187,10 +203,19 @@ impl Server {
         if let Some(held) = held {
             nodes.unlinked(held);
         }
-        if let Some(id) = moved_id {
+        // If the guest has renamed an alias, the directory's own dentry has stayed where it was.
+        let has_dentry_in = |nodes: &Nodes, id, parent| {
+            nodes.is_child(id, parent) || nodes.kind(id) != Ok(FileType::Directory)
+        };
+        if let Some(id) = moved_id
+            && has_dentry_in(&nodes, id, parent)
+        {
             nodes.moved(id, target.newdir, new_name);
         }
-        if let Some(id) = other_id.filter(|_| is_exchange) {
+        if let Some(id) = other_id
+            && is_exchange
+            && has_dentry_in(&nodes, id, target.newdir)
+        {
             nodes.moved(id, parent, name);
         }
         drop(nodes);

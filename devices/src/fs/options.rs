@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::agent::Agent;
 use super::{IdMap, MountTable, View};
 
 /// The timeout of [`Cache::Auto`], unless a user chooses one.
@@ -54,18 +55,6 @@ pub enum Owners {
     /// sees them all.
     Virtual,
 }
-
-/// What only a program in the guest can do for the server.
-pub enum AgentRequest {
-    /// Have the kernel drop the names and files that no process is using.
-    DropCaches,
-    /// Call `on_signal` if `thread` has a signal pending. A stock kernel doesn't tell the server.
-    #[allow(missing_docs)]
-    CheckSignal { thread: u32, on_signal: Box<dyn FnOnce() + Send> },
-}
-
-/// Takes requests for the guest's agent, and doesn't wait for them to be done.
-pub type Agent = Arc<dyn Fn(AgentRequest) + Send + Sync>;
 
 /// How a directory is served.
 #[derive(Clone)]

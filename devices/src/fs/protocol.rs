@@ -8,6 +8,8 @@ pub const MAJOR: u32 = 7;
 pub const OLDEST_MINOR: u32 = 31;
 pub const MINOR: u32 = 41;
 pub const ROOT_ID: u64 = 1;
+/// The most pages that the server lets one read or write have.
+pub const MAX_PAGES: u16 = 256;
 
 pub mod opcode {
     pub const LOOKUP: u32 = 1;
@@ -113,6 +115,7 @@ pub const SETUPMAPPING_FLAG_WRITE: u64 = 1 << 0;
 pub const SETXATTR_ACL_KILL_SGID: u32 = 1 << 0;
 /// In place of nanoseconds, this says that the seconds are a version. It is Ringlet's extension.
 pub const VALID_IS_VERSION: u32 = u32::MAX;
+pub const READ_LOCKOWNER: u32 = 1 << 1;
 pub const WRITE_CACHE: u32 = 1 << 0;
 pub const WRITE_KILL_SUIDGID: u32 = 1 << 2;
 // These two come with `WHOLE_APPENDS`.

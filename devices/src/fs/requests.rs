@@ -84,10 +84,15 @@ impl Helpers {
 
     fn try_blocked(&mut self, server: &Server, queues: &mut [Queue<impl Ring>]) {
         self.unlocks = server.locks.unlocks();
-        self.blocked.retain(|Deferred { queue, chain, .. }| {
-            let outcome = server.serve(chain, Patience::None);
-            outcome.map(|reply| complete(server, &mut queues[*queue], chain, reply)).is_err()
-        });
+        for waiter in std::mem::take(&mut self.blocked) {
+            match server.serve(&waiter.chain, Patience::None) {
+                Ok(reply) => complete(server, &mut queues[waiter.queue], &waiter.chain, reply),
+                Err(Delay::Unfinished(reply)) => {
+                    self.pool.push(Deferred { reply: Some(reply), ..waiter });
+                }
+                Err(Delay::Blocked | Delay::Slow) => self.blocked.push(waiter),
+            }
+        }
     }
 
     fn check_for_signals(&mut self, server: &Arc<Server>) {
@@ -107,10 +112,11 @@ impl Helpers {
 impl<const N: usize> Handler<N> for Requests {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
         self.server.shorten_paths();
+        self.server.agent.set_stopping(false);
         let server = self.server.clone();
         let pool = Pool::new("virtio-fs-slow", move |request: &mut Deferred| {
             request.reply = match request.reply {
-                Some(reply) => Some(server.sync_write(&request.chain, reply)),
+                Some(reply) => Some(server.finish_slow_part(&request.chain, reply)),
                 None => server.serve(&request.chain, Patience::Ample).ok(),
             };
         })?;
@@ -150,7 +156,7 @@ impl<const N: usize> Handler<N> for Requests {
                 match outcome {
                     Ok(reply) => complete(server, &mut queues[index], chain, reply),
                     Err(Delay::Slow) => helpers.pool.push(defer(chain, None, Bookmark::default())),
-                    Err(Delay::Unsynced(reply)) => {
+                    Err(Delay::Unfinished(reply)) => {
                         helpers.pool.push(defer(chain, Some(reply), Bookmark::default()));
                     }
                     Err(Delay::Blocked) => {
@@ -183,6 +189,7 @@ impl<const N: usize> Handler<N> for Requests {
 
     fn finish<R: Ring>(&mut self, queues: &mut [Queue<R>; N]) {
         let Some(mut helpers) = self.helpers.take() else { return };
+        self.server.agent.set_stopping(true);
         helpers.pool.close();
         helpers.collect(&self.server, queues);
         for Deferred { queue, chain, bookmark, .. } in helpers.blocked.iter().rev() {

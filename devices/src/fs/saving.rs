@@ -25,6 +25,7 @@ use super::files::OpenFile;
 use super::locks::SavedLocks;
 use super::nodes::{self, Identity, SavedNodes};
 use super::owners::Record;
+use super::page_merge::SavedPages;
 use super::server::Server;
 
 /// A snapshot holds the files that are open and have no name, up to this much in all.
@@ -48,6 +49,8 @@ pub(super) struct Saved {
     appends: Vec<(u64, serde_bytes::ByteBuf)>,
     #[serde(default)]
     unstored: Vec<(Identity, Record)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pages: Vec<SavedPages>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -95,6 +98,7 @@ impl Server {
             mappings: self.mappings.lock().iter().map(|(at, &it)| (at.clone(), it)).collect(),
             version: nodes.table.as_ref().map(|table| table.now()),
             appends: self.appends.save(),
+            pages: self.page_merger.save(),
             unstored: self.unstored.read().iter().map(|(&file, &record)| (file, record)).collect(),
         })
     }
@@ -132,6 +136,7 @@ impl Server {
         self.nodes.lock().load(saved.nodes)?;
         self.agreed.store(saved.agreed, Relaxed);
         self.appends.load(saved.appends);
+        self.page_merger.load(saved.pages);
         *self.unstored.write() = saved.unstored.into_iter().collect();
         if self.options.refuses_changes {
             self.check_unchanged(count)?;
@@ -183,6 +188,7 @@ impl Server {
             Ok(fd) => {
                 let file = OpenFile::new(fd, node, access);
                 self.nodes.lock().opened(file.clone())?;
+                self.watch_size(&file);
                 Ok(file)
             }
             Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(error.into()),

@@ -3,26 +3,27 @@
 //! The locks guard tables, and are not held across a call to the host's file system unless a
 //! comment says why. So queues work side by side.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use rangemap::RangeMap;
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
+use super::agent::AgentClient;
 use super::appends::Appends;
 use super::dax::Mapping;
 use super::files::OpenFile;
 use super::locks::Locks;
 use super::nodes::{Nodes, Root};
 use super::owners::Unstored;
+use super::page_merge::PageMerger;
 use super::protocol::*;
+use super::size_watcher::SizeWatcher;
 use super::versions::Watcher;
-use super::{Access, AgentRequest, Cache, Options};
+use super::{Access, Cache, Options};
 use crate::regions::{CHUNK, Mapper};
-
-const MAX_PAGES: u16 = 256;
 
 pub(super) struct Server {
     pub(super) root: Root,
@@ -32,6 +33,10 @@ pub(super) struct Server {
     pub(super) files: RwLock<Slab<Arc<OpenFile>>>,
     pub(super) locks: Locks,
     pub(super) appends: Appends,
+    pub(super) agent: Arc<AgentClient>,
+    pub(super) page_merger: PageMerger,
+    /// Set at the first use, to `None` if the watcher couldn't start.
+    pub(super) size_watcher: OnceLock<Option<SizeWatcher>>,
     /// What is in the DAX window.
     pub(super) mappings: Mutex<RangeMap<u64, Mapping>>,
     /// Present while the guest checks the version table. It is locked before `nodes`.
@@ -51,6 +56,9 @@ impl Server {
     pub(super) fn new(root: Root, options: Options, mapper: Option<Arc<dyn Mapper>>) -> Self {
         Self {
             nodes: Mutex::new(Nodes::new(&root, &options)),
+            agent: Arc::new(AgentClient::new(options.agent.clone())),
+            page_merger: PageMerger::default(),
+            size_watcher: OnceLock::new(),
             root,
             options,
             mapper,
@@ -73,12 +81,6 @@ impl Server {
 
     pub(super) fn is_root(&self) -> bool {
         self.uid == 0
-    }
-
-    pub(super) fn ask_agent(&self, request: AgentRequest) {
-        if let Some(agent) = &self.options.agent {
-            agent(request);
-        }
     }
 
     /// The one gate for everything that changes the directory.
@@ -160,6 +162,10 @@ impl Server {
         *self.files.write() = Slab::new();
         self.locks.clear();
         self.appends.load(Vec::new());
+        self.page_merger.load(Vec::new());
+        if let Some(watcher) = self.size_watcher() {
+            watcher.clear();
+        }
         self.empty_window();
     }
 

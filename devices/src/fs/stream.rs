@@ -54,7 +54,7 @@ impl Server {
                 }
                 let reply = match outcome {
                     Ok(reply) => reply,
-                    Err(Delay::Unsynced(reply)) => self.sync_write(current, reply),
+                    Err(Delay::Unfinished(reply)) => self.finish_slow_part(current, reply),
                     Err(Delay::Blocked | Delay::Slow) => {
                         blocked.push(request);
                         return Ok(());

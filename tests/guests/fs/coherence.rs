@@ -38,20 +38,32 @@ fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
     assert_eq!(mapping.read(6, 8), b"pokepoke");
     assert_eq!(other.ask("append-mapped 8"), "done");
     assert!(fs::read("shared/file").unwrap().ends_with(b"\0kepo"));
-    // A stock kernel reads no further than the size that it last heard of.
+    const END: u64 = (6 << 20) + 4;
+    file.write_all_at(b"more", END).unwrap();
     if guest.is_patched() {
-        file.write_all_at(b"more", (6 << 20) + 4).unwrap();
-        assert_eq!(one.ask(&format!("read {}", (6 << 20) + 4)), "more");
+        assert_eq!(one.ask(&format!("read {END}")), "more");
+    } else {
+        eventually("the guest has the new size", || one.ask(&format!("read {END}")) == "more");
     }
+    file.write_all_at(b"last", END + 4).unwrap();
+    assert_eq!(one.ask(&format!("lock-and-read {}", END + 4)), "last");
 
     // The first guest has this part mapped before the truncation, and the second only after.
     assert_eq!(one.ask(&format!("poke {FAR}")), "done");
     file.set_len(4096).unwrap();
-    for puppet in [&mut *one, other] {
+    // The agent tells a stock guest of each new size, but a daemon can't reach the agent.
+    let mut unaware = vec![&mut *other];
+    if guest.is_patched() {
+        unaware.push(one);
+    } else {
+        eventually("the guest has the new size", || one.ask(&format!("read {FAR}")).is_empty());
+    }
+    for puppet in unaware {
         assert_eq!(puppet.ask(&format!("peek {FAR}")), r"\0\0\0\0");
         assert_eq!([puppet.ask("poke 8192"), puppet.ask("peek 8")], ["done", "kepo"]);
     }
     file.write_all_at(b"back", FAR).unwrap();
+    eventually("the guest has the new size", || one.ask(&format!("read {FAR}")) == "back");
     for puppet in [&mut *one, other] {
         eventually("the file is back", || puppet.ask(&format!("peek {FAR}")) == "back");
     }

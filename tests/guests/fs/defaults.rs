@@ -62,6 +62,7 @@ fn nothing_is_lost_or_stale(guest: &Guest) {
     let mut shells = vms.each_ref().map(Puppet::shell);
     changes_show_at_once(&mut shells[0]);
     nodes_keep_their_identity(&mut shells[0]);
+    a_held_directory_that_has_moved_can_be_renamed(&mut shells[0]);
     locks_act_as_local_ones(&mut shells[0], guest.is_patched());
     appends_land_whole(&mut shells, guest.is_patched());
     for mode in ["delete", "wal"] {
@@ -73,6 +74,8 @@ fn nothing_is_lost_or_stale(guest: &Guest) {
     }
     if guest.is_patched() {
         any_shared_mapping_is_common(&vms);
+    } else {
+        mapped_copies_are_merged(&vms);
     }
 }
 
@@ -123,6 +126,21 @@ fn nodes_keep_their_identity(shell: &mut Puppet) {
     );
     assert_eq!(shell.ask(&path_after_unlink), "0 4");
     host("chattr -a shared/log; umount -l shared/alias");
+}
+
+fn a_held_directory_that_has_moved_can_be_renamed(shell: &mut Puppet) {
+    host("cd shared; mkdir -p from/held via to; touch from/held/file");
+    shell.ask("cd /s/from/held; echo");
+    host("mv shared/from/held shared/via");
+    // Unlike `mv`, perl doesn't look at the paths first.
+    for [from, to] in [["via", "to"], ["to", "via"]] {
+        let rename = format!(r#"perl -e 'print rename("/s/{from}/held", "/s/{to}/held") || $!'"#);
+        assert_eq!(shell.ask(&format!("{rename}; echo")), "1");
+    }
+    assert_eq!(
+        shell.ask("echo /s/via/held/* * $(/bin/pwd); cd /s"),
+        "/s/via/held/file file /s/via/held"
+    );
 }
 
 fn locks_act_as_local_ones(shell: &mut Puppet, is_patched: bool) {
@@ -179,8 +197,25 @@ pub fn check_appends(shells: &mut [Puppet; 2], directory: &str, len: usize, coun
 fn appends_land_whole(shells: &mut [Puppet; 2], is_patched: bool) {
     shells[1].ask("cd /s; echo");
     check_appends(shells, "shared", 100, 200);
-    // A stock kernel cuts a write at 1 MiB.
-    check_appends(shells, "shared", if is_patched { 3 << 20 } else { 1000 << 10 }, 2);
+    // A stock kernel cuts a write after 256 pages, the first of which may hold only one byte.
+    check_appends(shells, "shared", if is_patched { 3 << 20 } else { 255 * 4096 + 1 }, 2);
+}
+
+fn mapped_copies_are_merged(vms: &[Vm; 2]) {
+    fs::write("shared/file", [b'.'; 8192]).unwrap();
+    let mapping = Mapping::new(&create("shared/file"));
+    let [mut one, mut other] = vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
+    assert_eq!([one.ask("poke 4"), other.ask("poke 12")], ["done"; 2]);
+    mapping.write(8, b"host");
+    assert_eq!([one.ask("sync"), other.ask("sync")], ["done"; 2]);
+    assert_eq!(one.ask("write 7"), "done");
+    assert_eq!(mapping.read(0, 17), b"0007pokehostpoke.");
+
+    assert_eq!(one.ask("peek 4096"), "....");
+    mapping.write(4096, b"host");
+    assert_eq!([one.ask("poke 4096"), one.ask("sync")], ["done", "EIO"]);
+    assert_eq!(mapping.read(4096, 4), b"host");
+    [one, other].into_iter().for_each(Puppet::finish);
 }
 
 fn any_shared_mapping_is_common(vms: &[Vm; 2]) {

@@ -119,16 +119,31 @@ fn puppet() {
     for line in io::stdin().lines().map(Result::unwrap) {
         let (verb, offset) =
             line.split_once(' ').map_or((&*line, 0), |(verb, it)| (verb, it.parse().unwrap()));
-        let mut bytes = [0; 4];
         let outcome = match verb {
             "peek" => Ok(format!("{:?}", String::from_utf8_lossy(&mapping.read(offset, 4)))),
-            "read" => file
-                .read_at(&mut bytes, offset)
-                .map(|len| format!("{:?}", String::from_utf8_lossy(&bytes[..len]))),
+            "read" => read(&file, offset),
+            "lock-and-read" => {
+                file.lock().unwrap();
+                let text = read(&file, offset);
+                file.unlock().unwrap();
+                text
+            }
             _ => act(verb, offset, &file, &mapping).map(|()| "done".into()),
         };
-        println!("{}", outcome.unwrap_or_else(|error| format!("{:?}", error.kind())));
+        println!(
+            "{}",
+            outcome.unwrap_or_else(|error| match error.raw_os_error() {
+                Some(libc::EIO) => "EIO".into(),
+                _ => format!("{:?}", error.kind()),
+            })
+        );
     }
+}
+
+fn read(file: &File, offset: u64) -> io::Result<String> {
+    let mut bytes = [0; 4];
+    let len = file.read_at(&mut bytes, offset)?;
+    Ok(format!("{:?}", String::from_utf8_lossy(&bytes[..len])))
 }
 
 fn act(verb: &str, number: u64, file: &File, mapping: &Mapping) -> io::Result<()> {
@@ -136,6 +151,7 @@ fn act(verb: &str, number: u64, file: &File, mapping: &Mapping) -> io::Result<()
         "poke" => mapping.write(number, b"poke"),
         "write" => file.write_all_at(format!("{number:04}").as_bytes(), 0)?,
         "append-mapped" => mapping.copy_to(number, 4, file, file.metadata()?.len())?,
+        "sync" => file.sync_all()?,
         "try-lock" => fcntl_lock(file, FlockOperation::NonBlockingLockExclusive)?,
         "lock" => fcntl_lock(file, FlockOperation::LockExclusive)?,
         "close-another" => drop(create("file")),

@@ -122,6 +122,11 @@ pub enum Request {
     DropCaches,
     /// Reply whether this thread has a signal pending that it doesn't block.
     HasSignal(u32),
+    /// Have the kernel fetch the attributes of the open or mapped files with these inode numbers,
+    /// and reply [`Done`].
+    RefreshInodes(Vec<u64>),
+    /// Reply whether this thread is in one of the `rename` system calls.
+    IsRenaming(u32),
 }
 
 /// A process of the guest's, other than the agent.

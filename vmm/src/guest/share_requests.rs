@@ -56,6 +56,16 @@ fn serve(vsock: &Connector, requests: &Receiver<AgentRequest>) {
                         on_signal();
                     }
                 }
+                AgentRequest::RefreshInodes { inodes, reply } => {
+                    if let Ok(Done) = ask(vsock, &Request::RefreshInodes(inodes)) {
+                        let _ = reply.send(());
+                    }
+                }
+                AgentRequest::IsRenaming { thread, reply } => {
+                    if let Ok(is_renaming) = ask(vsock, &Request::IsRenaming(thread)) {
+                        let _ = reply.send(is_renaming);
+                    }
+                }
             }
         }
         if drops_caches {

@@ -242,6 +242,33 @@ impl Nodes {
         Ok(id)
     }
 
+    /// Whether the node was last seen in the directory `parent`.
+    pub(super) fn is_child(&self, id: u64, parent: u64) -> bool {
+        self.get(id).is_ok_and(|node| node.parent == parent)
+    }
+
+    /// Adds a second node for the directory behind `fd`, which no later lookup returns. See
+    /// [`moved_directories`](super::moved_directories).
+    pub(super) fn add_alias(
+        &mut self,
+        parent: u64,
+        name: &CStr,
+        stat: &Statx,
+        fd: Arc<OwnedFd>,
+    ) -> Result<u64> {
+        let original = self.get(self.find(parent, name, stat).ok_or(Errno::STALE)?)?;
+        let mut alias = Node::new(original.identity, name);
+        alias.mount = original.mount;
+        alias.backing = original.backing;
+        alias.view = self.view(parent, name, stat)?;
+        alias.parent = parent;
+        alias.lookups = 1;
+        self.last_id += 1;
+        self.nodes.insert(self.last_id, alias);
+        self.keep_nameless(self.last_id, fd);
+        Ok(self.last_id)
+    }
+
     /// Makes a node stand for the file that `stat` describes.
     fn bind(&mut self, id: u64, stat: &Statx, backing: Backing) {
         let Ok(node) = self.get_mut(id) else { return };

@@ -144,8 +144,8 @@ impl Party {
             "rmdir" => fs::unlinkat(root, path, AtFlags::REMOVEDIR)?,
             "unlink" => fs::unlinkat(root, path, AtFlags::empty())?,
             "rename" => {
-                // As `mv` does. During a rename, Linux can't move a dentry that is in use to where
-                // another party has put its directory.
+                // As `mv` does. Otherwise, renaming a directory that another party has moved takes
+                // the agent's help, which a daemon doesn't have.
                 for path in [path, other] {
                     let _ = fs::statat(root, path, AtFlags::SYMLINK_NOFOLLOW);
                 }

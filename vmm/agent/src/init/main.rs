@@ -10,6 +10,7 @@ mod network;
 mod processes;
 mod reaper;
 mod session;
+mod shares;
 mod sys;
 mod transport;
 
@@ -73,6 +74,13 @@ fn answer(connection: File, reaper: &Reaper) -> io::Result<()> {
             Request::ListProcesses => protocol::send(&connection, &processes::list())?,
             Request::HasSignal(thread) => {
                 protocol::send(&connection, &processes::has_signal(thread))?
+            }
+            Request::RefreshInodes(inodes) => {
+                shares::refresh_inodes(&inodes);
+                protocol::send(&connection, &Done)?;
+            }
+            Request::IsRenaming(thread) => {
+                protocol::send(&connection, &shares::is_renaming(thread))?
             }
             Request::DropCaches => {
                 std::fs::write("/proc/sys/vm/drop_caches", "2")?;

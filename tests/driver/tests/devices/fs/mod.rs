@@ -4,6 +4,7 @@ mod confinement;
 mod dax;
 mod locks;
 mod owners;
+mod page_merge;
 mod saving;
 mod versions;
 
