@@ -10,15 +10,15 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
-use super::AgentRequest;
+use super::agent::AgentRequest;
 use super::files::OpenFile;
-use super::nodes::{Found, Nodes, Place, Tracking, stat};
+use super::nodes::{HostFile, Location, Nodes, Tracking, stat};
 use super::owners::{Ownership, privileges};
 use super::protocol::*;
 use super::server::Server;
 use super::versions::Validity;
 
-/// Changes the ids that are given. To `chown`, all ones means "unchanged" as well.
+/// Changes the ids that are given. `u32::MAX` means "unchanged" too, as it does to `chown`.
 pub(super) fn set_owner(fd: &OwnedFd, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
     let uid = uid.filter(|&id| id != u32::MAX).map(Uid::from_raw);
     let gid = gid.filter(|&id| id != u32::MAX).map(Gid::from_raw);
@@ -44,13 +44,15 @@ fn set_times(fd: &OwnedFd, change: &SetattrIn) -> Result<()> {
 }
 
 impl Server {
-    /// Without submounts, the guest has one device number for all of the host's. Two files must not
-    /// get the same inode number as well, or programs would take them for one.
+    /// Without submounts, the guest has one device number for all of the host's file systems. So
+    /// the device is mixed into the inode number, or programs could take two files for the same
+    /// one.
     fn inode_number(&self, stat: &Statx) -> u64 {
         let device = |stat: &Statx| u64::from(stat.stx_dev_major << 12 ^ stat.stx_dev_minor);
-        match self.has(init::SUBMOUNTS) {
-            true => stat.stx_ino,
-            false => stat.stx_ino ^ (device(stat) ^ device(&self.root.stat)) << 40,
+        if self.has_feature(init::SUBMOUNTS) {
+            stat.stx_ino
+        } else {
+            stat.stx_ino ^ (device(stat) ^ device(&self.root.stat)) << 40
         }
     }
 
@@ -76,23 +78,24 @@ impl Server {
         }
     }
 
-    pub(super) fn look_at(&self, node: u64) -> Result<Found<'static>> {
+    pub(super) fn stat_node(&self, node: u64) -> Result<HostFile<'static>> {
         let mut nodes = self.nodes.lock();
-        let (parent, place) = (nodes.get(node)?.parent, nodes.place(node)?);
+        let parent = nodes.get(node)?.parent;
+        let location = nodes.location(node)?;
         drop(nodes);
-        if let Place::Entry(directory, name) = &place
+        if let Location::Entry(directory, name) = &location
             && let Ok(stat) = stat(directory, name)
             && self.nodes.lock().get(node)?.is_file(&stat)
         {
-            return Ok(Found { stat, place, parent });
+            return Ok(HostFile { stat, location, parent });
         }
-        let fd = if let Place::Open(fd) = place { fd } else { self.fd(node)? };
-        Ok(Found { stat: stat(&fd, c"")?, place: Place::Open(fd), parent })
+        let fd = if let Location::Open(fd) = location { fd } else { self.fd(node)? };
+        Ok(HostFile { stat: stat(&fd, c"")?, location: Location::Open(fd), parent })
     }
 
-    /// Notes the attributes that the guest is about to get. Returns how long they hold, given the
-    /// `validity` that was taken for the node's directory.
-    pub(super) fn note(
+    /// Records the attributes that the guest is about to get. Returns how long they are valid,
+    /// given the `validity` that was obtained for the node's directory.
+    pub(super) fn record_attr(
         &self,
         nodes: &mut Nodes,
         id: u64,
@@ -101,24 +104,25 @@ impl Server {
     ) -> Result<Validity> {
         let node = nodes.get(id)?;
         let is_known = node.attr.ctime != 0;
-        let is_file = node.identity.kind() == FileType::RegularFile;
+        let is_file = node.file_id.kind() == FileType::RegularFile;
         if self.is_layer() && is_known && !is_file && node.attr.differs_from(&attr) {
             self.agent.send(AgentRequest::DropCaches);
         }
-        let is_watched = nodes.note(id, attr, validity.version().is_some())?;
+        let is_watched = nodes.record_attr(id, attr, validity.version().is_some())?;
         Ok(if validity.version().is_some() && !is_watched { Validity::NONE } else { validity })
     }
 
-    /// A node's attributes, how long they hold, and its birth time if that is known.
-    fn report(&self, id: u64) -> Result<(Validity, Attr, Option<StatxTimestamp>)> {
+    /// A node's attributes, how long they are valid, and the file's birth time if that is known.
+    fn current_attr(&self, id: u64) -> Result<(Validity, Attr, Option<StatxTimestamp>)> {
         let nodes = self.nodes.lock();
-        let (node, tracking) = (nodes.get(id)?, nodes.tracking);
-        let directory = if node.identity.kind() == FileType::Directory { id } else { node.parent };
+        let node = nodes.get(id)?;
+        let tracking = nodes.tracking;
+        let directory = if node.file_id.kind() == FileType::Directory { id } else { node.parent };
         let last_seen = node.attr;
         drop(nodes);
         let validity = self.validity(directory);
-        let found = match (self.look_at(id), tracking) {
-            // A process holds a file that the host has deleted, and `fstat` must work on that.
+        let host_file = match (self.stat_node(id), tracking) {
+            // A process holds a file that the host has deleted, and `fstat` must still work.
             (Err(Errno::STALE | Errno::NOENT), Tracking::Exact) => {
                 return Ok((Validity::NONE, Attr { nlink: 0, ..last_seen }, None));
             }
@@ -126,31 +130,32 @@ impl Server {
                 self.agent.send(AgentRequest::DropCaches);
                 return Ok((validity, last_seen, None));
             }
-            (found, _) => found?,
+            (host_file, _) => host_file?,
         };
-        let mut attr = self.attr_of_node(&found, Some(id));
+        let mut attr = self.attr_of_node(&host_file, Some(id));
         let mut nodes = self.nodes.lock();
         if self.needs_dax(nodes.get(id)?) {
             attr.flags |= ATTR_DAX;
         }
-        let has_birth = found.stat.stx_mask & StatxFlags::BTIME.bits() != 0;
-        let validity = self.note(&mut nodes, id, attr, validity)?;
-        Ok((validity, attr, has_birth.then_some(found.stat.stx_btime)))
+        let has_birth = host_file.stat.stx_mask & StatxFlags::BTIME.bits() != 0;
+        let validity = self.record_attr(&mut nodes, id, attr, validity)?;
+        Ok((validity, attr, has_birth.then_some(host_file.stat.stx_btime)))
     }
 
     pub(super) fn getattr(&self, node: u64) -> Result<AttrOut> {
-        let (Validity(attr_valid, attr_valid_nsec), attr, _) = self.report(node)?;
+        let (Validity(attr_valid, attr_valid_nsec), attr, _) = self.current_attr(node)?;
         Ok(AttrOut { attr_valid, attr_valid_nsec, attr, padding: 0 })
     }
 
     pub(super) fn statx(&self, node: u64) -> Result<StatxOut> {
-        let (Validity(attr_valid, attr_valid_nsec), attr, born) = self.report(node)?;
+        let (Validity(attr_valid, attr_valid_nsec), attr, birth_time) = self.current_attr(node)?;
         let Attr { ino, size, blocks, nlink, uid, gid, blksize, .. } = attr;
         let time = |seconds, nanoseconds| StatxTime { seconds, nanoseconds, padding: 0 };
         Ok(StatxOut {
             attr_valid,
             attr_valid_nsec,
-            mask: StatxFlags::BASIC_STATS.bits() | born.map_or(0, |_| StatxFlags::BTIME.bits()),
+            mask: StatxFlags::BASIC_STATS.bits()
+                | birth_time.map_or(0, |_| StatxFlags::BTIME.bits()),
             mode: attr.mode as u16,
             rdev_major: fs::major(attr.rdev.into()),
             rdev_minor: fs::minor(attr.rdev.into()),
@@ -162,7 +167,9 @@ impl Server {
             gid,
             blksize,
             atime: time(attr.atime, attr.atimensec),
-            btime: born.map(|born| time(born.tv_sec, born.tv_nsec)).unwrap_or_default(),
+            btime: birth_time
+                .map(|birth_time| time(birth_time.tv_sec, birth_time.tv_nsec))
+                .unwrap_or_default(),
             ctime: time(attr.ctime, attr.ctimensec),
             mtime: time(attr.mtime, attr.mtimensec),
             ..Default::default()
@@ -170,10 +177,10 @@ impl Server {
     }
 
     pub(super) fn set_mode(&self, fd: &OwnedFd, mode: Mode) -> Result<()> {
-        fs::chmodat(&self.root.descriptors, DecInt::from_fd(fd), mode, AtFlags::empty())
+        fs::chmodat(&self.root.fd_directory, DecInt::from_fd(fd), mode, AtFlags::empty())
     }
 
-    /// The host's ids for those of the guest that are given.
+    /// Translates the guest's ids, where given, to the host's.
     pub(super) fn host_ids(
         &self,
         uid: Option<u32>,
@@ -187,31 +194,35 @@ impl Server {
     pub(super) fn set_ownership(&self, node: u64, change: Ownership) -> Result<()> {
         let fd = self.fd(node)?;
         let nodes = self.nodes.lock();
-        let (parent, kind) = (nodes.get(node)?.parent, nodes.kind(node)?);
+        let parent = nodes.get(node)?.parent;
+        let kind = nodes.kind(node)?;
         drop(nodes);
         if change.mode.is_some() && kind == FileType::Symlink {
             return Err(Errno::OPNOTSUPP);
         }
         if self.has_virtual_owners() {
-            return self.set_virtually(&fd, parent, change);
+            return self.set_virtual_ownership(&fd, parent, change);
         }
-        // The owner comes first, since changing it clears the setuid bit.
+        // Change the owner first, since `chown` clears the setuid bit.
         if change.uid.is_some() || change.gid.is_some() {
             let (uid, gid) = self.host_ids(change.uid, change.gid)?;
             set_owner(&fd, uid, gid)?;
         }
-        change.mode.map_or(Ok(()), |mode| self.set_mode(&fd, Mode::from_raw_mode(mode)))
+        if let Some(mode) = change.mode {
+            self.set_mode(&fd, Mode::from_raw_mode(mode))?;
+        }
+        Ok(())
     }
 
-    /// Clears the bits that a change by an unprivileged user must. The host's kernel doesn't if the
-    /// server is privileged, or if the bits are virtual.
+    /// Clears the setuid and setgid bits, as a change by an unprivileged user must. The host's
+    /// kernel doesn't clear them if the server is privileged, or if the bits are virtual.
     pub(super) fn drop_privileges(&self, node: u64) -> Result<()> {
         if !self.is_root() && !self.has_virtual_owners() {
             return Ok(());
         }
-        let found = self.look_at(node)?;
-        let mode = self.attr_of_node(&found, Some(node)).mode;
-        let may_change_mode = self.is_root() || found.stat.stx_uid == self.uid;
+        let host_file = self.stat_node(node)?;
+        let mode = self.attr_of_node(&host_file, Some(node)).mode;
+        let may_change_mode = self.is_root() || host_file.stat.stx_uid == self.uid;
         if may_change_mode && mode & libc::S_IFMT == libc::S_IFREG && privileges(mode) != 0 {
             let mode = Some(mode & !privileges(mode));
             self.set_ownership(node, Ownership { mode, ..Ownership::default() })?;
@@ -221,8 +232,8 @@ impl Server {
 
     pub(super) fn setattr(&self, node: u64, change: &SetattrIn) -> Result<AttrOut> {
         self.change_attributes(node, change)?;
-        // Or the events of this very change would outdate the reply.
-        self.catch_up();
+        // Otherwise the inotify events of this change would invalidate its own reply.
+        self.sync_version_table();
         self.getattr(node)
     }
 
@@ -235,19 +246,22 @@ impl Server {
             self.check_access(node, Access::WRITE_OK)?;
         }
         if has(UID | GID | MODE) {
-            let (uid, gid) = (has(UID).then_some(change.uid), has(GID).then_some(change.gid));
+            let uid = has(UID).then_some(change.uid);
+            let gid = has(GID).then_some(change.gid);
             let mode = has(MODE).then_some(change.mode);
             self.set_ownership(node, Ownership { uid, gid, mode, device: None })?;
         }
-        // Before it allocates or writes through DAX, Linux asks for this with an empty request.
+        // Before `fallocate` or a DAX write, Linux sends an empty `SETATTR` to have the bits
+        // cleared.
         let is_empty = !has(MODE | UID | GID | SIZE | ATIME | MTIME | CTIME);
         if is_empty || has(SIZE) && has(KILL_SUIDGID) {
             self.drop_privileges(node)?;
         }
         if has(SIZE) {
-            let file = match has(FH) {
-                true => self.file(change.fh)?,
-                false => OpenFile::new(self.open_node(node, OFlags::WRONLY)?, node, OFlags::WRONLY),
+            let file = if has(FH) {
+                self.file(change.fh)?
+            } else {
+                OpenFile::new(self.open_node(node, OFlags::WRONLY)?, node, OFlags::WRONLY)
             };
             self.before_write(&file)?;
             self.zero_range(&file, change.size..u64::MAX, || fs::ftruncate(&file.fd, change.size))?;

@@ -1,7 +1,7 @@
-//! Requests that make files.
+//! Requests that create files.
 //!
 //! The guest's kernel has checked the permissions, with the caller's groups and the ACLs. So the
-//! server keeps its own credentials, and hands each new file over afterwards.
+//! server keeps its own credentials, and sets each new file's owner afterwards.
 
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
@@ -14,15 +14,15 @@ use rustix::io::{Errno, Result};
 use super::attributes::{mode_of, set_owner};
 use super::files::OpenFile;
 use super::moved_directories::IfMoved;
-use super::nodes::{Found, Place, kind, open_path, stat};
+use super::nodes::{HostFile, kind, open_path, stat};
 use super::owners::Ownership;
 use super::protocol::{Attr, CreateOut, EntryOut, SetattrIn, init, setattr};
 use super::server::Server;
 
-/// How often a name may come and go while a file of that name is being created.
+/// How often `CREATE` starts again because another party has created and then removed the name.
 const MAX_TRIES: usize = 16;
 
-/// Who makes a file and where, as the guest puts it.
+/// Who creates a file, where and with which mode, as the request has it.
 #[derive(Clone, Copy)]
 pub(super) struct Caller {
     pub(super) parent: u64,
@@ -32,8 +32,8 @@ pub(super) struct Caller {
     pub(super) umask: u32,
 }
 
-/// The same, ready to be carried out.
-struct Order {
+/// A file to create, with the [`Caller`]'s ids and mode resolved for the host.
+struct NewFile {
     caller: Caller,
     directory: Arc<OwnedFd>,
     /// The host's ids for the caller.
@@ -42,33 +42,34 @@ struct Order {
     mode: Mode,
     /// A default ACL takes the place of any umask.
     inherits_acl: bool,
-    /// The file type and the device number, if the new file only stands for a device node.
+    /// The file type and the device number, if the new file is an empty stand-in for a device node.
     device: Option<(u32, u32)>,
 }
 
 const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
 
-impl Order {
-    /// New files start without setuid and setgid bits, which follow once they have their owner.
+impl NewFile {
+    /// A new file starts without setuid and setgid bits, which are set once it has its owner.
     fn initial_mode(&self) -> Mode {
         self.mode - SET_ID
     }
 
-    /// What the mode of a new file must have. Our own umask must not apply on top of the guest's.
-    fn final_mode(&self, new: &Statx) -> Mode {
-        mode_of(new) | if self.inherits_acl { self.mode & SET_ID } else { self.mode }
+    /// The mode that the new file must end up with. The server's umask must not apply on top of the
+    /// guest's.
+    fn final_mode(&self, created: &Statx) -> Mode {
+        mode_of(created) | if self.inherits_acl { self.mode & SET_ID } else { self.mode }
     }
 }
 
 impl Server {
-    fn order(&self, caller: Caller) -> Result<Order> {
+    fn prepare_new_file(&self, caller: Caller) -> Result<NewFile> {
         let Caller { parent, uid, gid, mode, umask } = caller;
         self.check_access(parent, Access::WRITE_OK | Access::EXEC_OK)?;
         let directory = self.fd(parent)?;
-        let is_unmasked = self.has(init::DONT_MASK);
+        let is_unmasked = self.has_feature(init::DONT_MASK);
         let inherits_acl = is_unmasked && self.has_default_acl(&directory);
         let umask = if is_unmasked && !inherits_acl { umask & 0o777 } else { 0 };
-        Ok(Order {
+        Ok(NewFile {
             caller,
             directory,
             uid: self.options.users.to_host(uid).ok_or(Errno::OVERFLOW)?,
@@ -79,40 +80,47 @@ impl Server {
         })
     }
 
-    /// Makes an entry with `make`, and tells the guest of it.
+    /// Creates a directory entry with `make`, and returns the reply for the guest.
     fn make(
         &self,
-        order: &Order,
+        new_file: &NewFile,
         name: &CStr,
         make: impl Fn(&OwnedFd) -> Result<()>,
     ) -> Result<EntryOut> {
-        self.as_owner(&[&order.directory], || make(&order.directory))?;
-        let file = Arc::new(open_path(&order.directory, name)?);
-        let entry = self.adopt(order, name, &file)?;
-        self.nodes.lock().keep(entry.nodeid, file)?;
+        self.with_owner_access(&[&new_file.directory], || make(&new_file.directory))?;
+        let file = Arc::new(open_path(&new_file.directory, name)?);
+        let entry = self.finish_new_file(new_file, name, &file)?;
+        self.nodes.lock().cache_fd(entry.nodeid, file)?;
         Ok(entry)
     }
 
     pub(super) fn mkdir(&self, caller: Caller, name: &CStr) -> Result<EntryOut> {
-        let order = self.order(caller)?;
-        self.make(&order, name, |directory| fs::mkdirat(directory, name, order.initial_mode()))
+        let new_file = self.prepare_new_file(caller)?;
+        self.make(&new_file, name, |directory| {
+            fs::mkdirat(directory, name, new_file.initial_mode())
+        })
     }
 
     pub(super) fn mknod(&self, caller: Caller, name: &CStr, device: u32) -> Result<EntryOut> {
-        let (mut order, mut kind) = (self.order(caller)?, FileType::from_raw_mode(caller.mode));
+        let mut new_file = self.prepare_new_file(caller)?;
+        let mut kind = FileType::from_raw_mode(caller.mode);
         if self.has_virtual_owners()
             && matches!(kind, FileType::CharacterDevice | FileType::BlockDevice)
         {
-            order.device = Some((kind.as_raw_mode(), device));
+            new_file.device = Some((kind.as_raw_mode(), device));
             kind = FileType::RegularFile;
-            self.mark_devices(&order.directory);
+            self.mark_devices(&new_file.directory);
         }
-        let mode = order.initial_mode();
-        self.make(&order, name, |directory| fs::mknodat(directory, name, kind, mode, device.into()))
+        let mode = new_file.initial_mode();
+        self.make(&new_file, name, |directory| {
+            fs::mknodat(directory, name, kind, mode, device.into())
+        })
     }
 
     pub(super) fn symlink(&self, caller: Caller, name: &CStr, to: &CStr) -> Result<EntryOut> {
-        self.make(&self.order(caller)?, name, |directory| fs::symlinkat(to, directory, name))
+        self.make(&self.prepare_new_file(caller)?, name, |directory| {
+            fs::symlinkat(to, directory, name)
+        })
     }
 
     /// Without a name, this is `O_TMPFILE`.
@@ -122,34 +130,40 @@ impl Server {
         name: Option<&CStr>,
         asked: OFlags,
     ) -> Result<CreateOut> {
-        let (order, access) = (self.order(caller)?, self.host_access(asked));
-        let how = if name.is_some() { OFlags::CREATE | OFlags::EXCL } else { OFlags::TMPFILE };
-        let (path, flags) = (name.unwrap_or(c"."), how | access | OFlags::CLOEXEC);
-        let create = || fs::openat(&order.directory, path, flags, order.initial_mode());
-        let mut tries = 1..MAX_TRIES;
+        let new_file = self.prepare_new_file(caller)?;
+        let access = self.host_access(asked);
+        let create_flags =
+            if name.is_some() { OFlags::CREATE | OFlags::EXCL } else { OFlags::TMPFILE };
+        let path = name.unwrap_or(c".");
+        let flags = create_flags | access | OFlags::CLOEXEC;
+        let create = || fs::openat(&new_file.directory, path, flags, new_file.initial_mode());
+        let mut tries = 1;
         let fd = loop {
-            match self.as_owner(&[&order.directory], create) {
+            match self.with_owner_access(&[&new_file.directory], create) {
                 Err(Errno::EXIST) if !asked.contains(OFlags::EXCL) => {}
-                outcome => break Arc::new(outcome?),
+                result => break Arc::new(result?),
             }
             match self.open_existing(caller, path, asked) {
-                // It has gone again.
-                Err(Errno::NOENT) if tries.next().is_some() => {}
-                outcome => return outcome,
+                // The other party has removed the file again.
+                Err(Errno::NOENT) if tries < MAX_TRIES => tries += 1,
+                result => return result,
             }
         };
-        let mut entry = self.adopt(&order, name.unwrap_or_default(), &fd)?;
-        // Linux drops a link of a temporary file, as if it had been made with one.
+        let mut entry = self.finish_new_file(&new_file, name.unwrap_or_default(), &fd)?;
+        // Linux decrements a temporary file's link count, so the reply must have one link.
         entry.attr.nlink = entry.attr.nlink.max(1);
         let file = OpenFile::new(fd, entry.nodeid, access);
         file.may_be_privileged.store(false, Relaxed);
-        Ok(CreateOut { entry, open: self.keep_open(file, asked)? })
+        Ok(CreateOut { entry, open: self.add_handle(file, asked)? })
     }
 
-    /// Opens a file that somebody else has made since the guest found its name free.
+    /// Opens a file that another party has created since the guest's lookup failed.
     fn open_existing(&self, caller: Caller, name: &CStr, asked: OFlags) -> Result<CreateOut> {
         let mut entry = self.lookup(caller.parent, name, IfMoved::Proceed)?;
-        let node = Some(entry.nodeid).filter(|&node| node != 0).ok_or(Errno::NOENT)?;
+        let node = entry.nodeid;
+        if node == 0 {
+            return Err(Errno::NOENT);
+        }
         let Attr { mode, uid, .. } = entry.attr;
         let is_allowed = caller.uid == 0 || caller.uid == uid && mode & 0o600 == 0o600;
         let mut open = || {
@@ -158,8 +172,8 @@ impl Server {
                 return Err(Errno::STALE);
             }
             if asked.contains(OFlags::TRUNC) {
-                let kills = if caller.uid == 0 { 0 } else { setattr::KILL_SUIDGID };
-                let truncate = SetattrIn { valid: setattr::SIZE | kills, ..Default::default() };
+                let kill_flag = if caller.uid == 0 { 0 } else { setattr::KILL_SUIDGID };
+                let truncate = SetattrIn { valid: setattr::SIZE | kill_flag, ..Default::default() };
                 entry.attr = self.setattr(node, &truncate)?.attr;
             }
             self.open(node, asked)
@@ -169,63 +183,75 @@ impl Server {
     }
 
     /// Gives a new file the owner and mode that the guest's kernel would have given it.
-    fn adopt(&self, order: &Order, name: &CStr, file: &Arc<OwnedFd>) -> Result<EntryOut> {
+    fn finish_new_file(
+        &self,
+        new_file: &NewFile,
+        name: &CStr,
+        file: &Arc<OwnedFd>,
+    ) -> Result<EntryOut> {
         if self.has_virtual_owners() {
-            self.adopt_virtually(order, file)?;
+            self.set_virtual_owner_of_new(new_file, file)?;
         } else {
-            self.adopt_really(order, file)?;
+            self.set_real_owner_of_new(new_file, file)?;
         }
-        // Or the events of this very change would outdate the reply.
-        self.catch_up();
-        let parent = order.caller.parent;
+        // Otherwise the inotify events of this change would invalidate its own reply.
+        self.sync_version_table();
+        let parent = new_file.caller.parent;
         let validity = self.validity(parent);
-        let found = Found { stat: stat(file, c"")?, place: Place::Open(file.clone()), parent };
-        self.entry(&found, name, validity)
+        let host_file = HostFile::of_open(file, parent)?;
+        self.entry(&host_file, name, validity)
     }
 
-    fn adopt_really(&self, order: &Order, file: &OwnedFd) -> Result<()> {
-        let new = stat(file, c"")?;
-        if self.is_root() && (new.stx_uid, new.stx_gid) != (order.uid, order.gid) {
-            let inherits_group = mode_of(&stat(&order.directory, c"")?).contains(Mode::SGID);
-            match set_owner(file, Some(order.uid), (!inherits_group).then_some(order.gid)) {
-                // Root in a user namespace, or on a network file system, can't give files away.
+    fn set_real_owner_of_new(&self, new_file: &NewFile, file: &OwnedFd) -> Result<()> {
+        let created = stat(file, c"")?;
+        if self.is_root() && (created.stx_uid, created.stx_gid) != (new_file.uid, new_file.gid) {
+            let inherits_group = mode_of(&stat(&new_file.directory, c"")?).contains(Mode::SGID);
+            match set_owner(file, Some(new_file.uid), (!inherits_group).then_some(new_file.gid)) {
+                // Root in a user namespace, or on a network file system, may not change owners.
                 Err(Errno::PERM | Errno::INVAL) => {}
-                outcome => outcome?,
+                result => result?,
             }
         }
-        if kind(&new) != FileType::Symlink && mode_of(&new) != order.final_mode(&new) {
+        if kind(&created) != FileType::Symlink && mode_of(&created) != new_file.final_mode(&created)
+        {
             // Some file systems have no modes.
-            let _ = self.set_mode(file, order.final_mode(&new));
+            let _ = self.set_mode(file, new_file.final_mode(&created));
         }
         Ok(())
     }
 
-    fn adopt_virtually(&self, order: &Order, file: &Arc<OwnedFd>) -> Result<()> {
-        let Caller { parent, uid, mut gid, .. } = order.caller;
-        let new = stat(file, c"")?;
-        // The guest has just checked the caller's permissions there, so these are current.
+    fn set_virtual_owner_of_new(&self, new_file: &NewFile, file: &Arc<OwnedFd>) -> Result<()> {
+        let Caller { parent, uid, mut gid, .. } = new_file.caller;
+        let created = stat(file, c"")?;
+        // The guest has just checked the caller's permissions on the parent, so these attributes
+        // are current.
         let mut directory = self.nodes.lock().get(parent)?.attr;
         if directory.ctime == 0 {
-            directory = self.attr(&self.look_at(parent)?);
+            directory = self.attr(&self.stat_node(parent)?);
         }
         if directory.mode & libc::S_ISGID != 0 {
             gid = directory.gid;
         }
-        let real = self.real_attr(&new);
-        let mode = order.final_mode(&new).bits();
-        let is_mode_right = kind(&new) == FileType::Symlink
-            || mode == mode_of(&new).bits() && mode == self.host_mode(&new, mode);
-        // A directory whose group the guest has no id for passes that group on by itself.
-        let gid = Some(gid).filter(|&gid| gid != real.gid);
-        let uid = Some(uid).filter(|&uid| uid != real.uid);
-        if uid.is_none() && gid.is_none() && is_mode_right && order.device.is_none() {
+        let real = self.real_attr(&created);
+        let mode = new_file.final_mode(&created).bits();
+        let is_mode_right = kind(&created) == FileType::Symlink
+            || mode == mode_of(&created).bits() && mode == self.host_mode(&created, mode);
+        // Set only the ids that differ. A setgid directory passes its group on by itself, even a
+        // group that the guest has no id for.
+        let gid = (gid != real.gid).then_some(gid);
+        let uid = (uid != real.uid).then_some(uid);
+        if uid.is_none() && gid.is_none() && is_mode_right && new_file.device.is_none() {
             return Ok(());
         }
-        let mode = (kind(&new) != FileType::Symlink).then_some(mode);
-        match self.set_virtually(file, parent, Ownership { uid, gid, mode, device: order.device }) {
+        let mode = (kind(&created) != FileType::Symlink).then_some(mode);
+        match self.set_virtual_ownership(
+            file,
+            parent,
+            Ownership { uid, gid, mode, device: new_file.device },
+        ) {
             // Some file systems have neither owners nor modes.
-            Err(Errno::PERM | Errno::OPNOTSUPP) if order.device.is_none() => Ok(()),
-            outcome => outcome,
+            Err(Errno::PERM | Errno::OPNOTSUPP) if new_file.device.is_none() => Ok(()),
+            result => result,
         }
     }
 }

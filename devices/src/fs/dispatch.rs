@@ -9,35 +9,36 @@ use rustix::fs::{AtFlags, OFlags};
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::agent::AgentRequest;
 use super::creation::Caller;
 use super::files::must_sync;
 use super::moved_directories::IfMoved;
 use super::protocol::{opcode::*, *};
 use super::server::Server;
-use super::{AgentRequest, xattrs};
+use super::xattrs;
 
-/// Room for a name and the target of a symbolic link.
+/// Enough for a name and the target of a symbolic link.
 const MAX_STRINGS: usize = 1024 + libc::PATH_MAX as usize + 2;
 
-/// What becomes of a request that can't be answered at once.
+/// What to do with a request that can't be answered at once.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Patience {
-    /// It is left undone.
-    None,
-    /// A slow one is done.
-    Ample,
-    /// It fails with this.
-    Spent(Errno),
+pub(super) enum ServeMode {
+    /// Return a [`Delay`].
+    NonBlocking,
+    /// Serve a slow request all the same.
+    Blocking,
+    /// Fail a request that would wait for a lock, with this error.
+    FailLockWait(Errno),
 }
 
-/// Why a request was left undone.
+/// Why a request has no reply yet.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Delay {
-    /// It may wait for a disk.
+    /// The request may wait for a disk or for the agent, and hasn't been started.
     Slow,
-    /// It has been done and has this reply, which must wait for [`Server::finish_slow_part`].
+    /// The request has succeeded, but this reply must wait for [`Server::finish_slow_part`].
     Unfinished(Reply),
-    /// Somebody else has the lock.
+    /// The request waits for a lock that another owner holds.
     Blocked,
 }
 
@@ -50,7 +51,8 @@ impl Arguments<'_> {
         self.0.take().ok_or(Errno::INVAL)
     }
 
-    /// Copies out the strings that end a request, so that the guest can't change them once checked.
+    /// Copies the strings at the end of a request out of guest memory, so that the guest can't
+    /// change them after they are checked.
     fn strings(self, buffer: &mut [u8]) -> Result<Strings<'_>> {
         let buffer = buffer.get_mut(..self.0.len()).ok_or(Errno::NAMETOOLONG)?;
         self.0.copy_to(buffer);
@@ -61,14 +63,15 @@ impl Arguments<'_> {
 struct Strings<'a>(&'a [u8]);
 
 impl<'a> Strings<'a> {
-    fn text(&mut self) -> Result<&'a CStr> {
-        let text = CStr::from_bytes_until_nul(self.0).map_err(|_| Errno::INVAL)?;
-        self.0 = &self.0[text.count_bytes() + 1..];
-        Ok(text)
+    fn string(&mut self) -> Result<&'a CStr> {
+        let string = CStr::from_bytes_until_nul(self.0).map_err(|_| Errno::INVAL)?;
+        self.0 = &self.0[string.count_bytes() + 1..];
+        Ok(string)
     }
 
     fn name(&mut self) -> Result<&'a CStr> {
-        Some(self.text()?).filter(|name| is_entry_name(name)).ok_or(Errno::INVAL)
+        let name = self.string()?;
+        if is_entry_name(name) { Ok(name) } else { Err(Errno::INVAL) }
     }
 }
 
@@ -77,25 +80,27 @@ pub(super) fn is_entry_name(name: &CStr) -> bool {
     !matches!(name.to_bytes(), b"" | b"." | b"..") && !name.to_bytes().contains(&b'/')
 }
 
-fn reply<T: Immutable + IntoBytes + ?Sized>(mut room: Writable, value: &T) -> Result<usize> {
-    room.put(value).map(|()| size_of_val(value)).ok_or(Errno::INVAL)
+fn reply<T: Immutable + IntoBytes + ?Sized>(mut out: Writable, value: &T) -> Result<usize> {
+    out.put(value).map(|()| size_of_val(value)).ok_or(Errno::INVAL)
 }
 
 fn is_slow(opcode: u32) -> bool {
     matches!(opcode, FSYNC | FSYNCDIR | SYNCFS | FALLOCATE | COPY_FILE_RANGE)
 }
 
-/// Writes the header of the reply to request number `unique`, whose body is in place.
-fn finish(chain: &Chain, unique: u64, outcome: Result<usize>) -> Reply {
-    let (len, error) = match outcome {
+/// Writes the header of the reply to the request with the id `unique`. The body is already in
+/// place.
+fn write_reply_header(chain: &Chain, unique: u64, result: Result<usize>) -> Reply {
+    let (len, error) = match result {
         Ok(len) => (size_of::<OutHeader>() + len, 0),
         Err(errno) => (size_of::<OutHeader>(), -errno.raw_os_error()),
     };
     chain.writable().copy_from(OutHeader { len: len as u32, error, unique }.as_bytes());
-    Reply { len, is_failure: outcome.is_err_and(|errno| FAILURES.contains(&errno)) }
+    Reply { len, is_failure: result.is_err_and(|errno| FAILURES.contains(&errno)) }
 }
 
-/// The errors that tell of trouble. The others are ordinary answers, such as that a name is free.
+/// The errors that count as failures in the device's statistics. Others, such as ENOENT, are
+/// ordinary answers.
 const FAILURES: [Errno; 7] =
     [Errno::DQUOT, Errno::FAULT, Errno::IO, Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOSPC];
 
@@ -106,7 +111,7 @@ pub(super) struct Reply {
 }
 
 impl Reply {
-    pub(super) const IMPOSSIBLE: Self = Self { len: 0, is_failure: true };
+    pub(super) const MALFORMED: Self = Self { len: 0, is_failure: true };
 }
 
 impl Server {
@@ -114,37 +119,42 @@ impl Server {
     pub(super) fn serve(
         &self,
         chain: &Chain,
-        patience: Patience,
+        serve_mode: ServeMode,
     ) -> std::result::Result<Reply, Delay> {
         let mut request = chain.readable();
-        let Some(header) = request.take::<InHeader>() else { return Ok(Reply::IMPOSSIBLE) };
+        let Some(header) = request.take::<InHeader>() else { return Ok(Reply::MALFORMED) };
         let len = (header.len as usize).saturating_sub(size_of::<InHeader>());
         let args = Arguments(request.limit(len));
         if matches!(header.opcode, FORGET | BATCH_FORGET | INTERRUPT) {
-            // These have no reply in which to report a malformed request.
-            return Ok(Reply { len: 0, is_failure: self.take_note(&header, args).is_err() });
+            // These requests have no reply in which to report that they are malformed.
+            return Ok(Reply {
+                len: 0,
+                is_failure: self.dispatch_without_reply(&header, args).is_err(),
+            });
         }
-        let Some((_, room)) = chain.writable().split_at(size_of::<OutHeader>()) else {
-            return Ok(Reply::IMPOSSIBLE);
+        let Some((_, out)) = chain.writable().split_at(size_of::<OutHeader>()) else {
+            return Ok(Reply::MALFORMED);
         };
-        if patience == Patience::None && is_slow(header.opcode) {
+        if serve_mode == ServeMode::NonBlocking && is_slow(header.opcode) {
             return Err(Delay::Slow);
         }
-        let outcome = match (self.dispatch(&header, args, room, patience), header.opcode, patience)
-        {
-            (Err(Errno::AGAIN), SETLKW, _) if self.locks.is_interrupted(header.unique) => {
-                Err(Errno::INTR)
-            }
-            (Err(Errno::AGAIN), SETLKW, Patience::None) => return Err(Delay::Blocked),
-            (Err(Errno::AGAIN), SETLKW, Patience::Spent(errno)) => Err(errno),
-            (Err(Errno::AGAIN), LOOKUP, Patience::None) => return Err(Delay::Slow),
-            (outcome, ..) => outcome,
-        };
-        if outcome == Err(Errno::MFILE) {
-            warn_limited!("a share has run out of descriptors; raise the limit with `ulimit -n`");
+        let result =
+            match (self.dispatch(&header, args, out, serve_mode), header.opcode, serve_mode) {
+                (Err(Errno::AGAIN), SETLKW, _) if self.locks.is_interrupted(header.unique) => {
+                    Err(Errno::INTR)
+                }
+                (Err(Errno::AGAIN), SETLKW, ServeMode::NonBlocking) => return Err(Delay::Blocked),
+                (Err(Errno::AGAIN), SETLKW, ServeMode::FailLockWait(errno)) => Err(errno),
+                (Err(Errno::AGAIN), LOOKUP, ServeMode::NonBlocking) => return Err(Delay::Slow),
+                (result, ..) => result,
+            };
+        if result == Err(Errno::MFILE) {
+            warn_limited!(
+                "a share has run out of file descriptors; raise the limit with `ulimit -n`"
+            );
         }
-        let reply = finish(chain, header.unique, outcome);
-        if outcome.is_ok() && self.has_slow_part(&header, args) {
+        let reply = write_reply_header(chain, header.unique, result);
+        if result.is_ok() && self.has_slow_part(&header, args) {
             return Err(Delay::Unfinished(reply));
         }
         Ok(reply)
@@ -167,24 +177,25 @@ impl Server {
     /// fetch the size of a file that it has locked.
     pub(super) fn finish_slow_part(&self, chain: &Chain, reply: Reply) -> Reply {
         let mut request = chain.readable();
-        let Some(header) = request.take::<InHeader>() else { return Reply::IMPOSSIBLE };
+        let Some(header) = request.take::<InHeader>() else { return Reply::MALFORMED };
         if header.opcode != WRITE {
             if let Some(watcher) = self.size_watcher() {
                 watcher.refresh(header.nodeid);
             }
             return reply;
         }
-        let Some(write) = request.take::<IoIn>() else { return Reply::IMPOSSIBLE };
+        let Some(write) = request.take::<IoIn>() else { return Reply::MALFORMED };
         match self.fsync(&FsyncIn { fh: write.fh, ..Default::default() }) {
             Ok(()) => reply,
-            Err(error) => finish(chain, header.unique, Err(error)),
+            Err(error) => write_reply_header(chain, header.unique, Err(error)),
         }
     }
 
-    /// Has the agent find out whether the sender of a [`Delay::Blocked`] request has got a signal.
+    /// Has the agent find out whether the thread behind a [`Delay::Blocked`] request has a signal
+    /// pending.
     pub(super) fn check_for_signal(self: &Arc<Self>, chain: &Chain) {
-        // A kernel with this flag is Ringlet's, and sends `INTERRUPT`.
-        if !self.has(init::FLOCK_DIRS)
+        // Only Ringlet's kernel has this flag, and that kernel sends `INTERRUPT` itself.
+        if !self.has_feature(init::FLOCK_DIRS)
             && let Some(InHeader { pid: thread, unique, .. }) = chain.readable().take()
         {
             let server = Arc::downgrade(self);
@@ -197,7 +208,7 @@ impl Server {
         }
     }
 
-    fn take_note(&self, header: &InHeader, mut args: Arguments) -> Result<()> {
+    fn dispatch_without_reply(&self, header: &InHeader, mut args: Arguments) -> Result<()> {
         match header.opcode {
             FORGET => self.forget(header.nodeid, args.take()?),
             INTERRUPT => self.locks.interrupt(args.take()?),
@@ -215,8 +226,8 @@ impl Server {
         &self,
         header: &InHeader,
         mut args: Arguments,
-        room: Writable,
-        patience: Patience,
+        out: Writable,
+        serve_mode: ServeMode,
     ) -> Result<usize> {
         if let SETATTR | SYMLINK | MKNOD | MKDIR | UNLINK | RMDIR | RENAME | RENAME2 | LINK
         | CREATE | TMPFILE | WRITE | FALLOCATE | COPY_FILE_RANGE | SETXATTR | REMOVEXATTR =
@@ -224,58 +235,62 @@ impl Server {
         {
             self.begin_change()?;
         }
-        let (node, empty) = (header.nodeid, |()| 0);
+        let node = header.nodeid;
+        let no_body = |()| 0;
         match header.opcode {
-            INIT => reply(room, &self.init(args.take()?, args.take().unwrap_or(0))?),
+            INIT => reply(out, &self.init(args.take()?, args.take().unwrap_or(0))?),
             DESTROY => {
                 self.forget_all();
                 Ok(0)
             }
 
-            GETATTR => reply(room, &self.getattr(node)?),
-            STATX => reply(room, &self.statx(node)?),
-            SETATTR => reply(room, &self.setattr(node, &args.take()?)?),
-            STATFS => reply(room, &self.statfs(node)?),
-            READLINK => reply(room, self.readlink(node)?.to_bytes()),
+            GETATTR => reply(out, &self.getattr(node)?),
+            STATX => reply(out, &self.statx(node)?),
+            SETATTR => reply(out, &self.setattr(node, &args.take()?)?),
+            STATFS => reply(out, &self.statfs(node)?),
+            READLINK => reply(out, self.readlink(node)?.to_bytes()),
 
             OPEN | OPENDIR => {
                 let flags = OFlags::from_bits_retain(args.take::<OpenIn>()?.flags);
-                reply(room, &self.open(node, flags)?)
+                reply(out, &self.open(node, flags)?)
             }
-            RELEASE | RELEASEDIR => self.release(args.take()?).map(empty),
-            READ => self.read(&args.take()?, room),
-            WRITE => reply(room, &self.write(&args.take()?, args.0)?),
-            FSYNC | FSYNCDIR => self.fsync(&args.take()?).map(empty),
-            SYNCFS => self.syncfs(node).map(empty),
-            FALLOCATE => self.fallocate(&args.take()?).map(empty),
-            LSEEK => reply(room, &self.lseek(&args.take()?)?),
-            COPY_FILE_RANGE => reply(room, &self.copy_file_range(&args.take()?)?),
-            READDIR => self.list(&args.take()?, false, room),
-            READDIRPLUS => self.list(&args.take()?, true, room),
+            RELEASE | RELEASEDIR => self.release(args.take()?).map(no_body),
+            READ => self.read(&args.take()?, out),
+            WRITE => reply(out, &self.write(&args.take()?, args.0)?),
+            FSYNC | FSYNCDIR => self.fsync(&args.take()?).map(no_body),
+            SYNCFS => self.syncfs(node).map(no_body),
+            FALLOCATE => self.fallocate(&args.take()?).map(no_body),
+            LSEEK => reply(out, &self.lseek(&args.take()?)?),
+            COPY_FILE_RANGE => reply(out, &self.copy_file_range(&args.take()?)?),
+            READDIR => self.list(&args.take()?, false, out),
+            READDIRPLUS => self.list(&args.take()?, true, out),
 
-            FLUSH if self.has(init::POSIX_LOCKS) => self.flush(&args.take()?).map(empty),
-            GETLK => reply(room, &self.test_lock(&args.take()?)?),
-            SETLK | SETLKW => self.set_lock(&args.take()?).map(empty),
+            FLUSH if self.has_feature(init::POSIX_LOCKS) => self.flush(&args.take()?).map(no_body),
+            GETLK => reply(out, &self.test_lock(&args.take()?)?),
+            SETLK | SETLKW => self.set_lock(&args.take()?).map(no_body),
 
-            SETUPMAPPING => self.set_up_mapping(node, &args.take()?).map(empty),
-            REMOVEMAPPING => (0..args.take::<u32>()?)
-                .try_for_each(|_| self.remove_mapping(&args.take()?))
-                .map(empty),
+            SETUPMAPPING => self.set_up_mapping(node, &args.take()?).map(no_body),
+            REMOVEMAPPING => {
+                for _ in 0..args.take::<u32>()? {
+                    self.remove_mapping(&args.take()?)?;
+                }
+                Ok(0)
+            }
 
             LOOKUP => {
-                let if_moved = match patience {
-                    Patience::None => IfMoved::Defer,
+                let if_moved = match serve_mode {
+                    ServeMode::NonBlocking => IfMoved::Defer,
                     _ => IfMoved::AskAgent { thread: header.pid },
                 };
                 let buffer = &mut [0; MAX_STRINGS];
-                reply(room, &self.lookup(node, args.strings(buffer)?.name()?, if_moved)?)
+                reply(out, &self.lookup(node, args.strings(buffer)?.name()?, if_moved)?)
             }
             SYMLINK | MKNOD | MKDIR | CREATE | TMPFILE | LINK | UNLINK | RMDIR | RENAME
-            | RENAME2 => self.dispatch_named(header, args, room),
+            | RENAME2 => self.dispatch_named(header, args, out),
             GETXATTR | SETXATTR | LISTXATTR | REMOVEXATTR if self.options.xattr => {
-                self.dispatch_xattr(header, args, room)
+                self.dispatch_xattr(header, args, out)
             }
-            // Linux stops asking, and does without or does it locally.
+            // Linux stops sending the opcode, and either does without it or handles it locally.
             _ => Err(Errno::NOSYS),
         }
     }
@@ -284,7 +299,7 @@ impl Server {
         &self,
         header: &InHeader,
         mut args: Arguments,
-        room: Writable,
+        out: Writable,
     ) -> Result<usize> {
         let InHeader { nodeid: parent, uid, gid, .. } = *header;
         let caller = |mode, umask| Caller { parent, uid, gid, mode, umask };
@@ -292,25 +307,29 @@ impl Server {
         match header.opcode {
             SYMLINK => {
                 let mut strings = args.strings(buffer)?;
-                reply(room, &self.symlink(caller(0, 0), strings.name()?, strings.text()?)?)
+                reply(out, &self.symlink(caller(0, 0), strings.name()?, strings.string()?)?)
             }
             MKNOD => {
                 let MknodIn { mode, rdev, umask, .. } = args.take()?;
-                reply(room, &self.mknod(caller(mode, umask), args.strings(buffer)?.name()?, rdev)?)
+                reply(out, &self.mknod(caller(mode, umask), args.strings(buffer)?.name()?, rdev)?)
             }
             MKDIR => {
                 let MkdirIn { mode, umask } = args.take()?;
-                reply(room, &self.mkdir(caller(mode, umask), args.strings(buffer)?.name()?)?)
+                reply(out, &self.mkdir(caller(mode, umask), args.strings(buffer)?.name()?)?)
             }
             CREATE | TMPFILE => {
                 let CreateIn { flags, mode, umask, .. } = args.take()?;
-                let name = (header.opcode == CREATE).then(|| args.strings(buffer)?.name());
+                let name = if header.opcode == CREATE {
+                    Some(args.strings(buffer)?.name()?)
+                } else {
+                    None
+                };
                 let flags = OFlags::from_bits_retain(flags);
-                reply(room, &self.create(caller(mode, umask), name.transpose()?, flags)?)
+                reply(out, &self.create(caller(mode, umask), name, flags)?)
             }
             LINK => {
                 let file = args.take()?;
-                reply(room, &self.link(file, parent, args.strings(buffer)?.name()?)?)
+                reply(out, &self.link(file, parent, args.strings(buffer)?.name()?)?)
             }
             UNLINK | RMDIR => {
                 let flags =
@@ -332,30 +351,31 @@ impl Server {
         &self,
         header: &InHeader,
         mut args: Arguments,
-        room: Writable,
+        out: Writable,
     ) -> Result<usize> {
         let node = header.nodeid;
         let XattrIn { size, flags } =
             if header.opcode == REMOVEXATTR { XattrIn::default() } else { args.take()? };
-        let is_extended = header.opcode == SETXATTR && self.has(init::SETXATTR_EXT);
+        let is_extended = header.opcode == SETXATTR && self.has_feature(init::SETXATTR_EXT);
         let [more_flags, _]: [u32; 2] = if is_extended { args.take()? } else { [0; 2] };
         let mut buffer = vec![0; args.0.len().min(xattrs::MAX_REQUEST)];
         let mut strings = args.strings(&mut buffer)?;
-        let found = match header.opcode {
-            GETXATTR => self.get_xattr(node, strings.text()?)?,
+        let value = match header.opcode {
+            GETXATTR => self.get_xattr(node, strings.string()?)?,
             LISTXATTR => self.list_xattrs(node)?,
-            REMOVEXATTR => return self.remove_xattr(node, strings.text()?).map(|()| 0),
+            REMOVEXATTR => return self.remove_xattr(node, strings.string()?).map(|()| 0),
             _ => {
-                let (name, value) = (strings.text()?, strings.0.get(..size as usize));
+                let name = strings.string()?;
+                let value = strings.0.get(..size as usize);
                 let value = value.ok_or(Errno::INVAL)?.into();
                 let kills_setgid = more_flags & SETXATTR_ACL_KILL_SGID != 0;
                 return self.set_xattr(node, name, value, flags, kills_setgid).map(|()| 0);
             }
         };
         match size as usize {
-            0 => reply(room, &XattrOut { size: found.len() as u32, padding: 0 }),
-            size if size < found.len() => Err(Errno::RANGE),
-            _ => reply(room, &found[..]),
+            0 => reply(out, &XattrOut { size: value.len() as u32, padding: 0 }),
+            size if size < value.len() => Err(Errno::RANGE),
+            _ => reply(out, &value[..]),
         }
     }
 }

@@ -12,33 +12,40 @@ use rustix::path::DecInt;
 use super::protocol::*;
 use super::server::{Server, errno};
 
-/// The reply has 32 bits for the count, and a stop of the device waits for the copy.
+/// The most bytes of one `COPY_FILE_RANGE`. The reply has 32 bits for the count, and stopping the
+/// device waits for the copy.
 const MAX_COPY: u64 = 1 << 30;
 
 pub(super) struct OpenFile {
     pub(super) fd: Arc<OwnedFd>,
     pub(super) node: u64,
-    /// How the host has it open. That includes `O_APPEND` only for a file that is append-only.
+    /// The flags with which the host has the file open. They include `O_APPEND` only for an
+    /// append-only file.
     pub(super) access: OFlags,
-    /// The kind of lock that `flock` has put on it.
+    /// The type of the `flock` on this open file, as `F_RDLCK`, `F_WRLCK` or `F_UNLCK`.
     pub(super) flock: AtomicI32,
-    /// Until the first write, the file may have privileges that a write must take away.
+    /// Whether the file may have setuid bits or capabilities, which the first write must remove.
     pub(super) may_be_privileged: AtomicBool,
 }
 
 impl OpenFile {
     pub(super) fn new(fd: impl Into<Arc<OwnedFd>>, node: u64, access: OFlags) -> Arc<Self> {
-        let (flock, may_be_privileged) = (libc::F_UNLCK.into(), true.into());
-        Arc::new(Self { fd: fd.into(), node, access, flock, may_be_privileged })
+        Arc::new(Self {
+            fd: fd.into(),
+            node,
+            access,
+            flock: libc::F_UNLCK.into(),
+            may_be_privileged: true.into(),
+        })
     }
 }
 
-/// Linux leaves it to the server to sync a direct write. It syncs others with a request.
+/// Linux leaves it to the server to sync a direct write. For a cached write, Linux sends `FSYNC`.
 pub(super) fn must_sync(write: &IoIn) -> bool {
     write.flags & libc::O_DSYNC as u32 != 0 && write.io_flags & (WRITE_CACHE | WRITE_MORE) == 0
 }
 
-/// Unlike a drop, this reports the error.
+/// Closes `fd` and, unlike dropping it, reports the error.
 #[allow(unsafe_code)]
 fn close(fd: OwnedFd) -> Result<()> {
     // SAFETY: the file descriptor was owned, and nothing uses it after this.
@@ -54,10 +61,12 @@ impl Server {
         self.files.read().get(handle as usize).cloned().ok_or(Errno::BADF)
     }
 
-    /// How the host must open a file. The guest's kernel deals with the other flags itself.
+    /// The access mode with which the host must open a file. The guest's kernel handles the other
+    /// flags.
     pub(super) fn host_access(&self, guest: OFlags) -> OFlags {
-        // To cache a part of a page, the guest reads the rest of it. A write through DAX reads too.
-        let reads = self.has(init::WRITEBACK_CACHE) || self.options.window.is_some();
+        // To cache a partial page, the guest reads the rest of the page. A DAX write needs read
+        // access too.
+        let reads = self.has_feature(init::WRITEBACK_CACHE) || self.options.window.is_some();
         match guest & OFlags::RWMODE {
             OFlags::WRONLY if reads => OFlags::RDWR,
             mode => mode,
@@ -65,7 +74,8 @@ impl Server {
     }
 
     pub(super) fn open_node(&self, node: u64, access: OFlags) -> Result<OwnedFd> {
-        // Devices and pipes are the guest's to open. Here they would be the host's, and may block.
+        // The guest's kernel opens devices and pipes itself. Opening one here would reach the
+        // host's, and might block.
         if !matches!(self.nodes.lock().kind(node)?, FileType::RegularFile | FileType::Directory) {
             return Err(Errno::PERM);
         }
@@ -76,9 +86,10 @@ impl Server {
         if access & OFlags::RWMODE != OFlags::WRONLY {
             self.check_access(node, Access::READ_OK)?;
         }
-        let (fd, flags) = (self.fd(node)?, access | OFlags::CLOEXEC);
-        self.as_owner(&[&fd], || {
-            fs::openat(&self.root.descriptors, DecInt::from_fd(&fd), flags, Mode::empty())
+        let fd = self.fd(node)?;
+        let flags = access | OFlags::CLOEXEC;
+        self.with_owner_access(&[&fd], || {
+            fs::openat(&self.root.fd_directory, DecInt::from_fd(&fd), flags, Mode::empty())
         })
     }
 
@@ -87,17 +98,18 @@ impl Server {
             self.before_open_in_layer(node)?;
         }
         let open = |access| Ok((self.open_node(node, access)?, access));
-        let (wide, asked) = (self.host_access(flags), flags & OFlags::RWMODE);
+        let wide = self.host_access(flags);
+        let asked = flags & OFlags::RWMODE;
         let (fd, access) = match open(wide) {
             Err(Errno::ACCESS) if wide != asked => open(asked),
             // The file may be append-only.
             Err(Errno::PERM) if flags.contains(OFlags::APPEND) => open(asked | OFlags::APPEND),
-            outcome => outcome,
+            result => result,
         }?;
-        self.keep_open(OpenFile::new(fd, node, access), flags)
+        self.add_handle(OpenFile::new(fd, node, access), flags)
     }
 
-    pub(super) fn keep_open(&self, file: Arc<OpenFile>, asked: OFlags) -> Result<OpenOut> {
+    pub(super) fn add_handle(&self, file: Arc<OpenFile>, asked: OFlags) -> Result<OpenOut> {
         let open_flags = self.open_flags(&file, asked)?;
         self.nodes.lock().opened(file.clone())?;
         self.watch_size(&file);
@@ -112,14 +124,15 @@ impl Server {
         Ok(OpenOut { fh, open_flags, padding: 0 })
     }
 
-    /// A process has closed a file descriptor.
+    /// Serves `FLUSH`, which the guest sends when a process closes a file descriptor.
     pub(super) fn flush(&self, flush: &FlushIn) -> Result<()> {
         let file = self.file(flush.fh)?;
         self.locks.end_owner(file.node, flush.lock_owner);
         if file.access == OFlags::RDONLY {
             return Ok(());
         }
-        // NFS and others report a failed write only to `close`, and to that of any duplicate.
+        // NFS and others report a failed write only at `close`. Closing a duplicate gets that error
+        // too.
         let duplicate = rustix::io::fcntl_dupfd_cloexec(&file.fd, 0)?;
         close(duplicate)
     }
@@ -142,41 +155,42 @@ impl Server {
     pub(super) fn before_write(&self, file: &OpenFile) -> Result<()> {
         if self.has_virtual_owners() && file.may_be_privileged.load(Relaxed) {
             let parent = self.nodes.lock().get(file.node)?.parent;
-            self.defuse(&file.fd, parent)?;
+            self.make_setid_virtual(&file.fd, parent)?;
             self.drop_capabilities(&file.fd);
             file.may_be_privileged.store(false, Relaxed);
         }
         Ok(())
     }
 
-    pub(super) fn read(&self, read: &IoIn, room: Writable) -> Result<usize> {
+    pub(super) fn read(&self, read: &IoIn, out: Writable) -> Result<usize> {
         let file = self.file(read.fh)?;
-        let room = room.limit(read.size as usize);
+        let out = out.limit(read.size as usize);
         // Linux names a lock owner in each read that bypasses its page cache.
         if read.io_flags & READ_LOCKOWNER == 0
             && let Some(merger) = self.page_merger()
-            && let Some(result) = merger.read(&file, read.offset, room)
+            && let Some(result) = merger.read(&file, read.offset, out)
         {
             return result;
         }
-        room.read_at(&file.fd, read.offset).map_err(errno)
+        out.read_at(&file.fd, read.offset).map_err(errno)
     }
 
     pub(super) fn write(&self, write: &IoIn, data: Readable) -> Result<WriteOut> {
-        let (file, (data, _)) =
-            (self.file(write.fh)?, data.split_at(write.size as usize).ok_or(Errno::INVAL)?);
+        let file = self.file(write.fh)?;
+        let (data, _) = data.split_at(write.size as usize).ok_or(Errno::INVAL)?;
         if write.io_flags & WRITE_KILL_SUIDGID != 0 {
             self.drop_privileges(file.node)?;
         }
         self.before_write(&file)?;
-        // The guest's idea of the end is stale if others append too. Cached pages never append.
+        // The guest's offset is stale if others append too. A writeback from the page cache never
+        // appends.
         let appends = OFlags::from_bits_retain(write.flags).contains(OFlags::APPEND)
             && write.io_flags & WRITE_CACHE == 0
-            && !self.has(init::WRITEBACK_CACHE);
+            && !self.has_feature(init::WRITEBACK_CACHE);
         let written = if appends {
             self.appends.write(&file, write, data)
         } else if file.access.contains(OFlags::APPEND) {
-            // The host would put it at the end, and report success.
+            // The host would append the data, whatever the offset, and report success.
             return Err(Errno::PERM);
         } else if write.io_flags & WRITE_CACHE != 0
             && let Some(merger) = self.page_merger()
@@ -196,16 +210,19 @@ impl Server {
     }
 
     pub(super) fn copy_file_range(&self, copy: &CopyFileRangeIn) -> Result<WriteOut> {
-        let (from, to) = (self.file(copy.fh_in)?, self.file(copy.fh_out)?);
+        let from = self.file(copy.fh_in)?;
+        let to = self.file(copy.fh_out)?;
         self.before_write(&to)?;
         let CopyFileRangeIn { mut off_in, mut off_out, len, .. } = *copy;
-        let (from_at, to_at, len) = (Some(&mut off_in), Some(&mut off_out), len.min(MAX_COPY));
-        let copied = fs::copy_file_range(&from.fd, from_at, &to.fd, to_at, len as usize)?;
+        let len = len.min(MAX_COPY) as usize;
+        let copied =
+            fs::copy_file_range(&from.fd, Some(&mut off_in), &to.fd, Some(&mut off_out), len)?;
         Ok(WriteOut { size: copied as u32, padding: 0 })
     }
 
     pub(super) fn fallocate(&self, range: &FallocateIn) -> Result<()> {
-        let (file, mode) = (self.file(range.fh)?, FallocateFlags::from_bits_retain(range.mode));
+        let file = self.file(range.fh)?;
+        let mode = FallocateFlags::from_bits_retain(range.mode);
         self.before_write(&file)?;
         let fallocate = || fs::fallocate(&file.fd, mode, range.offset, range.length);
         if mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
@@ -216,12 +233,17 @@ impl Server {
     }
 
     pub(super) fn fsync(&self, sync: &FsyncIn) -> Result<()> {
-        let OpenFile { fd, .. } = &*self.file(sync.fh)?;
-        if sync.fsync_flags & FSYNC_FDATASYNC != 0 { fs::fdatasync(fd) } else { fs::fsync(fd) }
+        let file = self.file(sync.fh)?;
+        if sync.fsync_flags & FSYNC_FDATASYNC != 0 {
+            fs::fdatasync(&file.fd)
+        } else {
+            fs::fsync(&file.fd)
+        }
     }
 
     pub(super) fn syncfs(&self, node: u64) -> Result<()> {
-        // This waits for all of the host's dirty data, so spare the guests that added none.
+        // `syncfs` waits for all of the host's dirty data, so skip it for a guest that has written
+        // nothing.
         if self.is_dirty.load(Relaxed) {
             fs::syncfs(self.open_node(node, OFlags::RDONLY)?)?;
         }

@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-/// What the guest sees for an id that it doesn't have.
+/// The id that the guest sees in place of a host's id that isn't mapped.
 const NOBODY: u32 = 65534;
 
-/// `count` ids from `guest` up, which are those from `host` up.
+/// Maps `count` ids that start at `guest` to as many that start at `host`.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct IdRange {
@@ -25,11 +25,11 @@ impl FromStr for IdRange {
     }
 }
 
-/// A one-to-one map. Without any range, each id is itself.
+/// A one-to-one map of ids. Without any range, each id maps to itself.
 #[derive(Clone, Default)]
 pub struct IdMap {
     ranges: Vec<IdRange>,
-    /// A host's id that the guest sees as 0, besides 0 itself.
+    /// An id of the host that the guest sees as 0, in addition to 0 itself.
     root: Option<u32>,
 }
 
@@ -47,8 +47,9 @@ impl IdMap {
                 return Err(format!("{shown} must have at least one, and end below {}", u32::MAX));
             }
             let meets = |start, other, len| start < other + len && other < start + count;
-            let overlaps =
-                |it: &IdRange| meets(guest, it.guest, it.count) || meets(host, it.host, it.count);
+            let overlaps = |other: &IdRange| {
+                meets(guest, other.guest, other.count) || meets(host, other.host, other.count)
+            };
             if ranges[..index].iter().any(overlaps) {
                 return Err(format!("{shown} overlaps another; map each id once"));
             }
@@ -65,7 +66,7 @@ impl IdMap {
     }
 
     /// Whether the guest has an id for each of the host's.
-    pub(super) fn is_total(&self) -> bool {
+    pub(super) fn maps_all_ids(&self) -> bool {
         self.ranges.is_empty()
     }
 
@@ -74,9 +75,10 @@ impl IdMap {
     }
 
     pub(super) fn to_host(&self, id: u32) -> Option<u32> {
-        self.root
-            .filter(|_| id == 0)
-            .or_else(|| self.translate(id, |range| (range.guest, range.host)))
+        if id == 0 && self.root.is_some() {
+            return self.root;
+        }
+        self.translate(id, |range| (range.guest, range.host))
     }
 
     pub(super) fn to_guest(&self, id: u32) -> u32 {

@@ -1,7 +1,8 @@
 //! File locks. They are taken on the host, so they exclude its programs and other VMs.
 //!
-//! Each owner in the guest gets an open file description of its own for each file that it locks,
-//! and its POSIX locks are that description's. No call here waits: it fails with EAGAIN.
+//! Each lock owner in the guest gets its own open file description for each file that it locks, and
+//! the owner's POSIX locks are OFD locks on that description. Nothing here waits: a conflict gives
+//! EAGAIN.
 #![allow(unsafe_code)]
 
 use std::collections::hash_map::Entry;
@@ -13,88 +14,74 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rangemap::RangeMap;
+use ringlet_state::fs as state;
 use rustix::fs::{FlockOperation, OFlags, flock};
 use rustix::io::{Errno, Result};
-use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::files::OpenFile;
 use super::protocol::{FileLock, LK_FLOCK, LkIn};
-use super::saving::LOST;
+use super::saving::LOST_NODE;
 use super::server::{Server, errno};
 use super::versions::Change;
 
-/// An interrupt may overtake its request, so the latest are remembered.
-const INTERRUPTS: usize = 1024;
-/// The end of a lock that has none.
-const FOREVER: u64 = i64::MAX as u64;
+/// How many interrupts are remembered. An `INTERRUPT` may arrive before the request that it is for.
+const MAX_INTERRUPTS: usize = 1024;
+/// The last byte of a lock that extends to the end of the file, however it grows.
+const OFFSET_MAX: u64 = i64::MAX as u64;
 const UNLOCK_ALL: FileLock =
-    FileLock { start: 0, end: FOREVER, kind: libc::F_UNLCK as u32, pid: 0 };
+    FileLock { start: 0, end: OFFSET_MAX, kind: libc::F_UNLCK as u32, pid: 0 };
 
-/// On a file that is the guest's alone, the server locks the bytes below this, which keeps everyone
-/// else out. The guest's own locks are moved up by as much.
-const EXCLUDED: u64 = 1 << 62;
+/// On a database file that [needs exclusion](Server::needs_exclusion), the server write-locks all
+/// bytes below this offset, which keeps other parties out. The guest's own locks are shifted up by
+/// this much.
+const EXCLUSION_END: u64 = 1 << 62;
 
-/// What one owner holds on one file.
-struct Holder {
+/// The POSIX locks of one owner on one file.
+struct LockHolder {
     fd: Arc<OwnedFd>,
     is_writable: bool,
-    /// The file through which it first locked. That stays open for as long as it has locks.
-    through: Arc<OpenFile>,
-    /// The kinds of its locks, which the kernel has no call to list.
+    /// The open file through which the owner first locked, which stays open while the owner has
+    /// locks.
+    opened_through: Arc<OpenFile>,
+    /// The type of each locked range, which the kernel has no call to list.
     ranges: RangeMap<u64, u32>,
 }
 
-#[derive(Deserialize, Serialize)]
-pub(super) struct SavedLocks {
-    held: Vec<SavedLock>,
-    interrupted: VecDeque<u64>,
-}
-
-#[derive(Deserialize, Serialize)]
-struct SavedLock {
-    handle: u64,
-    /// A lock of `flock` has none.
-    owner: Option<u64>,
-    first: u64,
-    last: u64,
-    kind: u32,
-}
-
-impl Drop for Holder {
+impl Drop for LockHolder {
     fn drop(&mut self) {
-        // Closing is not enough if the description is that of `through`.
-        let _ = control(&self.fd, libc::F_OFD_SETLK, &UNLOCK_ALL);
+        // Closing would not unlock if `fd` is that of `opened_through`.
+        let _ = ofd_lock(&self.fd, libc::F_OFD_SETLK, &UNLOCK_ALL);
     }
 }
 
 #[derive(Default)]
 pub(super) struct Locks {
     /// By node, and then by owner.
-    holders: Mutex<HashMap<u64, HashMap<u64, Holder>>>,
-    /// The descriptions that hold the bytes below [`EXCLUDED`], by node.
+    holders: Mutex<HashMap<u64, HashMap<u64, LockHolder>>>,
+    /// The open file descriptions that lock the bytes below [`EXCLUSION_END`], by node.
     exclusions: Mutex<HashMap<u64, OwnedFd>>,
     interrupted: Mutex<VecDeque<u64>>,
     unlocks: AtomicU64,
 }
 
-/// Sets or tests a lock, and returns what the kernel made of it.
-fn control(fd: &OwnedFd, command: i32, lock: &FileLock) -> Result<FileLock> {
-    if lock.start > lock.end || lock.end > FOREVER {
+/// Sets or tests an OFD lock, and returns the `flock` structure as the kernel has left it.
+fn ofd_lock(fd: &OwnedFd, command: i32, lock: &FileLock) -> Result<FileLock> {
+    if lock.start > lock.end || lock.end > OFFSET_MAX {
         return Err(Errno::INVAL);
     }
     let mut host = libc::flock {
         l_type: lock.kind.try_into().map_err(|_| Errno::INVAL)?,
         l_whence: libc::SEEK_SET as i16,
         l_start: lock.start as i64,
-        l_len: if lock.end == FOREVER { 0 } else { (lock.end - lock.start + 1) as i64 },
+        l_len: if lock.end == OFFSET_MAX { 0 } else { (lock.end - lock.start + 1) as i64 },
         l_pid: 0,
     };
     // SAFETY: both commands take a pointer to a `flock`, which outlives the call.
     if unsafe { libc::fcntl(fd.as_raw_fd(), command, &raw mut host) } < 0 {
         return Err(errno(io::Error::last_os_error()));
     }
-    let end = if host.l_len == 0 { FOREVER } else { (host.l_start + (host.l_len - 1)) as u64 };
+    let end = if host.l_len == 0 { OFFSET_MAX } else { (host.l_start + (host.l_len - 1)) as u64 };
     // The holder's process id would mean nothing in the guest.
     Ok(FileLock { start: host.l_start as u64, end, kind: host.l_type as u32, pid: 0 })
 }
@@ -102,14 +89,14 @@ fn control(fd: &OwnedFd, command: i32, lock: &FileLock) -> Result<FileLock> {
 /// Moves a lock up by `shift` bytes.
 fn shifted(lock: FileLock, shift: u64) -> FileLock {
     let [start, end] = [lock.start, lock.end].map(|offset| match offset {
-        ..=FOREVER => (offset + shift).min(FOREVER),
+        ..=OFFSET_MAX => (offset + shift).min(OFFSET_MAX),
         invalid => invalid,
     });
     FileLock { start, end, ..lock }
 }
 
 impl Locks {
-    /// Grows whenever a waiter has a reason to try again.
+    /// A counter that grows whenever a waiter has a reason to try again.
     pub(super) fn unlocks(&self) -> u64 {
         self.unlocks.load(Relaxed)
     }
@@ -120,7 +107,7 @@ impl Locks {
 
     pub(super) fn interrupt(&self, unique: u64) {
         let mut interrupted = self.interrupted.lock();
-        interrupted.truncate(INTERRUPTS - 1);
+        interrupted.truncate(MAX_INTERRUPTS - 1);
         interrupted.push_front(unique);
         self.wake_waiters();
     }
@@ -129,7 +116,7 @@ impl Locks {
         self.interrupted.lock().contains(&unique)
     }
 
-    fn drop_holders(&self, node: u64, is_done: impl Fn(u64, &Holder) -> bool) {
+    fn drop_holders(&self, node: u64, is_done: impl Fn(u64, &LockHolder) -> bool) {
         let mut all = self.holders.lock();
         let Some(holders) = all.get_mut(&node) else { return };
         holders.retain(|&owner, holder| !is_done(owner, holder));
@@ -139,21 +126,22 @@ impl Locks {
         self.wake_waiters();
     }
 
-    /// Ends the locks that belong to an open file of the guest, rather than to a process.
-    /// `was_last` says whether the guest has no other open file of that node.
+    /// Releases the locks that belong to an open file of the guest, rather than to a process.
+    /// `was_last` says whether this was the node's last open file.
     pub(super) fn release(&self, file: Arc<OpenFile>, was_last: bool) {
         if was_last {
             self.exclusions.lock().remove(&file.node);
         }
-        self.drop_holders(file.node, |_, holder| Arc::ptr_eq(&holder.through, &file));
-        // Closing is not enough while a mapping or another request has the description.
+        self.drop_holders(file.node, |_, holder| Arc::ptr_eq(&holder.opened_through, &file));
+        // Closing would not unlock while a mapping or another request refers to the description.
         if file.flock.load(Relaxed) != libc::F_UNLCK {
             let _ = flock(&file.fd, FlockOperation::Unlock);
             self.wake_waiters();
         }
     }
 
-    /// Ends a process's POSIX locks on a file, as its `close` of any file descriptor does.
+    /// Releases a process's POSIX locks on a file, as closing any of its file descriptors for the
+    /// file does.
     pub(super) fn end_owner(&self, node: u64, owner: u64) {
         self.drop_holders(node, |other, _| other == owner);
     }
@@ -164,33 +152,38 @@ impl Locks {
         self.interrupted.lock().clear();
     }
 
-    fn description(&self, node: u64, owner: u64) -> Option<(Arc<OwnedFd>, bool)> {
+    fn holder_fd(&self, node: u64, owner: u64) -> Option<(Arc<OwnedFd>, bool)> {
         let all = self.holders.lock();
         let holder = all.get(&node)?.get(&owner)?;
         Some((holder.fd.clone(), holder.is_writable))
     }
 
-    fn note(&self, node: u64, &LkIn { owner, lk, .. }: &LkIn) {
+    fn record_range(&self, node: u64, &LkIn { owner, lk, .. }: &LkIn) {
         let mut all = self.holders.lock();
-        match all.get_mut(&node).and_then(|it| it.get_mut(&owner)) {
-            Some(it) if lk.kind == UNLOCK_ALL.kind => it.ranges.remove(lk.start..lk.end + 1),
-            Some(it) => it.ranges.insert(lk.start..lk.end + 1, lk.kind),
-            None => {}
+        let Some(holder) = all.get_mut(&node).and_then(|holders| holders.get_mut(&owner)) else {
+            return;
+        };
+        if lk.kind == UNLOCK_ALL.kind {
+            holder.ranges.remove(lk.start..lk.end + 1);
+        } else {
+            holder.ranges.insert(lk.start..lk.end + 1, lk.kind);
         }
     }
 
-    pub(super) fn save(&self, files: &Slab<Arc<OpenFile>>) -> SavedLocks {
-        let (mut held, mut handles) = (Vec::new(), HashMap::new());
+    pub(super) fn save(&self, files: &Slab<Arc<OpenFile>>) -> state::Locks {
+        let mut held = Vec::new();
+        let mut handles = HashMap::new();
         for (handle, file) in files {
-            let (handle, kind) = (handle as u64, file.flock.load(Relaxed) as u32);
+            let handle = handle as u64;
+            let kind = file.flock.load(Relaxed) as u32;
             handles.insert(Arc::as_ptr(file), handle);
             if kind != UNLOCK_ALL.kind {
-                held.push(SavedLock { handle, owner: None, first: 0, last: FOREVER, kind });
+                held.push(state::Lock { handle, owner: None, first: 0, last: OFFSET_MAX, kind });
             }
         }
         for (&owner, holder) in self.holders.lock().values().flatten() {
-            let Some(&handle) = handles.get(&Arc::as_ptr(&holder.through)) else { continue };
-            held.extend(holder.ranges.iter().map(|(range, &kind)| SavedLock {
+            let Some(&handle) = handles.get(&Arc::as_ptr(&holder.opened_through)) else { continue };
+            held.extend(holder.ranges.iter().map(|(range, &kind)| state::Lock {
                 handle,
                 owner: Some(owner),
                 first: range.start,
@@ -198,17 +191,20 @@ impl Locks {
                 kind,
             }));
         }
-        SavedLocks { held, interrupted: self.interrupted.lock().clone() }
+        state::Locks { held, interrupted: self.interrupted.lock().clone() }
     }
 }
 
 impl Server {
-    /// Takes the locks again. A guest that went on without one could ruin the file.
-    pub(super) fn load_locks(&self, saved: SavedLocks) -> io::Result<()> {
+    /// Takes the saved locks again, or fails: a guest that ran on without a lock could corrupt the
+    /// file.
+    pub(super) fn load_locks(&self, saved: state::Locks) -> io::Result<()> {
         *self.locks.interrupted.lock() = saved.interrupted;
-        for SavedLock { handle: fh, owner, first: start, last: end, kind } in saved.held {
-            let (lk, node) = (FileLock { start, end, kind, pid: 0 }, self.file(fh)?.node);
-            let (owner, lk_flags) = owner.map_or((0, LK_FLOCK), |owner| (owner, 0));
+        for state::Lock { handle: fh, owner, first: start, last: end, kind } in saved.held {
+            let lk = FileLock { start, end, kind, pid: 0 };
+            let node = self.file(fh)?.node;
+            let lk_flags = if owner.is_some() { 0 } else { LK_FLOCK };
+            let owner = owner.unwrap_or(0);
             match self.set_lock(&LkIn { fh, owner, lk, lk_flags, ..Default::default() }) {
                 Err(Errno::AGAIN) => {
                     return Err(io::Error::other(format!(
@@ -217,26 +213,27 @@ impl Server {
                         self.nodes.lock().name_of(node)
                     )));
                 }
-                Err(error) if node != LOST => return Err(error.into()),
+                Err(error) if node != LOST_NODE => return Err(error.into()),
                 _ => {}
             }
         }
         Ok(())
     }
 
-    /// How far the guest's locks on a node are moved up.
+    /// By how many bytes the guest's locks on a node are shifted.
     fn shift(&self, node: u64) -> u64 {
         let is_excluded = self.nodes.lock().get(node).is_ok_and(|node| self.needs_exclusion(node));
-        if is_excluded { EXCLUDED } else { 0 }
+        if is_excluded { EXCLUSION_END } else { 0 }
     }
 
-    /// Makes a file the guest's alone, or fails with EAGAIN if somebody else has a lock on it.
+    /// Keeps all other parties from locking a file, or fails with EAGAIN if one has a lock on it.
     fn exclude_others(&self, node: u64) -> Result<()> {
         let mut exclusions = self.locks.exclusions.lock();
         if let Entry::Vacant(entry) = exclusions.entry(node) {
             let fd = self.open_node(node, OFlags::RDWR).map_err(|_| Errno::NOLCK)?;
-            let lock = FileLock { start: 0, end: EXCLUDED - 1, kind: libc::F_WRLCK as u32, pid: 0 };
-            control(&fd, libc::F_OFD_SETLK, &lock)?;
+            let lock =
+                FileLock { start: 0, end: EXCLUSION_END - 1, kind: libc::F_WRLCK as u32, pid: 0 };
+            ofd_lock(&fd, libc::F_OFD_SETLK, &lock)?;
             entry.insert(fd);
         }
         Ok(())
@@ -244,32 +241,37 @@ impl Server {
 
     pub(super) fn test_lock(&self, request: &LkIn) -> Result<FileLock> {
         let file = self.file(request.fh)?;
-        let own = self.locks.description(file.node, request.owner);
+        let own = self.locks.holder_fd(file.node, request.owner);
         let fd = own.as_ref().map_or(&file.fd, |(fd, _)| fd);
         let shift = self.shift(file.node);
-        let found = control(fd, libc::F_OFD_GETLK, &shifted(request.lk, shift))?;
-        let end = if found.end == FOREVER { FOREVER } else { found.end.saturating_sub(shift) };
-        Ok(FileLock { start: found.start.saturating_sub(shift), end, ..found })
+        let conflict = ofd_lock(fd, libc::F_OFD_GETLK, &shifted(request.lk, shift))?;
+        let end = if conflict.end == OFFSET_MAX {
+            OFFSET_MAX
+        } else {
+            conflict.end.saturating_sub(shift)
+        };
+        Ok(FileLock { start: conflict.start.saturating_sub(shift), end, ..conflict })
     }
 
     pub(super) fn set_lock(&self, request: &LkIn) -> Result<()> {
-        let (file, kind) = (self.file(request.fh)?, request.lk.kind as i32);
+        let file = self.file(request.fh)?;
+        let kind = request.lk.kind as i32;
         if request.lk_flags & LK_FLOCK != 0 {
             let (operation, kind) = match kind {
                 libc::F_RDLCK => (FlockOperation::NonBlockingLockShared, kind),
                 libc::F_WRLCK => (FlockOperation::NonBlockingLockExclusive, kind),
                 _ => (FlockOperation::Unlock, libc::F_UNLCK),
             };
-            // A change that fails has given up the old lock all the same.
-            let outcome = flock(&file.fd, operation);
-            file.flock.store(outcome.map_or(libc::F_UNLCK, |()| kind), Relaxed);
-            outcome?;
+            // A conversion that fails has released the old lock all the same.
+            let result = flock(&file.fd, operation);
+            file.flock.store(result.map_or(libc::F_UNLCK, |()| kind), Relaxed);
+            result?;
         } else {
             self.set_range_lock(&file, request)?;
         }
         if kind != libc::F_UNLCK {
             // The last holder may have written through a mapping, which inotify doesn't report.
-            self.nodes.lock().announce(file.node, Change::Contents);
+            self.nodes.lock().invalidate(file.node, Change::Contents);
         }
         if kind != libc::F_WRLCK {
             self.locks.wake_waiters();
@@ -278,43 +280,51 @@ impl Server {
     }
 
     fn set_range_lock(&self, file: &Arc<OpenFile>, request: &LkIn) -> Result<()> {
-        let (kind, shift) = (request.lk.kind as i32, self.shift(file.node));
+        let kind = request.lk.kind as i32;
+        let shift = self.shift(file.node);
         if shift > 0 && kind != libc::F_UNLCK {
             self.exclude_others(file.node)?;
         }
-        let fd = match self.locks.description(file.node, request.owner) {
+        let fd = match self.locks.holder_fd(file.node, request.owner) {
             None if kind == libc::F_UNLCK => return Ok(()),
             Some((fd, is_writable)) if is_writable || kind != libc::F_WRLCK => fd,
             Some(_) if file.access == OFlags::RDONLY => return Err(Errno::BADF),
             _ => self.open_holder(file.clone(), request.owner, shift)?,
         };
-        control(&fd, libc::F_OFD_SETLK, &shifted(request.lk, shift))?;
-        self.locks.note(file.node, request);
+        ofd_lock(&fd, libc::F_OFD_SETLK, &shifted(request.lk, shift))?;
+        self.locks.record_range(file.node, request);
         Ok(())
     }
 
-    /// Gives an owner a description that is writable if `through` is. A program can't run on the
-    /// host while any description of it is, so a reader's must not be.
-    fn open_holder(&self, through: Arc<OpenFile>, owner: u64, shift: u64) -> Result<Arc<OwnedFd>> {
-        let is_writable = through.access != OFlags::RDONLY;
-        // A writer may go on through another file descriptor, with a read lock.
+    /// Opens a description for an owner's locks, which is writable only if `opened_through` is. The
+    /// host can't execute a file that is open for writing, and a read lock must not cause that.
+    fn open_holder(
+        &self,
+        opened_through: Arc<OpenFile>,
+        owner: u64,
+        shift: u64,
+    ) -> Result<Arc<OwnedFd>> {
+        let is_writable = opened_through.access != OFlags::RDONLY;
+        // An owner that is open for writing only may later take a read lock through another file
+        // descriptor.
         let access = if is_writable { OFlags::RDWR } else { OFlags::RDONLY };
-        let open = |access| self.open_node(through.node, access);
-        let fd = match open(access).or_else(|_| open(through.access)) {
+        let open = |access| self.open_node(opened_through.node, access);
+        let fd = match open(access).or_else(|_| open(opened_through.access)) {
             Ok(fd) => Arc::new(fd),
-            // The mode has changed since the file was opened, or it was made read-only.
-            Err(Errno::ACCESS) => through.fd.clone(),
+            // The mode has changed since the file was opened, or the file was created read-only.
+            Err(Errno::ACCESS) => opened_through.fd.clone(),
             Err(_) => return Err(Errno::NOLCK),
         };
         let mut all = self.locks.holders.lock();
-        let holders = all.entry(through.node).or_default();
-        // A reader's locks are all read locks, which the new description can take beside the old.
+        let holders = all.entry(opened_through.node).or_default();
+        // An owner that was read-only has only read locks, so the new description can take them
+        // while the old one still has them.
         let ranges = holders.get(&owner).map(|old| old.ranges.clone()).unwrap_or_default();
         for (range, &kind) in ranges.iter() {
             let lock = FileLock { start: range.start, end: range.end - 1, kind, pid: 0 };
-            control(&fd, libc::F_OFD_SETLK, &shifted(lock, shift))?;
+            ofd_lock(&fd, libc::F_OFD_SETLK, &shifted(lock, shift))?;
         }
-        holders.insert(owner, Holder { fd: fd.clone(), is_writable, through, ranges });
+        holders.insert(owner, LockHolder { fd: fd.clone(), is_writable, opened_through, ranges });
         Ok(fd)
     }
 }

@@ -1,7 +1,7 @@
 //! The file system device (virtio 1.2, section 5.11), which passes a host directory through.
 //!
-//! The guest stays inside the directory because the server only ever resolves one checked name at
-//! a time, relative to a descriptor, and follows no symbolic link.
+//! The guest can't leave the directory, because the server resolves only one checked name at a
+//! time, relative to a directory's file descriptor, and follows no symbolic link.
 
 mod agent;
 mod appends;
@@ -35,7 +35,6 @@ mod view;
 mod xattrs;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -43,8 +42,12 @@ use std::sync::Arc;
 pub use agent::{Agent, AgentRequest};
 pub use ids::{IdMap, IdRange};
 use nodes::Root;
-pub use options::{Access, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, Options, Owners, check_window};
-use requests::Requests;
+pub use options::{
+    Access, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, MountTable, Options, Owners, check_window,
+    open_mount_table,
+};
+pub use protocol::{TABLE_REGION, WINDOW_REGION};
+use requests::RequestHandler;
 use ringlet_sandbox::{self as sandbox, Rule};
 use server::Server;
 pub use view::View;
@@ -57,19 +60,15 @@ use crate::runtime::{Activation, Device, Worker};
 /// The longest tag, in bytes.
 pub const MAX_TAG_LEN: usize = 36;
 
-/// The id of the DAX window's region.
-pub const WINDOW_REGION: u8 = 0;
-/// The id of the version table's region.
-pub const TABLE_REGION: u8 = 1;
-
-/// The regions of a device whose window and table have these sizes, if it has them.
+/// The shared memory regions of a device, given the sizes of its DAX window and its version table.
 pub fn regions(window: Option<u64>, table: Option<u64>) -> Vec<Region> {
     let window = window.map(|size| Region { id: WINDOW_REGION, size, writable: true });
     let table = table.map(|size| Region { id: TABLE_REGION, size, writable: false });
     window.into_iter().chain(table).collect()
 }
 
-/// The sizes of the priority queue, and of request queues with room for a whole write of 1 MiB.
+/// The virtqueue sizes: the high-priority queue's, and then those of the request queues, which have
+/// enough descriptors for a write of 1 MiB.
 pub fn queue_sizes(request_queues: u16) -> Vec<u16> {
     [vec![256], vec![1024; request_queues.into()]].concat()
 }
@@ -81,14 +80,6 @@ pub fn config(tag: &str, request_queues: u16) -> io::Result<Vec<u8>> {
     }
     let padding = vec![0; MAX_TAG_LEN - tag.len()];
     Ok([tag.as_bytes(), &padding, &u32::from(request_queues).to_le_bytes()].concat())
-}
-
-/// A `mountinfo` file, which signals each change to the mounts of its namespace.
-pub type MountTable = Arc<OwnedFd>;
-
-/// Opens the mount table of this thread's namespace.
-pub fn open_mount_table() -> io::Result<MountTable> {
-    Ok(Arc::new(std::fs::File::open("/proc/thread-self/mountinfo")?.into()))
 }
 
 /// A host directory that a guest mounts by its tag.
@@ -104,8 +95,9 @@ impl Fs {
     pub fn new(tag: &str, directory: &Path, mut options: Options) -> io::Result<Self> {
         let config = config(tag, options.queues)?;
         options.check().map_err(io::Error::other)?;
-        let root = Root::open(directory, options.descriptor_directory)?;
-        // A sandboxed process may be refused this. Its guest sees new mounts at the next sweep.
+        let root = Root::open(directory, options.fd_directory)?;
+        // A sandboxed process may be refused the mount table. Its guest then sees new mounts at the
+        // next periodic revalidation.
         if options.cache == Cache::Shared && options.mount_table.is_none() {
             options.mount_table = open_mount_table().ok();
         }
@@ -122,12 +114,12 @@ impl Fs {
         Ok(Self { config, root, options, rules })
     }
 
-    /// Serves one FUSE mount whose messages come on `socket`, until that is closed.
+    /// Serves one FUSE mount whose messages come on `socket`, until the peer closes the socket.
     pub fn serve_stream(&self, socket: &UnixStream) -> io::Result<()> {
         Server::new(self.root.clone(), self.options.clone(), None).serve_stream(socket)
     }
 
-    /// What a sandbox must allow the device, and a process that has it.
+    /// The paths that a sandbox must allow, both to the device's threads and to their process.
     pub fn rules(&self) -> Vec<Rule> {
         self.rules.clone()
     }
@@ -156,12 +148,15 @@ impl Device for Fs {
     }
 
     fn workers(&self, activation: &Activation) -> Vec<Worker> {
-        let (root, options) = (self.root.clone(), self.options.clone());
+        let root = self.root.clone();
+        let options = self.options.clone();
         let server = Arc::new(Server::new(root, options, activation.mapper.clone()));
-        let requests = |is_first| Requests::new(server.clone(), is_first);
-        let further = (2..=self.options.queues.into())
-            .map(|queue| Worker::new("virtio-fs", [queue], requests(false)));
-        let all = [Worker::new("virtio-fs", [0, 1], requests(true))].into_iter().chain(further);
-        all.map(|worker| worker.in_role(roles::files(self.rules.clone()))).collect()
+        let handler = |is_first| RequestHandler::new(server.clone(), is_first);
+        // The first worker also serves queue 0, the high-priority queue.
+        let mut workers = vec![Worker::new("virtio-fs", [0, 1], handler(true))];
+        for queue in 2..=self.options.queues.into() {
+            workers.push(Worker::new("virtio-fs", [queue], handler(false)));
+        }
+        workers.into_iter().map(|worker| worker.in_role(roles::files(self.rules.clone()))).collect()
     }
 }

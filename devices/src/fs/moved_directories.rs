@@ -16,7 +16,7 @@ use rustix::fs::FileType;
 use rustix::io::Result;
 
 use super::names::entry_out;
-use super::nodes::{Found, kind, open_path, stat};
+use super::nodes::{HostFile, kind, open_path, stat};
 use super::protocol::EntryOut;
 use super::server::Server;
 use super::versions::Validity;
@@ -33,23 +33,23 @@ pub(super) enum IfMoved {
 }
 
 impl Server {
-    /// Whether `found` is a directory that the guest knows under another parent, and the agent can
+    /// Whether `host_file` is a directory that the guest knows under another parent, and the agent can
     /// be asked why the guest looks it up.
-    pub(super) fn may_need_alias(&self, found: &Found, name: &CStr) -> bool {
-        if kind(&found.stat) != FileType::Directory || !self.agent.is_present() {
+    pub(super) fn may_need_alias(&self, host_file: &HostFile, name: &CStr) -> bool {
+        if kind(&host_file.stat) != FileType::Directory || !self.agent.is_present() {
             return false;
         }
         let nodes = self.nodes.lock();
-        let known = nodes.find(found.parent, name, &found.stat);
-        known.is_some_and(|id| !nodes.is_child(id, found.parent))
+        let known = nodes.find(host_file.parent, name, &host_file.stat);
+        known.is_some_and(|id| !nodes.is_child(id, host_file.parent))
     }
 
     /// An entry with an alias of the directory `name`. The guest may not cache the entry.
-    pub(super) fn alias_entry(&self, found: &Found, name: &CStr) -> Result<EntryOut> {
-        let fd = Arc::new(open_path(self.fd(found.parent)?, name)?);
+    pub(super) fn alias_entry(&self, host_file: &HostFile, name: &CStr) -> Result<EntryOut> {
+        let fd = Arc::new(open_path(self.fd(host_file.parent)?, name)?);
         let stat = stat(&fd, c"")?;
-        let attr = self.attr(found);
-        let id = self.nodes.lock().add_alias(found.parent, name, &stat, fd)?;
+        let attr = self.attr(host_file);
+        let id = self.nodes.lock().add_alias(host_file.parent, name, &stat, fd)?;
         Ok(entry_out(id, attr, Validity::NONE, Validity::NONE))
     }
 }

@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
 use super::moved_directories::IfMoved;
-use super::nodes::{Found, Identity, Nodes, Place, kind, open_path, stat};
+use super::nodes::{FileId, HostFile, Location, Nodes, kind, open_path, stat};
 use super::protocol::{ATTR_DAX, ATTR_SUBMOUNT, Attr, EntryOut, Rename2In, init};
 use super::server::Server;
 use super::versions::Validity;
@@ -29,40 +29,52 @@ pub(super) fn entry_out(nodeid: u64, attr: Attr, of_name: Validity, of_attr: Val
 }
 
 /// The entry `name` of `directory`, whose node is `parent`.
-pub(super) fn find<'a>(directory: &Arc<OwnedFd>, parent: u64, name: &'a CStr) -> Result<Found<'a>> {
-    let place = Place::Entry(directory.clone(), name.into());
-    Ok(Found { stat: stat(directory, name)?, place, parent })
+pub(super) fn find<'a>(
+    directory: &Arc<OwnedFd>,
+    parent: u64,
+    name: &'a CStr,
+) -> Result<HostFile<'a>> {
+    let location = Location::Entry(directory.clone(), name.into());
+    Ok(HostFile { stat: stat(directory, name)?, location, parent })
 }
 
 impl Server {
-    /// Tells the guest of an entry. `validity` was taken for its directory before it was `found`.
-    pub(super) fn entry(&self, found: &Found, name: &CStr, validity: Validity) -> Result<EntryOut> {
-        if let Some(entry) = self.outdated_entry(found.parent, name, Some(&found.stat)) {
+    /// Counts a lookup of `host_file`, and returns the reply. `validity` must have been obtained for
+    /// the directory before the file was examined.
+    pub(super) fn entry(
+        &self,
+        host_file: &HostFile,
+        name: &CStr,
+        validity: Validity,
+    ) -> Result<EntryOut> {
+        if let Some(entry) = self.outdated_entry(host_file.parent, name, Some(&host_file.stat)) {
             return Ok(entry);
         }
-        let known = self.nodes.lock().named(found.parent, name);
-        let mut attr = self.attr_of_node(found, known);
+        let known = self.nodes.lock().named(host_file.parent, name);
+        let mut attr = self.attr_of_node(host_file, known);
         let mut nodes = self.nodes.lock();
-        let id = nodes.remember(found, name)?;
+        let id = nodes.add_lookup(host_file, name)?;
         let node = nodes.get(id)?;
-        if self.has(init::SUBMOUNTS) && nodes.is_submount(node) {
+        if self.has_feature(init::SUBMOUNTS) && nodes.is_submount(node) {
             attr.flags |= ATTR_SUBMOUNT;
         }
         if self.needs_dax(node) {
             attr.flags |= ATTR_DAX;
         }
-        if validity.version().is_none_or(|version| nodes.last_events > version) {
-            // Its directory has no watch, or another queue may have passed over an event for it.
-            nodes.leave_name(id);
+        if validity.version().is_none_or(|version| nodes.last_events_version > version) {
+            // The directory has no watch, or another queue may have consumed an event for this
+            // name.
+            nodes.mark_name_unverified(id);
         }
-        let of_file = self.note(&mut nodes, id, attr, validity)?;
+        let of_file = self.record_attr(&mut nodes, id, attr, validity)?;
         drop(nodes);
-        Ok(match kind(&found.stat) {
+        Ok(match kind(&host_file.stat) {
             FileType::Directory if validity.version().is_some() && !self.is_watched(id) => {
                 entry_out(id, attr, validity, Validity::NONE)
             }
             FileType::Directory => entry_out(id, attr, validity, validity),
-            // A lookup at each use also keeps a name on record that leads to a hard-linked file.
+            // A file's name expires with its attributes. For a hard-linked file that means a lookup
+            // at each use, which keeps the recorded name valid.
             _ => entry_out(id, attr, of_file, of_file),
         })
     }
@@ -75,7 +87,7 @@ impl Server {
         };
         match self.outdated_entry(parent, name, None) {
             Some(entry) => Ok(entry),
-            // Node 0 lets the guest remember that there is no such name.
+            // Node 0 lets the guest cache a negative dentry.
             None if error == Errno::NOENT && validity.version().is_some() => {
                 Ok(entry_out(0, Attr::default(), validity, Validity::NONE))
             }
@@ -83,8 +95,8 @@ impl Server {
         }
     }
 
-    /// Keeps the file open, so that the request that follows finds it even if the host replaces
-    /// it in between.
+    /// Looks a name up and keeps the file open, so that the next request finds the file even if the
+    /// host replaces it in between.
     fn open_entry(
         &self,
         parent: u64,
@@ -94,34 +106,35 @@ impl Server {
     ) -> Result<EntryOut> {
         self.check_access(parent, Access::EXEC_OK)?;
         let directory = self.fd(parent)?;
-        let found = find(&directory, parent, name)?;
-        if self.may_need_alias(&found, name) {
+        let host_file = find(&directory, parent, name)?;
+        if self.may_need_alias(&host_file, name) {
             match if_moved {
                 IfMoved::Defer => return Err(Errno::AGAIN),
                 IfMoved::AskAgent { thread } if self.agent.is_renaming(thread) => {
-                    return self.alias_entry(&found, name);
+                    return self.alias_entry(&host_file, name);
                 }
                 IfMoved::AskAgent { .. } | IfMoved::Proceed => {}
             }
         }
         let nodes = self.nodes.lock();
         let known = nodes.named(parent, name).and_then(|id| nodes.get(id).ok());
-        let is_open = known.is_some_and(|node| node.is_file(&found.stat) && node.fd().is_some());
+        let is_open =
+            known.is_some_and(|node| node.is_file(&host_file.stat) && node.fd().is_some());
         drop(nodes);
         if is_open {
-            return self.entry(&found, name, validity);
+            return self.entry(&host_file, name, validity);
         }
         let fd = match open_path(&directory, name) {
-            // A lookup that fails would have the guest unmount what is below the name.
-            Err(Errno::MFILE | Errno::NFILE) => return self.entry(&found, name, validity),
-            outcome => Arc::new(outcome?),
+            // A failed lookup would make the guest unmount whatever is below the name.
+            Err(Errno::MFILE | Errno::NFILE) => return self.entry(&host_file, name, validity),
+            result => Arc::new(result?),
         };
-        let found = Found { stat: stat(&fd, c"")?, ..found };
-        let entry = self.entry(&found, name, validity)?;
+        let host_file = HostFile { stat: stat(&fd, c"")?, ..host_file };
+        let entry = self.entry(&host_file, name, validity)?;
         let mut nodes = self.nodes.lock();
-        if nodes.get(entry.nodeid).is_ok_and(|node| node.identity == Identity::of(&found.stat)) {
-            // If the file is refused, so is each request for it.
-            let _ = nodes.keep(entry.nodeid, fd);
+        if nodes.get(entry.nodeid).is_ok_and(|node| node.file_id == FileId::of(&host_file.stat)) {
+            // This fails for a file on procfs, and so will each request for the file.
+            let _ = nodes.cache_fd(entry.nodeid, fd);
         }
         Ok(entry)
     }
@@ -129,15 +142,18 @@ impl Server {
     pub(super) fn link(&self, node: u64, parent: u64, name: &CStr) -> Result<EntryOut> {
         self.check_access(node, Access::READ_OK | Access::WRITE_OK)?;
         self.check_entry(parent, name)?;
-        let (file, directory) = (self.fd(node)?, self.fd(parent)?);
-        self.before_entering(&self.look_at(node)?, &directory);
-        // This follows the link in /proc, and stops there even if the file is a symbolic link.
-        let (from, flags) = (&self.root.descriptors, AtFlags::SYMLINK_FOLLOW);
-        self.as_owner(&[&directory], || {
+        let file = self.fd(node)?;
+        let directory = self.fd(parent)?;
+        self.prepare_new_link(&self.stat_node(node)?, &directory);
+        // This follows the link in /proc, and stops there even if the file itself is a symbolic
+        // link.
+        let from = &self.root.fd_directory;
+        let flags = AtFlags::SYMLINK_FOLLOW;
+        self.with_owner_access(&[&directory], || {
             fs::linkat(from, DecInt::from_fd(&file), &directory, name, flags)
         })?;
-        self.catch_up();
-        self.nodes.lock().leave_name(node);
+        self.sync_version_table();
+        self.nodes.lock().mark_name_unverified(node);
         let validity = self.validity(parent);
         self.entry(&find(&directory, parent, name)?, name, validity)
     }
@@ -147,7 +163,7 @@ impl Server {
         let directory = self.fd(parent)?;
         let removed = stat(&directory, name)?;
         let held = self.nodes.lock().before_unlink(parent, name, &removed);
-        self.as_owner(&[&directory], || fs::unlinkat(&directory, name, flags))?;
+        self.with_owner_access(&[&directory], || fs::unlinkat(&directory, name, flags))?;
         if let Some(held) = held {
             self.nodes.lock().unlinked(held);
         }
@@ -166,38 +182,40 @@ impl Server {
         self.check_entry(target.newdir, new_name)?;
         let flags = RenameFlags::from_bits_retain(target.flags);
         let is_exchange = flags.contains(RenameFlags::EXCHANGE);
-        let (from, to) = (self.fd(parent)?, self.fd(target.newdir)?);
+        let from = self.fd(parent)?;
+        let to = self.fd(target.newdir)?;
         let moved = find(&from, parent, name)?;
         let displaced = find(&to, target.newdir, new_name).ok();
-        let mut travellers = Vec::new();
+        let mut changing_parent = Vec::new();
         if parent != target.newdir {
-            travellers.push((&moved, &from, &to));
-            travellers
-                .extend(displaced.iter().filter(|_| is_exchange).map(|other| (other, &to, &from)));
+            changing_parent.push((&moved, &from, &to));
+            if is_exchange && let Some(other) = &displaced {
+                changing_parent.push((other, &to, &from));
+            }
         }
         let mut changed = vec![from.clone(), to.clone()];
-        for (file, _, new_directory) in &travellers {
-            self.before_entering(file, new_directory);
-            // A directory that moves gets another `..`.
-            if let (Place::Entry(directory, name), FileType::Directory) =
-                (&file.place, kind(&file.stat))
+        for (file, _, new_directory) in &changing_parent {
+            self.prepare_new_link(file, new_directory);
+            // Moving a directory changes its `..` entry, which takes write permission.
+            if let (Location::Entry(directory, name), FileType::Directory) =
+                (&file.location, kind(&file.stat))
             {
                 changed.push(open_path(directory, name)?.into());
             }
         }
         // Between two links to one file, a rename does nothing.
-        let is_void = displaced
+        let is_no_op = displaced
             .as_ref()
-            .is_some_and(|other| Identity::of(&other.stat) == Identity::of(&moved.stat));
+            .is_some_and(|other| FileId::of(&other.stat) == FileId::of(&moved.stat));
 
-        // Held throughout, so that no node is looked for under the name that it has just lost.
+        // Hold the lock across the rename, so that no other queue reopens a node by its old name.
         let mut nodes = self.nodes.lock();
         let moved_id = nodes.find(parent, name, &moved.stat);
         let other = displaced.as_ref().map(|other| other.stat);
         let other_id = other.and_then(|other| nodes.find(target.newdir, new_name, &other));
-        let replaced = other.filter(|_| !is_exchange && !is_void);
+        let replaced = other.filter(|_| !is_exchange && !is_no_op);
         let held = replaced.and_then(|other| nodes.before_unlink(target.newdir, new_name, &other));
-        self.as_owner(&Vec::from_iter(changed.iter().map(|fd| &**fd)), || {
+        self.with_owner_access(&Vec::from_iter(changed.iter().map(|fd| &**fd)), || {
             fs::renameat_with(&from, name, &to, new_name, flags)
         })?;
         if let Some(held) = held {
@@ -223,7 +241,7 @@ impl Server {
         if let Some(replaced) = replaced {
             self.drop_record_of_deleted(&replaced, &to);
         }
-        for (file, old_directory, _) in travellers {
+        for (file, old_directory, _) in changing_parent {
             self.drop_record(&file.stat, old_directory);
         }
         Ok(())

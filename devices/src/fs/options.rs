@@ -1,20 +1,23 @@
 //! How a directory is served.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::agent::Agent;
-use super::{IdMap, MountTable, View};
+use super::ids::IdMap;
+use super::view::View;
 
 /// The timeout of [`Cache::Auto`], unless a user chooses one.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The size of a DAX window, unless a user chooses one.
 pub const DEFAULT_WINDOW: u64 = 1 << 30;
-/// The size of the window that a coherent share has for shared mappings alone.
+/// The size of the DAX window that a coherent share has without `dax`, for shared mappings only.
 const MAPPINGS_WINDOW: u64 = 256 << 20;
-/// With fewer chunks than this has, a program could need more at once than there are.
+/// With a smaller window, one program could need more chunks at once than there are.
 const MIN_WINDOW: u64 = 16 << 20;
-/// Each chunk is a mapping or two, of which a process has 65,530 by default.
+/// Each chunk takes one or two VMAs, and a process may have 65,530 by default.
 const MAX_WINDOW: u64 = 16 << 30;
 
 /// What a guest may do in the directory.
@@ -25,35 +28,43 @@ pub enum Access {
     ReadWrite,
     /// Read everything.
     ReadOnly,
-    /// Read a part.
+    /// Read the paths that the view shows.
     Partial(Arc<View>),
 }
 
-/// How long a guest trusts what it has seen.
+/// How long a guest caches names, attributes and contents.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cache {
     /// Not at all.
     Never,
     /// Names and attributes for this long, and contents until a file is opened again.
     Auto(Duration),
-    /// For good, which suits a directory that doesn't change.
+    /// For ever, which suits a directory that doesn't change.
     Always,
-    /// Until the version table says otherwise. A guest that can't read it trusts nothing.
+    /// Until the version table invalidates them. A guest that can't read the table caches nothing.
     Shared,
-    /// As suits the lower layer of an overlay: names and attributes for a second, and contents until
-    /// they change. An overlay never passes a lock on, and refuses to enter a mount below a layer,
-    /// so the guest is spared both.
+    /// For the lower layer of an overlay: names and attributes for a second, and contents until
+    /// they change. Overlayfs passes no lock down and refuses to enter a mount below a layer, so
+    /// this mode offers neither locks nor submounts.
     Layer,
 }
 
-/// What the host gets of the owners and privileges that a guest gives to files.
+/// Whether the owners and privileges that a guest gives to files take effect on the host.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owners {
-    /// All that the server has the right to set.
+    /// They do, as far as the server has the right to set them.
     Real,
-    /// No setuid bit, device node or capability, and owners only if the server is root. The guest
-    /// sees them all.
+    /// Setuid bits, device nodes and capabilities don't, and owners only if the server is root. The
+    /// guest sees them all.
     Virtual,
+}
+
+/// A `mountinfo` file, which signals each change to the mounts of its namespace.
+pub type MountTable = Arc<OwnedFd>;
+
+/// Opens the mount table of this thread's namespace.
+pub fn open_mount_table() -> io::Result<MountTable> {
+    Ok(Arc::new(std::fs::File::open("/proc/thread-self/mountinfo")?.into()))
 }
 
 /// How a directory is served.
@@ -63,11 +74,11 @@ pub struct Options {
     pub access: Access,
     /// What the guest may cache.
     pub cache: Cache,
-    /// Lets the guest gather writes in its cache. Nobody else should change the files then.
+    /// Lets the guest buffer writes in its page cache. Nobody else should change the files then.
     pub writeback: bool,
     /// Passes extended attributes and ACLs through.
     pub xattr: bool,
-    /// What the host gets of owners and privileges.
+    /// Whether owners and privileges take effect on the host.
     pub owners: Owners,
     /// The size of the DAX window, if the user has asked for one.
     pub window: Option<u64>,
@@ -77,9 +88,9 @@ pub struct Options {
     pub groups: IdMap,
     /// The number of request queues, each with a thread.
     pub queues: u16,
-    /// Where this process finds its descriptors, for a sandbox that has no `/proc`.
-    pub descriptor_directory: &'static str,
-    /// For such a sandbox too. Otherwise the device opens it.
+    /// Where `/proc/self/fd` is, which differs in a sandbox that has no `/proc`.
+    pub fd_directory: &'static str,
+    /// The mount table, for a sandbox that has no `/proc`. Otherwise the device opens it.
     pub mount_table: Option<MountTable>,
     /// The guest's agent, if it has one.
     pub agent: Option<Agent>,
@@ -99,7 +110,7 @@ impl Default for Options {
             users: IdMap::default(),
             groups: IdMap::default(),
             queues: 1,
-            descriptor_directory: "/proc/self/fd",
+            fd_directory: "/proc/self/fd",
             mount_table: None,
             agent: None,
             refuses_changes: false,
@@ -107,10 +118,12 @@ impl Default for Options {
     }
 }
 
-/// Why a DAX window can't have `size` bytes.
+/// Checks that a DAX window can have `size` bytes.
 pub fn check_window(size: u64) -> Result<(), &'static str> {
-    let fits = size.is_power_of_two() && (MIN_WINDOW..=MAX_WINDOW).contains(&size);
-    fits.then_some(()).ok_or("the size of a DAX window is a power of two from 16M to 16G")
+    if !size.is_power_of_two() || !(MIN_WINDOW..=MAX_WINDOW).contains(&size) {
+        return Err("the size of a DAX window is a power of two from 16M to 16G");
+    }
+    Ok(())
 }
 
 impl Options {

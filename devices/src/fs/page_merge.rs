@@ -15,11 +15,11 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use parking_lot::Mutex;
+use ringlet_state::fs::MappedFile;
 use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Readable, Writable};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result, pread, pwrite};
-use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
 use super::files::OpenFile;
@@ -203,14 +203,6 @@ struct State {
 #[derive(Default)]
 pub(super) struct PageMerger(Mutex<State>);
 
-/// A tracked file in a snapshot, which keeps only the hashes of the bases.
-#[derive(Deserialize, Serialize)]
-pub(super) struct SavedPages {
-    node: u64,
-    handles: Vec<u64>,
-    hashes: Vec<(u64, u64)>,
-}
-
 impl PageMerger {
     pub(super) fn opened(&self, node: u64, handle: u64) {
         self.0.lock().files.entry(node).or_default().handles.push(handle);
@@ -290,20 +282,21 @@ impl PageMerger {
         Ok(())
     }
 
-    pub(super) fn save(&self) -> Vec<SavedPages> {
-        let save_file = |(&node, file): (&u64, &TrackedFile)| SavedPages {
+    /// A snapshot keeps only the hashes of the bases.
+    pub(super) fn save(&self) -> Vec<MappedFile> {
+        let save_file = |(&node, file): (&u64, &TrackedFile)| MappedFile {
             node,
             handles: file.handles.clone(),
-            hashes: file.bases.iter().map(|(&index, base)| (index, base.hash())).collect(),
+            page_hashes: file.bases.iter().map(|(&index, base)| (index, base.hash())).collect(),
         };
         self.0.lock().files.iter().map(save_file).collect()
     }
 
-    pub(super) fn load(&self, saved: Vec<SavedPages>) {
+    pub(super) fn load(&self, saved: Vec<MappedFile>) {
         let mut state = State::default();
-        for SavedPages { node, handles, hashes } in saved {
+        for MappedFile { node, handles, page_hashes } in saved {
             let bases: BTreeMap<_, _> =
-                hashes.into_iter().map(|(index, hash)| (index, Base::Hash(hash))).collect();
+                page_hashes.into_iter().map(|(index, hash)| (index, Base::Hash(hash))).collect();
             state.usage.bases += bases.len();
             state.files.insert(node, TrackedFile { handles, bases, has_other_writer: false });
         }
@@ -351,8 +344,8 @@ fn write_back(
 impl Server {
     /// The merger, if this guest's shared mappings are copies although the share is coherent.
     pub(super) fn page_merger(&self) -> Option<&PageMerger> {
-        let is_needed =
-            self.options.is_coherent() && !self.has(init::DAX_SHARED_MMAP | init::VERSION_TABLE);
+        let is_needed = self.options.is_coherent()
+            && !self.has_feature(init::DAX_SHARED_MMAP | init::VERSION_TABLE);
         is_needed.then_some(&self.page_merger)
     }
 

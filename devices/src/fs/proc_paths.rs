@@ -9,23 +9,24 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use super::server::Server;
 
 thread_local! {
-    /// Whether this thread's working directory is that of the process's file descriptors.
-    static IS_AMONG_FDS: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread's working directory is `/proc/self/fd`.
+    static IS_IN_FD_DIRECTORY: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Server {
-    /// Shortens the calling thread's paths for good, which nearly halves the time of such a call.
-    pub(super) fn shorten_paths(&self) {
-        // SAFETY: the thread gets a working directory of its own, and keeps the file descriptors.
+    /// Makes `/proc/self/fd` the calling thread's working directory. Relative paths nearly halve
+    /// the time of the calls that use [`proc_path`](Self::proc_path).
+    pub(super) fn enter_fd_directory(&self) {
+        // SAFETY: only the working directory is unshared, and not the file descriptor table.
         let is_own = unsafe { unshare_unsafe(UnshareFlags::FS) }.is_ok();
-        IS_AMONG_FDS.set(is_own && rustix::process::fchdir(&self.root.descriptors).is_ok());
+        IS_IN_FD_DIRECTORY.set(is_own && rustix::process::fchdir(&self.root.fd_directory).is_ok());
     }
 
     /// A path to exactly the file behind `fd`.
-    pub(super) fn path_of(&self, fd: &OwnedFd) -> String {
-        if IS_AMONG_FDS.get() {
+    pub(super) fn proc_path(&self, fd: &OwnedFd) -> String {
+        if IS_IN_FD_DIRECTORY.get() {
             return fd.as_raw_fd().to_string();
         }
-        format!("{}/{}", self.options.descriptor_directory, fd.as_raw_fd())
+        format!("{}/{}", self.options.fd_directory, fd.as_raw_fd())
     }
 }

@@ -11,6 +11,11 @@ pub const ROOT_ID: u64 = 1;
 /// The most pages that the server lets one read or write have.
 pub const MAX_PAGES: u16 = 256;
 
+/// The id of the shared memory region that is the DAX window.
+pub const WINDOW_REGION: u8 = 0;
+/// The id of the shared memory region that is the version table.
+pub const TABLE_REGION: u8 = 1;
+
 pub mod opcode {
     pub const LOOKUP: u32 = 1;
     pub const FORGET: u32 = 2;
@@ -82,8 +87,8 @@ pub mod init {
     pub const HAS_INODE_DAX: u64 = 1 << 33;
     pub const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
     pub const ALLOW_IDMAP: u64 = 1 << 40;
-    // Ringlet's extensions. Bit 63 is taken: kernels of version 0.1 ask with it for a version
-    // table that they expect to be kept up to date in the background.
+    // Ringlet's extensions. Bit 63 is taken: the guest kernel of Ringlet 0.1 sets it to ask for a
+    // version table that the server updates in the background.
     pub const DAX_SHARED_MMAP: u64 = 1 << 59;
     pub const FLOCK_DIRS: u64 = 1 << 60;
     pub const WHOLE_APPENDS: u64 = 1 << 61;
@@ -113,12 +118,13 @@ pub const ATTR_DAX: u32 = 1 << 1;
 pub const LK_FLOCK: u32 = 1 << 0;
 pub const SETUPMAPPING_FLAG_WRITE: u64 = 1 << 0;
 pub const SETXATTR_ACL_KILL_SGID: u32 = 1 << 0;
-/// In place of nanoseconds, this says that the seconds are a version. It is Ringlet's extension.
+/// In the nanoseconds of a timeout, this means that the seconds are a version. It is Ringlet's
+/// extension.
 pub const VALID_IS_VERSION: u32 = u32::MAX;
 pub const READ_LOCKOWNER: u32 = 1 << 1;
 pub const WRITE_CACHE: u32 = 1 << 0;
 pub const WRITE_KILL_SUIDGID: u32 = 1 << 2;
-// These two come with `WHOLE_APPENDS`.
+// These two flags need `WHOLE_APPENDS`.
 pub const WRITE_MORE: u32 = 1 << 29;
 pub const WRITE_CONTINUED: u32 = 1 << 30;
 pub const FSYNC_FDATASYNC: u32 = 1 << 0;
@@ -177,7 +183,7 @@ messages! {
     MknodIn { mode: u32, rdev: u32, umask: u32, padding: u32 }
     MkdirIn { mode: u32, umask: u32 }
     Rename2In { newdir: u64, flags: u32, padding: u32 }
-    // Setting, getting and listing attributes share this layout.
+    // `SETXATTR`, `GETXATTR` and `LISTXATTR` share this layout.
     XattrIn { size: u32, flags: u32 }
     XattrOut { size: u32, padding: u32 }
 
@@ -185,7 +191,7 @@ messages! {
     CreateIn { flags: u32, mode: u32, umask: u32, open_flags: u32 }
     OpenOut { fh: u64, open_flags: u32, padding: u32 }
     CreateOut { entry: EntryOut, open: OpenOut }
-    // Reads, writes and directory listings share this layout.
+    // `READ`, `WRITE` and `READDIR` share this layout.
     IoIn { fh: u64, offset: u64, size: u32, io_flags: u32, lock_owner: u64, flags: u32, padding: u32 }
     WriteOut { size: u32, padding: u32 }
     FsyncIn { fh: u64, fsync_flags: u32, padding: u32 }

@@ -1,7 +1,8 @@
-//! Serves a group of queues, so that no request waits behind one that takes long.
+//! Serves a worker's virtqueues, so that no request waits behind a slow one.
 //!
-//! Most requests are answered on the spot. Slow ones go to a pool of threads. One that waits for a
-//! lock is set aside and tried again, since only a signal could get a thread out of such a wait.
+//! The worker answers most requests at once, and gives slow ones to a thread pool. A request that
+//! waits for a lock is set aside and retried, since only a signal could get a thread out of a
+//! blocking lock call.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,79 +14,83 @@ use ringlet_virtqueue::{Chain, Ring};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-use super::dispatch::{Delay, Patience, Reply};
+use super::dispatch::{Delay, Reply, ServeMode};
 use super::server::Server;
 use crate::runtime::{Bookmark, Fault, Handler, Poller, Pool, Queue};
 
-/// The pause between tries for a lock doubles from the one to the other.
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(32);
+/// The interval between retries of a lock doubles from the first value up to the second.
+const MIN_RETRY_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_RETRY_INTERVAL: Duration = Duration::from_millis(32);
 /// How often the guest's agent is asked whether a waiter has got a signal.
-const SIGNAL_CHECKS: Duration = Duration::from_millis(200);
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A request that is answered later.
 struct Deferred {
     queue: usize,
     chain: Chain,
-    /// For a write, this is there before the request is done.
+    /// Set by the thread pool, or beforehand for a [`Delay::Unfinished`] request.
     reply: Option<Reply>,
-    /// Only for one that waits for a lock, which a stop hands back.
+    /// For a request that waits for a lock: how to put it back in the ring when the device stops.
     bookmark: Bookmark,
 }
 
-pub(super) struct Requests {
+pub(super) struct RequestHandler {
     server: Arc<Server>,
-    /// The first worker saves the server for all.
+    /// Whether this is the first worker, which saves the state that all workers share.
     is_first: bool,
     chain: Chain,
-    /// Only while started.
-    helpers: Option<Helpers>,
+    /// Present while the handler is started.
+    pending: Option<PendingRequests>,
 }
 
-struct Helpers {
+struct PendingRequests {
     pool: Pool<Deferred>,
     blocked: Vec<Deferred>,
-    /// Ends the worker's sleep at `next_try`.
+    /// Wakes the worker at `next_retry`.
     timer: OwnedFd,
-    next_try: Instant,
-    pause: Duration,
-    /// The server's count of unlocks at the last try.
+    next_retry: Instant,
+    retry_interval: Duration,
+    /// The server's count of unlocks at the last retry.
     unlocks: u64,
     last_signal_check: Instant,
 }
 
-impl Requests {
+impl RequestHandler {
     pub(super) fn new(server: Arc<Server>, is_first: bool) -> Self {
-        Self { server, is_first, chain: Chain::default(), helpers: None }
+        Self { server, is_first, chain: Chain::default(), pending: None }
     }
 }
 
 fn complete(server: &Server, queue: &mut Queue<impl Ring>, chain: &Chain, reply: Reply) {
     // A FORGET has no reply.
     if reply.len > 0 {
-        server.catch_up();
+        server.sync_version_table();
     }
-    reply.is_failure.then(|| queue.count_error());
+    if reply.is_failure {
+        queue.count_error();
+    }
     queue.complete(chain, reply.len);
 }
 
-impl Helpers {
-    fn try_again_after(&mut self, pause: Duration) -> io::Result<()> {
-        (self.pause, self.next_try) = (pause, Instant::now() + pause);
-        let it_value = pause.try_into().expect("the pause is short");
+impl PendingRequests {
+    fn retry_after(&mut self, retry_interval: Duration) -> io::Result<()> {
+        self.retry_interval = retry_interval;
+        self.next_retry = Instant::now() + retry_interval;
+        let it_value = retry_interval.try_into().expect("the interval is short");
         let once = Itimerspec { it_interval: Default::default(), it_value };
-        Ok(time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).map(drop)?)
+        time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
+        Ok(())
     }
 
-    fn is_try_due(&self, server: &Server) -> bool {
+    fn is_retry_due(&self, server: &Server) -> bool {
         !self.blocked.is_empty()
-            && (server.locks.unlocks() != self.unlocks || Instant::now() >= self.next_try)
+            && (server.locks.unlocks() != self.unlocks || Instant::now() >= self.next_retry)
     }
 
-    fn try_blocked(&mut self, server: &Server, queues: &mut [Queue<impl Ring>]) {
+    fn retry_blocked(&mut self, server: &Server, queues: &mut [Queue<impl Ring>]) {
         self.unlocks = server.locks.unlocks();
         for waiter in std::mem::take(&mut self.blocked) {
-            match server.serve(&waiter.chain, Patience::None) {
+            match server.serve(&waiter.chain, ServeMode::NonBlocking) {
                 Ok(reply) => complete(server, &mut queues[waiter.queue], &waiter.chain, reply),
                 Err(Delay::Unfinished(reply)) => {
                     self.pool.push(Deferred { reply: Some(reply), ..waiter });
@@ -96,56 +101,57 @@ impl Helpers {
     }
 
     fn check_for_signals(&mut self, server: &Arc<Server>) {
-        if self.last_signal_check.elapsed() >= SIGNAL_CHECKS {
+        if self.last_signal_check.elapsed() >= SIGNAL_CHECK_INTERVAL {
             self.last_signal_check = Instant::now();
-            self.blocked.iter().for_each(|waiter| server.check_for_signal(&waiter.chain));
+            for waiter in &self.blocked {
+                server.check_for_signal(&waiter.chain);
+            }
         }
     }
 
     fn collect(&mut self, server: &Server, queues: &mut [Queue<impl Ring>]) {
         self.pool.collect(|Deferred { queue, chain, reply, .. }| {
-            complete(server, &mut queues[queue], &chain, reply.unwrap_or(Reply::IMPOSSIBLE));
+            complete(server, &mut queues[queue], &chain, reply.unwrap_or(Reply::MALFORMED));
         });
     }
 }
 
-impl<const N: usize> Handler<N> for Requests {
+impl<const N: usize> Handler<N> for RequestHandler {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
-        self.server.shorten_paths();
+        self.server.enter_fd_directory();
         self.server.agent.set_stopping(false);
         let server = self.server.clone();
         let pool = Pool::new("virtio-fs-slow", move |request: &mut Deferred| {
             request.reply = match request.reply {
                 Some(reply) => Some(server.finish_slow_part(&request.chain, reply)),
-                None => server.serve(&request.chain, Patience::Ample).ok(),
+                None => server.serve(&request.chain, ServeMode::Blocking).ok(),
             };
         })?;
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         poller.wake_on(pool.event())?;
         poller.wake_on(&timer)?;
-        let (blocked, next_try, pause) = (Vec::new(), Instant::now(), FIRST_PAUSE);
-        self.helpers = Some(Helpers {
+        self.pending = Some(PendingRequests {
             pool,
-            blocked,
+            blocked: Vec::new(),
             timer,
-            next_try,
-            pause,
+            next_retry: Instant::now(),
+            retry_interval: MIN_RETRY_INTERVAL,
             unlocks: 0,
-            last_signal_check: next_try,
+            last_signal_check: Instant::now(),
         });
         Ok(())
     }
 
     fn process<R: Ring>(&mut self, queues: &mut [Queue<R>; N], _: &Poller) -> Result<(), Fault> {
-        let Self { server, chain, helpers, .. } = self;
-        let helpers = helpers.as_mut().expect("the handler is started");
+        let Self { server, chain, pending, .. } = self;
+        let pending = pending.as_mut().expect("the handler is started");
         for index in 0..N {
             while queues[index].pop(chain)? {
-                let mut outcome = server.serve(chain, Patience::None);
-                // Waiters must leave room for the request that would unlock.
-                let held = || helpers.blocked.iter().map(|it| &it.chain).chain([&*chain]);
-                if outcome == Err(Delay::Blocked) && queues[index].is_exhausted_by(held()) {
-                    outcome = server.serve(chain, Patience::Spent(Errno::NOLCK));
+                let mut result = server.serve(chain, ServeMode::NonBlocking);
+                // Waiters must not fill the virtqueue, or the guest couldn't send the unlock.
+                let held = || pending.blocked.iter().map(|waiter| &waiter.chain).chain([&*chain]);
+                if result == Err(Delay::Blocked) && queues[index].is_exhausted_by(held()) {
+                    result = server.serve(chain, ServeMode::FailLockWait(Errno::NOLCK));
                 }
                 let defer = |chain: &mut Chain, reply, bookmark| Deferred {
                     queue: index,
@@ -153,46 +159,49 @@ impl<const N: usize> Handler<N> for Requests {
                     reply,
                     bookmark,
                 };
-                match outcome {
+                match result {
                     Ok(reply) => complete(server, &mut queues[index], chain, reply),
-                    Err(Delay::Slow) => helpers.pool.push(defer(chain, None, Bookmark::default())),
+                    Err(Delay::Slow) => pending.pool.push(defer(chain, None, Bookmark::default())),
                     Err(Delay::Unfinished(reply)) => {
-                        helpers.pool.push(defer(chain, Some(reply), Bookmark::default()));
+                        pending.pool.push(defer(chain, Some(reply), Bookmark::default()));
                     }
                     Err(Delay::Blocked) => {
                         let bookmark = queues[index].bookmark(chain);
-                        helpers.blocked.push(defer(chain, None, bookmark));
-                        helpers.try_again_after(FIRST_PAUSE)?;
+                        pending.blocked.push(defer(chain, None, bookmark));
+                        pending.retry_after(MIN_RETRY_INTERVAL)?;
                     }
                 }
-                // After each request, so that a waiter comes before one who asks later.
-                if helpers.is_try_due(server) {
-                    helpers.try_blocked(server, queues);
-                    helpers.try_again_after(FIRST_PAUSE)?;
+                // Retry after each request, so that a waiter gets the lock before a later request
+                // does.
+                if pending.is_retry_due(server) {
+                    pending.retry_blocked(server, queues);
+                    pending.retry_after(MIN_RETRY_INTERVAL)?;
                 }
             }
         }
-        if helpers.is_try_due(server) {
-            helpers.try_blocked(server, queues);
-            helpers.try_again_after(LONGEST_PAUSE.min(2 * helpers.pause))?;
+        if pending.is_retry_due(server) {
+            pending.retry_blocked(server, queues);
+            pending.retry_after(MAX_RETRY_INTERVAL.min(2 * pending.retry_interval))?;
         }
-        if !helpers.blocked.is_empty() {
-            helpers.check_for_signals(server);
+        if !pending.blocked.is_empty() {
+            pending.check_for_signals(server);
         }
-        helpers.collect(server, queues);
+        pending.collect(server, queues);
         Ok(())
     }
 
     fn has_work(&mut self) -> bool {
-        self.helpers.as_ref().is_some_and(|it| it.pool.has_done() || it.is_try_due(&self.server))
+        self.pending
+            .as_ref()
+            .is_some_and(|pending| pending.pool.has_done() || pending.is_retry_due(&self.server))
     }
 
     fn finish<R: Ring>(&mut self, queues: &mut [Queue<R>; N]) {
-        let Some(mut helpers) = self.helpers.take() else { return };
+        let Some(mut pending) = self.pending.take() else { return };
         self.server.agent.set_stopping(true);
-        helpers.pool.close();
-        helpers.collect(&self.server, queues);
-        for Deferred { queue, chain, bookmark, .. } in helpers.blocked.iter().rev() {
+        pending.pool.close();
+        pending.collect(&self.server, queues);
+        for Deferred { queue, chain, bookmark, .. } in pending.blocked.iter().rev() {
             queues[*queue].put_back(chain, bookmark);
         }
     }

@@ -1,28 +1,28 @@
-//! What all queues share, from a mount to its unmount.
+//! The state that all queues share, from a mount to its unmount.
 //!
 //! The locks guard tables, and are not held across a call to the host's file system unless a
-//! comment says why. So queues work side by side.
+//! comment says why. So queues run in parallel.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use rangemap::RangeMap;
+use ringlet_state::fs::Mapping;
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
 use super::agent::AgentClient;
 use super::appends::Appends;
-use super::dax::Mapping;
 use super::files::OpenFile;
 use super::locks::Locks;
 use super::nodes::{Nodes, Root};
-use super::owners::Unstored;
+use super::options::{Access, Cache, Options};
+use super::owners::MemoryRecords;
 use super::page_merge::PageMerger;
 use super::protocol::*;
 use super::size_watcher::SizeWatcher;
 use super::versions::Watcher;
-use super::{Access, Cache, Options};
 use crate::regions::{CHUNK, Mapper};
 
 pub(super) struct Server {
@@ -37,19 +37,19 @@ pub(super) struct Server {
     pub(super) page_merger: PageMerger,
     /// Set at the first use, to `None` if the watcher couldn't start.
     pub(super) size_watcher: OnceLock<Option<SizeWatcher>>,
-    /// What is in the DAX window.
+    /// What each range of the DAX window maps.
     pub(super) mappings: Mutex<RangeMap<u64, Mapping>>,
-    /// Present while the guest checks the version table. It is locked before `nodes`.
+    /// Present while the guest uses the version table. Lock this before `nodes`.
     pub(super) watcher: Mutex<Option<Watcher>>,
-    pub(super) unstored: RwLock<Unstored>,
-    /// Held while a file has a permission that is not its own. See [`Self::as_owner`].
-    pub(super) lending: Mutex<()>,
-    /// The server's own user.
+    pub(super) memory_records: RwLock<MemoryRecords>,
+    /// Held while a file's mode is temporarily widened. See [`Self::with_owner_access`].
+    pub(super) mode_widening: Mutex<()>,
+    /// The server's effective user id.
     pub(super) uid: u32,
     /// Whether the guest may have changed anything.
     pub(super) is_dirty: AtomicBool,
-    /// The flags of `INIT` that both sides have.
-    pub(super) agreed: AtomicU64,
+    /// The `INIT` flags that guest and server have negotiated.
+    pub(super) features: AtomicU64,
 }
 
 impl Server {
@@ -67,23 +67,24 @@ impl Server {
             appends: Appends::default(),
             mappings: Mutex::default(),
             watcher: Mutex::default(),
-            unstored: RwLock::default(),
-            lending: Mutex::default(),
+            memory_records: RwLock::default(),
+            mode_widening: Mutex::default(),
             uid: rustix::process::geteuid().as_raw(),
             is_dirty: false.into(),
-            agreed: 0.into(),
+            features: 0.into(),
         }
     }
 
-    pub(super) fn has(&self, flag: u64) -> bool {
-        self.agreed.load(Relaxed) & flag != 0
+    /// Whether any of these `INIT` flags was negotiated.
+    pub(super) fn has_feature(&self, flag: u64) -> bool {
+        self.features.load(Relaxed) & flag != 0
     }
 
     pub(super) fn is_root(&self) -> bool {
         self.uid == 0
     }
 
-    /// The one gate for everything that changes the directory.
+    /// Every request that changes the directory calls this first.
     pub(super) fn begin_change(&self) -> Result<()> {
         if !matches!(self.options.access, Access::ReadWrite) {
             return Err(Errno::ROFS);
@@ -94,14 +95,14 @@ impl Server {
         Ok(())
     }
 
-    /// The flags to agree to, of those that the guest has `wanted`.
-    fn agree(&self, wanted: u64) -> u64 {
+    /// The `INIT` flags to accept, of those that the guest has `wanted`.
+    fn negotiate(&self, wanted: u64) -> u64 {
         use init::*;
         let Options { cache, writeback, xattr, .. } = self.options;
         let basics = ASYNC_READ | ASYNC_DIO | BIG_WRITES | MAX_PAGES | PARALLEL_DIROPS | INIT_EXT;
         let semantics = HANDLE_KILLPRIV_V2 | DIRECT_IO_ALLOW_MMAP | ALLOW_IDMAP;
         let has_table = wanted & VERSION_TABLE != 0 && self.start_table();
-        // Attributes that can't be kept are not worth sending with a listing.
+        // `READDIRPLUS` pays only if the guest may cache attributes.
         let listings = DO_READDIRPLUS | READDIRPLUS_AUTO;
         let caching = match cache {
             Cache::Shared if has_table => {
@@ -124,7 +125,9 @@ impl Server {
             (has_window, MAP_ALIGNMENT),
             (has_window && is_coherent, if maps_all { DAX_SHARED_MMAP } else { HAS_INODE_DAX }),
         ] {
-            offer |= if is_on { flags } else { 0 };
+            if is_on {
+                offer |= flags;
+            }
         }
         wanted & offer
     }
@@ -136,14 +139,14 @@ impl Server {
         self.forget_all();
         let has_more = u64::from(guest.flags) & init::INIT_EXT != 0;
         let wanted = u64::from(guest.flags) | if has_more { u64::from(flags2) << 32 } else { 0 };
-        let agreed = self.agree(wanted);
-        self.agreed.store(agreed, Relaxed);
+        let features = self.negotiate(wanted);
+        self.features.store(features, Relaxed);
         Ok(InitOut {
             major: MAJOR,
             minor: MINOR,
             max_readahead: guest.max_readahead,
-            flags: agreed as u32,
-            flags2: (agreed >> 32) as u32,
+            flags: features as u32,
+            flags2: (features >> 32) as u32,
             max_background: 64,
             congestion_threshold: 48,
             max_write: u32::from(MAX_PAGES) * 4096,
@@ -154,9 +157,9 @@ impl Server {
         })
     }
 
-    /// Lets go of every file.
+    /// Drops all nodes, open files, locks and mappings.
     pub(super) fn forget_all(&self) {
-        self.agreed.store(0, Relaxed);
+        self.features.store(0, Relaxed);
         *self.watcher.lock() = None;
         *self.nodes.lock() = Nodes::new(&self.root, &self.options);
         *self.files.write() = Slab::new();
@@ -166,7 +169,7 @@ impl Server {
         if let Some(watcher) = self.size_watcher() {
             watcher.clear();
         }
-        self.empty_window();
+        self.unmap_window();
     }
 
     pub(super) fn forget(&self, node: u64, lookups: u64) {

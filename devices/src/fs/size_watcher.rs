@@ -210,8 +210,8 @@ impl Server {
     /// Whether the guest has a stock kernel, and has mounted a coherent share with `-o dax`. In
     /// its other DAX modes, Linux offers `HAS_INODE_DAX` or no `MAP_ALIGNMENT`.
     fn needs_size_watcher(&self) -> bool {
-        self.has(init::MAP_ALIGNMENT)
-            && !self.has(init::HAS_INODE_DAX | init::FLOCK_DIRS)
+        self.has_feature(init::MAP_ALIGNMENT)
+            && !self.has_feature(init::HAS_INODE_DAX | init::FLOCK_DIRS)
             && self.options.is_coherent()
             && self.agent.is_present()
     }
@@ -236,7 +236,7 @@ impl Server {
         };
         let start = || SizeWatcher::start(self.agent.clone()).inspect_err(warn).ok();
         if let Some(watcher) = self.size_watcher.get_or_init(start)
-            && let Err(error) = watcher.opened(file, &self.path_of(&file.fd), inode, guest_size)
+            && let Err(error) = watcher.opened(file, &self.proc_path(&file.fd), inode, guest_size)
         {
             warn(&error);
         }

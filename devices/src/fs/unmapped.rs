@@ -1,7 +1,8 @@
-//! Keeps a guest with id maps from the files of users that it has no id for.
+//! Restricts a guest with id maps on files whose owner is not mapped.
 //!
-//! The guest's kernel lets its root do anything, and a server that is root could. In a user
-//! namespace, root has only everybody's rights to such a file, and so it is here.
+//! The guest's kernel lets its root do anything, and a server that runs as root would carry that
+//! out. In a user namespace, root has only the rights of "other" to such a file, and the same
+//! applies here.
 
 use std::ffi::CStr;
 
@@ -13,11 +14,11 @@ use super::server::Server;
 
 impl Server {
     /// The rights that the guest has to a node, if its owner is not among the guest's users.
-    fn rights_of_stranger(&self, node: u64) -> Result<Option<Access>> {
-        if self.options.users.is_total() || !self.is_root() {
+    fn rights_if_unmapped(&self, node: u64) -> Result<Option<Access>> {
+        if self.options.users.maps_all_ids() || !self.is_root() {
             return Ok(None);
         }
-        let stat = self.look_at(node)?.stat;
+        let stat = self.stat_node(node)?.stat;
         if self.options.users.has_host(stat.stx_uid) {
             return Ok(None);
         }
@@ -27,20 +28,20 @@ impl Server {
     }
 
     pub(super) fn check_access(&self, node: u64, needed: Access) -> Result<()> {
-        match self.rights_of_stranger(node)? {
+        match self.rights_if_unmapped(node)? {
             Some(rights) if !rights.contains(needed) => Err(Errno::ACCESS),
             _ => Ok(()),
         }
     }
 
-    /// For what only a file's owner may do.
+    /// Checks an operation that only a file's owner may do.
     pub(super) fn check_owner(&self, node: u64) -> Result<()> {
-        self.rights_of_stranger(node)?.map_or(Ok(()), |_| Err(Errno::PERM))
+        if self.rights_if_unmapped(node)?.is_some() { Err(Errno::PERM) } else { Ok(()) }
     }
 
-    /// For a request that adds or removes the entry `name` of `directory`.
+    /// Checks a request that adds or removes the entry `name` of `directory`.
     pub(super) fn check_entry(&self, directory: u64, name: &CStr) -> Result<()> {
-        let Some(rights) = self.rights_of_stranger(directory)? else { return Ok(()) };
+        let Some(rights) = self.rights_if_unmapped(directory)? else { return Ok(()) };
         if !rights.contains(Access::WRITE_OK | Access::EXEC_OK) {
             return Err(Errno::ACCESS);
         }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use rustix::fs::{FileType, Mode};
 
-/// The paths that a guest sees, starting from none. Even among them it sees only what every user
-/// of the host may read.
+/// The paths that a guest sees, initially none. Even among them, the guest sees only what every
+/// user of the host may read.
 #[derive(Clone, Default)]
 pub struct View {
-    /// Names with a rule of their own. `None` hides one.
+    /// The entries that have their own view. `None` hides an entry.
     rules: HashMap<OsString, Option<Arc<View>>>,
     shows_the_rest: bool,
 }
@@ -45,11 +45,11 @@ impl View {
         }
     }
 
-    /// The outermost paths that are shown, if this is the view of `directory`. A symbolic link is
-    /// left out, since the guest follows it by itself.
+    /// The outermost paths that are shown, if this is the view of `directory`. Symbolic links are
+    /// left out, since the guest follows them itself.
     pub(super) fn shown(&self, directory: &Path) -> Vec<PathBuf> {
         if self.shows_the_rest {
-            return Vec::from_iter((!directory.is_symlink()).then(|| directory.into()));
+            return if directory.is_symlink() { Vec::new() } else { vec![directory.into()] };
         }
         let below = self.rules.iter().filter_map(|(name, rule)| Some((name, rule.as_ref()?)));
         below.flat_map(|(name, view)| view.shown(&directory.join(name))).collect()

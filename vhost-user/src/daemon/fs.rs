@@ -124,9 +124,9 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
     if let Some((_socket_remover, mount_table)) = &sandbox {
         // Open the directory again: from the fd that was opened outside the sandbox, `..` would
         // lead out of it.
-        let descriptor_directory = fs_sandbox::FD_DIRECTORY;
+        let fd_directory = fs_sandbox::FD_DIRECTORY;
         let mount_table = Some(mount_table.clone());
-        device = open("/".as_ref(), fs::Options { descriptor_directory, mount_table, ..options })?;
+        device = open("/".as_ref(), fs::Options { fd_directory, mount_table, ..options })?;
     }
     server.serve_within(device.rules(), [(endpoint, daemon.backend(device, None)?)])
 }

@@ -1,4 +1,4 @@
-//! Passes the requests of the file servers on to the agent.
+//! Passes the virtio-fs servers' requests on to the agent.
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -12,7 +12,8 @@ use ringlet_devices::vsock::Connector;
 use ringlet_sandbox as sandbox;
 use serde::de::DeserializeOwned;
 
-/// A request that finds no room is dropped. A server asks again if it still has reason to.
+/// How many requests may wait. Further requests are dropped, and a server asks again if it still
+/// needs to.
 const MAX_WAITING: usize = 1024;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -44,7 +45,8 @@ fn ask<T: DeserializeOwned>(vsock: &Connector, request: &Request) -> io::Result<
     protocol::receive(&connection)
 }
 
-/// A failure means that the guest is paused, has ended, or has an agent from before these requests.
+/// Sends each request to the agent. A request fails if the guest is paused, has ended, or was
+/// restored with an agent that is older than the request.
 fn serve(vsock: &Connector, requests: &Receiver<AgentRequest>) {
     while let Ok(first) = requests.recv() {
         let mut drops_caches = false;
@@ -77,7 +79,9 @@ fn serve(vsock: &Connector, requests: &Receiver<AgentRequest>) {
 impl Drop for ShareRequests {
     fn drop(&mut self) {
         self.queue = None;
-        // A panic has been reported by its thread already.
-        let _ = self.thread.take().map(JoinHandle::join);
+        // The thread has reported its own panic.
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }

@@ -1,10 +1,12 @@
 //! The files that the guest knows, by node id.
 //!
-//! A guest remembers far more files than a process may have open. So a node records its file's
-//! identity and where it was last seen, and only recent nodes have a file descriptor.
+//! A guest caches far more inodes than a process may have files open. So a node records its file's
+//! identity and its last known parent and name, and only recently used nodes have a file
+//! descriptor.
 
 mod changes;
-mod identity;
+mod file_id;
+
 mod opening;
 mod saving;
 mod search;
@@ -18,118 +20,128 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-pub(super) use identity::{Backing, Identity};
-use opening::Recent;
+pub(super) use file_id::{FileId, FsKind};
+use opening::FdCache;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
-pub(super) use saving::SavedNodes;
 
-use super::databases::Role;
+use super::databases::DatabaseFile;
 use super::files::OpenFile;
+use super::options::{Access, Cache, Options};
 use super::protocol::{Attr, ROOT_ID};
 use super::versions::{Change, VersionTable};
-use super::{Access, Cache, Options, View};
+use super::view::View;
 
 /// The shared directory.
 #[derive(Clone)]
 pub(super) struct Root {
     pub(super) fd: Arc<OwnedFd>,
     pub(super) stat: Statx,
-    backing: Backing,
-    /// The directory of this process's file descriptors.
-    pub(super) descriptors: Arc<OwnedFd>,
+    fs_kind: FsKind,
+    /// This process's `/proc/self/fd`.
+    pub(super) fd_directory: Arc<OwnedFd>,
 }
 
 impl Root {
-    pub(super) fn open(directory: &Path, descriptors: &str) -> io::Result<Self> {
+    pub(super) fn open(directory: &Path, fd_directory: &str) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let open = |path: &Path| fs::open(path, flags, Mode::empty()).map(Arc::new);
-        let (fd, descriptors) = (open(directory)?, open(descriptors.as_ref())?);
-        Ok(Self { backing: Backing::of(&fd)?, stat: stat(&fd, c"")?, fd, descriptors })
+        let fd = open(directory)?;
+        let fd_directory = open(fd_directory.as_ref())?;
+        Ok(Self { fs_kind: FsKind::of(&fd)?, stat: stat(&fd, c"")?, fd, fd_directory })
     }
 }
 
 /// What becomes of a node when the host moves, replaces or deletes its file.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Tracking {
-    /// It follows the file. The guest's names are current, so it asks for such a node only if a
-    /// process holds it.
+    /// The node follows the file. The guest's dentries are always current, so the guest uses a
+    /// deleted or replaced node only while a process holds it.
     Exact,
-    /// A directory is followed. Another file gives ESTALE, and the guest looks its name up again.
+    /// The node follows a directory. For another file it gives ESTALE, and the guest repeats the
+    /// lookup.
     Lazy,
-    /// It stands for whichever file has its name. See [`layer`](super::layer).
+    /// The node stands for whichever file has its name. See [`layer`](super::layer).
     ByName,
 }
 
 pub(super) struct Node {
-    pub(super) identity: Identity,
+    pub(super) file_id: FileId,
     /// The host's mount id. A file that two mounts show is two nodes, since the host refuses a
     /// rename or a link from one mount to the other.
     mount: u64,
-    pub(super) backing: Backing,
-    /// The guest's references: one for each entry that it was sent, less those it has forgotten.
+    pub(super) fs_kind: FsKind,
+    /// The lookup count: one for each entry that the guest was sent, minus those that it has
+    /// forgotten.
     pub(super) lookups: u64,
     pub(super) parent: u64,
     pub(super) name: CString,
-    /// Of `O_PATH`. Alive while [`Recent`] has it.
+    /// An `O_PATH` file descriptor, which is open while [`FdCache`] holds it.
     fd: Weak<OwnedFd>,
     pub(super) open_files: Vec<Arc<OpenFile>>,
     view: Option<Arc<View>>,
-    /// What the guest was last told.
+    /// The attributes that the guest was last sent.
     pub(super) attr: Attr,
-    /// Whether the file's ctime was old enough by then that any later change must alter it.
+    /// Whether the ctime in `attr` was old enough that any later change to the file must alter it.
     pub(super) is_attr_settled: bool,
-    pub(super) role: Role,
+    pub(super) database_file: DatabaseFile,
     /// Whether the parent's inotify events for `name` are known to be about this file.
-    is_at_name: bool,
+    is_name_verified: bool,
     /// Whether pages that the guest has cached may be out of date.
     pub(super) has_stale_pages: bool,
     /// Whether a search has failed to find the file.
     is_lost: bool,
     /// Whether the last `OPEN` of a layer's file was answered with ESTALE.
-    pub(super) was_refused: bool,
+    pub(super) last_open_was_stale: bool,
     /// Whether the node has stood for another file before.
     is_rebound: bool,
 }
 
-/// How to get at a file.
-pub(super) enum Place<'a> {
+/// How to reach a file.
+pub(super) enum Location<'a> {
     Open(Arc<OwnedFd>),
     /// The entry of a directory.
     Entry(Arc<OwnedFd>, Cow<'a, CStr>),
 }
 
 /// A file as the host has it now.
-pub(super) struct Found<'a> {
+pub(super) struct HostFile<'a> {
     pub(super) stat: Statx,
-    pub(super) place: Place<'a>,
-    /// The node of its directory.
+    pub(super) location: Location<'a>,
+    /// The node id of the file's directory.
     pub(super) parent: u64,
 }
 
-/// A mount, a device and an inode number.
+impl HostFile<'static> {
+    /// Examines the open file `fd`, which is in the directory `parent`.
+    pub(super) fn of_open(fd: &Arc<OwnedFd>, parent: u64) -> Result<Self> {
+        Ok(Self { stat: stat(fd, c"")?, location: Location::Open(fd.clone()), parent })
+    }
+}
+
+/// A mount id, a device number and an inode number.
 type Key = (u64, u64, u64);
 
 pub(super) struct Nodes {
     nodes: HashMap<u64, Box<Node>>,
     by_file: HashMap<Key, u64>,
-    /// By the hash of the parent and the name, which spares a second copy of each name.
+    /// Keyed by the hash of the parent and the name, which saves a second copy of each name.
     by_name: HashMap<u64, u64>,
     last_id: u64,
-    recent: Recent,
+    fd_cache: FdCache,
     pub(super) tracking: Tracking,
-    /// Present while the guest checks the version table.
+    /// Present while the guest uses the version table.
     pub(super) table: Option<Arc<VersionTable>>,
-    /// The version as of which inotify's events were last read.
-    pub(super) last_events: u64,
+    /// The version at which inotify's events were last read.
+    pub(super) last_events_version: u64,
 }
 
 impl Nodes {
-    /// Only the root, which the caller keeps open.
+    /// A table with only the root node, whose file descriptor the caller keeps open.
     pub(super) fn new(root: &Root, options: &Options) -> Self {
-        let mut node = Node::new(Identity::of(&root.stat), c"");
+        let mut node = Node::new(FileId::of(&root.stat), c"");
         node.mount = root.stat.stx_mnt_id;
-        node.backing = root.backing;
+        node.fs_kind = root.fs_kind;
         node.lookups = 1;
         node.fd = Arc::downgrade(&root.fd);
         if let Access::Partial(view) = &options.access {
@@ -140,14 +152,14 @@ impl Nodes {
             by_file: HashMap::new(),
             by_name: HashMap::new(),
             last_id: ROOT_ID,
-            recent: Recent::default(),
+            fd_cache: FdCache::default(),
             tracking: match options.cache {
                 Cache::Layer => Tracking::ByName,
                 Cache::Never | Cache::Shared => Tracking::Exact,
                 Cache::Auto(_) | Cache::Always => Tracking::Lazy,
             },
             table: None,
-            last_events: 0,
+            last_events_version: 0,
         }
     }
 
@@ -160,7 +172,7 @@ impl Nodes {
     }
 
     pub(super) fn kind(&self, id: u64) -> Result<FileType> {
-        Ok(self.get(id)?.identity.kind())
+        Ok(self.get(id)?.file_id.kind())
     }
 
     /// Whether a view may hide entries of the directory `id`.
@@ -176,19 +188,21 @@ impl Nodes {
 
     /// Whether a node is the root of another file system than its parent's.
     pub(super) fn is_submount(&self, node: &Node) -> bool {
-        node.identity.kind() == FileType::Directory
-            && self.get(node.parent).is_ok_and(|up| up.identity.device != node.identity.device)
+        node.file_id.kind() == FileType::Directory
+            && self
+                .get(node.parent)
+                .is_ok_and(|parent| parent.file_id.device != node.file_id.device)
     }
 
     /// The file system of an entry of `parent`. `probe` is called only at a mount point.
-    fn backing_of(
+    fn fs_kind_of(
         &self,
         parent: u64,
         entry: &Statx,
-        probe: impl FnOnce() -> Result<Backing>,
-    ) -> Result<Backing> {
+        probe: impl FnOnce() -> Result<FsKind>,
+    ) -> Result<FsKind> {
         let parent = self.get(parent)?;
-        if parent.mount == entry.stx_mnt_id { Ok(parent.backing) } else { probe() }
+        if parent.mount == entry.stx_mnt_id { Ok(parent.fs_kind) } else { probe() }
     }
 
     fn name_hash(&self, parent: u64, name: &CStr) -> u64 {
@@ -208,34 +222,36 @@ impl Nodes {
         {
             return Some(id);
         }
-        let Identity { device, inode, .. } = Identity::of(entry);
+        let FileId { device, inode, .. } = FileId::of(entry);
         let id = *self.by_file.get(&(entry.stx_mnt_id, device, inode))?;
         let node = self.get(id).ok()?;
-        // A copy-up may part hard links, so a change must go through the very name that was used.
-        let may_part = node.backing == Backing::Overlay
+        // On overlayfs a copy-up may break a hard link, so each name of such a file gets its own
+        // node.
+        let may_break_link = node.fs_kind == FsKind::Overlay
             && kind(entry) != FileType::Directory
             && entry.stx_nlink > 1;
-        let is_same = node.identity.matches(entry, node.backing);
-        (is_same && !may_part && self.tracking != Tracking::ByName).then_some(id)
+        let is_same = node.file_id.matches(entry, node.fs_kind);
+        (is_same && !may_break_link && self.tracking != Tracking::ByName).then_some(id)
     }
 
-    /// Counts a reference of the guest to a file that is called `name`, and returns its node id.
-    pub(super) fn remember(&mut self, found: &Found, name: &CStr) -> Result<u64> {
-        let Found { stat, place, parent } = found;
+    /// Counts a lookup of a file that is called `name`, and returns the file's node id.
+    pub(super) fn add_lookup(&mut self, host_file: &HostFile, name: &CStr) -> Result<u64> {
+        let HostFile { stat, location, parent } = host_file;
         let view = self.view(*parent, name, stat)?;
-        let probe = || match place {
-            Place::Open(fd) => Backing::of(fd),
-            Place::Entry(directory, name) => Backing::of(open_path(directory, name)?),
+        let probe = || match location {
+            Location::Open(fd) => FsKind::of(fd),
+            Location::Entry(directory, name) => FsKind::of(open_path(directory, name)?),
         };
-        // Nothing in a file system that is refused can be opened, but its mount point shows.
-        let backing = self.backing_of(*parent, stat, probe).unwrap_or(Backing::Remote);
+        // Nothing on a refused file system, such as procfs, can be opened, but its mount point is
+        // visible.
+        let fs_kind = self.fs_kind_of(*parent, stat, probe).unwrap_or(FsKind::Remote);
         let id = self.find(*parent, name, stat).unwrap_or_else(|| {
             self.last_id += 1;
-            self.nodes.insert(self.last_id, Node::new(Identity::of(stat), name));
+            self.nodes.insert(self.last_id, Node::new(FileId::of(stat), name));
             self.last_id
         });
-        self.bind(id, stat, backing);
-        self.name(id, *parent, name);
+        self.bind(id, stat, fs_kind);
+        self.set_name(id, *parent, name);
         let node = self.get_mut(id)?;
         node.lookups += 1;
         node.view = view;
@@ -257,59 +273,59 @@ impl Nodes {
         fd: Arc<OwnedFd>,
     ) -> Result<u64> {
         let original = self.get(self.find(parent, name, stat).ok_or(Errno::STALE)?)?;
-        let mut alias = Node::new(original.identity, name);
+        let mut alias = Node::new(original.file_id, name);
         alias.mount = original.mount;
-        alias.backing = original.backing;
+        alias.fs_kind = original.fs_kind;
         alias.view = self.view(parent, name, stat)?;
         alias.parent = parent;
         alias.lookups = 1;
         self.last_id += 1;
         self.nodes.insert(self.last_id, alias);
-        self.keep_nameless(self.last_id, fd);
+        self.cache_unlinked_fd(self.last_id, fd);
         Ok(self.last_id)
     }
 
     /// Makes a node stand for the file that `stat` describes.
-    fn bind(&mut self, id: u64, stat: &Statx, backing: Backing) {
+    fn bind(&mut self, id: u64, stat: &Statx, fs_kind: FsKind) {
         let Ok(node) = self.get_mut(id) else { return };
         let old_key = node.key();
-        let is_other_file = !node.identity.matches(stat, backing);
-        node.identity = Identity::of(stat);
+        let is_other_file = !node.file_id.matches(stat, fs_kind);
+        node.file_id = FileId::of(stat);
         node.mount = stat.stx_mnt_id;
-        node.backing = backing;
+        node.fs_kind = fs_kind;
         node.is_lost = false;
         node.is_rebound |= is_other_file;
         let key = node.key();
         if is_other_file || key != old_key {
-            self.close(id);
-            self.unlist(id, old_key);
+            self.close_cached_fd(id);
+            self.remove_from_file_index(id, old_key);
         }
         self.by_file.insert(key, id);
     }
 
-    fn unlist(&mut self, id: u64, key: Key) {
+    fn remove_from_file_index(&mut self, id: u64, key: Key) {
         if self.by_file.get(&key) == Some(&id) {
             self.by_file.remove(&key);
         }
     }
 
-    /// Notes that a node is now the entry `name` of `parent`.
-    pub(super) fn name(&mut self, id: u64, parent: u64, name: &CStr) {
+    /// Records that a node is now the entry `name` of `parent`.
+    pub(super) fn set_name(&mut self, id: u64, parent: u64, name: &CStr) {
         if self.named(parent, name) != Some(id) {
-            self.unname(id);
+            self.remove_from_name_index(id);
             if let Some(displaced) = self.by_name.insert(self.name_hash(parent, name), id) {
-                self.leave_name(displaced);
+                self.mark_name_unverified(displaced);
             }
         }
         let Ok(node) = self.get_mut(id) else { return };
         node.parent = parent;
-        node.is_at_name = true;
+        node.is_name_verified = true;
         if *node.name != *name {
             node.name = name.into();
         }
     }
 
-    fn unname(&mut self, id: u64) {
+    fn remove_from_name_index(&mut self, id: u64) {
         let Ok(node) = self.get(id) else { return };
         let hash = self.name_hash(node.parent, &node.name);
         if self.by_name.get(&hash) == Some(&id) {
@@ -317,17 +333,20 @@ impl Nodes {
         }
     }
 
-    /// Returns whether that was the guest's last reference.
+    /// Lowers a node's lookup count. Returns whether that has removed the node.
     pub(super) fn forget(&mut self, id: u64, lookups: u64) -> bool {
-        let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT_ID) else { return false };
+        if id == ROOT_ID {
+            return false;
+        }
+        let Some(node) = self.nodes.get_mut(&id) else { return false };
         node.lookups = node.lookups.saturating_sub(lookups);
         if node.lookups > 0 {
             return false;
         }
         let key = node.key();
-        self.close(id);
-        self.unlist(id, key);
-        self.unname(id);
+        self.close_cached_fd(id);
+        self.remove_from_file_index(id, key);
+        self.remove_from_name_index(id);
         self.nodes.remove(&id).is_some()
     }
 
@@ -337,48 +356,51 @@ impl Nodes {
         parent: u64,
         name: &CStr,
         entry: &Statx,
-    ) -> Option<Held> {
+    ) -> Option<PendingUnlink> {
         let id = self.find(parent, name, entry)?;
         let is_last_name = entry.stx_nlink <= 1 || kind(entry) == FileType::Directory;
-        let fd = if self.get(id).ok()?.backing == Backing::Remote && is_last_name {
-            // NFS would keep a file that is open under a hidden name, in the way of `rmdir`.
-            self.close(id);
+        let fd = if self.get(id).ok()?.fs_kind == FsKind::Remote && is_last_name {
+            // NFS would keep an open file under a hidden name, which makes `rmdir` of its directory
+            // fail.
+            self.close_cached_fd(id);
             None
         } else {
-            self.name(id, parent, name);
+            self.set_name(id, parent, name);
             self.fd(id).ok()
         };
-        Some(Held { id, fd, is_last_name })
+        Some(PendingUnlink { id, fd, is_last_name })
     }
 
-    /// Notes that a file lost a name. A process may still use it, as its working directory or
-    /// through `O_PATH`, and neither opens it here.
-    pub(super) fn unlinked(&mut self, Held { id, fd, is_last_name }: Held) {
-        self.unname(id);
-        self.leave_name(id);
+    /// Records that a file has lost a name, and keeps a file descriptor for it. A process may still
+    /// use the file as its working directory or through `O_PATH`, and neither sends `OPEN`.
+    pub(super) fn unlinked(&mut self, PendingUnlink { id, fd, is_last_name }: PendingUnlink) {
+        self.remove_from_name_index(id);
+        self.mark_name_unverified(id);
         if let Some(fd) = fd {
-            self.keep_nameless(id, fd);
+            self.cache_unlinked_fd(id, fd);
         }
         if is_last_name && let Ok(node) = self.get_mut(id) {
             node.is_lost = true;
             let key = node.key();
-            self.unlist(id, key);
+            self.remove_from_file_index(id, key);
         }
     }
 
-    /// Notes that the guest has renamed a node.
+    /// Records that the guest has renamed a node.
     pub(super) fn moved(&mut self, id: u64, parent: u64, name: &CStr) {
-        self.name(id, parent, name);
+        self.set_name(id, parent, name);
         // The new directory may have no watch to report this.
-        self.leave_name(id);
-        self.announce(parent, Change::Contents);
+        self.mark_name_unverified(id);
+        self.invalidate(parent, Change::Contents);
     }
 
     pub(super) fn opened(&mut self, file: Arc<OpenFile>) -> Result<()> {
-        self.get_mut(file.node).map(|node| node.open_files.push(file))
+        self.get_mut(file.node)?.open_files.push(file);
+        Ok(())
     }
 
-    /// Returns whether the guest has the node open no longer.
+    /// Records that the guest has closed `file`. Returns whether that was the node's last open
+    /// file.
     pub(super) fn closed(&mut self, file: &Arc<OpenFile>) -> bool {
         let Ok(Node { open_files, .. }) = self.get_mut(file.node) else { return true };
         if let Some(index) = open_files.iter().rposition(|open| Arc::ptr_eq(open, file)) {
@@ -387,59 +409,60 @@ impl Nodes {
         open_files.is_empty()
     }
 
-    /// Like [`fd`](Self::fd), for a use that is not worth opening the file. The caller must check
-    /// that an entry is still the node's file.
-    pub(super) fn place(&mut self, id: u64) -> Result<Place<'static>> {
+    /// Like [`fd`](Self::fd), but doesn't open the file itself. The caller must check that a
+    /// returned entry is still the node's file.
+    pub(super) fn location(&mut self, id: u64) -> Result<Location<'static>> {
         let node = self.get(id)?;
         if let Some(fd) = node.fd() {
-            return Ok(Place::Open(fd));
+            return Ok(Location::Open(fd));
         }
         let name = node.name.clone();
         match self.fd(node.parent) {
-            Ok(directory) => Ok(Place::Entry(directory, name.into())),
-            Err(_) => self.fd(id).map(Place::Open),
+            Ok(directory) => Ok(Location::Entry(directory, name.into())),
+            Err(_) => self.fd(id).map(Location::Open),
         }
     }
 }
 
 /// A node that is about to lose a name.
-pub(super) struct Held {
+pub(super) struct PendingUnlink {
     id: u64,
     fd: Option<Arc<OwnedFd>>,
     is_last_name: bool,
 }
 
 impl Node {
-    fn new(identity: Identity, name: &CStr) -> Box<Self> {
+    fn new(file_id: FileId, name: &CStr) -> Box<Self> {
         Box::new(Self {
-            identity,
+            file_id,
             mount: 0,
-            backing: Backing::Remote,
+            fs_kind: FsKind::Remote,
             lookups: 0,
             parent: ROOT_ID,
             name: name.into(),
             fd: Weak::new(),
             open_files: Vec::new(),
             view: None,
-            attr: Attr { ino: identity.inode, mode: identity.kind.into(), ..Attr::default() },
-            role: Role::of(name),
+            attr: Attr { ino: file_id.inode, mode: file_id.kind.into(), ..Attr::default() },
+            database_file: DatabaseFile::of(name),
             is_attr_settled: false,
-            is_at_name: false,
+            is_name_verified: false,
             has_stale_pages: true,
             is_lost: false,
-            was_refused: false,
+            last_open_was_stale: false,
             is_rebound: false,
         })
     }
 
     fn key(&self) -> Key {
-        (self.mount, self.identity.device, self.identity.inode)
+        (self.mount, self.file_id.device, self.file_id.inode)
     }
 
-    /// An open file comes first, since `O_PATH` takes slower calls for extended attributes.
+    /// The node's file descriptor, if it has one. An open file is preferred, since extended
+    /// attributes take slower calls with `O_PATH`.
     pub(super) fn fd(&self) -> Option<Arc<OwnedFd>> {
         let open = self.open_files.first().map(|file| file.fd.clone());
-        match self.identity.kind() {
+        match self.file_id.kind() {
             // A layer's directory may be replaced while the old one is open.
             FileType::Directory => self.fd.upgrade().or(open.filter(|_| !self.is_rebound)),
             _ => open.or_else(|| self.fd.upgrade()),
@@ -448,13 +471,14 @@ impl Node {
 
     /// Whether `stat` describes the node's file.
     pub(super) fn is_file(&self, stat: &Statx) -> bool {
-        // Some copy-ups change even the inode number, and then only an open file can tell.
+        // Some copy-ups change even the inode number, and then only an open file descriptor can
+        // tell.
         let is_copied_up = || {
             let now = self.fd().and_then(|fd| self::stat(fd, c"").ok());
-            now.is_some_and(|now| Identity::of(&now) == Identity::of(stat))
+            now.is_some_and(|now| FileId::of(&now) == FileId::of(stat))
         };
-        self.identity.matches(stat, self.backing)
-            || self.backing == Backing::Overlay && is_copied_up()
+        self.file_id.matches(stat, self.fs_kind)
+            || self.fs_kind == FsKind::Overlay && is_copied_up()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Gets a file descriptor for a node, and keeps the latest ones.
+//! Opens a file descriptor for a node, and caches the most recent ones.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -8,67 +8,70 @@ use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 
 use super::search::Search;
-use super::{Backing, Nodes, Tracking, open_path, stat};
+use super::{FsKind, Nodes, Tracking, open_path, stat};
 use crate::fs::protocol::ROOT_ID;
 
-/// The size of each of the three lists in [`Recent`].
-const RECENT: usize = 64;
-/// How many directory entries are read in search of a moved directory, and of another file.
+/// The size of each of the three lists in [`FdCache`].
+const MAX_CACHED_FDS: usize = 64;
+/// How many directory entries a search may read: for a moved directory, and for any other file.
 const LONG_SEARCH: usize = 1 << 20;
 const SHORT_SEARCH: usize = 1 << 13;
 /// How many of a moved file's former ancestors are held open to search from.
 const SEARCH_STARTS: usize = 16;
 
 /// Keeps the nodes' `O_PATH` file descriptors open. The lists are separate, so that a walk through
-/// many files doesn't push out the working directory.
+/// many files doesn't evict a process's working directory.
 #[derive(Default)]
-pub(super) struct Recent {
+pub(super) struct FdCache {
     directories: VecDeque<Arc<OwnedFd>>,
     files: VecDeque<Arc<OwnedFd>>,
-    /// Those that their recorded name would not lead back to.
-    nameless: VecDeque<Arc<OwnedFd>>,
+    /// Files and directories that their recorded names no longer lead to.
+    unlinked: VecDeque<Arc<OwnedFd>>,
 }
 
 fn push(list: &mut VecDeque<Arc<OwnedFd>>, fd: Arc<OwnedFd>) {
-    list.truncate(RECENT - 1);
+    list.truncate(MAX_CACHED_FDS - 1);
     list.push_front(fd);
 }
 
 impl Nodes {
-    /// Closes the node's `O_PATH` file descriptor, which would keep a deleted file's blocks.
-    pub(in crate::fs) fn close(&mut self, id: u64) {
-        let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT_ID) else { return };
+    /// Closes the node's `O_PATH` file descriptor, which would keep a deleted file's blocks
+    /// allocated.
+    pub(in crate::fs) fn close_cached_fd(&mut self, id: u64) {
+        if id == ROOT_ID {
+            return;
+        }
+        let Some(node) = self.nodes.get_mut(&id) else { return };
         let fd = std::mem::take(&mut node.fd);
         if fd.strong_count() > 0 {
-            let Recent { directories, files, nameless } = &mut self.recent;
-            for list in [directories, files, nameless] {
+            let FdCache { directories, files, unlinked } = &mut self.fd_cache;
+            for list in [directories, files, unlinked] {
                 list.retain(|kept| Arc::as_ptr(kept) != fd.as_ptr());
             }
         }
     }
 
-    /// Keeps `fd`, which is the node's file, open for a while.
-    pub(in crate::fs) fn keep(&mut self, id: u64, fd: Arc<OwnedFd>) -> Result<()> {
+    /// Caches `fd`, which is the node's file.
+    pub(in crate::fs) fn cache_fd(&mut self, id: u64, fd: Arc<OwnedFd>) -> Result<()> {
         let node = self.get(id)?;
-        if self.get(node.parent).is_ok_and(|parent| parent.identity.device != node.identity.device)
-        {
-            Backing::of(&fd)?;
+        if self.get(node.parent).is_ok_and(|parent| parent.file_id.device != node.file_id.device) {
+            FsKind::of(&fd)?;
         }
-        self.close(id);
+        self.close_cached_fd(id);
         let node = self.get_mut(id)?;
         node.fd = Arc::downgrade(&fd);
-        match node.identity.kind() {
-            FileType::Directory => push(&mut self.recent.directories, fd),
-            _ => push(&mut self.recent.files, fd),
+        match node.file_id.kind() {
+            FileType::Directory => push(&mut self.fd_cache.directories, fd),
+            _ => push(&mut self.fd_cache.files, fd),
         }
         Ok(())
     }
 
-    pub(super) fn keep_nameless(&mut self, id: u64, fd: Arc<OwnedFd>) {
-        self.close(id);
+    pub(super) fn cache_unlinked_fd(&mut self, id: u64, fd: Arc<OwnedFd>) {
+        self.close_cached_fd(id);
         if let Ok(node) = self.get_mut(id) {
             node.fd = Arc::downgrade(&fd);
-            push(&mut self.recent.nameless, fd);
+            push(&mut self.fd_cache.unlinked, fd);
         }
     }
 
@@ -77,18 +80,18 @@ impl Nodes {
         if let Some(fd) = self.get(id)?.fd() {
             return Ok(fd);
         }
-        let outcome = match self.reopen_path(id) {
-            // It may have left a directory that has been deleted since.
+        let result = match self.reopen_path(id) {
+            // The file may have been moved out of a directory that has been deleted since.
             Err(Errno::STALE) => self.search(id),
-            outcome => outcome,
+            result => result,
         };
         let is_directory = self.kind(id) == Ok(FileType::Directory);
-        match (outcome, self.tracking) {
+        match (result, self.tracking) {
             // Linux answers ESTALE with a fresh lookup of the path, which can't help a process
             // whose working directory is gone.
             (Err(Errno::STALE), Tracking::Exact) if is_directory => Err(Errno::NOENT),
             (Err(Errno::STALE), Tracking::ByName) => Err(Errno::NOENT),
-            (outcome, _) => outcome,
+            (result, _) => result,
         }
     }
 
@@ -107,52 +110,54 @@ impl Nodes {
         for id in closed.into_iter().rev() {
             fd = match self.reopen(id, &fd) {
                 Err(Errno::STALE) => self.search(id),
-                outcome => outcome,
+                result => result,
             }?;
         }
         Ok(fd)
     }
 
-    /// This runs under the table's lock, which keeps the guest's renames out.
+    /// Opens a node by its name in `directory`. The table's lock keeps the guest from renaming it
+    /// meanwhile.
     fn reopen(&mut self, id: u64, directory: &OwnedFd) -> Result<Arc<OwnedFd>> {
         let node = self.get(id)?;
         let fd = match open_path(directory, &node.name) {
             Err(Errno::NOENT | Errno::NOTDIR) => Err(Errno::STALE),
             result => result,
         }?;
-        let found = stat(&fd, c"")?;
-        let backing = self.backing_of(node.parent, &found, || Backing::of(&fd))?;
-        if !node.identity.matches(&found, backing) && !self.may_rebind(id, &found) {
+        let current = stat(&fd, c"")?;
+        let fs_kind = self.fs_kind_of(node.parent, &current, || FsKind::of(&fd))?;
+        if !node.file_id.matches(&current, fs_kind) && !self.may_rebind(id, &current) {
             return Err(Errno::STALE);
         }
-        self.bind(id, &found, backing);
+        self.bind(id, &current, fs_kind);
         let fd = Arc::new(fd);
-        self.keep(id, fd.clone())?;
+        self.cache_fd(id, fd.clone())?;
         Ok(fd)
     }
 
-    /// Whether a node of a layer may stand for `found`, which now has the node's name.
-    pub(super) fn may_rebind(&self, id: u64, found: &Statx) -> bool {
+    /// Whether a node of a layer may stand for `current`, which now has the node's name.
+    pub(super) fn may_rebind(&self, id: u64, current: &Statx) -> bool {
         self.tracking == Tracking::ByName
             && self.get(id).is_ok_and(|node| {
-                let kind = node.identity.kind();
-                // A file that is open stays the old one, or the guest would cache pages of both.
-                kind == super::kind(found)
+                let kind = node.file_id.kind();
+                // An open node keeps its old file, or the guest would cache pages of both files.
+                kind == super::kind(current)
                     && (kind == FileType::Directory || node.open_files.is_empty())
-                    && self.view(node.parent, &node.name, found).is_ok()
+                    && self.view(node.parent, &node.name, current).is_ok()
             })
     }
 
-    /// Looks for a node's file elsewhere in the share, once.
+    /// Searches the share for a node's file. A node whose search has failed is not searched for
+    /// again.
     fn search(&mut self, id: u64) -> Result<Arc<OwnedFd>> {
         let node = self.get(id)?;
-        let budget = match (self.tracking, node.identity.kind()) {
+        let budget = match (self.tracking, node.file_id.kind()) {
             _ if node.is_lost => return Err(Errno::STALE),
             (Tracking::Exact, FileType::Directory) => LONG_SEARCH,
             (Tracking::Exact, _) | (Tracking::Lazy, FileType::Directory) => SHORT_SEARCH,
             _ => return Err(Errno::STALE),
         };
-        let search = Search { wanted: node.identity, backing: node.backing, budget };
+        let search = Search { wanted: node.file_id, fs_kind: node.fs_kind, budget };
         let parents = std::iter::successors(Some(node), |node| self.get(node.parent).ok());
         let parents = parents.skip(1).take(SEARCH_STARTS).filter_map(|node| node.fd());
         let mut starts: Vec<_> = parents.chain(self.get(ROOT_ID)?.fd()).collect();
@@ -160,7 +165,7 @@ impl Nodes {
         let found = search.run(starts.iter().map(|fd| &**fd)).map(Arc::new);
         self.get_mut(id)?.is_lost = found.is_none();
         let fd = found.ok_or(Errno::STALE)?;
-        self.keep_nameless(id, fd.clone());
+        self.cache_unlinked_fd(id, fd.clone());
         Ok(fd)
     }
 }

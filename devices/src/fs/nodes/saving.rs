@@ -1,4 +1,4 @@
-//! The table of nodes in a snapshot.
+//! Saves and restores the table of nodes.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -6,37 +6,19 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ringlet_state::fs::{self as state, NodeTable};
 use ringlet_state::malformed;
 use rustix::io::{Errno, Result};
-use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Backing, Identity, Node, Nodes, ROOT_ID, Tracking, stat};
+use super::{FileId, FsKind, Node, Nodes, Tracking, stat};
 use crate::fs::dispatch::is_entry_name;
-use crate::fs::protocol::Attr;
-use crate::fs::versions::SLOTS;
-
-#[derive(Deserialize, Serialize)]
-pub(in crate::fs) struct SavedNodes {
-    root: Identity,
-    /// Without `last_id`, no id is higher than this many times 65,536, plus 65,535.
-    serial: u64,
-    #[serde(default)]
-    last_id: Option<u64>,
-    /// Each comes after its parent.
-    nodes: Vec<SavedNode>,
-    /// For a layer, a `fuse_attr` for the root and then for each of `nodes`.
-    #[serde(default, with = "serde_bytes")]
-    attributes: Vec<u8>,
-}
-
-/// The id, the parent, the name, the lookups and the identity. There may be millions.
-#[derive(Deserialize, Serialize)]
-struct SavedNode(u64, u64, CString, u64, (u64, u64, i64, u32, u16));
+use crate::fs::protocol::{Attr, ROOT_ID};
+use crate::fs::versions::TABLE_SLOTS;
 
 impl Nodes {
-    /// Leaves out the nodes that no path leads to.
-    pub(in crate::fs) fn save(&self) -> SavedNodes {
+    /// Saves the table, except for nodes that no path leads to.
+    pub(in crate::fs) fn save(&self) -> NodeTable {
         let mut children = HashMap::<_, Vec<_>>::new();
         for (&id, node) in &self.nodes {
             if !node.is_lost && !node.name.is_empty() {
@@ -47,10 +29,10 @@ impl Nodes {
         let mut waiting = vec![ROOT_ID];
         while let Some(parent) = waiting.pop() {
             for id in children.remove(&parent).into_iter().flatten() {
-                let Node { name, lookups, identity, .. } = &*self.nodes[&id];
-                let Identity { device, inode, born, kind } = *identity;
-                let identity = (device, inode, born.0, born.1, kind);
-                nodes.push(SavedNode(id, parent, name.clone(), *lookups, identity));
+                let Node { name, lookups, file_id, .. } = &*self.nodes[&id];
+                let FileId { device, inode, birth_time, kind } = *file_id;
+                let file_id = (device, inode, birth_time.0, birth_time.1, kind);
+                nodes.push(state::Node(id, parent, name.clone(), *lookups, file_id));
                 waiting.push(id);
             }
         }
@@ -60,26 +42,37 @@ impl Nodes {
                 attributes.extend(self.nodes[&id].attr.as_bytes());
             }
         }
-        let (root, last_id) = (self.nodes[&ROOT_ID].identity, self.last_id);
-        SavedNodes { root, serial: last_id / SLOTS, last_id: Some(last_id), nodes, attributes }
+        NodeTable {
+            root: self.nodes[&ROOT_ID].file_id.into(),
+            last_id_bound: self.last_id / TABLE_SLOTS,
+            last_id: Some(self.last_id),
+            nodes,
+            attributes,
+        }
     }
 
     pub(in crate::fs) fn last_id(&self) -> u64 {
         self.last_id
     }
 
-    /// The name and the lookups of a node, if that name doesn't lead to its file any more.
-    pub(in crate::fs) fn astray(&mut self, id: u64) -> Option<(CString, u64)> {
-        let parent = self.get(id).ok().filter(|_| id != ROOT_ID)?.parent;
+    /// The name and the lookup count of a node, if that name no longer leads to the node's file.
+    pub(in crate::fs) fn if_name_is_stale(&mut self, id: u64) -> Option<(CString, u64)> {
+        if id == ROOT_ID {
+            return None;
+        }
+        let parent = self.get(id).ok()?.parent;
         let directory = self.fd(parent);
         let node = self.get(id).ok()?;
-        let found = directory.and_then(|directory| stat(directory, &node.name));
-        (!found.is_ok_and(|found| node.is_file(&found))).then(|| (node.name.clone(), node.lookups))
+        let current = directory.and_then(|directory| stat(directory, &node.name));
+        if current.is_ok_and(|current| node.is_file(&current)) {
+            return None;
+        }
+        Some((node.name.clone(), node.lookups))
     }
 
-    /// Fills a new table.
-    pub(in crate::fs) fn load(&mut self, saved: SavedNodes) -> io::Result<()> {
-        let bound = saved.serial.saturating_mul(SLOTS).saturating_add(SLOTS - 1);
+    /// Restores into a new table.
+    pub(in crate::fs) fn load(&mut self, saved: NodeTable) -> io::Result<()> {
+        let bound = saved.last_id_bound.saturating_mul(TABLE_SLOTS).saturating_add(TABLE_SLOTS - 1);
         self.last_id = saved.last_id.unwrap_or(bound).max(ROOT_ID);
         if self.last_id > u64::MAX / 2 {
             return Err(malformed("there are no node ids left"));
@@ -87,13 +80,13 @@ impl Nodes {
         let mut attributes = saved.attributes.chunks(size_of::<Attr>()).map(Attr::read_from_bytes);
         let root = self.get_mut(ROOT_ID)?;
         root.attr = attributes.next().and_then(std::result::Result::ok).unwrap_or(root.attr);
-        let is_same_directory = saved.root == root.identity;
+        let is_same_directory = FileId::from(saved.root) == root.file_id;
         for node in saved.nodes {
-            let id = node.0;
-            if !is_entry_name(&node.2) || self.nodes.contains_key(&id) || id > self.last_id {
+            let state::Node(id, _, ref name, ..) = node;
+            if !is_entry_name(name) || self.nodes.contains_key(&id) || id > self.last_id {
                 return Err(malformed("a node has an impossible name or id"));
             }
-            // The guest gets ESTALE for one that is left out, and looks its path up afresh.
+            // For a node that can't be restored, the guest gets ESTALE and repeats the lookup.
             if let Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) =
                 self.load_node(node, is_same_directory)
             {
@@ -107,31 +100,36 @@ impl Nodes {
         Ok(())
     }
 
-    fn load_node(&mut self, saved: SavedNode, is_same_directory: bool) -> Result<()> {
-        let SavedNode(id, parent, name, lookups, (device, inode, seconds, nanos, kind)) = saved;
-        // The view has passed this very file before.
-        let mut identity = Identity { device, inode, born: (seconds, nanos), kind };
+    fn load_node(&mut self, saved: state::Node, is_same_directory: bool) -> Result<()> {
+        let state::Node(id, parent, name, lookups, (device, inode, seconds, nanos, kind)) = saved;
+        // In the same directory, the view has already admitted this file, so assume a mode that
+        // passes.
+        let mut file_id = FileId { device, inode, birth_time: (seconds, nanos), kind };
         let mut mode = kind | 0o555;
         if !is_same_directory {
-            let found = stat(self.fd(parent)?, &name)?;
-            (identity, mode) = (Identity::of(&found), found.stx_mode);
+            let current = stat(self.fd(parent)?, &name)?;
+            file_id = FileId::of(&current);
+            mode = current.stx_mode;
         }
-        if identity.kind != kind {
+        if file_id.kind != kind {
             return Err(Errno::STALE);
         }
-        let (above, mut node) = (self.get(parent)?, Node::new(identity, &name));
-        if let Some(view) = &above.view {
+        let parent_node = self.get(parent)?;
+        let mut node = Node::new(file_id, &name);
+        if let Some(view) = &parent_node.view {
             node.view = Some(view.enter(&name, mode.into()).ok_or(Errno::NOENT)?);
         }
-        // Mount ids don't outlast a host's boot. The first lookup corrects this guess.
-        if above.identity.device == identity.device || above.backing == Backing::Overlay {
-            (node.mount, node.backing) = (above.mount, above.backing);
+        // Mount ids change when the host reboots, so guess the parent's. The first lookup corrects
+        // that.
+        if parent_node.file_id.device == file_id.device || parent_node.fs_kind == FsKind::Overlay {
+            node.mount = parent_node.mount;
+            node.fs_kind = parent_node.fs_kind;
         }
         node.lookups = lookups;
         self.by_file.entry(node.key()).or_insert(id);
         self.nodes.insert(id, node);
-        self.name(id, parent, &name);
-        self.leave_name(id);
+        self.set_name(id, parent, &name);
+        self.mark_name_unverified(id);
         Ok(())
     }
 
@@ -140,21 +138,26 @@ impl Nodes {
         self.nodes.keys().copied().collect()
     }
 
-    /// Makes a node stand for a file without a name, while that is open.
-    pub(in crate::fs) fn adopt(&mut self, id: u64, lookups: u64, fd: &Arc<OwnedFd>) -> Result<()> {
-        // One that the host has deleted is in the table, under its old name. It keeps that in a
-        // layer, where a lookup must never fail for a name that the guest knows.
+    /// Makes a node stand for a file that has no name, for as long as `fd` is open.
+    pub(in crate::fs) fn insert_unlinked(
+        &mut self,
+        id: u64,
+        lookups: u64,
+        fd: &Arc<OwnedFd>,
+    ) -> Result<()> {
+        // A file that the host has deleted is still in the table under its old name. In a layer the
+        // node keeps that name, since a lookup must never fail for a name that the guest knows.
         let (parent, name) = match self.get(id) {
             Ok(node) if self.tracking == Tracking::ByName => (node.parent, node.name.clone()),
             _ => (ROOT_ID, CString::default()),
         };
         self.forget(id, u64::MAX);
-        let mut node = Node::new(Identity::of(&stat(fd, c"")?), &name);
+        let mut node = Node::new(FileId::of(&stat(fd, c"")?), &name);
         node.lookups = lookups;
         node.fd = Arc::downgrade(fd);
         self.nodes.entry(id).or_insert(node);
         if !name.is_empty() {
-            self.name(id, parent, &name);
+            self.set_name(id, parent, &name);
         }
         Ok(())
     }
@@ -162,12 +165,5 @@ impl Nodes {
     /// A node's name, for a message.
     pub(in crate::fs) fn name_of(&self, id: u64) -> &CStr {
         self.get(id).map_or(c"", |node| &node.name)
-    }
-}
-
-impl SavedNodes {
-    /// How many nodes there are, with the root.
-    pub(in crate::fs) fn count(&self) -> usize {
-        self.nodes.len() + 1
     }
 }

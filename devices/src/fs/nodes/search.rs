@@ -1,44 +1,44 @@
 //! Finds a file that the host has moved, by its identity.
 //!
-//! `open_by_handle_at` would do that at once, but it takes privilege, and leads out of the share.
+//! `open_by_handle_at` would find it at once, but needs privilege, and could lead out of the share.
 
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, Dir, FileType, Mode, OFlags};
 
-use super::{Backing, Identity, open_path, stat};
+use super::{FileId, FsKind, open_path, stat};
 
-/// Each level holds two file descriptors.
+/// How deep a search goes. Each level holds two file descriptors.
 const MAX_DEPTH: usize = 32;
 
 pub(super) struct Search {
-    pub(super) wanted: Identity,
-    pub(super) backing: Backing,
+    pub(super) wanted: FileId,
+    pub(super) fs_kind: FsKind,
     /// How many more directory entries may be read.
     pub(super) budget: usize,
 }
 
 impl Search {
-    /// Looks below each of the file's former `ancestors`, which begin with the nearest.
+    /// Searches below each of the file's former `ancestors`, nearest first.
     pub(super) fn run<'a>(
         mut self,
         ancestors: impl IntoIterator<Item = &'a OwnedFd>,
     ) -> Option<OwnedFd> {
         let mut searched = None;
         for ancestor in ancestors {
-            let Ok(about) = stat(ancestor, c"") else { continue };
-            if let Some(file) = self.below(ancestor, searched, MAX_DEPTH) {
+            let Ok(attributes) = stat(ancestor, c"") else { continue };
+            if let Some(file) = self.search_below(ancestor, searched, MAX_DEPTH) {
                 return Some(file);
             }
-            searched = Some(Identity::of(&about));
+            searched = Some(FileId::of(&attributes));
         }
         None
     }
 
-    fn below(
+    fn search_below(
         &mut self,
         directory: &OwnedFd,
-        searched: Option<Identity>,
+        searched: Option<FileId>,
         depth: usize,
     ) -> Option<OwnedFd> {
         let mount = stat(directory, c"").ok()?.stx_mnt_id;
@@ -50,7 +50,8 @@ impl Search {
             let name = entry.file_name();
             let may_be_directory =
                 matches!(entry.file_type(), FileType::Directory | FileType::Unknown);
-            // On an overlay, a listing may have another number for a directory than `stat` has.
+            // On overlayfs, a directory's `d_ino` may differ from its `st_ino`, so open every
+            // directory.
             if name == c"."
                 || name == c".."
                 || !may_be_directory && entry.ino() != self.wanted.inode
@@ -58,19 +59,19 @@ impl Search {
                 continue;
             }
             let Ok(file) = open_path(directory, name) else { continue };
-            let Ok(about) = stat(&file, c"") else { continue };
-            if self.wanted.matches(&about, self.backing) {
+            let Ok(attributes) = stat(&file, c"") else { continue };
+            if self.wanted.matches(&attributes, self.fs_kind) {
                 return Some(file);
             }
-            // No rename leads to another mount.
-            if about.stx_mnt_id == mount && Some(Identity::of(&about)) != searched {
+            // A rename can't have moved the file to another mount.
+            if attributes.stx_mnt_id == mount && Some(FileId::of(&attributes)) != searched {
                 subdirectories.push(name.to_owned());
             }
         }
         let depth = depth.checked_sub(1)?;
         subdirectories.iter().find_map(|name| {
             let subdirectory = open_path(directory, name).ok()?;
-            self.below(&subdirectory, None, depth)
+            self.search_below(&subdirectory, None, depth)
         })
     }
 }

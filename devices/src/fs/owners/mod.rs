@@ -1,5 +1,6 @@
-//! Virtual owners: the guest sees every owner, setuid bit and device node that it has set, and the
-//! host gets only what is harmless and within the server's rights. A [`Record`] has the rest.
+//! Virtual owners: the guest sees every owner, setuid bit and device node that it has set, but the
+//! host gets only what is harmless and within the server's rights. A [`OwnerRecord`] stores the
+//! difference.
 
 mod record;
 
@@ -7,15 +8,15 @@ use std::ffi::CStr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-pub(super) use record::{Record, Unstored};
+pub(super) use record::{MemoryRecords, OwnerRecord};
 use rustix::fs::{FileType, Mode, Statx, XattrFlags};
 use rustix::io::{Errno, Result};
 
 use super::attributes::{mode_of, set_owner};
-use super::nodes::{Found, Place, kind, stat};
+use super::nodes::{HostFile, Location, kind, stat};
+use super::options::{Access, Owners};
 use super::protocol::Attr;
 use super::server::Server;
-use super::{Access, Owners};
 
 /// Marks a directory in which an empty file may stand for a device node.
 const HAS_DEVICES: &CStr = c"user.ringlet.devices";
@@ -51,50 +52,52 @@ impl Server {
         self.options.owners == Owners::Virtual
     }
 
-    /// The record as far as it holds.
-    fn valid_record(&self, found: &Found) -> Record {
-        if found.stat.stx_uid == self.uid || is_device(&found.stat) {
-            self.record(found)
-        } else if kind(&found.stat) == FileType::RegularFile {
-            self.record(found).without_owner()
+    /// The part of a file's record that still applies, given who owns the file on the host.
+    fn valid_record(&self, host_file: &HostFile) -> OwnerRecord {
+        if host_file.stat.stx_uid == self.uid || is_device(&host_file.stat) {
+            self.record(host_file)
+        } else if kind(&host_file.stat) == FileType::RegularFile {
+            self.record(host_file).without_owner()
         } else {
-            Record::NONE
+            OwnerRecord::NONE
         }
     }
 
     /// A file's attributes as the guest is to see them.
-    pub(super) fn attr(&self, found: &Found) -> Attr {
-        let mut attr = self.real_attr(&found.stat);
+    pub(super) fn attr(&self, host_file: &HostFile) -> Attr {
+        let mut attr = self.real_attr(&host_file.stat);
         if self.has_virtual_owners() {
-            self.valid_record(found).apply(&mut attr);
+            self.valid_record(host_file).apply(&mut attr);
         }
         attr
     }
 
-    /// The same for what may be the file of `node`. Reading the record takes longer than all the
-    /// rest of a request, and a change to it would show in the file's ctime.
-    pub(super) fn attr_of_node(&self, found: &Found, node: Option<u64>) -> Attr {
+    /// Like [`attr`](Self::attr), but reuses the owner and mode last sent for `node` if its file is
+    /// unchanged. Reading the record takes longer than all the rest of a request, and a change to
+    /// the record would show in the ctime.
+    pub(super) fn attr_of_node(&self, host_file: &HostFile, node: Option<u64>) -> Attr {
         if !self.has_virtual_owners() {
-            return self.real_attr(&found.stat);
+            return self.real_attr(&host_file.stat);
         }
-        let real = self.real_attr(&found.stat);
+        let real = self.real_attr(&host_file.stat);
         let nodes = self.nodes.lock();
         let node = node.and_then(|id| nodes.get(id).ok());
         match node.filter(|node| node.is_attr_settled && !node.attr.differs_from(&real)) {
-            Some(node) if node.is_file(&found.stat) => {
+            Some(node) if node.is_file(&host_file.stat) => {
                 let Attr { uid, gid, mode, rdev, .. } = node.attr;
                 Attr { uid, gid, mode, rdev, ..real }
             }
             _ => {
                 drop(nodes);
-                self.attr(found)
+                self.attr(host_file)
             }
         }
     }
 
     /// The mode that the host's file gets, where the guest wants `mode`.
     pub(super) fn host_mode(&self, real: &Statx, mode: u32) -> u32 {
-        // An ordinary user needs these to read the record, and to let the guest's root in.
+        // An unprivileged server needs these bits to read the record, and to give the guest's root
+        // access.
         let needed = |bits| if self.is_root() { 0 } else { bits };
         match kind(real) {
             FileType::Directory => mode & 0o7777 | needed(libc::S_IRUSR | libc::S_IXUSR),
@@ -104,23 +107,23 @@ impl Server {
     }
 
     /// Changes the owner and the mode that the guest sees of `file`, which is in `parent`.
-    pub(super) fn set_virtually(
+    pub(super) fn set_virtual_ownership(
         &self,
         file: &Arc<OwnedFd>,
         parent: u64,
         change: Ownership,
     ) -> Result<()> {
-        let found = Found { stat: stat(file, c"")?, place: Place::Open(file.clone()), parent };
-        let old_record = self.valid_record(&found);
-        let mut wanted = self.real_attr(&found.stat);
+        let host_file = HostFile::of_open(file, parent)?;
+        let old_record = self.valid_record(&host_file);
+        let mut wanted = self.real_attr(&host_file.stat);
         old_record.apply(&mut wanted);
-        // Who may use one of the host's own devices is not for a guest to say.
-        let is_host_device = is_device(&found.stat);
+        // A guest must not change who may use one of the host's device nodes.
+        let is_host_device = is_device(&host_file.stat);
 
         if change.uid.is_some() || change.gid.is_some() {
             let (uid, gid) = self.host_ids(change.uid, change.gid)?;
             if !is_host_device {
-                self.try_to_give_away(file, &found.stat, uid, gid)?;
+                self.try_real_chown(file, &host_file.stat, uid, gid)?;
             }
             wanted.uid = change.uid.unwrap_or(wanted.uid);
             wanted.gid = change.gid.unwrap_or(wanted.gid);
@@ -128,8 +131,8 @@ impl Server {
         }
         if let Some(mode) = change.mode {
             wanted.mode = wanted.mode & libc::S_IFMT | mode & 0o7777;
-            if !is_host_device && kind(&found.stat) != FileType::Symlink {
-                self.set_mode(file, Mode::from_raw_mode(self.host_mode(&found.stat, mode)))?;
+            if !is_host_device && kind(&host_file.stat) != FileType::Symlink {
+                self.set_mode(file, Mode::from_raw_mode(self.host_mode(&host_file.stat, mode)))?;
             }
         }
         if let Some((file_type, rdev)) = change.device {
@@ -138,12 +141,13 @@ impl Server {
         }
 
         let now = stat(file, c"")?;
-        let record = Record::between(&self.real_attr(&now), &wanted);
+        let record = OwnerRecord::between(&self.real_attr(&now), &wanted);
         if record == old_record { Ok(()) } else { self.store(file, &now, parent, record) }
     }
 
-    /// Only root gives a file away for real. An error means that the file is somebody else's.
-    fn try_to_give_away(
+    /// Changes the owner on the host too, if the server is root. Fails if the file belongs to
+    /// another user, whose files the server may not change.
+    fn try_real_chown(
         &self,
         file: &OwnedFd,
         real: &Statx,
@@ -153,81 +157,86 @@ impl Server {
         if real.stx_uid != self.uid {
             return set_owner(file, uid, gid);
         }
-        match self.is_root().then(|| set_owner(file, uid, gid)) {
-            // Root in a user namespace, or on a network file system, may be refused too. Even
-            // without ids, the call changes the time and clears what a new owner would.
-            None | Some(Err(Errno::PERM | Errno::INVAL)) => set_owner(file, None, None),
-            Some(outcome) => outcome,
+        if self.is_root() {
+            match set_owner(file, uid, gid) {
+                // Root in a user namespace, or on a network file system, may be refused too.
+                Err(Errno::PERM | Errno::INVAL) => {}
+                result => return result,
+            }
         }
+        // Even without ids, `chown` updates the ctime and clears the setuid bit and capabilities.
+        set_owner(file, None, None)
     }
 
-    /// Makes the host's own setuid and setgid bits of `file` virtual, before the guest changes
-    /// what the program does or who may run it.
-    pub(super) fn defuse(&self, file: &Arc<OwnedFd>, parent: u64) -> Result<()> {
-        let found = Found { stat: stat(file, c"")?, place: Place::Open(file.clone()), parent };
-        let has_bits = u32::from(found.stat.stx_mode) & SET_ID != 0;
-        let may_change_mode = self.is_root() || found.stat.stx_uid == self.uid;
-        if has_bits && may_change_mode && kind(&found.stat) == FileType::RegularFile {
-            let mode = Some(self.attr(&found).mode);
-            self.set_virtually(file, parent, Ownership { mode, ..Ownership::default() })?;
+    /// Makes the real setuid and setgid bits of `file` virtual, before the guest changes the
+    /// program or who may run it.
+    pub(super) fn make_setid_virtual(&self, file: &Arc<OwnedFd>, parent: u64) -> Result<()> {
+        let host_file = HostFile::of_open(file, parent)?;
+        let has_bits = u32::from(host_file.stat.stx_mode) & SET_ID != 0;
+        let may_change_mode = self.is_root() || host_file.stat.stx_uid == self.uid;
+        if has_bits && may_change_mode && kind(&host_file.stat) == FileType::RegularFile {
+            let mode = Some(self.attr(&host_file).mode);
+            self.set_virtual_ownership(file, parent, Ownership { mode, ..Ownership::default() })?;
         }
         Ok(())
     }
 
-    /// Takes the permissions that a new ACL has given the host's file for the guest's.
-    pub(super) fn follow_acl(&self, file: &Arc<OwnedFd>, parent: u64) -> Result<()> {
-        let found = Found { stat: stat(file, c"")?, place: Place::Open(file.clone()), parent };
-        let permissions = u32::from(found.stat.stx_mode) & 0o777;
-        // The record can't be read before this.
+    /// After an ACL has changed the permissions of the host's file, makes the guest see the same
+    /// ones.
+    pub(super) fn update_mode_from_acl(&self, file: &Arc<OwnedFd>, parent: u64) -> Result<()> {
+        let host_file = HostFile::of_open(file, parent)?;
+        let permissions = u32::from(host_file.stat.stx_mode) & 0o777;
+        // The ACL may have removed the read permission that the server needs for the record.
         self.set_mode(
             file,
-            Mode::from_raw_mode(self.host_mode(&found.stat, found.stat.stx_mode.into())),
+            Mode::from_raw_mode(self.host_mode(&host_file.stat, host_file.stat.stx_mode.into())),
         )?;
-        let mode = Some(self.attr(&found).mode & !0o777 | permissions);
-        self.set_virtually(file, parent, Ownership { mode, ..Ownership::default() })
+        let mode = Some(self.attr(&host_file).mode & !0o777 | permissions);
+        self.set_virtual_ownership(file, parent, Ownership { mode, ..Ownership::default() })
     }
 
-    /// Runs `task`, which reads or changes `files`. The guest's kernel has allowed that, perhaps
-    /// to its root. If the host refuses only because an ordinary user's own files have no
-    /// permission for their owner, they get it for the moment.
-    pub(super) fn as_owner<T>(
+    /// Runs `task`, which reads or changes `files`. The guest's kernel has allowed that, perhaps to
+    /// its root. If an unprivileged server is refused because its own files lack the owner's
+    /// permissions, it adds them while the task runs.
+    pub(super) fn with_owner_access<T>(
         &self,
         files: &[&OwnedFd],
         task: impl Fn() -> Result<T>,
     ) -> Result<T> {
-        let outcome = task();
-        let may_lend = self.has_virtual_owners()
+        let result = task();
+        let may_widen = self.has_virtual_owners()
             && !self.is_root()
             && matches!(self.options.access, Access::ReadWrite);
-        if !may_lend || !matches!(outcome, Err(Errno::ACCESS)) {
-            return outcome;
+        if !may_widen || !matches!(result, Err(Errno::ACCESS)) {
+            return result;
         }
-        // One at a time, or another queue could take a lent mode for the file's own.
-        let _lending = self.lending.lock();
+        // Without the lock, another queue could take the temporary mode for the file's own, and
+        // restore that.
+        let _guard = self.mode_widening.lock();
         let needed = Mode::RUSR | Mode::WUSR;
-        let mut lent = Vec::new();
+        let mut widened = Vec::new();
         for &file in files {
             let mode = mode_of(&stat(file, c"")?);
             if !mode.contains(needed) && self.set_mode(file, mode | needed).is_ok() {
-                lent.push((file, mode));
+                widened.push((file, mode));
             }
         }
-        let outcome = task();
-        for (file, mode) in lent {
+        let result = task();
+        for (file, mode) in widened {
             self.set_mode(file, mode)?;
         }
-        outcome
+        result
     }
 
-    /// Prepares for a rename or a link of `found` into `directory`.
-    pub(super) fn before_entering(&self, found: &Found, directory: &OwnedFd) {
-        let is_plain = match kind(&found.stat) {
-            FileType::RegularFile => found.stat.stx_size > 0,
+    /// Prepares for a rename or a link of `host_file` into `directory`.
+    pub(super) fn prepare_new_link(&self, host_file: &HostFile, directory: &OwnedFd) {
+        let is_plain = match kind(&host_file.stat) {
+            FileType::RegularFile => host_file.stat.stx_size > 0,
             other => other == FileType::Directory,
         };
         if self.has_virtual_owners() && !is_plain {
-            self.copy_record(found, self.valid_record(found), directory);
-            if self.attr(found).mode & libc::S_IFMT != kind(&found.stat).as_raw_mode() {
+            self.copy_record(host_file, self.valid_record(host_file), directory);
+            if self.attr(host_file).mode & libc::S_IFMT != kind(&host_file.stat).as_raw_mode() {
                 self.mark_devices(directory);
             }
         }
@@ -235,14 +244,15 @@ impl Server {
 
     pub(super) fn mark_devices(&self, directory: &OwnedFd) {
         let mark = || self.write_xattr(directory, HAS_DEVICES, b"", XattrFlags::empty());
-        // Where attributes can't be stored, `may_have_devices` goes by the unstored records.
-        let _ = self.as_owner(&[directory], mark);
+        // If the attribute can't be stored, `may_have_devices` goes by the records in memory.
+        let _ = self.with_owner_access(&[directory], mark);
     }
 
-    /// Whether a listing can't trust the host's word that an entry is a regular file.
+    /// Whether a regular file in `directory` may stand for a device node, so that its `d_type` is
+    /// unknown.
     pub(super) fn may_have_devices(&self, directory: &Arc<OwnedFd>) -> bool {
         let is_marked =
-            || self.read_xattr(&Place::Open(directory.clone()), HAS_DEVICES, &mut []).is_ok();
-        self.has_virtual_owners() && (!self.unstored.read().is_empty() || is_marked())
+            || self.read_xattr(&Location::Open(directory.clone()), HAS_DEVICES, &mut []).is_ok();
+        self.has_virtual_owners() && (!self.memory_records.read().is_empty() || is_marked())
     }
 }

@@ -1,36 +1,36 @@
-//! Where the host's file and the guest's view of it differ, and how that is stored.
+//! The record of how the guest's view of a file differs from the host's, and where it is stored.
 //!
-//! A record is an extended attribute of its file. Linux allows users' attributes only on regular
-//! files and directories, so that of any other file is on its directory.
+//! A record is an extended attribute of its file. Linux allows `user.*` attributes only on regular
+//! files and directories, so any other file's record is an attribute of its directory.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ringlet_state::fs as state;
 use rustix::fs::{FileType, Statx, XattrFlags};
 use rustix::io::{Errno, Result};
-use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::fs::nodes::{Found, Identity, Place, kind};
+use crate::fs::nodes::{FileId, HostFile, Location, kind};
 use crate::fs::protocol::Attr;
 use crate::fs::server::Server;
 
 const ATTRIBUTE: &CStr = c"user.ringlet.stat";
 const VERSION: u32 = 1;
-/// In place of an id, this says that the host's holds.
+/// In place of an id, this means the host's id.
 const NO_ID: u32 = u32::MAX;
 
-/// The version, and then the fields of a [`Record`] in their order.
+/// The version, and then the fields of a [`OwnerRecord`] in their order.
 type Stored = [U32; 6];
 
-/// The records that the host's file system has no room for. They last as long as the VM.
-pub(in crate::fs) type Unstored = HashMap<Identity, Record>;
+/// The records that the host's file system can't store. They last as long as the VM.
+pub(in crate::fs) type MemoryRecords = HashMap<FileId, OwnerRecord>;
 
-#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
-pub(in crate::fs) struct Record {
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::fs) struct OwnerRecord {
     uid: u32,
     gid: u32,
     /// The bits of the mode that only the guest sees. They may include a device's file type.
@@ -40,10 +40,22 @@ pub(in crate::fs) struct Record {
     rdev: u32,
 }
 
-impl Record {
+impl From<OwnerRecord> for state::OwnerRecord {
+    fn from(OwnerRecord { uid, gid, added, removed, rdev }: OwnerRecord) -> Self {
+        Self { uid, gid, added, removed, rdev }
+    }
+}
+
+impl From<state::OwnerRecord> for OwnerRecord {
+    fn from(state::OwnerRecord { uid, gid, added, removed, rdev }: state::OwnerRecord) -> Self {
+        Self { uid, gid, added, removed, rdev }
+    }
+}
+
+impl OwnerRecord {
     pub(super) const NONE: Self = Self { uid: NO_ID, gid: NO_ID, added: 0, removed: 0, rdev: 0 };
 
-    /// What makes a file that is `real` look as `wanted`.
+    /// The record that makes a file with the attributes `real` appear with those of `wanted`.
     pub(super) fn between(real: &Attr, wanted: &Attr) -> Self {
         Self {
             uid: if wanted.uid == real.uid { NO_ID } else { wanted.uid },
@@ -54,7 +66,8 @@ impl Record {
         }
     }
 
-    /// Without the owner, which no longer holds once the host has given the file away.
+    /// The record without its owner, which no longer applies once the host has changed the file's
+    /// owner.
     pub(super) fn without_owner(self) -> Self {
         Self { uid: NO_ID, gid: NO_ID, ..self }
     }
@@ -92,29 +105,30 @@ fn holds_own_record(stat: &Statx) -> bool {
     matches!(kind(stat), FileType::RegularFile | FileType::Directory)
 }
 
-/// The attribute of its directory that holds a file's record. It needn't change at a rename.
+/// The name of the directory's attribute that holds a file's record. A rename doesn't change that
+/// name.
 fn attribute_in_directory(stat: &Statx) -> CString {
-    let born = stat.stx_btime;
-    let suffix = format!(".{:x}.{:x}.{:x}", stat.stx_ino, born.tv_sec, born.tv_nsec);
-    CString::new([ATTRIBUTE.to_bytes(), suffix.as_bytes()].concat()).expect("it has no NUL")
+    let birth_time = stat.stx_btime;
+    let suffix = format!(".{:x}.{:x}.{:x}", stat.stx_ino, birth_time.tv_sec, birth_time.tv_nsec);
+    CString::new([ATTRIBUTE.to_bytes(), suffix.as_bytes()].concat()).expect("the name has no NUL")
 }
 
 impl Server {
-    pub(super) fn record(&self, found: &Found) -> Record {
-        if let Some(&record) = self.unstored.read().get(&Identity::of(&found.stat)) {
+    pub(super) fn record(&self, host_file: &HostFile) -> OwnerRecord {
+        if let Some(&record) = self.memory_records.read().get(&FileId::of(&host_file.stat)) {
             return record;
         }
         let mut buffer = [0; size_of::<Stored>()];
-        let len = match &found.place {
-            place if holds_own_record(&found.stat) => {
-                self.read_xattr(place, ATTRIBUTE, &mut buffer)
+        let len = match &host_file.location {
+            location if holds_own_record(&host_file.stat) => {
+                self.read_xattr(location, ATTRIBUTE, &mut buffer)
             }
-            _ => self.fd(found.parent).and_then(|directory| {
-                let name = attribute_in_directory(&found.stat);
-                self.read_xattr(&Place::Open(directory), &name, &mut buffer)
+            _ => self.fd(host_file.parent).and_then(|directory| {
+                let name = attribute_in_directory(&host_file.stat);
+                self.read_xattr(&Location::Open(directory), &name, &mut buffer)
             }),
         };
-        len.ok().and_then(|len| Record::decode(&buffer[..len])).unwrap_or(Record::NONE)
+        len.ok().and_then(|len| OwnerRecord::decode(&buffer[..len])).unwrap_or(OwnerRecord::NONE)
     }
 
     /// Stores the record of `file`, which is in the directory `parent`.
@@ -123,26 +137,26 @@ impl Server {
         file: &Arc<OwnedFd>,
         stat: &Statx,
         parent: u64,
-        record: Record,
+        record: OwnerRecord,
     ) -> Result<()> {
-        let outcome = if holds_own_record(stat) {
+        let result = if holds_own_record(stat) {
             self.store_in(file, ATTRIBUTE, record)
         } else {
             self.store_in(&*self.fd(parent)?, &attribute_in_directory(stat), record)
         };
-        match outcome {
-            Ok(()) => self.unstored.write().remove(&Identity::of(stat)),
+        match result {
+            Ok(()) => self.memory_records.write().remove(&FileId::of(stat)),
             Err(Errno::OPNOTSUPP | Errno::NOSPC | Errno::TOOBIG | Errno::PERM) => {
-                self.unstored.write().insert(Identity::of(stat), record)
+                self.memory_records.write().insert(FileId::of(stat), record)
             }
             Err(error) => return Err(error),
         };
         Ok(())
     }
 
-    fn store_in(&self, holder: &OwnedFd, name: &CStr, record: Record) -> Result<()> {
-        self.as_owner(&[holder], || {
-            if record != Record::NONE {
+    fn store_in(&self, holder: &OwnedFd, name: &CStr, record: OwnerRecord) -> Result<()> {
+        self.with_owner_access(&[holder], || {
+            if record != OwnerRecord::NONE {
                 return self.write_xattr(
                     holder,
                     name,
@@ -152,34 +166,39 @@ impl Server {
             }
             match self.delete_xattr(holder, name) {
                 Err(Errno::NODATA) => Ok(()),
-                outcome => outcome,
+                result => result,
             }
         })
     }
 
-    /// Gives a file's record to a directory that the file is about to get a name in.
-    pub(super) fn copy_record(&self, found: &Found, record: Record, directory: &OwnedFd) {
-        if !holds_own_record(&found.stat)
-            && record != Record::NONE
-            && self.store_in(directory, &attribute_in_directory(&found.stat), record).is_err()
+    /// Copies a file's record to a directory in which the file is about to get a name.
+    pub(super) fn copy_record(
+        &self,
+        host_file: &HostFile,
+        record: OwnerRecord,
+        directory: &OwnedFd,
+    ) {
+        if !holds_own_record(&host_file.stat)
+            && record != OwnerRecord::NONE
+            && self.store_in(directory, &attribute_in_directory(&host_file.stat), record).is_err()
         {
-            self.unstored.write().insert(Identity::of(&found.stat), record);
+            self.memory_records.write().insert(FileId::of(&host_file.stat), record);
         }
     }
 
-    /// Removes what `directory` holds of a file that had its only name there.
+    /// Removes from `directory` the record of a file that had its only name there.
     pub(in crate::fs) fn drop_record(&self, stat: &Statx, directory: &OwnedFd) {
         if self.has_virtual_owners() && !holds_own_record(stat) && stat.stx_nlink <= 1 {
-            // A record that stays behind is never read again.
-            let _ = self.store_in(directory, &attribute_in_directory(stat), Record::NONE);
+            // If this fails, the record stays, but is never read again.
+            let _ = self.store_in(directory, &attribute_in_directory(stat), OwnerRecord::NONE);
         }
     }
 
-    /// The same for a file that has been deleted.
+    /// Removes the record of a deleted file, from its directory and from memory.
     pub(in crate::fs) fn drop_record_of_deleted(&self, stat: &Statx, directory: &OwnedFd) {
         self.drop_record(stat, directory);
         if stat.stx_nlink <= 1 || kind(stat) == FileType::Directory {
-            self.unstored.write().remove(&Identity::of(stat));
+            self.memory_records.write().remove(&FileId::of(stat));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! How long the guest may trust a reply, and the version table that ends that early.
+//! How long the guest may cache a reply, and the version table that invalidates cached replies.
 
 mod table;
 mod watcher;
@@ -8,19 +8,19 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(super) use table::{Change, SIZE, SLOTS, VersionTable};
+pub(super) use table::{Change, SIZE, TABLE_SLOTS, VersionTable};
 pub(super) use watcher::Watcher;
 
 use ringlet_state::malformed;
 use ringlet_sys::warn_limited;
 
-use super::nodes::Backing;
-use super::protocol::{VALID_IS_VERSION, init};
+use super::nodes::FsKind;
+use super::options::{Cache, DEFAULT_TIMEOUT};
+use super::protocol::{TABLE_REGION, VALID_IS_VERSION, init};
 use super::server::Server;
-use super::{Cache, DEFAULT_TIMEOUT, TABLE_REGION};
 use crate::regions::Source;
 
-/// Seconds and nanoseconds, or a version and its mark.
+/// A timeout in seconds and nanoseconds, or a version and [`VALID_IS_VERSION`].
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Validity(pub(super) u64, pub(super) u32);
 
@@ -38,7 +38,7 @@ impl Validity {
 
 impl Server {
     /// Maps a new table for the guest, whose versions come after `latest`.
-    fn show_table(&self, latest: u64) -> io::Result<Arc<VersionTable>> {
+    fn map_table(&self, latest: u64) -> io::Result<Arc<VersionTable>> {
         let (Cache::Shared, Some(mapper)) = (&self.options.cache, &self.mapper) else {
             return Err(io::Error::other("the guest needs the version table of cache=shared"));
         };
@@ -56,53 +56,56 @@ impl Server {
         }
     }
 
-    /// Returns whether the guest can use a version table, which it has asked for.
+    /// Sets up the version table that the guest has asked for, and returns whether that has worked.
     pub(super) fn start_table(&self) -> bool {
         if self.options.cache != Cache::Shared || self.mapper.is_none() {
             return false;
         }
-        let outcome = self.show_table(0);
-        match &outcome {
+        let result = self.map_table(0);
+        match &result {
             Ok(_) => self.start_watching(),
             Err(error) => warn_limited!("the guest can't cache a share, which is slow: {error}"),
         }
-        outcome.is_ok()
+        result.is_ok()
     }
 
-    /// Gives a new table to a guest that has cached things up to `version` of another.
+    /// Gives a new table to a restored guest, and invalidates all that the guest has cached up to
+    /// `version`.
     pub(super) fn resume_table(&self, version: u64) -> io::Result<()> {
-        // The guest takes the top bit for a mark.
+        // The guest's kernel uses the top bit as a flag.
         if version > u64::MAX / 4 {
             return Err(malformed("the version is too large"));
         }
-        let table = self.show_table(version)?;
-        for slot in 0..=self.nodes.lock().last_id().min(SLOTS - 1) {
+        let table = self.map_table(version)?;
+        for slot in 0..=self.nodes.lock().last_id().min(TABLE_SLOTS - 1) {
             table.advance(slot, Change::Contents);
         }
-        // Without this flag, the guest reads the table but never asks for it to be brought up to
-        // date. It gets no further versions.
-        if self.has(init::VERSION_TABLE) {
+        // Without this flag, the guest reads the table but never asks for an update, so it is sent
+        // no further versions.
+        if self.has_feature(init::VERSION_TABLE) {
             self.start_watching();
         }
         Ok(())
     }
 
-    /// Brings the table up to date. The guest relies on that before each reply.
-    pub(super) fn catch_up(&self) {
-        if self.has(init::VERSION_TABLE)
+    /// Records all changes so far in the table. The guest relies on this being done before each
+    /// reply.
+    pub(super) fn sync_version_table(&self) {
+        if self.has_feature(init::VERSION_TABLE)
             && let Some(watcher) = &mut *self.watcher.lock()
         {
-            watcher.catch_up(&self.nodes);
+            watcher.record_changes(&self.nodes);
         }
     }
 
-    /// How long the guest may trust what is found of `directory`, or in it, **after** this call.
+    /// How long the guest may cache what the server reads of `directory`, or in it, **after** this
+    /// call.
     pub(super) fn validity(&self, directory: u64) -> Validity {
         match &self.options.cache {
             Cache::Auto(timeout) => Validity::timeout(*timeout),
             Cache::Layer => Validity::timeout(DEFAULT_TIMEOUT),
             Cache::Always => Validity(u32::MAX.into(), 0),
-            Cache::Shared if self.has(init::VERSION_TABLE) => {
+            Cache::Shared if self.has_feature(init::VERSION_TABLE) => {
                 let version = self.watch(directory);
                 version.map_or(Validity::NONE, |version| Validity(version, VALID_IS_VERSION))
             }
@@ -110,15 +113,16 @@ impl Server {
         }
     }
 
-    /// Returns the latest version, if changes in `directory` are announced from now on.
+    /// Watches `directory`. Returns the latest version if the table will show the directory's
+    /// changes from now on.
     fn watch(&self, directory: u64) -> Option<u64> {
         let mut watcher = self.watcher.lock();
         let watcher = watcher.as_mut()?;
         let mut nodes = self.nodes.lock();
         if !watcher.watches(directory) {
             let fd = nodes.fd(directory).ok()?;
-            if nodes.get(directory).ok()?.backing == Backing::Remote
-                || !watcher.watch(directory, &self.path_of(&fd))
+            if nodes.get(directory).ok()?.fs_kind == FsKind::Remote
+                || !watcher.watch(directory, &self.proc_path(&fd))
             {
                 return None;
             }

@@ -1,7 +1,7 @@
 //! The version table: memory that the server writes and the guest reads.
 //!
-//! A node's slot is given by the low bits of its id. Nodes that share a slot only cause each other
-//! needless requests, so there is nothing to allocate or free.
+//! The low bits of a node's id select its table slot. Nodes that share a table slot only cause each
+//! other needless requests, so there is nothing to allocate or free.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -13,11 +13,11 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use crate::regions::{Source, Window};
 
-pub(in crate::fs) const SLOTS: u64 = 1 << 16;
-pub(in crate::fs) const SIZE: u64 = SLOTS * size_of::<Slot>() as u64;
+pub(in crate::fs) const TABLE_SLOTS: u64 = 1 << 16;
+pub(in crate::fs) const SIZE: u64 = TABLE_SLOTS * size_of::<TableSlot>() as u64;
 
-/// The versions of the last change to the attributes, and of the last to the contents.
-type Slot = [AtomicU64; 2];
+/// The version of the last change to the attributes, and that of the last change to the contents.
+type TableSlot = [AtomicU64; 2];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::fs) enum Change {
@@ -40,21 +40,22 @@ impl VersionTable {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = fs::memfd_create("virtio-fs-versions", flags)?;
         fs::ftruncate(&file, SIZE)?;
-        // A daemon's VMM gets the file too.
+        // A daemon's frontend gets the memfd too, and must not be able to shrink it.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
         let window = Window::new(SIZE)?;
         window.map(0..SIZE, Some(Source { file: file.as_fd(), offset: 0, writable: true }))?;
         Ok(Self { file, window, latest: latest.into() })
     }
 
-    fn slots(&self) -> &[Slot] {
+    fn slots(&self) -> &[TableSlot] {
         let start = std::ptr::with_exposed_provenance(self.window.start());
-        // SAFETY: the window maps this many slots until it is dropped, and the file can't shrink.
-        // The server treats them as atomics, and the guest only reads them.
-        unsafe { std::slice::from_raw_parts(start, SLOTS as usize) }
+        // SAFETY: the window maps this many table slots until it is dropped, and the file can't
+        // shrink. The server accesses them as atomics, and the guest only reads them.
+        unsafe { std::slice::from_raw_parts(start, TABLE_SLOTS as usize) }
     }
 
-    /// What is read after this has every change whose version is at most the result.
+    /// The latest version. Whatever is read from a file after this call includes every change up to
+    /// that version.
     pub(in crate::fs) fn now(&self) -> u64 {
         self.latest.load(SeqCst)
     }
@@ -63,9 +64,9 @@ impl VersionTable {
         self.latest.fetch_add(1, SeqCst) + 1
     }
 
-    /// Marks the slot of `node` as changed.
+    /// Gives the table slot of `node` a new version.
     pub(in crate::fs) fn advance(&self, node: u64, change: Change) {
-        let [changed, written] = &self.slots()[(node % SLOTS) as usize];
+        let [changed, written] = &self.slots()[(node % TABLE_SLOTS) as usize];
         let version = self.next();
         if change != Change::Attributes {
             written.fetch_max(version, SeqCst);

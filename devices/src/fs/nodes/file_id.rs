@@ -2,25 +2,37 @@
 
 use std::os::fd::AsFd;
 
+use ringlet_state::fs as state;
 use rustix::fs::{self, FileType, Statx};
 use rustix::io::{Errno, Result};
-use serde::{Deserialize, Serialize};
 
-/// Tells files apart, even one that got the inode number of a deleted other.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
-pub(in crate::fs) struct Identity {
+/// Identifies a file. The birth time tells it from a deleted file that had the same inode number.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::fs) struct FileId {
     pub(super) device: u64,
     pub(super) inode: u64,
-    pub(super) born: (i64, u32),
+    pub(super) birth_time: (i64, u32),
     pub(super) kind: u16,
 }
 
-impl Identity {
+impl From<FileId> for state::FileId {
+    fn from(FileId { device, inode, birth_time, kind }: FileId) -> Self {
+        Self { device, inode, birth_time, file_type: kind }
+    }
+}
+
+impl From<state::FileId> for FileId {
+    fn from(state::FileId { device, inode, birth_time, file_type }: state::FileId) -> Self {
+        Self { device, inode, birth_time, kind: file_type }
+    }
+}
+
+impl FileId {
     pub(in crate::fs) fn of(stat: &Statx) -> Self {
         Self {
             device: fs::makedev(stat.stx_dev_major, stat.stx_dev_minor),
             inode: stat.stx_ino,
-            born: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
+            birth_time: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
             kind: stat.stx_mode & libc::S_IFMT as u16,
         }
     }
@@ -30,12 +42,12 @@ impl Identity {
     }
 
     /// Whether `stat` describes this file.
-    pub(super) fn matches(&self, stat: &Statx, backing: Backing) -> bool {
+    pub(super) fn matches(&self, stat: &Statx, fs_kind: FsKind) -> bool {
         let other = Self::of(stat);
         // A copy-up gives a file a new birth time. A symbolic link needs the stricter check,
         // because the guest caches its target for good.
-        if backing == Backing::Overlay && self.kind() != FileType::Symlink {
-            return Self { born: self.born, ..other } == *self;
+        if fs_kind == FsKind::Overlay && self.kind() != FileType::Symlink {
+            return Self { birth_time: self.birth_time, ..other } == *self;
         }
         other == *self
     }
@@ -43,14 +55,14 @@ impl Identity {
 
 /// The kind of host file system that a file is on.
 #[derive(Clone, Copy, PartialEq)]
-pub(in crate::fs) enum Backing {
-    /// One on a local disk.
+pub(in crate::fs) enum FsKind {
+    /// A file system on a local disk.
     Disk,
     /// tmpfs, where a store to a mapping may leave the file's times as they are.
     Memory,
     /// overlayfs, which copies a file to its upper layer at the first change.
     Overlay,
-    /// Any other. Its files may change without an inotify event, as on NFS.
+    /// Any other file system. Its files may change without an inotify event, as on NFS.
     Remote,
 }
 
@@ -69,7 +81,7 @@ const DISKS: [u32; 8] = [
     ZFS,
 ];
 
-impl Backing {
+impl FsKind {
     /// Refuses procfs, where a guest could write to the server's memory through `self/mem`.
     pub(super) fn of(file: impl AsFd) -> Result<Self> {
         match fs::fstatfs(file)?.f_type {
