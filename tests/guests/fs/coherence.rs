@@ -3,21 +3,27 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
+use ringlet::Vm;
 use ringlet_test_driver::daemon::eventually;
 use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::defaults::two_guests;
-use super::programs::{Mapping, Puppet, create};
+use super::programs::{Mapping, Repl, create};
 use crate::support::*;
 
+const SH: Script = Script::new(include_str!("coherence.sh"));
+
 crate::scenarios! {
-    mappings_and_locks_are_common_and_truncation_is_survived {
+    dax_mappings_and_locks_are_shared_and_follow_the_files_size {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        quick: [(Ringlet, Split), (Distribution, Packed)], seconds: 15,
     }
-    a_shared_cache_is_quiet_and_never_stale { kernels: [Ringlet], rings: [Packed], host: Any }
+    a_shared_cache_is_quiet_and_never_stale {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15,
+    }
 }
 
-fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
+fn dax_mappings_and_locks_are_shared_and_follow_the_files_size(guest: &Guest) {
     const FAR: u64 = 3 << 20;
     host("mkdir shared; truncate -s 6M shared/file");
     let file = create("shared/file");
@@ -28,7 +34,7 @@ fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
         "--dax=64M",
         "dax",
     );
-    let [one, other] = &mut vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
+    let [one, other] = &mut vms.each_ref().map(|vm| Repl::program(vm, "mapped-file"));
     let mapping = Mapping::new(&file);
     assert_eq!([one.ask("peek 8"), other.ask("peek 8")], [r"\0\0\0\0"; 2]);
     mapping.write(8, b"host");
@@ -58,22 +64,22 @@ fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
     } else {
         eventually("the guest has the new size", || one.ask(&format!("read {FAR}")).is_empty());
     }
-    for puppet in unaware {
-        assert_eq!(puppet.ask(&format!("peek {FAR}")), r"\0\0\0\0");
-        assert_eq!([puppet.ask("poke 8192"), puppet.ask("peek 8")], ["done", "kepo"]);
+    for repl in unaware {
+        assert_eq!(repl.ask(&format!("peek {FAR}")), r"\0\0\0\0");
+        assert_eq!([repl.ask("poke 8192"), repl.ask("peek 8")], ["done", "kepo"]);
     }
     file.write_all_at(b"back", FAR).unwrap();
     eventually("the guest has the new size", || one.ask(&format!("read {FAR}")) == "back");
-    for puppet in [&mut *one, other] {
-        eventually("the file is back", || puppet.ask(&format!("peek {FAR}")) == "back");
+    for repl in [&mut *one, other] {
+        eventually("the file is back", || repl.ask(&format!("peek {FAR}")) == "back");
     }
 
     assert_eq!([one.ask("try-lock"), other.ask("try-lock")], ["done", "WouldBlock"]);
     assert!(fcntl_lock(&file, FlockOperation::NonBlockingLockShared).is_err());
-    other.order("lock");
+    other.send("lock");
     assert_eq!(sh(&vms[1], "ls /s"), "file\n");
     assert_eq!(
-        [one.ask("close-another"), other.answer(), one.ask("try-lock")],
+        [one.ask("close-another"), other.receive(), one.ask("try-lock")],
         ["done", "done", "WouldBlock"]
     );
     file.lock().unwrap();
@@ -82,36 +88,20 @@ fn mappings_and_locks_are_common_and_truncation_is_survived(guest: &Guest) {
     assert_eq!(sh(&vms[0], "flock /s/file echo free"), "free\n");
 }
 
-/// Prints how many interrupts the share has had in 6,000 path walks, and the ticks that those took.
-const COUNT_REQUESTS: &str = r#"device=$(basename $(readlink $(dirname $(grep -lx ringlet.0 /sys/fs/virtiofs/*/tag))/device))
-    count() { grep $device-requests /proc/interrupts | awk '{ print $2 }'; }
-    ticks() { awk '{ print int($1 * 250) }' /proc/uptime; }
-    walk() { perl -e 'stat("/s/a/b/c") && stat("/s/link/b") && !stat("/s/a/missing") or die for 1..2000'; }
-    walk; before=$(count); start=$(ticks); walk; echo $(($(count) - before)) $(($(ticks) - start))"#;
-
-/// Tries to write to the root's slot of the table, and prints whether it is as before.
-const WRITE_TABLE: &str = r#"for bar in /sys/bus/pci/devices/*/resource4; do
-        perl -e 'open(F, "+<", $ARGV[0]) or die; $at = syscall(9, 0, 4096, 3, 1, fileno(F), 0); $at > 0 or die; $at += 16;
-            $peek = sub { unpack("Q", unpack("P8", pack("Q", $at))) }; $before = &$peek();
-            open(Z, "<", "/dev/urandom"); syscall(0, fileno(Z), $at, 8) == 8 or die;
-            print $before > 0 && &$peek() == $before ? "unchanged\n" : "changed\n"' $bar
-    done"#;
-
 fn a_shared_cache_is_quiet_and_never_stale(guest: &Guest) {
     host("mkdir -p shared/a/b; cd shared; touch a/b/c; printf 0000 > file; ln -s a link");
-    // With PAT, Linux lets no program map the table, and so none could try to write to it.
+    // With PAT, Linux lets no program map the version table, so the test couldn't try to write to
+    // it.
     let builder = guest.builder().command_line("nopat");
     let (vms, _daemon) = two_guests([builder.clone(), builder], "shared", |share| share, "", "rw");
-    let counts = sh(&vms[0], COUNT_REQUESTS);
-    let [requests, ticks] =
-        Vec::from_iter(counts.split_whitespace().flat_map(str::parse::<u32>))[..]
-    else {
-        panic!("{counts}")
-    };
-    // The table is renewed every few ticks, and a few requests follow the start and each sweep.
+    let walks = Values::parse(&sh(&vms[0], &SH.call("measure_walks")));
+    let requests = walks.number("requests");
+    let ticks = walks.number("ticks");
+    // The guest asks for a table update every few ticks. A few more requests follow the start and
+    // each periodic revalidation.
     assert!(requests <= ticks + 60, "{requests} requests in {ticks} ticks");
 
-    let [one, other] = &mut vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
+    let [one, other] = &mut vms.each_ref().map(|vm| Repl::program(vm, "mapped-file"));
     for value in 1..=20 {
         let (writer, reader) =
             if value % 3 == 0 { (&mut *one, &mut *other) } else { (&mut *other, &mut *one) };
@@ -120,23 +110,38 @@ fn a_shared_cache_is_quiet_and_never_stale(guest: &Guest) {
             ["done".into(), format!("{value:04}")]
         );
     }
-    let look =
-        "cd /s; echo $(ls a; stat -c '%a %s %h' a/b/c 2> /dev/null; cat a/missing 2> /dev/null)";
-    assert_eq!(vms.each_ref().map(|vm| sh(vm, look)), ["b 644 0 1\n"; 2]);
-    for (index, (change, expected)) in [
-        ("echo here > a/missing; chmod 600 a/b/c; ln a/b/c a/d", "b d missing 600 0 2 here\n"),
-        ("echo 123 >> a/d; echo there > new; mv new a/missing", "b d missing 600 4 2 there\n"),
-        ("rm a/missing; mv a/b a/e", "d e\n"),
-    ]
-    .into_iter()
-    .enumerate()
-    {
-        sh(&vms[index % 2], &format!("cd /s; {change}"));
-        assert_eq!([1 - index % 2, index % 2].map(|it| sh(&vms[it], look)), [expected; 2]);
+    let assert_tree = |vm: &Vm, [entries, mode_size_links, missing]: [&str; 3]| {
+        Values::parse(&sh(vm, &SH.call("describe_tree"))).assert(&[
+            ("entries", entries),
+            ("mode_size_links", mode_size_links),
+            ("missing", missing),
+        ]);
+    };
+    for vm in &vms {
+        assert_tree(vm, ["b", "644 0 1", ""]);
+    }
+    for (writer, change, expected) in [
+        (
+            0,
+            "echo here > a/missing; chmod 600 a/b/c; ln a/b/c a/d",
+            ["b d missing", "600 0 2", "here"],
+        ),
+        (
+            1,
+            "echo 123 >> a/d; echo there > new; mv new a/missing",
+            ["b d missing", "600 4 2", "there"],
+        ),
+        (0, "rm a/missing; mv a/b a/e", ["d e", "", ""]),
+    ] {
+        sh(&vms[writer], &format!("cd /s; {change}"));
+        assert_tree(&vms[1 - writer], expected);
+        assert_tree(&vms[writer], expected);
     }
     host("cd shared; mv a/e a/b; printf host 1<> file");
-    for (vm, puppet) in vms.iter().zip([one, other]) {
-        assert_eq!([sh(vm, look), puppet.ask("read")], ["b d 600 4 2\n", "host"]);
-        assert_eq!(sh(vm, WRITE_TABLE), "unchanged\n");
+    for (vm, repl) in vms.iter().zip([one, other]) {
+        assert_tree(vm, ["b d", "600 4 2", ""]);
+        assert_eq!(repl.ask("read"), "host");
+        Values::parse(&sh(vm, &SH.call("write_to_version_table")))
+            .assert(&[("table", "unchanged")]);
     }
 }

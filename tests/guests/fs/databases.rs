@@ -5,19 +5,19 @@ use std::thread;
 
 use ringlet::Vm;
 
-use super::programs::Puppet;
+use super::programs::Repl;
 use crate::support::*;
 
 pub const SHELL: &str = "sqlite3 -cmd '.timeout 300000' db 2>&1";
 
-pub fn connect_in(vm: &Vm, directory: &str) -> Puppet {
-    Puppet::in_guest(vm, ringlet::Command::new("sh").args(["-c", SHELL]).current_dir(directory))
+pub fn connect_in(vm: &Vm, directory: &str) -> Repl {
+    Repl::in_guest(vm, ringlet::Command::new("sh").args(["-c", SHELL]).current_dir(directory))
 }
 
-pub fn connect_on_host(directory: &str) -> Puppet {
+pub fn connect_on_host(directory: &str) -> Repl {
     let mut command = Command::new("sh");
     command.args(["-c", SHELL]).current_dir(directory);
-    Puppet::on_host(command)
+    Repl::on_host(command)
 }
 
 pub fn create(directory: &str, mode: &str) {
@@ -26,12 +26,12 @@ pub fn create(directory: &str, mode: &str) {
     ));
 }
 
-pub fn insert(connection: &mut Puppet) -> String {
+pub fn insert(connection: &mut Repl) -> String {
     connection.ask("insert into t values(zeroblob(900)); select count(*) from t;")
 }
 
 /// Each of the `connections` writes in turn, and then all do at once.
-pub fn keeps_every_commit(directory: &str, mut connections: [&mut Puppet; 3]) {
+pub fn keeps_every_commit(directory: &str, mut connections: [&mut Repl; 3]) {
     const TURNS: usize = 12;
     const BURST: usize = 15;
     for turn in 0..TURNS {
@@ -42,10 +42,18 @@ pub fn keeps_every_commit(directory: &str, mut connections: [&mut Puppet; 3]) {
     thread::scope(|scope| {
         for connection in &mut connections {
             scope.spawn(|| {
-                (0..BURST).for_each(|_| _ = insert(connection).parse::<usize>().unwrap())
+                for _ in 0..BURST {
+                    insert(connection).parse::<usize>().unwrap();
+                }
             });
         }
     });
-    let check = format!("sqlite3 {directory}/db 'pragma integrity_check; select count(*) from t'");
-    assert_eq!(host(&check), format!("ok\n{}\n", 2 * TURNS + 3 * BURST));
+    assert_intact(directory, 2 * TURNS + 3 * BURST);
+}
+
+#[track_caller]
+pub fn assert_intact(directory: &str, rows: usize) {
+    let query = |sql| host(&format!("sqlite3 {directory}/db '{sql}'"));
+    assert_eq!(query("pragma integrity_check"), "ok\n");
+    assert_eq!(query("select count(*) from t"), format!("{rows}\n"));
 }

@@ -10,15 +10,21 @@ use ringlet::{Cache, Share, Vm, VmBuilder};
 use ringlet_test_driver::daemon::Daemon;
 use rustix::fs::{FlockOperation, fcntl_lock};
 
-use super::programs::{Mapping, Puppet, create};
+use super::programs::{Mapping, Repl, create};
 use super::{databases, differential};
 use crate::support::*;
 
+const SH: Script = Script::new(include_str!("defaults.sh"));
+
 crate::scenarios! {
     random_turns_agree_with_a_local_directory {
-        kernels: [Ringlet], rings: [Packed], host: Private, long: Long,
+        kernels: [Ringlet], rings: [Packed], host: Private,
+        quick: [], rest: Exotic, long: Long, seconds: 90,
     }
-    nothing_is_lost_or_stale { kernels: [Ringlet, Distribution], rings: [Packed], host: Private }
+    nothing_is_lost_or_stale {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Emulated,
+        quick: [(Ringlet, Packed), (Distribution, Packed)], seconds: 45,
+    }
 }
 
 /// Starts guests that have `directory` at `/s`.
@@ -48,9 +54,10 @@ fn random_turns_agree_with_a_local_directory(guest: &Guest) {
     let stock = guest.builder().kernel(ringlet::kernel::distribution().unwrap());
     let (vms, _daemon) =
         two_guests([guest.builder(), stock], "disks", |share| share, "--xattr", "rw");
-    let mut guests = vms.each_ref().map(|vm| Puppet::program(vm, "differential"));
+    let mut guests = vms.each_ref().map(|vm| Repl::program(vm, "differential"));
     for (directory, seed) in runs {
-        let (on_host, in_guest) = (format!("disks/{directory}"), format!("/s/{directory}"));
+        let on_host = format!("disks/{directory}");
+        let in_guest = format!("/s/{directory}");
         differential::run(&mut guests, &on_host, &in_guest, seed, steps);
     }
 }
@@ -59,7 +66,7 @@ fn nothing_is_lost_or_stale(guest: &Guest) {
     host("mkdir shared");
     let (vms, _daemon) =
         two_guests([guest.builder(), guest.builder()], "shared", |share| share, "", "rw");
-    let mut shells = vms.each_ref().map(Puppet::shell);
+    let mut shells = vms.each_ref().map(|vm| Repl::shell(vm, SH));
     changes_show_at_once(&mut shells[0]);
     nodes_keep_their_identity(&mut shells[0]);
     a_held_directory_that_has_moved_can_be_renamed(&mut shells[0]);
@@ -70,21 +77,27 @@ fn nothing_is_lost_or_stale(guest: &Guest) {
         let [one, other] = vms.each_ref().map(|vm| databases::connect_in(vm, "/s"));
         let mut connections = [one, other, databases::connect_on_host("shared")];
         databases::keeps_every_commit("shared", connections.each_mut());
-        connections.into_iter().for_each(Puppet::finish);
+        connections.into_iter().for_each(Repl::finish);
     }
     if guest.is_patched() {
-        any_shared_mapping_is_common(&vms);
+        any_shared_mapping_is_coherent(&vms);
     } else {
         mapped_copies_are_merged(&vms);
     }
 }
 
-fn changes_show_at_once(shell: &mut Puppet) {
+fn changes_show_at_once(shell: &mut Repl) {
     fs::write("shared/cfg", r#"{"a":1}"#).unwrap();
-    assert_eq!(shell.ask("cd /s; cat cfg; test -e later || stat -c ' %s' cfg"), r#"{"a":1} 7"#);
+    shell
+        .values(
+            "cd /s; capture cfg cat cfg; capture size stat -c %s cfg; succeeds later test -e later",
+        )
+        .assert(&[("cfg", r#"{"a":1}"#), ("size", "7"), ("later", "no")]);
     fs::write("shared/cfg", r#"{"a":123456}"#).unwrap();
     fs::write("shared/later", "").unwrap();
-    assert_eq!(shell.ask("test -e later && cat cfg; echo"), r#"{"a":123456}"#);
+    shell
+        .values("succeeds later test -e later; capture cfg cat cfg")
+        .assert(&[("cfg", r#"{"a":123456}"#), ("later", "yes")]);
     host("echo new > shared/new; mv shared/new shared/cfg");
     shell.ask("echo x > cfg; echo");
     assert_eq!(fs::read("shared/cfg").unwrap(), b"x\n");
@@ -100,50 +113,39 @@ fn changes_show_at_once(shell: &mut Puppet) {
     }
 }
 
-fn nodes_keep_their_identity(shell: &mut Puppet) {
-    const USE_OTHERS: &str = "cat /s/others/*/file";
-    host(
-        "cd shared; mkdir -p top/deep/cwd d/sub alias far/away others; touch d/f log; chattr +a log
-        cd others; seq 100 | xargs mkdir; touch $(seq -f %g/file 100)",
-    );
-    shell.ask(&format!("cd /s/top/deep/cwd; {USE_OTHERS}; ls /s/alias; echo"));
+fn nodes_keep_their_identity(shell: &mut Repl) {
+    host(&SH.call("make_tree"));
+    shell.values("cd /s/top/deep/cwd; use_other_files; ls /s/alias");
     host("cd shared; mv top far/away/moved; touch d/sub/shown; mount --bind d/sub alias");
     assert_eq!(shell.ask("echo here > file; cat file"), "here");
     assert_eq!(fs::read("shared/far/away/moved/deep/cwd/file").unwrap(), b"here\n");
     assert_eq!(shell.ask("cd /s; ls alias"), "shown");
-    assert_eq!(
-        shell.ask("perl -e 'rename(\"d/f\", \"d/sub/f\") or die $!'; echo alias/*"),
-        "alias/f alias/shown"
-    );
+    shell
+        .values("capture rename raw_rename d/f d/sub/f; report entries alias/*")
+        .assert(&[("rename", "ok"), ("entries", "alias/f alias/shown")]);
     host("mv shared/others/1 shared/far");
-    let rename = r#"perl -e 'rename("far/1", "d/1") or die $!'; echo d/1/*"#;
-    assert_eq!(shell.ask(rename), "d/1/file");
+    shell
+        .values("capture rename raw_rename far/1 d/1; report entries d/1/*")
+        .assert(&[("rename", "ok"), ("entries", "d/1/file")]);
     assert_eq!(shell.ask("echo appended >> log; cat log"), "appended");
     assert!(shell.ask("(echo lost 1<> log)").contains("not permitted"));
-    let path_after_unlink = format!(
-        "echo 123 > gone; perl -e 'sysopen(F, \"gone\", 010000000) or die; unlink(\"gone\");
-        system(\"{USE_OTHERS}\"); print join(\" \", (stat(F))[3, 7]), \"\\n\"'"
-    );
-    assert_eq!(shell.ask(&path_after_unlink), "0 4");
+    shell.values("capture links_and_size stat_unlinked_path").assert(&[("links_and_size", "0 4")]);
     host("chattr -a shared/log; umount -l shared/alias");
 }
 
-fn a_held_directory_that_has_moved_can_be_renamed(shell: &mut Puppet) {
+fn a_held_directory_that_has_moved_can_be_renamed(shell: &mut Repl) {
     host("cd shared; mkdir -p from/held via to; touch from/held/file");
-    shell.ask("cd /s/from/held; echo");
+    shell.values("cd /s/from/held");
     host("mv shared/from/held shared/via");
-    // Unlike `mv`, perl doesn't look at the paths first.
-    for [from, to] in [["via", "to"], ["to", "via"]] {
-        let rename = format!(r#"perl -e 'print rename("/s/{from}/held", "/s/{to}/held") || $!'"#);
-        assert_eq!(shell.ask(&format!("{rename}; echo")), "1");
+    for paths in ["/s/via/held /s/to/held", "/s/to/held /s/via/held"] {
+        shell.values(&format!("capture rename raw_rename {paths}")).assert(&[("rename", "ok")]);
     }
-    assert_eq!(
-        shell.ask("echo /s/via/held/* * $(/bin/pwd); cd /s"),
-        "/s/via/held/file file /s/via/held"
-    );
+    shell
+        .values("report by_path /s/via/held/*; report in_cwd *; capture cwd /bin/pwd; cd /s")
+        .assert(&[("by_path", "/s/via/held/file"), ("in_cwd", "file"), ("cwd", "/s/via/held")]);
 }
 
-fn locks_act_as_local_ones(shell: &mut Puppet, is_patched: bool) {
+fn locks_act_as_local_ones(shell: &mut Repl, is_patched: bool) {
     let file = create("shared/lock");
     file.lock().unwrap();
     assert_eq!(shell.ask("flock -w 1 lock echo ran; echo $?"), "1");
@@ -153,17 +155,15 @@ fn locks_act_as_local_ones(shell: &mut Puppet, is_patched: bool) {
         assert_eq!(shell.ask("flock -n d echo ran; echo $?"), "1");
     }
     host("cp /bin/true shared/program");
-    let read_lock = r#"perl -e '$| = 1; open(F, "<", "program"); fcntl(F, 6, $whole = "\0" x 32) or die;
-        print "locked\n"; <STDIN>; print "done\n"'"#;
-    assert_eq!(shell.ask(read_lock), "locked");
+    assert_eq!(shell.ask("hold_read_lock program"), "locked");
     host("shared/program");
     let program = create("shared/program");
     assert!(fcntl_lock(&program, FlockOperation::NonBlockingLockExclusive).is_err());
     assert_eq!(shell.ask(""), "done");
 }
 
-/// A program that appends `count` lines of `len` bytes to `appended`, each of one `letter`.
-pub fn appender(letter: char, len: usize, count: usize) -> String {
+/// A command that appends `count` lines of `len` bytes to `appended`, each filled with `letter`.
+fn appender(letter: char, len: usize, count: usize) -> String {
     format!(
         r#"perl -e 'open(F, ">>", "appended"); syswrite(F, "{letter}" x {} . "\n") for 1..{count}'; echo"#,
         len - 1
@@ -171,7 +171,7 @@ pub fn appender(letter: char, len: usize, count: usize) -> String {
 }
 
 /// Has both guests append lines, while the host appends its own to the file in `directory`.
-pub fn check_appends(shells: &mut [Puppet; 2], directory: &str, len: usize, count: usize) {
+pub fn check_appends(shells: &mut [Repl; 2], directory: &str, len: usize, count: usize) {
     let path = format!("{directory}/appended");
     let mut file = File::options().append(true).create(true).open(&path).unwrap();
     let mut own = 0;
@@ -194,7 +194,7 @@ pub fn check_appends(shells: &mut [Puppet; 2], directory: &str, len: usize, coun
     fs::remove_file(path).unwrap();
 }
 
-fn appends_land_whole(shells: &mut [Puppet; 2], is_patched: bool) {
+fn appends_land_whole(shells: &mut [Repl; 2], is_patched: bool) {
     shells[1].ask("cd /s; echo");
     check_appends(shells, "shared", 100, 200);
     // A stock kernel cuts a write after 256 pages, the first of which may hold only one byte.
@@ -204,7 +204,7 @@ fn appends_land_whole(shells: &mut [Puppet; 2], is_patched: bool) {
 fn mapped_copies_are_merged(vms: &[Vm; 2]) {
     fs::write("shared/file", [b'.'; 8192]).unwrap();
     let mapping = Mapping::new(&create("shared/file"));
-    let [mut one, mut other] = vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
+    let [mut one, mut other] = vms.each_ref().map(|vm| Repl::program(vm, "mapped-file"));
     assert_eq!([one.ask("poke 4"), other.ask("poke 12")], ["done"; 2]);
     mapping.write(8, b"host");
     assert_eq!([one.ask("sync"), other.ask("sync")], ["done"; 2]);
@@ -215,14 +215,14 @@ fn mapped_copies_are_merged(vms: &[Vm; 2]) {
     mapping.write(4096, b"host");
     assert_eq!([one.ask("poke 4096"), one.ask("sync")], ["done", "EIO"]);
     assert_eq!(mapping.read(4096, 4), b"host");
-    [one, other].into_iter().for_each(Puppet::finish);
+    [one, other].into_iter().for_each(Repl::finish);
 }
 
-fn any_shared_mapping_is_common(vms: &[Vm; 2]) {
+fn any_shared_mapping_is_coherent(vms: &[Vm; 2]) {
     const FAR: u64 = 3 << 20;
     host("truncate -s 6M shared/file");
     let mapping = Mapping::new(&create("shared/file"));
-    let [mut one, mut other] = vms.each_ref().map(|vm| Puppet::program(vm, "puppet"));
+    let [mut one, mut other] = vms.each_ref().map(|vm| Repl::program(vm, "mapped-file"));
     assert_eq!([one.ask("peek 8"), other.ask("read 8")], [r"\0\0\0\0"; 2]);
     mapping.write(8, b"host");
     assert_eq!([one.ask("peek 8"), other.ask("read 8")], ["host"; 2]);
@@ -235,13 +235,9 @@ fn any_shared_mapping_is_common(vms: &[Vm; 2]) {
         ["done", "0007", "0007"]
     );
     assert_eq!(mapping.read(FAR, 4), b"poke");
-    [one, other].into_iter().for_each(Puppet::finish);
+    [one, other].into_iter().for_each(Repl::finish);
 
-    // As a linker makes a program. The host can run it once the guest has unmapped it.
-    let copy = r#"cd /s; perl -e 'open(F, "+>", "linked"); $len = -s "/bin/true"; truncate(F, $len);
-        $at = syscall(9, 0, $len, 3, 1, fileno(F), 0); open(T, "<", "/bin/true");
-        syscall(0, fileno(T), $at, $len) == $len or die; syscall(26, $at, $len, 4) == 0 or die'
-        chmod +x linked; ./linked"#;
-    sh(&vms[0], copy);
+    // The host can run the program once the guest has unmapped it.
+    sh(&vms[0], &SH.call("link_through_mapping"));
     host("shared/linked");
 }

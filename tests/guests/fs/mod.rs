@@ -20,34 +20,40 @@ use ringlet_test_driver::daemon::Daemon;
 
 use crate::support::*;
 
+const SH: Script = Script::new(include_str!("mod.sh"));
+
 crate::scenarios! {
     pjdfstest_passes_what_it_passes_on_the_host {
-        kernels: [Ringlet], rings: [Packed], host: Private, long: Long,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, long: Long, seconds: 40,
     }
-    real_work_is_done_with_and_without_root { kernels: [Ringlet], rings: [Packed], host: Private }
+    real_work_is_done_with_and_without_root {
+        kernels: [Ringlet], rings: [Packed], host: Emulated, quick: [], rest: Exotic, seconds: 60,
+    }
     a_share_acts_as_a_local_file_system {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Private,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Emulated, seconds: 20,
     }
     random_operations_agree_with_a_model { kernels: [Ringlet], rings: [Packed], host: Any }
 }
 
-/// The options of shares, and whether every run of the tests tries them.
-const MODES: [(&str, bool); 10] = [
-    ("cache=none", false),
-    ("cache=auto", false),
-    ("cache=always", false),
-    ("cache=shared", true),
-    ("cache=always,writeback", false),
-    ("cache=none,dax", false),
-    ("cache=shared,dax", false),
-    ("cache=always,dax", false),
-    ("cache=auto,dax,owners=real", true),
-    ("cache=auto,writeback,dax", false),
+/// The options of the shares that pjdfstest runs on. Its short form takes only the first.
+const MODES: [&str; 10] = [
+    "cache=shared",
+    "cache=none",
+    "cache=auto",
+    "cache=always",
+    "cache=always,writeback",
+    "cache=none,dax",
+    "cache=shared,dax",
+    "cache=always,dax",
+    "cache=auto,dax,owners=real",
+    "cache=auto,writeback,dax",
 ];
 
 /// Makes a directory for each mode, and returns the flags that share it as `/s/MODE`.
 fn share_each(modes: &[&str]) -> String {
-    modes.iter().for_each(|mode| fs::create_dir(mode).unwrap());
+    for mode in modes {
+        fs::create_dir(mode).unwrap();
+    }
     modes.iter().map(|mode| format!(" --share {mode}:/s/{mode}:{mode}")).collect()
 }
 
@@ -66,47 +72,27 @@ fn pjdfstest_passes_what_it_passes_on_the_host(guest: &Guest) {
     host("chmod 755 . ..; mkdir tools local");
     fs::copy(Path::new(PEERS).join("pjdfstest"), "tools/pjdfstest").unwrap();
     fs::write("tools/settings", SETTINGS).unwrap();
-    let run = |tools: &str, other: &str, path: &str| {
-        format!("{tools}/pjdfstest -c {tools}/settings -s {other} -p {path} 2>&1 || true")
-    };
     let passed = |report: &str| -> BTreeSet<String> {
         report.lines().filter_map(|line| Some(line.strip_suffix(" ok")?.trim().into())).collect()
     };
-    let expected = passed(&host(&run("tools", "/dev", "$PWD/local")));
+    let expected = passed(&host(&SH.call("run_pjdfstest tools $PWD/local")));
     assert!(expected.len() > 300, "only {} passed on the host", expected.len());
 
-    let wants_all = guest.long;
-    let modes = MODES.iter().filter(|(_, always)| *always || wants_all).map(|it| it.0);
-    let failures = modes.filter_map(|mode| {
-        // With writeback the guest's clock stamps files, and it loses time in an emulated boot.
-        let catch_up = if mode.contains("writeback") { "date -s '2 seconds';" } else { "" };
-        let script = format!(
-            "echo daemon:x:1:1::/: >> /etc/passwd; echo daemon:x:1: >> /etc/group; {catch_up} {}",
-            run("/tools", "/dev", &format!("/s/{mode}"))
-        );
+    let modes = if guest.long { &MODES[..] } else { &MODES[..1] };
+    let mut failures = String::new();
+    for mode in modes {
         let flags = format!("--share tools:/tools:ro,cache=always {}", share_each(&[mode]));
-        let report = guest.shell(&flags, &script).ok();
-        let complaints = report.lines().filter(|line| !line.ends_with(" ok")).collect::<Vec<_>>();
-        (!passed(&report).is_superset(&expected))
-            .then(|| format!("{mode}:\n{}\n", complaints.join("\n")))
-    });
-    let failures: String = failures.collect();
+        let report = guest.shell(&flags, &SH.call(&format!("pjdfstest_in_guest {mode}"))).ok();
+        if !passed(&report).is_superset(&expected) {
+            let errors: Vec<_> = report.lines().filter(|line| !line.ends_with(" ok")).collect();
+            failures += &format!("{mode}:\n{}\n", errors.join("\n"));
+        }
+    }
     assert!(failures.is_empty(), "{failures}");
 }
 
-const REAL_WORK: &str = "git clone -q --no-local /origin clone; cd clone; git fsck --strict --no-progress
-    make -s; ./hello
-    sqlite3 db 'pragma journal_mode=wal; create table t(n)'
-    add() { for n in $(seq $1); do echo \"insert into t values($n);\"; done | sqlite3 -cmd '.timeout 600000' db; }
-    add 20 & add 30; wait $!; sqlite3 db 'pragma integrity_check; select sum(n) from t'";
-
 fn real_work_is_done_with_and_without_root(guest: &Guest) {
-    host(
-        r#"chmod 755 . ..; mkdir origin as-root run run/shared; chown -R 1000:1000 run; cd origin
-        printf 'hello: hello.o\n' > Makefile
-        printf 'int puts(const char *);\nint main(void) { return puts("built") < 0; }\n' > hello.c
-        git init -q -b main; git add .; git -c user.name=a -c user.email=a@localhost commit -qm first"#,
-    );
+    host(&SH.call("make_repository"));
     let mut daemon = Command::new("setpriv");
     daemon.args(["--reuid=1000", "--regid=1000", "--clear-groups"]).arg(in_memory(FS_DAEMON));
     let flags = "--socket-path run/socket --shared-dir run/shared --sandbox none --xattr --dax
@@ -116,57 +102,75 @@ fn real_work_is_done_with_and_without_root(guest: &Guest) {
     let builder = guest.builder().share(ringlet::Share::new("origin", "/origin"));
     let builder = builder.share(ringlet::Share::new("as-root", "/as-root"));
     let vm = builder.share(ringlet::Share::vhost_user("run/socket", "user")).start().unwrap();
-    for start in ["cd /as-root", "mkdir /user; mount -t virtiofs -o dax user /user; cd /user"] {
-        assert_eq!(sh(&vm, &format!("{start}; {REAL_WORK}")), "built\nwal\nok\n675\n");
+    sh(&vm, "mkdir /user; mount -t virtiofs -o dax user /user");
+    for directory in ["/as-root", "/user"] {
+        let output = sh(&vm, &SH.call(&format!("clone_build_and_insert {directory}")));
+        Values::parse(&output).assert(&[
+            ("program", "built"),
+            ("journal", "wal"),
+            ("integrity", "ok"),
+            ("sum", "675"),
+        ]);
     }
     vm.shutdown().unwrap();
-    let check = "find run/shared ! -uid 1000; sqlite3 run/shared/clone/db 'select count(*) from t'";
-    assert_eq!(host(check), "50\n");
+    assert_eq!(host("find run/shared ! -uid 1000"), "");
+    assert_eq!(host("sqlite3 run/shared/clone/db 'select count(*) from t'"), "50\n");
 }
-
-/// Supplementary groups, ACLs, extended attributes, and the clearing of setuid bits.
-const PERMISSIONS: &str = r#"as() { setpriv --reuid=5 --regid=5 --groups=$1 sh -ec "$2" 2> /dev/null || echo refused; }
-    mkdir team; chown 0:7 team; chmod 2770 team; as 6 'touch team/a'; as 7 'umask 027; mkdir team/b'
-    stat -c '%u %g %a' team/b
-    mkdir acl; setfacl -m u:5:rwx,d:u:6:r,d:o::rw acl; as 5 'umask 077; echo granted > acl/file'
-    echo $(cat acl/file; getfacl -cnE acl/file)
-    setfattr -n user.a -v "$(printf %0999d 0)" acl/file; getfattr --only-values -n user.a acl/file | wc -c
-    for change in 'echo x >> s' 'truncate -s 1 s' 'fallocate -l 9 s' 'echo y 1<> s'; do
-        echo old > s; chmod 6777 s; as 5 "$change"; stat -c %a s
-    done | uniq; chmod 4777 s; echo root >> s; stat -c %a s"#;
 
 fn a_share_acts_as_a_local_file_system(guest: &Guest) {
     let modes = ["cache=none", "cache=always,writeback", "cache=shared,dax"];
-    let (flags, (flag, program)) = (share_each(&modes), own_program());
-    host(
-        "mkdir -p outer/inner mapped; mount -t tmpfs -o size=1M none outer/inner; touch outer/inner/file
-        touch mapped/known mapped/unknown; chown 1001:2000 mapped/known; chown 3:3 mapped/unknown; chmod 777 mapped
-        cd mapped; mkdir -m 755 theirs; touch theirs/public theirs/private; chmod 600 theirs/private",
-    );
-    let script = format!(
-        "for it in {}; do cd /s/$it; {program} semantics; {PERMISSIONS}; done
-        cd /outer; ls inner; stat -c %d . inner | uniq | wc -l; stat -f -c %b inner; sync -f inner/file
-        cd /mapped; touch new; setfacl -m u:1:r new; stat -c %u:%g known unknown new; getfacl -n new | grep :1:
-        for it in 'cat theirs/public' 'cat theirs/private' 'echo >> unknown' 'chmod 666 unknown' 'rm theirs/public' \
-            'mv theirs/private .' 'mkdir theirs/new'; do sh -c \"$it\" 2> /dev/null && printf y || printf n; done",
-        modes.join(" ")
-    );
+    let (program_flag, program) = own_program();
+    host(&SH.call("make_submount_and_foreign_files"));
     let maps = "uidmap=0:500:1+1:1001:9,gidmap=0:2000:1";
-    let flags = format!("{flags} {flag} --share outer:/outer --share mapped:/mapped:{maps}");
-    let each = "refused\n5 7 2750\ngranted user::rw- user:6:r-- group::r-x mask::r-- other::rw-\n999\n777\n4777\n";
-    let rest = "file\n2\n256\n1:0\n65534:65534\n0:0\nuser:1:r--\nynnnnnn";
-    assert_eq!(guest.shell(&flags, &script).ok(), each.repeat(modes.len()) + rest);
-    let on_host =
-        "umount outer/inner; cd mapped; stat -c %u:%g new; getfacl -n new | grep '^user:1'";
-    assert_eq!(host(on_host), "500:2000\nuser:1001:r--\n");
+    let flags = format!(
+        "{} {program_flag} --share outer:/outer --share mapped:/mapped:{maps}",
+        share_each(&modes)
+    );
+    // One boot runs all checks, with an empty line after the values of each.
+    let mut script = String::new();
+    for mode in modes {
+        script += &format!("cd /s/{mode}; {program} semantics; check_permissions; echo\n");
+    }
+    script += "check_submount; echo; check_id_maps";
+    let output = guest.shell(&flags, &SH.call(&script)).ok();
+    let mut sections = output.split("\n\n").map(Values::parse);
+    for _ in modes {
+        sections.next().unwrap().assert(&[
+            ("outsider_creates", "no"),
+            ("inherited_group", "5 7 2750"),
+            ("written_by_acl", "granted"),
+            ("inherited_acl", "user::rw-\nuser:6:r--\ngroup::r-x\nmask::r--\nother::rw-"),
+            ("long_xattr", "999"),
+            ("mode_after_user", "777\n777\n777\n777"),
+            ("mode_after_root", "4777"),
+        ]);
+    }
+    sections.next().unwrap().assert(&[("entries", "file"), ("devices", "2"), ("blocks", "256")]);
+    sections.next().unwrap().assert(&[
+        ("known_owner", "1:0"),
+        ("unknown_owner", "65534:65534"),
+        ("new_owner", "0:0"),
+        ("acl", "user:1:r--"),
+        ("reads_public", "yes"),
+        ("reads_private", "no"),
+        ("writes", "no"),
+        ("changes_mode", "no"),
+        ("removes", "no"),
+        ("moves", "no"),
+        ("creates", "no"),
+    ]);
+    host("umount outer/inner");
+    Values::parse(&host(&SH.call("check_id_maps_on_host")))
+        .assert(&[("owner", "500:2000"), ("acl", "user:1001:r--")]);
 }
 
 fn random_operations_agree_with_a_model(guest: &Guest) {
     let modes = ["cache=none", "cache=auto", "cache=always,writeback", "cache=shared", "dax=16M"];
-    let (flags, (flag, program)) = (share_each(&modes), own_program());
-    let script = format!("for it in {}; do cd /s/$it; {program} model; done", modes.join(" "));
+    let flags = share_each(&modes);
+    let (flag, program) = own_program();
+    let script = format!("for mode in {}; do cd /s/$mode; {program} model; done", modes.join(" "));
     guest.shell(&format!("{flags} {flag}"), &script).ok();
-    let expected = model::outcome();
+    let expected = model::expected();
     for mode in modes {
         expected.check(&fs::File::open(Path::new(mode).join("file")).unwrap());
     }

@@ -4,65 +4,48 @@ use std::process::Command;
 
 use crate::support::*;
 
+const SH: Script = Script::new(include_str!("owners.sh"));
+
 crate::scenarios! {
     the_guest_keeps_what_it_sets_and_the_host_gets_nothing_live {
-        kernels: [Ringlet], rings: [Packed], host: Private,
+        kernels: [Ringlet], rings: [Packed], host: Private, seconds: 35,
     }
 }
 
-/// Makes `work`, which has a repository and a tarball with owners and privileges of each kind.
-const PREPARE: &str = "umask 022; chmod 755 . ..; mkdir -p work tree/closed; cd tree
-    echo secret > closed/file; cp /bin/true setuid; cp /bin/true capable; ln -s setuid link
-    mknod null c 1 3; mkfifo pipe; chown -hR 33:44 .; chmod 6755 setuid; chmod 0 closed/file; chmod 555 closed
-    setfattr -n security.capability -v 0x0100000200200000000000000000000000000000 capable
-    setfattr -n user.overlay.opaque -v y closed; tar --xattrs --xattrs-include='*' -cf ../work/tree.tar .
-    cd ../work; git init -q; echo 1 > tracked; git add tracked";
-
-pub const DESCRIBE: &str =
-    "find . -printf '%p %M %U %G %y\\n' | sort; stat -c %t:%T null; find -type c
-    getfattr -hRd -m 'security.cap|user' . | sort; cat closed/file";
-
-fn unpack() -> String {
-    format!(
-        "git status --short tracked; mkdir x; tar --xattrs --xattrs-include='*' -C x -xf tree.tar; cp -a x y
-        mkdir -m 777 open; setpriv --reuid=5 --regid=6 --clear-groups sh -ec 'echo a > open/file; ln -s a open/link'
-        stat -c %u:%g open/*; mv y/link y/null open; mv open/link open/null y; cd y; {DESCRIBE}"
-    )
-}
-
-/// Prints each file that has a privilege on the host.
-const FIND_LIVE: &str = "find . -type f -perm /6000 -o -type c
-    getfattr -hR -m '^security.capability|^user.overlay' .";
+/// The values that `describe_tree` reports.
+const TREE_VALUES: [&str; 5] = ["files", "device_number", "devices", "xattrs", "secret"];
+const UNPACKED: [(&str, &str); 2] = [("git_status", "A  tracked"), ("new_owners", "5:6\n5:6")];
 
 fn the_guest_keeps_what_it_sets_and_the_host_gets_nothing_live(guest: &Guest) {
-    host(PREPARE);
-    let tree = host(&format!("cd tree; {DESCRIBE}"));
-    let expected = format!("A  tracked\n5:6\n5:6\n{tree}");
-    let (program, kernel) = (guest.program.to_str().unwrap(), guest.kernel.to_str().unwrap());
-    let (program, kernel) = (in_memory(program), in_memory(kernel));
+    host(&SH.call("make_tree_and_work"));
+    let original = Values::parse(&host(&SH.call("describe_tree tree")));
+    let tree = TREE_VALUES.map(|name| (name, &original[name]));
+    let program = in_memory(guest.program.to_str().unwrap());
+    let kernel = in_memory(guest.kernel.to_str().unwrap());
     host("chmod 666 /dev/kvm; cp -a work mine; chown -R 1000:1000 mine; cp -a work real");
-    let run = |uid: u32, share: &str, script: &str| {
+    let run = |uid: u32, share: &str, function: &str| {
         let mut command: Command = piped("setpriv");
         command.args([&format!("--reuid={uid}"), &format!("--regid={uid}"), "--clear-groups"]);
         command.arg(&program).args(["run", "-w", "/src", "--kernel"]).arg(&kernel);
-        command.args(share.split(' ')).args(["--", "sh", "-ec", script]).ok()
+        command.args(share.split(' ')).args(["--", "sh", "-ec", &SH.call(function)]).values()
     };
+    let privileged = |directory| host(&SH.call(&format!("find_privileged {directory}")));
 
-    assert_eq!(run(1000, "--share mine:/src", &unpack()), expected);
-    assert_eq!(host(&format!("cd mine; {FIND_LIVE}; find . ! -uid 1000 -o ! -gid 1000")), "");
-    // Another VM finds it all again, and its root may remove what has no permissions.
-    let again = format!("cd y; {DESCRIBE}; echo more >> closed/file; cd ..; rm -r x y");
-    assert_eq!(run(1000, "--share mine:/src", &again), tree);
+    let as_user = run(1000, "--share mine:/src", "unpack_and_copy");
+    as_user.assert(&UNPACKED);
+    as_user.assert(&tree);
+    assert_eq!(privileged("mine"), "");
+    assert_eq!(host("find mine ! -uid 1000 -o ! -gid 1000"), "");
+    // A later VM sees the same owners and privileges.
+    run(1000, "--share mine:/src", "describe_and_remove").assert(&tree);
 
     host("cp -a tree/setuid tree/capable work");
-    let script = format!(
-        "({}); (cd /real; tar --xattrs --xattrs-include='*' -xf tree.tar)
-        echo >> setuid; echo >> capable; stat -c %a setuid",
-        unpack()
-    );
     let shares = "--share work:/src --share real:/real:owners=real";
-    assert_eq!(run(0, shares, &script), format!("{expected}6755\n"));
-    assert_eq!(host(&format!("cd work; {FIND_LIVE}; stat -c %u:%g y/link")), "33:44\n");
-    let live = |directory| host(&format!("cd {directory}; ({FIND_LIVE}) | sort"));
-    assert_eq!(live("real"), live("tree"));
+    let as_root = run(0, shares, "unpack_and_change_programs");
+    as_root.assert(&UNPACKED);
+    as_root.assert(&tree);
+    as_root.assert(&[("changed_mode", "6755")]);
+    assert_eq!(privileged("work"), "");
+    assert_eq!(host("stat -c %u:%g work/y/link"), "33:44\n");
+    assert_eq!(privileged("real"), privileged("tree"));
 }

@@ -1,4 +1,4 @@
-//! What this test program does inside a guest, to the files of a share.
+//! The programs that this test binary runs inside a guest, and the host's side of them.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -9,6 +9,8 @@ use ringlet::{Stdio, Vm};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
+use crate::support::{Script, Values, this_program};
+
 pub const FLAG: &str = "--on-share";
 
 pub fn main(name: &str) {
@@ -16,25 +18,25 @@ pub fn main(name: &str) {
         "semantics" => super::semantics::main(),
         "model" => super::model::main(),
         "differential" => super::differential::operations::main(),
-        "puppet" => puppet(),
+        "mapped-file" => serve_mapped_file(),
         _ => panic!("there is no program {name}"),
     }
 }
 
-/// A program that answers each line of its input with one.
-pub struct Puppet {
-    orders: Box<dyn Write + Send>,
-    answers: Box<dyn BufRead + Send>,
+/// A process, in a guest or on the host, that answers each line of its input with a line of output.
+pub struct Repl {
+    input: Box<dyn Write + Send>,
+    output: Box<dyn BufRead + Send>,
     /// Returns whether the program has succeeded.
     wait: Box<dyn FnOnce() -> bool + Send>,
 }
 
-impl Puppet {
+impl Repl {
     pub fn in_guest(vm: &Vm, command: &mut ringlet::Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn(vm).unwrap();
         Self {
-            orders: Box::new(child.stdin.take().unwrap()),
-            answers: Box::new(BufReader::new(child.stdout.take().unwrap())),
+            input: Box::new(child.stdin.take().unwrap()),
+            output: Box::new(BufReader::new(child.stdout.take().unwrap())),
             wait: Box::new(move || child.wait().unwrap().success()),
         }
     }
@@ -43,37 +45,51 @@ impl Puppet {
         command.stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::piped());
         let mut child = command.spawn().unwrap();
         Self {
-            orders: Box::new(child.stdin.take().unwrap()),
-            answers: Box::new(BufReader::new(child.stdout.take().unwrap())),
+            input: Box::new(child.stdin.take().unwrap()),
+            output: Box::new(BufReader::new(child.stdout.take().unwrap())),
             wait: Box::new(move || child.wait().unwrap().success()),
         }
     }
 
     /// One of the programs of [`main`], in `/s`.
     pub fn program(vm: &Vm, name: &str) -> Self {
-        let program = crate::support::this_program().1;
+        let program = this_program().1;
         Self::in_guest(vm, ringlet::Command::new(program).args([FLAG, name]).current_dir("/s"))
     }
 
-    pub fn shell(vm: &Vm) -> Self {
-        Self::in_guest(vm, ringlet::Command::new("sh").args(["-c", "exec sh 2>&1"]))
+    /// A shell that has the functions of `script`.
+    pub fn shell(vm: &Vm, script: Script) -> Self {
+        let mut shell =
+            Self::in_guest(vm, ringlet::Command::new("sh").args(["-c", "exec sh 2>&1"]));
+        shell.send(&script.call(""));
+        shell
     }
 
-    pub fn order(&mut self, line: &str) {
-        self.orders.write_all(format!("{line}\n").as_bytes()).unwrap();
+    /// Runs commands in a [`shell`](Self::shell), which must print nothing but named values.
+    #[track_caller]
+    pub fn values(&mut self, commands: &str) -> Values {
+        const END: &str = "end-of-values";
+        self.send(&format!("{commands}; echo {END}"));
+        let lines = (&mut self.output).lines().map(Result::unwrap);
+        let lines: Vec<_> = lines.take_while(|line| line != END).collect();
+        Values::parse(&lines.join("\n"))
     }
 
-    pub fn answer(&mut self) -> String {
-        (&mut self.answers).lines().next().unwrap().unwrap().trim_matches('"').into()
+    pub fn send(&mut self, line: &str) {
+        self.input.write_all(format!("{line}\n").as_bytes()).unwrap();
+    }
+
+    pub fn receive(&mut self) -> String {
+        (&mut self.output).lines().next().unwrap().unwrap().trim_matches('"').into()
     }
 
     pub fn ask(&mut self, line: &str) -> String {
-        self.order(line);
-        self.answer()
+        self.send(line);
+        self.receive()
     }
 
     pub fn finish(self) {
-        drop(self.orders);
+        drop(self.input);
         assert!((self.wait)());
     }
 }
@@ -87,8 +103,8 @@ pub struct Mapping(MmapRegion);
 
 impl Mapping {
     pub fn new(file: &File) -> Self {
-        let (len, source) =
-            (file.metadata().unwrap().len(), FileOffset::new(file.try_clone().unwrap(), 0));
+        let len = file.metadata().unwrap().len();
+        let source = FileOffset::new(file.try_clone().unwrap(), 0);
         Self(MmapRegion::from_file(source, len as usize).unwrap())
     }
 
@@ -112,14 +128,15 @@ impl Mapping {
     }
 }
 
-/// Keeps `file` open and mapped, and answers each line of input with one.
-fn puppet() {
+/// Keeps `file` open and mapped, and answers each line of input, which is a verb and a number.
+fn serve_mapped_file() {
     let file = create("file");
     let mapping = Mapping::new(&file);
     for line in io::stdin().lines().map(Result::unwrap) {
-        let (verb, offset) =
-            line.split_once(' ').map_or((&*line, 0), |(verb, it)| (verb, it.parse().unwrap()));
-        let outcome = match verb {
+        let (verb, offset) = line
+            .split_once(' ')
+            .map_or((&*line, 0), |(verb, number)| (verb, number.parse().unwrap()));
+        let result = match verb {
             "peek" => Ok(format!("{:?}", String::from_utf8_lossy(&mapping.read(offset, 4)))),
             "read" => read(&file, offset),
             "lock-and-read" => {
@@ -132,7 +149,7 @@ fn puppet() {
         };
         println!(
             "{}",
-            outcome.unwrap_or_else(|error| match error.raw_os_error() {
+            result.unwrap_or_else(|error| match error.raw_os_error() {
                 Some(libc::EIO) => "EIO".into(),
                 _ => format!("{:?}", error.kind()),
             })

@@ -26,7 +26,9 @@ pub fn main() {
 
 fn renames() {
     let rename = |from, to, flags| renameat_with(CWD, from, CWD, to, flags);
-    ["a", "b"].iter().for_each(|name| fs::write(name, name).unwrap());
+    for name in ["a", "b"] {
+        fs::write(name, name).unwrap();
+    }
     assert_eq!(rename("a", "b", RenameFlags::NOREPLACE), Err(Errno::EXIST));
     rename("a", "b", RenameFlags::EXCHANGE).unwrap();
     rename("a", "c", RenameFlags::WHITEOUT).unwrap();
@@ -56,7 +58,8 @@ fn files_without_names() {
 
 fn ranges() {
     const MIB: u64 = 1 << 20;
-    let (file, copy) = (create("sparse"), create("copy"));
+    let file = create("sparse");
+    let copy = create("copy");
     file.write_all_at(b"data", 4 * MIB).unwrap();
     file.sync_all().unwrap();
     assert_eq!(
@@ -64,7 +67,8 @@ fn ranges() {
         (Ok(4 * MIB), Ok(0))
     );
     fallocate(&file, FallocateFlags::empty(), 4 * MIB, MIB).unwrap();
-    assert!(file.metadata().is_ok_and(|it| it.len() == 5 * MIB && it.blocks() >= MIB / 512));
+    let metadata = file.metadata().unwrap();
+    assert!(metadata.len() == 5 * MIB && metadata.blocks() >= MIB / 512);
     assert_eq!(copy_file_range(&file, Some(&mut (4 * MIB)), &copy, Some(&mut 1), 4), Ok(4));
     // With DAX, the bytes of this write lie in the window, in a page that the file has grown into.
     file.write_all_at(b"more", 5 * MIB).unwrap();

@@ -2,10 +2,9 @@
 
 use std::process::Command;
 
-use ringlet::Ring;
 use ringlet_test_driver::daemon::Daemon;
 
-use super::programs::{FLAG, Puppet};
+use super::programs::{FLAG, Repl};
 use super::{databases, defaults, differential};
 use crate::daemons::ours;
 use crate::own_init::{MOUNT_HOST, make_initramfs};
@@ -13,12 +12,12 @@ use crate::support::*;
 
 crate::scenarios! {
     daemons_are_coherent_and_refuse_a_second_party_in_wal_mode {
-        kernels: [Ringlet], rings: [Packed], host: Native, long: Long,
+        kernels: [Distribution], rings: [Split], host: Native, long: Long, seconds: 50,
     }
 }
 
 /// A shell in a new guest, which has `disk` at `/tmp/s`.
-fn boot(guest: &Guest, name: &str) -> (Puppet, [Daemon; 2]) {
+fn boot(guest: &Guest, name: &str) -> (Repl, [Daemon; 2]) {
     let sockets = [format!("{name}-share"), format!("{name}-host")];
     let daemons = [
         ours(FS_DAEMON, &sockets[0], "--shared-dir disk --xattr"),
@@ -36,15 +35,13 @@ fn boot(guest: &Guest, name: &str) -> (Puppet, [Daemon; 2]) {
     );
     qemu.args(line.split_whitespace()).arg("-kernel").arg(&guest.kernel);
     qemu.args(["-append", "console=hvc0 loglevel=0 panic=-1 no_timer_check"]);
-    (Puppet::on_host(qemu), daemons)
+    (Repl::on_host(qemu), daemons)
 }
 
 fn daemons_are_coherent_and_refuse_a_second_party_in_wal_mode(guest: &Guest) {
-    let guest =
-        &Guest { ring: Ring::Split, ..guest.with_kernel(ringlet::kernel::distribution().unwrap()) };
     let (seeds, steps) = if guest.long { (10..20, 3000) } else { (10..12, 500) };
     for seed in seeds.clone() {
-        host(&format!("mkdir -p disk/{seed}; cd disk/{seed}; {}", differential::layout()));
+        differential::make_layout(&format!("disk/{seed}"));
     }
     std::fs::copy(std::env::current_exe().unwrap(), "disk/program").unwrap();
     let script = "mkdir /host/tmp/s; mount -t virtiofs share /host/tmp/s; echo ready; hosts sh -c 'cat | sh' 2>&1";
@@ -52,13 +49,15 @@ fn daemons_are_coherent_and_refuse_a_second_party_in_wal_mode(guest: &Guest) {
     let [(one, _daemons), (other, _more_daemons)] = ["one", "other"].map(|name| boot(guest, name));
     let shells = &mut [one, other];
     for shell in shells.iter_mut() {
-        assert_eq!(shell.answer(), "ready");
+        assert_eq!(shell.receive(), "ready");
         shell.ask(&format!("cd /tmp/s; echo; ./program {FLAG} differential; echo"));
     }
     for seed in seeds {
         differential::run(shells, &format!("disk/{seed}"), &format!("/tmp/s/{seed}"), seed, steps);
     }
-    shells.iter_mut().for_each(|shell| _ = shell.ask("leave"));
+    for shell in shells.iter_mut() {
+        shell.ask("leave");
+    }
 
     defaults::check_appends(shells, "disk", 100, 1000);
     std::fs::write("disk/original", noise(8 << 20)).unwrap();
@@ -67,7 +66,7 @@ fn daemons_are_coherent_and_refuse_a_second_party_in_wal_mode(guest: &Guest) {
     );
     host("cmp disk/original disk/copy");
 
-    let connect = |shell: &mut Puppet| shell.ask(&format!("echo; {}; echo", databases::SHELL));
+    let connect = |shell: &mut Repl| shell.ask(&format!("echo; {}; echo", databases::SHELL));
     let [one, other] = shells;
     databases::create("disk", "delete");
     connect(one);
@@ -81,12 +80,14 @@ fn daemons_are_coherent_and_refuse_a_second_party_in_wal_mode(guest: &Guest) {
     connect(other);
     assert_eq!(databases::insert(one), "1");
     let mut latecomers = [other, &mut databases::connect_on_host("disk")];
-    latecomers.iter_mut().for_each(|latecomer| latecomer.order("insert into t values(0);"));
+    for latecomer in &mut latecomers {
+        latecomer.send("insert into t values(0);");
+    }
     for latecomer in latecomers {
-        let answer = latecomer.answer();
+        let answer = latecomer.receive();
         assert!(answer.contains("locking protocol"), "{answer}");
     }
     assert_eq!(databases::insert(one), "2");
     one.ask(".quit");
-    assert_eq!(host("sqlite3 disk/db 'pragma integrity_check; select count(*) from t'"), "ok\n2\n");
+    databases::assert_intact("disk", 2);
 }

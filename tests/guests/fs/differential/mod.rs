@@ -9,26 +9,25 @@ use operations::{OTHER_COUNT, OTHERS, Party};
 use rustix::fs::Mode;
 
 use super::model::Random;
-use super::programs::Puppet;
+use super::programs::Repl;
 use crate::support::*;
 
-/// Some are there more than once, to be chosen more often.
+const SH: Script = Script::new(include_str!("mod.sh"));
+
+/// The operations. Some are listed more than once, to be chosen more often.
 const VERBS: &str = "write write overwrite append truncate replace mkdir mkdir rmdir unlink rename \
     rename rename symlink chmod setxattr hold hold-directory write-held unlock-held write-in-held \
     read read open-stat list readlink getxattr lock-and-read-held read-in-held list-held";
 /// Only an open or a lock is sure to see a change that was made through a new hard link. So a run
-/// has either links, or these.
+/// has either hard links, or these operations.
 const WITHOUT_OPEN: &str = "stat stat read-held read-held hold-path stat-held-path";
 
-/// A script that makes the directories `shared` and `local` of a run, in the working directory.
-pub fn layout() -> String {
-    format!(
-        "umask 022; mkdir -p shared/a/a shared/b local {OTHERS}; echo 1 > shared/a/b; echo 2 > shared/c
-        cp -a shared/. local; cd {OTHERS}; seq 0 {OTHER_COUNT} | xargs mkdir; touch $(seq -f %g/file 0 {OTHER_COUNT}); cd .."
-    )
+/// Makes `directory` on the host, with the directories `shared` and `local` of a run.
+pub fn make_layout(directory: &str) {
+    host(&SH.call(&format!("make_layout {directory} {OTHERS} {OTHER_COUNT}")));
 }
 
-/// The paths of what is below `directory`, sorted.
+/// The sorted paths of everything below `directory`.
 fn existing(directory: &Path) -> Vec<String> {
     let mut paths = Vec::new();
     for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
@@ -42,7 +41,7 @@ fn existing(directory: &Path) -> Vec<String> {
     paths
 }
 
-/// Mostly one of the `existing` paths, and otherwise one in or beside such a one.
+/// A random path: mostly an `existing` path, and otherwise a child or a sibling of one.
 fn path(random: &mut Random, existing: &[String]) -> String {
     let name = ["a", "b", "c", "d"][random.below(4) as usize];
     let Some(known) = existing.get(random.below(existing.len() as u64 + 1) as usize) else {
@@ -55,8 +54,8 @@ fn path(random: &mut Random, existing: &[String]) -> String {
     }
 }
 
-/// `directory` has the [`layout`], and the guests see it at `mount_point`. Odd seeds make links.
-pub fn run(guests: &mut [Puppet; 2], directory: &str, mount_point: &str, seed: u64, steps: usize) {
+/// `directory` has the layout of [`make_layout`], and the guests see it at `mount_point`. Odd seeds make links.
+pub fn run(guests: &mut [Repl; 2], directory: &str, mount_point: &str, seed: u64, steps: usize) {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let verbs = format!("{VERBS} {}", if seed % 2 == 1 { "link link" } else { WITHOUT_OPEN });
     let verbs = Vec::from_iter(verbs.split_whitespace());
@@ -65,7 +64,9 @@ pub fn run(guests: &mut [Puppet; 2], directory: &str, mount_point: &str, seed: u
     }
     let mut on_host = Party::new(format!("{directory}/shared"));
     let mut references = [(); 3].map(|()| Party::new(format!("{directory}/local")));
-    let (mut random, mut history, mut successes) = (Random(seed), String::new(), 0);
+    let mut random = Random(seed);
+    let mut history = String::new();
+    let mut successes = 0;
     for step in 0..steps {
         let (party, verb) = match step % 200 {
             turn @ (100 | 101) => (turn - 100, "use-others"),
@@ -76,23 +77,22 @@ pub fn run(guests: &mut [Puppet; 2], directory: &str, mount_point: &str, seed: u
         let [one, other] = [(); 2].map(|()| path(&mut random, &existing));
         let line = format!("{verb} {one} {other} {text}");
         let expected = references[party].perform(&line);
-        let outcome = match guests.get_mut(party) {
+        let result = match guests.get_mut(party) {
             Some(guest) => guest.ask(&line),
             None => on_host.perform(&line),
         };
-        if outcome.starts_with("Ok") {
+        if result.starts_with("Ok") {
             successes += 1;
             history += &format!("{party}: {line}\n");
         }
         assert_eq!(
-            outcome, expected,
+            result, expected,
             "{party}: {line}, in {directory} with seed {seed}, after\n{history}"
         );
     }
     assert!(successes > steps / 4, "only {successes} operations worked");
-    let list = "find . -printf '%p %M %l\\n' -type f -printf '%s %n ' -exec cat {} ';' | sort";
-    let [shared, local] =
-        ["shared", "local"].map(|name| host(&format!("cd {directory}/{name}; {list}")));
+    let [shared, local] = ["shared", "local"]
+        .map(|name| host(&SH.call(&format!("describe_tree {directory}/{name}"))));
     assert_eq!(shared, local, "in {directory} with seed {seed}");
 }
 
@@ -102,22 +102,10 @@ pub fn on_each_file_system(seeds: std::ops::Range<u64>) -> Vec<(String, u64)> {
     const KINDS: [&str; 6] = ["ext4", "xfs", "btrfs", "tmpfs", "overlay", "overlay-on-two"];
     let kernel = ringlet::kernel::distribution().unwrap();
     let modules = kernel.ancestors().nth(2).unwrap().display();
-    fs::create_dir("disks").unwrap();
-    host(&format!(
-        "modprobe -d '{modules}' -a loop crc32c_generic ext4 xfs btrfs overlay; cd disks; mkdir {}
-        truncate -s 300M ../ext4 ../xfs ../btrfs
-        mkfs.ext4 -q -O ^has_journal ../ext4; mkfs.xfs -qK ../xfs; mkfs.btrfs -qK ../btrfs > /dev/null
-        for it in ext4 xfs btrfs; do mount -o loop ../$it $it; done; mount -t tmpfs none tmpfs
-        mkdir -p ../layout ext4/upper ext4/work ext4/upper2 ext4/work2; cd ../layout
-        for it in $(seq {} {}); do mkdir $it; (cd $it; {}); done; cd ../disks
-        for it in ext4 xfs btrfs tmpfs ext4/lower; do cp -a ../layout/. $it; done
-        mount -t overlay -o lowerdir=ext4/lower,upperdir=ext4/upper,workdir=ext4/work none overlay
-        mount -t overlay -o lowerdir=../layout,upperdir=ext4/upper2,workdir=ext4/work2,xino=off none overlay-on-two",
-        KINDS.join(" "),
-        seeds.start,
-        seeds.end - 1,
-        layout()
-    ));
+    for seed in seeds.clone() {
+        make_layout(&format!("layout/{seed}"));
+    }
+    host(&SH.call(&format!("mount_each_file_system '{modules}'")));
     let runs = |kind| seeds.clone().map(move |seed| (format!("{kind}/{seed}"), seed));
     KINDS.into_iter().flat_map(runs).collect()
 }

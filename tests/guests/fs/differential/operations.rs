@@ -1,4 +1,4 @@
-//! The operations of the differential test. Guests and the host run this very code.
+//! The operations of the differential test. Guests and the host run the same code.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
@@ -12,11 +12,12 @@ use rustix::fs::{self, AtFlags, Dir, FlockOperation, Mode, OFlags, XattrFlags};
 pub const OTHERS: &str = "others";
 pub const OTHER_COUNT: usize = 70;
 
-/// One of those who take turns, with the files that it holds between them.
+/// A guest or the host, with the files that it keeps open between its turns.
 pub struct Party {
     root: File,
     file: Option<File>,
-    /// Of `O_PATH`, like a working directory. A server sees no open for these two.
+    /// This and `path` are `O_PATH`, like a working directory, so the server sees no `OPEN` for
+    /// them.
     directory: Option<File>,
     path: Option<File>,
 }
@@ -25,9 +26,9 @@ fn open(directory: &File, path: &str, flags: OFlags) -> io::Result<File> {
     Ok(fs::openat(directory, path, flags, Mode::from_raw_mode(0o644))?.into())
 }
 
-fn describe(about: &Metadata) -> String {
-    let size_and_links = about.is_file().then(|| (about.len(), about.nlink()));
-    format!("{:o} {size_and_links:?}", about.mode())
+fn describe(metadata: &Metadata) -> String {
+    let size_and_links = metadata.is_file().then(|| (metadata.len(), metadata.nlink()));
+    format!("{:o} {size_and_links:?}", metadata.mode())
 }
 
 fn read_all(mut file: File) -> io::Result<String> {
@@ -55,12 +56,12 @@ impl Party {
         Self { root: File::open(root).unwrap(), file: None, directory: None, path: None }
     }
 
-    /// Carries out `line`, which is a verb, two paths and a text. Returns what came of it.
+    /// Performs `line`, which is a verb, two paths and a text, and returns the result as text.
     pub fn perform(&mut self, line: &str) -> String {
         let [verb, path, other, text] = Vec::from_iter(line.split(' '))[..] else {
             panic!("{line}")
         };
-        let outcome = match verb {
+        let result = match verb {
             "hold" | "hold-directory" | "hold-path" => {
                 self.hold(verb, path).map(|()| String::new())
             }
@@ -68,16 +69,16 @@ impl Party {
                 .observe(verb, path)
                 .unwrap_or_else(|| self.change(verb, path, other, text).map(|()| String::new())),
         };
-        format!("{:?}", outcome.map_err(|error| error.to_string()))
+        format!("{:?}", result.map_err(|error| error.to_string()))
     }
 
     fn hold(&mut self, verb: &str, path: &str) -> io::Result<()> {
-        let (slot, flags) = match verb {
+        let (holder, flags) = match verb {
             "hold" => (&mut self.file, OFlags::RDWR),
             "hold-directory" => (&mut self.directory, OFlags::PATH | OFlags::DIRECTORY),
             _ => (&mut self.path, OFlags::PATH),
         };
-        *slot = Some(open(&self.root, path, flags)?);
+        *holder = Some(open(&self.root, path, flags)?);
         Ok(())
     }
 
@@ -128,7 +129,8 @@ impl Party {
     }
 
     fn change(&self, verb: &str, path: &str, other: &str, text: &str) -> io::Result<()> {
-        let (root, bytes) = (&self.root, text.as_bytes());
+        let root = &self.root;
+        let bytes = text.as_bytes();
         let create = OFlags::WRONLY | OFlags::CREATE;
         let name = path.rsplit('/').next().unwrap();
         match verb {
@@ -170,7 +172,8 @@ impl Party {
     }
 }
 
-/// In a guest: answers each line of input with one, until `leave`. `enter DIRECTORY` makes it a new party.
+/// In a guest: performs each line of input and prints the result, until `leave`. `enter DIRECTORY`
+/// starts a new party.
 pub fn main() {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let mut party = None;

@@ -1,4 +1,4 @@
-//! What a hostile guest may ask.
+//! A hostile guest stays inside its share, and within its access.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -66,7 +66,8 @@ fn a_race_with_renames_never_leads_outside() {
     let share = host.path().join("share");
     fs::create_dir(share.join("directory")).unwrap();
     fs::write(share.join("directory/outside"), "harmless").unwrap();
-    let (mut guest, is_done) = (mount(&share, Options::default()), AtomicBool::new(false));
+    let mut guest = mount(&share, Options::default());
+    let is_done = AtomicBool::new(false);
     let seen: Vec<_> = std::thread::scope(|scope| {
         scope.spawn(|| {
             let [real, link] = ["directory", "to-directory"].map(|name| share.join(name));
@@ -133,7 +134,7 @@ fn read_only_is_enforced_by_the_host() {
 
 #[test]
 fn a_view_hides_from_lookups_and_from_listings() {
-    let names = |list: Vec<(String, _)>| list.into_iter().map(|it| it.0).collect::<Vec<_>>();
+    let names = |list: Vec<(String, _)>| list.into_iter().map(|(name, _)| name).collect::<Vec<_>>();
     let host = tempfile::tempdir().unwrap();
     let files = [
         "usr/bin/sh",
@@ -153,8 +154,10 @@ fn a_view_hides_from_lookups_and_from_listings() {
         }
     }
     let mut view = View::default();
-    ["/usr", "/etc/hosts"].iter().for_each(|path| view.show(path.as_ref()));
-    ["/usr/local/etc", "/home/me"].iter().for_each(|path| view.hide(path.as_ref()));
+    view.show("/usr".as_ref());
+    view.show("/etc/hosts".as_ref());
+    view.hide("/usr/local/etc".as_ref());
+    view.hide("/home/me".as_ref());
     let mut guest =
         mount(host.path(), Options { access: Access::Partial(view.into()), ..Options::default() });
 
@@ -186,7 +189,10 @@ proptest! {
         let options = Options { xattr: true, window: Some(16 << 20), ..Options::default() };
         let mut guest = mount(&host.path().join("share"), options);
         // A random fallocate could fill the disk, and a lock could wait for ever.
-        for (opcode, node, words, names) in requests.iter().filter(|it| ![FALLOCATE, SYNCFS, SETLKW].contains(&it.0)) {
+        for (opcode, node, words, names) in &requests {
+            if [FALLOCATE, SYNCFS, SETLKW].contains(opcode) {
+                continue;
+            }
             let _ = guest.call(*opcode, *node, &[words.as_bytes(), names.as_bytes()]);
         }
         assert_eq!(fs::read(host.path().join("outside")).unwrap(), b"secret");

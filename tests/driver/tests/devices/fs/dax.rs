@@ -57,7 +57,8 @@ fn requests_may_point_into_the_window_even_where_it_has_nothing() {
     let request =
         [guest.header(WRITE, file, size_of::<IoIn>() + 4).as_bytes(), write.as_bytes()].concat();
     memory.mapping().write_slice(&request, GuestAddress(base)).unwrap();
-    let [mapped, past_the_end, unmapped] = [0, 4096, CHUNK].map(|it| address(WINDOW_REGION) + it);
+    let [mapped, past_the_end, unmapped] =
+        [0, 4096, CHUNK].map(|offset| address(WINDOW_REGION) + offset);
     let reply = base + 4096;
 
     for (addresses, error) in [
@@ -74,7 +75,7 @@ fn requests_may_point_into_the_window_even_where_it_has_nothing() {
             buffers.map(|(address, (len, writable))| Buffer { address, len, writable }).collect();
         guest.driver.ring(REQUESTS).add(&buffers, None).unwrap();
         guest.driver.kick(REQUESTS);
-        ringlet_test_driver::daemon::eventually("it is done", || {
+        ringlet_test_driver::daemon::eventually("the request is complete", || {
             guest.driver.ring(REQUESTS).take_used().is_some()
         });
         let found: i32 = memory.mapping().read_obj(GuestAddress(reply + 4)).unwrap();

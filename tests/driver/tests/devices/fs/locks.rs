@@ -5,7 +5,7 @@ use ringlet_test_driver::fuse::REQUESTS;
 
 use super::*;
 
-pub const FOREVER: u64 = i64::MAX as u64;
+pub const OFFSET_MAX: u64 = i64::MAX as u64;
 
 /// A guest that has `file` open.
 fn open(host: &TempDir) -> (Mount, u64) {
@@ -19,7 +19,7 @@ pub fn posix(fh: u64, owner: u64, kind: i32, [start, end]: [u64; 2]) -> LkIn {
 }
 
 pub fn flock(fh: u64, kind: i32) -> LkIn {
-    LkIn { lk_flags: LK_FLOCK, ..posix(fh, 0, kind, [0, FOREVER]) }
+    LkIn { lk_flags: LK_FLOCK, ..posix(fh, 0, kind, [0, OFFSET_MAX]) }
 }
 
 pub fn set(guest: &mut Mount, lock: LkIn) -> Result<(), i32> {
@@ -29,9 +29,14 @@ pub fn set(guest: &mut Mount, lock: LkIn) -> Result<(), i32> {
 #[test]
 fn ranges_exclude_other_owners_and_other_guests_until_a_close() {
     let host = host();
-    let ((one, ours), (other, theirs)) = (&mut open(&host), &mut open(&host));
+    let (one, ours) = &mut open(&host);
+    let (other, theirs) = &mut open(&host);
     assert_eq!(set(one, posix(*ours, 1, F_WRLCK, [10, 19])), Ok(()));
-    assert_eq!(set(one, posix(*ours, 1, F_RDLCK, [15, FOREVER])), Ok(()), "an owner may overlap");
+    assert_eq!(
+        set(one, posix(*ours, 1, F_RDLCK, [15, OFFSET_MAX])),
+        Ok(()),
+        "an owner may overlap"
+    );
     assert_eq!(set(one, posix(*ours, 2, F_RDLCK, [14, 14])), Err(EAGAIN));
     assert_eq!(set(other, posix(*theirs, 1, F_RDLCK, [15, 99])), Ok(()));
     let found: FileLock =
@@ -41,21 +46,21 @@ fn ranges_exclude_other_owners_and_other_guests_until_a_close() {
         assert_eq!(set(one, posix(*ours, 1, F_WRLCK, range)), Err(EINVAL));
     }
 
-    // Any descriptor of the owner will do, and no other owner's.
+    // Closing any of the owner's file descriptors unlocks, and closing another owner's doesn't.
     let second = one.lookup("file").and_then(|file| one.open(file, O_RDONLY)).unwrap();
     for (lock_owner, expected) in [(2, Err(EAGAIN)), (1, Ok(()))] {
         one.call(FLUSH, 0, &[FlushIn { fh: second, unused: 0, lock_owner }.as_bytes()]).unwrap();
-        assert_eq!(set(other, posix(*theirs, 1, F_WRLCK, [0, FOREVER])), expected);
+        assert_eq!(set(other, posix(*theirs, 1, F_WRLCK, [0, OFFSET_MAX])), expected);
     }
     other.release(*theirs);
-    assert_eq!(set(one, posix(*ours, 1, F_WRLCK, [0, FOREVER])), Ok(()));
+    assert_eq!(set(one, posix(*ours, 1, F_WRLCK, [0, OFFSET_MAX])), Ok(()));
 }
 
 #[test]
 fn a_waiter_holds_up_nothing_and_ends_with_the_lock_or_an_interrupt() {
     let host = host();
-    let ((guest, handle), file) =
-        (&mut open(&host), fs::File::open(host.path().join("share/file")).unwrap());
+    let (guest, handle) = &mut open(&host);
+    let file = fs::File::open(host.path().join("share/file")).unwrap();
     file.lock().unwrap();
     let wait = |guest: &mut Mount| guest.send(SETLKW, 0, &[flock(*handle, F_WRLCK).as_bytes()]);
     let [first, second] = [wait(guest), wait(guest)];
@@ -82,7 +87,9 @@ fn waiters_leave_room_for_the_unlock_and_a_reset_frees_all() {
     let requests: Vec<_> = (0..1024).map(|_| guest.send(SETLKW, 0, &[waiter.as_bytes()])).collect();
     assert_eq!(guest.receive(requests[1023]), Err(libc::ENOLCK));
     set(&mut guest, posix(handle, 0, F_UNLCK, [0, 0])).unwrap();
-    requests[..1023].iter().for_each(|&unique| assert_eq!(guest.receive(unique), Ok(vec![])));
+    for &unique in &requests[..1023] {
+        assert_eq!(guest.receive(unique), Ok(vec![]));
+    }
 
     set(&mut guest, flock(handle, F_WRLCK)).unwrap();
     guest.send(SETLKW, 0, &[posix(handle, 2, F_WRLCK, [0, 0]).as_bytes()]);
@@ -90,7 +97,7 @@ fn waiters_leave_room_for_the_unlock_and_a_reset_frees_all() {
     assert!(guest.driver.wait_within(REQUESTS, Default::default()).is_none());
     drop(guest);
     let (other, handle) = &mut open(&host);
-    for lock in [flock(*handle, F_WRLCK), posix(*handle, 1, F_WRLCK, [0, FOREVER])] {
+    for lock in [flock(*handle, F_WRLCK), posix(*handle, 1, F_WRLCK, [0, OFFSET_MAX])] {
         assert_eq!(set(other, lock), Ok(()));
     }
 }
@@ -98,13 +105,14 @@ fn waiters_leave_room_for_the_unlock_and_a_reset_frees_all() {
 #[test]
 fn a_reader_becomes_a_writer_through_another_file_descriptor() {
     let host = host();
-    let ((guest, writer), (other, theirs)) = (&mut open(&host), &mut open(&host));
+    let (guest, writer) = &mut open(&host);
+    let (other, theirs) = &mut open(&host);
     let reader = guest.lookup("file").and_then(|file| guest.open(file, O_RDONLY)).unwrap();
     set(guest, posix(reader, 1, F_RDLCK, [0, 9])).unwrap();
     set(guest, posix(*writer, 1, F_WRLCK, [5, 5])).unwrap();
     let tries = [(F_RDLCK, 0), (F_WRLCK, 9), (F_RDLCK, 5)];
-    let outcomes = tries.map(|(kind, at)| set(other, posix(*theirs, 1, kind, [at, at])));
-    assert_eq!(outcomes, [Ok(()), Err(EAGAIN), Err(EAGAIN)]);
+    let results = tries.map(|(kind, at)| set(other, posix(*theirs, 1, kind, [at, at])));
+    assert_eq!(results, [Ok(()), Err(EAGAIN), Err(EAGAIN)]);
 }
 
 #[test]
@@ -122,7 +130,7 @@ fn a_database_index_that_is_only_a_copy_has_one_party_at_a_time() {
         let shared = |handle, owner| posix(handle, owner, F_RDLCK, [128, 128]);
         set(with_window, shared(*theirs, 1)).unwrap();
         assert_eq!(set(without_window, shared(*handle, 1)), Err(EAGAIN));
-        set(with_window, posix(*theirs, 1, F_UNLCK, [0, FOREVER])).unwrap();
+        set(with_window, posix(*theirs, 1, F_UNLCK, [0, OFFSET_MAX])).unwrap();
 
         // The guest's own processes still share the file, and exclude each other.
         assert_eq!([1, 2].map(|owner| set(without_window, shared(*handle, owner))), [Ok(()); 2]);

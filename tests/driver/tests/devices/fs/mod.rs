@@ -1,4 +1,4 @@
-//! What a hostile guest may ask, and what Linux asks only rarely.
+//! The virtio-fs server, with requests that only a hostile guest sends, or that Linux sends rarely.
 
 mod confinement;
 mod dax;
@@ -50,8 +50,8 @@ fn mount(directory: &Path, options: Options) -> Mount {
     Mount::new(start(directory, options), u64::MAX)
 }
 
-/// Touches enough other files to push every descriptor out of the server's cache.
-fn churn(guest: &mut Mount, share: &Path) {
+/// Touches enough other files to push every file descriptor out of the server's cache.
+fn evict_cached_fds(guest: &mut Mount, share: &Path) {
     for name in (0..200).map(|index| format!("churn{index}")) {
         fs::write(share.join(&name), "").unwrap();
         let node = guest.lookup(&name).unwrap();
@@ -78,14 +78,15 @@ fn creates_writes_and_reads_a_file_with_the_mode_asked_for() {
 }
 
 #[test]
-fn nodes_outlive_their_descriptors_through_renames_and_unlinks() {
+fn nodes_outlive_their_file_descriptors_through_renames_and_unlinks() {
     let host = host();
     let mut guest = mount(host.path(), Options::default());
-    let (moved, unlinked) = (guest.lookup("share/file").unwrap(), guest.lookup("outside").unwrap());
+    let moved = guest.lookup("share/file").unwrap();
+    let unlinked = guest.lookup("outside").unwrap();
     guest.open(unlinked, O_RDONLY).unwrap();
     guest.call(UNLINK, ROOT_ID, &[&text("outside")]).unwrap();
     guest.call(RENAME, ROOT_ID, &[ROOT_ID.as_bytes(), &text("share"), &text("renamed")]).unwrap();
-    churn(&mut guest, host.path());
+    evict_cached_fds(&mut guest, host.path());
     assert_eq!(guest.read(moved).unwrap(), b"contents");
     assert_eq!(guest.read(unlinked).unwrap(), b"secret");
 
@@ -103,7 +104,7 @@ fn nodes_follow_what_the_host_moves_and_outlast_what_it_deletes() {
     let mut guest = mount(host.path(), Options::default());
     let [cwd, file, deleted, unlinked] =
         ["a/b/cwd", "a/file", "deleted", "outside"].map(|path| guest.lookup(path).unwrap());
-    churn(&mut guest, host.path());
+    evict_cached_fds(&mut guest, host.path());
     for name in (0..70).map(|index| format!("directory{index}")) {
         fs::create_dir(host.path().join(&name)).unwrap();
         guest.lookup(&name).unwrap();
@@ -199,7 +200,7 @@ fn a_removed_directory_or_pipe_lasts_until_it_is_forgotten() {
     let pipe = guest.entry(MKNOD, ROOT_ID, &[mknod.as_bytes(), &text("pipe")]).unwrap();
     guest.call(RMDIR, ROOT_ID, &[&text("directory")]).unwrap();
     guest.call(UNLINK, ROOT_ID, &[&text("pipe")]).unwrap();
-    churn(&mut guest, host.path());
+    evict_cached_fds(&mut guest, host.path());
     for node in [directory, pipe] {
         assert_eq!(guest.get::<AttrOut>(GETATTR, node, &[]).unwrap().attr.nlink, 0);
     }
@@ -208,7 +209,7 @@ fn a_removed_directory_or_pipe_lasts_until_it_is_forgotten() {
 #[test]
 fn ids_are_mapped_both_ways_and_no_others_get_through() {
     let host = host();
-    let ours = fs::metadata(host.path()).map(|it| [it.uid(), it.gid()]).unwrap();
+    let ours = fs::metadata(host.path()).map(|file| [file.uid(), file.gid()]).unwrap();
     let map = |guest, host| IdMap::new(&[IdRange { guest, host, count: 1 }]).unwrap();
     let options = Options { users: map(7, ours[0]), groups: map(8, ours[1]), ..Options::default() };
     let mut guest = mount(host.path(), options);
@@ -220,7 +221,10 @@ fn ids_are_mapped_both_ways_and_no_others_get_through() {
     guest.caller = [7, 8];
     let EntryOut { nodeid, attr, .. } = mkdir(&mut guest).unwrap();
     assert_eq!([attr.uid, attr.gid], [7, 8]);
-    assert_eq!(fs::metadata(host.path().join("new")).map(|it| [it.uid(), it.gid()]).unwrap(), ours);
+    assert_eq!(
+        fs::metadata(host.path().join("new")).map(|file| [file.uid(), file.gid()]).unwrap(),
+        ours
+    );
     let chown = SetattrIn { valid: setattr::UID, uid: 9, ..Default::default() };
     assert_eq!(guest.call(SETATTR, nodeid, &[chown.as_bytes()]), Err(EINVAL));
 
@@ -230,6 +234,6 @@ fn ids_are_mapped_both_ways_and_no_others_get_through() {
     for ranges in
         [["0:5:2", "1:9:1"], ["0:5:2", "2:6:1"], ["0:5:0", "9:9:1"], ["0:1:1", "4294967295:9:1"]]
     {
-        assert!(IdMap::new(&ranges.map(|it| it.parse().unwrap())).is_err(), "{ranges:?}");
+        assert!(IdMap::new(&ranges.map(|range| range.parse().unwrap())).is_err(), "{ranges:?}");
     }
 }

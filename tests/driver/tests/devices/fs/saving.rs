@@ -1,4 +1,4 @@
-//! A mount that moves to another server.
+//! Saving a mount, and restoring it in another server.
 
 use libc::{EBADF, F_RDLCK, F_UNLCK, F_WRLCK};
 use ringlet_devices::fs::WINDOW_REGION;
@@ -6,7 +6,7 @@ use ringlet_devices::regions::CHUNK;
 use ringlet_test_driver::fuse::REQUESTS;
 
 use super::dax::map;
-use super::locks::{FOREVER, flock, posix, set};
+use super::locks::{OFFSET_MAX, flock, posix, set};
 use super::*;
 
 fn with_window(directory: &Path) -> Fs {
@@ -26,7 +26,8 @@ fn open(guest: &mut Mount, path: &str) -> (u64, u64) {
 fn files_are_found_again_in_the_same_directory_and_in_a_copy() {
     for is_copy in [false, true] {
         let host = host();
-        let (share, copy) = (host.path().join("share"), host.path().join("copy"));
+        let share = host.path().join("share");
+        let copy = host.path().join("copy");
         let fill = |directory: &Path| {
             fs::create_dir_all(directory.join("a/b")).unwrap();
             for name in ["a/b/kept", "replaced", "lost", "deleted"] {
@@ -43,7 +44,7 @@ fn files_are_found_again_in_the_same_directory_and_in_a_copy() {
         }
         guest.call(UNLINK, ROOT_ID, &[&text("deleted")]).unwrap();
 
-        // A second move shows that what was made up in the first is saved in turn.
+        // A second restore shows that the stand-ins from the first restore can be saved too.
         let target = if is_copy { &copy } else { &share };
         for is_first in [true, false] {
             let state = guest.driver.take_device();
@@ -56,11 +57,12 @@ fn files_are_found_again_in_the_same_directory_and_in_a_copy() {
             let replaced = if is_copy { Ok(b"another".into()) } else { Err(EBADF) };
             let expected = [Ok(b"a/b/kept".into()), replaced, Err(EBADF), Ok(b"deleted".into())];
             assert_eq!(files.map(|(_, handle)| read(guest, handle)), expected);
-            let mapped = [0, 2, 3].map(|it| guest.driver.regions.read(WINDOW_REGION, it * CHUNK));
+            let mapped =
+                [0, 2, 3].map(|chunk| guest.driver.regions.read(WINDOW_REGION, chunk * CHUNK));
             assert_eq!(mapped, [Some(*b"a/b/"), None, Some(*b"dele")]);
         }
         let (node, handle) = open(guest, "a/b/kept");
-        assert!(node == files[0].0 && files.iter().all(|it| it.1 != handle));
+        assert!(node == files[0].0 && files.iter().all(|&(_, other)| other != handle));
     }
 }
 
@@ -72,13 +74,16 @@ fn locks_are_taken_again_and_their_waiters_go_on_waiting() {
         let guest = &mut Mount::new(Driver::start(&with_window(&share), ring), u64::MAX);
         let (_, handle) = open(guest, "file");
         set(guest, flock(handle, F_WRLCK)).unwrap();
-        for (kind, range) in [(F_WRLCK, [0, 29]), (F_UNLCK, [10, 19]), (F_RDLCK, [25, FOREVER])] {
+        for (kind, range) in [(F_WRLCK, [0, 29]), (F_UNLCK, [10, 19]), (F_RDLCK, [25, OFFSET_MAX])]
+        {
             set(guest, posix(handle, 1, kind, range)).unwrap();
         }
-        // Later completions overwrite the waiters' slots, lap after lap.
+        // Later completions overwrite the waiters' ring entries, several times over.
         let waiters = [2, 3].map(|owner| {
             let unique = guest.send(SETLKW, 0, &[posix(handle, owner, F_RDLCK, [0, 0]).as_bytes()]);
-            (0..700).for_each(|_| assert!(read(guest, handle).is_ok()));
+            for _ in 0..700 {
+                assert!(read(guest, handle).is_ok());
+            }
             unique
         });
         guest.driver.save().unwrap();
@@ -138,8 +143,11 @@ fn a_new_version_table_outdates_all_that_the_guest_has_cached() {
     let cached = guest.get::<AttrOut>(GETATTR, node, &[]).unwrap().attr_valid;
     let state = guest.driver.take_device();
     guest.driver.restore(&device(), state).unwrap();
-    let versions = super::versions::slot(guest, node);
-    assert!(cached >= 9 && versions.iter().all(|&it| it > cached), "{cached} {versions:?}");
+    let versions = super::versions::table_slot(guest, node);
+    assert!(
+        cached >= 9 && versions.iter().all(|&version| version > cached),
+        "{cached} {versions:?}"
+    );
 }
 
 #[test]
@@ -150,7 +158,7 @@ fn a_forged_state_leads_nowhere_outside() {
     let guest = &mut mount(&share, Options::default());
     guest.lookup("ZZ").unwrap();
     let mut state = guest.driver.take_device();
-    let name = state.contents.windows(2).position(|it| it == b"ZZ").unwrap();
+    let name = state.contents.windows(2).position(|pair| pair == b"ZZ").unwrap();
     for forged in [b"..", b"/a"] {
         state.contents[name..][..2].copy_from_slice(forged);
         let refusal = guest.driver.restore(&with_window(&share), state.clone()).unwrap_err();

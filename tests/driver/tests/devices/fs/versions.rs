@@ -5,7 +5,7 @@ use ringlet_devices::fs::TABLE_REGION;
 use super::*;
 
 /// The versions of a node's last change, and of the last one to its contents.
-pub fn slot(guest: &Mount, node: u64) -> [u64; 2] {
+pub fn table_slot(guest: &Mount, node: u64) -> [u64; 2] {
     zerocopy::transmute!(
         guest.driver.regions.read::<16>(TABLE_REGION, node % (1 << 16) * 16).unwrap()
     )
@@ -43,10 +43,10 @@ fn every_change_is_in_the_table_before_the_next_reply() {
         let host = host();
         let guest = &mut mount(host.path(), Options::default());
         let (version, node) = look(guest, path);
-        assert!(slot(guest, node)[word] <= version);
+        assert!(table_slot(guest, node)[word] <= version);
         shell(&host.path().join("share"), change);
         guest.call(STATFS, ROOT_ID, &[]).unwrap();
-        assert!(slot(guest, node)[word] > version, "{change}");
+        assert!(table_slot(guest, node)[word] > version, "{change}");
     }
 }
 
@@ -54,14 +54,15 @@ fn every_change_is_in_the_table_before_the_next_reply() {
 fn reading_changes_nothing_and_a_reply_is_not_outdated_by_its_own_request() {
     let host = host();
     let guest = &mut mount(host.path(), Options::default());
-    let ((version, file), (_, directory)) = (look(guest, "share/file"), look(guest, "share"));
+    let (version, file) = look(guest, "share/file");
+    let (_, directory) = look(guest, "share");
     guest.read(file).unwrap();
     guest.list(directory, READDIRPLUS);
-    assert!([ROOT_ID, directory, file].iter().all(|&node| slot(guest, node) <= [version; 2]));
+    assert!([ROOT_ID, directory, file].iter().all(|&node| table_slot(guest, node) <= [version; 2]));
 
     let chmod = SetattrIn { valid: setattr::MODE, mode: 0o600, ..Default::default() };
     let reply: AttrOut = guest.get(SETATTR, file, &[chmod.as_bytes()]).unwrap();
-    assert!(slot(guest, file)[0] <= reply.attr_valid);
+    assert!(table_slot(guest, file)[0] <= reply.attr_valid);
 }
 
 #[test]
