@@ -4,13 +4,15 @@ use std::path::PathBuf;
 
 pub use ringlet_kernel::{Error, Progress, build, build_host, built, built_host};
 
+use crate::guest::DRIVERS;
+
 /// The path of a distribution's kernel that can run commands. If none is installed, Debian's is
 /// downloaded into Ringlet's cache.
 pub fn distribution() -> Result<PathBuf, Error> {
-    ringlet_kernel::distribution(crate::guest::DRIVERS)
+    ringlet_kernel::distribution(DRIVERS)
 }
 
 /// The kernel that a VM gets by default, if that needs no download.
 pub fn at_hand() -> Option<PathBuf> {
-    built().or_else(|| ringlet_kernel::distribution_at_hand(crate::guest::DRIVERS))
+    built().or_else(|| ringlet_kernel::distribution_at_hand(DRIVERS))
 }

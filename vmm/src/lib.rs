@@ -10,8 +10,8 @@
 //! # Ok::<(), ringlet::Error>(())
 //! ```
 //!
-//! A process may run many VMs, and dropping one frees its threads, descriptors and memory. The
-//! library never exits, prints or installs a signal handler. It logs through `tracing`.
+//! A process may run many VMs, and dropping one frees its threads, file descriptors and memory.
+//! The library never exits, prints or installs a signal handler. It logs through `tracing`.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Ringlet runs on x86-64 Linux");
@@ -20,51 +20,40 @@ compile_error!("Ringlet runs on x86-64 Linux");
 #[doc = include_str!("../../docs/embedding.md")]
 mod embedding_guide {}
 
-mod asynchronous;
+mod arch;
 mod config;
-mod devices;
+mod cpu;
+mod device_manager;
 mod emulator;
-mod ending;
 mod error;
-mod events;
+mod exit;
 mod guest;
 pub mod host;
-mod hotplug;
-mod keeper;
 pub mod kernel;
-mod machine;
+mod kvm;
+mod memory;
+mod outcome;
 mod passt;
-mod payload;
-mod pci;
-mod prepare;
-mod process;
-mod protection;
+mod platform;
 mod random;
 mod roles;
 mod snapshot;
-mod statistics;
-mod supervisor;
-mod thread_scope;
 pub mod vfio;
 mod vm;
-mod vsock;
-mod warm;
 
-pub use asynchronous::{AsyncChild, AsyncVm};
 pub use config::{
     Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Owners, Passthrough, Pmem,
-    Reclaim, Ring, Root, Share, VmBuilder, Vsock,
+    Reclaim, Ring, Root, Share, Vsock,
 };
 pub use emulator::{EmulatedHost, Emulator};
-pub use ending::Exit;
 pub use error::{Error, Result};
-pub use events::{Event, Events};
-pub use hotplug::Plugged;
+pub use exit::Exit;
+pub use guest::{Capabilities, Child, Command, Container, Process, Remote, Stdio};
+pub use kvm::Counters;
 #[cfg(feature = "cli")]
-pub use machine::teardown::defer_teardown;
-pub use prepare::PreparedVm;
-pub use process::{Capabilities, Child, Command, Container, Process, Remote, Stdio};
-pub use protection::{OnWrite, PageProtection, ProtectedWrite};
-pub use statistics::{Counters, MemoryStatistics};
-pub use vm::Vm;
-pub use vsock::{VsockConnector, VsockListener, VsockStream};
+pub use kvm::teardown::defer_teardown;
+pub use memory::{OnWrite, PageProtection, ProtectedWrite};
+pub use vm::{
+    AsyncChild, AsyncVm, Event, Events, MemoryStatistics, Plugged, PreparedVm, Vm, VmBuilder,
+    VsockConnector, VsockListener, VsockStream,
+};

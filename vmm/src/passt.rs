@@ -1,4 +1,4 @@
-//! A network without privilege, through `passt`, which turns the guest's frames into socket calls.
+//! User-mode networking through `passt`, which turns the guest's frames into socket calls.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -15,38 +15,37 @@ use ringlet_agent::protocol::{NETWORK_PORT_PATH, Prefix};
 use ringlet_devices::net::{EgressFilter, MAX_USER_MTU};
 use ringlet_sys::threads;
 
-use crate::error::Doing;
-use crate::{Error, Result};
+use crate::error::{Context, Error, Result};
 
 pub const MAX_MTU: u16 = MAX_USER_MTU;
-/// Each frame follows its length.
+/// On the socket, each frame follows its length.
 const PREFIX: usize = size_of::<u32>();
 
 const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
-const START_LIMIT: Duration = Duration::from_secs(20);
+const START_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub const ADDRESS: Prefix = (IpAddr::V4(GUEST), NETMASK.to_bits().count_ones() as u8);
 pub const DEFAULT_ROUTE: (Prefix, Option<IpAddr>) =
     ((IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0), Some(IpAddr::V4(GATEWAY)));
 
-/// The filter for the name servers that passt finds.
+/// Drops frames for link-local addresses, apart from DNS queries to the host's name servers.
 pub fn egress_filter() -> EgressFilter {
     let resolv_conf = fs::read("/etc/resolv.conf").unwrap_or_default();
     EgressFilter::for_host(&String::from_utf8_lossy(&resolv_conf))
 }
 
-/// On an emulated host, the port that leads to a passt outside.
-pub fn from_outside() -> Result<Option<OwnedFd>> {
+/// On an emulated host, the virtio-serial port that leads to a passt on the real host.
+pub fn emulator_port() -> Result<Option<OwnedFd>> {
     match File::options().read(true).write(true).open(NETWORK_PORT_PATH) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        port => Ok(Some(port.doing("reach the network outside the emulated host")?.into())),
+        port => Ok(Some(port.context("reach the network outside the emulated host")?.into())),
     }
 }
 
-/// The process, which ends when this is dropped or its socket closes.
+/// The passt process, which ends when this is dropped or its socket closes.
 pub struct Passt {
     child: Child,
     socket: UnixStream,
@@ -71,11 +70,11 @@ impl Passt {
             passt.arg(format!("--tcp-ports={}/{}:{guest_port}", address.ip(), address.port()));
         }
 
-        let (socket, theirs) = UnixStream::pair().doing("connect to passt")?;
-        let (mut log, log_writer) = io::pipe().doing("connect to passt")?;
+        let (socket, theirs) = UnixStream::pair().context("connect to passt")?;
+        let (mut log, log_writer) = io::pipe().context("connect to passt")?;
         // Nobody reads the log after the start, and a full pipe must not stall the network.
-        rustix::io::ioctl_fionbio(&log_writer, true).doing("connect to passt")?;
-        // A group of its own keeps the terminal's Ctrl-C for the command.
+        rustix::io::ioctl_fionbio(&log_writer, true).context("connect to passt")?;
+        // In a process group of its own, passt doesn't get the Ctrl-C that is meant for the command.
         passt.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log_writer).process_group(0);
         let mapping = FdMapping { parent_fd: theirs.into(), child_fd: 3 };
         let child = passt.fd_mappings(vec![mapping]).expect("there is one number").spawn();
@@ -85,24 +84,24 @@ impl Passt {
             _ => Error::System { task: "start passt", source },
         })?;
         let passt = Self { child, socket };
-        if let Err(error) = passt.await_answer(mac) {
+        if let Err(error) = passt.wait_until_ready(mac) {
             drop(passt);
             let mut text = String::new();
             let _ = log.read_to_string(&mut text);
             let cause = text.trim().lines().last().map_or(error.to_string(), Into::into);
-            return Err(io::Error::other(cause)).doing("start passt");
+            return Err(io::Error::other(cause)).context("start passt");
         }
         Ok(passt)
     }
 
-    /// Asks for the gateway's address, since passt has no other sign of being ready.
-    fn await_answer(&self, mac: [u8; 6]) -> io::Result<()> {
+    /// Sends an ARP request and waits for the reply, since passt has no other sign of being ready.
+    fn wait_until_ready(&self, mac: [u8; 6]) -> io::Result<()> {
         let arp_request = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
         let (guest, gateway) = (GUEST.octets(), GATEWAY.octets());
         let frame = [&[0xff; 6][..], &mac, &arp_request, &mac, &guest, &[0; 6], &gateway].concat();
         let mut socket = &self.socket;
         socket.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat())?;
-        socket.set_read_timeout(Some(START_LIMIT))?;
+        socket.set_read_timeout(Some(START_TIMEOUT))?;
         read_frame(socket, &mut Vec::new())?;
         socket.set_read_timeout(None)
     }
@@ -118,7 +117,7 @@ impl Drop for Passt {
     }
 }
 
-/// Reads a frame with its length.
+/// Reads a frame, and keeps its length prefix.
 fn read_frame(mut socket: &UnixStream, frame: &mut Vec<u8>) -> io::Result<()> {
     let mut prefix = [0; PREFIX];
     socket.read_exact(&mut prefix)?;
@@ -128,7 +127,8 @@ fn read_frame(mut socket: &UnixStream, frame: &mut Vec<u8>) -> io::Result<()> {
     socket.read_exact(&mut frame[prefix.len()..])
 }
 
-/// Carries whole frames between passt and an emulator's port, which cuts them anywhere.
+/// Carries whole frames between passt and an emulated host's serial port, which may split a
+/// frame anywhere.
 pub struct Relay {
     sockets: [UnixStream; 2],
     threads: Vec<JoinHandle<io::Result<()>>>,
@@ -146,7 +146,8 @@ impl Relay {
         let mut relay = Self { sockets: [passt, ours], threads: Vec::new() };
         relay.sockets[0].set_nonblocking(false)?;
         for (from, to, filter) in [(0, 1, None), (1, 0, Some(filter))] {
-            let (from, mut to) = (relay.sockets[from].try_clone()?, relay.sockets[to].try_clone()?);
+            let from = relay.sockets[from].try_clone()?;
+            let mut to = relay.sockets[to].try_clone()?;
             relay.threads.push(threads::spawn("ringlet-net", move || {
                 let mut frame = Vec::new();
                 loop {
@@ -163,8 +164,12 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.sockets.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        for socket in &self.sockets {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The host's randomness.
+//! Random bytes from the host's kernel.
 
 use std::io;
 

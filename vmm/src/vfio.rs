@@ -1,4 +1,4 @@
-//! What VFIO says of a device that could be [passed through](crate::Passthrough).
+//! What VFIO reports about a device that could be [passed through](crate::Passthrough).
 //!
 //! ```no_run
 //! use ringlet::vfio::{self, Capability};

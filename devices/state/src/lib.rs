@@ -7,6 +7,10 @@ mod cbor;
 pub mod device;
 pub mod fs;
 pub mod image;
+pub mod machine;
+pub mod pci;
+pub mod snapshot;
 pub mod vsock;
+pub mod x86_64;
 
 pub use cbor::{decode, encode, malformed};

@@ -6,6 +6,9 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
+use ringlet_bus::BusDevice;
+use ringlet_bus::hypervisor::{Hypervisor, MappedBar, MsiMessage, SharedMemory};
+use ringlet_bus::pci::{BarWindow, ConfigIo, Ecam, PciBus, VirtioPci};
 use ringlet_devices::GuestDevice;
 use ringlet_devices::balloon::Balloon;
 use ringlet_devices::regions::Region;
@@ -14,40 +17,38 @@ use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::Layout;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::pci::{MsiMessage, PciBus, Placeable, Regions, VirtioPci, Wiring};
-
 const BARS: u64 = 0xc000_0000;
 
-struct Unwired;
+struct NoHypervisor;
 
-impl Wiring for Unwired {
-    fn add_regions(&self, _: &[Region]) -> io::Result<Arc<dyn Regions>> {
+impl Hypervisor for NoHypervisor {
+    fn create_shared_memory(&self, _: &[Region]) -> io::Result<Arc<dyn SharedMemory>> {
         unreachable!("these devices have none")
     }
 
-    fn map_bar(&self, _: &dyn AsRawFd, _: Range<u64>) -> io::Result<Box<dyn Placeable>> {
+    fn map_bar(&self, _: &dyn AsRawFd, _: Range<u64>) -> io::Result<Box<dyn MappedBar>> {
         unreachable!("these devices have none")
     }
 
-    fn connect_interrupt(&self, _: &EventFd, _: MsiMessage) -> io::Result<()> {
+    fn register_irqfd(&self, _: &EventFd, _: MsiMessage) -> io::Result<()> {
         Ok(())
     }
 
-    fn disconnect_interrupt(&self, _: &EventFd) -> io::Result<()> {
+    fn unregister_irqfd(&self, _: &EventFd) -> io::Result<()> {
         Ok(())
     }
 
-    fn connect_kick(&self, _: &EventFd, _: u64) -> io::Result<()> {
+    fn register_ioeventfd(&self, _: &EventFd, _: u64) -> io::Result<()> {
         Ok(())
     }
 
-    fn disconnect_kick(&self, _: &EventFd, _: u64) -> io::Result<()> {
+    fn unregister_ioeventfd(&self, _: &EventFd, _: u64) -> io::Result<()> {
         Ok(())
     }
 }
 
 #[derive(Arbitrary)]
-enum Place {
+enum Target {
     Port(u8),
     Config(u8, u16),
     Register(u8, u8),
@@ -58,7 +59,8 @@ enum Place {
 }
 
 pub fn accesses(input: &mut Unstructured) -> Result<()> {
-    let (bus, memory) = (PciBus::new(), ringlet_test_driver::memory(1 << 16));
+    let bus = Arc::<PciBus>::default();
+    let memory = ringlet_test_driver::memory(1 << 16);
     let devices: [Arc<dyn GuestDevice>; 2] = [
         Arc::new(Rng::open("/dev/zero".as_ref()).unwrap()),
         Arc::new(Balloon::new(Default::default()).unwrap()),
@@ -66,44 +68,51 @@ pub fn accesses(input: &mut Unstructured) -> Result<()> {
     for (slot, device) in (1..).zip(devices) {
         bus.insert(
             slot,
-            VirtioPci::new(device, Layout::Packed, &memory, Arc::new(Unwired)).unwrap(),
+            VirtioPci::new(device, Layout::Packed, &memory, Arc::new(NoHypervisor)).unwrap(),
         );
     }
-    bus.place_bars(BARS, 1 << 32);
-    // The devices are on, and have had all their features accepted.
+    bus.assign_bars(BARS, 1 << 32);
+    let config_io = ConfigIo(bus.clone());
+    let ecam = Ecam(bus.clone());
+    let mmio = BarWindow { bus: bus.clone(), start: 0 };
+    // Enable both devices, and negotiate VIRTIO_F_VERSION_1.
     for slot in [1, 2] {
-        bus.write_window(slot << 15 | 4, &[0b110]);
-        [(8, 1), (12, 1), (20, 0b1011)]
-            .into_iter()
-            .for_each(|(at, value)| bus.write_memory(BARS + (slot - 1) * 0x8000 + at, &[value]));
+        ecam.write(slot << 15 | 4, &[0b110]);
+        for (offset, value) in [(8, 1), (12, 1), (20, 0b1011)] {
+            mmio.write(BARS + (slot - 1) * 0x8000 + offset, &[value]);
+        }
     }
-    for access in input.arbitrary_iter::<(Place, u8, Option<u64>)>()?.take(200) {
-        let (place, len, value) = access?;
+    for access in input.arbitrary_iter::<(Target, u8, Option<u64>)>()?.take(200) {
+        let (target, len, value) = access?;
         let mut bytes = value.unwrap_or(0).to_le_bytes();
         let data = &mut bytes[..=usize::from(len % 8)];
-        match (place, value.is_some()) {
-            (Place::Port(port), true) => bus.write_port(u16::from(port % 8), data),
-            (Place::Port(port), false) => bus.read_port(u16::from(port % 8), data),
-            (Place::Config(slot, at), true) => bus.write_window(in_window(slot, at), data),
-            (Place::Config(slot, at), false) => bus.read_window(in_window(slot, at), data),
-            (Place::Register(page, at), true) => bus.write_memory(in_bar(page, at), data),
-            (Place::Register(page, at), false) => bus.read_memory(in_bar(page, at), data),
-            (Place::Anywhere(at), true) => bus.write_memory(at, data),
-            (Place::Anywhere(at), false) => bus.read_memory(at, data),
-            (Place::Hotplug(port), true) => _ = bus.hotplug.write(port.into(), data),
-            (Place::Hotplug(port), false) => bus.hotplug.read(port.into(), data),
-            (Place::Ram(at), true) => _ = memory.mapping().write(data, GuestAddress(at.into())),
-            (Place::Ram(_), false) => {
+        let (device, offset): (&dyn BusDevice, u64) = match target {
+            Target::Port(port) => (&config_io, u64::from(port % 8)),
+            Target::Config(slot, offset) => (&ecam, in_ecam(slot, offset)),
+            Target::Register(page, offset) => (&mmio, in_bar(page, offset)),
+            Target::Anywhere(address) => (&mmio, address),
+            Target::Hotplug(port) => (&**bus.hotplug(), port.into()),
+            Target::Ram(address) if value.is_some() => {
+                let _ = memory.mapping().write(data, GuestAddress(address.into()));
+                continue;
+            }
+            Target::Ram(_) => {
                 let state = bus.suspend();
                 bus.resume();
-                drop(state.map(|state| bus.restore(&state)));
+                let _ = state.map(|state| bus.restore(&state));
+                continue;
             }
+        };
+        if value.is_some() {
+            device.write(offset, data);
+        } else {
+            device.read(offset, data);
         }
     }
     Ok(())
 }
 
-fn in_window(slot: u8, offset: u16) -> u64 {
+fn in_ecam(slot: u8, offset: u16) -> u64 {
     u64::from(slot % 4) << 15 | u64::from(offset & 0x11ff)
 }
 

@@ -29,7 +29,6 @@ include_modules! {
     json "../../../vmm/bin/ringlet/json.rs"
     mount_options "../../../vmm/oci/mounts/options.rs"
     options "../../../vmm/bin/ringlet/options.rs"
-    pci "../../../vmm/src/pci/mod.rs"
     resources "../../../vmm/oci/resources.rs"
     seccomp "../../../vmm/oci/seccomp/mod.rs"
     share "../../../vmm/bin/ringlet/share.rs"

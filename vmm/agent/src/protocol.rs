@@ -3,8 +3,8 @@
 //! The agent reads its [`Setup`] from the initramfs and reports on a control connection. Each
 //! command has a connection of its own, which carries [`Message`]s.
 //!
-//! A snapshot has its agent in it. So what is sent after the boot is a part of the snapshot format,
-//! and may only gain variants at the end.
+//! A snapshot has its agent in it, so the host may talk to the agent of any earlier release. What
+//! is sent after the boot may therefore only gain variants, at the end, with a new [`VERSION`].
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -14,7 +14,10 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::confinement::Confinement;
+use crate::confinement::{Confinement, Membership};
+
+/// The version of this protocol. A snapshot records the version of its agent.
+pub const VERSION: u32 = 2;
 
 /// Where the initramfs has the [`Setup`].
 pub const SETUP_PATH: &str = "/setup";
@@ -37,7 +40,7 @@ pub const MAX_MESSAGE: usize = 8 << 20;
 /// What the agent does before it takes commands.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
-    /// How it reaches the host.
+    /// How the agent reaches the host.
     pub transport: Transport,
     /// The root file system. If it is read-only, a tmpfs is laid over it.
     pub root: Mount,
@@ -52,7 +55,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Nothing but a root.
+    /// A setup with nothing but a root.
     pub fn new(transport: Transport, root: Mount) -> Self {
         Self {
             transport,
@@ -75,7 +78,7 @@ pub struct Interface {
     pub routes: Vec<(Prefix, Option<IpAddr>)>,
 }
 
-/// An address, and how many of its bits name the network.
+/// An IP address and a prefix length.
 pub type Prefix = (IpAddr, u8);
 
 /// How the agent reaches the host.
@@ -100,7 +103,7 @@ pub struct Mount {
     pub read_only: bool,
 }
 
-/// The agent's first word on the control connection: that it is ready, or why not.
+/// The agent's first message on the control connection: that it is ready, or why not.
 pub type Greeting = Result<(), String>;
 
 /// What the host may ask on any connection.
@@ -108,17 +111,17 @@ pub type Greeting = Result<(), String>;
 pub enum Request {
     /// Makes the connection a command's. The reply is [`Spawned`].
     Exec(Exec),
-    /// End all processes, write out their data, and reply [`Done`].
+    /// Kill all processes, write out their data, and reply [`Done`].
     Quiesce,
     /// Set the wall clock to this long after 1970, and reply [`Done`].
     SetTime(Duration),
-    /// Have the kernel's random numbers depend on this from now on. There is no reply.
+    /// Reseed the kernel's RNG with these bytes. There is no reply.
     Reseed([u8; 32]),
     /// Like [`Exec`](Self::Exec), for a command that is confined.
     Launch(Exec, Box<Confinement>),
-    /// Reply with a list of each [`Process`].
+    /// Reply with a list of every [`Process`].
     ListProcesses,
-    /// Have the kernel drop the names and inodes that no process uses, and reply [`Done`].
+    /// Have the kernel drop the dentries and inodes that no process uses, and reply [`Done`].
     DropCaches,
     /// Reply whether this thread has a signal pending that it doesn't block.
     HasSignal(u32),
@@ -129,7 +132,25 @@ pub enum Request {
     IsRenaming(u32),
 }
 
-/// A process of the guest's, other than the agent.
+impl Request {
+    /// The first [`VERSION`] that has this request. An older agent hangs up on it.
+    pub fn since_version(&self) -> u32 {
+        match self {
+            Self::Launch(_, confinement) => match confinement.container {
+                Some(Membership::FirstRestricted(..)) => 2,
+                _ => 1,
+            },
+            Self::Exec(_)
+            | Self::Quiesce
+            | Self::SetTime(_)
+            | Self::Reseed(_)
+            | Self::ListProcesses => 1,
+            _ => 2,
+        }
+    }
+}
+
+/// A guest process, other than the agent.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Process {
@@ -139,7 +160,7 @@ pub struct Process {
     pub command: Vec<u8>,
 }
 
-/// A reply with nothing more to say.
+/// An acknowledgement.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Done;
 
@@ -173,7 +194,7 @@ pub struct Exec {
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
-    /// By [`Stream`].
+    /// Indexed by [`Stream`].
     pub wiring: [Wiring; 3],
     /// The rows and columns of the pseudo-terminal, if there is to be one.
     pub terminal: Option<(u16, u16)>,
@@ -191,7 +212,7 @@ pub enum SpawnError {
     Program(i32),
     /// The guest is out of pipes, terminals or the like.
     Resources(i32),
-    /// It can't be confined as asked, for this reason.
+    /// The command can't be confined as asked, for this reason.
     Confinement(String),
 }
 

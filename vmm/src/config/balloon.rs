@@ -4,8 +4,8 @@ use ringlet_devices::balloon::{self, Options};
 
 use super::{HugePages, VmConfig};
 use crate::Result;
+use crate::arch::layout::MIB;
 use crate::error::invalid;
-use crate::machine::layout::MIB;
 
 /// When the host gets the pages that a guest gives up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

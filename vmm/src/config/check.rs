@@ -1,14 +1,14 @@
 //! Everything that can be found wrong with a configuration without opening a file.
 
-use super::{Console, Disk, HugePages, Init, Origin, Pmem, VmConfig};
-use crate::Result;
-use crate::error::invalid;
-use crate::machine::HUGE_PAGE_SIZE;
-use crate::machine::layout::MIB;
-use crate::pci::MAX_DEVICES;
+use ringlet_bus::pci::MAX_DEVICES;
+use ringlet_sys::HUGE_PAGE_SIZE;
 
-/// APIC ids have 8 bits, and 255 is the broadcast.
-const MAX_CPUS: u32 = 254;
+use super::{Console, Disk, HugePages, Init, Pmem, VmConfig};
+use crate::Result;
+use crate::arch::MAX_VCPUS as MAX_CPUS;
+use crate::arch::layout::MIB;
+use crate::error::invalid;
+
 const MIN_MEMORY: u64 = 64 * MIB;
 const MAX_MEMORY: u64 = 1 << 40;
 const MAX_QUEUES: usize = 64;
@@ -24,12 +24,6 @@ impl VmConfig {
     pub(crate) fn check(&self) -> Result<()> {
         if !(1..=MAX_CPUS).contains(&self.cpus) {
             invalid!("a VM has 1 to {MAX_CPUS} vCPUs, not {}", self.cpus);
-        }
-        let is_own = matches!(self.init, Init::Own { .. });
-        if matches!(self.origin, Origin::Warm) && (is_own || self.uses_daemons()) {
-            invalid!(
-                "a warm start is for a VM that takes commands and has no daemon; use a snapshot"
-            );
         }
         self.timing.check(self.cpus)?;
         self.vsock.iter().try_for_each(|vsock| vsock.check(&self.init))?;

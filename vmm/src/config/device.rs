@@ -1,9 +1,6 @@
 //! The devices that can come and go, their ids and their places.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 use super::{Disk, Init, Network, Passthrough, Pmem, Share, Target, VmConfig, Vsock};
 use crate::error::invalid;
@@ -49,17 +46,6 @@ macro_rules! kinds {
     )*};
 }
 kinds!(Disk Pmem Share Network Vsock Passthrough);
-
-/// Where the guest finds a device. Snapshots have this.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Place {
-    pub slot: u8,
-    /// Only for pmem.
-    pub memory: Option<Range<u64>>,
-}
-
-/// By the devices' ids.
-pub(crate) type Places = BTreeMap<String, Place>;
 
 impl Device {
     fn id_mut(&mut self) -> (&'static str, &mut String) {
@@ -181,6 +167,5 @@ impl VmConfig {
         self.networks.retain(|it| it.id != id);
         self.vsock.take_if(|it| it.id == id);
         self.passthrough.retain(|it| it.id != id);
-        self.places.remove(id);
     }
 }

@@ -118,20 +118,20 @@ impl Device {
 #[doc(hidden)]
 impl VmBuilder {
     pub fn to_json(&self) -> Value {
-        self.0.to_json()
+        self.config.to_json()
     }
 
     /// Finds what is wrong without opening a file, and gives each device its id.
     pub fn checked(mut self) -> Result<Self> {
-        self.0.check().and_then(|()| self.0.name_devices()).map(|_| self)
+        self.config.check().and_then(|()| self.config.name_devices()).map(|_| self)
     }
 
     pub fn add_device(&mut self, mut device: Device) -> Result<()> {
-        self.0.admit(&mut device).map(|_| self.0.insert(device))
+        self.config.admit(&mut device).map(|_| self.config.insert(device))
     }
 
     pub fn remove_device(&mut self, id: &str) -> Result<()> {
-        self.0.check_removable(id).map(|()| self.0.remove(id))
+        self.config.check_removable(id).map(|()| self.config.remove(id))
     }
 }
 
@@ -140,7 +140,7 @@ impl Vm {
     /// Describes a boot of the VM as it is now.
     pub fn description(&self) -> VmBuilder {
         let config = self.shared.config.lock().clone();
-        VmBuilder(VmConfig { places: Default::default(), end_of_pmem: None, ..config })
+        VmBuilder { config, ..Default::default() }
     }
 }
 

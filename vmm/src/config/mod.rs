@@ -1,7 +1,6 @@
 //! The one description of a VM, which every way of asking for one turns into.
 
 mod balloon;
-mod builder;
 mod check;
 mod device;
 mod disk;
@@ -18,27 +17,23 @@ mod timing;
 mod vsock;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 pub use balloon::{Balloon, Reclaim};
-pub use builder::VmBuilder;
 pub use device::Device;
-pub(crate) use device::{Place, Places};
 pub use disk::Disk;
 pub(crate) use network::Connection;
 pub use network::Network;
 pub use passthrough::Passthrough;
 pub use pmem::Pmem;
-pub(crate) use saved::{SavedConfig, twin};
-pub(crate) use share::Target;
+pub(crate) use saved::SavedConfig;
 pub use share::{Cache, Owners, Share};
+pub(crate) use share::{RESERVED_TAG_PREFIX, Target};
 pub(crate) use source::Source;
 pub use timing::Latency;
 pub(crate) use timing::Timing;
 pub use vsock::Vsock;
 
-use crate::machine::layout::MIB;
-use crate::snapshot::Snapshot;
+use crate::arch::layout::MIB;
 
 /// The layout of virtqueues that devices offer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -107,15 +102,6 @@ impl MemoryConfig {
     }
 }
 
-/// How the guest comes to be running.
-#[derive(Clone, Debug)]
-pub(crate) enum Origin {
-    Boot,
-    /// From the cache if that has it, and else by a boot that fills the cache.
-    Warm,
-    Snapshot(Arc<Snapshot>),
-}
-
 /// What the kernel starts.
 #[derive(Clone, Debug)]
 pub(crate) enum Init {
@@ -144,12 +130,8 @@ pub(crate) struct VmConfig {
     pub entropy_source: PathBuf,
     pub serial: Console,
     pub console: Console,
-    pub origin: Origin,
     pub hotplug: bool,
     pub sandbox: bool,
-    /// These two are chosen at the start, and then stay as the guest knows them.
-    pub places: Places,
-    pub end_of_pmem: Option<u64>,
 }
 
 impl VmConfig {
@@ -188,11 +170,8 @@ impl Default for VmConfig {
             entropy_source: "/dev/urandom".into(),
             serial: Console::Off,
             console: Console::Off,
-            origin: Origin::Boot,
             hotplug: false,
             sandbox: true,
-            places: Places::new(),
-            end_of_pmem: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Origin, VmConfig};
+use super::VmConfig;
 use crate::Result;
 use crate::error::invalid;
 
@@ -25,9 +25,6 @@ impl Passthrough {
 
 impl VmConfig {
     pub(super) fn check_passthrough(&self) -> Result<()> {
-        if !self.passthrough.is_empty() && !matches!(self.origin, Origin::Boot) {
-            invalid!("a snapshot has no device of the host; add that once the VM runs");
-        }
         self.check_balloon_can_take(self.balloon.map_or(0, |it| it.size))
     }
 

@@ -2,8 +2,8 @@
 
 use super::{Connection, Console, Init, Network, VmConfig};
 use crate::Result;
+use crate::arch::layout::MIB;
 use crate::error::invalid;
-use crate::machine::layout::MIB;
 
 /// A list that is given takes the place of the saved one.
 fn replace<T>(
@@ -38,7 +38,7 @@ fn keep_id(given: &mut String, saved: &str) -> Result<()> {
 
 impl VmConfig {
     /// Leaves out the devices that a builder adds to a list.
-    pub(super) fn without_lists(self) -> Self {
+    pub(crate) fn without_lists(self) -> Self {
         let (disks, pmem, shares, networks) = Default::default();
         Self { disks, pmem, shares, networks, ..self }
     }
@@ -82,7 +82,6 @@ impl VmConfig {
         for (network, mac) in self.networks.iter_mut().zip(addresses) {
             network.mac = network.mac.or(mac);
         }
-        (self.places, self.end_of_pmem) = (saved.places, saved.end_of_pmem);
         let mut vsock = self.vsock.iter_mut().zip(saved.vsock);
         vsock.try_for_each(|(given, saved)| keep_id(&mut given.id, &saved.id))
     }

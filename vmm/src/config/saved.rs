@@ -9,6 +9,7 @@ use ringlet_devices::fs::IdRange;
 use ringlet_devices::image::ImageOptions;
 use ringlet_devices::vsock::Forward;
 use ringlet_devices::vsock::packet::SocketType;
+use ringlet_state::snapshot::{DevicePlacement, Placement};
 use serde::{Deserialize, Serialize};
 
 use super::*;
@@ -32,7 +33,6 @@ macro_rules! twin {
         }
     };
 }
-pub(crate) use twin;
 
 twin!(SavedRing of Ring { Packed, Split });
 twin!(SavedHugePages of HugePages { Transparent, Reserved, Off });
@@ -67,7 +67,7 @@ pub(crate) struct SavedConfig {
     #[serde(default)]
     hotplug: bool,
     #[serde(default)]
-    places: Places,
+    places: BTreeMap<String, DevicePlacement>,
     end_of_pmem: Option<u64>,
 }
 
@@ -190,7 +190,7 @@ fn convert<A, B: From<A>>(list: Vec<A>) -> Vec<B> {
 }
 
 impl SavedConfig {
-    pub(crate) fn new(config: &VmConfig) -> Self {
+    pub(crate) fn new(config: &VmConfig, placement: &Placement) -> Self {
         let VmConfig {
             cpus,
             timing: Timing { affinity, halt_polling, latency },
@@ -209,11 +209,8 @@ impl SavedConfig {
             serial,
             console,
             passthrough: _,
-            origin: _,
             hotplug,
             sandbox: _,
-            places,
-            end_of_pmem,
         } = config.clone();
         Self {
             cpus,
@@ -237,9 +234,13 @@ impl SavedConfig {
             serial: serial.into(),
             console: console.into(),
             hotplug,
-            places,
-            end_of_pmem,
+            places: placement.devices.clone(),
+            end_of_pmem: placement.pmem_end,
         }
+    }
+
+    pub(crate) fn placement(&self) -> Placement {
+        Placement { devices: self.places.clone(), pmem_end: self.end_of_pmem }
     }
 
     /// What was given by descriptors is lost.
@@ -265,11 +266,8 @@ impl SavedConfig {
             serial: it.serial.into(),
             console: it.console.into(),
             passthrough: Vec::new(),
-            origin: Origin::Boot,
             hotplug: it.hotplug,
             sandbox: true,
-            places: it.places,
-            end_of_pmem: it.end_of_pmem,
         }
     }
 }

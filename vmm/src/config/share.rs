@@ -11,7 +11,9 @@ use super::Source;
 use super::check::check_queues;
 use crate::Result;
 use crate::error::invalid;
-use crate::guest::TAG_PREFIX;
+
+/// Begins the tags of the shares that the agent mounts.
+pub(crate) const RESERVED_TAG_PREFIX: &str = "ringlet.";
 
 /// How long a guest trusts what it has seen of a [`Share`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -202,8 +204,10 @@ impl Share {
             Target::Tag(tag) if !(1..=MAX_TAG_LEN).contains(&tag.len()) || tag.contains('\0') => {
                 invalid!("a tag has 1 to {MAX_TAG_LEN} bytes and no NUL, unlike {tag:?}");
             }
-            Target::Tag(tag) if tag.starts_with(TAG_PREFIX) => {
-                invalid!("tags that begin with {TAG_PREFIX:?} are Ringlet's own; rename {tag:?}");
+            Target::Tag(tag) if tag.starts_with(RESERVED_TAG_PREFIX) => {
+                invalid!(
+                    "tags that begin with {RESERVED_TAG_PREFIX:?} are Ringlet's own; rename {tag:?}"
+                );
             }
             Target::Tag(_) => {}
             Target::MountPoint(path) if repeated => {

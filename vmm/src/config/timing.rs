@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Result;
-use crate::error::{Doing, invalid};
+use crate::error::{Context, invalid};
 
 const MAX_HALT_POLLING: Duration = Duration::from_secs(1);
 
@@ -38,8 +38,8 @@ fn available_cpus() -> Result<CpuSet> {
         (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
         sched_setaffinity(None, &all).and_then(|()| sched_getaffinity(None))
     };
-    let thread = thread::Builder::new().spawn(ask_for_all).doing("start a thread")?;
-    thread.join().expect("the thread doesn't panic").doing("list the host's processors")
+    let thread = thread::Builder::new().spawn(ask_for_all).context("start a thread")?;
+    thread.join().expect("the thread doesn't panic").context("list the host's processors")
 }
 
 impl Timing {

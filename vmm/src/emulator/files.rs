@@ -17,21 +17,21 @@ use ringlet_sys::threads;
 use rustix::process::{getegid, geteuid};
 
 /// The emulated host's own directories, and those of programs, for which 9p is enough.
-const LEFT_ALONE: [&str; 7] = ["boot", "dev", "etc", "lost+found", "proc", "sys", "usr"];
+const NOT_SERVED: [&str; 7] = ["boot", "dev", "etc", "lost+found", "proc", "sys", "usr"];
 
 /// The directories that the server is to cover, which include all of `shares`.
 pub fn directories<'a>(shares: impl Iterator<Item = &'a Path>) -> Vec<OsString> {
     let top_level = std::fs::read_dir("/").into_iter().flatten().flatten();
     let top_level = top_level
         .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .filter(|entry| !LEFT_ALONE.iter().any(|name| entry.file_name() == *name));
+        .filter(|entry| !NOT_SERVED.iter().any(|name| entry.file_name() == *name));
     let mut directories: Vec<PathBuf> = top_level.map(|entry| entry.path()).collect();
     for share in shares.flat_map(Path::canonicalize) {
         let is_covered = directories.iter().any(|directory| share.starts_with(directory));
-        // The host needs its own kernel's files, and the root can't be covered.
-        let is_kernels = ["/dev", "/proc", "/sys"].iter().any(|own| share.starts_with(own))
+        // The emulated host needs its own kernel's file systems, and nothing can be mounted over `/`.
+        let is_kernel_fs = ["/dev", "/proc", "/sys"].iter().any(|own| share.starts_with(own))
             && !share.starts_with("/dev/shm");
-        if !is_covered && !is_kernels && share.parent().is_some() {
+        if !is_covered && !is_kernel_fs && share.parent().is_some() {
             directories.push(share);
         }
     }

@@ -1,9 +1,8 @@
 //! A KVM host that QEMU emulates, for machines without hardware virtualization.
 //!
-//! QEMU stands in for an AMD processor with SVM. A distribution's kernel runs on that with its
-//! ordinary `kvm_amd`, Ringlet's agent as init, and this machine's files as its root.
+//! QEMU emulates a CPU with hardware virtualization. A distribution's kernel runs on that with its
+//! ordinary KVM module, Ringlet's agent as init, and this machine's files as its root.
 
-mod counter;
 mod files;
 mod qemu;
 
@@ -20,28 +19,31 @@ use std::time::Duration;
 use command_fds::{CommandFdExt, FdMapping};
 use files::FileServer;
 use qemu::Process;
-use ringlet_agent::protocol::{FILES_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport};
+use ringlet_agent::protocol::{
+    FILES_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport, VERSION,
+};
 
+use crate::arch::emulator::{CPU, IOMMU, KVM_DRIVER, MACHINE, QEMU, kernel_parameters};
+use crate::arch::layout::MIB;
+use crate::arch::{AGENT_KERNEL_PARAMETERS, Kernel};
 use crate::config::Source;
-use crate::ending::Ending;
-use crate::error::{Doing, invalid};
-use crate::guest::{self, Control};
-use crate::machine::boot::Kernel;
-use crate::machine::layout::MIB;
+use crate::error::{Context, Error, Result, invalid};
+use crate::guest::{self, Child, Command, Control};
+use crate::kvm;
+use crate::outcome::Outcome;
 use crate::passt::Relay;
-use crate::{Child, Command, Error, PreparedVm, Result, host};
+use crate::vm::PreparedVm;
 
-const QEMU: &str = "qemu-system-x86_64";
 const DRIVERS: &[&str] =
-    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "fuse?", "kvm_amd", "tun?"];
+    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "fuse?", KVM_DRIVER, "tun?"];
 const VHOST_DRIVERS: &[&str] = &["vhost_net?", "vhost_vsock?"];
 const IOMMU_DRIVERS: &[&str] = &["vfio_iommu_type1", "vfio_pci"];
-const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0 no_timer_check intel_iommu=on";
+const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0";
 const MIN_MEMORY: u64 = 256 * MIB;
 
-/// Describes an emulated KVM host, on which any command can use Ringlet or another VMM.
+/// Configures an emulated KVM host, on which any command can use Ringlet or another VMM.
 ///
-/// The host has one processor, no network, and this machine's files apart from `/dev`, `/proc` and
+/// The host has one CPU, no network, and this machine's files apart from `/dev`, `/proc` and
 /// `/sys`. Commands are root there, but have only this process's access to the files.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -55,8 +57,13 @@ pub struct Emulator {
 
 impl Default for Emulator {
     fn default() -> Self {
-        let (instruction_time, kernel, iommu, qemu_arguments) = Default::default();
-        Self { memory: 4096 * MIB, instruction_time, kernel, iommu, qemu_arguments }
+        Self {
+            memory: 4096 * MIB,
+            instruction_time: false,
+            kernel: None,
+            iommu: false,
+            qemu_arguments: Vec::new(),
+        }
     }
 }
 
@@ -105,8 +112,8 @@ impl Emulator {
         self.boot(None, VHOST_DRIVERS)
     }
 
-    /// Boots a host on which a VM like `vm` is to run in its stead. If `vm` has a
-    /// [user network](crate::Network::user), that one gets it, with its published ports.
+    /// Boots a host on which a copy of `vm` is to run instead. If `vm` has a
+    /// [user network](crate::Network::user), the copy gets it, with its published ports.
     pub fn start_for(&self, vm: &PreparedVm) -> Result<EmulatedHost> {
         self.boot(Some(vm), &[])
     }
@@ -118,48 +125,50 @@ impl Emulator {
         let drivers =
             [DRIVERS, more_drivers, if self.iommu { IOMMU_DRIVERS } else { &[] }].concat();
         let kernel = match &self.kernel {
-            Some(path) => Kernel::open(&Source::at(path)).map(|_| path.clone())?,
+            Some(path) => Kernel::new(path, Source::at(path).open()).map(|_| path.clone())?,
             None => ringlet_kernel::distribution(&drivers)?,
         };
         let root = Mount {
             source: "root".into(),
             fs_type: "9p".into(),
-            // Shared mappings need a cache, and this one holds no names or attributes.
+            // Shared mappings need a cache, and this mode caches no names or attributes.
             options: "trans=virtio,version=9p2000.L,msize=512000,cache=mmap".into(),
             read_only: false,
         };
         let passt = vm.and_then(PreparedVm::passt);
         let mut setup = Setup::new(Transport::SerialPorts { network: passt.is_some() }, root);
-        // In instruction time, the relay's instructions would count in each measurement.
+        // In instruction time, FUSE over a serial port would count in each measurement.
         let server = (!self.instruction_time).then(FileServer::start);
         let (_server, their_files) =
-            server.transpose().doing("serve this machine's files")?.unzip();
+            server.transpose().context("serve this machine's files")?.unzip();
         if _server.is_some() {
             let shares = vm.iter().flat_map(|vm| &vm.config.shares);
             setup.served = files::directories(shares.map(|share| &*share.path));
         }
         let initramfs = guest::initramfs(&setup, &kernel, &drivers)?;
-        let pair = || UnixStream::pair().doing("connect to the emulator");
-        let ((control, their_control), (connection, their_connection)) = (pair()?, pair()?);
+        let pair = || UnixStream::pair().context("connect to the emulator");
+        let (control, their_control) = pair()?;
+        let (connection, their_connection) = pair()?;
 
-        let network = passt.map(Relay::start).transpose().doing("connect to the emulator")?;
+        let network = passt.map(Relay::start).transpose().context("connect to the emulator")?;
         let (_relay, their_network) = network.unzip();
 
         let mut ports =
             Vec::from_iter(SERIAL_PORTS.into_iter().zip([their_control, their_connection]));
         ports.extend(their_network.map(|socket| (NETWORK_PORT, socket)));
         ports.extend(their_files.map(|socket| (FILES_PORT, socket)));
-        let ending = Arc::<Ending>::default();
-        // QEMU 7.2 can overlook an interrupt that comes just as a nested guest exits. If it was
-        // the timer's, the host stands still until another comes. In instruction time, timers
-        // run on the processor's own thread.
-        let nudge = (!self.instruction_time).then_some(Duration::from_secs(1));
-        let process = Process::start(self.qemu(&kernel, initramfs, ports), nudge, ending.clone())?;
-        let control = Control::await_ready(control, 1, ending.clone())?;
+        let outcome = Arc::<Outcome>::default();
+        // QEMU 7.2 can miss an interrupt that comes just as a nested guest exits. If it was
+        // the timer's, the host hangs until another comes. That can't happen in instruction time,
+        // where timers run on the CPU's own thread.
+        let wakeup_interval = (!self.instruction_time).then_some(Duration::from_secs(1));
+        let process =
+            Process::start(self.qemu(&kernel, initramfs, ports), wakeup_interval, outcome.clone())?;
+        let control = Control::wait_for_boot(control, 1, outcome.clone())?;
         Ok(EmulatedHost {
             control,
             connection: Some(connection),
-            ending,
+            outcome,
             _process: process,
             _relay,
             _server,
@@ -174,26 +183,21 @@ impl Emulator {
         ports: Vec<(&str, UnixStream)>,
     ) -> process::Command {
         let mut qemu = process::Command::new(QEMU);
-        // One processor, since nested guests fail on more. Copies without ERMS, and page tables
-        // without a fifth level, are cheaper to emulate.
-        qemu.args([
-            "-machine",
-            "q35,sata=off,smbus=off",
-            "-accel",
-            "tcg,thread=single",
-            "-smp",
-            "1",
-        ]);
-        qemu.args(["-cpu", "max,-erms,-la57", "-m", &(self.memory / MIB).to_string()]);
+        // One CPU, since nested guests fail on more.
+        qemu.args(["-machine", MACHINE, "-accel", "tcg,thread=single", "-smp", "1"]);
+        qemu.args(["-cpu", CPU, "-m", &(self.memory / MIB).to_string()]);
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-initrd", "/proc/self/fd/3", "-kernel"]).arg(kernel);
-        let khz = counter::khz(self.instruction_time);
-        qemu.args(["-append", &format!("{} {PARAMETERS} tsc_early_khz={khz}", guest::PARAMETERS)]);
+        let arch_parameters = kernel_parameters(self.instruction_time);
+        qemu.args([
+            "-append",
+            &format!("{AGENT_KERNEL_PARAMETERS} {PARAMETERS} {arch_parameters}"),
+        ]);
         if self.iommu {
-            qemu.args(["-device", "intel-iommu,intremap=on,caching-mode=on"]);
+            qemu.args(["-device", IOMMU]);
         }
-        // QEMU 7.2 drops the memory barriers of a lone processor. Event indexes need those, or
-        // a notification gets lost now and then, and the host waits for good.
+        // QEMU 7.2 drops the memory barriers of a single CPU. Event indexes need those
+        // barriers, or a notification is lost now and then, and the host hangs.
         qemu.args(["-global", "virtio-device.event_idx=off"]);
         qemu.args(["-virtfs", "local,path=/,mount_tag=root,security_model=none,multidevs=remap"]);
         qemu.args(["-device", "virtio-serial-pci"]);
@@ -224,7 +228,7 @@ fn no_qemu(source: io::Error) -> Error {
 pub struct EmulatedHost {
     control: Control,
     connection: Option<UnixStream>,
-    ending: Arc<Ending>,
+    outcome: Arc<Outcome>,
     _process: Process,
     _relay: Option<Relay>,
     _server: Option<FileServer>,
@@ -236,9 +240,10 @@ impl EmulatedHost {
         let Some(connection) = self.connection.take() else {
             invalid!("an emulated host runs only one command");
         };
-        // Whatever kept us from KVM here doesn't hold there.
+        // The emulated host has KVM, even if the variable has turned it off on this machine.
         let mut command = command.clone();
-        Child::start(command.env_remove(host::OVERRIDE), false, connection, self.ending.clone())
+        command.env_remove(kvm::OVERRIDE_VARIABLE);
+        Child::start(&command, false, connection, VERSION, self.outcome.clone())
     }
 
     /// Kills the host's processes, writes out their files, and ends it.

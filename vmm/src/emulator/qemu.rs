@@ -1,4 +1,4 @@
-//! The process of an emulated host.
+//! The QEMU process of an emulated host.
 
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
@@ -14,11 +14,11 @@ use rustix::net::{SendFlags, send};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::no_qemu;
-use crate::ending::Ending;
-use crate::error::Doing;
-use crate::{Exit, Result};
+use crate::error::{Context, Result};
+use crate::exit::Exit;
+use crate::outcome::Outcome;
 
-/// A terminal takes this without showing it or passing it on.
+/// A terminal consumes this byte without echoing it or passing it on.
 const XON: u8 = 0x11;
 
 /// QEMU, killed on drop.
@@ -28,45 +28,47 @@ pub struct Process {
 }
 
 impl Process {
-    /// The host gets an interrupt whenever its console has been silent for `nudge`.
+    /// The host gets an interrupt whenever its console has been silent for `wakeup_interval`.
     pub fn start(
         qemu: process::Command,
-        nudge: Option<Duration>,
-        ending: Arc<Ending>,
+        wakeup_interval: Option<Duration>,
+        outcome: Arc<Outcome>,
     ) -> Result<Self> {
-        let (started, outcome) = mpsc::channel();
-        // QEMU dies with the thread that starts it, so that thread must be one that stays with it.
+        let (started, result) = mpsc::channel();
+        // QEMU dies with the thread that starts it, so that thread must live as long as QEMU should.
         let watcher = threads::spawn("ringlet-qemu", move || {
-            let (mut child, console) = match Self::spawn(qemu, nudge) {
+            let (mut child, console) = match Self::spawn(qemu, wakeup_interval) {
                 Ok(spawned) => spawned,
                 Err(error) => return drop(started.send(Err(error))),
             };
             let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
             let _ = started.send(pidfd.inspect_err(|_| drop(child.kill())).map_err(Into::into));
-            attend(console, &ending);
-            ending.end(
+            read_console(console, &outcome);
+            outcome.set(
                 match child.wait() {
                     Ok(status) if status.success() => Ok(Exit::PowerOff),
-                    Ok(status) => Err(io::Error::other(format!("{status}\n{}", ending.log_tail()))),
+                    Ok(status) => {
+                        Err(io::Error::other(format!("{status}\n{}", outcome.log_tail())))
+                    }
                     Err(error) => Err(error),
                 }
-                .doing("keep QEMU running"),
+                .context("keep QEMU running"),
             );
         });
-        let watcher = Some(watcher.doing("start QEMU's thread")?);
-        let pidfd = outcome.recv().expect("the thread answers").map_err(no_qemu)?;
+        let watcher = Some(watcher.context("start QEMU's thread")?);
+        let pidfd = result.recv().expect("the thread answers").map_err(no_qemu)?;
         Ok(Self { pidfd, watcher })
     }
 
     #[allow(unsafe_code)]
     fn spawn(
         mut qemu: process::Command,
-        nudge: Option<Duration>,
+        wakeup_interval: Option<Duration>,
     ) -> io::Result<(process::Child, UnixStream)> {
         let (console, theirs) = UnixStream::pair()?;
-        console.set_read_timeout(nudge)?;
+        console.set_read_timeout(wakeup_interval)?;
         let theirs = OwnedFd::from(theirs);
-        // A group of its own keeps the terminal's Ctrl-C for the command.
+        // In a process group of its own, QEMU doesn't get the Ctrl-C that is meant for the command.
         qemu.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs).process_group(0);
         let die_with_parent =
             || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
@@ -77,11 +79,11 @@ impl Process {
 }
 
 /// Logs the console until QEMU ends, and types on it each time that a read times out.
-fn attend(mut console: UnixStream, ending: &Ending) {
+fn read_console(mut console: UnixStream, outcome: &Outcome) {
     let mut buffer = [0; 4096];
     loop {
         match console.read(&mut buffer).map_err(|error| error.kind()) {
-            Ok(len @ 1..) => ending.log(&buffer[..len]),
+            Ok(len @ 1..) => outcome.log(&buffer[..len]),
             Err(io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
                 let _ = send(&console, &[XON], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             }

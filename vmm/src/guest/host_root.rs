@@ -6,7 +6,7 @@ use ringlet_devices::fs::View;
 
 const PROGRAMS: &[&str] = &["bin", "lib", "lib32", "lib64", "libx32", "sbin", "usr"];
 
-/// What programs read from `/etc` in order to work at all, and what says nothing of this host.
+/// The files in `/etc` that programs need in order to work, and that reveal nothing about this host.
 const CONFIGURATION: &[&str] = &[
     "alternatives",
     "bash.bashrc",
@@ -36,33 +36,40 @@ const CONFIGURATION: &[&str] = &[
 /// Runtimes whose files in `/usr` are links into a directory of `/etc` that begins like this.
 const RUNTIMES: &[&str] = &["java", "perl", "python3"];
 
-/// Places below the programs where administrators keep things of their own.
+/// Directories below `PROGRAMS` in which administrators keep private files.
 const PRIVATE: &[&str] =
     &["usr/etc", "usr/home", "usr/local/etc", "usr/local/var", "lib/credstore"];
 
 /// The view also hides whatever is not readable by every user.
 pub fn view() -> View {
     let mut view = View::default();
-    PROGRAMS.iter().for_each(|path| view.show(path.as_ref()));
-    CONFIGURATION.iter().for_each(|name| view.show(&Path::new("/etc").join(name)));
+    for path in PROGRAMS {
+        view.show(path.as_ref());
+    }
+    for name in CONFIGURATION {
+        view.show(&Path::new("/etc").join(name));
+    }
     for entry in std::fs::read_dir("/etc").into_iter().flatten().flatten() {
-        if RUNTIMES.iter().any(|it| entry.file_name().as_encoded_bytes().starts_with(it.as_bytes()))
-        {
+        let name = entry.file_name();
+        if RUNTIMES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
             view.show(&entry.path());
         }
     }
-    PRIVATE.iter().for_each(|path| view.hide(path.as_ref()));
-    // System accounts have homes such as /bin and /usr/sbin, which are nobody's own.
+    for path in PRIVATE {
+        view.hide(path.as_ref());
+    }
+    // System accounts have homes such as /bin and /usr/sbin, which must stay visible.
     let is_personal = |home: &Path| home.components().count() > 3;
-    if let Some(home) =
-        std::env::home_dir().and_then(|it| it.canonicalize().ok()).filter(|it| is_personal(it))
+    if let Some(home) = std::env::home_dir()
+        .and_then(|home| home.canonicalize().ok())
+        .filter(|home| is_personal(home))
     {
         view.hide(&home);
     }
     view
 }
 
-/// Stand-ins for files whose originals would tell of the host's users and networks.
+/// Replacements for the files that would reveal the host's users and networks.
 pub fn files() -> Vec<(String, String)> {
     [
         (

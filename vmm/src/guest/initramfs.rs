@@ -8,12 +8,11 @@ use ringlet_agent::protocol::{self, MODULES_PATH, SETUP_PATH, Setup};
 use ringlet_sys::sigxfsz;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::error::Doing;
-use crate::{Error, Result};
+use crate::error::{Context, Error, Result};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
-/// An initramfs, in memory, that has `kernel` carry out `setup`.
+/// A memfd with an initramfs for `kernel`, whose agent loads the `drivers` and carries out `setup`.
 pub fn initramfs(setup: &Setup, kernel: &Path, drivers: &[&str]) -> Result<File> {
     let mut modules = Vec::new();
     for (index, path) in ringlet_kernel::modules(kernel, drivers)?.iter().flatten().enumerate() {
@@ -21,7 +20,7 @@ pub fn initramfs(setup: &Setup, kernel: &Path, drivers: &[&str]) -> Result<File>
         let contents = fs::read(path).map_err(Error::unusable("a kernel module", path))?;
         modules.push((format!("{MODULES_PATH}/{index:03}-{name}"), contents));
     }
-    sigxfsz::blocked_during(|| pack(setup, &modules)).doing("make the initramfs")
+    sigxfsz::blocked_during(|| pack(setup, &modules)).context("make the initramfs")
 }
 
 fn pack(setup: &Setup, modules: &[(String, Vec<u8>)]) -> io::Result<File> {
@@ -37,6 +36,8 @@ fn pack(setup: &Setup, modules: &[(String, Vec<u8>)]) -> io::Result<File> {
     add("/init", libc::S_IFREG | 0o755, AGENT)?;
     add(SETUP_PATH, libc::S_IFREG | 0o644, &instructions)?;
     add(MODULES_PATH, libc::S_IFDIR | 0o755, &[])?;
-    modules.iter().try_for_each(|(path, module)| add(path, libc::S_IFREG | 0o644, module))?;
+    for (path, module) in modules {
+        add(path, libc::S_IFREG | 0o644, module)?;
+    }
     Ok(cpio::newc::trailer(archive)?.into_inner()?)
 }

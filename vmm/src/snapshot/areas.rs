@@ -1,5 +1,5 @@
-//! The parts of a guest's addresses whose contents are the VM's alone: RAM, and what it has
-//! written to pmem that discards writes.
+//! The guest memory that a snapshot must hold, because no image does: RAM, and pmem that discards
+//! writes.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use rangemap::RangeSet;
 use ringlet_devices::pmem::{MappedImage, Writes};
+use ringlet_sys::PAGE_SIZE;
 use ringlet_virtqueue::{DeviceMemory, Memory, try_read};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
@@ -17,12 +18,11 @@ use rustix::mm::{Advice, madvise};
 use vm_memory::{FileOffset, GuestMemoryBackend, GuestMemoryRegion};
 use zerocopy::IntoBytes;
 
-use crate::machine::PmemRange;
-use crate::protection::PAGE;
+use crate::memory::PmemRange;
 
 // Bits of an entry of /proc/self/pagemap.
 const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-const OF_A_FILE: u64 = 1 << 61;
+const FILE_BACKED: u64 = 1 << 61;
 
 #[derive(Clone, Copy)]
 enum Kind<'a> {
@@ -31,24 +31,26 @@ enum Kind<'a> {
     Pmem(&'a MappedImage),
 }
 
+/// One range of such memory.
 pub struct Area<'a> {
     pub addresses: Range<u64>,
     host_start: usize,
     kind: Kind<'a>,
 }
 
-/// In the order of their addresses.
+/// All areas, in address order.
 pub fn areas<'a>(memory: &'a Memory, pmem: &'a [PmemRange]) -> Vec<Area<'a>> {
     let ram = memory.mapping().iter().map(|region| Area {
         addresses: region.start_addr().0..region.start_addr().0 + region.len(),
         host_start: region.as_ptr().expose_provenance(),
         kind: region.file_offset().map_or(Kind::PrivateRam(memory), Kind::SharedRam),
     });
-    let pmem = pmem.iter().filter(|it| it.image.writes() == Writes::Discarded).map(|it| Area {
-        addresses: it.address..it.end(),
-        host_start: it.image.start(),
-        kind: Kind::Pmem(&it.image),
-    });
+    let pmem =
+        pmem.iter().filter(|pmem| pmem.image.writes() == Writes::Discarded).map(|pmem| Area {
+            addresses: pmem.address..pmem.end(),
+            host_start: pmem.image.start(),
+            kind: Kind::Pmem(&pmem.image),
+        });
     ram.chain(pmem).collect()
 }
 
@@ -67,7 +69,7 @@ impl Area<'_> {
         !matches!(self.kind, Kind::Pmem(_))
     }
 
-    /// The pages that may differ from those of a new VM. Looking at the others would take time,
+    /// The pages that may differ from those of a new VM. Reading the others would take time,
     /// and might allocate them.
     pub fn used(&self) -> io::Result<RangeSet<u64>> {
         match self.kind {
@@ -81,22 +83,23 @@ impl Area<'_> {
         }
     }
 
+    /// The pages that came from the snapshot which this VM was restored from.
     fn inherited(&self, memory: &Memory) -> impl Iterator<Item = Range<u64>> {
         let to_guest =
             |host: usize| self.addresses.start + host.saturating_sub(self.host_start) as u64;
         let all = memory.owner().inherited().into_iter();
-        all.map(move |it| overlap(&(to_guest(it.start)..to_guest(it.end)), &self.addresses))
-            .filter(|it| !it.is_empty())
+        all.map(move |host| overlap(&(to_guest(host.start)..to_guest(host.end)), &self.addresses))
+            .filter(|range| !range.is_empty())
     }
 
-    /// The snapshot's pages that have been copied, because they were written to.
+    /// The inherited pages that a write has since copied.
     pub fn copied(&self) -> io::Result<Vec<Range<u64>>> {
         let Kind::PrivateRam(memory) = self.kind else { return Ok(Vec::new()) };
         Ok(self.private_pages()?.intersection(&self.inherited(memory).collect()).collect())
     }
 
-    /// Copies the pages now, as a write would.
-    pub fn copy_ahead(&self, range: &Range<u64>) {
+    /// Takes the copy-on-write faults for these pages now.
+    pub fn prefault(&self, range: &Range<u64>) {
         let range = overlap(range, &self.addresses);
         if !range.is_empty() {
             let start = std::ptr::with_exposed_provenance_mut(self.host_address(&range));
@@ -107,9 +110,11 @@ impl Area<'_> {
         }
     }
 
+    /// The allocated parts of a memfd.
     fn data_in(&self, source: &FileOffset) -> io::Result<RangeSet<u64>> {
         let to_guest = |offset| self.addresses.start + (offset - source.start());
-        let (mut data, mut offset) = (RangeSet::new(), source.start());
+        let mut data = RangeSet::new();
+        let mut offset = source.start();
         loop {
             let start = match seek(source.file(), SeekFrom::Data(offset)) {
                 Ok(start) if to_guest(start) < self.addresses.end => start,
@@ -121,18 +126,24 @@ impl Area<'_> {
         }
     }
 
+    /// The anonymous pages that exist, in memory or in swap.
     fn private_pages(&self) -> io::Result<RangeSet<u64>> {
-        let (map, mut entries) = (File::open("/proc/self/pagemap")?, vec![0u64; 1 << 13]);
-        let is_private = |entry: &u64| entry & PRESENT_OR_SWAPPED != 0 && entry & OF_A_FILE == 0;
-        let (mut pages, mut address) = (RangeSet::new(), self.addresses.start);
+        let pagemap = File::open("/proc/self/pagemap")?;
+        let mut entries = vec![0u64; 1 << 13];
+        let is_private = |entry: &u64| entry & PRESENT_OR_SWAPPED != 0 && entry & FILE_BACKED == 0;
+        let mut pages = RangeSet::new();
+        let mut address = self.addresses.start;
         while address < self.addresses.end {
-            let count = entries.len().min(((self.addresses.end - address) / PAGE) as usize);
-            let index = self.host_address(&(address..address)) as u64 / PAGE;
-            map.read_exact_at(entries[..count].as_mut_bytes(), index * size_of::<u64>() as u64)?;
+            let count = entries.len().min(((self.addresses.end - address) / PAGE_SIZE) as usize);
+            let index = self.host_address(&(address..address)) as u64 / PAGE_SIZE;
+            pagemap
+                .read_exact_at(entries[..count].as_mut_bytes(), index * size_of::<u64>() as u64)?;
             for run in entries[..count].chunk_by(|one, next| is_private(one) == is_private(next)) {
-                let range = address..address + run.len() as u64 * PAGE;
+                let range = address..address + run.len() as u64 * PAGE_SIZE;
                 address = range.end;
-                pages.extend(is_private(&run[0]).then_some(range));
+                if is_private(&run[0]) {
+                    pages.insert(range);
+                }
             }
         }
         Ok(pages)
@@ -155,7 +166,10 @@ impl Area<'_> {
             };
             match rustix::io::pread(file, room, offset)?.0.len() as u64 {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                len => (range.start, offset) = (range.start + len, offset + len),
+                len => {
+                    range.start += len;
+                    offset += len;
+                }
             }
         }
         Ok(())

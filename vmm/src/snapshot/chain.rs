@@ -1,4 +1,4 @@
-//! The memory that a snapshot and its ancestors describe together.
+//! Guest memory as a snapshot and its ancestors describe it together.
 
 use std::cmp::Reverse;
 use std::fs::File;
@@ -7,22 +7,23 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rangemap::RangeSet;
+use ringlet_state::snapshot::Pages;
+use ringlet_sys::PAGE_SIZE;
 
 use super::areas::{Area, overlap};
 use super::file::{FIRST_PAGE, Opened, damaged};
-use super::pages::Pages;
-use crate::machine::Overlay;
-use crate::protection::PAGE;
+use crate::arch::MAX_ADDRESS_BITS;
+use crate::memory::Overlay;
 
-/// A process has 65,530 mappings by default, and may hold several VMs. The rest is copied.
+/// A process may have 65,530 mappings by default, and may hold several VMs. Runs beyond this many
+/// are copied instead of mapped.
 pub const MAX_MAPPINGS: usize = 4096;
-/// No x86-64 address has more bits.
-const MAX_PAGES: u64 = (1 << 52) / PAGE;
+const MAX_PAGES: u64 = (1 << MAX_ADDRESS_BITS) / PAGE_SIZE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Source {
     layer: usize,
-    /// The offset in the file less the guest's address, wrapping.
+    /// The file offset minus the guest physical address, wrapping.
     shift: u64,
 }
 
@@ -32,26 +33,28 @@ impl Source {
     }
 }
 
-/// What a later layer has cleared has no source.
+/// Guest physical addresses and where their contents are. A piece that a diff has cleared has no source.
 type Piece = (Range<u64>, Option<Source>);
 
 #[derive(Default)]
 pub struct Chain {
     files: Vec<File>,
-    /// In order, and apart. A tree would take a good part of a restore's time to build.
+    /// Sorted and disjoint. Building a tree would take a good part of a restore's time.
     pieces: Vec<Piece>,
 }
 
+/// The parts of `pieces` that lie in `range`.
 fn clip<'a>(pieces: &'a [Piece], range: &'a Range<u64>) -> impl Iterator<Item = Piece> + 'a {
     let first = pieces.partition_point(|(piece, _)| piece.end <= range.start);
     let clipped = pieces[first..].iter().map(|(piece, source)| (overlap(piece, range), *source));
     clipped.take_while(|(piece, _)| !piece.is_empty())
 }
 
+/// Converts a run of pages to bytes.
 fn bytes(page: u64, count: u64) -> io::Result<Range<u64>> {
     let is_sane = page < MAX_PAGES && (1..MAX_PAGES).contains(&count);
     is_sane
-        .then(|| page * PAGE..(page + count) * PAGE)
+        .then(|| page * PAGE_SIZE..(page + count) * PAGE_SIZE)
         .ok_or_else(|| damaged("a run is impossible"))
 }
 
@@ -63,15 +66,17 @@ impl Chain {
             layer.push((bytes(page, count)?, None));
         }
         for &[page, count, offset] in &pages.stored {
-            let (addresses, place) = (bytes(page, count)?, bytes(offset, count)?);
-            if place.start < FIRST_PAGE || place.end > opened.end_of_pages {
+            let addresses = bytes(page, count)?;
+            let in_file = bytes(offset, count)?;
+            if in_file.start < FIRST_PAGE || in_file.end > opened.end_of_pages {
                 return Err(damaged("a run lies outside the pages"));
             }
-            let shift = place.start.wrapping_sub(addresses.start);
+            let shift = in_file.start.wrapping_sub(addresses.start);
             layer.push((addresses, Some(Source { layer: self.files.len(), shift })));
         }
         layer.sort_by_key(|(addresses, _)| addresses.start);
-        let (below, mut end) = (std::mem::take(&mut self.pieces), 0);
+        let below = std::mem::take(&mut self.pieces);
+        let mut end = 0;
         for piece in layer {
             if piece.0.start < end {
                 return Err(damaged("two runs overlap"));
@@ -93,7 +98,7 @@ impl Chain {
         self.pieces.iter().filter_map(|(range, source)| source.and(Some(range)))
     }
 
-    /// Reads the stored parts of `range` into their places in `buffer`, and returns them.
+    /// Reads the stored parts of `range` into their places in `buffer`, and returns their addresses.
     pub fn read(&self, range: &Range<u64>, buffer: &mut [u8]) -> io::Result<RangeSet<u64>> {
         let mut known = RangeSet::new();
         for (piece, source) in clip(&self.pieces, range) {
@@ -106,12 +111,13 @@ impl Chain {
         Ok(known)
     }
 
-    /// The parts of RAM that are most worth mapping.
+    /// The largest parts of `ram` that can each be one mapping of a file.
     pub fn overlays(&self, ram: impl Iterator<Item = Range<u64>>) -> Vec<Overlay<'_>> {
         let mut overlays = Vec::new();
         for region in ram {
             let pieces: Vec<_> = clip(&self.pieces, &region).collect();
-            // Between neighbours with one source, that file has a hole.
+            // Neighbours with the same source have a hole between them in the file, so one mapping
+            // covers them.
             for group in pieces.chunk_by(|one, next| one.1 == next.1) {
                 let (Range { start, .. }, Some(source)) = group[0] else { continue };
                 overlays.push(Overlay {
@@ -122,19 +128,23 @@ impl Chain {
                 });
             }
         }
-        overlays.sort_by_key(|it| Reverse(it.addresses.end - it.addresses.start));
+        overlays.sort_by_key(|overlay| Reverse(overlay.addresses.end - overlay.addresses.start));
         overlays.truncate(MAX_MAPPINGS);
         overlays
     }
 
     /// Copies all that the `overlays` leave out.
     pub fn fill(&self, areas: &[Area], overlays: &[Overlay]) -> io::Result<()> {
-        let room: RangeSet<_> = areas.iter().map(|it| it.addresses.clone()).collect();
-        if room.gaps(&(0..u64::MAX)).any(|gap| clip(&self.pieces, &gap).any(|it| it.1.is_some())) {
+        let room: RangeSet<_> = areas.iter().map(|area| area.addresses.clone()).collect();
+        if room
+            .gaps(&(0..u64::MAX))
+            .any(|gap| clip(&self.pieces, &gap).any(|(_, source)| source.is_some()))
+        {
             let cause = "it has writes to pmem that this VM lacks; give that discard_writes=on";
             return Err(io::Error::other(cause));
         }
-        let mapped: RangeSet<_> = overlays.iter().map(|it| it.addresses.clone()).collect();
+        let mapped: RangeSet<_> =
+            overlays.iter().map(|overlay| overlay.addresses.clone()).collect();
         for area in areas {
             for rest in mapped.gaps(&area.addresses) {
                 for (piece, source) in clip(&self.pieces, &rest) {

@@ -6,26 +6,27 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
+use ringlet_state::snapshot::FORMAT;
+use ringlet_sys::PAGE_SIZE;
 use ringlet_sys::sigxfsz;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::config::Source;
-use crate::protection::PAGE;
 
 const NAME: &str = "vm.snapshot";
 const PARTIAL_NAME: &str = "vm.snapshot.partial";
-/// Tells which file's pages are known to match their checksum.
+/// A receipt records that a file has been verified, so that it isn't read again. This one is for the
+/// snapshot's pages.
 const RECEIPT_NAME: &str = "vm.snapshot.verified";
-/// Lists copies of images that have been read and found right, each by its digest and its stamp.
+/// The receipts for copies of images, each a digest and a stamp.
 pub const IMAGE_RECEIPTS_NAME: &str = "images.verified";
 
 const MAGIC: [u8; 16] = *b"ringlet snapshot";
-const VERSION: u32 = 2;
-pub const FIRST_PAGE: u64 = PAGE;
+pub const FIRST_PAGE: u64 = PAGE_SIZE;
 /// How much is read or written at once.
 pub const BATCH: u64 = 1 << 20;
 
-/// Only the magic and the version are sure to stay where they are.
+/// Only the magic and the version keep their offsets in every format.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Header {
@@ -56,10 +57,10 @@ impl Header {
         if !MAGIC.starts_with(&header.magic[..found.min(MAGIC.len())]) {
             return refuse(format!("its {NAME} is not a snapshot of Ringlet's, or is damaged"));
         }
-        if header.version > VERSION {
+        if header.version > FORMAT {
             let version = header.version;
             return refuse(format!(
-                "it has format {version}, and this Ringlet knows up to {VERSION}; use a newer one"
+                "it has format {version}, and this Ringlet knows up to {FORMAT}; use a newer one"
             ));
         }
         let is_whole = found == size_of::<Self>();
@@ -78,20 +79,24 @@ impl Header {
 
     /// Changes whenever the file is written to, copied or replaced.
     fn receipt(&self, file: &File) -> io::Result<Vec<u8>> {
-        let it = file.metadata()?;
-        let (modified, changed) = ((it.mtime(), it.mtime_nsec()), (it.ctime(), it.ctime_nsec()));
-        Ok(format!("{} {modified:?} {changed:?} {}\n", it.ino(), self.header_checksum).into())
+        let metadata = file.metadata()?;
+        let modified = (metadata.mtime(), metadata.mtime_nsec());
+        let changed = (metadata.ctime(), metadata.ctime_nsec());
+        Ok(format!("{} {modified:?} {changed:?} {}\n", metadata.ino(), self.header_checksum).into())
     }
 
     fn verify_pages(&self, file: &File) -> io::Result<()> {
-        let (mut hasher, mut buffer) = (Hasher::new(), vec![0; BATCH as usize]);
+        let mut hasher = Hasher::new();
+        let mut buffer = vec![0; BATCH as usize];
         for offset in (FIRST_PAGE..self.state_offset).step_by(buffer.len()) {
             let part = &mut buffer[..BATCH.min(self.state_offset - offset) as usize];
             file.read_exact_at(part, offset)?;
             hasher.update(part);
         }
-        let is_sound = hasher.finalize() == self.pages_checksum;
-        is_sound.then_some(()).ok_or_else(|| damaged("the memory's checksum is wrong"))
+        if hasher.finalize() != self.pages_checksum {
+            return Err(damaged("the memory's checksum is wrong"));
+        }
+        Ok(())
     }
 }
 
@@ -102,7 +107,8 @@ pub struct Opened {
     pub state: Vec<u8>,
 }
 
-/// Reading all pages would undo the gain of mapping them, so that is done once for each copy.
+/// Opens and verifies a snapshot. Reading all pages would undo the gain of mapping them, so their
+/// checksum is verified only once for each copy of the file.
 pub fn open(directory: &Path) -> io::Result<Opened> {
     let (file, len) =
         Source::at(directory.join(NAME)).open().map_err(|error| match error.kind() {
@@ -118,15 +124,15 @@ pub fn open(directory: &Path) -> io::Result<Opened> {
         return Err(damaged("the state's checksum is wrong"));
     }
     let receipt = header.receipt(&file)?;
-    if !fs::read(directory.join(RECEIPT_NAME)).is_ok_and(|it| it == receipt) {
+    if !fs::read(directory.join(RECEIPT_NAME)).is_ok_and(|found| found == receipt) {
         header.verify_pages(&file)?;
-        leave_receipt(&directory.join(RECEIPT_NAME), &receipt);
+        write_receipt(&directory.join(RECEIPT_NAME), &receipt);
     }
     Ok(Opened { file, end_of_pages: header.state_offset, state })
 }
 
-/// Where this fails, as in a read-only directory, the check is made again next time.
-pub fn leave_receipt(path: &Path, receipt: &[u8]) {
+/// If this fails, as in a read-only directory, the file is just verified again next time.
+pub fn write_receipt(path: &Path, receipt: &[u8]) {
     let _ = fs::remove_file(path);
     let _ = sigxfsz::blocked_during(|| File::create_new(path)?.write_all_at(receipt, 0));
 }
@@ -154,19 +160,27 @@ impl Draft {
         })?;
         // A crash may have left one.
         let _ = fs::remove_file(path.join(PARTIAL_NAME));
-        // It holds all of the guest's secrets.
+        // The file will hold all of the guest's secrets.
         let file = File::options()
             .write(true)
             .create_new(true)
             .mode(0o600)
             .open(path.join(PARTIAL_NAME))?;
-        let (hasher, end) = (Hasher::new(), FIRST_PAGE);
-        Ok(Self { path: path.into(), directory, file, hasher, end, is_committed: false })
+        Ok(Self {
+            path: path.into(),
+            directory,
+            file,
+            hasher: Hasher::new(),
+            end: FIRST_PAGE,
+            is_committed: false,
+        })
     }
 
     /// Leaves a hole of `gap` bytes, adds pages, and returns their offset.
     pub fn append(&mut self, gap: u64, pages: &[u8]) -> io::Result<u64> {
-        (0..gap / PAGE).for_each(|_| self.hasher.update(&[0; PAGE as usize]));
+        for _ in 0..gap / PAGE_SIZE {
+            self.hasher.update(&[0; PAGE_SIZE as usize]);
+        }
         self.hasher.update(pages);
         let offset = self.end + gap;
         self.file.write_all_at(pages, offset)?;
@@ -177,7 +191,7 @@ impl Draft {
     pub fn commit(mut self, state: &[u8]) -> io::Result<()> {
         let mut header = Header {
             magic: MAGIC,
-            version: VERSION,
+            version: FORMAT,
             pages_checksum: self.hasher.clone().finalize(),
             state_offset: self.end,
             state_len: state.len() as u64,
@@ -191,9 +205,9 @@ impl Draft {
         fs::rename(self.path.join(PARTIAL_NAME), self.path.join(NAME))?;
         self.is_committed = true;
         self.directory.sync_all()?;
-        // These were for the snapshot that has just been replaced.
+        // Those receipts were for the snapshot that has just been replaced.
         let _ = fs::remove_file(self.path.join(IMAGE_RECEIPTS_NAME));
-        leave_receipt(&self.path.join(RECEIPT_NAME), &header.receipt(&self.file)?);
+        write_receipt(&self.path.join(RECEIPT_NAME), &header.receipt(&self.file)?);
         Ok(())
     }
 }

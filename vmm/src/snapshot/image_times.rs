@@ -1,7 +1,7 @@
 //! Judges an image by its file's times, for a snapshot of format 1, which has no fingerprints.
 //!
 //! A plain copy is younger than the snapshot too, and must pass. So a late mtime counts only against
-//! the file at the saved path, and against a copy that has what that file has now.
+//! the file at the saved path, and against a copy with that file's current contents.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -12,19 +12,18 @@ use std::time::{Duration, SystemTime};
 use ringlet_devices::image::{Image, changed_since_snapshot};
 
 use super::Snapshot;
-use crate::Root;
-use crate::config::{Init, Source};
+use crate::config::{Init, Root, Source};
 
-/// The clock of a file's server may be this far ahead of the one that saved the guest.
+/// A file server's clock may be this far ahead of the host that saved the guest.
 const CLOCK_SKEW: Duration = Duration::from_secs(2);
-/// Making a copy takes at most this long, and a second more for each of these bytes.
+/// Making a copy takes at most this long, plus the time to write it at `COPY_RATE` bytes a second.
 const COPY_TIME: Duration = Duration::from_secs(2);
 const COPY_RATE: u64 = 10 << 20;
 
 /// The times of a file.
 #[derive(Clone, Copy)]
 struct Times {
-    /// Not every file system keeps it.
+    /// Not every file system keeps a birth time.
     born: Option<SystemTime>,
     modified: SystemTime,
     len: u64,
@@ -37,13 +36,14 @@ impl Times {
         Some(Self { born: file.created().ok(), modified, len: file.len() })
     }
 
-    /// Whether the file was written to after a snapshot with these two times.
+    /// Whether the file was written to after the snapshot. `saved_at` is the time inside the
+    /// snapshot, and `written_at` is the mtime of the snapshot's file.
     fn show_change(self, saved_at: SystemTime, written_at: SystemTime) -> bool {
         match self.born {
             // A plain copy of the snapshot has a later mtime, so this goes by the time within it.
             Some(born) if born <= saved_at => self.modified > written_at.min(saved_at + CLOCK_SKEW),
-            // This is a copy, whose own making doesn't count. One that has kept its original's
-            // mtime is older than its birth.
+            // This is a copy, and the writes that made it don't count. A copy that has kept the
+            // original's mtime has an mtime before its birth, and goes to the next arm.
             Some(born) if born >= written_at && self.modified >= born => {
                 self.modified > born + COPY_TIME + Duration::from_secs(self.len / COPY_RATE)
             }
@@ -61,7 +61,8 @@ impl Snapshot {
         let found = original.metadata()?;
         let is_original = (found.dev(), found.ino()) == (given.dev(), given.ino());
         let times = Times::of(if is_original { given } else { &found });
-        let saved_at = self.vm.machine.saved_at();
+        let saved_at =
+            SystemTime::UNIX_EPOCH + Duration::from_nanos(self.vm.machine.clock.saved_at);
         if !times.is_some_and(|times| times.show_change(saved_at, self.written_at))
             || !is_original && !have_same_contents(&original, image.file(), found.len())?
         {
@@ -76,7 +77,7 @@ impl Snapshot {
     }
 
     fn saved_path(&self, id: &str) -> Option<PathBuf> {
-        let mut config = self.vm.config.to_config();
+        let mut config = self.config();
         // The oldest snapshots have no ids, and a restore gives out these same ones.
         config.name_devices().ok()?;
         let disks = config.disks.iter().map(|disk| (&disk.id, &disk.path));
@@ -90,7 +91,7 @@ impl Snapshot {
     }
 }
 
-/// A faithful copy mostly differs from a disk that has moved on in its first blocks.
+/// This usually ends early: a disk that has been used since mostly differs in its first blocks.
 fn have_same_contents(one: &File, other: &File, len: u64) -> io::Result<bool> {
     /// Direct I/O takes whole pages.
     #[repr(align(4096))]

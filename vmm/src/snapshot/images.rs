@@ -1,6 +1,6 @@
-//! Keeps a restored guest from a disk or pmem image that has changed since its snapshot.
+//! Refuses to restore a guest onto a disk or pmem image that has changed since its snapshot.
 //!
-//! The guest has the image's old contents in its caches, and would write on the strength of them.
+//! The guest's page cache holds the image's old contents, so its next writes would corrupt the image.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,29 +12,29 @@ use ringlet_state::image::{Digest, Fingerprint, Stamp};
 use ringlet_state::{decode, encode};
 
 use super::Snapshot;
-use super::file::{IMAGE_RECEIPTS_NAME, leave_receipt};
-use crate::machine::{Attached, Backend};
-use crate::{Error, Result};
+use super::file::{IMAGE_RECEIPTS_NAME, write_receipt};
+use crate::device_manager::{Backend, OpenDevice, OpenDevices};
+use crate::error::{Error, Result};
 
 const MAX_RECEIPTS: usize = 256;
 
-/// By the ids of their devices.
+/// By device id.
 pub type Fingerprints = BTreeMap<String, Fingerprint>;
-type Devices = BTreeMap<u8, Attached>;
 
 /// What a snapshot is made for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
+    /// A restore from any faithful copy of the images.
     Any,
-    /// This takes only the very same files, which therefore needn't be read.
+    /// A warm start, which accepts only the same files, so that they needn't be hashed.
     WarmStart,
 }
 
-fn image_of(device: &Attached) -> Option<&Image> {
+fn image_of(device: &OpenDevice) -> Option<&Image> {
     match (&device.pmem, &device.backend) {
         (Some(pmem), _) => Some(pmem.image.image()),
         (None, Backend::Virtio(device)) => device.image(),
-        (None, Backend::Host(_)) => None,
+        (None, Backend::Vfio(_)) => None,
     }
 }
 
@@ -42,13 +42,13 @@ fn unreadable(image: &Image) -> impl Fn(io::Error) -> io::Error {
     |error| io::Error::new(error.kind(), format!("can't read {}: {error}", image.path().display()))
 }
 
-/// Reads the images while the guest still runs, so that a pause has to cover only its last writes.
-pub fn read_ahead(devices: &Devices, purpose: Purpose) -> io::Result<()> {
+/// Hashes the images while the guest still runs, so that the pause covers only its last writes.
+pub fn read_ahead(devices: &OpenDevices, purpose: Purpose) -> io::Result<()> {
     if purpose == Purpose::WarmStart {
         return Ok(());
     }
-    // Stores to a mapping leave no trace of where they went.
-    let is_mapped_for_writing = |device: &Attached| {
+    // Nothing tracks which pages of writable pmem change, so that is hashed whole during the pause.
+    let is_mapped_for_writing = |device: &OpenDevice| {
         device.pmem.as_ref().is_some_and(|pmem| pmem.image.writes() == Writes::Kept)
     };
     // The first round is long, and the second takes what was written meanwhile.
@@ -63,7 +63,7 @@ pub fn read_ahead(devices: &Devices, purpose: Purpose) -> io::Result<()> {
 }
 
 /// The guest must be paused, and the devices suspended.
-pub fn fingerprints(devices: &Devices, purpose: Purpose) -> io::Result<Fingerprints> {
+pub fn fingerprints(devices: &OpenDevices, purpose: Purpose) -> io::Result<Fingerprints> {
     let wants_digest = purpose == Purpose::Any;
     let mut fingerprints = Fingerprints::new();
     for device in devices.values() {
@@ -79,12 +79,12 @@ pub fn fingerprints(devices: &Devices, purpose: Purpose) -> io::Result<Fingerpri
 
 impl Snapshot {
     /// Fails if the image of one of the `devices`, which are open but not started, has changed.
-    pub fn check_images(&self, devices: &Devices) -> Result<()> {
+    pub fn check_images(&self, devices: &OpenDevices) -> Result<()> {
         let checked = devices.values().try_for_each(|device| self.check_image(device));
         checked.map_err(Error::restoring(&self.directory))
     }
 
-    fn check_image(&self, device: &Attached) -> io::Result<()> {
+    fn check_image(&self, device: &OpenDevice) -> io::Result<()> {
         let role = if device.pmem.is_some() { "the pmem image" } else { "the disk" };
         let Some(fingerprints) = &self.vm.images else {
             return image_of(device)
@@ -99,13 +99,13 @@ impl Snapshot {
                 }
             }
             (None, Backend::Virtio(daemon)) => daemon.expect_image(saved),
-            (None, Backend::Host(_)) => {}
+            (None, Backend::Vfio(_)) => {}
         }
         Ok(())
     }
 }
 
-/// A copy is read once, and is then known by its receipt in `directory`.
+/// A copy of the image is hashed once. After that, its receipt in `directory` vouches for it.
 fn is_unchanged(image: &Image, saved: &Fingerprint, directory: &Path) -> io::Result<bool> {
     let stamp = Stamp::of(image.metadata_at_open());
     let path = directory.join(IMAGE_RECEIPTS_NAME);
@@ -119,7 +119,7 @@ fn is_unchanged(image: &Image, saved: &Fingerprint, directory: &Path) -> io::Res
     if let (Comparison::SameContents(Some(stamp)), Some(digest)) = (&comparison, saved.digest) {
         receipts.insert(0, (digest, *stamp));
         receipts.truncate(MAX_RECEIPTS);
-        leave_receipt(&path, &encode(&receipts));
+        write_receipt(&path, &encode(&receipts));
     }
     Ok(comparison != Comparison::Changed)
 }

@@ -1,7 +1,4 @@
-//! A VM in a directory, to go on from later, any number of times.
-//!
-//! Every type that is encoded here is a part of the format, and so are its fields' names. A new
-//! field needs `#[serde(default)]`, and one that an older Ringlet mustn't ignore a new version.
+//! Writes and reads snapshots. The schema of their state is in the crate `ringlet-state`.
 
 mod areas;
 mod chain;
@@ -12,7 +9,6 @@ mod pages;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fmt, io};
@@ -20,46 +16,43 @@ use std::{fmt, io};
 pub use areas::areas;
 use chain::Chain;
 use file::Draft;
-use pages::Pages;
+use ringlet_state::snapshot::{self as saved, ArchTag, Id, Pages, Parent, Placement};
 use ringlet_state::{decode, encode};
 use ringlet_virtqueue::Memory;
+use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Serialize};
 
-use crate::config::{MemoryConfig, SavedConfig};
-use crate::machine::{self, MachineState, PmemRange, layout};
-use crate::{Error, Result, random};
+use crate::arch::{self, layout};
+use crate::config::{MemoryConfig, SavedConfig, VmConfig};
+use crate::error::{Error, Result};
+use crate::memory::{self, PmemRange};
+use crate::random;
 
-/// Each layer takes a descriptor and some time at each restore.
+/// Each layer costs a file descriptor and some time at each restore.
 const MAX_LAYERS: usize = 128;
 
-type Id = [u8; 16];
+pub type SavedVm = saved::Vm<SavedConfig>;
 
-#[derive(Deserialize, Serialize)]
-struct State<V> {
-    id: Id,
-    parent: Option<Parent>,
-    pages: Pages,
-    vm: V,
+fn check_arch(saved: &str) -> io::Result<()> {
+    if saved != arch::NAME {
+        return Err(io::Error::other(format!(
+            "its guest is {}, and this host {}; restore it on a host like the one that saved it",
+            saved.escape_debug(),
+            arch::NAME
+        )));
+    }
+    Ok(())
 }
 
-#[derive(Deserialize, Serialize)]
-struct Parent {
-    id: Id,
-    /// From the child's directory, so that the two can move together.
-    path: OsString,
+fn decode_state<V: DeserializeOwned>(bytes: &[u8]) -> io::Result<saved::Snapshot<V>> {
+    match decode::<saved::Snapshot<V>>(bytes) {
+        Ok(state) => check_arch(&state.arch).map(|()| state),
+        // Another architecture has other keys, so the architecture is the cause to report.
+        Err(error) => check_arch(&decode::<ArchTag>(bytes)?.arch).and(Err(error)),
+    }
 }
 
-#[derive(Deserialize, Serialize)]
-pub struct SavedVm {
-    pub config: SavedConfig,
-    pub machine: MachineState,
-    /// Format 1 has none.
-    #[serde(default)]
-    pub images: Option<images::Fingerprints>,
-}
-
-/// A snapshot that has been found sound. It stays usable even if it is replaced or removed.
+/// A snapshot whose checksums are right. It stays usable even if its file is replaced or removed.
 pub struct Snapshot<V = SavedVm> {
     pub directory: PathBuf,
     pub vm: V,
@@ -84,45 +77,59 @@ impl<V: DeserializeOwned> Snapshot<V> {
 
     fn read(directory: &Path) -> io::Result<Self> {
         let opened = file::open(directory)?;
-        let State { id, mut parent, pages, vm } = decode(&opened.state)?;
+        let saved::Snapshot { id, mut parent, pages, vm, .. } = decode_state(&opened.state)?;
         let written_at = opened.file.metadata()?.modified()?;
-        let (mut layers, mut lineage) = (vec![(opened, pages)], vec![directory.canonicalize()?]);
+        let mut layers = vec![(opened, pages)];
+        let mut lineage = vec![directory.canonicalize()?];
         while let Some(Parent { id, path }) = parent {
             if layers.len() == MAX_LAYERS {
                 return Err(file::damaged("it has too many ancestors"));
             }
             let path = lineage[lineage.len() - 1].join(path);
-            let blame = |error: io::Error| {
+            let in_parent = |error: io::Error| {
                 let cause = format!("it builds on the snapshot in {}, but {error}", path.display());
                 io::Error::new(error.kind(), cause)
             };
-            let opened = file::open(&path).map_err(blame)?;
-            let state: State<IgnoredAny> = decode(&opened.state).map_err(blame)?;
+            let opened = file::open(&path).map_err(in_parent)?;
+            let state = decode_state::<IgnoredAny>(&opened.state).map_err(in_parent)?;
             if state.id != id {
-                return Err(blame(io::Error::other("another has replaced that; put it back")));
+                return Err(in_parent(io::Error::other("another has replaced that; put it back")));
             }
             lineage.push(path.canonicalize()?);
             layers.push((opened, state.pages));
             parent = state.parent;
         }
         let mut chain = Chain::default();
-        layers.into_iter().rev().try_for_each(|(opened, pages)| chain.push(opened, &pages))?;
+        for (opened, pages) in layers.into_iter().rev() {
+            chain.push(opened, &pages)?;
+        }
         Ok(Self { directory: directory.into(), vm, id, written_at, lineage, chain })
     }
 }
 
+impl Snapshot {
+    /// The saved config, without the file descriptors that it may have had.
+    pub fn config(&self) -> VmConfig {
+        self.vm.config.to_config()
+    }
+
+    pub fn placement(&self) -> Placement {
+        self.vm.config.placement()
+    }
+}
+
 impl<V> Snapshot<V> {
-    /// Makes the guest's RAM, and puts back what it wrote to `pmem`.
+    /// Allocates and fills guest RAM, and puts back what the guest wrote to `pmem` that discards writes.
     pub fn memory(&self, config: &MemoryConfig, pmem: &[PmemRange]) -> Result<Memory> {
         let mappable = layout::ram(config.size).filter(|_| !config.is_in_a_file());
         let overlays = self.chain.overlays(mappable);
-        let memory = machine::allocate(config, &overlays)?;
+        let memory = memory::allocate(config, &overlays)?;
         let filled = self.chain.fill(&areas(&memory, pmem), &overlays);
         filled.map(|()| memory).map_err(Error::restoring(&self.directory))
     }
 }
 
-/// A snapshot in the making. Only [`add_memory`](Self::add_memory) needs the VM to stand still.
+/// Writes a snapshot. Only [`add_memory`](Self::add_memory) needs the VM to be paused.
 pub struct Writer {
     draft: Draft,
     parent: Option<Parent>,
@@ -130,7 +137,7 @@ pub struct Writer {
     pages: Pages,
 }
 
-/// The way from one directory to another. Neither has a symbolic link in it.
+/// The relative path from one canonical directory to another.
 fn relative(from: &Path, to: &Path) -> PathBuf {
     let common = from.iter().zip(to).take_while(|(one, other)| one == other).count();
     from.iter().skip(common).map(|_| "..".as_ref()).chain(to.iter().skip(common)).collect()
@@ -144,7 +151,8 @@ impl Writer {
                 io::Error::new(error.kind(), cause)
             })
         };
-        let (parent, pages) = (parent.map(open).transpose()?, Pages::default());
+        let parent = parent.map(open).transpose()?;
+        let pages = Pages::default();
         let draft = Draft::begin(directory)?;
         let Some(Snapshot { id, lineage, chain, .. }) = parent else {
             return Ok(Self { draft, parent: None, ancestors: Chain::default(), pages });
@@ -170,6 +178,7 @@ impl Writer {
 
     pub fn commit(self, vm: impl Serialize) -> io::Result<()> {
         let Self { draft, parent, pages, .. } = self;
-        draft.commit(&encode(&State { id: random::bytes()?, parent, pages, vm }))
+        let id = random::bytes()?;
+        draft.commit(&encode(&saved::Snapshot { arch: arch::NAME.into(), id, parent, pages, vm }))
     }
 }

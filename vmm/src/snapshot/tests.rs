@@ -5,12 +5,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use ringlet_sys::PAGE_SIZE;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::*;
-use crate::HugePages;
+use crate::config::HugePages;
 use crate::error::chain as causes;
-use crate::protection::PAGE;
 
 const SIZE: u64 = 3200 << 20;
 /// Neighbours, gaps within and beyond a mapping, and both sides of the hole.
@@ -32,7 +32,7 @@ fn load(directory: &Path, config: &MemoryConfig) -> Memory {
 }
 
 fn last_byte(page: u64) -> GuestAddress {
-    GuestAddress((page + 1) * PAGE - 1)
+    GuestAddress((page + 1) * PAGE_SIZE - 1)
 }
 
 proptest! {
@@ -44,7 +44,7 @@ proptest! {
     ) {
         let directory = tempfile::tempdir().unwrap();
         let path = |generation: usize| directory.path().join(generation.to_string());
-        let mut memory = machine::allocate(&config(SIZE, false), &[]).unwrap();
+        let mut memory = memory::allocate(&config(SIZE, false), &[]).unwrap();
         let mut model = [0; PLACES.len()];
         for (generation, ([is_diff, shared], writes)) in generations.into_iter().enumerate() {
             let parent = generation.checked_sub(1).filter(|_| is_diff).map(path);
@@ -54,14 +54,14 @@ proptest! {
                 model[place] = value;
             }
             save(&memory, &path(generation), parent.as_deref()).unwrap();
-            let state: State<()> = decode(&file::open(&path(generation)).unwrap().state).unwrap();
+            let state: saved::Snapshot<()> = decode(&file::open(&path(generation)).unwrap().state).unwrap();
             let stored: u64 = state.pages.stored.iter().map(|run| run[1]).sum();
             let changed = model.iter().zip(before).filter(|&(&now, before)| now != 0 && now != before);
             prop_assert_eq!(stored, changed.count() as u64);
 
             // One copy is checked, and the next generation starts from an untouched one.
             let copy = load(&path(generation), &config(SIZE, !shared));
-            prop_assert_eq!(PLACES.map(|it| copy.mapping().read_obj::<u8>(last_byte(it)).unwrap()), model);
+            prop_assert_eq!(PLACES.map(|page| copy.mapping().read_obj::<u8>(last_byte(page)).unwrap()), model);
             memory = load(&path(generation), &config(SIZE, shared));
         }
     }
@@ -69,36 +69,41 @@ proptest! {
 
 #[test]
 fn a_scattered_diff_takes_a_bounded_number_of_mappings() {
-    let (directory, config) = (tempfile::tempdir().unwrap(), config(64 << 20, false));
+    let directory = tempfile::tempdir().unwrap();
+    let config = config(64 << 20, false);
     let [full, diff] = ["full", "diff"].map(|name| directory.path().join(name));
-    let memory = machine::allocate(&config, &[]).unwrap();
+    let memory = memory::allocate(&config, &[]).unwrap();
     save(&memory, &full, None).unwrap();
     let pages = || (0..16_384u64).step_by(3);
-    pages().for_each(|page| memory.mapping().write_obj(!page, GuestAddress(page * PAGE)).unwrap());
+    pages().for_each(|page| {
+        memory.mapping().write_obj(!page, GuestAddress(page * PAGE_SIZE)).unwrap()
+    });
     save(&memory, &diff, Some(&full)).unwrap();
     let copy = load(&diff, &config);
-    assert!(
-        pages().all(|it| copy.mapping().read_obj::<u64>(GuestAddress(it * PAGE)).unwrap() == !it)
-    );
+    assert!(pages().all(|page| {
+        copy.mapping().read_obj::<u64>(GuestAddress(page * PAGE_SIZE)).unwrap() == !page
+    }));
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     assert_eq!(maps.matches(diff.to_str().unwrap()).count(), chain::MAX_MAPPINGS);
 }
 
 #[test]
 fn pages_that_a_clone_gives_up_are_zeroes_and_leave_the_file_alone() {
-    let (directory, config) = (tempfile::tempdir().unwrap(), config(64 << 20, false));
-    let memory = machine::allocate(&config, &[]).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    let config = config(64 << 20, false);
+    let memory = memory::allocate(&config, &[]).unwrap();
     [1, 3].into_iter().for_each(|page| memory.mapping().write_obj(1u8, last_byte(page)).unwrap());
     save(&memory, directory.path(), None).unwrap();
     let room = fs::metadata(directory.path().join("vm.snapshot")).unwrap().blocks() * 512;
-    assert_eq!(room, 4 * PAGE, "the header, two pages and the state");
+    assert_eq!(room, 4 * PAGE_SIZE, "the header, two pages and the state");
 
     let [one, other] = [(); 2].map(|()| load(directory.path(), &config));
     let start = one.mapping().get_host_address(GuestAddress(0)).unwrap().addr();
-    assert!(one.owner().detach(start..start + 2 * PAGE as usize));
+    assert!(one.owner().detach(start..start + 2 * PAGE_SIZE as usize));
     one.mapping().write_obj(2u8, last_byte(3)).unwrap();
-    let bytes =
-        |memory: Memory| [1, 3].map(|it| memory.mapping().read_obj::<u8>(last_byte(it)).unwrap());
+    let bytes = |memory: Memory| {
+        [1, 3].map(|page| memory.mapping().read_obj::<u8>(last_byte(page)).unwrap())
+    };
     assert_eq!([one, other].map(bytes), [[0, 2], [1, 1]]);
 }
 
@@ -106,15 +111,16 @@ fn pages_that_a_clone_gives_up_are_zeroes_and_leave_the_file_alone() {
 fn any_damage_is_refused_with_its_cause() {
     let directory = tempfile::tempdir().unwrap();
     let [full, diff] = ["full", "diff"].map(|name| directory.path().join(name));
-    let memory = machine::allocate(&config(64 << 20, false), &[]).unwrap();
+    let memory = memory::allocate(&config(64 << 20, false), &[]).unwrap();
     [0, 2].into_iter().for_each(|page| memory.mapping().write_obj(1u8, last_byte(page)).unwrap());
     save(&memory, &full, None).and_then(|()| save(&memory, &diff, Some(&full))).unwrap();
     let refusal = |path: &Path| causes(&Snapshot::<()>::open(path).err().unwrap());
 
-    let (path, end_of_pages) = (full.join("vm.snapshot"), 4 * PAGE as usize);
+    let path = full.join("vm.snapshot");
+    let end_of_pages = 4 * PAGE_SIZE as usize;
     let good = fs::read(&path).unwrap();
     let file = fs::File::options().write(true).open(&path).unwrap();
-    let pages = (PAGE as usize..end_of_pages).step_by(1001);
+    let pages = (PAGE_SIZE as usize..end_of_pages).step_by(1001);
     for at in (0..48).chain(pages).chain(end_of_pages..good.len()) {
         file.write_all_at(&[good[at] ^ 0x10], at as u64).unwrap();
         // File times move in steps.
@@ -137,6 +143,18 @@ fn any_damage_is_refused_with_its_cause() {
     }
     save(&memory, &full, None).unwrap();
     assert!(refusal(&diff).contains("another has replaced that"));
+}
+
+#[test]
+fn another_architecture_is_refused_by_name() {
+    let pages = Pages::default();
+    let state =
+        saved::Snapshot { arch: "riscv64".into(), id: [0; 16], parent: None, pages, vm: () };
+    let bytes = encode(&state);
+    // With a VM that this architecture can decode, and with one that it can't.
+    for error in [decode_state::<()>(&bytes).err(), decode_state::<SavedVm>(&bytes).err()] {
+        assert!(error.unwrap().to_string().starts_with("its guest is riscv64, and this host"));
+    }
 }
 
 #[test]

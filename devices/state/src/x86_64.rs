@@ -1,0 +1,64 @@
+//! What KVM holds for an x86-64 guest. Each `ByteBuf` is a struct of KVM's ABI, byte for byte.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::machine::PendingWrite;
+
+/// The I/O APIC's `kvm_irqchip`.
+pub type Irqchip = ByteBuf;
+
+/// A vCPU between two instructions.
+#[derive(Deserialize, Serialize)]
+pub struct Vcpu {
+    /// Each `kvm_cpuid_entry2`.
+    #[serde(rename = "cpuid")]
+    pub cpuid: Vec<ByteBuf>,
+    /// `kvm_mp_state`
+    #[serde(rename = "activity")]
+    pub mp_state: ByteBuf,
+    /// `kvm_regs`
+    #[serde(rename = "general")]
+    pub regs: ByteBuf,
+    /// `kvm_sregs`
+    #[serde(rename = "special")]
+    pub sregs: ByteBuf,
+    /// `kvm_xcrs`
+    #[serde(rename = "extended_control")]
+    pub xcrs: ByteBuf,
+    /// `kvm_xsave`
+    #[serde(rename = "floating_point")]
+    pub xsave: ByteBuf,
+    /// `kvm_debugregs`
+    #[serde(rename = "debug")]
+    pub debug_regs: ByteBuf,
+    /// The index and value of each MSR but the TSC.
+    #[serde(rename = "model_specific")]
+    pub msrs: Vec<(u32, u64)>,
+    /// `kvm_lapic_state`
+    #[serde(rename = "local_apic")]
+    pub lapic: ByteBuf,
+    /// `kvm_vcpu_events`
+    #[serde(rename = "events")]
+    pub events: ByteBuf,
+    /// The writes to perform before the vCPU runs again.
+    #[serde(rename = "unfinished_writes")]
+    pub pending_writes: Vec<PendingWrite>,
+}
+
+/// kvmclock and the TSC, as the guest saw them.
+#[derive(Deserialize, Serialize)]
+pub struct Clock {
+    /// In nanoseconds.
+    #[serde(rename = "kvmclock")]
+    pub kvmclock: u64,
+    /// The highest TSC of all vCPUs.
+    #[serde(rename = "tsc")]
+    pub tsc: u64,
+    /// The TSC's frequency.
+    #[serde(rename = "tsc_khz")]
+    pub tsc_khz: u32,
+    /// The host's wall clock at that moment, in nanoseconds since 1970.
+    #[serde(rename = "saved_at")]
+    pub saved_at: u64,
+}

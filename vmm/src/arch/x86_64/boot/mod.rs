@@ -1,0 +1,122 @@
+//! Direct kernel boot: fills guest RAM with the kernel, the initramfs and the firmware tables.
+//! None of this needs KVM.
+
+mod kernel;
+mod params;
+mod regs;
+
+use std::fs::File;
+use std::io::{self, Seek};
+
+pub use kernel::{Entry, Kernel};
+pub(super) use regs::set_boot_regs;
+use vm_memory::{
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestMemoryResult,
+};
+
+use super::layout::{ACPI, COMMAND_LINE, MIB, MP_TABLE, RESET_FLAG};
+use super::power::{NO_RESET, PANIC_PARAMETERS};
+use super::{acpi, mptable};
+use crate::error::{Context, Result, invalid};
+
+/// The longest command line that Linux reads on x86, with the final NUL.
+const COMMAND_LINE_SIZE: usize = 2048;
+/// Every kernel can reach an initramfs below this.
+const INITRAMFS_LIMIT: u64 = 2048 * MIB;
+/// The least that a kernel allocates before it runs init.
+const WORKING_MEMORY: u64 = 24 * MIB;
+const WORKING_MEMORY_PER_CPU: u64 = MIB / 2;
+
+/// What a guest boots.
+pub struct BootImages {
+    pub kernel: Kernel,
+    pub initramfs: Option<File>,
+    pub command_line: String,
+    pub pci: acpi::PciLayout,
+}
+
+fn ram_size(ram: &GuestMemoryMmap) -> u64 {
+    ram.iter().map(GuestMemoryRegion::len).sum()
+}
+
+impl BootImages {
+    /// Checks that a guest of this size can boot the images.
+    pub fn check(&self, ram_size: u64, cpus: u8) -> Result<()> {
+        if let excess @ 1.. = self.full_command_line().len().saturating_sub(COMMAND_LINE_SIZE) {
+            invalid!("the kernel command line is too long for Linux; shorten it by {excess} bytes");
+        }
+        if self.command_line.contains('\0') {
+            invalid!("the kernel command line has a NUL byte in it");
+        }
+        self.check_fit(self.initramfs_len()?, ram_size, cpus)
+    }
+
+    /// Loads the images into zeroed RAM, and returns the kernel's entry.
+    pub fn load(&self, ram: &GuestMemoryMmap, cpus: u8) -> Result<Entry> {
+        let ram_size = ram_size(ram);
+        // The file may have grown since it was checked, as before a reboot.
+        let initramfs_len = self.initramfs_len()?;
+        self.check_fit(initramfs_len, ram_size, cpus)?;
+        let entry = self.kernel.load(ram)?;
+        let initramfs_start = (ram_size.min(INITRAMFS_LIMIT) - initramfs_len) & !0xfff;
+        if let Some(mut file) = self.initramfs.as_ref() {
+            file.rewind().context("read the initramfs")?;
+            let address = GuestAddress(initramfs_start);
+            ram.read_exact_volatile_from(address, &mut file, initramfs_len as usize)
+                .map_err(io::Error::other)
+                .context("read the initramfs")?;
+        }
+        let write_tables = || -> GuestMemoryResult<()> {
+            ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
+            ram.write_slice(&acpi::tables(cpus, self.pci), GuestAddress(ACPI))?;
+            ram.write_slice(&mptable::tables(cpus), GuestAddress(MP_TABLE))?;
+            ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
+            regs::write_tables(ram)?;
+            params::write(ram, ram_size, &entry, initramfs_start..initramfs_start + initramfs_len)
+        };
+        write_tables().expect("every guest has its first MiB");
+        Ok(entry)
+    }
+
+    /// Like [`load`](Self::load), for RAM that a guest has used. A reboot keeps the same RAM,
+    /// because vhost-user backends have it mapped.
+    pub fn reload(&self, ram: &GuestMemoryMmap, cpus: u8) -> Result<Entry> {
+        self.check(ram_size(ram), cpus)?;
+        let zeroes = vec![0; MIB as usize];
+        for start in (0..self.kernel.end).step_by(zeroes.len()) {
+            ram.write_slice(&zeroes, GuestAddress(start)).expect("the kernel fits");
+        }
+        self.load(ram, cpus)
+    }
+
+    /// Ringlet's parameters come first, so that the user's override them.
+    fn full_command_line(&self) -> String {
+        format!("{PANIC_PARAMETERS} {}\0", self.command_line)
+    }
+
+    fn initramfs_len(&self) -> Result<u64> {
+        let Some(file) = &self.initramfs else { return Ok(0) };
+        Ok(file.metadata().context("read the initramfs")?.len())
+    }
+
+    fn check_fit(&self, initramfs_len: u64, ram_size: u64, cpus: u8) -> Result<()> {
+        let kernel = self.kernel.path().display();
+        let images = self.kernel.end.saturating_add(initramfs_len + MIB);
+        if images > INITRAMFS_LIMIT {
+            invalid!(
+                "the kernel {kernel} and the initramfs must fit in 2 GiB; put files on a disk"
+            );
+        }
+        // The initramfs is in memory twice while it is unpacked.
+        let needed =
+            images + initramfs_len + WORKING_MEMORY + WORKING_MEMORY_PER_CPU * u64::from(cpus);
+        if needed > ram_size {
+            invalid!(
+                "{} MiB of memory is too little to boot {kernel}; give it at least {} MiB",
+                ram_size / MIB,
+                needed.div_ceil(MIB).next_multiple_of(8)
+            );
+        }
+        Ok(())
+    }
+}

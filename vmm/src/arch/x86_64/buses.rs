@@ -1,0 +1,54 @@
+//! Registers the platform's devices at their I/O ports and MMIO addresses.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ringlet_bus::pci::{BarWindow, ConfigIo, Ecam, PciBus};
+use ringlet_bus::{Bus, BusDevice};
+use ringlet_virtqueue::Memory;
+
+use super::layout::*;
+use super::power::{AcpiReset, AcpiSleep, I8042};
+
+/// The devices that every architecture has, at addresses of its own choosing.
+pub struct PlatformDevices {
+    pub serial: Arc<dyn BusDevice>,
+    pub pvpanic: Arc<dyn BusDevice>,
+    pub pci: Arc<PciBus>,
+}
+
+/// Where a vCPU's exits go.
+pub struct Buses {
+    pub pio: Bus,
+    pub mmio: Bus,
+}
+
+fn widen<T: Into<u64>>(range: Range<T>) -> Range<u64> {
+    range.start.into()..range.end.into()
+}
+
+fn port(number: u16) -> Range<u64> {
+    widen(number..number + 1)
+}
+
+impl Buses {
+    pub fn new(devices: PlatformDevices, memory: &Memory, pmem_end: u64) -> Self {
+        let PlatformDevices { serial, pvpanic, pci } = devices;
+        let mut pio = Bus::default();
+        pio.register(widen(PCI_CONFIG_PORTS), Arc::new(ConfigIo(pci.clone())));
+        pio.register(widen(HOTPLUG_PORTS), pci.hotplug().clone());
+        pio.register(widen(SERIAL_PORTS), serial);
+        pio.register(port(PVPANIC_PORT), pvpanic);
+        pio.register(port(SLEEP_PORT), Arc::new(AcpiSleep));
+        pio.register(port(RESET_PORT), Arc::new(AcpiReset(memory.clone())));
+        pio.register(port(I8042_COMMAND_PORT), Arc::new(I8042(memory.clone())));
+
+        let mut mmio = Bus::default();
+        for window in [widen(PCI_WINDOW_32), pci_window_64(pmem_end)] {
+            let start = window.start;
+            mmio.register(window, Arc::new(BarWindow { bus: pci.clone(), start }));
+        }
+        mmio.register(PCI_ECAM, Arc::new(Ecam(pci)));
+        Self { pio, mmio }
+    }
+}

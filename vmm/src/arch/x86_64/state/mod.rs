@@ -1,0 +1,132 @@
+//! Saves and restores what KVM holds of a guest: the vCPUs, the clocks and the I/O APIC.
+#![allow(unsafe_code)]
+
+mod clock;
+
+use std::io;
+
+use kvm_bindings::*;
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use ringlet_state::machine::{Machine, PendingWrite};
+use ringlet_state::{malformed, x86_64 as saved};
+use serde_bytes::ByteBuf;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::vcpu::{ArchVcpu, HostCpu};
+use super::{cpuid, msr};
+use crate::error::IoctlContext;
+
+fn to_bytes(value: &(impl IntoBytes + Immutable)) -> ByteBuf {
+    value.as_bytes().to_vec().into()
+}
+
+fn from_bytes<T: FromBytes>(bytes: &[u8]) -> io::Result<T> {
+    T::read_from_bytes(bytes).map_err(|_| malformed("a struct of KVM's has the wrong size"))
+}
+
+/// The XSAVE area outgrows `kvm_xsave` only in a process that has asked for AMX in guests.
+fn check_xsave_size(vm: &VmFd) -> io::Result<()> {
+    if vm.check_extension_int(Cap::Xsave2) > size_of::<kvm_xsave>() as i32 {
+        return Err(io::Error::other("a guest with AMX can't be in a snapshot"));
+    }
+    Ok(())
+}
+
+/// Reads the state of a paused VM.
+pub struct StateReader<'a> {
+    vm: &'a VmFd,
+    msr_indices: Vec<u32>,
+}
+
+impl<'a> StateReader<'a> {
+    /// Fails if this VM can't be saved.
+    pub fn new(kvm: &Kvm, vm: &'a VmFd) -> io::Result<Self> {
+        check_xsave_size(vm)?;
+        Ok(Self { vm, msr_indices: msr::indices_to_save(kvm)? })
+    }
+
+    pub fn irqchip(&self) -> io::Result<saved::Irqchip> {
+        let mut ioapic = kvm_irqchip { chip_id: KVM_IRQCHIP_IOAPIC, ..Default::default() };
+        self.vm.get_irqchip(&mut ioapic).ioctl("KVM_GET_IRQCHIP")?;
+        Ok(to_bytes(&ioapic))
+    }
+
+    pub fn clock(&self, vcpus: &[&VcpuFd]) -> io::Result<saved::Clock> {
+        clock::save_clock(self.vm, vcpus)
+    }
+
+    /// The vCPU must be between two instructions.
+    pub fn vcpu(
+        &self,
+        ArchVcpu { fd, cpuid }: &ArchVcpu,
+        pending_writes: Vec<PendingWrite>,
+    ) -> io::Result<saved::Vcpu> {
+        Ok(saved::Vcpu {
+            cpuid: cpuid.as_slice().iter().map(to_bytes).collect(),
+            // First, because this ioctl makes KVM apply a pending INIT or SIPI to the registers.
+            mp_state: to_bytes(&fd.get_mp_state().ioctl("KVM_GET_MP_STATE")?),
+            regs: to_bytes(&fd.get_regs().ioctl("KVM_GET_REGS")?),
+            sregs: to_bytes(&fd.get_sregs().ioctl("KVM_GET_SREGS")?),
+            xcrs: to_bytes(&fd.get_xcrs().ioctl("KVM_GET_XCRS")?),
+            xsave: to_bytes(&fd.get_xsave().ioctl("KVM_GET_XSAVE")?),
+            debug_regs: to_bytes(&fd.get_debug_regs().ioctl("KVM_GET_DEBUGREGS")?),
+            // Before the LAPIC. A deadline that expires between the two then fires twice, rather
+            // than never.
+            msrs: msr::get_all(fd, &self.msr_indices)?,
+            lapic: to_bytes(&fd.get_lapic().ioctl("KVM_GET_LAPIC")?),
+            events: to_bytes(&fd.get_vcpu_events().ioctl("KVM_GET_VCPU_EVENTS")?),
+            pending_writes,
+        })
+    }
+}
+
+fn saved_cpuid(vcpu: &saved::Vcpu) -> io::Result<Vec<kvm_cpuid_entry2>> {
+    vcpu.cpuid.iter().map(|entry| from_bytes(entry)).collect()
+}
+
+/// Creates `count` vCPUs in their saved state, and restores the clocks and the I/O APIC.
+pub fn restore_vcpus(
+    vm: &VmFd,
+    host: &HostCpu,
+    count: u8,
+    state: &Machine,
+) -> io::Result<Vec<ArchVcpu>> {
+    if state.vcpus.len() != usize::from(count) {
+        return Err(malformed("vCPUs are missing"));
+    }
+    let offered = cpuid::for_vcpu(&host.supported_cpuid, 0, count);
+    cpuid::check_compatible(offered.as_slice(), &saved_cpuid(&state.vcpus[0])?)?;
+    let mut vcpus = Vec::new();
+    for (index, saved) in (0..count).zip(&state.vcpus) {
+        let cpuid = CpuId::from_entries(&saved_cpuid(saved)?).map_err(io::Error::other)?;
+        vcpus.push(ArchVcpu::new(vm, index, cpuid)?);
+    }
+    // The clocks come first, since the LAPIC timer's deadline is a TSC value.
+    let fds: Vec<_> = vcpus.iter().map(|vcpu| &vcpu.fd).collect();
+    clock::restore_clock(vm, &fds, &state.clock)?;
+    for (fd, saved) in fds.into_iter().zip(&state.vcpus) {
+        restore_vcpu(vm, fd, saved)?;
+    }
+    vm.set_irqchip(&from_bytes(&state.irqchip)?).ioctl("KVM_SET_IRQCHIP")?;
+    Ok(vcpus)
+}
+
+fn restore_vcpu(vm: &VmFd, fd: &VcpuFd, saved: &saved::Vcpu) -> io::Result<()> {
+    fd.set_sregs(&from_bytes(&saved.sregs)?).ioctl("KVM_SET_SREGS")?;
+    fd.set_regs(&from_bytes(&saved.regs)?).ioctl("KVM_SET_REGS")?;
+    let xcrs: kvm_xcrs = from_bytes(&saved.xcrs)?;
+    // A host without XSAVE has no XCRs, and refuses even an empty list.
+    if xcrs.nr_xcrs > 0 {
+        fd.set_xcrs(&xcrs).ioctl("KVM_SET_XCRS")?;
+    }
+    let xsave: kvm_xsave = from_bytes(&saved.xsave)?;
+    check_xsave_size(vm)?;
+    // SAFETY: KVM reads no more than `kvm_xsave` holds, as was just checked.
+    unsafe { fd.set_xsave(&xsave) }.ioctl("KVM_SET_XSAVE")?;
+    fd.set_debug_regs(&from_bytes(&saved.debug_regs)?).ioctl("KVM_SET_DEBUGREGS")?;
+    // Before the MSRs, since KVM ignores a TSC deadline unless the LAPIC timer is in that mode.
+    fd.set_lapic(&from_bytes(&saved.lapic)?).ioctl("KVM_SET_LAPIC")?;
+    msr::set_all(fd, &saved.msrs)?;
+    fd.set_mp_state(from_bytes(&saved.mp_state)?).ioctl("KVM_SET_MP_STATE")?;
+    fd.set_vcpu_events(&from_bytes(&saved.events)?).ioctl("KVM_SET_VCPU_EVENTS")
+}

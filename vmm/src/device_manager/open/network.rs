@@ -1,0 +1,92 @@
+//! Network cards and vsock.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use ringlet_devices::net::{Net, Nic, Stream, Tap};
+use ringlet_devices::{GuestDevice, vsock};
+use ringlet_vhost_user::frontend::Kind;
+use ringlet_vhost_user::vhost_kernel;
+
+use super::DeviceOpener;
+use crate::config::{Connection, Network, Vsock};
+use crate::error::{Context, Error, Result};
+use crate::passt::{self, Passt};
+use crate::{guest, random};
+
+fn random_mac() -> Result<[u8; 6]> {
+    let mut mac: [u8; 6] = random::bytes().context("choose a MAC address")?;
+    // Locally administered, and not multicast.
+    mac[0] = mac[0] & !1 | 2;
+    Ok(mac)
+}
+
+impl DeviceOpener {
+    /// A network without a MAC address gets a random one, which is written to its config.
+    pub fn add_network(&mut self, network: &mut Network) -> Result<()> {
+        let mac = network.mac.map_or_else(random_mac, Ok)?;
+        let mtu = network.mtu;
+        network.mac = Some(mac);
+        let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| -> Result<Box<dyn GuestDevice>> {
+            let taps = taps.map_err(|source| Error::Tap { tap: tap.into(), source })?;
+            Ok(if network.vhost {
+                Box::new(vhost_kernel::Net::open(taps).context("use the kernel's vhost-net")?)
+            } else {
+                Box::new(Net::new(taps, mtu))
+            })
+        };
+        let mut passt = None;
+        let data_path: Box<dyn GuestDevice> = match &network.connection {
+            Connection::Tap(name) => on_taps(Tap::open(name, network.pairs.into(), mtu), name)?,
+            Connection::TapQueues(queues) => {
+                let copies: io::Result<_> = queues.iter().map(OwnedFd::try_clone).collect();
+                on_taps(copies.and_then(Tap::adopt), "a descriptor")?
+            }
+            Connection::VhostUser(socket) => {
+                Box::new(self.connect(socket, Kind::Net { pairs: network.pairs })?)
+            }
+            Connection::User => {
+                let stream = match passt::emulator_port()? {
+                    Some(port) => port,
+                    None => {
+                        let started =
+                            Passt::start(mac, mtu.unwrap_or_default(), &network.published)?;
+                        passt.insert(started).socket().context("connect to passt")?.into()
+                    }
+                };
+                let stream = Stream::new(stream).context("connect to passt")?;
+                Box::new(Net::new(vec![stream.with_filter(passt::egress_filter())], mtu))
+            }
+        };
+        let withheld = network.withheld_features();
+        self.add(&network.id, Nic { data_path, mac, mtu, withheld })?.passt = passt;
+        self.drivers.push(guest::NETWORK_DRIVER);
+        if let Some(setup) = &mut self.agent_setup {
+            setup.add_network(network);
+        }
+        Ok(())
+    }
+
+    pub fn add_vsock(&mut self, config: &Vsock) -> Result<()> {
+        if let Some(socket) = &config.daemon {
+            return self.add(&config.id, self.connect(socket, Kind::Vsock)?).map(drop);
+        } else if config.vhost {
+            let device =
+                vhost_kernel::Vsock::open(config.cid).context("use the kernel's vhost-vsock")?;
+            return self.add(&config.id, device).map(drop);
+        }
+        let device =
+            vsock::Vsock::new(config.cid, config.options.clone()).map_err(|error| match error {
+                vsock::Error::Socket { path, source } => {
+                    Error::unusable("a vsock socket", &path)(source)
+                }
+                vsock::Error::System(source) => {
+                    Error::System { task: "create the vsock device", source }
+                }
+                vsock::Error::Repeated(_) => Error::Config(error.to_string()),
+            })?;
+        self.vsock = Some(device.connector());
+        self.rules.extend(config.options.rules());
+        self.add(&config.id, device).map(drop)
+    }
+}

@@ -1,0 +1,152 @@
+//! Disks, shares and the root file system.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use ringlet_devices::block::{self, Block};
+use ringlet_devices::fs::{self, Access, Fs, IdMap};
+use ringlet_devices::image::{Image, ImageOptions};
+use ringlet_devices::pmem::{MappedImage, Writes};
+use ringlet_vhost_user::frontend::Kind;
+use rustix::process::{getegid, geteuid};
+
+use super::{DeviceEvent, DeviceOpener};
+use crate::config::{Cache, Disk, Owners, Root, Share, Source, Target, VmConfig};
+use crate::error::{Error, Result};
+use crate::guest::{self, AgentSetup};
+
+const ROOT: &str = "the root";
+const ROOT_ID: &str = "__root";
+
+pub(super) fn open_image(
+    role: &'static str,
+    path: &Source,
+    options: ImageOptions,
+) -> Result<Image> {
+    let image = match path.given().map_err(Error::unusable(role, path))? {
+        Some(file) => Image::adopt(file, path, options),
+        None => Image::open(path, options),
+    };
+    image.map_err(|error| Error::unusable(role, path)(error.into()))
+}
+
+fn fs_options(share: &Share) -> io::Result<fs::Options> {
+    let owners = share.owners.unwrap_or_default();
+    let mut users = IdMap::new(&share.users).map_err(io::Error::other)?;
+    let mut groups = IdMap::new(&share.groups).map_err(io::Error::other)?;
+    // Commands run as root, and programs such as git expect to own the files that they work on.
+    if owners == Owners::Virtual
+        && matches!(share.target, Target::MountPoint(_))
+        && share.users.is_empty()
+        && share.groups.is_empty()
+    {
+        users = IdMap::with_root(geteuid().as_raw());
+        groups = IdMap::with_root(getegid().as_raw());
+    }
+    Ok(fs::Options {
+        access: if share.read_only { Access::ReadOnly } else { Access::ReadWrite },
+        cache: match share.cache_mode() {
+            Cache::Never => fs::Cache::Never,
+            Cache::Auto => fs::Cache::Auto(share.timeout.unwrap_or(fs::DEFAULT_TIMEOUT)),
+            Cache::Always => fs::Cache::Always,
+            Cache::Shared => fs::Cache::Shared,
+        },
+        owners: match owners {
+            Owners::Virtual => fs::Owners::Virtual,
+            Owners::Real => fs::Owners::Real,
+        },
+        writeback: share.writeback,
+        xattr: true,
+        window: share.window,
+        users,
+        groups,
+        queues: share.queues,
+        ..Default::default()
+    })
+}
+
+impl DeviceOpener {
+    pub fn add_disk(&mut self, disk: &Disk) -> Result<()> {
+        const ROLE: &str = "a disk";
+        let Disk { id, path, queues, .. } = disk;
+        if disk.vhost_user {
+            self.add(id, self.connect(path, Kind::Block { queues: *queues })?)?;
+        } else {
+            let options = block::Options { queues: *queues, serial: disk.serial.clone() };
+            let block = Block::new(open_image(ROLE, path, disk.image)?, options);
+            self.add(id, block.map_err(Error::unusable(ROLE, path))?)?;
+        }
+        self.drivers.push(guest::DISK_DRIVER);
+        Ok(())
+    }
+
+    pub fn add_share(&mut self, share: &Share) -> Result<()> {
+        let tag = match (&share.target, &mut self.agent_setup) {
+            (Target::MountPoint(path), Some(setup)) => {
+                setup.mount_share(path, share.read_only, share.window.is_some())
+            }
+            (Target::MountPoint(_), None) => unreachable!("the configuration was checked"),
+            (Target::Tag(tag), _) => tag.clone(),
+        };
+        if share.vhost_user {
+            let daemon = self.connect(&share.path, Kind::Fs { tag, queues: share.queues })?;
+            self.add(&share.id, daemon).map(drop)
+        } else {
+            let fs = fs_options(share).and_then(|options| self.open_fs(&tag, &share.path, options));
+            self.add_fs(&share.id, fs.map_err(Error::unusable("a shared directory", &share.path))?)
+        }
+    }
+
+    fn open_fs(&self, tag: &str, directory: &Path, mut options: fs::Options) -> io::Result<Fs> {
+        if self.has_agent {
+            let events = self.events.clone();
+            options.agent = Some(Arc::new(move |request| events(DeviceEvent::AskAgent(request))));
+        }
+        options.refuses_changes = self.is_warm_start;
+        Fs::new(tag, directory, options)
+    }
+
+    fn add_fs(&mut self, id: &str, fs: Fs) -> Result<()> {
+        self.rules.extend(fs.rules());
+        self.add(id, fs).map(drop)
+    }
+
+    /// Call this after adding disks and pmem, so that their names in the guest don't depend on the root.
+    pub fn add_root(&mut self, root: &Root, config: &VmConfig) -> Result<()> {
+        let (directory, access) = match root {
+            Root::Host => (Path::new("/"), Access::Partial(guest::host_view().into())),
+            Root::Directory(directory) => (&**directory, Access::ReadOnly),
+            Root::Image(path) => return self.add_root_image(&Source::at(path), config),
+        };
+        let options = fs::Options { access, cache: fs::Cache::Layer, ..Default::default() };
+        let fs = self.open_fs(guest::ROOT_TAG, directory, options);
+        self.add_fs(ROOT_ID, fs.map_err(Error::unusable(ROOT, directory))?)?;
+        self.agent_setup = Some(AgentSetup::on_shared_root(*root == Root::Host));
+        Ok(())
+    }
+
+    fn add_root_image(&mut self, path: &Source, config: &VmConfig) -> Result<()> {
+        let options = ImageOptions { read_only: true, ..Default::default() };
+        let image = open_image(ROOT, path, options)?;
+        let unusable = Error::unusable(ROOT, path);
+        let file_system = guest::identify(image.file()).map_err(&unusable)?;
+        let is_affordable =
+            self.pmem_allocator().ram_overhead_with(image.size()) <= self.ram_size / 8;
+        // With DAX, a buffer that a program takes from its own binary lies in pmem, so every device
+        // must be able to reach that.
+        let prefers_pmem =
+            file_system.suits_dax && is_affordable && !config.has_device_that_sees_only_ram();
+        let known = self.placement.devices.get(ROOT_ID);
+        if known.map_or(prefers_pmem, |known| known.pmem.is_some()) {
+            self.agent_setup = Some(AgentSetup::on_pmem(config.pmem.len(), &file_system));
+            let image = MappedImage::new(image, None, Writes::Refused).map_err(unusable)?;
+            self.add_mapped_image(ROOT_ID, path, image)?;
+        } else {
+            self.agent_setup = Some(AgentSetup::on_disk(config.disks.len(), &file_system));
+            self.add(ROOT_ID, Block::new(image, Default::default()).map_err(unusable)?)?;
+            self.drivers.push(guest::DISK_DRIVER);
+        }
+        Ok(())
+    }
+}

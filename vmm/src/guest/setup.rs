@@ -1,0 +1,89 @@
+//! The instructions that the agent finds in its initramfs.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use ringlet_agent::protocol::{Interface, Mount, Setup, Transport};
+
+use super::initramfs::initramfs;
+use super::root_image::FileSystem;
+use super::{DRIVERS, ROOT_TAG, host_root};
+use crate::config::{Network, RESERVED_TAG_PREFIX};
+use crate::error::Result;
+use crate::passt;
+
+/// What a VM's agent will mount and configure, and the kernel modules that it needs for that.
+pub struct AgentSetup {
+    setup: Setup,
+    drivers: Vec<&'static str>,
+    networks: usize,
+}
+
+fn mount(source: &str, fs_type: &str, read_only: bool) -> Mount {
+    Mount { source: source.into(), fs_type: fs_type.into(), options: String::new(), read_only }
+}
+
+impl AgentSetup {
+    fn new(root: Mount, files: Vec<(String, String)>) -> Self {
+        let setup = Setup { files, ..Setup::new(Transport::Vsock, root) };
+        Self { setup, drivers: DRIVERS.into(), networks: 0 }
+    }
+
+    /// The root is the virtio-fs with [`ROOT_TAG`], which may be the [host's own files](host_root::view).
+    pub fn on_shared_root(is_host: bool) -> Self {
+        let files = if is_host { host_root::files() } else { Vec::new() };
+        Self::new(mount(ROOT_TAG, "virtiofs", true), files)
+    }
+
+    /// The root is on the disk with this index.
+    pub fn on_disk(index: usize, file_system: &FileSystem) -> Self {
+        let letter = char::from(b'a' + (index % 26) as u8);
+        let device = format!("/dev/vd{}{letter}", "a".repeat(index / 26));
+        Self::on_image(mount(&device, file_system.name, true), file_system)
+    }
+
+    /// The root is on the pmem device with this index.
+    pub fn on_pmem(index: usize, file_system: &FileSystem) -> Self {
+        let root = mount(&format!("/dev/pmem{index}"), file_system.name, true);
+        Self::on_image(Mount { options: "dax=always".into(), ..root }, file_system)
+    }
+
+    fn on_image(root: Mount, file_system: &FileSystem) -> Self {
+        let mut plan = Self::new(root, Vec::new());
+        plan.drivers.extend(["crc32c_generic?", file_system.name]);
+        plan
+    }
+
+    /// Linux names the interfaces in the order of these calls.
+    pub fn add_network(&mut self, network: &Network) {
+        let name = format!("eth{}", self.networks);
+        let Network { mut addresses, mut routes, .. } = network.clone();
+        self.networks += 1;
+        if network.is_user() {
+            addresses.push(passt::ADDRESS);
+            routes.push(passt::DEFAULT_ROUTE);
+            let text = format!("nameserver {}\n", passt::NAME_SERVER);
+            self.setup.files.push(("/etc/resolv.conf".into(), text));
+        }
+        if network.is_set_up_by_agent() {
+            self.setup.interfaces.push(Interface { name, addresses, routes });
+        }
+    }
+
+    /// Returns the tag that the share must have.
+    pub fn mount_share(&mut self, target: &Path, read_only: bool, dax: bool) -> String {
+        let tag = format!("{RESERVED_TAG_PREFIX}{}", self.setup.mounts.len());
+        let options = if dax { "dax" } else { "" }.into();
+        self.setup
+            .mounts
+            .push((Mount { options, ..mount(&tag, "virtiofs", read_only) }, target.into()));
+        // A share that lies in another is mounted after it.
+        self.setup.mounts.sort_by_key(|(_, target)| PathBuf::from(target));
+        tag
+    }
+
+    /// `drivers` are the kernel modules of the devices, beyond what the agent needs itself.
+    pub fn initramfs(&self, kernel: &Path, drivers: &[&'static str]) -> Result<File> {
+        initramfs(&self.setup, kernel, &[&self.drivers, drivers].concat())
+    }
+}

@@ -1,0 +1,235 @@
+//! The library's way to describe a VM.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::handle::Vm;
+use super::prepare::PreparedVm;
+use crate::config::{
+    Balloon, Console, Disk, HugePages, Init, Latency, Network, Passthrough, Pmem, Ring, Root,
+    Share, Source, VmConfig, Vsock,
+};
+use crate::error::Result;
+use crate::snapshot::Snapshot;
+
+/// Describes a VM. Nothing is checked or opened until it is prepared or started.
+///
+/// By default the VM has one vCPU and 512 MiB, and runs [`Command`](crate::Command)s in
+/// [`Root::Host`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct VmBuilder {
+    pub(crate) config: VmConfig,
+    pub(crate) origin: Origin,
+}
+
+/// How the guest comes to be running.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Origin {
+    #[default]
+    Boot,
+    /// From the warm-start cache if that has a snapshot, and otherwise by a boot that fills the cache.
+    Warm,
+    Snapshot(Arc<Snapshot>),
+}
+
+impl VmBuilder {
+    /// Describes the VM of the [snapshot](crate::Vm::snapshot) in `directory`, which is opened and checked
+    /// now. Each VM that is started from this goes on from there, and shares its memory with the
+    /// others until it writes.
+    ///
+    /// What the guest can't notice may be changed, such as a socket's path. Disks, pmem, shares and
+    /// networks that are added take the place of all the snapshot's of that kind.
+    pub fn from_snapshot(directory: impl AsRef<Path>) -> Result<Self> {
+        let snapshot: Snapshot = Snapshot::open(directory.as_ref())?;
+        let config = snapshot.config().without_lists();
+        Ok(Self { config, origin: Origin::Snapshot(snapshot.into()) })
+    }
+
+    /// Skips the boot, by going on from a snapshot in Ringlet's cache. The first start makes that,
+    /// and so does the next after a change to the description, the kernel or the root. A VM
+    /// [from a snapshot](Self::from_snapshot) is warm anyway.
+    pub fn warm(mut self, warm: bool) -> Self {
+        if !matches!(self.origin, Origin::Snapshot(_)) {
+            self.origin = if warm { Origin::Warm } else { Origin::Boot };
+        }
+        self
+    }
+
+    /// The number of vCPUs, from 1 to 254.
+    pub fn cpus(mut self, count: u32) -> Self {
+        self.config.cpus = count;
+        self
+    }
+
+    /// Keeps a vCPU on these processors of the host. Both are numbered from 0.
+    pub fn pin(mut self, vcpu: u32, host_cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.config.timing.affinity.insert(vcpu, host_cpus.into_iter().collect());
+        self
+    }
+
+    /// The longest that an idle vCPU polls for an interrupt before it sleeps, up to a second. The
+    /// default is the host's `halt_poll_ns`.
+    pub fn halt_polling(mut self, limit: Duration) -> Self {
+        self.config.timing.halt_polling = Some(limit);
+        self
+    }
+
+    /// Whether idle vCPUs keep their processors, in order to wake sooner.
+    pub fn latency(mut self, latency: Latency) -> Self {
+        self.config.timing.latency = latency;
+        self
+    }
+
+    /// The size of memory in bytes: whole MiB, from 64 MiB to 1 TiB. The host gives pages only as
+    /// the guest touches them.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.config.memory.size = bytes;
+        self
+    }
+
+    /// Backs memory with a file that other processes can map, instead of private pages. By default
+    /// that is done if the VM has a vhost-user daemon.
+    pub fn shared_memory(mut self, shared: bool) -> Self {
+        self.config.memory.shared = Some(shared);
+        self
+    }
+
+    /// The pages behind memory.
+    pub fn huge_pages(mut self, pages: HugePages) -> Self {
+        self.config.memory.huge_pages = pages;
+        self
+    }
+
+    /// The layout of virtqueues.
+    pub fn ring(mut self, ring: Ring) -> Self {
+        self.config.ring = ring;
+        self
+    }
+
+    /// A vmlinux or bzImage. The default is Ringlet's kernel if it is
+    /// [built](crate::kernel::built), and else a [distribution's](crate::kernel::distribution).
+    pub fn kernel(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.kernel = Some(Source::at(path));
+        self
+    }
+
+    /// Like [`kernel`](Self::kernel), for a file that is open.
+    pub fn kernel_fd(mut self, file: impl Into<OwnedFd>) -> Self {
+        self.config.kernel = Some(Source::of(file));
+        self
+    }
+
+    /// Parameters for the kernel. They follow Ringlet's own, and so override them.
+    pub fn command_line(mut self, parameters: impl Into<String>) -> Self {
+        self.config.command_line = parameters.into();
+        self
+    }
+
+    /// Runs commands in `root`. This undoes [`own_init`](Self::own_init).
+    pub fn root(mut self, root: Root) -> Self {
+        self.config.init = Init::Agent(root);
+        self
+    }
+
+    /// Boots the guest's own init, from `initramfs` or from a disk that the command line names.
+    /// Such a VM takes no commands, and boots again when the guest resets.
+    pub fn own_init(mut self, initramfs: Option<PathBuf>) -> Self {
+        self.config.init = Init::Own { initramfs: initramfs.map(Source::at) };
+        self
+    }
+
+    /// Like [`own_init`](Self::own_init), for an initramfs that is open.
+    pub fn own_init_fd(mut self, initramfs: impl Into<OwnedFd>) -> Self {
+        self.config.init = Init::Own { initramfs: Some(Source::of(initramfs)) };
+        self
+    }
+
+    /// Lets devices be [added](crate::Vm::add_device) and removed later. It makes the boot a little longer.
+    pub fn hotplug(mut self, hotplug: bool) -> Self {
+        self.config.hotplug = hotplug;
+        self
+    }
+
+    /// Confines each of the VM's threads to the system calls of its kind, and each share's to its
+    /// directory. This is on by default. Your own threads stay as they are, unless you
+    /// [confine them too](PreparedVm::confine_process).
+    pub fn sandbox(mut self, sandbox: bool) -> Self {
+        self.config.sandbox = sandbox;
+        self
+    }
+
+    /// Adds a disk. The guest numbers disks in this order.
+    pub fn disk(mut self, disk: Disk) -> Self {
+        self.config.disks.push(disk);
+        self
+    }
+
+    /// Adds persistent memory. The guest numbers these devices in this order.
+    pub fn pmem(mut self, pmem: Pmem) -> Self {
+        self.config.pmem.push(pmem);
+        self
+    }
+
+    /// Sets the balloon. Without one, the guest keeps all the memory that it has ever touched.
+    pub fn balloon(mut self, balloon: Balloon) -> Self {
+        self.config.balloon = Some(balloon);
+        self
+    }
+
+    /// Adds a shared directory.
+    pub fn share(mut self, share: Share) -> Self {
+        self.config.shares.push(share);
+        self
+    }
+
+    /// Adds a network card. Without one, the guest has no network.
+    pub fn network(mut self, network: Network) -> Self {
+        self.config.networks.push(network);
+        self
+    }
+
+    /// Sets the socket device. A VM that takes commands has one anyway.
+    pub fn vsock(mut self, vsock: Vsock) -> Self {
+        self.config.vsock = Some(vsock);
+        self
+    }
+
+    /// Adds a PCI device of the host.
+    pub fn passthrough(mut self, device: Passthrough) -> Self {
+        self.config.passthrough.push(device);
+        self
+    }
+
+    /// The file behind the entropy device, by default `/dev/urandom`.
+    pub fn entropy_source(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.entropy_source = path.into();
+        self
+    }
+
+    /// Where the serial port, `ttyS0`, leads.
+    pub fn serial(mut self, serial: Console) -> Self {
+        self.config.serial = serial;
+        self
+    }
+
+    /// Where the virtio console, `hvc0`, leads. If both lead to [`Console::Stdio`], input goes to
+    /// the one that the command line's last `console=` names, or else to the serial port.
+    pub fn console(mut self, console: Console) -> Self {
+        self.config.console = console;
+        self
+    }
+
+    /// Does all that needs no KVM: checks the description, opens and locks the files, and loads
+    /// the kernel.
+    pub fn prepare(self) -> Result<PreparedVm> {
+        PreparedVm::new(self.config, self.origin)
+    }
+
+    /// Prepares and starts the VM. One that takes commands is ready for them on return.
+    pub fn start(self) -> Result<Vm> {
+        self.prepare()?.start()
+    }
+}

@@ -1,0 +1,117 @@
+//! The events of a VM, and their subscribers.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use crate::exit::Exit;
+
+/// A guest can reboot for ever, so a subscriber's backlog needs a bound.
+const BACKLOG: usize = 1024;
+
+/// A change in the life of a VM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The VM was paused, by a call or by a write to a protected page.
+    Paused,
+    /// The VM was resumed.
+    Resumed,
+    /// The guest is booting again.
+    Rebooted,
+    /// The device with this id was added.
+    DeviceAdded(String),
+    /// The device with this id was removed, at the host's request or by the guest itself.
+    DeviceRemoved(String),
+    /// The subscriber is more than 1,000 events behind, and misses some, but never the last one.
+    Missed,
+    /// The VM has ended. This is the last event.
+    Ended(Exit),
+    /// The VM has ended with an error, which [`Vm::wait`](crate::Vm::wait) returns. This is the
+    /// last event.
+    Failed,
+}
+
+/// The [events](crate::Vm::events) of one VM, in order. This is also a `Stream`.
+#[derive(Debug)]
+pub struct Events(mpsc::Receiver<Event>);
+
+impl Events {
+    /// The next event, or `None` after the last. This is safe to cancel.
+    pub async fn recv(&mut self) -> Option<Event> {
+        self.0.recv().await
+    }
+
+    /// Like [`recv`](Self::recv), for a plain thread. It panics in an async task.
+    pub fn blocking_recv(&mut self) -> Option<Event> {
+        self.0.blocking_recv()
+    }
+}
+
+impl futures_core::Stream for Events {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Event>> {
+        self.0.poll_recv(context)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct EventBroadcaster(Mutex<Subscribers>);
+
+#[derive(Default)]
+struct Subscribers {
+    all: Vec<mpsc::Sender<Event>>,
+    last: Option<Event>,
+}
+
+impl EventBroadcaster {
+    /// A subscriber that comes after the VM's end still gets the last event.
+    pub(crate) fn subscribe(&self) -> Events {
+        let (sender, receiver) = mpsc::channel(BACKLOG);
+        let mut subscribers = self.0.lock();
+        subscribers.all.retain(|subscriber| !subscriber.is_closed());
+        match &subscribers.last {
+            Some(event) => drop(sender.try_send(event.clone())),
+            None => subscribers.all.push(sender),
+        }
+        Events(receiver)
+    }
+
+    pub(crate) fn send(&self, event: Event) {
+        tracing::debug!(?event, "the VM has changed");
+        let mut subscribers = self.0.lock();
+        let is_last = matches!(event, Event::Ended(_) | Event::Failed);
+        for subscriber in &subscribers.all {
+            // The last two places are kept for `Missed` and for the last event.
+            let _ = match subscriber.capacity() {
+                ..2 if !is_last => continue,
+                2 if !is_last => subscriber.try_send(Event::Missed),
+                _ => subscriber.try_send(event.clone()),
+            };
+        }
+        if is_last {
+            *subscribers = Subscribers { all: Vec::new(), last: Some(event) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_subscriber_hears_of_its_loss_and_of_the_end() {
+        let broadcaster = EventBroadcaster::default();
+        let mut slow = broadcaster.subscribe();
+        (0..2 * BACKLOG).for_each(|_| broadcaster.send(Event::Rebooted));
+        broadcaster.send(Event::Ended(Exit::Stopped));
+        let heard: Vec<_> = std::iter::from_fn(|| slow.blocking_recv()).collect();
+        let end = [Event::Rebooted, Event::Missed, Event::Ended(Exit::Stopped)];
+        assert_eq!(heard[BACKLOG - 3..], end);
+        let mut late = broadcaster.subscribe();
+        assert_eq!([late.blocking_recv(), late.blocking_recv()], [Some(end[2].clone()), None]);
+    }
+}

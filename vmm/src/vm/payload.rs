@@ -1,0 +1,95 @@
+//! What a VM boots. A restored VM needs that only for a reboot, so the files are opened on demand.
+
+use std::path::PathBuf;
+
+use ringlet_virtqueue::Memory;
+
+use super::machine::{InitialState, Start};
+use crate::arch::{self, BootImages, Kernel, PciLayout};
+use crate::config::{Init, MemoryConfig, Source, VmConfig};
+use crate::error::{Error, Result};
+use crate::guest::AgentSetup;
+use crate::memory;
+
+enum Initramfs {
+    None,
+    File(Source),
+    /// Built around the agent, with the kernel modules of the VM's devices.
+    Agent(Box<AgentSetup>, Vec<&'static str>),
+}
+
+pub struct Payload {
+    kernel: Source,
+    initramfs: Initramfs,
+    command_line: String,
+    pci: PciLayout,
+    opened: Option<BootImages>,
+}
+
+impl Payload {
+    pub fn new(
+        config: &VmConfig,
+        kernel: Source,
+        agent: Option<(AgentSetup, Vec<&'static str>)>,
+        pmem_end: u64,
+    ) -> Self {
+        let mut command_line = config.command_line.clone();
+        let initramfs = match (&config.init, agent) {
+            (Init::Own { initramfs: Some(path) }, _) => Initramfs::File(path.clone()),
+            (_, Some((setup, drivers))) => {
+                command_line = format!("{} {command_line}", arch::AGENT_KERNEL_PARAMETERS);
+                Initramfs::Agent(setup.into(), drivers)
+            }
+            (_, None) => Initramfs::None,
+        };
+        let has_ecam = config.hotplug || !config.passthrough.is_empty();
+        let pci = PciLayout { pmem_end, hotplug: config.hotplug, has_ecam };
+        Self { kernel, initramfs, command_line, pci, opened: None }
+    }
+
+    /// The files that a boot would still have to open.
+    pub fn unopened(&self) -> Vec<PathBuf> {
+        let more = match &self.initramfs {
+            _ if self.opened.is_some() => return Vec::new(),
+            Initramfs::None => None,
+            Initramfs::File(path) => Some(path.to_path_buf()),
+            Initramfs::Agent(..) => ringlet_kernel::module_directory(&self.kernel),
+        };
+        more.into_iter().chain([self.kernel.to_path_buf()]).collect()
+    }
+
+    /// Allocates guest RAM, and loads the images into it.
+    pub fn load(&mut self, config: &MemoryConfig, cpus: u8) -> Result<InitialState> {
+        let images = self.images()?;
+        images.check(config.size, cpus)?;
+        let memory = memory::allocate(config, &[])?;
+        let entry = images.load(memory.mapping(), cpus)?;
+        Ok(InitialState { memory, start: Start::Boot(entry) })
+    }
+
+    /// Loads the images again, for a reboot.
+    pub fn reload(&mut self, memory: Memory, cpus: u8) -> Result<InitialState> {
+        let entry = self.images()?.reload(memory.mapping(), cpus)?;
+        Ok(InitialState { memory, start: Start::Boot(entry) })
+    }
+
+    fn images(&mut self) -> Result<&BootImages> {
+        let images = match self.opened.take() {
+            Some(images) => images,
+            None => self.open()?,
+        };
+        Ok(self.opened.insert(images))
+    }
+
+    fn open(&self) -> Result<BootImages> {
+        let kernel = Kernel::new(&self.kernel, self.kernel.open())?;
+        let initramfs = match &self.initramfs {
+            Initramfs::None => None,
+            Initramfs::File(path) => {
+                Some(path.open().map_err(Error::unusable("the initramfs", path))?.0)
+            }
+            Initramfs::Agent(setup, drivers) => Some(setup.initramfs(&self.kernel, drivers)?),
+        };
+        Ok(BootImages { kernel, initramfs, command_line: self.command_line.clone(), pci: self.pci })
+    }
+}

@@ -1,0 +1,243 @@
+//! Turns a config into open devices and filled guest memory. This needs no KVM, so bad input is
+//! refused before anything starts.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use ringlet_devices::balloon::Balloon;
+use ringlet_devices::roles;
+use ringlet_devices::vsock::Connector;
+use ringlet_sandbox::{Access, Rule, syscalls};
+use ringlet_state::snapshot::Placement;
+use ringlet_virtqueue::Layout;
+
+use super::builder::Origin;
+use super::machine::{InitialState, Start, VmResources};
+use super::payload::Payload;
+use super::supervisor::{Request, device_event_sink};
+use super::thread_scope::ThreadScope;
+use super::vsock::VsockConnector;
+use super::warm::CacheEntry;
+use crate::arch::Kernel;
+use crate::config::{Init, Ring, Source, VmConfig};
+use crate::device_manager::{DeviceOpener, pmem_ranges};
+use crate::error::{Context, Result, invalid};
+use crate::passt::Passt;
+use crate::{guest, host, kernel};
+
+/// A VM that is checked and loaded, and holds its files, but has not touched KVM.
+pub struct PreparedVm {
+    /// With the defaults filled in.
+    pub(crate) config: VmConfig,
+    pub(super) placement: Placement,
+    pub(super) resources: VmResources,
+    pub(super) payload: Payload,
+    pub(super) initial: InitialState,
+    /// Where a warm start found its snapshot, or will save one.
+    pub(super) warm_cache: Option<CacheEntry>,
+    pub(super) vsock: Option<Connector>,
+    pub(super) balloon: Option<Balloon>,
+    /// Console files keep their contents until the start is certain.
+    pub(super) files_to_truncate: Vec<Arc<File>>,
+    /// The paths that the devices will open or remove later.
+    rules: Vec<Rule>,
+    /// The two ends of the supervisor's inbox.
+    pub(super) requests: mpsc::Sender<Request>,
+    pub(super) inbox: mpsc::Receiver<Request>,
+    pub(super) threads: ThreadScope,
+}
+
+/// Fills in the default kernel, which may take a download.
+fn choose_kernel(config: &mut VmConfig) -> Result<Source> {
+    if let Some(kernel) = &config.kernel {
+        return Ok(kernel.clone());
+    }
+    let path = kernel::built().map_or_else(kernel::distribution, Ok)?;
+    Ok(config.kernel.insert(Source::at(path)).clone())
+}
+
+/// Opens every device but the consoles, in the order of their slots. Returns the balloon.
+fn open_devices(
+    opener: &mut DeviceOpener,
+    config: &mut VmConfig,
+    origin: &Origin,
+) -> Result<Option<Balloon>> {
+    // A saved guest used its images as raw ones, whatever it has written to their first sectors.
+    let was_raw = matches!(origin, Origin::Snapshot(_));
+    for disk in &config.disks {
+        opener.add_disk(&disk.clone().force_raw(disk.image.raw || was_raw))?;
+    }
+    for pmem in &config.pmem {
+        opener.add_pmem(&pmem.clone().force_raw(pmem.raw || was_raw))?;
+    }
+    if let Init::Agent(root) = &config.init {
+        opener.add_root(root, config)?;
+    }
+    for share in &config.shares {
+        opener.add_share(share)?;
+    }
+    for network in &mut config.networks {
+        opener.add_network(network)?;
+    }
+    opener.add_rng(&config.entropy_source)?;
+    if let Some(vsock) = &config.vsock {
+        opener.add_vsock(vsock)?;
+    }
+    for device in &config.passthrough {
+        opener.add_passthrough(device)?;
+    }
+    if config.hotplug {
+        opener.drivers.extend([guest::DISK_DRIVER, guest::NETWORK_DRIVER]);
+        opener.drivers.extend(guest::PMEM_DRIVERS);
+    }
+    config.balloon.map(|balloon| opener.add_balloon(&balloon)).transpose()
+}
+
+impl PreparedVm {
+    pub(super) fn new(config: VmConfig, origin: Origin) -> Result<Self> {
+        let (requests, inbox) = mpsc::channel();
+        let threads = ThreadScope::new(config.sandbox, requests.clone());
+        threads.enter(|| Self::open(config, &origin, requests, inbox, threads.clone()))
+    }
+
+    fn open(
+        mut config: VmConfig,
+        origin: &Origin,
+        requests: mpsc::Sender<Request>,
+        inbox: mpsc::Receiver<Request>,
+        threads: ThreadScope,
+    ) -> Result<Self> {
+        let mut snapshot = None;
+        if let Origin::Snapshot(saved) = origin {
+            config.inherit(saved.config())?;
+            snapshot = Some(saved.clone());
+        }
+        let is_warm_start = matches!(origin, Origin::Warm);
+        let has_agent = matches!(config.init, Init::Agent(_));
+        let uses_daemons = config.uses_daemons();
+        if is_warm_start && (!has_agent || uses_daemons) {
+            invalid!(
+                "a warm start is for a VM that takes commands and has no daemon; use a snapshot"
+            );
+        }
+        if !config.passthrough.is_empty() && !matches!(origin, Origin::Boot) {
+            invalid!("a snapshot has no device of the host; add that once the VM runs");
+        }
+        config.check()?;
+        // A bad kernel is reported before any device is opened.
+        if let (Some(kernel), None) = (&config.kernel, &snapshot) {
+            Kernel::new(kernel, kernel.open())?;
+        }
+        let mut warm_cache = None;
+        if is_warm_start {
+            choose_kernel(&mut config)?;
+            snapshot = warm_cache.insert(CacheEntry::of(&config)?).open().map(Arc::new);
+            if let Some(saved) = &snapshot {
+                config.inherit(saved.config())?;
+            }
+        }
+        config.memory.shared.get_or_insert(uses_daemons);
+        if has_agent {
+            config.vsock.get_or_insert_default();
+        }
+        config.name_devices()?;
+
+        let placement = snapshot.as_ref().map(|saved| saved.placement()).unwrap_or_default();
+        let mut opener = DeviceOpener::new(&config, placement, device_event_sink(requests.clone()));
+        opener.is_warm_start = is_warm_start;
+        let balloon = open_devices(&mut opener, &mut config, origin)?;
+        if let Some(saved) = &snapshot
+            && let Err(error) = saved.check_images(&opener.devices)
+        {
+            let Some(entry) = &warm_cache else { return Err(error) };
+            entry.log_rejection(&error);
+            snapshot = None;
+        }
+
+        // The default kernel comes this late because it may take a download.
+        let kernel = choose_kernel(&mut config)?;
+        let cpus = config.cpus as u8;
+        let pmem_end = opener.pmem_allocator().end(config.hotplug);
+        let agent = opener.agent_setup.take().map(|setup| (setup, opener.drivers.clone()));
+        let mut payload = Payload::new(&config, kernel, agent, pmem_end);
+        let initial = match snapshot {
+            Some(saved) => InitialState {
+                memory: saved.memory(&config.memory, &pmem_ranges(&opener.devices))?,
+                start: Start::Restore(saved),
+            },
+            None => payload.load(&config.memory, cpus)?,
+        };
+
+        // Last, so that a VM which is refused creates no console file.
+        let serial = opener.add_consoles(&config)?;
+        config.anchor_paths();
+        let ring = match config.ring {
+            Ring::Packed => Layout::Packed,
+            Ring::Split => Layout::Split,
+        };
+        // On restore, append to the console files: they hold the output from before the snapshot.
+        let is_restore = matches!(origin, Origin::Snapshot(_));
+        Ok(Self {
+            placement: Placement { pmem_end: Some(pmem_end), ..opener.placement },
+            resources: VmResources {
+                cpus,
+                timing: config.timing.clone(),
+                ring,
+                devices: opener.devices,
+                protection: Arc::default(),
+                pmem_end,
+                serial,
+            },
+            config,
+            payload,
+            initial,
+            warm_cache,
+            vsock: opener.vsock,
+            balloon,
+            files_to_truncate: if is_restore { Vec::new() } else { opener.console_files },
+            rules: opener.rules,
+            requests,
+            inbox,
+            threads,
+        })
+    }
+
+    /// Like [`Vm::vsock`](crate::Vm::vsock), for listeners that must be there before the guest starts.
+    pub fn vsock(&self) -> Result<VsockConnector> {
+        VsockConnector::of(self.vsock.as_ref())
+    }
+
+    pub(crate) fn passt(&self) -> Option<&Passt> {
+        self.resources.devices.values().find_map(|device| device.passt.as_ref())
+    }
+
+    /// Confines the calling thread permanently, with every thread that it starts from now on. This is
+    /// for a program that has no other thread yet, and nothing left to do but run this VM.
+    ///
+    /// It can then start no program and open no network socket. Of all files it keeps only what the
+    /// VM needs, the `readable` paths and the `writable` ones, with everything below them.
+    pub fn confine_process(&self, readable: &[&Path], writable: &[&Path]) -> Result<()> {
+        let rules: Vec<_> = (self.rules().into_iter())
+            .chain(readable.iter().map(|path| Rule::new(path, Access::Read)))
+            .chain(writable.iter().map(|path| Rule::new(path, Access::Write)))
+            .collect();
+        roles::confine_process(syscalls::ALL, Some(&rules)).context("confine the process")
+    }
+
+    /// The paths that the VM has yet to use. This is no part of the library's interface.
+    #[doc(hidden)]
+    pub fn rules(&self) -> Vec<Rule> {
+        (self.rules.iter().cloned().chain(host::rules()))
+            .chain(self.payload.unopened().into_iter().map(|path| Rule::new(path, Access::Read)))
+            .chain(self.warm_cache.iter().map(|entry| Rule::new(entry.directory(), Access::Write)))
+            .collect()
+    }
+
+    /// For the command's REST server. This is no part of the library's interface.
+    #[cfg(feature = "cli")]
+    #[doc(hidden)]
+    pub fn config_as_json(&self) -> serde_json::Value {
+        self.config.to_json()
+    }
+}
