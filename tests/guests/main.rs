@@ -77,6 +77,7 @@ fn scenarios() -> Vec<Scenario> {
         clocks::SCENARIOS,
         protection::SCENARIOS,
         snapshots::SCENARIOS,
+        snapshots::all_devices::SCENARIOS,
         snapshots::devices::SCENARIOS,
         snapshots::clocks::SCENARIOS,
         snapshots::format::SCENARIOS,

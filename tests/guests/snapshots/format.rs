@@ -1,4 +1,5 @@
-//! The files: what is refused, what a failure leaves, and what earlier releases wrote.
+//! Snapshot files: which are refused, what a failed snapshot leaves behind, and whether those of
+//! earlier releases still load.
 
 use std::collections::BTreeSet;
 use std::error::Error;
@@ -20,25 +21,31 @@ crate::scenarios! {
     failures_leave_the_vm_and_the_earlier_snapshot {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
     }
-    version_1_still_runs { kernels: [Ringlet], rings: [Packed], host: Private, isolated: true, long: Long }
+    version_1_still_runs { kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, long: Long }
     version_1_devices_still_load {
-        kernels: [Ringlet], rings: [Packed], host: Private, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true,
     }
 }
 
+const SH: Script = Script::new(include_str!("format.sh"));
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
 
-fn field<'a>(value: &'a mut Value, path: &str) -> &'a mut Value {
-    path.split('.').fold(value, |value, name| match value {
-        Value::Array(items) => &mut items[name.parse::<usize>().unwrap()],
-        Value::Map(pairs) => {
-            &mut pairs.iter_mut().find(|it| it.0.as_text() == Some(name)).expect(name).1
-        }
-        _ => panic!("{path} leads nowhere"),
-    })
+/// The part of a CBOR value at `path`, which has map keys and array indices separated by dots.
+fn field<'a>(mut value: &'a mut Value, path: &str) -> &'a mut Value {
+    for name in path.split('.') {
+        value = match value {
+            Value::Array(items) => &mut items[name.parse::<usize>().unwrap()],
+            Value::Map(pairs) => {
+                &mut pairs.iter_mut().find(|(key, _)| key.as_text() == Some(name)).expect(name).1
+            }
+            _ => panic!("the state has no {path}"),
+        };
+    }
+    value
 }
 
-/// Changes a snapshot's state, going by the manual's description of the format.
+/// Changes a snapshot's state, and updates its checksums. This follows the manual's description of
+/// the format, and uses none of Ringlet's code.
 pub fn rewrite<T>(directory: impl AsRef<Path>, change: impl FnOnce(&mut Value) -> T) -> T {
     let file = File::options().read(true).write(true).open(file_in(directory)).unwrap();
     let mut header = [0; 48];
@@ -55,23 +62,21 @@ pub fn rewrite<T>(directory: impl AsRef<Path>, change: impl FnOnce(&mut Value) -
     header[40..44].copy_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
     let checksum = crc32fast::hash(&header[..44]);
     header[44..].copy_from_slice(&checksum.to_le_bytes());
-    file.set_len(offset).and_then(|()| file.write_all_at(&bytes, offset)).unwrap();
+    file.set_len(offset).unwrap();
+    file.write_all_at(&bytes, offset).unwrap();
     file.write_all_at(&header, 0).unwrap();
     outcome
 }
 
-/// Gives the guest all the features in EDX of CPUID's leaf 1, which no processor has.
+/// Gives the guest all the features in EDX of CPUID leaf 1. No CPU has them all.
 pub fn promise_everything(state: &mut Value) {
     field(state, "vm.machine.vcpus.0.cpuid.1").as_bytes_mut().unwrap()[24..28].fill(0xff);
 }
 
 fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
-    host(
-        "mkdir small; mount -t tmpfs -o size=36M none small; truncate -s 1M disk; truncate -s 2M larger",
-    );
-    let script = "echo ready; count=0; while read -r line; do count=$((count + 1)); echo $count; [ $line ] || reboot -f; done";
+    host(&SH.call("make_small_file_system_and_disks"));
     let flags = "--api-socket api --memory size=128M --disk path=disk,readonly=on --vsock cid=3,socket=vsock";
-    let mut original = Session::start(vm(guest, flags, "", script));
+    let mut original = Session::start(vm(guest, flags, "", &SH.call("count_lines")));
     let count = |vm: &mut Session| {
         vm.say("next\n");
         vm.expect("\n")
@@ -91,7 +96,7 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
     assert_eq!(host("ls small/saved"), "vm.snapshot\nvm.snapshot.verified\n");
     assert_eq!(count(&mut original), "2");
 
-    // The file is written by now, and about to take the earlier one's place.
+    // Kill the VMM at its fsync, when the new file is complete but hasn't replaced the earlier one.
     host("mount -o remount,size=99M small");
     let mut strace = piped("strace");
     strace.args([
@@ -130,7 +135,7 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
     ctl(guest, "snapshot small/saved");
     assert_eq!(host("ls small/saved"), "vm.snapshot\nvm.snapshot.verified\n");
     clone.say("\n");
-    assert_eq!(clone.expect("ready\n"), "2\n", "it reboots");
+    assert_eq!(clone.expect("ready\n"), "2\n", "the clone reboots");
     ctl(guest, "shutdown-vmm");
     clone.finish();
 
@@ -140,29 +145,31 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
     restore("").fails(1, &["this processor lacks the guest's features", "EDX of CPUID 0x1.0"]);
 }
 
-/// An emulated processor is the same everywhere, but for the speed of its counter.
-fn unpack(archive: &str, name: &str) {
+/// Unpacks an archive of fixtures, and gives the snapshot `name` this host's TSC frequency. In all
+/// other respects, an emulated host's CPU is the same everywhere.
+pub fn unpack_fixture(archive: &str, name: &str) {
     host(&format!("tar -xf {FIXTURES}/{archive}.tar.xz"));
-    let vcpu = kvm_ioctls::Kvm::new().and_then(|it| it.create_vm()?.create_vcpu(0)).unwrap();
+    let vm = kvm_ioctls::Kvm::new().unwrap().create_vm().unwrap();
+    let vcpu = vm.create_vcpu(0).unwrap();
     let khz = vcpu.get_tsc_khz().unwrap();
     rewrite(name, |state| *field(state, "vm.machine.clock.tsc_khz") = khz.into());
 }
 
 fn version_1_still_runs(guest: &Guest) {
-    unpack("snapshots-1", "diff");
+    unpack_fixture("snapshots-1", "diff");
     let output = guest.ringlet("vm --restore source_url=diff").feed(b"..!");
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 2\nregisters 3\n", ""));
     assert!(output.status.success());
 
     check_that_failed_kvm_calls_are_named(guest);
 
-    unpack("images-2", "images");
+    unpack_fixture("images-2", "images");
     let flags = "--restore source_url=images --disk path=images/disk --pmem file=images/pmem";
     let output = guest.ringlet(&format!("vm {flags}")).feed(b".!");
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));
 }
 
-/// Makes one call of a restore fail after another.
+/// Makes KVM ioctls of a restore fail, one at a time, and checks that the error names the ioctl.
 fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
     let program = in_memory(guest.program.to_str().unwrap());
     let restore = |injection: &str| {
@@ -175,7 +182,7 @@ fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
     for (index, line) in restore("").1.lines().filter(|line| line.starts_with("ioctl(")).enumerate()
     {
         let name = line.split([',', ')']).nth(1).unwrap().trim();
-        // These are parts of other steps.
+        // The errors of these ioctls name the larger step that they belong to.
         let is_exempt = ["KVM_CHECK_EXTENSION", "KVM_GET_VCPU_MMAP_SIZE"].contains(&name);
         let is_chosen =
             guest.long || ["XCRS", "_IRQ", "TSS"].iter().any(|part| name.contains(part));
@@ -187,7 +194,7 @@ fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
     }
     assert!(names.contains("KVM_SET_XCRS"), "{names:?}");
 
-    // This is what a host without XSAVE saves, and it refuses the call.
+    // A host without XSAVE saves zeroes here, and would refuse KVM_SET_XCRS.
     rewrite("diff", |state| {
         field(state, "vm.machine.vcpus.0.extended_control").as_bytes_mut().unwrap().fill(0);
     });
@@ -195,23 +202,25 @@ fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
     assert!(calls.contains("KVM_SET_XSAVE") && !calls.contains("KVM_SET_XCRS"), "{calls}");
 }
 
-/// Whether a later state has all that an earlier one has.
-fn is_within(earlier: &Value, later: &Value) -> bool {
+/// Whether `later` has everything that `earlier` has. Its maps may have more keys.
+fn is_subset(earlier: &Value, later: &Value) -> bool {
     match (earlier, later) {
-        (Value::Map(earlier), Value::Map(later)) => earlier
-            .iter()
-            .all(|(key, value)| later.iter().any(|it| it.0 == *key && is_within(value, &it.1))),
+        (Value::Map(earlier), Value::Map(later)) => earlier.iter().all(|(key, value)| {
+            later
+                .iter()
+                .any(|(later_key, later_value)| later_key == key && is_subset(value, later_value))
+        }),
         (Value::Array(earlier), Value::Array(later)) => {
             earlier.len() == later.len()
-                && earlier.iter().zip(later).all(|it| is_within(it.0, it.1))
+                && earlier.iter().zip(later).all(|(earlier, later)| is_subset(earlier, later))
         }
         _ => earlier == later,
     }
 }
 
 fn version_1_devices_still_load(guest: &Guest) {
-    unpack("snapshots-1", "devices");
-    // Its files were in this place.
+    unpack_fixture("snapshots-1", "devices");
+    // The snapshot has absolute paths in /mnt.
     host("mount --bind devices/mnt /mnt");
     let vm = Session::start(
         guest.ringlet("vm --api-socket api --restore source_url=devices,resume=off"),
@@ -219,9 +228,9 @@ fn version_1_devices_still_load(guest: &Guest) {
     eventually("the process listens", || Path::new("api").exists());
     ctl(guest, "snapshot again");
     let pid = vm.0.id();
-    let held = host(&format!("cat /proc/{pid}/maps; ls -l /proc/{pid}/fd"));
+    let open_files = host(&format!("cat /proc/{pid}/maps; ls -l /proc/{pid}/fd"));
     for file in [" /mnt/share/mapped\n", "-> /mnt/share/open\n", " (deleted)\n"] {
-        assert!(held.contains(file), "{file} is not in {held}");
+        assert!(open_files.contains(file), "{file} is not in {open_files}");
     }
     assert!(File::open("/mnt/share/open").unwrap().try_lock().is_err());
     ctl(guest, "shutdown-vmm");
@@ -231,7 +240,8 @@ fn version_1_devices_still_load(guest: &Guest) {
     for part in ["vm.config", "vm.machine.pci", "vm.machine.serial", "vm.machine.protected_pages"] {
         let [earlier, later] = ["devices", "again"].map(|name| {
             rewrite(name, |state| {
-                // Those of the share name other inodes now, and vsock has sent its resets.
+                // These devices' states must differ: the share's files have new inodes, and vsock
+                // has sent its resets.
                 for slot in STATEFUL_SLOTS {
                     *field(
                         state,
@@ -241,7 +251,7 @@ fn version_1_devices_still_load(guest: &Guest) {
                 field(state, part).clone()
             })
         });
-        assert!(is_within(&earlier, &later), "{earlier:?}\n{later:?}");
+        assert!(is_subset(&earlier, &later), "{earlier:?}\n{later:?}");
     }
 }
 
@@ -250,14 +260,12 @@ fn check_times_of_version_1_images() {
         let builder = VmBuilder::from_snapshot("devices").unwrap().disk(Disk::new(disk));
         builder.prepare().map(drop).map_err(|error| error.source().unwrap().to_string())
     };
-    // The first restore has mapped the pmem, and a plain copy is younger than the snapshot.
+    // Neither the earlier restore's mapping of the pmem, nor a plain copy's newer mtime, counts as
+    // a change.
     host("cp /mnt/disk faithful");
     assert_eq!([prepare("/mnt/disk"), prepare("faithful")], [Ok(()), Ok(())]);
 
-    // Long after the unpacking, the disk is written to.
-    host(
-        "echo on | dd of=/mnt/disk conv=notrunc status=none; touch -d '1 hour' /mnt/disk; cp /mnt/disk late",
-    );
+    host(&SH.call("modify_and_copy_disk"));
     for disk in ["/mnt/disk", "late"] {
         let refusal = prepare(disk).unwrap_err();
         assert!(refusal.starts_with(&format!("the disk {disk} has changed since")), "{refusal}");
@@ -267,4 +275,5 @@ fn check_times_of_version_1_images() {
     assert!(prepare("faithful").unwrap_err().starts_with("the pmem image /mnt/pmem has changed"));
 }
 
+/// The PCI slots of the share and of the vsock device, in the fixture `devices`.
 const STATEFUL_SLOTS: [usize; 2] = [3, 6];

@@ -1,5 +1,6 @@
 //! Snapshots, clones and warm starts.
 
+pub mod all_devices;
 pub mod clocks;
 pub mod devices;
 pub mod format;
