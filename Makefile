@@ -44,6 +44,9 @@ test-all: $(if $(GUEST_PARTS),test-tools)
 ifneq ($(filter-out $(ALL_PARTS),$(PARTS)),)
 	$(error PARTS takes any of: $(ALL_PARTS))
 endif
+ifneq ($(filter exotic,$(PARTS)),)
+	tests/build-release '$(TARGET_DIR)/release-0.1'
+endif
 ifneq ($(filter quick,$(PARTS)),)
 	for patch in kernel-patches/*/*.patch; do $(CHECKPATCH) - < "$$patch" || exit; done
 	$(LOOM) cargo test --locked --package ringlet-test-driver --test loom

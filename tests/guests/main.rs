@@ -82,6 +82,7 @@ fn scenarios() -> Vec<Scenario> {
         snapshots::clocks::SCENARIOS,
         snapshots::format::SCENARIOS,
         snapshots::images::SCENARIOS,
+        snapshots::release::SCENARIOS,
         api::SCENARIOS,
         api::lifecycle::SCENARIOS,
         api::openapi::SCENARIOS,

@@ -5,6 +5,7 @@ pub mod clocks;
 pub mod devices;
 pub mod format;
 pub mod images;
+pub mod release;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
