@@ -14,9 +14,14 @@ use super::protocol::{ATTR_DAX, ATTR_SUBMOUNT, Attr, EntryOut, Rename2In, init};
 use super::server::Server;
 use super::versions::Validity;
 
-pub(super) fn entry_out(nodeid: u64, attr: Attr, of_name: Validity, of_attr: Validity) -> EntryOut {
-    let Validity(entry_valid, entry_valid_nsec) = of_name;
-    let Validity(attr_valid, attr_valid_nsec) = of_attr;
+pub(super) fn entry_out(
+    nodeid: u64,
+    attr: Attr,
+    name_validity: Validity,
+    attr_validity: Validity,
+) -> EntryOut {
+    let Validity(entry_valid, entry_valid_nsec) = name_validity;
+    let Validity(attr_valid, attr_valid_nsec) = attr_validity;
     EntryOut {
         nodeid,
         generation: 0,
@@ -66,7 +71,7 @@ impl Server {
             // name.
             nodes.mark_name_unverified(id);
         }
-        let of_file = self.record_attr(&mut nodes, id, attr, validity)?;
+        let file_validity = self.record_attr(&mut nodes, id, attr, validity)?;
         drop(nodes);
         Ok(match kind(&host_file.stat) {
             FileType::Directory if validity.version().is_some() && !self.is_watched(id) => {
@@ -75,7 +80,7 @@ impl Server {
             FileType::Directory => entry_out(id, attr, validity, validity),
             // A file's name expires with its attributes. For a hard-linked file that means a lookup
             // at each use, which keeps the recorded name valid.
-            _ => entry_out(id, attr, of_file, of_file),
+            _ => entry_out(id, attr, file_validity, file_validity),
         })
     }
 
@@ -162,10 +167,10 @@ impl Server {
         self.check_entry(parent, name)?;
         let directory = self.fd(parent)?;
         let removed = stat(&directory, name)?;
-        let held = self.nodes.lock().before_unlink(parent, name, &removed);
+        let pending = self.nodes.lock().before_unlink(parent, name, &removed);
         self.with_owner_access(&[&directory], || fs::unlinkat(&directory, name, flags))?;
-        if let Some(held) = held {
-            self.nodes.lock().unlinked(held);
+        if let Some(pending) = pending {
+            self.nodes.lock().unlinked(pending);
         }
         self.drop_record_of_deleted(&removed, &directory);
         Ok(())
@@ -214,12 +219,13 @@ impl Server {
         let other = displaced.as_ref().map(|other| other.stat);
         let other_id = other.and_then(|other| nodes.find(target.newdir, new_name, &other));
         let replaced = other.filter(|_| !is_exchange && !is_no_op);
-        let held = replaced.and_then(|other| nodes.before_unlink(target.newdir, new_name, &other));
+        let pending =
+            replaced.and_then(|other| nodes.before_unlink(target.newdir, new_name, &other));
         self.with_owner_access(&Vec::from_iter(changed.iter().map(|fd| &**fd)), || {
             fs::renameat_with(&from, name, &to, new_name, flags)
         })?;
-        if let Some(held) = held {
-            nodes.unlinked(held);
+        if let Some(pending) = pending {
+            nodes.unlinked(pending);
         }
         // If the guest has renamed an alias, the directory's own dentry has stayed where it was.
         let has_dentry_in = |nodes: &Nodes, id, parent| {
