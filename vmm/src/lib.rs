@@ -22,6 +22,8 @@ mod embedding_guide {}
 
 mod arch;
 mod config;
+#[cfg(feature = "containers")]
+pub mod containers;
 mod cpu;
 mod device_manager;
 mod emulator;

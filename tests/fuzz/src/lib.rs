@@ -27,10 +27,7 @@ include_modules! {
     devices "../../../vmm/bin/ringlet/devices.rs"
     idle_fields "../../../vmm/bin/ringlet/idle_fields.rs"
     json "../../../vmm/bin/ringlet/json.rs"
-    mount_options "../../../vmm/oci/mounts/options.rs"
     options "../../../vmm/bin/ringlet/options.rs"
-    resources "../../../vmm/oci/resources.rs"
-    seccomp "../../../vmm/oci/seccomp/mod.rs"
     share "../../../vmm/bin/ringlet/share.rs"
 }
 

@@ -1,4 +1,4 @@
-//! The log, in the form that engines read from runc.
+//! The log, in the format that engines read from runc.
 
 use std::fmt;
 use std::fs::File;
@@ -15,32 +15,33 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-static IS_IN_A_FILE: AtomicBool = AtomicBool::new(false);
+static LOGS_TO_FILE: AtomicBool = AtomicBool::new(false);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Append warnings and errors to this file [default: standard error]
     #[arg(long, value_name = "PATH")]
     log: Option<PathBuf>,
-    /// The form of each line
+    /// The format of each line
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t)]
     log_format: Format,
-    /// Log more
+    /// Log debug messages too
     #[arg(long)]
     debug: bool,
 }
 
-struct Line(Format);
+struct RuncFormat(Format);
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for Line {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for RuncFormat {
     fn format_event(
         &self,
         context: &FmtContext<S, DefaultFields>,
         mut line: Writer,
         event: &Event,
     ) -> fmt::Result {
-        let (mut message, mut time) = (String::new(), String::new());
+        let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
+        let mut time = String::new();
         SystemTime.format_time(&mut Writer::new(&mut time))?;
         let level = match *event.metadata().level() {
             Level::WARN => "warning".into(),
@@ -59,7 +60,7 @@ impl Options {
     pub fn start(self) -> Result<()> {
         let log = tracing_subscriber::fmt()
             .log_internal_errors(false)
-            .event_format(Line(self.log_format));
+            .event_format(RuncFormat(self.log_format));
         let log = log.with_max_level(if self.debug { Level::DEBUG } else { Level::INFO });
         let Some(path) = self.log else {
             log.with_writer(io::stderr).init();
@@ -67,21 +68,16 @@ impl Options {
         };
         let file = File::options().create(true).append(true).open(&path);
         log.with_writer(file.with_context(|| format!("can't log to {}", path.display()))?).init();
-        IS_IN_A_FILE.store(true, Relaxed);
+        LOGS_TO_FILE.store(true, Relaxed);
         Ok(())
     }
 }
 
-/// Some engines look in the log for the cause, and others on standard error.
-pub fn fail(error: &anyhow::Error) {
+/// Writes to both the log and standard error, since engines differ in where they look.
+pub fn report_error(error: &anyhow::Error) {
     let text = ringlet_program::log::explain(error);
     tracing::error!("{text}");
-    if IS_IN_A_FILE.load(Relaxed) || !tracing::dispatcher::has_been_set() {
+    if LOGS_TO_FILE.load(Relaxed) || !tracing::dispatcher::has_been_set() {
         let _ = writeln!(io::stderr(), "ringlet-oci: {text}");
     }
-}
-
-/// Names a part of the configuration that has no effect.
-pub fn ignoring(what: impl fmt::Display, why: &str) {
-    tracing::warn!("ignoring {what}, since {why}");
 }

@@ -1,11 +1,11 @@
-//! Messages between this program's processes, each a line of JSON.
+//! Messages between the runtime's processes: lines of JSON on a Unix socket.
 
 use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -13,11 +13,12 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::process::Process;
+use super::spec::Process;
 
-/// What a monitor is asked. Each gets a [reply](Link::reply).
+/// A request to a monitor. Each request has its own connection, and gets a [reply](Channel::reply).
 #[derive(Deserialize, Serialize)]
 pub enum Request {
+    /// Has two replies: the network interfaces that will be redirected, and the result of the boot.
     Start,
     Signal {
         number: i32,
@@ -26,22 +27,24 @@ pub enum Request {
     Pause,
     Resume,
     Processes,
-    /// The monitor replies, takes the three streams, and replies once the command runs. Then it
-    /// takes [`Notice`](crate::signals::Notice)s, until its last reply gives the status.
+    /// Has three replies. After the first, the client sends the fds of the standard streams and then
+    /// any number of `ProcessEvent`s. The second says that the process runs, and the third is its
+    /// exit status.
     Exec(Box<Process>),
 }
 
-pub struct Link(BufReader<UnixStream>);
+pub struct Channel(BufReader<UnixStream>);
 
-/// Sends up to three descriptors, with `bytes` to carry them.
-pub fn pass(socket: &UnixStream, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
+/// Sends `bytes` with up to three file descriptors attached.
+pub fn send_fds(socket: &UnixStream, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(descriptors));
-    Ok(sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)?)
+    control.push(SendAncillaryMessage::ScmRights(fds));
+    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
 }
 
-impl Link {
+impl Channel {
     pub fn new(socket: UnixStream) -> Self {
         Self(BufReader::new(socket))
     }
@@ -50,47 +53,45 @@ impl Link {
         self.0.get_ref()
     }
 
-    /// Another for the same peer, without what this one has read ahead. Only one of them may receive.
+    /// The clone has its own read buffer, so only one of the two channels may receive.
     pub fn try_clone(&self) -> io::Result<Self> {
         self.socket().try_clone().map(Self::new)
     }
 
     pub fn send(&self, message: &impl Serialize) -> Result<()> {
-        Ok(self.socket().write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
+        let line = serde_json::to_string(message)? + "\n";
+        Ok(self.socket().write_all(line.as_bytes())?)
     }
 
-    /// `None` once the peer has gone.
+    /// Returns `None` once the peer has closed the socket.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
         let mut line = String::new();
-        self.0.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok())
+        self.0.read_line(&mut line).ok()?;
+        serde_json::from_str(&line).ok()
     }
 
-    /// Whoever asked may have gone, which changes nothing.
-    pub fn reply<T: Serialize>(&self, outcome: Result<T, &anyhow::Error>) {
-        let _ = self.send(&outcome.map_err(|error| format!("{error:#}")));
+    /// Ignores a closed socket, since a client may exit without waiting for its reply.
+    pub fn reply<T: Serialize>(&self, result: Result<T, &anyhow::Error>) {
+        let _ = self.send(&result.map_err(|error| format!("{error:#}")));
     }
 
-    pub fn await_reply<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub fn receive_reply<T: DeserializeOwned>(&mut self) -> Result<T> {
         let reply: Result<T, String> =
             self.receive().context("container not running: its monitor has ended")?;
-        reply.map_err(|cause| anyhow!(cause))
+        reply.map_err(|message| anyhow!(message))
     }
 
-    pub fn receive_streams(&self) -> Result<[OwnedFd; 3]> {
+    /// Receives the fds of standard input, output and error from [`send_fds`].
+    pub fn receive_stdio(&self) -> Result<[OwnedFd; 3]> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        recvmsg(
-            self.socket(),
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
-        let streams = match control.drain().next() {
-            Some(RecvAncillaryMessage::ScmRights(streams)) => {
-                Vec::from_iter(streams).try_into().ok()
-            }
-            _ => None,
-        };
-        streams.context("the command's streams didn't arrive")
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        recvmsg(self.socket(), &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
+        if let Some(RecvAncillaryMessage::ScmRights(fds)) = control.drain().next()
+            && let Ok(stdio) = Vec::from_iter(fds).try_into()
+        {
+            return Ok(stdio);
+        }
+        bail!("the command's streams didn't arrive")
     }
 }

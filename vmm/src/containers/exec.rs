@@ -1,115 +1,85 @@
-//! `ringlet-oci exec`.
+//! Starts an additional process in a running container, with a proxy on the host.
 
 use std::io::{stderr, stdin, stdout};
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::fork::{Forked, OWN_FAILURE};
-use crate::handles::Handles;
-use crate::link::{self, Link, Request};
-use crate::namespaces::Namespaces;
-use crate::process::{Process, status_for};
-use crate::proxy::Disguise;
-use crate::signals::{Catcher, Notice};
-use crate::store::{Status, Store};
-use crate::{Id, cgroup, spec};
+use super::channel::{self, Channel, Request};
+use super::error::ErrorReporter;
+use super::exit_status::{KILLED, RUNTIME_FAILURE};
+use super::fork::ChildProcess;
+use super::namespaces::Namespaces;
+use super::options::{ExecOptions, ProcessOptions};
+use super::proxy::Identity;
+use super::signals::{ProcessEvent, SignalCatcher};
+use super::spec::Process;
+use super::state::Status;
+use super::store::{self, Container};
+use super::{cgroup, console};
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// The command, as the JSON of config.json's `process` [default: like the container's first]
-    #[arg(long, short, value_name = "FILE")]
-    process: Option<PathBuf>,
-    /// Return once the command has started
-    #[arg(long, short)]
-    detach: bool,
-    /// Give the command a terminal
-    #[arg(long, short)]
-    tty: bool,
-    /// The working directory
-    #[arg(long, value_name = "DIR")]
-    cwd: Option<PathBuf>,
-    /// Set a variable
-    #[arg(long, short, value_name = "K=V")]
-    env: Vec<String>,
-    /// The ids to run as
-    #[arg(long, short, value_name = "UID[:GID]", value_parser = user)]
-    user: Option<(u32, Option<u32>)>,
-    #[command(flatten)]
-    handles: Handles,
-    #[command(flatten)]
-    id: Id,
-    /// The command and its arguments
-    #[arg(
-        trailing_var_arg = true,
-        value_name = "CMD",
-        required_unless_present = "process",
-        conflicts_with = "process"
-    )]
-    command: Vec<String>,
-}
-
-fn user(text: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {
-    match text.split_once(':') {
-        Some((uid, gid)) => Ok((uid.parse()?, Some(gid.parse()?))),
-        None => Ok((text.parse()?, None)),
-    }
-}
-
-impl Arguments {
-    fn describe(&self, first: &Process) -> Result<Process> {
-        let read = |path| spec::read(path, "process");
-        let mut process = self.process.as_deref().map_or_else(|| Ok(first.clone()), read)?;
-        if self.process.is_none() {
-            (process.args, process.terminal) = (self.command.clone(), false);
-        }
-        process.terminal |= self.tty;
-        process.inherit(first);
-        process.cwd = self.cwd.clone().unwrap_or(process.cwd);
-        process.env.extend(self.env.iter().cloned());
-        if let Some((uid, gid)) = self.user {
-            (process.user.uid, process.user.gid) = (uid, gid.unwrap_or(process.user.gid));
-        }
-        Ok(process)
-    }
-}
-
-fn launch(monitor: &mut Link, process: &Process) -> Result<()> {
-    let catcher = Catcher::new()?;
-    monitor.send(&Request::Exec(process.clone().into()))?;
-    monitor.await_reply::<()>()?;
-    link::pass(monitor.socket(), b"\n", &[stdin().as_fd(), stdout().as_fd(), stderr().as_fd()])?;
-    let sender = monitor.try_clone()?;
-    catcher.forward(move |signal| drop(sender.send(&Notice::of(signal))))?;
-    monitor.await_reply()
-}
-
-pub fn run(store: &Store, arguments: Arguments) -> Result<u8> {
-    let (container, handles) = (store.open(&arguments.id.id)?, &arguments.handles);
-    let process = arguments.describe(&container.record.process)?;
-    handles.check(&process, !arguments.detach)?;
-    let (mut monitor, disguise) = (container.connect(Status::Running)?, Disguise::new(&process));
+pub fn run(
+    container: &Container,
+    exec: &ExecOptions,
+    options: &ProcessOptions,
+    report_error: ErrorReporter,
+) -> Result<u8> {
+    let process = resolve_process(exec, &container.record.process)?;
+    console::check_options(&process, options)?;
+    let mut monitor = container.connect(Status::Running)?;
+    let identity = Identity::new(&process);
     let mut namespaces = Namespaces::of(container.record.pid)?;
-    namespaces.choose_for_children()?;
-    let mut proxy = Forked::spawn(|parent| {
-        let mut kept_files = namespaces.files();
-        kept_files.extend([parent.socket().as_raw_fd(), monitor.socket().as_raw_fd()]);
-        let launched = (cgroup::join(&container.record.cgroups))
-            .and_then(|()| handles.take_over(&process))
-            .and_then(|()| disguise.leave_host(&kept_files))
-            .and_then(|()| namespaces.join())
-            .and_then(|()| disguise.settle().context("can't set up the command's process"))
-            .and_then(|()| launch(&mut monitor, &process));
-        parent.reply(launched.as_ref());
-        let Ok(()) = launched else { return Ok(OWN_FAILURE) };
-        // The end of a container kills its other commands.
-        Ok(monitor.await_reply().unwrap_or(status_for(libc::SIGKILL)))
+    namespaces.join_pid_namespace()?;
+
+    let mut proxy = ChildProcess::spawn(report_error, |parent| {
+        let mut kept_fds = namespaces.fds();
+        kept_fds.extend([parent.socket().as_raw_fd(), monitor.socket().as_raw_fd()]);
+        let mut start = || {
+            cgroup::join(&container.record.cgroups)?;
+            console::start_session(&process, options)?;
+            identity.hide_host_state(&kept_fds)?;
+            namespaces.join_remaining()?;
+            identity.drop_privileges().context("can't set up the command's process")?;
+            request_exec(&mut monitor, &process)
+        };
+        let started = start();
+        parent.reply(started.as_ref());
+        if started.is_err() {
+            return Ok(RUNTIME_FAILURE);
+        }
+        // No status comes if the container exits first, which kills its other processes.
+        Ok(monitor.receive_reply().unwrap_or(KILLED))
     })?;
-    // The monitor kills the command once the proxy's end has closed.
+    // The monitor kills the process when this socket closes, so only the proxy may keep it open.
     drop(monitor);
-    let catcher = Catcher::new()?;
-    proxy.link.await_reply::<()>()?;
-    handles.announce(proxy.pid.as_raw_pid())?;
-    if arguments.detach { Ok(0) } else { proxy.attend(catcher, process.terminal) }
+    let signals = SignalCatcher::new()?;
+    proxy.channel.receive_reply::<()>()?;
+    store::write_pid_file(options, proxy.pid.as_raw_pid())?;
+    if options.detach { Ok(0) } else { proxy.wait(signals, process.terminal) }
+}
+
+fn resolve_process(exec: &ExecOptions, init: &Process) -> Result<Process> {
+    let mut process = match &exec.process_file {
+        Some(path) => Process::read(path)?,
+        None => Process { args: exec.args.clone(), terminal: false, ..init.clone() },
+    };
+    process.inherit_restrictions(init);
+    process.terminal |= exec.terminal;
+    process.cwd = exec.cwd.clone().unwrap_or(process.cwd);
+    process.env.extend(exec.env.iter().cloned());
+    process.user.uid = exec.uid.unwrap_or(process.user.uid);
+    process.user.gid = exec.gid.unwrap_or(process.user.gid);
+    Ok(process)
+}
+
+/// The proxy's side of [`Request::Exec`], up to the start of the process.
+fn request_exec(monitor: &mut Channel, process: &Process) -> Result<()> {
+    let signals = SignalCatcher::new()?;
+    monitor.send(&Request::Exec(Box::new(process.clone())))?;
+    monitor.receive_reply::<()>()?;
+    let (stdin, stdout, stderr) = (stdin(), stdout(), stderr());
+    channel::send_fds(monitor.socket(), b"\n", &[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
+    let events = monitor.try_clone()?;
+    signals.forward(move |signal| _ = events.send(&ProcessEvent::from_signal(signal)))?;
+    monitor.receive_reply()
 }

@@ -1,4 +1,4 @@
-//! Copies of this process.
+//! Child processes that run a closure.
 
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -7,56 +7,59 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
-use crate::link::Link;
-use crate::process::code;
-use crate::signals::{Catcher, Target};
-use crate::{console, log, sys};
+use super::channel::Channel;
+use super::console::RawMode;
+use super::error::{Error, ErrorReporter};
+use super::exit_status::{self, RUNTIME_FAILURE};
+use super::pidfd::PidFd;
+use super::signals::SignalCatcher;
+use super::sys;
 
-/// The status when the fault is not the command's.
-pub const OWN_FAILURE: u8 = 255;
+/// Runs `task` in a forked child, which exits with the status that `task` returns.
+pub fn spawn(report_error: ErrorReporter, task: impl FnOnce() -> Result<u8>) -> Result<Pid> {
+    let run = || {
+        task().unwrap_or_else(|error| {
+            report_error(Error::new(error));
+            RUNTIME_FAILURE
+        })
+    };
+    sys::fork(RUNTIME_FAILURE, run).context("can't start a process")
+}
 
-/// A child process, and the link to it.
-pub struct Forked {
+/// A forked child, with a channel to its parent.
+pub struct ChildProcess {
     pub pid: Pid,
-    pub link: Link,
+    pub channel: Channel,
 }
 
-/// Runs `task` in a copy of this process, which exits with the status that `task` returns.
-pub fn spawn(task: impl FnOnce() -> Result<u8>) -> Result<Pid> {
-    sys::fork(OWN_FAILURE, || task().inspect_err(log::fail).unwrap_or(OWN_FAILURE))
-        .context("can't start a process")
-}
-
-/// Starts a detached thread. Unlike `thread::spawn`, this doesn't panic at a thread limit.
-pub fn spawn_thread(name: &str, task: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = std::thread::Builder::new().name(name.into());
-    thread.spawn(task).map(drop).with_context(|| format!("can't start the thread {name}"))
-}
-
-impl Forked {
-    /// Like [`spawn`], and the `task` gets the other end of the link.
-    pub fn spawn(task: impl FnOnce(Link) -> Result<u8>) -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let mut ours = Some(ours);
-        let pid = spawn(|| {
-            drop(ours.take());
-            task(Link::new(theirs))
+impl ChildProcess {
+    /// Like [`spawn`], and `task` gets the child's end of the channel.
+    pub fn spawn(
+        report_error: ErrorReporter,
+        task: impl FnOnce(Channel) -> Result<u8>,
+    ) -> Result<Self> {
+        let (parent_end, child_end) = UnixStream::pair()?;
+        let mut parent_end = Some(parent_end);
+        let pid = spawn(report_error, || {
+            drop(parent_end.take());
+            task(Channel::new(child_end))
         })?;
-        Ok(Self { pid, link: Link::new(ours.expect("only the child takes it")) })
+        let parent_end = parent_end.expect("only the child closes the parent's end");
+        Ok(Self { pid, channel: Channel::new(parent_end) })
     }
 
-    /// Passes signals on until the child exits, and returns its status. This starts no thread, which
-    /// a process can't once it has chosen a PID namespace for its children.
-    pub fn attend(&self, mut catcher: Catcher, has_terminal: bool) -> Result<u8> {
-        let _raw = has_terminal.then(console::RawMode::enter).transpose()?;
-        let child = Target::open(self.pid.as_raw_pid())?;
-        catcher.add(libc::SIGCHLD)?;
+    /// Forwards signals until the child exits, and returns its exit status. This starts no thread,
+    /// since Linux forbids that after a `setns` to another PID namespace.
+    pub fn wait(&self, mut signals: SignalCatcher, has_terminal: bool) -> Result<u8> {
+        let _raw_mode = if has_terminal { RawMode::enter()? } else { None };
+        let child = PidFd::open(self.pid.as_raw_pid())?;
+        signals.add(libc::SIGCHLD)?;
         loop {
             if let Some((_, status)) = waitpid(Some(self.pid), WaitOptions::NOHANG)? {
-                return Ok(code(ExitStatus::from_raw(status.as_raw())));
+                return Ok(exit_status::from_wait_status(ExitStatus::from_raw(status.as_raw())));
             }
-            for signal in catcher.wait().filter(|&signal| signal != libc::SIGCHLD) {
-                drop(child.signal(signal));
+            for signal in signals.wait().filter(|&signal| signal != libc::SIGCHLD) {
+                let _ = child.signal(signal);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The programs that an engine wants run at points of a container's life.
+//! OCI hooks: programs that run on the host at points of a container's lifecycle.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -7,13 +7,15 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::Timespec;
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-const MAX_SHOWN_OUTPUT: u64 = 4096;
+use super::pidfd::PidFd;
+use super::state::State;
+
+/// How much of a failed hook's output goes into the error message.
+const MAX_OUTPUT_LEN: u64 = 4096;
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -32,57 +34,65 @@ pub struct Hook {
     args: Vec<String>,
     #[serde(default)]
     env: Vec<String>,
+    /// In seconds.
     timeout: Option<u32>,
 }
 
-fn scratch_file(text: &str) -> io::Result<File> {
+/// Runs the hooks in order, and stops at the first failure.
+pub fn run(kind: &str, hooks: &[Hook], state: &State) -> Result<()> {
+    for hook in hooks {
+        hook.run(state).with_context(|| hook.failure_message(kind))?;
+    }
+    Ok(())
+}
+
+/// Runs all the hooks in order, and warns of each failure.
+pub fn run_or_warn(kind: &str, hooks: &[Hook], state: &State) {
+    for hook in hooks {
+        if let Err(error) = hook.run(state) {
+            tracing::warn!("{}: {error:#}", hook.failure_message(kind));
+        }
+    }
+}
+
+fn memfd_with(contents: &[u8]) -> io::Result<File> {
     let mut file = File::from(memfd_create("hook", MemfdFlags::CLOEXEC)?);
-    file.write_all(text.as_bytes()).and_then(|()| file.rewind()).map(|()| file)
+    file.write_all(contents)?;
+    file.rewind()?;
+    Ok(file)
 }
 
 impl Hook {
-    fn run(&self, state: &Value) -> Result<()> {
-        let (mut command, mut output) = (Command::new(&self.path), scratch_file("")?);
+    fn failure_message(&self, kind: &str) -> String {
+        format!("the {kind} hook {} failed", self.path.display())
+    }
+
+    fn run(&self, state: &State) -> Result<()> {
+        let mut command = Command::new(&self.path);
         if let Some((name, arguments)) = self.args.split_first() {
             command.arg0(name).args(arguments);
         }
         if !self.env.is_empty() {
-            command.env_clear().envs(self.env.iter().filter_map(|it| it.split_once('=')));
+            let variables = self.env.iter().filter_map(|variable| variable.split_once('='));
+            command.env_clear().envs(variables);
         }
-        command
-            .current_dir(state["bundle"].as_str().unwrap_or("/"))
-            .stdin(scratch_file(&state.to_string())?);
+        let mut output = memfd_with(b"")?;
+        command.current_dir(&state.bundle).stdin(memfd_with(&serde_json::to_vec(state)?)?);
         let mut child = command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?;
+
         if let Some(seconds) = self.timeout {
-            let end = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-            let limit = Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
-            if rustix::io::retry_on_intr(|| {
-                poll(&mut [PollFd::new(&end, PollFlags::IN)], Some(&limit))
-            })? == 0
-            {
-                child.kill().and_then(|()| child.wait())?;
+            let timeout = Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
+            if !PidFd::open(child.id() as i32)?.wait(Some(&timeout))? {
+                child.kill()?;
+                child.wait()?;
                 bail!("it took more than its {seconds} s");
             }
         }
-        let (status, mut text) = (child.wait()?, Vec::new());
-        output.rewind().and_then(|()| output.take(MAX_SHOWN_OUTPUT).read_to_end(&mut text))?;
+        let status = child.wait()?;
+        let mut text = Vec::new();
+        output.rewind()?;
+        output.take(MAX_OUTPUT_LEN).read_to_end(&mut text)?;
         ensure!(status.success(), "{status}: {}", String::from_utf8_lossy(&text).trim());
         Ok(())
-    }
-
-    fn run_as(&self, kind: &str, state: &Value) -> Result<()> {
-        self.run(state).with_context(|| format!("the {kind} hook {} failed", self.path.display()))
-    }
-}
-
-/// Stops at the first failure.
-pub fn require(kind: &str, hooks: &[Hook], state: &Value) -> Result<()> {
-    hooks.iter().try_for_each(|hook| hook.run_as(kind, state))
-}
-
-/// Only warns of failures.
-pub fn attempt(kind: &str, hooks: &[Hook], state: &Value) {
-    for error in hooks.iter().filter_map(|hook| hook.run_as(kind, state).err()) {
-        tracing::warn!("{error:#}");
     }
 }

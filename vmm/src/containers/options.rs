@@ -1,54 +1,70 @@
-//! The ways in which an engine takes hold of a command.
+//! What callers choose, besides `config.json`.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use super::error::Error;
 
-use crate::process::Process;
-use crate::{console, log, store};
-
-#[derive(clap::Args)]
-pub struct Handles {
-    /// Send the master of the command's terminal to this Unix socket
-    #[arg(long, value_name = "PATH")]
-    console_socket: Option<PathBuf>,
-    /// Write the id of the process that stands for the command here
-    #[arg(long, value_name = "PATH")]
-    pid_file: Option<PathBuf>,
-    /// Only 0, since descriptors can't enter a VM
-    #[arg(long, value_name = "N", value_parser = ["0"], hide_possible_values = true)]
-    preserve_fds: Option<String>,
+/// Settings for all containers of a [`Runtime`](super::Runtime).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RuntimeOptions {
+    /// The state directory. The default is `ringlet-oci` in `/run`, or in `$XDG_RUNTIME_DIR` when rootless.
+    pub root: Option<PathBuf>,
+    /// The guest kernel. The default is Ringlet's if built, and otherwise a distribution's.
+    pub kernel: Option<PathBuf>,
+    /// Whether to restrict the monitor's system calls and paths. The default is true.
+    pub sandbox: bool,
+    /// Whether `linux.cgroupsPath` has the form `slice:prefix:name`.
+    pub systemd_cgroup: bool,
+    /// Runs first in each monitor process, for example to raise its file descriptor limit.
+    pub monitor_setup: fn(),
+    /// Gets the error that ends a monitor or proxy process. The default logs it through `tracing`.
+    pub report_error: fn(Error),
 }
 
-impl Handles {
-    pub fn check(&self, process: &Process, is_attended: bool) -> Result<()> {
-        let has_socket = self.console_socket.is_some();
-        ensure!(
-            process.terminal || !has_socket,
-            "--console-socket is for a command with a terminal"
-        );
-        ensure!(
-            !process.terminal || has_socket || is_attended,
-            "a detached command with a terminal needs --console-socket"
-        );
-        Ok(())
-    }
-
-    /// The first step of the process that has the command's streams.
-    pub fn take_over(&self, process: &Process) -> Result<()> {
-        rustix::process::setsid()?;
-        if let Some(score) = process.oom_score_adj
-            && let Err(error) = std::fs::write("/proc/self/oom_score_adj", score.to_string())
-        {
-            log::ignoring("process.oomScoreAdj", &format!("the host refuses it: {error}"));
+impl Default for RuntimeOptions {
+    fn default() -> Self {
+        Self {
+            root: None,
+            kernel: None,
+            sandbox: true,
+            systemd_cgroup: false,
+            monitor_setup: || (),
+            report_error: |error| tracing::error!("{error:#}"),
         }
-        self.console_socket.as_ref().map_or(Ok(()), |socket| {
-            console::hand_over(socket, process.console_size)
-                .with_context(|| format!("can't send a terminal to {}", socket.display()))
-        })
     }
+}
 
-    pub fn announce(&self, pid: i32) -> Result<()> {
-        self.pid_file.iter().try_for_each(|path| store::replace_file(path, &pid.to_string()))
-    }
+/// How an engine gets a process's terminal and PID. A process without a terminal inherits the
+/// caller's standard streams.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ProcessOptions {
+    /// A Unix socket that receives the master of the process's pseudo-terminal.
+    pub console_socket: Option<PathBuf>,
+    /// A file that receives the PID of the process's proxy.
+    pub pid_file: Option<PathBuf>,
+    /// Whether `run` and `exec` return once the process has started, instead of waiting for its exit.
+    pub detach: bool,
+}
+
+/// An additional process for a running container.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExecOptions {
+    /// A JSON file in the form of `config.json`'s `process`. The default is the init process's
+    /// settings with [`args`](Self::args) and no terminal.
+    pub process_file: Option<PathBuf>,
+    /// The program and its arguments, if there is no [`process_file`](Self::process_file).
+    pub args: Vec<String>,
+    /// Gives the process a terminal.
+    pub terminal: bool,
+    /// Overrides the working directory.
+    pub cwd: Option<PathBuf>,
+    /// Additional environment variables, each as `NAME=VALUE`.
+    pub env: Vec<String>,
+    /// Overrides the user ID.
+    pub uid: Option<u32>,
+    /// Overrides the group ID.
+    pub gid: Option<u32>,
 }

@@ -1,70 +1,188 @@
-//! Turns a container's configuration into a VM and a command.
+//! Translates `config.json` into a VM config and a command for the guest.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use ringlet::{Balloon, Command, Container, Network, PreparedVm, Vm, VmBuilder};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::log::ignoring;
-use crate::mounts::{self, Planned};
-use crate::spec::{IdRange, Spec};
-use crate::{namespaces, network};
+use super::error::{Error, warn_ignored};
+use super::mounts::{self, MountOptions, PlannedMount};
+use super::options::RuntimeOptions;
+use super::spec::{IdMapping, Spec};
+use super::{namespaces, network};
+use crate::{Balloon, Command, Container, Network, PreparedVm, Vm, VmBuilder};
 
-/// The name of the one container in each guest.
-pub const CONTAINER: &str = "container";
-pub const CPUS: &str = "ringlet.cpus";
-pub const MEMORY: &str = "ringlet.memory-mib";
+/// The agent's name for the only container in each guest.
+pub const CONTAINER_NAME: &str = "container";
+pub const CPUS_ANNOTATION: &str = "ringlet.cpus";
+pub const MEMORY_ANNOTATION: &str = "ringlet.memory-mib";
 
 const MIB: u64 = 1 << 20;
 const DEFAULT_MEMORY: u64 = 1024 * MIB;
-/// What the guest's kernel needs, besides a thirty-second of the rest.
+/// The guest kernel needs this much RAM, plus 1/32 of the container's memory limit.
 const KERNEL_MEMORY: u64 = 128 * MIB;
-/// Each one makes the boot longer.
-const MAX_DEFAULT_CPUS: u64 = 8;
-
-/// What the command line says of every container.
-pub struct Host {
-    pub kernel: Option<PathBuf>,
-    pub sandbox: bool,
-    pub systemd_cgroup: bool,
-}
+/// The most vCPUs that a container without a CPU quota gets, since each vCPU slows the boot.
+const MAX_DEFAULT_VCPUS: u64 = 8;
+const MAX_VCPUS: u64 = 254;
 
 pub struct Plan {
+    /// The init process.
     pub command: Command,
-    /// Without its mounts.
+    /// Has no mounts until [`Plan::stage_mounts`].
     container: Container,
-    mounts: Vec<Planned>,
+    mounts: Vec<PlannedMount>,
     vm: VmBuilder,
     affinity: Option<CpuSet>,
-    maps_ids: bool,
+    /// Whether the shares must apply the ID mappings of `config.json`.
+    map_ids: bool,
     sandbox: bool,
 }
 
-fn cpu_set(list: &str) -> Option<CpuSet> {
+/// Checks the text of a `config.json` as far as possible without looking at the host. Unsupported
+/// restrictions are errors, and other unsupported settings are logged as warnings.
+pub fn check_config(json: &[u8]) -> Result<(), Error> {
+    let check = || {
+        let spec = Spec::parse(json)?;
+        let affinity = cpu_affinity(&spec)?;
+        vcpu_count(&spec, affinity.as_ref())?;
+        memory_size(&spec)?;
+        spec.process.to_command()?;
+        let _ = guest_container(&spec)?;
+        spec.linux.resources.host_limits();
+        for mount in &spec.mounts {
+            MountOptions::parse(&mount.options, mount.is_bind())?;
+        }
+        namespaces::check(&spec)
+    };
+    check().map_err(Error::new)
+}
+
+impl Plan {
+    /// Makes every check that needs no VM, so that `create` fails instead of `start`.
+    pub fn new(spec: &Spec, options: &RuntimeOptions) -> Result<Self> {
+        let affinity = cpu_affinity(spec)?;
+        let mut vm = Vm::builder()
+            .cpus(vcpu_count(spec, affinity.as_ref())?)
+            .memory(memory_size(spec)?)
+            .balloon(Balloon::new().free_page_reporting(true))
+            .sandbox(options.sandbox);
+        if let Some(kernel) = &options.kernel {
+            vm = vm.kernel(kernel);
+        }
+        let command = spec.process.to_command()?;
+        let container = guest_container(spec)?;
+        let mounts = mounts::plan(spec)?;
+        let map_ids = should_map_ids(spec)?;
+        namespaces::check(spec)?;
+        if spec.namespace("network").is_none() {
+            let reason = "a VM can only connect outwards, through passt";
+            warn_ignored("the shared network namespace", reason);
+        }
+        crate::host::check_kvm().context("KVM is not usable")?;
+        Ok(Self { command, container, mounts, vm, affinity, map_ids, sandbox: options.sandbox })
+    }
+
+    /// Builds the `staging` directory, and makes the command the init process of the container.
+    pub fn stage_mounts(&mut self, spec: &Spec, staging: &Path) -> Result<()> {
+        let container = self.container.clone();
+        let container = mounts::stage(staging, spec, &self.mounts, self.map_ids, container)?;
+        self.command.in_new_container(container);
+        Ok(())
+    }
+
+    /// Opens everything that the VM needs, and then sandboxes this process. `record_interfaces` gets the
+    /// interfaces that will be redirected before they are touched, so that `delete` can restore them.
+    pub fn prepare_vm(
+        &self,
+        spec: &Spec,
+        staging: &Path,
+        record_interfaces: impl FnOnce(&[String]),
+    ) -> Result<PreparedVm> {
+        if let Some(cpus) = &self.affinity {
+            sched_setaffinity(None, cpus).context("can't keep to linux.resources.cpu.cpus")?;
+        }
+        let mut vm = mounts::add_shares(self.vm.clone(), staging, spec, self.map_ids);
+        let mut interfaces = Vec::new();
+        if spec.namespace("network").is_some() {
+            for (interface, nic) in network::plan_nics()? {
+                interfaces.push(interface);
+                vm = vm.network(nic);
+            }
+        } else {
+            vm = vm.network(Network::user());
+        }
+        let prepared = vm.prepare()?;
+        record_interfaces(&interfaces);
+        network::add_redirects(&interfaces)?;
+        if self.sandbox {
+            prepared.confine_process(&[], &[])?;
+        }
+        Ok(prepared)
+    }
+}
+
+fn parse_cpu_list(list: &str) -> Option<CpuSet> {
     let mut set = CpuSet::new();
-    for item in list.split(',') {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let (first, last): (usize, usize) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
-        (first <= last && last < CpuSet::MAX_CPU)
-            .then(|| (first..=last).for_each(|cpu| set.set(cpu)))?;
+    for range in list.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let first: usize = first.trim().parse().ok()?;
+        let last: usize = last.trim().parse().ok()?;
+        if first > last || last >= CpuSet::MAX_CPU {
+            return None;
+        }
+        for cpu in first..=last {
+            set.set(cpu);
+        }
     }
     Some(set)
 }
 
-fn annotation(spec: &Spec, key: &str) -> Result<Option<u32>> {
-    let parse = |text: &String| {
-        text.parse()
-            .with_context(|| format!("the annotation {key} is a whole number, unlike {text:?}"))
-    };
-    spec.annotations.get(key).map(parse).transpose()
+fn cpu_affinity(spec: &Spec) -> Result<Option<CpuSet>> {
+    let list = &spec.linux.resources.cpu.cpus;
+    if list.is_empty() {
+        return Ok(None);
+    }
+    let set = parse_cpu_list(list).with_context(|| {
+        format!("linux.resources.cpu.cpus is a list like 0-3,7, unlike {list:?}")
+    })?;
+    Ok(Some(set))
 }
 
-fn container(spec: &Spec) -> Result<Container> {
-    let mut container = Container::new(CONTAINER, mounts::root(spec));
-    if let Some(name) = spec.hostname.as_ref().filter(|name| !name.is_empty()) {
+fn numeric_annotation(spec: &Spec, key: &str) -> Result<Option<u32>> {
+    let Some(text) = spec.annotations.get(key) else { return Ok(None) };
+    let number = text
+        .parse()
+        .with_context(|| format!("the annotation {key} is a whole number, unlike {text:?}"))?;
+    Ok(Some(number))
+}
+
+fn vcpu_count(spec: &Spec, affinity: Option<&CpuSet>) -> Result<u32> {
+    if let Some(count) = numeric_annotation(spec, CPUS_ANNOTATION)? {
+        return Ok(count);
+    }
+    let available = match affinity {
+        Some(cpus) => cpus.count().into(),
+        None => thread::available_parallelism()?.get() as u64,
+    };
+    let wanted = spec.linux.resources.cpu.cpus_for_quota().unwrap_or(MAX_DEFAULT_VCPUS);
+    Ok(wanted.min(available).min(MAX_VCPUS) as u32)
+}
+
+fn memory_size(spec: &Spec) -> Result<u64> {
+    if let Some(mib) = numeric_annotation(spec, MEMORY_ANNOTATION)? {
+        return Ok(u64::from(mib) * MIB);
+    }
+    Ok(match spec.linux.resources.memory_limit() {
+        Some(limit) => (limit + limit / 32 + KERNEL_MEMORY).next_multiple_of(2 * MIB),
+        None => DEFAULT_MEMORY,
+    })
+}
+
+fn guest_container(spec: &Spec) -> Result<Container> {
+    let mut container = Container::new(CONTAINER_NAME, mounts::guest_root(spec));
+    if let Some(name) = spec.hostname() {
         container = container.hostname(name);
     }
     if let Some(name) = &spec.domainname {
@@ -73,109 +191,38 @@ fn container(spec: &Spec) -> Result<Container> {
     for (name, value) in &spec.linux.sysctl {
         container = container.sysctl(name, value);
     }
-    container = spec.linux.masked_paths.iter().fold(container, Container::mask);
-    container = spec.linux.readonly_paths.iter().fold(container, Container::read_only);
-    if spec.root.readonly {
-        container = container.read_only("/");
+    for path in &spec.linux.masked_paths {
+        container = container.mask(path);
+    }
+    for path in spec.read_only_paths() {
+        container = container.read_only(path);
     }
     let filter = spec.linux.seccomp.compile().context("can't enforce linux.seccomp")?;
     if let Some((program, flags)) = filter {
         container = container.seccomp(program, flags);
     }
-    spec.linux.resources.limit(container)
+    spec.linux.resources.add_guest_limits(container)
 }
 
-/// An ordinary user's files become root's, and the guest has no other ids.
-fn maps_ids(spec: &Spec) -> Result<bool> {
+/// Root has the shares apply the ID mappings. Any other user can only map itself to the container's
+/// root, which the monitor's user namespace does already.
+fn should_map_ids(spec: &Spec) -> Result<bool> {
     if geteuid().is_root() {
         return Ok(true);
     }
-    for (field, ranges, own) in [
+    for (field, mappings, own_id) in [
         ("linux.uidMappings", &spec.linux.uid_mappings, geteuid().as_raw()),
         ("linux.gidMappings", &spec.linux.gid_mappings, getegid().as_raw()),
     ] {
-        let is_own = |range: &IdRange| (range.container, range.host) == (0, own);
+        let is_own = |mapping: &IdMapping| mapping.container_id == 0 && mapping.host_id == own_id;
         ensure!(
-            ranges.is_empty() || ranges.iter().any(is_own),
-            "an ordinary user's {field} must map 0 to its own id, {own}"
+            mappings.is_empty() || mappings.iter().any(is_own),
+            "an ordinary user's {field} must map 0 to its own id, {own_id}"
         );
-        if ranges.iter().any(|range| !is_own(range) || range.size > 1) {
-            ignoring(format_args!("the rest of {field}"), "an ordinary user has only its own ids");
+        if mappings.iter().any(|mapping| !is_own(mapping) || mapping.size > 1) {
+            let reason = "an ordinary user has only its own ids";
+            warn_ignored(format_args!("the rest of {field}"), reason);
         }
     }
     Ok(false)
-}
-
-impl Plan {
-    /// Finds all that can be wrong before a boot.
-    pub fn new(spec: &Spec, host: &Host) -> Result<Self> {
-        let (resources, cpu) = (&spec.linux.resources, &spec.linux.resources.cpu);
-        let affinity = Some(&cpu.cpus).filter(|it| !it.is_empty()).map(|list| {
-            cpu_set(list).with_context(|| {
-                format!("linux.resources.cpu.cpus is a list like 0-3,7, unlike {list:?}")
-            })
-        });
-        let affinity = affinity.transpose()?;
-        let at_hand =
-            affinity.map_or(thread::available_parallelism()?.get() as u64, |it| it.count().into());
-        let wanted = cpu.needed().unwrap_or(MAX_DEFAULT_CPUS);
-        let cpus = annotation(spec, CPUS)?.unwrap_or(wanted.min(at_hand).min(254) as u32);
-        let fitting = resources
-            .memory_limit()
-            .map(|limit| (limit + limit / 32 + KERNEL_MEMORY).next_multiple_of(2 * MIB));
-        let size = annotation(spec, MEMORY)?
-            .map(|it| u64::from(it) * MIB)
-            .or(fitting)
-            .unwrap_or(DEFAULT_MEMORY);
-        let mut vm = Vm::builder().cpus(cpus).memory(size).sandbox(host.sandbox);
-        vm = host
-            .kernel
-            .iter()
-            .fold(vm.balloon(Balloon::new().free_page_reporting(true)), VmBuilder::kernel);
-
-        let (command, container) = (spec.process.to_command()?, container(spec)?);
-        let (mounts, maps_ids) = (mounts::plan(spec)?, maps_ids(spec)?);
-        namespaces::check(spec)?;
-        if spec.namespace("network").is_none() {
-            ignoring(
-                "the shared network namespace",
-                "a VM can only connect outwards, through passt",
-            );
-        }
-        ringlet::host::check_kvm().context("KVM is not usable")?;
-        Ok(Self { command, container, mounts, vm, affinity, maps_ids, sandbox: host.sandbox })
-    }
-
-    /// Mounts the container's files in the `stage`, and puts the command in the container.
-    pub fn gather(&mut self, spec: &Spec, stage: &Path) -> Result<()> {
-        let bare = self.container.clone();
-        let container = mounts::gather(stage, spec, &self.mounts, self.maps_ids, bare)?;
-        self.command.in_new_container(container);
-        Ok(())
-    }
-
-    /// Opens all that the VM needs, and confines this process to that. Before the network is touched,
-    /// `on_diversion` gets the interfaces whose traffic will go to the VM.
-    pub fn prepare(
-        &self,
-        spec: &Spec,
-        stage: &Path,
-        on_diversion: impl FnOnce(&[String]),
-    ) -> Result<PreparedVm> {
-        if let Some(cpus) = &self.affinity {
-            sched_setaffinity(None, cpus).context("can't keep to linux.resources.cpu.cpus")?;
-        }
-        let (interfaces, networks) = match spec.namespace("network") {
-            Some(_) => network::survey()?,
-            None => (Vec::new(), vec![Network::user()]),
-        };
-        let vm = mounts::share(stage, spec, self.maps_ids, self.vm.clone());
-        let prepared = networks.into_iter().fold(vm, VmBuilder::network).prepare()?;
-        on_diversion(&interfaces);
-        network::divert(&interfaces)?;
-        if self.sandbox {
-            prepared.confine_process(&[], &[])?;
-        }
-        Ok(prepared)
-    }
 }

@@ -1,59 +1,48 @@
-//! What is kept of each container between two verbs: a directory, with a record and a socket.
+//! The state directory. Each container has a subdirectory there, with a record, the monitor's socket
+//! and the mount point of the staging directory.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use crate::features::OCI_VERSION;
-use crate::hooks::Hooks;
-use crate::link::{Link, Request};
-use crate::process::Process;
-use crate::signals::Target;
+use super::channel::{Channel, Request};
+use super::error::Error;
+use super::hooks::Hooks;
+use super::namespaces;
+use super::options::ProcessOptions;
+use super::pidfd::PidFd;
+use super::spec::{OCI_VERSION, Process};
+use super::state::{State, Status};
 
 const RECORD: &str = "state.json";
 const SOCKET: &str = "socket";
-const STAGE: &str = "stage";
+const STAGING: &str = "stage";
 
-pub fn check_id(id: &str) -> Result<String, &'static str> {
-    let is_plain = id.chars().all(|it| it.is_ascii_alphanumeric() || "_+-.".contains(it));
-    (is_plain && (1..=255).contains(&id.len()) && !matches!(id, "." | ".."))
-        .then(|| id.into())
-        .ok_or("an id has 1 to 255 letters, digits and marks out of _+-.")
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    #[default]
-    Creating,
-    Created,
-    Running,
-    Paused,
-    Stopped,
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
+/// Checks the form of a container ID. Every operation does so too, since the ID becomes a file name.
+pub fn check_id(id: &str) -> Result<(), Error> {
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_+-.".contains(letter);
+    if id.chars().all(is_allowed) && (1..=255).contains(&id.len()) && !matches!(id, "." | "..") {
+        return Ok(());
     }
+    Err(Error::new(anyhow!("an id has 1 to 255 letters, digits and marks out of _+-.")))
 }
 
+/// What is kept of a container between operations.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Record {
-    /// For as long as the monitor lives.
+    /// Valid only while the monitor and the proxy live. See [`Container::status`].
     pub status: Status,
-    /// The id of the first command's proxy, which engines take for the container's.
+    /// The PID of the init process's proxy, which engines take for the container's PID.
     pub pid: i32,
     pub monitor_pid: i32,
     pub bundle: String,
@@ -62,11 +51,15 @@ pub struct Record {
     pub hooks: Hooks,
     pub cgroups: Vec<PathBuf>,
     pub network_namespace: Option<PathBuf>,
-    /// The interfaces there whose traffic goes to the VM.
-    pub diverted: Vec<String>,
+    /// The interfaces in that namespace whose traffic goes to the VM.
+    #[serde(rename = "diverted")]
+    pub redirected_interfaces: Vec<String>,
 }
 
-pub struct Store(PathBuf);
+#[derive(Debug)]
+pub struct Store {
+    root: PathBuf,
+}
 
 pub struct Container {
     pub id: String,
@@ -75,129 +68,164 @@ pub struct Container {
     directory: File,
 }
 
+fn default_root() -> PathBuf {
+    match env::var_os("XDG_RUNTIME_DIR") {
+        Some(directory) if !directory.is_empty() && !namespaces::is_real_root() => {
+            Path::new(&directory).join("ringlet-oci")
+        }
+        _ => "/run/ringlet-oci".into(),
+    }
+}
+
 impl Store {
     pub fn new(root: Option<PathBuf>) -> Result<Self> {
-        let own = env::var_os("XDG_RUNTIME_DIR")
-            .filter(|it| !it.is_empty() && !crate::namespaces::is_real_root());
-        let usual = || own.map_or("/run".into(), PathBuf::from).join("ringlet-oci");
-        Ok(Self(std::path::absolute(root.unwrap_or_else(usual))?))
+        Ok(Self { root: std::path::absolute(root.unwrap_or_else(default_root))? })
     }
 
-    pub fn has(&self, id: &str) -> bool {
-        self.0.join(id).exists()
+    fn path_of(&self, id: &str) -> Result<PathBuf> {
+        check_id(id)?;
+        Ok(self.root.join(id))
     }
 
-    /// The container counts as alive for as long as some process has the listener.
+    pub fn contains(&self, id: &str) -> Result<bool> {
+        Ok(self.path_of(id)?.exists())
+    }
+
+    /// The listener is for the monitor. Once no process has it open, the container counts as stopped.
     pub fn add(&self, id: &str, record: Record) -> Result<(Container, UnixListener)> {
-        let (path, mut private) = (self.0.join(id), DirBuilder::new());
-        let made = private.mode(0o700).recursive(true).create(&self.0);
-        match made.and_then(|()| private.recursive(false).create(&path)) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists && self.has(id) => {
+        let path = self.path_of(id)?;
+        let create = |path: &Path, recursive| {
+            DirBuilder::new().mode(0o700).recursive(recursive).create(path)
+        };
+        match create(&self.root, true).and_then(|()| create(&path, false)) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && path.exists() => {
                 bail!("container {id} exists already; delete it, or choose another id")
             }
-            made => made.with_context(|| {
-                format!("can't keep state in {}; choose another --root", self.0.display())
+            created => created.with_context(|| {
+                format!("can't keep state in {}; choose another --root", self.root.display())
             })?,
         }
         let container = Container { id: id.into(), record, directory: File::open(&path)?, path };
-        let listener = UnixListener::bind(container.socket())?;
-        fs::create_dir(container.stage())?;
-        container.save().map(|()| (container, listener))
+        let listener = UnixListener::bind(container.socket_path())?;
+        fs::create_dir(container.staging_dir())?;
+        container.save()?;
+        Ok((container, listener))
     }
 
     pub fn open(&self, id: &str) -> Result<Container> {
-        ensure!(self.has(id), "container {id} does not exist");
-        let path = self.0.join(id);
+        let path = self.path_of(id)?;
+        ensure!(path.exists(), "container {id} does not exist");
         let record = match fs::read(path.join(RECORD)) {
-            // Its creation was cut short, or has only begun.
+            // `create` has only just begun, or was interrupted.
             Err(error) if error.kind() == ErrorKind::NotFound => Record::default(),
-            text => serde_json::from_slice(&text?)
+            json => serde_json::from_slice(&json?)
                 .with_context(|| format!("the state in {} is damaged", path.display()))?,
         };
         Ok(Container { id: id.into(), record, directory: File::open(&path)?, path })
     }
 }
 
-/// Readers see all of the `text`, or none.
-pub fn replace_file(path: &Path, text: &str) -> Result<()> {
-    let draft = path.with_added_extension("new");
-    (fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)))
-        .with_context(|| format!("can't write {}", path.display()))
+fn write_atomically(path: &Path, text: &str) -> Result<()> {
+    let temporary = path.with_added_extension("new");
+    let write = || {
+        fs::write(&temporary, text)?;
+        fs::rename(&temporary, path)
+    };
+    write().with_context(|| format!("can't write {}", path.display()))
+}
+
+pub fn write_pid_file(options: &ProcessOptions, pid: i32) -> Result<()> {
+    match &options.pid_file {
+        Some(path) => write_atomically(path, &pid.to_string()),
+        None => Ok(()),
+    }
 }
 
 impl Container {
-    /// This is short enough for a socket's address, whatever the id.
-    fn socket(&self) -> PathBuf {
+    /// Goes through /proc, so that the path fits in a `sockaddr_un` however long the ID is.
+    fn socket_path(&self) -> PathBuf {
         format!("/proc/self/fd/{}/{SOCKET}", self.directory.as_raw_fd()).into()
     }
 
-    /// An empty directory, on which the monitor mounts what it shares.
-    pub fn stage(&self) -> PathBuf {
-        self.path.join(STAGE)
+    fn has_monitor(&self) -> bool {
+        UnixStream::connect(self.socket_path()).is_ok()
+    }
+
+    /// An empty directory, except in the monitor's mount namespace.
+    pub fn staging_dir(&self) -> PathBuf {
+        self.path.join(STAGING)
     }
 
     pub fn save(&self) -> Result<()> {
-        replace_file(&self.path.join(RECORD), &serde_json::to_string(&self.record)?)
+        write_atomically(&self.path.join(RECORD), &serde_json::to_string(&self.record)?)
     }
 
-    /// The process `pid` of the record, unless the monitor has ended and the id may be another's.
-    pub fn find(&self, pid: i32) -> Option<Target> {
-        Target::open(pid).ok().filter(|_| UnixStream::connect(self.socket()).is_ok())
+    /// Opens a PID of the record. Returns `None` once the monitor has exited, since the PID may have
+    /// been reused by then.
+    pub fn open_process(&self, pid: i32) -> Option<PidFd> {
+        let process = PidFd::open(pid).ok()?;
+        self.has_monitor().then_some(process)
     }
 
     pub fn status(&self) -> Status {
+        let is_running = |proxy: PidFd| matches!(proxy.has_exited(), Ok(false));
         let is_alive = match self.record.pid {
-            0 => UnixStream::connect(self.socket()).is_ok(),
-            // The monitor outlives a proxy that is killed, by a moment.
-            pid => self.find(pid).is_some_and(|proxy| matches!(proxy.has_exited(), Ok(false))),
+            0 => self.has_monitor(),
+            // When the proxy is killed, the monitor outlives it by a moment.
+            pid => self.open_process(pid).is_some_and(is_running),
         };
         if is_alive { self.record.status } else { Status::Stopped }
     }
 
-    /// The proxy's, while it lives.
-    pub fn pid(&self) -> Option<i32> {
-        (self.status() != Status::Stopped && self.record.pid > 0).then_some(self.record.pid)
-    }
-
-    /// As the specification has it, for `state` and for hooks.
-    pub fn state(&self) -> Value {
-        let (Record { bundle, annotations, pid, .. }, status) = (&self.record, self.status());
-        json!({
-            "ociVersion": OCI_VERSION, "id": self.id, "status": status, "bundle": bundle,
-            "pid": if status == Status::Stopped { 0 } else { *pid }, "annotations": annotations,
-        })
-    }
-
-    /// Engines know the words of this error.
-    pub fn connect(&self, expected: Status) -> Result<Link> {
-        let (id, link) = (&self.id, UnixStream::connect(self.socket()));
-        match (link, self.record.status) {
-            (Ok(link), status) if status == expected => Ok(Link::new(link)),
-            (Ok(_), status) => {
-                bail!("container {id} is {status}, and this is for one that is {expected}")
-            }
-            (Err(_), _) => bail!("container not running: {id} has stopped"),
+    pub fn state(&self) -> State {
+        let status = self.status();
+        State {
+            annotations: self.record.annotations.clone(),
+            bundle: self.record.bundle.clone(),
+            id: self.id.clone(),
+            oci_version: OCI_VERSION,
+            pid: if status == Status::Stopped { 0 } else { self.record.pid },
+            status,
         }
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, expected: Status, request: &Request) -> Result<T> {
-        let mut link = self.connect(expected)?;
-        // If the monitor has just gone, the missing reply says so.
-        drop(link.send(request));
-        link.await_reply()
+    /// Connects to the monitor, if the container has the `expected` status.
+    pub fn connect(&self, expected: Status) -> Result<Channel> {
+        let Self { id, record: Record { status, .. }, .. } = self;
+        let Ok(socket) = UnixStream::connect(self.socket_path()) else {
+            // Engines look for runc's words "container not running".
+            bail!("container not running: {id} has stopped")
+        };
+        ensure!(
+            *status == expected,
+            "container {id} is {status}, and this is for one that is {expected}"
+        );
+        Ok(Channel::new(socket))
     }
 
-    pub fn change(&mut self, from: Status, request: &Request, to: Status) -> Result<()> {
-        self.ask::<()>(from, request)?;
+    pub fn request<T: DeserializeOwned>(&self, expected: Status, request: &Request) -> Result<T> {
+        let mut monitor = self.connect(expected)?;
+        // If the monitor has just exited, `receive_reply` gives the better message.
+        let _ = monitor.send(request);
+        monitor.receive_reply()
+    }
+
+    /// Sends a request that changes the container's status, and records the change.
+    pub fn transition(&mut self, from: Status, request: &Request, to: Status) -> Result<()> {
+        self.request::<()>(from, request)?;
         self.record.status = to;
         self.save()
     }
 
-    /// This never descends, since the stage may be in use after all.
+    /// Never recurses, so that no volume is deleted if the staging directory is still mounted.
     pub fn remove(self) -> io::Result<()> {
         for entry in fs::read_dir(&self.path)? {
             let path = entry?.path();
-            if path == self.stage() { fs::remove_dir(path) } else { fs::remove_file(path) }?;
+            if path == self.staging_dir() {
+                fs::remove_dir(path)?;
+            } else {
+                fs::remove_file(path)?;
+            }
         }
         fs::remove_dir(self.path)
     }

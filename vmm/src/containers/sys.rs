@@ -1,4 +1,4 @@
-//! The calls that no safe wrapper offers.
+//! System calls that have no safe wrapper.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -13,7 +13,7 @@ fn check(result: libc::c_long) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Once this has passed, only the caller could start another thread.
+/// The answer can't go stale, since only the caller could start a second thread.
 fn require_single_thread() -> io::Result<()> {
     match fs::read_dir("/proc/self/task")?.count() {
         1 => Ok(()),
@@ -21,24 +21,24 @@ fn require_single_thread() -> io::Result<()> {
     }
 }
 
-/// Runs `task` in a copy of this process, which exits with the status that `task` returns, or with
+/// Runs `task` in a forked child, which exits with the status that `task` returns, or with
 /// `on_panic`. Fails if this process has another thread.
 pub fn fork(on_panic: u8, task: impl FnOnce() -> u8) -> io::Result<Pid> {
     require_single_thread()?;
-    // SAFETY: no other thread can hold a lock or be amid a change, so the child may do anything.
+    // SAFETY: there is no other thread that could hold a lock, so the child may run any code.
     let pid = unsafe { libc::fork() };
     check(pid.into())?;
-    // A panic must not unwind into the callers, whose destructors are the parent's to run.
+    // In the child a panic must not unwind into the callers, whose destructors only the parent may run.
     let run = || process::exit(catch_unwind(AssertUnwindSafe(task)).unwrap_or(on_panic).into());
     Ok(Pid::from_raw(pid).unwrap_or_else(run))
 }
 
 pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
-    // SAFETY: the descriptor table, which is what makes this call unsafe, stays as it is.
+    // SAFETY: only unsharing the file descriptor table is unsafe, and that flag is removed.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
 }
 
-/// Sets `MOUNT_ATTR_*` flags and the `MS_*` propagation, unless that is 0, on the mount at `root`.
+/// Sets `MOUNT_ATTR_*` flags on the mount at `root`, and its `MS_*` propagation type unless that is 0.
 pub fn mount_setattr(
     root: impl AsFd,
     is_recursive: bool,
@@ -47,7 +47,8 @@ pub fn mount_setattr(
 ) -> io::Result<()> {
     let change = libc::mount_attr { attr_set, attr_clr: 0, propagation, userns_fd: 0 };
     let flags = libc::AT_EMPTY_PATH | if is_recursive { libc::AT_RECURSIVE } else { 0 };
-    let (root, size) = (root.as_fd().as_raw_fd(), size_of_val(&change));
+    let root = root.as_fd().as_raw_fd();
+    let size = size_of_val(&change);
     // SAFETY: Linux only reads the empty path and the `size` bytes of `change`.
     let result = unsafe {
         libc::syscall(libc::SYS_mount_setattr, root, c"".as_ptr(), flags, &raw const change, size)
@@ -58,19 +59,19 @@ pub fn mount_setattr(
     })
 }
 
-/// Lets go of every open file but the standard streams and those `kept`. Each number stays open, for
-/// an eventfd, since some value in this process may own it.
-pub fn release_files(kept: &[RawFd]) -> io::Result<()> {
+/// Closes every file except the standard streams and the fds in `kept`. Each fd is replaced with an
+/// eventfd instead of being freed, since an `OwnedFd` somewhere in this process may still own it.
+pub fn release_fds(kept: &[RawFd]) -> io::Result<()> {
     require_single_thread()?;
     let filler = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-    // The listing names its own number too, so it stays open to the end.
+    // The directory lists its own fd too, so it must stay open until that fd has been replaced.
     let mut listing = fs::read_dir("/proc/self/fd")?;
     let names = listing.by_ref().map(|entry| Ok(entry?.file_name()));
     for name in names.collect::<io::Result<Vec<_>>>()? {
-        let number: RawFd = name.to_string_lossy().parse().map_err(io::Error::other)?;
-        if number > 2 && number != filler.as_raw_fd() && !kept.contains(&number) {
-            // SAFETY: the number is open before and after, so no owner comes to close another's.
-            check(unsafe { libc::dup3(filler.as_raw_fd(), number, libc::O_CLOEXEC) }.into())?;
+        let fd: RawFd = name.to_string_lossy().parse().map_err(io::Error::other)?;
+        if fd > 2 && fd != filler.as_raw_fd() && !kept.contains(&fd) {
+            // SAFETY: `fd` is open before and after, so its owner never closes an unrelated file.
+            check(unsafe { libc::dup3(filler.as_raw_fd(), fd, libc::O_CLOEXEC) }.into())?;
         }
     }
     Ok(())
@@ -86,7 +87,7 @@ pub fn set_command_line(arguments: &[String], variables: &[String]) -> io::Resul
 
     let stat = fs::read_to_string("/proc/self/stat")?;
     let fields = Vec::from_iter(stat.rsplit(')').next().unwrap_or_default().split_whitespace());
-    // By its number in proc_pid_stat(5).
+    // Fields are numbered as in proc_pid_stat(5). The list begins with field 3, after the name.
     let field = |number: usize| {
         let value = fields.get(number - 3).and_then(|text| text.parse().ok());
         value.ok_or_else(|| io::Error::other("/proc/self/stat has an unknown form"))
@@ -110,8 +111,8 @@ pub fn set_command_line(arguments: &[String], variables: &[String]) -> io::Resul
             unsafe { libc::sbrk(0) as u64 }
         })?,
     };
-    // SAFETY: only the strings move, to memory that is never freed. Nothing has been allocated since
-    // the end of the heap was read.
+    // SAFETY: only the addresses of the strings change, to memory that is never freed. `brk` is still
+    // right, since nothing has been allocated after it was read.
     unsafe { configure_virtual_memory_map(&layout) }.map_err(|error| {
         io::Error::other(format!("{error}; the host's kernel needs CONFIG_CHECKPOINT_RESTORE"))
     })

@@ -2,42 +2,46 @@
 
 use anyhow::{Result, bail};
 
-/// The flags of a mount point. With an `r` in front, each also holds for the mounts below.
+/// Per-mount flags. Each has a recursive form too, with an `r` in front.
 const MOUNT_FLAGS: &str = "ro rw nosuid suid nodev dev noexec exec noatime atime nodiratime diratime \
     relatime norelatime strictatime nostrictatime nosymfollow symfollow";
-/// The other options that the guest's init knows.
+/// The other options that the agent understands.
 const OTHER_FLAGS: &str = "sync async dirsync lazytime nolazytime tmpcopyup";
-/// These change nothing about a mount in the guest.
-const IMPLIED: &str = "bind rbind defaults iversion noiversion loud silent mand nomand";
-const PROPAGATIONS: &str = "private rprivate slave rslave unbindable runbindable";
-const LABELS: &str = "z Z context fscontext defcontext rootcontext";
+/// Options that make no difference to a mount in the guest.
+const NO_OPS: &str = "bind rbind defaults iversion noiversion loud silent mand nomand";
+const PROPAGATION_TYPES: &str = "private rprivate slave rslave unbindable runbindable";
+const SELINUX_LABELS: &str = "z Z context fscontext defcontext rootcontext";
+const REFUSED: &str = "idmap ridmap remount";
+
+pub const NO_PROPAGATION_TO_HOST: &str = "a VM's mounts can't reach the host";
 
 fn is_in(list: &str, word: &str) -> bool {
     list.split(' ').any(|item| item == word)
 }
 
-/// Those that are honoured, besides each file system's own.
-pub fn supported() -> Vec<String> {
-    let plain = [MOUNT_FLAGS, OTHER_FLAGS, IMPLIED, PROPAGATIONS].join(" ");
+/// The options that are honoured, apart from those of a particular file system.
+pub fn supported_options() -> Vec<String> {
+    let plain = [MOUNT_FLAGS, OTHER_FLAGS, NO_OPS, PROPAGATION_TYPES].join(" ");
     let recursive = MOUNT_FLAGS.split(' ').map(|flag| format!("r{flag}"));
-    let mut all = Vec::from_iter(plain.split(' ').map(String::from).chain(recursive));
-    all.sort();
-    all
+    let mut options = Vec::from_iter(plain.split(' ').map(String::from).chain(recursive));
+    options.sort();
+    options
 }
 
 #[derive(Debug, Default)]
-pub struct Options {
-    /// For the guest's mount. Of two that conflict, the later one holds.
+pub struct MountOptions {
+    /// The options of the mount in the guest. If two conflict, the later one wins.
     pub for_guest: Vec<String>,
-    /// Whether what the host mounts below the source from now on stays out of the container.
+    /// Whether the host's later mounts below the source stay out of the container.
     pub is_private: bool,
-    /// Those that have no effect, each with the reason. None restricts, except SELinux labels.
+    /// Options that have no effect, each with the reason. Only SELinux labels among them are restrictions.
     pub ignored: Vec<(String, &'static str)>,
 }
 
-impl Options {
+impl MountOptions {
     pub fn parse(options: &[String], is_bind: bool) -> Result<Self> {
-        let (mut parsed, mut recursive) = (Self::default(), Vec::new());
+        let mut parsed = Self::default();
+        let mut recursive_flags = Vec::new();
         for option in options {
             let name = option.split_once('=').map_or(&**option, |(name, _)| name);
             match &**option {
@@ -45,24 +49,24 @@ impl Options {
                 "slave" | "rslave" => parsed.is_private = false,
                 "shared" | "rshared" => {
                     parsed.is_private = false;
-                    parsed.ignored.push((option.clone(), "a VM's mounts can't reach the host"));
+                    parsed.ignored.push((option.clone(), NO_PROPAGATION_TO_HOST));
                 }
                 "unbindable" | "runbindable" => {
                     parsed.is_private = true;
                     parsed.for_guest.push("unbindable".into());
                 }
-                _ if is_in("idmap ridmap remount", name) => {
+                _ if is_in(REFUSED, name) => {
                     bail!("ringlet-oci can't honour the option {option}; leave it out")
                 }
-                _ if is_in(LABELS, name) => {
+                _ if is_in(SELINUX_LABELS, name) => {
                     parsed.ignored.push((option.clone(), "the guest has no SELinux"))
                 }
-                word if is_in(IMPLIED, word) => {}
+                word if is_in(NO_OPS, word) => {}
                 word if is_in(MOUNT_FLAGS, word) || is_in(OTHER_FLAGS, word) => {
                     parsed.for_guest.push(word.into())
                 }
                 word => match word.strip_prefix('r').filter(|flag| is_in(MOUNT_FLAGS, flag)) {
-                    Some(flag) => recursive.push(flag.into()),
+                    Some(flag) => recursive_flags.push(flag.into()),
                     None if is_bind => bail!(
                         "a bind mount has no option {option:?}; `ringlet-oci features` lists them"
                     ),
@@ -70,8 +74,8 @@ impl Options {
                 },
             }
         }
-        // In the guest, the host's mounts below a source inherit all of its flags anyway.
-        parsed.for_guest.append(&mut recursive);
+        // In the guest every flag is recursive: the host's submounts inherit the flags of the bind mount.
+        parsed.for_guest.append(&mut recursive_flags);
         Ok(parsed)
     }
 

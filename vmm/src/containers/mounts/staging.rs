@@ -1,270 +1,305 @@
-//! Builds the stage, one mount after another.
+//! Builds the staging directory, in the order of the mounts in `config.json`.
+//!
+//! The guest's kernel is untrusted and could look beneath its own mounts. So masks and read-only paths
+//! are applied three times: in the guest, to the shares on the host, and in the view.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use libc::{MOUNT_ATTR_RDONLY, MS_PRIVATE};
-use ringlet::Container;
 use rustix::fs::{CWD, FileType, Gid, Mode, Uid, mknodat};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
-use super::tree::{self, Found, Missing};
-use super::{EMPTY, Planned, READ_ONLY, Source, VIEW, WRITABLE, root, share_for, view};
-use crate::spec::{IdRange, Spec};
-use crate::sys;
+use super::fd::{self, Create, Resolved};
+use super::layout::{EMPTY, READ_ONLY, VIEW, WRITABLE, guest_root, share_name};
+use super::plan::{PlannedMount, Source};
+use super::view::{self, Placeholder};
+use crate::Container;
+use crate::containers::spec::{IdMapping, Spec};
+use crate::containers::sys;
 
-/// A mount in the container.
-struct Layer {
-    /// Without links.
-    target: PathBuf,
-    /// Where its source is, from the stage and from the guest's root, if the host has the files.
-    place: Option<PathBuf>,
-    /// The type, source and options of the guest's mount. The root and masks have none.
-    in_guest: Option<(String, PathBuf, Vec<String>)>,
-    /// The empty tmpfs that the view has for a file system of the guest.
-    placeholder: Option<OwnedFd>,
+/// What the agent mounts.
+struct GuestMount {
+    fs_type: String,
+    source: PathBuf,
+    options: Vec<String>,
 }
 
-struct Stage<'a> {
+/// The container's root, one of its mounts, or a mask.
+#[derive(Default)]
+struct StagedMount {
+    /// The path in the container, without symlinks.
+    target: PathBuf,
+    /// If the host provides the files, their path in the guest, such as `/rw/3`. They have the same path
+    /// within the staging directory.
+    shared_path: Option<PathBuf>,
+    /// `None` for the root and for masks.
+    guest_mount: Option<GuestMount>,
+    placeholder: Option<Placeholder>,
+}
+
+struct Staging<'a> {
     path: &'a Path,
     view: PathBuf,
-    /// The host's ids of the container's root user, if they are mapped.
-    owner: (Option<Uid>, Option<Gid>),
-    /// The root, and each mount that no later one hides.
-    layers: Vec<Layer>,
-    names_used: usize,
+    /// The host's IDs for the container's root user, if they are mapped. New mount points get them.
+    root_uid: Option<Uid>,
+    root_gid: Option<Gid>,
+    /// The root first, and then each mount that no later mount hides.
+    mounts: Vec<StagedMount>,
+    last_number: usize,
 }
 
-/// Builds the stage at `path`, and gives the `container` its mounts. This process must have a mount
-/// namespace of its own. `maps_ids` is as for [`share`](super::share).
-pub fn gather(
+/// Builds the staging directory at `path`, and adds the guest's mounts to `container`. The caller must
+/// have its own mount namespace. `map_ids` says whether the shares apply the ID mappings of `spec`.
+pub fn stage(
     path: &Path,
     spec: &Spec,
-    mounts: &[Planned],
-    maps_ids: bool,
+    mounts: &[PlannedMount],
+    map_ids: bool,
     mut container: Container,
 ) -> Result<Container> {
-    let host_id = |ranges: &[IdRange]| {
-        let first = ranges.iter().find(|range| range.container == 0 && maps_ids);
-        first.map(|range| range.host).filter(|&id| id != u32::MAX)
+    let host_id_of_root = |mappings: &[IdMapping]| {
+        let mapping = mappings.iter().find(|mapping| mapping.container_id == 0)?;
+        (map_ids && mapping.host_id != u32::MAX).then_some(mapping.host_id)
     };
-    let uid = host_id(&spec.linux.uid_mappings).map(Uid::from_raw);
-    let gid = host_id(&spec.linux.gid_mappings).map(Gid::from_raw);
-    let view = path.join(VIEW);
-    let mut stage = Stage { path, view, owner: (uid, gid), layers: Vec::new(), names_used: 0 };
-
+    let mut staging = Staging {
+        path,
+        view: path.join(VIEW),
+        root_uid: host_id_of_root(&spec.linux.uid_mappings).map(Uid::from_raw),
+        root_gid: host_id_of_root(&spec.linux.gid_mappings).map(Gid::from_raw),
+        mounts: Vec::new(),
+        last_number: 0,
+    };
     let umask = rustix::process::umask(Mode::empty());
-    let built = stage.build(spec, mounts);
+    let built = staging.build(spec, mounts);
     rustix::process::umask(umask);
     built?;
-    for Layer { target, in_guest, .. } in stage.layers {
-        if let Some((fs_type, source, options)) = in_guest {
+
+    for StagedMount { target, guest_mount, .. } in staging.mounts {
+        if let Some(GuestMount { fs_type, source, options }) = guest_mount {
             container = container.mount(fs_type, source, target, options);
         }
     }
     Ok(container)
 }
 
-fn copy_source(path: &Path, is_recursive: bool, is_private: bool) -> Result<OwnedFd> {
-    let copy = || {
-        let copy = tree::copy(CWD, path, is_recursive)?;
-        sys::mount_setattr(&copy, true, 0, if is_private { MS_PRIVATE } else { 0 })?;
-        io::Result::Ok(copy)
+/// Returns a detached bind mount of a path on the host.
+fn bind_source(path: &Path, is_recursive: bool, is_private: bool) -> Result<OwnedFd> {
+    let bind = || {
+        let mount = fd::bind_path(path, is_recursive)?;
+        sys::mount_setattr(&mount, true, 0, if is_private { libc::MS_PRIVATE } else { 0 })?;
+        io::Result::Ok(mount)
     };
-    copy().with_context(|| format!("can't mount {}", path.display()))
+    bind().with_context(|| format!("can't mount {}", path.display()))
 }
 
-fn make_read_only(mount: impl AsFd, is_recursive: bool) -> io::Result<()> {
-    sys::mount_setattr(mount, is_recursive, MOUNT_ATTR_RDONLY, 0)
-}
-
-/// Makes a path read-only, by a mount of its own unless it is the tree's root.
-fn protect(found: &Found, is_recursive: bool) -> io::Result<()> {
-    if found.path == Path::new("/") {
-        return make_read_only(&found.file, is_recursive);
+/// Binds a path onto itself, read-only. The root of a tree is a mount already, and is changed in place.
+fn bind_read_only(target: &Resolved, is_recursive: bool) -> io::Result<()> {
+    if target.path == Path::new("/") {
+        return fd::make_read_only(&target.fd, is_recursive);
     }
-    let copy = tree::copy(&found.file, "".as_ref(), true)?;
-    make_read_only(&copy, is_recursive).and_then(|()| tree::attach(copy, found))
+    let mount = fd::bind_fd(&target.fd, true)?;
+    fd::make_read_only(&mount, is_recursive)?;
+    fd::attach(mount, target)
 }
 
-impl Stage<'_> {
-    fn build(&mut self, spec: &Spec, mounts: &[Planned]) -> Result<()> {
-        // These come first, or a source such as /run would bring the stage along.
+impl Staging<'_> {
+    fn build(&mut self, spec: &Spec, mounts: &[PlannedMount]) -> Result<()> {
+        // Bind the sources first. Otherwise a source such as /run would include the staging directory.
         let is_private = spec.linux.rootfs_propagation.ends_with("private");
-        let root_files = copy_source(&spec.root.path, true, is_private)?;
-        let copy = |mount: &Planned| match &mount.source {
-            Source::Host { path, is_recursive } => {
-                copy_source(path, *is_recursive, mount.options.is_private).map(Some)
-            }
-            _ => Ok(None),
-        };
-        let sources = mounts.iter().map(copy).collect::<Result<Vec<_>>>()?;
+        let root = bind_source(&spec.root.path, true, is_private)?;
+        let mut sources = Vec::new();
+        for mount in mounts {
+            sources.push(match &mount.source {
+                Source::Host { path, is_recursive } => {
+                    Some(bind_source(path, *is_recursive, mount.options.is_private)?)
+                }
+                _ => None,
+            });
+        }
 
         mount::mount("stage", self.path, "tmpfs", MountFlags::empty(), c"mode=755")
             .context("can't mount a tmpfs")?;
         for name in [EMPTY, VIEW, WRITABLE, READ_ONLY] {
-            self.make(name.as_ref(), true)?;
+            self.create(name.as_ref(), true)?;
         }
-        let place = root(spec);
-        tree::attach(&root_files, &self.make(&place, true)?).context("can't mount the root")?;
-        view::add(&root_files, &tree::find(self.path, VIEW.as_ref(), None)?)?;
-        let place = Some(place);
-        self.layers.push(Layer { target: "/".into(), place, in_guest: None, placeholder: None });
-
-        for (mount, files) in mounts.iter().zip(sources) {
-            self.add(mount, files)
+        self.add_root(&root, guest_root(spec))?;
+        for (mount, source) in mounts.iter().zip(sources) {
+            self.add_mount(mount, source)
                 .with_context(|| format!("can't mount anything at {}", mount.target.display()))?;
         }
-        // If this fails, the guest tries again and reports it.
-        let directory = Missing { is_directory: true, owner: self.owner };
-        drop(tree::find(&self.view, &spec.process.cwd, Some(directory)));
+        // If the working directory can't be created, the agent tries again and reports the error.
+        let _ = self.create_in_view(&spec.process.cwd, true);
         for path in &spec.linux.masked_paths {
             self.mask(path).with_context(|| format!("can't mask {}", path.display()))?;
         }
-        for placeholder in self.layers.iter().filter_map(|layer| layer.placeholder.as_ref()) {
-            view::seal_placeholder(placeholder).context("can't mark a guest-only file system")?;
+        for placeholder in self.mounts.iter().filter_map(|mount| mount.placeholder.as_ref()) {
+            placeholder.seal().context("can't mark a guest-only file system")?;
         }
-        let root = spec.root.readonly.then(|| "/".into());
-        for path in spec.linux.readonly_paths.iter().chain(&root) {
-            (self.protect(path))
+        for path in spec.read_only_paths() {
+            self.make_read_only(path)
                 .with_context(|| format!("can't make {} read-only", path.display()))?;
         }
-        // Or a guest could fill the host's memory with files here.
+        // Otherwise the guest could fill the host's memory with files on this tmpfs.
         Ok(mount::mount_remount(self.path, MountFlags::BIND | MountFlags::RDONLY, "")?)
     }
 
-    /// Makes an empty file or directory in the stage.
-    fn make(&self, path: &Path, is_directory: bool) -> io::Result<Found> {
-        tree::find(self.path, path, Some(Missing { is_directory, owner: (None, None) }))
+    /// Creates an empty file or directory in the staging directory.
+    fn create(&self, path: &Path, is_directory: bool) -> io::Result<Resolved> {
+        fd::resolve(self.path, path, Some(Create { is_directory, ..Create::default() }))
     }
 
-    fn new_name(&mut self, directory: &str) -> PathBuf {
-        self.names_used += 1;
-        format!("/{directory}/{}", self.names_used).into()
+    /// Resolves a path of the container, and creates it if it is missing.
+    fn create_in_view(&self, path: &Path, is_directory: bool) -> io::Result<Resolved> {
+        let create = Create { is_directory, uid: self.root_uid, gid: self.root_gid };
+        fd::resolve(&self.view, path, Some(create))
     }
 
-    fn on_host(&self, place: &Path) -> PathBuf {
-        self.path.join(place.strip_prefix("/").unwrap_or(place))
-    }
-
-    /// Hides `target` under an empty file or directory that is read-only.
-    fn cover(&mut self, target: &Found) -> io::Result<()> {
-        let name = self.new_name("covers");
-        let cover = tree::copy(self.make(&name, target.is_directory())?.file, "".as_ref(), false)?;
-        make_read_only(&cover, false).and_then(|()| tree::attach(cover, target))
-    }
-
-    /// Where the guest gets the container's `path` from, if from the host.
-    fn find_shared(&self, path: &Path) -> io::Result<Option<Found>> {
-        let within =
-            |layer: &Layer| Some((layer.place.clone(), path.strip_prefix(&layer.target).ok()?));
-        match self.layers.iter().rev().find_map(within) {
-            Some((Some(place), rest)) => tree::find(&self.on_host(&place), rest, None).map(Some),
-            _ => Ok(None),
-        }
-    }
-
-    /// Takes away the mounts that a new one at `target` hides.
-    fn clear(&mut self, target: &Path) -> Result<()> {
-        ensure!(target != Path::new("/"), "that is the container's root; use root.path");
-        let hidden = self.layers.extract_if(.., |layer| layer.target.starts_with(target));
-        for place in Vec::from_iter(hidden.filter_map(|layer| layer.place)) {
-            mount::unmount(self.on_host(&place), UnmountFlags::DETACH)?;
-        }
-        Ok(())
-    }
-
-    fn add(&mut self, mount: &Planned, files: Option<OwnedFd>) -> Result<()> {
-        let Planned { source, target, options } = mount;
-        let is_directory = match source {
-            Source::Host { path, .. } => path.is_dir(),
-            other => matches!(other, Source::Guest { .. }),
-        };
-        let missing = Missing { is_directory, owner: self.owner };
-        let target = tree::find(&self.view, target, Some(missing))?;
-        self.clear(&target.path)?;
-
-        // A guest's kernel could look under its own mounts, so the host hides what they are there to
-        // hide or protect. That leaves out an ordinary mount on the root.
-        let is_in_volume =
-            self.layers[1..].iter().any(|layer| target.path.starts_with(&layer.target));
-        let restricts = match source {
-            Source::Host { .. } => options.is_read_only(),
-            Source::Guest { .. } => false,
-            Source::Device(_) | Source::Unreachable => true,
-        };
-        if (is_in_volume || restricts)
-            && !options.has("tmpcopyup")
-            && let Some(beneath) = self.find_shared(&target.path)?
-        {
-            self.cover(&beneath)?;
-        }
-
-        let (mut place, mut placeholder, mut for_guest) = (None, None, options.for_guest.clone());
-        let (fs_type, name) = match (source, files) {
-            (_, Some(files)) => {
-                let name = self.new_name(share_for(options.is_read_only()));
-                if options.is_read_only() {
-                    make_read_only(&files, true)?;
-                }
-                tree::attach(&files, &self.make(&name, is_directory)?)?;
-                view::add(&files, &target)?;
-                place = Some(name.clone());
-                ("bind", name)
-            }
-            (Source::Guest { fs_type, name }, _) => {
-                if fs_type == "tmpfs" && !target.is_new {
-                    for_guest.insert(0, format!("mode={:o}", target.mode & 0o7777));
-                }
-                placeholder = Some(view::add_placeholder(&target)?);
-                (&**fs_type, name.clone())
-            }
-            (Source::Device(path), _) => {
-                self.cover(&target)?;
-                ("bind", path.into())
-            }
-            _ => {
-                let name = self.new_name(READ_ONLY);
-                mknodat(CWD, self.on_host(&name), FileType::Socket, Mode::from_raw_mode(0o666), 0)?;
-                self.cover(&target)?;
-                ("bind", name)
-            }
-        };
-        let in_guest = Some((fs_type.into(), name, for_guest));
-        self.layers.push(Layer { target: target.path, place, in_guest, placeholder });
-        Ok(())
-    }
-
-    /// `None` if nothing is at the container's `path`, or only in the guest.
-    fn find_in_view(&self, path: &Path) -> io::Result<Option<Found>> {
-        match tree::find(&self.view, path, None) {
+    /// Resolves a path of the container. Returns `None` if the path is missing, or only in the guest.
+    fn find_in_view(&self, path: &Path) -> io::Result<Option<Resolved>> {
+        match fd::resolve(&self.view, path, None) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
             {
                 Ok(None)
             }
-            found => found.map(Some),
+            resolved => resolved.map(Some),
         }
+    }
+
+    /// Finds the shared file behind a path of the container. Returns `None` if the guest provides the path.
+    fn find_in_shares(&self, path: &Path) -> io::Result<Option<Resolved>> {
+        for mount in self.mounts.iter().rev() {
+            if let Ok(rest) = path.strip_prefix(&mount.target) {
+                let Some(shared_path) = &mount.shared_path else { break };
+                return fd::resolve(&self.host_path(shared_path), rest, None).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    fn unused_path(&mut self, directory: &str) -> PathBuf {
+        self.last_number += 1;
+        format!("/{directory}/{}", self.last_number).into()
+    }
+
+    fn host_path(&self, shared_path: &Path) -> PathBuf {
+        self.path.join(shared_path.strip_prefix("/").unwrap_or(shared_path))
+    }
+
+    /// Mounts an empty, read-only file or directory over `target`.
+    fn overmount(&mut self, target: &Resolved) -> io::Result<()> {
+        let path = self.unused_path("masks");
+        let mount = fd::bind_fd(self.create(&path, target.is_directory())?.fd, false)?;
+        fd::make_read_only(&mount, false)?;
+        fd::attach(mount, target)
+    }
+
+    /// Keeps the guest from reading the shared file behind a path of the container.
+    fn hide_in_shares(&mut self, path: &Path) -> io::Result<()> {
+        match self.find_in_shares(path)? {
+            Some(shared) => self.overmount(&shared),
+            None => Ok(()),
+        }
+    }
+
+    /// Unshares the earlier mounts at or below `target`, which a new mount is about to hide.
+    fn remove_mounts_below(&mut self, target: &Path) -> Result<()> {
+        ensure!(target != Path::new("/"), "that is the container's root; use root.path");
+        let hidden = self.mounts.extract_if(.., |mount| mount.target.starts_with(target));
+        for shared_path in Vec::from_iter(hidden.filter_map(|mount| mount.shared_path)) {
+            mount::unmount(self.host_path(&shared_path), UnmountFlags::DETACH)?;
+        }
+        Ok(())
+    }
+
+    fn add_root(&mut self, root: &OwnedFd, shared_path: PathBuf) -> Result<()> {
+        fd::attach(root, &self.create(&shared_path, true)?).context("can't mount the root")?;
+        view::bind(root, &fd::resolve(self.path, VIEW.as_ref(), None)?)?;
+        let shared_path = Some(shared_path);
+        self.mounts.push(StagedMount { target: "/".into(), shared_path, ..Default::default() });
+        Ok(())
+    }
+
+    /// Whether the files beneath a new mount must be hidden on the host too. They must if the mount is
+    /// there to hide or protect them, which an ordinary mount on the root file system is not.
+    fn must_hide_beneath(&self, mount: &PlannedMount, target: &Path) -> bool {
+        let is_in_volume = self.mounts[1..].iter().any(|outer| target.starts_with(&outer.target));
+        let is_restriction = match mount.source {
+            Source::Host { .. } => mount.options.is_read_only(),
+            Source::Guest { .. } => false,
+            Source::GuestDevice(_) | Source::Unsupported => true,
+        };
+        (is_in_volume || is_restriction) && !mount.options.has("tmpcopyup")
+    }
+
+    /// `host_mount` is the detached bind mount of a [`Source::Host`].
+    fn add_mount(&mut self, mount: &PlannedMount, host_mount: Option<OwnedFd>) -> Result<()> {
+        let is_directory = match &mount.source {
+            Source::Host { path, .. } => path.is_dir(),
+            Source::Guest { .. } => true,
+            Source::GuestDevice(_) | Source::Unsupported => false,
+        };
+        let target = self.create_in_view(&mount.target, is_directory)?;
+        self.remove_mounts_below(&target.path)?;
+        if self.must_hide_beneath(mount, &target.path) {
+            self.hide_in_shares(&target.path)?;
+        }
+
+        let mut staged = StagedMount { target: target.path.clone(), ..Default::default() };
+        let mut options = mount.options.for_guest.clone();
+        let (fs_type, source) = match (&mount.source, host_mount) {
+            (_, Some(host_mount)) => {
+                let is_read_only = mount.options.is_read_only();
+                if is_read_only {
+                    fd::make_read_only(&host_mount, true)?;
+                }
+                let shared_path = self.unused_path(share_name(is_read_only));
+                fd::attach(&host_mount, &self.create(&shared_path, is_directory)?)?;
+                view::bind(&host_mount, &target)?;
+                staged.shared_path = Some(shared_path.clone());
+                ("bind", shared_path)
+            }
+            (Source::Guest { fs_type, name }, _) => {
+                // As in runc, a tmpfs has the mode of the directory beneath it.
+                if fs_type == "tmpfs" && !target.was_created {
+                    options.insert(0, format!("mode={:o}", target.mode & 0o7777));
+                }
+                staged.placeholder = Some(Placeholder::mount(fs_type, &target)?);
+                (&**fs_type, name.clone())
+            }
+            (Source::GuestDevice(path), _) => {
+                self.overmount(&target)?;
+                ("bind", path.into())
+            }
+            _ => {
+                let socket = self.unused_path(READ_ONLY);
+                let mode = Mode::from_raw_mode(0o666);
+                mknodat(CWD, self.host_path(&socket), FileType::Socket, mode, 0)?;
+                self.overmount(&target)?;
+                ("bind", socket)
+            }
+        };
+        staged.guest_mount = Some(GuestMount { fs_type: fs_type.into(), source, options });
+        self.mounts.push(staged);
+        Ok(())
     }
 
     fn mask(&mut self, path: &Path) -> Result<()> {
         let Some(target) = self.find_in_view(path)? else { return Ok(()) };
-        self.clear(&target.path)?;
-        if let Some(beneath) = self.find_shared(&target.path)? {
-            self.cover(&beneath)?;
-        }
-        self.cover(&target)?;
-        let mask = Layer { target: target.path, place: None, in_guest: None, placeholder: None };
-        self.layers.push(mask);
+        self.remove_mounts_below(&target.path)?;
+        self.hide_in_shares(&target.path)?;
+        self.overmount(&target)?;
+        self.mounts.push(StagedMount { target: target.path, ..Default::default() });
         Ok(())
     }
 
-    fn protect(&self, path: &Path) -> io::Result<()> {
+    fn make_read_only(&self, path: &Path) -> io::Result<()> {
         let Some(target) = self.find_in_view(path)? else { return Ok(()) };
-        let Some(shared) = self.find_shared(&target.path)? else { return Ok(()) };
-        // The container's mounts below the path stay as they are. Only the view has those.
-        protect(&shared, true).and_then(|()| protect(&target, false))
+        let Some(shared) = self.find_in_shares(&target.path)? else { return Ok(()) };
+        bind_read_only(&shared, true)?;
+        // Not recursive, since the container's mounts below the path stay writable. Only the view has them.
+        bind_read_only(&target, false)
     }
 }

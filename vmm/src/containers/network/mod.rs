@@ -1,156 +1,114 @@
-//! Gives the VM the network that the engine has prepared in the monitor's namespace.
+//! Connects the VM to the network that the engine has set up in the monitor's namespace.
 //!
-//! Each interface gets a tap, and the two exchange all of their frames. The guest's card then takes
-//! over the interface's addresses and routes.
+//! Each Ethernet interface gets a tap, and tc filters redirect all frames between the two. The guest's
+//! NIC takes over the interface's MAC address, IP addresses and routes.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+mod netlink;
+
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::{env, thread};
+use std::thread;
 
-use anyhow::{Context, Result, bail, ensure};
-use ringlet::Network;
-use serde::Deserialize;
+use anyhow::{Context, Result, anyhow, ensure};
+use netlink::{Link, Netlink};
 
-use crate::log::ignoring;
-use crate::namespaces;
+use super::error::warn_ignored;
+use super::namespaces;
+use crate::Network;
 
 const TAP_PREFIX: &str = "ringlet";
+/// A tap's largest frame has 65,535 bytes, including the Ethernet header.
+const MAX_MTU: u32 = 65_521;
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Interface {
-    ifname: String,
-    link_type: String,
-    address: String,
-    mtu: u32,
-    addr_info: Vec<Address>,
+fn tap_name(number: usize) -> String {
+    format!("{TAP_PREFIX}{number}")
 }
 
-#[derive(Deserialize)]
-struct Address {
-    local: IpAddr,
-    prefixlen: u8,
-    scope: String,
+fn has_tap(links: &[Link]) -> bool {
+    links.iter().any(|link| link.name.starts_with(TAP_PREFIX))
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Route {
-    dst: String,
-    dev: String,
-    gateway: Option<IpAddr>,
-    protocol: String,
+fn index_of(links: &[Link], name: &str) -> Result<u32> {
+    let link = links.iter().find(|link| link.name == name);
+    Ok(link.with_context(|| format!("the interface {name} has gone"))?.index)
 }
 
-fn iproute2(program: &str, arguments: &[&str]) -> Result<Vec<u8>> {
-    let mut path = env::var_os("PATH").unwrap_or_default();
-    path.push(format!("{}/usr/sbin:/usr/bin:/sbin:/bin", if path.is_empty() { "" } else { ":" }));
-    let output =
-        Command::new(program).args(arguments).env("PATH", path).stdin(Stdio::null()).output();
-    let output = output.with_context(|| format!("can't run {program}; install iproute2"))?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`{program} {}` failed: {}", arguments.join(" "), said.trim());
-    Ok(output.stdout)
-}
+/// Returns the name of each interface that has an address, and the NIC that replaces it.
+pub fn plan_nics() -> Result<Vec<(String, Network)>> {
+    let netlink = Netlink::open().context("can't open a netlink socket")?;
+    let links = netlink.links().context("can't list the network interfaces")?;
+    ensure!(
+        !has_tap(&links),
+        "another container's VM has this network; a pod can have only one container"
+    );
+    let mut addresses = netlink.addresses().context("can't list the IP addresses")?;
+    // The guest's kernel makes IPv6 link-local addresses itself.
+    addresses.retain(|address| address.is_global || address.ip.is_ipv4());
+    let routes = netlink.routes().context("can't list the routes")?;
 
-/// Each with the address that stands for any other.
-fn routes() -> Result<Vec<(Route, IpAddr)>> {
-    let mut all = Vec::new();
-    for (version, any) in
-        [("-4", Ipv4Addr::UNSPECIFIED.into()), ("-6", Ipv6Addr::UNSPECIFIED.into())]
-    {
-        let routes: Vec<Route> =
-            serde_json::from_slice(&iproute2("ip", &["-json", version, "route"])?)?;
-        // The guest's kernel adds the same ones.
-        all.extend(routes.into_iter().filter(|it| it.protocol != "kernel").map(|it| (it, any)));
-    }
-    Ok(all)
-}
-
-impl Interface {
-    fn addresses(&self) -> impl Iterator<Item = &Address> {
-        self.addr_info.iter().filter(|it| it.scope == "global" || it.local.is_ipv4())
-    }
-
-    fn to_network(&self, index: usize, routes: &[(Route, IpAddr)]) -> Option<Network> {
-        let mac: Option<Vec<_>> =
-            self.address.split(':').map(|it| u8::from_str_radix(it, 16).ok()).collect();
-        let mut network = Network::tap(format!("{TAP_PREFIX}{index}")).mac(mac?.try_into().ok()?);
-        network =
-            self.addresses().fold(network, |network, it| network.address(it.local, it.prefixlen));
-        for (Route { dst, gateway, .. }, any) in routes.iter().filter(|it| it.0.dev == self.ifname)
-        {
-            let (address, bits) = match dst.split_once('/') {
-                Some((address, bits)) => (address.parse().ok()?, bits.parse().ok()?),
-                None if dst == "default" => (*any, 0),
-                None => (dst.parse().ok()?, if any.is_ipv4() { 32 } else { 128 }),
-            };
-            network = network.route(address, bits, *gateway);
+    let mut nics = Vec::new();
+    for link in links {
+        if link.is_loopback || !addresses.iter().any(|address| address.link == link.index) {
+            continue;
         }
-        // A tap's largest frame, with its header, has 65,535 bytes.
-        Some(network.mtu(self.mtu.min(65_521) as u16))
-    }
-}
-
-/// The interfaces' names, and the cards that take their places.
-pub fn survey() -> Result<(Vec<String>, Vec<Network>)> {
-    let mut all: Vec<Interface> = serde_json::from_slice(&iproute2("ip", &["-json", "address"])?)?;
-    if all.iter().any(|it| it.ifname.starts_with(TAP_PREFIX)) {
-        bail!("another container's VM has this network; a pod can have only one container");
-    }
-    all.retain(|it| it.link_type != "loopback" && it.addresses().next().is_some());
-    let routes = if all.is_empty() { Vec::new() } else { routes()? };
-    let (mut names, mut networks) = (Vec::new(), Vec::new());
-    for interface in all {
-        match interface.to_network(names.len(), &routes).filter(|_| interface.link_type == "ether")
-        {
-            Some(network) => {
-                names.push(interface.ifname);
-                networks.push(network);
-            }
-            None => ignoring(
-                format_args!("the interface {}", interface.ifname),
-                "it isn't like Ethernet",
-            ),
+        let Some(mac) = link.ethernet_address else {
+            warn_ignored(format_args!("the interface {}", link.name), "it isn't like Ethernet");
+            continue;
+        };
+        let mut nic = Network::tap(tap_name(nics.len())).mac(mac).mtu(link.mtu.min(MAX_MTU) as u16);
+        for address in addresses.iter().filter(|address| address.link == link.index) {
+            nic = nic.address(address.ip, address.prefix_len);
         }
+        for route in routes.iter().filter(|route| route.link == link.index) {
+            nic = nic.route(route.destination, route.prefix_len, route.gateway);
+        }
+        nics.push((link.name, nic));
     }
-    Ok((names, networks))
+    Ok(nics)
 }
 
-/// The taps must exist by now.
-pub fn divert(interfaces: &[String]) -> Result<()> {
-    for (index, interface) in interfaces.iter().enumerate() {
-        let tap = format!("{TAP_PREFIX}{index}");
-        // A pod's earlier container may not have been deleted yet.
-        drop(undivert(interface));
-        for (from, to) in [(interface, &tap), (&tap, interface)] {
-            let filter = "ingress protocol all u32 match u8 0 0 action mirred egress redirect dev";
-            let words =
-                ["filter", "add", "dev", from].into_iter().chain(filter.split(' ')).chain([&**to]);
-            iproute2("tc", &["qdisc", "add", "dev", from, "ingress"])?;
-            iproute2("tc", &words.collect::<Vec<_>>())?;
+/// Redirects frames between each interface and its tap. The VM must have created the taps.
+pub fn add_redirects(interfaces: &[String]) -> Result<()> {
+    if interfaces.is_empty() {
+        return Ok(());
+    }
+    let netlink = Netlink::open()?;
+    let links = netlink.links()?;
+    for (number, name) in interfaces.iter().enumerate() {
+        let interface = index_of(&links, name)?;
+        let tap = index_of(&links, &tap_name(number))?;
+        // An earlier container of the pod may have exited without being deleted yet.
+        let _ = netlink.delete_ingress_qdisc(interface);
+        for (from, to) in [(interface, tap), (tap, interface)] {
+            netlink.redirect_ingress(from, to).with_context(|| {
+                format!(
+                    "can't redirect {name} to the VM; \
+                    the host's kernel needs sch_ingress, cls_u32 and act_mirred"
+                )
+            })?;
         }
     }
     Ok(())
 }
 
-fn undivert(interface: &str) -> Result<Vec<u8>> {
-    iproute2("tc", &["qdisc", "delete", "dev", interface, "ingress"])
-}
-
-/// Gives the `interfaces` back to their `namespace`, unless that is gone or has another VM by now.
-pub fn release(namespace: &Path, interfaces: &[String]) {
-    let is_taken = || iproute2("ip", &["link", "show", "dev", &format!("{TAP_PREFIX}0")]).is_ok();
-    thread::scope(|scope| {
-        let spawned = thread::Builder::new().spawn_scoped(scope, || {
-            if !interfaces.is_empty() && namespaces::join_network(namespace).is_ok() && !is_taken()
-            {
-                interfaces.iter().for_each(|it| drop(undivert(it)));
-            }
-        });
-        if let Err(error) = spawned {
-            tracing::warn!("can't start a thread to release {interfaces:?}: {error}");
+/// Undoes [`add_redirects`], unless the `namespace` has gone or another VM uses it by now.
+pub fn remove_redirects(namespace: &Path, interfaces: &[String]) -> Result<()> {
+    if interfaces.is_empty() {
+        return Ok(());
+    }
+    // A socket stays in the namespace where it was opened, so only a temporary thread has to move.
+    let open_in_namespace = || namespaces::join_network(namespace).ok().map(|()| Netlink::open());
+    let netlink = thread::scope(|scope| {
+        let opener = thread::Builder::new().spawn_scoped(scope, open_in_namespace);
+        let opener = opener.context("can't start a thread")?;
+        opener.join().map_err(|_| anyhow!("the thread panicked"))
+    })?;
+    let Some(netlink) = netlink.transpose()? else { return Ok(()) };
+    let links = netlink.links()?;
+    if !has_tap(&links) {
+        for link in links.iter().filter(|link| interfaces.contains(&link.name)) {
+            // The qdisc is missing if `start` failed early.
+            let _ = netlink.delete_ingress_qdisc(link.index);
         }
-    });
+    }
+    Ok(())
 }

@@ -1,80 +1,89 @@
-//! The proxy of a container's first command. Its id is the container's.
+//! The proxy of a container's init process. Engines take its PID for the container's.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::{fs, process};
 
 use anyhow::{Context, Result};
-use libc::{SIGKILL, SIGWINCH};
 use rustix::process::{WaitOptions, setsid, waitpid};
 use rustix::thread::UnshareFlags;
 
-use super::Disguise;
-use crate::fork::{self, Forked, OWN_FAILURE};
-use crate::link::Link;
-use crate::process::status_for;
-use crate::signals::{Catcher, Target};
-use crate::spec::{IdRange, Spec};
-use crate::{mounts, sys};
+use super::identity::Identity;
+use crate::containers::channel::Channel;
+use crate::containers::error::ErrorReporter;
+use crate::containers::exit_status::{KILLED, RUNTIME_FAILURE};
+use crate::containers::fork::{self, ChildProcess};
+use crate::containers::pidfd::PidFd;
+use crate::containers::signals::SignalCatcher;
+use crate::containers::spec::{IdMapping, Spec};
+use crate::containers::{mounts, sys};
 
-/// The monitor's hold on the proxy, which exits once this is dropped and the monitor has ended.
-pub struct FirstProxy {
+/// The monitor's handle to the proxy. The proxy exits once this is dropped and the monitor has exited.
+pub struct InitProxy {
     pub pid: i32,
-    /// Brings the number of each signal that the proxy gets, and closes if the proxy is killed.
-    pub link: Link,
-    /// What the proxy will exit with.
-    pub status: u8,
+    /// Receives the number of each signal that the proxy catches, and closes if the proxy is killed.
+    pub channel: Channel,
+    /// The status that the proxy will exit with.
+    pub exit_status: u8,
     has_user_namespace: bool,
 }
 
-impl FirstProxy {
-    /// Starts process 1 of new namespaces. For the hooks' sake, it shares this process's mounts until
-    /// it [enters](Self::enter) the container.
-    pub fn spawn(spec: &Spec, disguise: Disguise) -> Result<Self> {
-        let monitor = Target::open(process::id() as i32)?;
-        let has_user_namespace = disguise.is_for_root && spec.has_id_mappings();
-        // This parent exits at once, so that the engine inherits the proxy and can await it.
-        let Forked { pid: parent, mut link } = Forked::spawn(|link| {
-            let reporter = link.try_clone()?;
-            let started = make_namespaces(spec).and_then(|()| {
-                fork::spawn(|| stand_in(disguise, has_user_namespace, link, &monitor))
+impl InitProxy {
+    /// Starts the proxy as PID 1 of new namespaces. Until [`Self::enter_container`] it shares the
+    /// monitor's mount namespace, where hooks expect to find the host's files.
+    pub fn spawn(spec: &Spec, identity: Identity, report_error: ErrorReporter) -> Result<Self> {
+        let monitor = PidFd::open(process::id() as i32)?;
+        let has_user_namespace = identity.engine_is_root && spec.has_id_mappings();
+        // The intermediate process exits at once, so that the engine, a subreaper, inherits the proxy.
+        let intermediate = ChildProcess::spawn(report_error, |channel| {
+            let reply_channel = channel.try_clone()?;
+            let spawned = unshare_namespaces(spec).and_then(|()| {
+                fork::spawn(report_error, || run(identity, has_user_namespace, channel, &monitor))
             });
-            reporter.reply(started.as_ref().map(|pid| pid.as_raw_pid()));
+            reply_channel.reply(spawned.as_ref().map(|pid| pid.as_raw_pid()));
             Ok(0)
         })?;
-        rustix::io::retry_on_intr(|| waitpid(Some(parent), WaitOptions::empty()))?;
-        Ok(Self { pid: link.await_reply()?, link, status: OWN_FAILURE, has_user_namespace })
+        rustix::io::retry_on_intr(|| waitpid(Some(intermediate.pid), WaitOptions::empty()))?;
+        let mut channel = intermediate.channel;
+        let pid = channel.receive_reply()?;
+        Ok(Self { pid, channel, exit_status: RUNTIME_FAILURE, has_user_namespace })
     }
 
-    /// Has the proxy make the engine's view in the `stage` its root.
-    pub fn enter(&mut self, spec: &Spec, stage: &Path) -> Result<()> {
-        self.link.send(&stage)?;
-        self.link.await_reply::<()>()?;
+    /// Has the proxy pivot into the view in `staging`, and drop its privileges.
+    pub fn enter_container(&mut self, spec: &Spec, staging: &Path) -> Result<()> {
+        self.channel.send(&staging)?;
+        self.channel.receive_reply::<()>()?;
         if self.has_user_namespace {
-            self.write_map("uid_map", &spec.linux.uid_mappings)?;
-            self.write_map("gid_map", &spec.linux.gid_mappings)?;
+            self.write_id_map("uid_map", &spec.linux.uid_mappings)?;
+            self.write_id_map("gid_map", &spec.linux.gid_mappings)?;
         }
-        self.link.send(&())?;
-        self.link.await_reply()
+        self.channel.send(&())?;
+        self.channel.receive_reply()
     }
 
-    fn write_map(&self, name: &str, ranges: &[IdRange]) -> Result<()> {
-        let line = |range: &IdRange| format!("{} {} {}\n", range.container, range.host, range.size);
-        fs::write(format!("/proc/{}/{name}", self.pid), String::from_iter(ranges.iter().map(line)))
-            .with_context(|| format!("the host refuses the id mappings for {name}"))
+    fn write_id_map(&self, file: &str, mappings: &[IdMapping]) -> Result<()> {
+        let mut lines = String::new();
+        for IdMapping { container_id, host_id, size } in mappings {
+            lines += &format!("{container_id} {host_id} {size}\n");
+        }
+        fs::write(format!("/proc/{}/{file}", self.pid), lines)
+            .with_context(|| format!("the host refuses the id mappings for {file}"))
     }
 }
 
-impl Drop for FirstProxy {
+impl Drop for InitProxy {
     fn drop(&mut self) {
-        self.link.reply(Ok(self.status));
+        self.channel.reply(Ok(self.exit_status));
     }
 }
 
-fn make_namespaces(spec: &Spec) -> Result<()> {
-    let kinds = UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
-    sys::unshare(kinds | UnshareFlags::NEWCGROUP).context("can't make namespaces")?;
-    if let Some(name) = spec.hostname.as_ref().filter(|name| !name.is_empty()) {
+fn unshare_namespaces(spec: &Spec) -> Result<()> {
+    let flags = UnshareFlags::NEWPID
+        | UnshareFlags::NEWIPC
+        | UnshareFlags::NEWUTS
+        | UnshareFlags::NEWCGROUP;
+    sys::unshare(flags).context("can't make namespaces")?;
+    if let Some(name) = spec.hostname() {
         rustix::system::sethostname(name.as_bytes()).context("can't set the hostname")?;
     }
     if let Some(name) = &spec.domainname {
@@ -83,42 +92,46 @@ fn make_namespaces(spec: &Spec) -> Result<()> {
     Ok(())
 }
 
-/// The proxy's life. It reports its failures to the monitor.
-fn stand_in(
-    disguise: Disguise,
+/// The proxy's main function. Errors during the setup go to the monitor.
+fn run(
+    identity: Identity,
     has_user_namespace: bool,
-    mut link: Link,
-    monitor: &Target,
+    mut channel: Channel,
+    monitor: &PidFd,
 ) -> Result<u8> {
-    // The monitor gets the terminal's signals by itself.
+    // The monitor gets the terminal's signals itself, so the proxy must not forward them too.
     setsid()?;
-    let Some(stage) = link.receive::<PathBuf>() else { return Ok(OWN_FAILURE) };
-    let kept = [link.socket().as_raw_fd(), monitor.as_fd().as_raw_fd()];
-    let entered = disguise.leave_host(&kept).and_then(|()| {
-        mounts::enter_view(&stage).context("can't enter the container's root")?;
+    let Some(staging) = channel.receive::<PathBuf>() else { return Ok(RUNTIME_FAILURE) };
+    let enter = || {
+        identity.hide_host_state(&[channel.socket().as_raw_fd(), monitor.as_fd().as_raw_fd()])?;
+        mounts::enter_view(&staging).context("can't enter the container's root")?;
         if has_user_namespace {
             sys::unshare(UnshareFlags::NEWUSER).context("can't make a user namespace")?;
         }
-        Ok(())
-    });
-    link.reply(entered.as_ref());
-    let Some(()) = link.receive() else { return Ok(OWN_FAILURE) };
+        anyhow::Ok(())
+    };
+    channel.reply(enter().as_ref());
 
-    let settle = || {
-        disguise.settle()?;
-        let sender = link.try_clone()?;
-        Catcher::new()?.forward(move |signal| {
-            if signal != SIGWINCH {
-                drop(sender.send(&signal));
+    // Wait until the monitor has written the ID maps.
+    let Some(()) = channel.receive() else { return Ok(RUNTIME_FAILURE) };
+    let finish = || {
+        identity.drop_privileges()?;
+        let sender = channel.try_clone()?;
+        SignalCatcher::new()?.forward(move |signal| {
+            if signal != libc::SIGWINCH {
+                let _ = sender.send(&signal);
             }
         })
     };
-    let settled = settle().context("can't set up the container's process");
-    link.reply(settled.as_ref());
-    let Ok(()) = settled else { return Ok(OWN_FAILURE) };
-    // Only a monitor that is killed leaves no status.
-    let status = link.await_reply().unwrap_or(status_for(SIGKILL));
-    // The engine cleans up after this process, and by then the VM must have let go of everything.
-    monitor.await_exit()?;
+    let finished = finish().context("can't set up the container's process");
+    channel.reply(finished.as_ref());
+    if finished.is_err() {
+        return Ok(RUNTIME_FAILURE);
+    }
+
+    // The monitor sends a status unless it is killed.
+    let status = channel.receive_reply().unwrap_or(KILLED);
+    // The engine cleans up when the proxy exits, so the VM must have released its mounts and taps first.
+    monitor.wait(None)?;
     Ok(status)
 }

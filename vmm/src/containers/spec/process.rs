@@ -1,52 +1,37 @@
-//! The description of a container's command.
+//! `process`: what to run, and with which privileges.
 
-use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
-use std::process::ExitStatus;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ringlet::{Capabilities, Command};
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
-/// In the order of their numbers.
-const LIMITS: [&str; 16] = [
-    "CPU",
-    "FSIZE",
-    "DATA",
-    "STACK",
-    "CORE",
-    "RSS",
-    "NPROC",
-    "NOFILE",
-    "MEMLOCK",
-    "AS",
-    "LOCKS",
-    "SIGPENDING",
-    "MSGQUEUE",
-    "NICE",
-    "RTPRIO",
-    "RTTIME",
-];
+use super::reader;
+use crate::{Capabilities, Command};
+
+/// The names after `RLIMIT_`, in the order of their numbers.
+const RLIMIT_NAMES: &str = "CPU FSIZE DATA STACK CORE RSS NPROC NOFILE MEMLOCK AS LOCKS SIGPENDING \
+    MSGQUEUE NICE RTPRIO RTTIME";
+const DEFAULT_UMASK: u32 = 0o022;
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Process {
     pub terminal: bool,
-    pub console_size: Option<Size>,
+    pub console_size: Option<ConsoleSize>,
     pub user: User,
     pub args: Vec<String>,
     pub env: Vec<String>,
     pub cwd: PathBuf,
-    pub capabilities: Option<Sets>,
-    rlimits: Vec<Limit>,
-    no_new_privileges: bool,
-    /// This goes to the process that stands for it on the host.
+    pub capabilities: Option<CapabilityNames>,
+    pub rlimits: Vec<Rlimit>,
+    pub no_new_privileges: bool,
+    /// Applies on the host, not in the guest.
     pub oom_score_adj: Option<i32>,
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
-pub struct Size {
+pub struct ConsoleSize {
     pub height: u16,
     pub width: u16,
 }
@@ -62,7 +47,7 @@ pub struct User {
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Sets {
+pub struct CapabilityNames {
     bounding: Vec<String>,
     effective: Vec<String>,
     permitted: Vec<String>,
@@ -71,79 +56,89 @@ pub struct Sets {
 }
 
 #[derive(Clone, Deserialize, Serialize)]
-struct Limit {
+pub struct Rlimit {
     r#type: String,
     soft: u64,
     hard: u64,
 }
 
-fn bits(names: &[String]) -> Result<u64> {
-    names.iter().try_fold(0, |bits, name| {
-        let known = name.strip_prefix("CAP_").and_then(CapabilitySet::from_name);
-        Ok(bits
-            | known
-                .with_context(|| {
-                    format!("{name:?} is no capability; `ringlet-oci features` lists them")
-                })?
-                .bits())
-    })
+fn capability_mask(names: &[String]) -> Result<u64> {
+    let mut mask = 0;
+    for name in names {
+        let capability = name.strip_prefix("CAP_").and_then(CapabilitySet::from_name);
+        let capability = capability.with_context(|| {
+            format!("{name:?} is no capability; `ringlet-oci features` lists them")
+        })?;
+        mask |= capability.bits();
+    }
+    Ok(mask)
+}
+
+impl CapabilityNames {
+    fn to_sets(&self) -> Result<Capabilities> {
+        let mut sets = Capabilities::default();
+        for (set, names) in [
+            (&mut sets.bounding, &self.bounding),
+            (&mut sets.effective, &self.effective),
+            (&mut sets.permitted, &self.permitted),
+            (&mut sets.inheritable, &self.inheritable),
+            (&mut sets.ambient, &self.ambient),
+        ] {
+            *set = capability_mask(names)?;
+        }
+        Ok(sets)
+    }
+}
+
+impl Rlimit {
+    fn resource(&self) -> Result<u32> {
+        let name = self.r#type.strip_prefix("RLIMIT_");
+        let number = RLIMIT_NAMES.split(' ').position(|known| Some(known) == name);
+        Ok(number.with_context(|| format!("{:?} is no limit of getrlimit(2)", self.r#type))? as u32)
+    }
 }
 
 impl Process {
-    /// Takes the restrictions that this doesn't mention from the container's `first` command.
-    pub fn inherit(&mut self, first: &Self) {
-        if self.capabilities.is_none() {
-            self.capabilities.clone_from(&first.capabilities);
-        }
-        if self.rlimits.is_empty() {
-            self.rlimits.clone_from(&first.rlimits);
-        }
-        self.user.umask = self.user.umask.or(first.user.umask);
+    /// Reads the file of `exec --process`.
+    pub fn read(path: &Path) -> Result<Self> {
+        reader::read(path, "process")
     }
 
-    /// It has no container and no terminal yet.
+    /// Copies the capabilities, rlimits and umask of the container's `init` process, where unset.
+    pub fn inherit_restrictions(&mut self, init: &Self) {
+        if self.capabilities.is_none() {
+            self.capabilities.clone_from(&init.capabilities);
+        }
+        if self.rlimits.is_empty() {
+            self.rlimits.clone_from(&init.rlimits);
+        }
+        self.user.umask = self.user.umask.or(init.user.umask);
+    }
+
+    /// The caller adds the container and the terminal.
     pub fn to_command(&self) -> Result<Command> {
         let (program, arguments) =
             self.args.split_first().context("process.args is empty; name a command")?;
-        ensure!(
-            self.cwd.is_absolute(),
-            "process.cwd must be an absolute path, unlike {:?}",
-            self.cwd
-        );
+        let cwd = &self.cwd;
+        ensure!(cwd.is_absolute(), "process.cwd must be an absolute path, unlike {cwd:?}");
         let User { uid, gid, umask, additional_gids } = &self.user;
-        // To Linux, this id means "leave it as it is", which would be root's.
+        // To setresuid(2), -1 means "unchanged", so the process would stay root.
         ensure!(*uid != u32::MAX && *gid != u32::MAX, "process.user has ids below {}", u32::MAX);
+
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(&self.cwd).env_clear().umask(umask.unwrap_or(0o022));
+        command.args(arguments).current_dir(cwd).env_clear().umask(umask.unwrap_or(DEFAULT_UMASK));
         command.user(*uid, *gid).groups(additional_gids.iter().copied());
-        for text in &self.env {
-            let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
+        for variable in &self.env {
+            let pair = variable.split_once('=').filter(|(name, _)| !name.is_empty());
             let (name, value) =
-                pair.with_context(|| format!("a variable is NAME=VALUE, unlike {text:?}"))?;
+                pair.with_context(|| format!("a variable is NAME=VALUE, unlike {variable:?}"))?;
             command.env(name, value);
         }
-        for Limit { r#type, soft, hard } in &self.rlimits {
-            let number = LIMITS.iter().position(|&it| r#type.strip_prefix("RLIMIT_") == Some(it));
-            let number = number.with_context(|| format!("{type:?} is no limit of getrlimit(2)"))?;
-            command.rlimit(number as u32, *soft, *hard);
+        for rlimit in &self.rlimits {
+            command.rlimit(rlimit.resource()?, rlimit.soft, rlimit.hard);
         }
-        let (names, mut sets) =
-            (self.capabilities.clone().unwrap_or_default(), Capabilities::default());
-        sets.bounding = bits(&names.bounding)?;
-        sets.effective = bits(&names.effective)?;
-        sets.permitted = bits(&names.permitted)?;
-        sets.inheritable = bits(&names.inheritable)?;
-        sets.ambient = bits(&names.ambient)?;
-        command.capabilities(sets).no_new_privileges(self.no_new_privileges);
+        let capabilities = self.capabilities.clone().unwrap_or_default().to_sets()?;
+        command.capabilities(capabilities).no_new_privileges(self.no_new_privileges);
         Ok(command)
     }
-}
-
-pub const fn status_for(signal: i32) -> u8 {
-    128 + signal as u8
-}
-
-/// The status as a shell gives it.
-pub fn code(status: ExitStatus) -> u8 {
-    status.signal().map_or(status.code().unwrap_or_default() as u8, status_for)
 }

@@ -1,19 +1,20 @@
-//! `linux.resources`. The guest's cgroup has the limits on what the guest's kernel hands out, and the
-//! host's cgroup those on what the VM takes from the host.
+//! `linux.resources`. Limits on what the guest's kernel allocates go to a cgroup in the guest. Limits
+//! on what the VM takes from the host go to a cgroup on the host.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
-use ringlet::Container;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::Container;
+
 const DEFAULT_PERIOD: u64 = 100_000;
 const DEFAULT_SHARES: u64 = 1024;
-/// The file of the host's cgroup that only a host which accounts for swap has.
-pub const SWAP_LIMIT: &str = "memory.swap.max";
+/// This cgroup file exists only if the host accounts for swap.
+pub const SWAP_LIMIT_FILE: &str = "memory.swap.max";
 
-/// For each figure, one below 1 is no limit.
+/// A limit of 0 or less means no limit.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Resources {
@@ -23,7 +24,7 @@ pub struct Resources {
     devices: Vec<DeviceRule>,
     #[serde(rename = "blockIO")]
     block_io: BlockIo,
-    /// The guest has no huge pages, so it keeps to any such limit.
+    /// Accepted and unused: the guest has no hugetlb pages, so it is within any such limit.
     hugepage_limits: Value,
     unified: BTreeMap<String, String>,
 }
@@ -33,7 +34,7 @@ pub struct Resources {
 struct Memory {
     limit: i64,
     reservation: i64,
-    /// For memory and swap together.
+    /// The limit on memory plus swap.
     swap: i64,
 }
 
@@ -84,8 +85,8 @@ struct Throttle {
     rate: u64,
 }
 
-fn positive(figure: i64) -> Option<u64> {
-    figure.try_into().ok().filter(|&figure| figure > 0)
+fn positive(limit: i64) -> Option<u64> {
+    (limit > 0).then_some(limit as u64)
 }
 
 /// Whether a file of `unified` belongs to the guest's cgroup.
@@ -100,8 +101,8 @@ impl Cpu {
         if self.period > 0 { self.period } else { DEFAULT_PERIOD }
     }
 
-    /// How many processors it takes to use up the quota.
-    pub fn needed(&self) -> Option<u64> {
+    /// How many CPUs it takes to use up the quota.
+    pub fn cpus_for_quota(&self) -> Option<u64> {
         positive(self.quota).map(|quota| quota.div_ceil(self.period()))
     }
 
@@ -123,18 +124,17 @@ impl DeviceRule {
             access.chars().all(|letter| "rwm".contains(letter)),
             "an access in linux.resources.devices has the letters r, w and m, unlike {access:?}"
         );
-        let (major, minor) = self.numbers();
-        Ok(container.device_rule(self.allow, is_block, (major, minor), access))
+        Ok(container.device_rule(self.allow, is_block, self.numbers(), access))
     }
 
     fn access(&self) -> &str {
         if self.access.is_empty() { "rwm" } else { &self.access }
     }
 
-    /// A negative number stands for any.
+    /// The major and minor numbers. A missing or negative number matches any device.
     fn numbers(&self) -> (Option<u32>, Option<u32>) {
-        let fit = |number: i64| (number >= 0).then(|| number.try_into().unwrap_or(u32::MAX));
-        (self.major.and_then(fit), self.minor.and_then(fit))
+        let to_u32 = |number: i64| (number >= 0).then(|| number.try_into().unwrap_or(u32::MAX));
+        (self.major.and_then(to_u32), self.minor.and_then(to_u32))
     }
 
     fn allows_everything(&self) -> bool {
@@ -150,20 +150,20 @@ impl Resources {
         positive(unified.unwrap_or(self.memory.limit))
     }
 
-    /// Gives the guest's part to the `container`.
-    pub fn limit(&self, mut container: Container) -> Result<Container> {
+    /// Adds the limits and device rules that the guest enforces.
+    pub fn add_guest_limits(&self, mut container: Container) -> Result<Container> {
         let Self { memory, cpu, pids, devices, unified, .. } = self;
         if let Some(quota) = positive(cpu.quota) {
             container = container.limit("cpu.max", format!("{quota} {}", cpu.period()));
         }
-        for (file, figure) in [
+        for (file, limit) in [
             ("memory.max", memory.limit),
             ("memory.low", memory.reservation),
             ("pids.max", pids.limit),
             ("cpu.max.burst", cpu.burst),
         ] {
-            if figure > 0 {
-                container = container.limit(file, figure.to_string());
+            if limit > 0 {
+                container = container.limit(file, limit.to_string());
             }
         }
         for (file, value) in unified {
@@ -176,34 +176,34 @@ impl Resources {
             for rule in devices {
                 container = rule.add_to(container)?;
             }
-            // As in runc, any node may be made. The rules decide whether it can be opened.
+            // As in runc, mknod is always allowed. The rules decide whether the node can be opened.
             container = container.device_rule(true, None, (None, None), "m");
         }
         Ok(container)
     }
 
-    /// The host's part: files of a cgroup of version 2, and their values.
-    pub fn for_host(&self) -> Vec<(&str, String)> {
+    /// The limits that the host enforces, as cgroup v2 files and their values.
+    pub fn host_limits(&self) -> Vec<(&str, String)> {
         let Self { memory, cpu, block_io, unified, .. } = self;
-        let mut settings = Vec::new();
+        let mut limits = Vec::<(&str, String)>::new();
         if !cpu.has_default_shares() {
             let weight = (cpu.shares.saturating_mul(100) / DEFAULT_SHARES).clamp(1, 10_000);
-            settings.push(("cpu.weight", weight.to_string()));
+            limits.push(("cpu.weight", weight.to_string()));
         }
         if cpu.idle != 0 {
-            settings.push(("cpu.idle", cpu.idle.to_string()));
+            limits.push(("cpu.idle", cpu.idle.to_string()));
         }
         if !cpu.mems.is_empty() {
-            settings.push(("cpuset.mems", cpu.mems.clone()));
+            limits.push(("cpuset.mems", cpu.mems.clone()));
         }
         // The guest has no swap, but the host may swap the guest's memory out.
-        if let (Some(both), Some(limit)) = (positive(memory.swap), positive(memory.limit)) {
-            settings.push((SWAP_LIMIT, both.saturating_sub(limit).to_string()));
+        if let (Some(total), Some(limit)) = (positive(memory.swap), positive(memory.limit)) {
+            limits.push((SWAP_LIMIT_FILE, total.saturating_sub(limit).to_string()));
         }
         if block_io.weight > 0 {
-            // From the range 10 to 1,000, to the range 1 to 10,000.
+            // Scale cgroup v1's range, 10 to 1,000, to cgroup v2's, 1 to 10,000.
             let weight = 1 + (block_io.weight.clamp(10, 1000) - 10) * 9999 / 990;
-            settings.push(("io.weight", weight.to_string()));
+            limits.push(("io.weight", weight.to_string()));
         }
         for (key, throttles) in [
             ("rbps", &block_io.throttle_read_bps_device),
@@ -212,11 +212,12 @@ impl Resources {
             ("wiops", &block_io.throttle_write_iops_device),
         ] {
             for Throttle { major, minor, rate } in throttles.iter().filter(|limit| limit.rate > 0) {
-                settings.push(("io.max", format!("{major}:{minor} {key}={rate}")));
+                limits.push(("io.max", format!("{major}:{minor} {key}={rate}")));
             }
         }
-        let rest = unified.iter().filter(|(file, _)| !is_for_guest(file));
-        settings.extend(rest.map(|(file, value)| (&**file, value.clone())));
-        settings
+        for (file, value) in unified.iter().filter(|(file, _)| !is_for_guest(file)) {
+            limits.push((file, value.clone()));
+        }
+        limits
     }
 }

@@ -1,4 +1,5 @@
-//! Classic BPF for a seccomp filter. seccompiler's filters have one action and one ABI each.
+//! Assembles a seccomp filter in classic BPF. The seccompiler crate can't, since each of its filters
+//! has one action and one ABI.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ pub type Instruction = [u8; 8];
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: u32 = 16;
-/// An x32 program's calls have this bit in their numbers.
+/// The x32 ABI sets this bit in its system call numbers.
 const X32_BIT: u32 = 1 << 30;
 
 /// The values are Linux's `AUDIT_ARCH_*`.
@@ -33,7 +34,7 @@ pub enum Operator {
     LessOrEqual,
     Greater,
     GreaterOrEqual,
-    /// In the bits of `value`, the argument equals `value_two`.
+    /// The argument equals `value_two` in the bits of the mask `value`.
     MaskedEqual,
 }
 
@@ -45,20 +46,20 @@ pub struct Condition {
     pub value_two: u64,
 }
 
-/// An action, for the calls that meet all of the conditions. There are six at most.
+/// The action for system calls that meet all the conditions, of which there are at most six.
 #[derive(Clone, PartialEq)]
 pub struct Rule {
     pub conditions: Vec<Condition>,
     pub action: u32,
 }
 
-/// What happens to the calls of one ABI.
+/// The rules for one ABI.
 pub struct Table {
-    /// By number. The first rule that matches decides.
-    pub calls: BTreeMap<u32, Vec<Rule>>,
+    /// The rules by system call number. The first rule that matches decides.
+    pub syscalls: BTreeMap<u32, Vec<Rule>>,
     pub default: u32,
-    /// The action for numbers above all of those.
-    pub newer: u32,
+    /// The action for numbers above the highest in `syscalls`.
+    pub newer_syscalls: u32,
 }
 
 fn encode(code: u32, if_true: u8, if_false: u8, operand: u32) -> Instruction {
@@ -70,17 +71,18 @@ fn load(offset: u32) -> Instruction {
     encode(BPF_LD | BPF_W | BPF_ABS, 0, 0, offset)
 }
 
-fn finish(action: u32) -> Instruction {
+fn ret(action: u32) -> Instruction {
     encode(BPF_RET, 0, 0, action)
 }
 
-/// Runs `body`, which must end the filter, if comparing with `operand` gives `outcome`.
+/// Runs `body` if the `test` of the accumulator against `operand` gives `outcome`, and skips it otherwise.
+/// Every path through `body` must return.
 fn when(test: u32, operand: u32, outcome: bool, body: Vec<Instruction>) -> Vec<Instruction> {
-    let branch = |enter, skip| match outcome {
-        true => encode(BPF_JMP | test, enter, skip, operand),
-        false => encode(BPF_JMP | test, skip, enter, operand),
+    let branch = |enter, skip| {
+        let (if_true, if_false) = if outcome { (enter, skip) } else { (skip, enter) };
+        encode(BPF_JMP | test, if_true, if_false, operand)
     };
-    // A conditional jump has only eight bits.
+    // The offset of a conditional jump has only eight bits.
     let head = match u8::try_from(body.len()) {
         Ok(len) => vec![branch(0, len)],
         Err(_) => vec![branch(1, 0), encode(BPF_JMP | BPF_JA, 0, 0, body.len() as u32)],
@@ -89,7 +91,7 @@ fn when(test: u32, operand: u32, outcome: bool, body: Vec<Instruction>) -> Vec<I
 }
 
 impl Condition {
-    /// Goes on if the condition holds, and otherwise skips `rest` instructions more.
+    /// The code falls through if the condition holds, and otherwise skips the next `rest` instructions.
     fn assemble(&self, abi: Abi, rest: u8) -> Vec<Instruction> {
         let (test, is_negated) = match self.operator {
             Operator::Equal | Operator::MaskedEqual => (BPF_JEQ, false),
@@ -114,7 +116,9 @@ impl Condition {
             return lower;
         }
         // The upper half decides, unless it is equal.
-        let (mut upper, high, len) = (load_half(1), (wanted >> 32) as u32, lower.len() as u8);
+        let mut upper = load_half(1);
+        let high = (wanted >> 32) as u32;
+        let len = lower.len() as u8;
         if test != BPF_JEQ {
             upper.push(encode(BPF_JMP | BPF_JGT, 1 + len + yes, 0, high));
         }
@@ -124,39 +128,45 @@ impl Condition {
 }
 
 impl Table {
-    fn decide(&self, abi: Abi, rules: &[Rule]) -> Vec<Instruction> {
+    fn assemble_rules(&self, abi: Abi, rules: &[Rule]) -> Vec<Instruction> {
         let mut program = Vec::new();
         for Rule { conditions, action } in rules {
-            let mut rest = vec![finish(*action)];
+            let mut rest = vec![ret(*action)];
             for condition in conditions.iter().rev() {
                 rest = [condition.assemble(abi, rest.len() as u8), rest].concat();
             }
             program.extend(rest);
         }
         if rules.last().is_none_or(|rule| !rule.conditions.is_empty()) {
-            program.push(finish(self.default));
+            program.push(ret(self.default));
         }
         program
     }
 
-    /// The call's number must be loaded.
+    /// The code expects the system call number in the accumulator.
     fn assemble(&self, abi: Abi) -> Vec<Instruction> {
-        // Runs of numbers that have the same rules, each by its last number.
+        // Consecutive numbers with the same rules share one check, for the last number of their run.
         let mut runs = Vec::<(u32, &[Rule])>::new();
-        for number in self.calls.keys().last().into_iter().flat_map(|&last| 0..=last) {
-            let rules = self.calls.get(&number).map_or(&[][..], Vec::as_slice);
+        let end = self.syscalls.keys().last().map_or(0, |last| last + 1);
+        for number in 0..end {
+            let rules = self.syscalls.get(&number).map_or(&[][..], Vec::as_slice);
             runs.pop_if(|(_, earlier)| *earlier == rules);
             runs.push((number, rules));
         }
-        let check = |(last, rules)| when(BPF_JGT, last, false, self.decide(abi, rules));
-        runs.into_iter().flat_map(check).chain([finish(self.newer)]).collect()
+        let mut program = Vec::new();
+        for (last, rules) in runs {
+            program.extend(when(BPF_JGT, last, false, self.assemble_rules(abi, rules)));
+        }
+        program.push(ret(self.newer_syscalls));
+        program
     }
 }
 
-/// A call through an ABI that has no table kills its thread. `x32` is the action for all of that ABI's.
+/// `x32` is the action for every system call of the x32 ABI. A call through any other ABI that has no
+/// table kills its thread.
 pub fn assemble(native: &Table, x86: Option<&Table>, x32: u32) -> Vec<Instruction> {
-    // A tracer skips a call by making its number -1.
-    let x32 = [when(BPF_JEQ, !0, true, vec![finish(native.newer)]), vec![finish(x32)]].concat();
+    // A tracer skips a system call by setting its number to -1, which has the x32 bit too.
+    let x32 = [when(BPF_JEQ, !0, true, vec![ret(native.newer_syscalls)]), vec![ret(x32)]].concat();
     let body =
         [vec![load(NUMBER)], when(BPF_JGE, X32_BIT, true, x32), native.assemble(Abi::X86_64)];
     let mut program = vec![load(ARCHITECTURE)];
@@ -165,6 +175,19 @@ pub fn assemble(native: &Table, x86: Option<&Table>, x32: u32) -> Vec<Instructio
         let body = [vec![load(NUMBER)], table.assemble(Abi::X86)];
         program.extend(when(BPF_JEQ, Abi::X86 as u32, true, body.concat()));
     }
-    program.push(finish(SECCOMP_RET_KILL_THREAD));
+    program.push(ret(SECCOMP_RET_KILL_THREAD));
+    // For the fuzzer. The guest's kernel makes the same check.
+    debug_assert!(jumps_are_in_bounds(&program));
     program
+}
+
+fn jumps_are_in_bounds(program: &[Instruction]) -> bool {
+    program.iter().enumerate().all(|(index, &[code, _, if_true, if_false, operand @ ..])| {
+        let skipped = match u32::from(code) {
+            BPF_RET => return true,
+            code if code == BPF_JMP | BPF_JA => u32::from_le_bytes(operand) as usize,
+            _ => if_true.max(if_false).into(),
+        };
+        index + 1 + skipped < program.len()
+    })
 }

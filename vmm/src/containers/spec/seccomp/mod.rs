@@ -43,9 +43,9 @@ pub const FLAGS: [(&str, u32); 3] = [
 pub const ARCHITECTURES: [&str; 2] = ["SCMP_ARCH_X86_64", X86];
 const X86: &str = "SCMP_ARCH_X86";
 const X32: &str = "SCMP_ARCH_X32";
-const NOT_IMPLEMENTED: u32 = SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
+const RETURN_ENOSYS: u32 = SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 
-/// The calls that a 32-bit program can also make through another, by their numbers there from 1.
+/// The i386 system calls that multiplex others. The first argument selector from the list, counting from 1.
 const MULTIPLEXERS: [(&str, &str); 2] = [
     (
         "socketcall",
@@ -108,7 +108,7 @@ fn action(name: &str, errno: Option<u16>) -> Result<u32> {
     }
 }
 
-/// Greater for the action that Linux prefers when two filters disagree.
+/// Orders actions by precedence: when two filters disagree, Linux takes the stricter action.
 fn strictness(action: u32) -> Reverse<i32> {
     Reverse((action & SECCOMP_RET_ACTION_FULL) as i32)
 }
@@ -116,34 +116,34 @@ fn strictness(action: u32) -> Reverse<i32> {
 impl Entry {
     fn rules(&self) -> Result<Vec<Rule>> {
         let action = action(&self.action, self.errno_ret)?;
-        let (mut conditions, mut repeats) = (Vec::<Condition>::new(), false);
+        let mut conditions = Vec::<Condition>::new();
+        let mut repeats_argument = false;
         for &Argument { index, value, value_two, ref op } in &self.args {
             ensure!(index < 6, "a system call has the arguments 0 to 5, and no argument {index}");
-            repeats |= conditions.iter().any(|earlier| earlier.index == index);
+            repeats_argument |= conditions.iter().any(|earlier| earlier.index == index);
             let operator = look_up(&OPERATORS, "operator", op)?;
             conditions.push(Condition { index, operator, value, value_two });
         }
         // As in runc, an entry that names an argument twice matches if any one condition does.
-        Ok(match repeats {
-            true => {
-                conditions.into_iter().map(|one| Rule { conditions: vec![one], action }).collect()
-            }
-            false => vec![Rule { conditions, action }],
-        })
+        if repeats_argument {
+            let rule_for = |condition| Rule { conditions: vec![condition], action };
+            return Ok(conditions.into_iter().map(rule_for).collect());
+        }
+        Ok(vec![Rule { conditions, action }])
     }
 }
 
-/// Orders the rules for one call so that the first match decides. Of those without conditions the
-/// first holds, as in runc, and only a stricter one can make an exception to it.
+/// Orders one system call's rules so that the first match decides. As in runc, the first unconditional
+/// rule applies, and a conditional rule overrides it only with a stricter action.
 fn prioritize(rules: &mut Vec<Rule>) {
-    let general = rules.iter().find(|rule| rule.conditions.is_empty()).cloned();
-    let least = general.as_ref().map(|rule| strictness(rule.action));
-    rules.retain(|rule| !rule.conditions.is_empty() && Some(strictness(rule.action)) > least);
+    let unconditional = rules.iter().find(|rule| rule.conditions.is_empty()).cloned();
+    let floor = unconditional.as_ref().map(|rule| strictness(rule.action));
+    rules.retain(|rule| !rule.conditions.is_empty() && Some(strictness(rule.action)) > floor);
     rules.sort_by_key(|rule| Reverse(strictness(rule.action)));
-    rules.extend(general);
+    rules.extend(unconditional);
 }
 
-/// Extends the rules for each call to its form through a multiplexer, unless that has its own.
+/// Applies each system call's rules to its multiplexed form too, unless the multiplexer has its own rules.
 fn add_multiplexers(calls: &mut BTreeMap<&str, Vec<Rule>>, default: u32) {
     for (multiplexer, names) in MULTIPLEXERS {
         if calls.contains_key(multiplexer) {
@@ -152,15 +152,15 @@ fn add_multiplexers(calls: &mut BTreeMap<&str, Vec<Rule>>, default: u32) {
         let mut derived = Vec::new();
         for (number, name) in (1..).zip(names.split(' ')) {
             let Some(rules) = calls.get(name) else { continue };
-            // The arguments are in memory, where no filter sees them, so the strictest outcome holds.
-            let is_total = rules.iter().any(|rule| rule.conditions.is_empty());
+            // The real arguments are in memory, which a filter can't read, so take the strictest action.
+            let always_matches = rules.iter().any(|rule| rule.conditions.is_empty());
             let outcomes =
-                rules.iter().map(|rule| rule.action).chain((!is_total).then_some(default));
+                rules.iter().map(|rule| rule.action).chain((!always_matches).then_some(default));
             let action = outcomes.max_by_key(|&action| strictness(action)).unwrap_or(default);
             // The upper bits of ipc's first argument hold a version.
             let operator = bpf::Operator::MaskedEqual;
-            let selects = Condition { index: 0, operator, value: 0xffff, value_two: number };
-            derived.push(Rule { conditions: vec![selects], action });
+            let selector = Condition { index: 0, operator, value: 0xffff, value_two: number };
+            derived.push(Rule { conditions: vec![selector], action });
         }
         if !derived.is_empty() {
             calls.insert(multiplexer, derived);
@@ -173,13 +173,14 @@ fn table(abi: Abi, calls: &BTreeMap<&str, Vec<Rule>>, default: u32) -> Table {
         Abi::X86_64 => name.parse().ok().map(|call: syscalls::x86_64::Sysno| call.id() as u32),
         Abi::X86 => name.parse().ok().map(|call: syscalls::x86::Sysno| call.id() as u32),
     };
-    // Profiles name the calls of every architecture.
+    // Skip unknown names, since profiles list the system calls of every architecture.
     let known = calls.iter().filter_map(|(name, rules)| Some((number(name)?, rules.clone())));
     let calls = BTreeMap::from_iter(known);
-    // A C library falls back from a call that is newer than the profile only after ENOSYS.
+    // A libc falls back to an older system call only after ENOSYS, so calls that are newer than the
+    // profile get that instead of the default's denial.
     let denies = strictness(default) > strictness(SECCOMP_RET_TRACE);
-    let newer = if denies && !calls.is_empty() { NOT_IMPLEMENTED } else { default };
-    Table { calls, default, newer }
+    let newer_syscalls = if denies && !calls.is_empty() { RETURN_ENOSYS } else { default };
+    Table { syscalls: calls, default, newer_syscalls }
 }
 
 impl Profile {
@@ -200,7 +201,7 @@ impl Profile {
         let mut calls = BTreeMap::<&str, Vec<Rule>>::new();
         for entry in &self.syscalls {
             let rules = entry.rules()?;
-            // As in runc, an entry that repeats the default says nothing.
+            // As in runc, an entry with the default action is skipped.
             if rules.iter().any(|rule| rule.action != default) {
                 for name in &entry.names {
                     calls.entry(name).or_default().extend(rules.iter().cloned());
@@ -212,11 +213,12 @@ impl Profile {
         let native = table(Abi::X86_64, &calls, default);
         add_multiplexers(&mut calls, default);
         let x86 = has(X86).then(|| table(Abi::X86, &calls, default));
-        // No guest kernel has x32 turned on, and one that did must not be a way around the filter.
-        let x32 = if has(X32) { NOT_IMPLEMENTED } else { SECCOMP_RET_KILL_THREAD };
+        // No usual guest kernel enables x32. Where one does, x32 must not bypass the filter.
+        let x32 = if has(X32) { RETURN_ENOSYS } else { SECCOMP_RET_KILL_THREAD };
         let program = bpf::assemble(&native, x86.as_ref(), x32);
-        let (len, most) = (program.len(), libc::BPF_MAXINSNS as usize);
-        ensure!(len <= most, "it takes {len} instructions, and Linux allows {most}; shorten it");
+        let len = program.len();
+        let max = libc::BPF_MAXINSNS as usize;
+        ensure!(len <= max, "it takes {len} instructions, and Linux allows {max}; shorten it");
         Ok(Some((program, flags)))
     }
 }

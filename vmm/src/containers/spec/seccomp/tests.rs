@@ -8,26 +8,27 @@ fn compile(profile: Value) -> Result<Vec<Instruction>> {
     Ok(Profile::deserialize(profile)?.compile()?.unwrap().0)
 }
 
-/// Runs a filter as Linux would, for a call that has this first and last argument.
+/// Interprets a filter as Linux would. `argument` is both the first and the sixth argument of the call.
 fn run(program: &[Instruction], abi: Abi, number: u32, argument: u64) -> u32 {
     let mut words = [0; 16];
     words[..2].copy_from_slice(&[number, abi as u32]);
-    for at in [4, 14] {
-        words[at..][..2].copy_from_slice(&[argument as u32, (argument >> 32) as u32]);
+    for index in [4, 14] {
+        words[index..][..2].copy_from_slice(&[argument as u32, (argument >> 32) as u32]);
     }
-    let (mut next, mut loaded) = (0, 0);
+    let mut next = 0;
+    let mut accumulator = 0;
     loop {
         let [code, _, if_true, if_false, operand @ ..] = program[next];
         let operand = u32::from_le_bytes(operand);
         let skip = |holds| usize::from(if holds { if_true } else { if_false });
         next += 1;
         match code {
-            0x20 => loaded = words[operand as usize / 4],
-            0x54 => loaded &= operand,
+            0x20 => accumulator = words[operand as usize / 4],
+            0x54 => accumulator &= operand,
             0x05 => next += operand as usize,
-            0x15 => next += skip(loaded == operand),
-            0x25 => next += skip(loaded > operand),
-            0x35 => next += skip(loaded >= operand),
+            0x15 => next += skip(accumulator == operand),
+            0x25 => next += skip(accumulator > operand),
+            0x35 => next += skip(accumulator >= operand),
             0x06 => return operand,
             other => panic!("the opcode {other:#x}"),
         }
@@ -78,7 +79,7 @@ fn no_other_abi_is_a_way_around_a_rule() {
 
     profile["architectures"] = json!([X86, X32]);
     let program = compile(profile).unwrap();
-    assert_eq!(run(&program, Abi::X86_64, 83 | 1 << 30, 0), NOT_IMPLEMENTED);
+    assert_eq!(run(&program, Abi::X86_64, 83 | 1 << 30, 0), RETURN_ENOSYS);
     // mkdir, socketcall for socket and for bind, and ipc for shmget and for shmat.
     let calls = [(39, 0), (102, 1), (102, 2), (117, 23 | 1 << 16), (117, 21)];
     let is_denied = calls.map(|(number, first)| run(&program, Abi::X86, number, first) == DENIED);
@@ -88,7 +89,7 @@ fn no_other_abi_is_a_way_around_a_rule() {
 #[test]
 fn overlapping_rules_and_newer_calls_get_the_right_action() {
     let is = |value| json!({ "index": 0, "op": "SCMP_CMP_EQ", "value": value });
-    // Every second call, so that the jump over them is a long one.
+    // Every second system call, so that the jump over their rules needs more than eight bits.
     let many = syscalls::x86_64::Sysno::iter().filter(|call| call.id() % 2 == 1 && call.id() < 330);
     let entries = json!([
         { "names": Vec::from_iter(many.map(|call| call.name())), "action": "SCMP_ACT_ALLOW" },
@@ -104,7 +105,7 @@ fn overlapping_rules_and_newer_calls_get_the_right_action() {
         (Abi::X86, 4, 8, SECCOMP_RET_TRAP),
         (Abi::X86_64, 328, 0, DENIED),
         (Abi::X86_64, 329, 0, SECCOMP_RET_ALLOW),
-        (Abi::X86_64, 330, 0, NOT_IMPLEMENTED),
+        (Abi::X86_64, 330, 0, RETURN_ENOSYS),
     ] {
         assert_eq!(run(&program, abi, number, first), expected, "{number}({first})");
     }

@@ -1,0 +1,120 @@
+//! Checks the mounts of `config.json`, and decides whether the host or the guest provides each.
+
+use std::fs::Metadata;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{StatVfsMountFlags, major, minor, statfs, statvfs};
+
+use super::options::{MountOptions, NO_PROPAGATION_TO_HOST};
+use crate::containers::error::warn_ignored;
+use crate::containers::spec::{Mount, Spec};
+
+/// The character devices of major number 1 that behave alike in every kernel, by minor number.
+const MEMORY_DEVICES: [(u32, &str); 5] =
+    [(3, "/dev/null"), (5, "/dev/zero"), (7, "/dev/full"), (8, "/dev/random"), (9, "/dev/urandom")];
+
+pub(super) enum Source {
+    /// A file or directory of the host. If recursive, the mounts below it come along.
+    Host { path: PathBuf, is_recursive: bool },
+    /// A file system that the guest's kernel creates.
+    Guest { fs_type: String, name: PathBuf },
+    /// The guest's own device at this path.
+    GuestDevice(&'static str),
+    /// A device, socket or FIFO of the host, which a VM can't use. The container gets a socket with no
+    /// listener instead.
+    Unsupported,
+}
+
+pub struct PlannedMount {
+    pub(super) source: Source,
+    pub(super) target: PathBuf,
+    pub(super) options: MountOptions,
+}
+
+/// Makes every check that is possible before anything is mounted.
+pub fn plan(spec: &Spec) -> Result<Vec<PlannedMount>> {
+    let root = &spec.root.path;
+    ensure!(root.is_dir(), "root.path must be a directory, unlike {}", root.display());
+    match &*spec.linux.rootfs_propagation {
+        "" | "private" | "rprivate" | "slave" | "rslave" => {}
+        "shared" | "rshared" => warn_ignored("linux.rootfsPropagation", NO_PROPAGATION_TO_HOST),
+        other => bail!("ringlet-oci can't make linux.rootfsPropagation {other:?}; leave it out"),
+    }
+    let plan_with_context = |mount: &Mount| {
+        plan_mount(mount).with_context(|| {
+            format!("can't mount {} at {}", mount.source.display(), mount.destination.display())
+        })
+    };
+    spec.mounts.iter().map(plan_with_context).collect()
+}
+
+fn plan_mount(mount: &Mount) -> Result<PlannedMount> {
+    let target = Path::new("/").join(&mount.destination);
+    let mut options = MountOptions::parse(&mount.options, mount.is_bind())?;
+    for (option, reason) in &options.ignored {
+        warn_ignored(format_args!("{option} for {}", target.display()), reason);
+    }
+    let source = if mount.is_bind() {
+        bind_source(mount, &target, &mut options)?
+    } else {
+        let fs_type = if mount.r#type == "cgroup" { "cgroup2" } else { &mount.r#type };
+        Source::Guest { fs_type: fs_type.into(), name: mount.source.clone() }
+    };
+    Ok(PlannedMount { source, target, options })
+}
+
+fn bind_source(mount: &Mount, target: &Path, options: &mut MountOptions) -> Result<Source> {
+    let path = &mount.source;
+    // Engines bind a private tmpfs at /dev/shm. Shared memory belongs in the guest's RAM instead.
+    if target == Path::new("/dev/shm")
+        && let file_system = statfs(path)?
+        && file_system.f_type == libc::TMPFS_MAGIC
+    {
+        options.for_guest.push("mode=1777".into());
+        let size = file_system.f_blocks * file_system.f_bsize as u64;
+        if size > 0 {
+            options.for_guest.push(format!("size={size}"));
+        }
+        return Ok(Source::Guest { fs_type: "tmpfs".into(), name: "shm".into() });
+    }
+    let metadata = path.metadata()?;
+    if !metadata.is_dir() && !metadata.is_file() {
+        return Ok(special_file_source(path, &metadata));
+    }
+    if !options.has_mount_flags() {
+        inherit_flags(path, options)?;
+    }
+    let is_recursive = mount.has_option("rbind") || !mount.has_option("bind");
+    Ok(Source::Host { path: path.clone(), is_recursive })
+}
+
+/// As in Linux, a bind mount that sets no flags keeps the flags of its source's mount.
+fn inherit_flags(source: &Path, options: &mut MountOptions) -> Result<()> {
+    let source_flags = statvfs(source)?.f_flag;
+    for (flag, option) in [
+        (StatVfsMountFlags::RDONLY, "ro"),
+        (StatVfsMountFlags::NOSUID, "nosuid"),
+        (StatVfsMountFlags::NODEV, "nodev"),
+        (StatVfsMountFlags::NOEXEC, "noexec"),
+    ] {
+        if source_flags.contains(flag) {
+            options.for_guest.push(option.into());
+        }
+    }
+    Ok(())
+}
+
+fn special_file_source(path: &Path, metadata: &Metadata) -> Source {
+    if metadata.file_type().is_char_device() && major(metadata.rdev()) == 1 {
+        for (number, device) in MEMORY_DEVICES {
+            if number == minor(metadata.rdev()) {
+                return Source::GuestDevice(device);
+            }
+        }
+    }
+    let reason = "the host's devices, sockets and pipes can't enter a VM";
+    tracing::warn!("{} can't be opened in the container, since {reason}", path.display());
+    Source::Unsupported
+}
