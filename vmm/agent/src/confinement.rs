@@ -1,33 +1,33 @@
-//! What a command may be confined to. This is a part of the [protocol](crate::protocol).
+//! A command's container and privileges. These types are part of the [protocol](crate::protocol).
 
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
-/// How a command differs from one that runs as the guest's root.
+/// A command's container and privileges. The default is the guest's root user, outside any container.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Confinement {
     pub container: Option<Membership>,
-    /// The user's id and the group's.
+    /// The user ID and the group ID.
     pub user: (u32, u32),
     pub groups: Vec<u32>,
     pub umask: Option<u32>,
-    /// Each resource's number, with its soft and hard limit.
+    /// The rlimits: each resource's number, soft limit and hard limit.
     pub limits: Vec<(u32, u64, u64)>,
     /// The bounding, effective, permitted, inheritable and ambient sets.
     pub capabilities: Option<[u64; 5]>,
     pub no_new_privileges: bool,
 }
 
-/// A command's place in a container.
+/// How a command relates to its container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Membership {
-    /// It is process 1 of a new one.
+    /// The command is PID 1 of a new container.
     First(Container),
-    /// It joins the one with this name.
+    /// The command joins the running container with this name.
     Later(String),
-    /// It is process 1 of a new one, all of whose commands are restricted.
+    /// The command is PID 1 of a new container, whose restrictions apply to later commands too.
     FirstRestricted(Container, Restrictions),
 }
 
@@ -41,12 +41,12 @@ impl Membership {
     }
 }
 
-/// What the guest's kernel refuses to all commands of a container.
+/// Restrictions that the guest's kernel enforces on every command of a container.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Restrictions {
-    /// The filter for their system calls.
+    /// The system call filter.
     pub seccomp: Option<Seccomp>,
-    /// The last rule that matches decides. Without any rule, every device is allowed.
+    /// The device cgroup's rules. The last match decides. Without any rule, every device is allowed.
     pub devices: Vec<DeviceRule>,
 }
 
@@ -79,7 +79,7 @@ impl DeviceRule {
     pub const WRITE: u8 = 4;
 }
 
-/// Namespaces, a cgroup and a root.
+/// A container: new namespaces, a cgroup and a root file system.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Container {
@@ -90,7 +90,7 @@ pub struct Container {
     pub read_only_paths: Vec<OsString>,
     pub masked_paths: Vec<OsString>,
     pub sysctls: Vec<(String, String)>,
-    /// Files of its cgroup, and their values.
+    /// Cgroup files, and the values to write to them.
     pub limits: Vec<(String, String)>,
 }
 

@@ -1,6 +1,7 @@
-//! What the host and the guest's init share: their messages, and the relay of a command's streams.
+//! Code that the host shares with the agent, which is the guest's init: their messages, and the relay
+//! of a command's standard streams.
 //!
-//! The agent is built into the host's binary, so both ends always have the same version.
+//! The host's binary embeds the agent, so their versions differ only in a VM restored from a snapshot.
 
 pub mod confinement;
 pub mod protocol;

@@ -1,4 +1,4 @@
-//! From the initramfs to a root that programs can run in.
+//! The guest's boot: loads modules, and switches from the initramfs to the root file system.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -14,12 +14,13 @@ use ringlet_agent::protocol::{
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::{Doing, host_files, network, transport};
+use crate::error::Context;
+use crate::{host_files, network, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
-/// What programs expect of a root, with the modes.
-const USUAL_DIRECTORIES: [(&str, u32); 6] = [
+/// Directories that programs expect in a root file system, with their modes.
+const STANDARD_DIRECTORIES: [(&str, u32); 6] = [
     ("/etc", 0o755),
     ("/root", 0o700),
     ("/run", 0o755),
@@ -29,23 +30,25 @@ const USUAL_DIRECTORIES: [(&str, u32); 6] = [
 ];
 /// The flag of `finit_module` for a compressed file.
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
-const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 
-fn mount(what: &Mount, target: impl AsRef<Path>) -> io::Result<()> {
+fn mount(spec: &Mount, target: impl AsRef<Path>) -> io::Result<()> {
     let target = target.as_ref();
-    let flags = if what.read_only { MountFlags::RDONLY } else { MountFlags::empty() };
-    let options = CString::new(what.options.as_str())?;
-    fs::create_dir_all(target).doing(format_args!("make the directory {}", target.display()))?;
-    rustix::mount::mount(&what.source, target, &what.fs_type, flags, &*options).doing(format_args!(
-        "mount {} at {}",
-        what.fs_type,
-        target.display()
-    ))
+    let flags = if spec.read_only { MountFlags::RDONLY } else { MountFlags::empty() };
+    let options = CString::new(spec.options.as_str())?;
+    fs::create_dir_all(target).context(format_args!("make the directory {}", target.display()))?;
+    rustix::mount::mount(&spec.source, target, &spec.fs_type, flags, &*options)
+        .context(format_args!("mount {} at {}", spec.fs_type, target.display()))
 }
 
 fn mount_new(fs_type: &str, options: &str, target: &str) -> io::Result<()> {
-    let (source, fs_type, options) = (fs_type.into(), fs_type.into(), options.into());
-    mount(&Mount { source, fs_type, options, read_only: false }, target)
+    let spec = Mount {
+        source: fs_type.into(),
+        fs_type: fs_type.into(),
+        options: options.into(),
+        read_only: false,
+    };
+    mount(&spec, target)
 }
 
 pub fn mount_kernel_file_systems() -> io::Result<()> {
@@ -53,24 +56,25 @@ pub fn mount_kernel_file_systems() -> io::Result<()> {
 }
 
 pub fn load_modules() -> io::Result<()> {
-    let mut modules: Vec<_> = fs::read_dir(MODULES_PATH)?.flatten().map(|it| it.path()).collect();
+    let mut modules: Vec<_> =
+        fs::read_dir(MODULES_PATH)?.flatten().map(|entry| entry.path()).collect();
     modules.sort();
     for module in modules {
         let compressed = module.extension().is_some_and(|extension| extension != "ko");
         let flags = if compressed { MODULE_INIT_COMPRESSED_FILE } else { 0 };
         rustix::system::finit_module(File::open(&module)?, c"", flags)
-            .doing(format_args!("load {}", module.display()))?;
-        // The initramfs is memory that nothing else would free.
+            .context(format_args!("load {}", module.display()))?;
+        // Nothing else would free the file's memory in the initramfs.
         fs::remove_file(module)?;
     }
     Ok(())
 }
 
 /// Linux registers pmem devices in the background, even after their driver has loaded.
-fn await_device(path: &str) -> io::Result<()> {
+fn wait_for_device(path: &str) -> io::Result<()> {
     let start = Instant::now();
     while !Path::new(path).exists() {
-        if start.elapsed() > DEVICE_PATIENCE {
+        if start.elapsed() > DEVICE_TIMEOUT {
             return Err(io::Error::other(format!(
                 "there is no {path}; the kernel lacks its driver"
             )));
@@ -82,7 +86,7 @@ fn await_device(path: &str) -> io::Result<()> {
 
 pub fn enter_root(setup: &Setup) -> io::Result<()> {
     if setup.root.source.starts_with("/dev/") {
-        await_device(&setup.root.source)?;
+        wait_for_device(&setup.root.source)?;
     }
     if setup.root.read_only {
         mount(&setup.root, "/image")?;
@@ -94,7 +98,7 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     } else {
         mount(&setup.root, "/next")?;
     }
-    // From here on, the root's symbolic links resolve within it.
+    // Switch roots before the other mounts, so that symlinks in their targets resolve in the new root.
     std::env::set_current_dir("/next")?;
     mount_move(".", "/")?;
     chroot(".")?;
@@ -107,32 +111,36 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
         symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
     }
     if setup.root.read_only {
-        furnish(setup)?;
+        populate_root(setup)?;
     }
     if !setup.served.is_empty() {
         host_files::mount_over(&setup.served)?;
     }
-    setup.mounts.iter().try_for_each(|(what, target)| mount(what, target))?;
+    for (spec, target) in &setup.mounts {
+        mount(spec, target)?;
+    }
 
     rustix::system::sethostname(b"ringlet")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
-    // A kernel without networking has no loopback, and is none the worse.
+    // This fails in a kernel without networking, which needs no loopback interface.
     let _ = network::bring_up_loopback();
     if let Transport::SerialPorts { network: true } = setup.transport {
         symlink(transport::find_serial_port(NETWORK_PORT)?, NETWORK_PORT_PATH)?;
     }
-    setup.interfaces.iter().try_for_each(network::configure).doing("set up the network")
+    setup.interfaces.iter().try_for_each(network::configure).context("set up the network")
 }
 
-fn furnish(setup: &Setup) -> io::Result<()> {
-    for (directory, mode) in USUAL_DIRECTORIES {
+/// Adds the usual directories and the host's files to the overlay on a read-only root.
+fn populate_root(setup: &Setup) -> io::Result<()> {
+    for (directory, mode) in STANDARD_DIRECTORIES {
         if fs::create_dir(directory).is_ok() {
             fs::set_permissions(directory, Permissions::from_mode(mode))?;
         }
     }
-    setup.files.iter().try_for_each(|(path, text)| {
-        // It may be a link to something that a real boot would make.
+    for (path, text) in &setup.files {
+        // The path may be a dangling symlink, such as /etc/resolv.conf to a file of systemd's.
         let _ = fs::remove_file(path);
-        fs::write(path, text).doing(format_args!("write {path}"))
-    })
+        fs::write(path, text).context(format_args!("write {path}"))?;
+    }
+    Ok(())
 }

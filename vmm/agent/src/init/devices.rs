@@ -1,4 +1,4 @@
-//! A container's devices: the nodes in its /dev, and the rules for all others.
+//! A container's devices: the default nodes in /dev, and the device cgroup's filter.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -11,8 +11,8 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use crate::sys;
 
-/// The names, and the major and minor numbers.
-const USUAL: [(&str, u32, u32); 6] = [
+/// The OCI specification's default devices, with their major and minor numbers.
+const DEFAULT_DEVICES: [(&str, u32, u32); 6] = [
     ("null", 1, 3),
     ("zero", 1, 5),
     ("full", 1, 7),
@@ -22,7 +22,7 @@ const USUAL: [(&str, u32, u32); 6] = [
 ];
 /// The numbers of /dev/ptmx, and of the terminals in /dev/pts.
 const TERMINALS: [(u32, Option<u32>); 2] = [(5, Some(2)), (136, None)];
-const LINKS: [(&str, &str); 5] = [
+const SYMLINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -31,33 +31,38 @@ const LINKS: [(&str, &str); 5] = [
 ];
 
 /// Fills an empty /dev, and returns the nodes' paths.
-pub fn make_usual() -> io::Result<[PathBuf; 6]> {
+pub fn create_defaults() -> io::Result<[PathBuf; 6]> {
     let directory = Path::new("/dev");
-    for (name, major, minor) in USUAL {
+    for (name, major, minor) in DEFAULT_DEVICES {
         let path = directory.join(name);
         mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
         fs::set_permissions(path, Permissions::from_mode(0o666))?;
     }
-    for (name, target) in LINKS {
+    for (name, target) in SYMLINKS {
         symlink(target, directory.join(name))?;
     }
-    Ok(USUAL.map(|(name, ..)| directory.join(name)))
+    Ok(DEFAULT_DEVICES.map(|(name, ..)| directory.join(name)))
 }
 
-/// Holds the `cgroup` to the `rules` and the usual devices. This takes `CONFIG_CGROUP_BPF`.
+/// Limits the `cgroup` to what the `rules` allow, plus the default devices. Needs `CONFIG_CGROUP_BPF`.
 pub fn restrict(cgroup: &Path, rules: &[DeviceRule]) -> io::Result<()> {
-    let usual = USUAL.map(|(_, major, minor)| (major, Some(minor))).into_iter().chain(TERMINALS);
-    let usual = usual.map(|(major, minor)| DeviceRule {
+    let defaults =
+        DEFAULT_DEVICES.map(|(_, major, minor)| (major, Some(minor))).into_iter().chain(TERMINALS);
+    let defaults = defaults.map(|(major, minor)| DeviceRule {
         allow: true,
         is_block: Some(false),
         major: Some(major),
         minor,
         access: DeviceRule::MKNOD | DeviceRule::READ | DeviceRule::WRITE,
     });
-    sys::filter_devices(File::open(cgroup)?.as_fd(), &compile(rules.iter().copied().chain(usual)))
+    sys::filter_devices(
+        File::open(cgroup)?.as_fd(),
+        &compile(rules.iter().copied().chain(defaults)),
+    )
 }
 
-/// An eBPF program that collects the access which the rules allow, and compares the request with it.
+/// Builds an eBPF program. It starts with all access denied, lets each matching rule update that mask,
+/// and allows a request that has no denied bit.
 fn compile(rules: impl Iterator<Item = DeviceRule>) -> Vec<[u8; 8]> {
     const LOAD_U16: u8 = 0x69;
     const LOAD_U32: u8 = 0x61;
@@ -86,18 +91,19 @@ fn compile(rules: impl Iterator<Item = DeviceRule>) -> Vec<[u8; 8]> {
     for rule in rules {
         let wanted_kind = rule.is_block.map(|is_block| if is_block { 1 } else { 2 });
         let tests = [(kind, wanted_kind), (major, rule.major), (minor, rule.minor)];
-        let mut left = tests.iter().filter(|(_, value)| value.is_some()).count() as u8;
+        let mut to_skip = tests.iter().filter(|(_, value)| value.is_some()).count() as u8;
         for (register, value) in tests {
             if let Some(value) = value {
-                program.push(encode(SKIP_UNLESS_EQUAL, register, 0, left, value));
-                left -= 1;
+                program.push(encode(SKIP_UNLESS_EQUAL, register, 0, to_skip, value));
+                to_skip -= 1;
             }
         }
         let access = u32::from(rule.access);
-        program.push(match rule.allow {
-            true => encode(AND, denied, 0, 0, !access),
-            false => encode(OR, denied, 0, 0, access),
-        });
+        if rule.allow {
+            program.push(encode(AND, denied, 0, 0, !access));
+        } else {
+            program.push(encode(OR, denied, 0, 0, access));
+        }
     }
     program.extend([
         encode(AND_REGISTER, request, denied, 0, 0),

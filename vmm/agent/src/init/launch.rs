@@ -1,5 +1,5 @@
-//! Starts a confined command. The agent runs itself once more for that, since little is allowed
-//! between the fork of a process with threads and its exec.
+//! Starts a confined command. The agent re-executes itself as a *launcher*, which sets up the container
+//! and then executes the command. A forked child of a threaded process could not safely do that much.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -13,33 +13,40 @@ use std::sync::mpsc;
 use parking_lot::Mutex;
 use ringlet_agent::confinement::{Confinement, Membership, Restrictions};
 use ringlet_agent::protocol::{self, Exec, SpawnError};
-use rustix::fs::{FileType, Gid, Mode, Uid};
 use rustix::process::{DumpableBehavior, Pid, PidfdFlags, pidfd_open};
-use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType, UnshareFlags};
+use rustix::thread::{self, ThreadNameSpaceType, UnshareFlags};
 
+use crate::error::{Context, errno};
 use crate::reaper::Reaper;
-use crate::session::{self, errno};
-use crate::{Doing, container, sys};
+use crate::{container, privileges, sys};
 
-/// The first argument of the second run, which the number of its socket follows.
+/// The launcher's first argument. The second is the fd of its socket to PID 1.
 pub const FLAG: &str = "--launch";
 
-/// The process 1 and the restrictions of each container that runs, by its name.
+/// The init PID and the restrictions of each running container, by name.
 static CONTAINERS: Mutex<BTreeMap<String, (i32, Restrictions)>> = Mutex::new(BTreeMap::new());
 
-fn refusal(error: io::Error) -> SpawnError {
+fn confinement_error(error: io::Error) -> SpawnError {
     SpawnError::Confinement(error.to_string())
 }
 
-fn open_process(pid: i32) -> io::Result<OwnedFd> {
+fn open_pidfd(pid: i32) -> io::Result<OwnedFd> {
     Ok(pidfd_open(Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidInput)?, PidfdFlags::empty())?)
 }
 
-pub fn command() -> Command {
+/// The command itself, without any confinement.
+pub fn plain_command(exec: &Exec) -> Command {
+    let mut command = Command::new(&exec.program);
+    command.args(&exec.arguments).current_dir(&exec.directory);
+    command.env_clear().envs(exec.environment.iter().cloned());
+    command
+}
+
+pub fn launcher() -> Command {
     Command::new("/proc/self/exe")
 }
 
-/// Runs the [`command`], and returns what [`Reaper::spawn`] does once that has become the real one.
+/// Spawns the [`launcher`], and waits until it has executed the command. Returns as [`Reaper::spawn`] does.
 pub fn spawn(
     mut launcher: Command,
     exec: &Exec,
@@ -48,13 +55,13 @@ pub fn spawn(
 ) -> Result<(i32, mpsc::Receiver<i32>), SpawnError> {
     let mut containers = CONTAINERS.lock();
     containers.retain(|_, (pid, _)| reaper.is_running(*pid));
-    let new = confinement.container.as_ref().and_then(Membership::new_container);
-    if let Some(name) = new.map(|container| &container.name)
+    let new_container = confinement.container.as_ref().and_then(Membership::new_container);
+    if let Some(name) = new_container.map(|container| &container.name)
         && containers.contains_key(name)
     {
         return Err(SpawnError::Confinement(format!("the container {name:?} runs already")));
     }
-    let (first, restrictions) = match &confinement.container {
+    let (init_pid, restrictions) = match &confinement.container {
         Some(Membership::Later(name)) => {
             let (pid, restrictions) = containers.get(name).ok_or_else(|| {
                 let cause = format!("no container {name:?} runs; start its first command");
@@ -65,14 +72,15 @@ pub fn spawn(
         Some(Membership::FirstRestricted(_, restrictions)) => (None, restrictions.clone()),
         Some(Membership::First(_)) | None => (None, Restrictions::default()),
     };
-    let (ours, theirs) = UnixStream::pair().map_err(errno).map_err(SpawnError::Resources)?;
-    launcher.args([FLAG, &theirs.as_raw_fd().to_string()]);
-    sys::pass_on(&mut launcher, theirs.into());
-    // A thread that has chosen a namespace for its children can't start threads any more.
-    let in_namespace = || {
-        match first {
+    let (socket, launcher_socket) =
+        UnixStream::pair().map_err(errno).map_err(SpawnError::Resources)?;
+    launcher.args([FLAG, &launcher_socket.as_raw_fd().to_string()]);
+    sys::inherit_fd(&mut launcher, launcher_socket.into());
+    // Use a temporary thread: once a thread has set its children's PID namespace, it can't start threads.
+    let spawn_in_namespace = || {
+        match init_pid {
             Some(pid) => thread::move_into_thread_name_spaces(
-                open_process(pid)?.as_fd(),
+                open_pidfd(pid)?.as_fd(),
                 ThreadNameSpaceType::PROCESS_ID,
             )?,
             None if confinement.container.is_some() => sys::unshare(UnshareFlags::NEWPID)?,
@@ -81,119 +89,68 @@ pub fn spawn(
         reaper.spawn(launcher)
     };
     let started = std::thread::scope(|scope| {
-        let helper = std::thread::Builder::new().spawn_scoped(scope, in_namespace)?;
-        helper.join().expect("a panic aborts")
+        let spawner = std::thread::Builder::new().spawn_scoped(scope, spawn_in_namespace)?;
+        spawner.join().expect("a panic aborts")
     });
-    let (pid, status) = started.doing("start a process").map_err(refusal)?;
-    protocol::send(&ours, &(exec, confinement, first, &restrictions)).map_err(refusal)?;
+    let (pid, status) = started.context("start a process").map_err(confinement_error)?;
+    protocol::send(&socket, &(exec, confinement, init_pid, &restrictions))
+        .map_err(confinement_error)?;
     // A successful exec closes the socket.
-    protocol::receive::<SpawnError>(&ours).map_or(Ok(()), Err)?;
-    if let Some(container) = new {
+    protocol::receive::<SpawnError>(&socket).map_or(Ok(()), Err)?;
+    if let Some(container) = new_container {
         containers.insert(container.name.clone(), (pid, restrictions));
     }
     Ok((pid, status))
 }
 
-/// The second run, which returns only after a failure.
+/// The launcher's main function. It returns only after a failure.
 pub fn main(socket: &str) -> io::Result<()> {
-    let socket = File::from(sys::take_passed(socket.parse().map_err(io::Error::other)?)?);
-    // Or the container's processes could trace this one before it is restricted. An exec undoes it.
+    let socket = File::from(sys::take_inherited_fd(socket.parse().map_err(io::Error::other)?)?);
+    // Keeps the container's processes from tracing the launcher while it is privileged. execve resets this.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let (exec, confinement, first, restrictions) = protocol::receive(&socket)?;
-    let Err(error) = become_command(&exec, &confinement, first, restrictions);
+    let (exec, confinement, init_pid, restrictions) = protocol::receive(&socket)?;
+    let Err(error) = confine_and_exec(&exec, &confinement, init_pid, restrictions);
     protocol::send(&socket, &error)
 }
 
-fn become_command(
+fn confine_and_exec(
     exec: &Exec,
     confinement: &Confinement,
-    first: Option<i32>,
+    init_pid: Option<i32>,
     Restrictions { seccomp, devices }: Restrictions,
 ) -> Result<std::convert::Infallible, SpawnError> {
-    match (confinement.container.as_ref().and_then(Membership::new_container), first) {
+    match (confinement.container.as_ref().and_then(Membership::new_container), init_pid) {
         (Some(new), _) => container::create(new, &devices, exec.directory.as_ref()),
         (_, Some(pid)) => container::join(pid),
         _ => Ok(()),
     }
-    .map_err(refusal)?;
+    .map_err(confinement_error)?;
     std::env::set_current_dir(&exec.directory).map_err(errno).map_err(SpawnError::Directory)?;
-    let mut command = session::command(exec);
+    let mut command = plain_command(exec);
     command.current_dir(".");
-    if confinement.container.is_some() && exec.environment.iter().all(|(name, _)| name != "HOME") {
-        command.env("HOME", home(confinement.user.0).unwrap_or("/".into()));
+    let has_home = exec.environment.iter().any(|(name, _)| name == "HOME");
+    if confinement.container.is_some() && !has_home {
+        command.env("HOME", home_directory(confinement.user.0).unwrap_or("/".into()));
     }
-    restrict(confinement, seccomp.is_some()).map_err(refusal)?;
+    privileges::apply(confinement, seccomp.is_some()).map_err(confinement_error)?;
     if let Some(seccomp) = seccomp {
         sys::filter_at_exec(&mut command, seccomp);
     }
     let error = command.exec();
-    // Only the filter's error has a text of its own.
+    // An error from loading the seccomp filter has a message. An error from execve has only an errno.
     Err(match error.get_ref() {
-        Some(_) => refusal(error),
+        Some(_) => confinement_error(error),
         None => SpawnError::Program(errno(error)),
     })
 }
 
-fn home(uid: u32) -> Option<String> {
-    let users = fs::read_to_string("/etc/passwd").ok()?;
-    let mut users = users.lines().map(|line| line.split(':').collect::<Vec<_>>());
-    Some((*users.find(|it| it.get(2).is_some_and(|id| id.parse() == Ok(uid)))?.get(5)?).into())
-}
-
-fn each(set: u64) -> impl Iterator<Item = CapabilitySet> {
-    (0..64).map(|bit| 1 << bit).filter(move |it| set & it != 0).map(CapabilitySet::from_bits_retain)
-}
-
-fn restrict(confinement: &Confinement, has_filter: bool) -> io::Result<()> {
-    let Confinement { user: (uid, gid), groups, umask, limits, capabilities, .. } = confinement;
-    let (uid, gid) = (Uid::from_raw(*uid), Gid::from_raw(*gid));
-    umask.map(|mask| rustix::process::umask(Mode::from_raw_mode(mask)));
-    for &(resource, soft, hard) in limits {
-        sys::set_limit(resource, soft, hard).doing(format_args!("set the limit {resource}"))?;
-    }
-    // Or the user couldn't open them again as /dev/stdout and the like.
-    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
-        let kind = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
-        if kind == FileType::Fifo || rustix::termios::isatty(stream) {
-            rustix::fs::fchown(stream, Some(uid), None)?;
+fn home_directory(uid: u32) -> Option<String> {
+    let passwd = fs::read_to_string("/etc/passwd").ok()?;
+    for line in passwd.lines() {
+        let fields = Vec::from_iter(line.split(':'));
+        if fields.get(2).is_some_and(|id| id.parse() == Ok(uid)) {
+            return fields.get(5).map(|home| home.to_string());
         }
     }
-    let known = thread::capabilities(None)?.permitted.bits();
-    let mut capabilities = capabilities.map(|sets| sets.map(|set| set & known));
-    // Loading a filter takes no_new_privs or CAP_SYS_ADMIN. The program doesn't get the latter from
-    // here, since an exec computes the effective and permitted sets afresh.
-    if has_filter && !confinement.no_new_privileges {
-        let usual = if uid.is_root() { known } else { 0 };
-        let [_, effective, permitted, inheritable, ambient] =
-            capabilities.get_or_insert([known, usual, usual, 0, 0]);
-        *ambient &= *permitted & *inheritable;
-        *effective |= CapabilitySet::SYS_ADMIN.bits();
-        *permitted |= CapabilitySet::SYS_ADMIN.bits();
-    }
-    if let Some([bounding, ..]) = capabilities {
-        each(known & !bounding).try_for_each(thread::remove_capability_from_bounding_set)?;
-        thread::set_keep_capabilities(true)?;
-    }
-    let groups: Vec<_> = groups.iter().copied().map(Gid::from_raw).collect();
-    (thread::set_thread_groups(&groups))
-        .and_then(|()| thread::set_thread_res_gid(gid, gid, gid))
-        .and_then(|()| thread::set_thread_res_uid(uid, uid, uid))
-        .doing("change the user")?;
-    if let Some([_, effective, permitted, inheritable, ambient]) = capabilities {
-        // Linux has no other ambient ones, and engines ask for those all the same.
-        let ambient = ambient & permitted & inheritable;
-        let [effective, permitted, inheritable] =
-            [effective, permitted, inheritable].map(CapabilitySet::from_bits_retain);
-        (thread::set_capabilities(None, CapabilitySets { effective, permitted, inheritable }))
-            .and_then(|()| {
-                each(ambient)
-                    .try_for_each(|it| thread::configure_capability_in_ambient_set(it, true))
-            })
-            .doing("set the capabilities")?;
-    }
-    Ok(confinement
-        .no_new_privileges
-        .then(|| thread::set_no_new_privs(true))
-        .transpose()
-        .map(drop)?)
+    None
 }

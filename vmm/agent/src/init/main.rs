@@ -1,12 +1,14 @@
-//! The init of Ringlet's guests: it mounts the file systems and runs the host's commands.
+//! The agent, which is the init of Ringlet's guests. It mounts the file systems and runs the host's commands.
 
 mod boot;
 mod container;
 mod devices;
+mod error;
 mod host_files;
 mod launch;
 mod mounts;
 mod network;
+mod privileges;
 mod processes;
 mod reaper;
 mod session;
@@ -14,49 +16,39 @@ mod shares;
 mod sys;
 mod transport;
 
-use std::fmt::Display;
 use std::fs::File;
 use std::process::ExitCode;
 use std::{io, thread};
 
+use error::Context;
 use reaper::Reaper;
 use ringlet_agent::protocol::{self, Done, Greeting, Request, SETUP_PATH, Setup, Transport};
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
-use transport::Commands;
-
-/// Says what was being done when an error came.
-trait Doing<T> {
-    fn doing(self, task: impl Display) -> io::Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, task: impl Display) -> io::Result<T> {
-        self.map_err(|error| io::Error::other(format!("can't {task}: {}", error.into())))
-    }
-}
+use transport::Connections;
 
 fn serve() -> io::Result<()> {
     boot::mount_kernel_file_systems()?;
     let setup: Setup = protocol::receive(File::open(SETUP_PATH)?)?;
     boot::load_modules()?;
-    let (control, commands) = transport::open(setup.transport)
-        .doing("reach the host (the kernel needs drivers for virtio-pci and virtio-vsock)")?;
+    let (control, connections) = transport::open(setup.transport)
+        .context("reach the host (the kernel needs drivers for virtio-pci and virtio-vsock)")?;
 
     let greeting: Greeting = boot::enter_root(&setup).map_err(|error| error.to_string());
     protocol::send(&control, &greeting)?;
     let reaper = Reaper::start();
     if greeting.is_ok() {
-        thread::spawn(move || take_commands(commands, reaper));
+        thread::spawn(move || accept_connections(connections, reaper));
     }
-    let outcome = answer(control, reaper);
-    // A vsock connection ends when the guest is restored, and the host then makes others.
+    let result = serve_requests(control, reaper);
+    // The control connection closes when the guest is restored from a snapshot. With vsock the host then
+    // opens new connections, so keep serving.
     while let Transport::Vsock = setup.transport {
         thread::park();
     }
-    // If the host goes away instead of asking, there is no less reason to stop.
+    // The host has gone without a `Quiesce`, and the data should still be written back.
     quiesce(reaper);
-    outcome
+    result
 }
 
 fn quiesce(reaper: &Reaper) {
@@ -64,7 +56,7 @@ fn quiesce(reaper: &Reaper) {
     rustix::fs::sync();
 }
 
-fn answer(connection: File, reaper: &Reaper) -> io::Result<()> {
+fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
     loop {
         match protocol::receive(&connection)? {
             Request::Exec(exec) => return session::serve(exec, None, connection, reaper),
@@ -88,24 +80,26 @@ fn answer(connection: File, reaper: &Reaper) -> io::Result<()> {
             }
             Request::Quiesce => {
                 quiesce(reaper);
-                // The host ends the VM, since a power-off could overtake this answer.
+                // The host stops the VM. Powering off here could overtake the reply.
                 protocol::send(&connection, &Done)?;
             }
             Request::SetTime(time) => {
-                // A time that Linux refuses is no better than the one that it has.
-                let _ = time.try_into().map(|time| clock_settime(ClockId::Realtime, time));
+                // If Linux refuses the time, the clock stays as it is.
+                if let Ok(time) = time.try_into() {
+                    let _ = clock_settime(ClockId::Realtime, time);
+                }
                 protocol::send(&connection, &Done)?;
             }
-            // This fails only where a command has removed the device.
+            // This fails only if a command has removed /dev/urandom.
             Request::Reseed(seed) => drop(sys::reseed(&seed)),
         }
     }
 }
 
-fn take_commands(commands: Commands, reaper: &'static Reaper) {
-    for connection in commands {
-        // Without a thread the connection closes, and the host reports that.
-        let _ = thread::Builder::new().spawn(move || answer(connection, reaper));
+fn accept_connections(connections: Connections, reaper: &'static Reaper) {
+    for connection in connections {
+        // If no thread can start, the connection closes and the host reports an error.
+        let _ = thread::Builder::new().spawn(move || serve_requests(connection, reaper));
     }
 }
 
@@ -113,7 +107,7 @@ fn main() -> ExitCode {
     if let [_, flag, socket] = &Vec::from_iter(std::env::args_os())[..]
         && flag == launch::FLAG
     {
-        // The agent has been told why, if that could be done at all.
+        // The launcher returns only after a failure, which it has sent to PID 1 if it could.
         let _ = launch::main(&socket.to_string_lossy());
         return ExitCode::FAILURE;
     }

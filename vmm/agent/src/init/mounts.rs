@@ -12,7 +12,8 @@ use ringlet_agent::confinement::Mount;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
-use crate::{Doing, devices};
+use crate::devices;
+use crate::error::Context;
 
 /// Each flag, with the option that sets it and the one that clears it.
 const FLAGS: [(MountFlags, &str, &str); 12] = [
@@ -29,21 +30,22 @@ const FLAGS: [(MountFlags, &str, &str); 12] = [
     (MountFlags::DIRSYNC, "dirsync", "nodirsync"),
     (MountFlags::LAZYTIME, "lazytime", "nolazytime"),
 ];
-/// Fills a tmpfs with what it covers.
+/// The option that fills a new tmpfs with a copy of the files beneath it.
 const COPY_UP: &str = "tmpcopyup";
-/// What every bind mount is anyway.
+/// Options that hold for every bind mount here anyway.
 const IMPLIED: [&str; 5] = ["bind", "rbind", "private", "rprivate", "defaults"];
 const UNBINDABLE: &str = "unbindable";
-/// The guest's own options for devpts, since a remount resets those that it doesn't name.
-const TERMINAL_OPTIONS: &str = "gid=5,mode=620,ptmxmode=666";
+/// The options that devpts got at boot. A remount must repeat them, or they are reset.
+const DEVPTS_OPTIONS: &str = "gid=5,mode=620,ptmxmode=666";
 
-/// A mount whose source is at hand, so that the root can change.
-pub struct Pending<'a> {
+/// A mount whose source has been opened, so that it can be finished after pivot_root.
+pub struct PendingMount<'a> {
     mount: &'a Mount,
+    /// The detached bind mount of the source. `None` for a new file system.
     tree: Option<File>,
 }
 
-fn copy_of_tree(source: &Path) -> io::Result<OwnedFd> {
+fn clone_tree(source: &Path) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     Ok(mount::open_tree(CWD, source, flags | OpenTreeFlags::AT_RECURSIVE)?)
 }
@@ -54,26 +56,26 @@ fn attach(tree: impl std::os::fd::AsFd, target: &Path) -> io::Result<()> {
 }
 
 pub fn bind(source: &Path, target: &Path) -> io::Result<()> {
-    attach(copy_of_tree(source)?, target)
+    attach(clone_tree(source)?, target)
 }
 
-pub fn prepare(mount: &Mount) -> io::Result<Pending<'_>> {
+pub fn prepare(mount: &Mount) -> io::Result<PendingMount<'_>> {
     let source = match &*mount.fs_type {
         "bind" => Some(Path::new(&mount.source)),
-        // Commands' terminals come from the guest's own.
+        // The agent allocates commands' ptys from the guest's devpts, so containers must share that.
         "devpts" => Some("/dev/pts".as_ref()),
         _ => None,
     };
-    let open = |path: &Path| copy_of_tree(path).doing(format_args!("find {}", path.display()));
-    Ok(Pending { mount, tree: source.map(open).transpose()?.map(File::from) })
+    let open = |path: &Path| clone_tree(path).context(format_args!("find {}", path.display()));
+    Ok(PendingMount { mount, tree: source.map(open).transpose()?.map(File::from) })
 }
 
-impl Pending<'_> {
-    /// With `forbid_devices`, only the usual devices and those bound one by one can be opened.
+impl PendingMount<'_> {
+    /// With `forbid_devices`, only the default devices and individually bound devices can be opened.
     pub fn finish(self, forbid_devices: bool) -> io::Result<()> {
         let Mount { fs_type, target, .. } = self.mount;
         self.mount_at(&Path::new("/").join(target), forbid_devices)
-            .doing(format_args!("mount {fs_type} at {}", target.display()))
+            .context(format_args!("mount {fs_type} at {}", target.display()))
     }
 
     fn has(&self, wanted: &str) -> bool {
@@ -81,7 +83,8 @@ impl Pending<'_> {
     }
 
     fn mount_at(&self, target: &Path, forbid_devices: bool) -> io::Result<()> {
-        let (mut flags, mut data) = (MountFlags::empty(), Vec::new());
+        let mut flags = MountFlags::empty();
+        let mut data = Vec::new();
         for option in self.mount.options.iter().map(String::as_str) {
             match FLAGS.iter().find(|&&(_, on, off)| option == on || option == off) {
                 Some(&(flag, on, _)) => flags.set(flag, option == on),
@@ -112,7 +115,7 @@ impl Pending<'_> {
         make_mount_point(target, is_directory)?;
         attach(tree, target)?;
         if self.mount.fs_type == "devpts" {
-            let options = format!("{TERMINAL_OPTIONS},{data}");
+            let options = format!("{DEVPTS_OPTIONS},{data}");
             mount::mount_remount(target, MountFlags::empty(), options.trim_end_matches(','))?;
         } else if !data.is_empty() {
             return Err(io::Error::other(format!("a bind mount has no option {data:?}")));
@@ -136,16 +139,18 @@ impl Pending<'_> {
         make_mount_point(target, true)?;
         if target == "/dev" {
             mount(flags - MountFlags::RDONLY)?;
-            let nodes = devices::make_usual()?;
+            let nodes = devices::create_defaults()?;
             if !nodev.is_empty() {
-                // Each keeps working as a mount of its own.
-                nodes.iter().try_for_each(|node| bind(node, node))?;
+                // A node that is a mount of its own keeps working when /dev becomes `nodev`.
+                for node in &nodes {
+                    bind(node, node)?;
+                }
             }
         } else if self.has(COPY_UP) {
-            // The working directory keeps the covered files within reach.
+            // The working directory still leads to the files beneath the new mount.
             env::set_current_dir(target)?;
             mount(flags - MountFlags::RDONLY)?;
-            copy_all(".".as_ref(), target)?;
+            copy_recursively(".".as_ref(), target)?;
             env::set_current_dir("/")?;
         } else {
             return mount(flags | nodev);
@@ -154,90 +159,92 @@ impl Pending<'_> {
     }
 }
 
-/// A link that leads nowhere yet is followed, as an image's /etc/resolv.conf often is.
+/// For a dangling symlink, which an image's /etc/resolv.conf often is, this creates the link's target.
 fn make_mount_point(path: &Path, is_directory: bool) -> io::Result<()> {
     let parent = path.parent().unwrap_or(path);
     match (path.metadata(), path.read_link()) {
         (Ok(_), _) => Ok(()),
         (Err(error), _) if error.kind() != ErrorKind::NotFound => Err(error),
         (_, Ok(link)) => make_mount_point(&parent.join(link), is_directory),
-        _ => make_mount_point(parent, true).and_then(|()| match is_directory {
-            true => fs::create_dir(path),
-            false => File::create(path).map(drop),
-        }),
+        _ => {
+            make_mount_point(parent, true)?;
+            if is_directory { fs::create_dir(path) } else { File::create(path).map(drop) }
+        }
     }
 }
 
-fn copy_all(from: &Path, to: &Path) -> io::Result<()> {
+fn copy_recursively(from: &Path, to: &Path) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
-        let (original, copy, about) = (entry.path(), to.join(entry.file_name()), entry.metadata()?);
-        match about.file_type() {
+        let original = entry.path();
+        let copy = to.join(entry.file_name());
+        let metadata = entry.metadata()?;
+        match metadata.file_type() {
             kind if kind.is_dir() => {
-                fs::create_dir(&copy).and_then(|()| copy_all(&original, &copy))?
+                fs::create_dir(&copy)?;
+                copy_recursively(&original, &copy)?;
             }
             kind if kind.is_file() => drop(fs::copy(original, &copy)?),
             kind if kind.is_symlink() => symlink(original.read_link()?, &copy)?,
             _ => {
-                let kind = FileType::from_raw_mode(about.mode());
-                mknodat(CWD, &copy, kind, Mode::empty(), about.rdev())?
+                let kind = FileType::from_raw_mode(metadata.mode());
+                mknodat(CWD, &copy, kind, Mode::empty(), metadata.rdev())?
             }
         }
-        lchown(&copy, Some(about.uid()), Some(about.gid()))?;
-        if !about.is_symlink() {
-            fs::set_permissions(copy, about.permissions())?;
+        lchown(&copy, Some(metadata.uid()), Some(metadata.gid()))?;
+        if !metadata.is_symlink() {
+            fs::set_permissions(copy, metadata.permissions())?;
         }
     }
     Ok(())
 }
 
-/// The guest's /dev/null, for one [`mask`]. The container's may be missing, or be anything else.
+/// A bind mount of the guest's /dev/null, for one [`mask`]. The container's /dev/null can't be trusted.
 pub fn null_device() -> io::Result<OwnedFd> {
-    copy_of_tree("/dev/null".as_ref()).doing("find /dev/null")
+    clone_tree("/dev/null".as_ref()).context("find /dev/null")
 }
 
-/// `None` if nothing is at the `path`.
-fn look_at(path: &Path) -> io::Result<Option<Metadata>> {
+fn metadata_if_exists(path: &Path) -> io::Result<Option<Metadata>> {
     match path.metadata() {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(None)
         }
-        about => about.map(Some),
+        metadata => metadata.map(Some),
     }
 }
 
 pub fn mask(path: &Path, null_device: OwnedFd) -> io::Result<()> {
-    let cover = || match look_at(path)? {
-        Some(about) if about.is_dir() => {
+    let overmount = || match metadata_if_exists(path)? {
+        Some(metadata) if metadata.is_dir() => {
             Ok(mount::mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None)?)
         }
         Some(_) => attach(null_device, path),
         None => Ok(()),
     };
-    cover().doing(format_args!("mask {}", path.display()))
+    overmount().context(format_args!("mask {}", path.display()))
 }
 
 /// Adds a `flag` to the mount at `path`, and keeps its other restrictions.
 pub fn add_flag(path: &Path, flag: MountFlags) -> io::Result<()> {
     const ST_NOSYMFOLLOW: u64 = 0x2000;
-    let present = rustix::fs::statvfs(path)?.f_flag.bits();
-    // These have the same bits in statfs(2) and in mount(2).
-    let alike = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    let mut flags = MountFlags::from_bits_truncate(present as u32) & alike;
-    flags.set(MountFlags::NOSYMFOLLOW, present & ST_NOSYMFOLLOW != 0);
+    let current = rustix::fs::statvfs(path)?.f_flag.bits();
+    // These flags have the same bits in statfs(2) and in mount(2).
+    let common = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    let mut flags = MountFlags::from_bits_truncate(current as u32) & common;
+    flags.set(MountFlags::NOSYMFOLLOW, current & ST_NOSYMFOLLOW != 0);
     Ok(mount::mount_remount(path, flags | flag | MountFlags::BIND, "")?)
 }
 
 pub fn make_read_only(path: &Path) -> io::Result<()> {
     let change = || {
-        if look_at(path)?.is_none() {
+        if metadata_if_exists(path)?.is_none() {
             return Ok(());
         }
-        // The root is a mount already, and another on top of it would go unseen.
+        // The root is a mount already. A mount on top of it would not affect this process's root.
         if path.canonicalize()?.parent().is_some() {
             bind(path, path)?;
         }
         add_flag(path, MountFlags::RDONLY)
     };
-    change().doing(format_args!("make {} read-only", path.display()))
+    change().context(format_args!("make {} read-only", path.display()))
 }

@@ -1,4 +1,5 @@
-//! Sets interfaces up, through rtnetlink.
+//! Configures network interfaces through rtnetlink. The messages are written by hand, since a netlink
+//! crate would enlarge the initramfs of every guest.
 
 use std::net::IpAddr;
 use std::{fs, io};
@@ -7,11 +8,11 @@ use ringlet_agent::protocol::Interface;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
-const LOOPBACK: u32 = 1;
+const LOOPBACK_INDEX: u32 = 1;
 
 fn request(kind: u16, header: &[u8], attributes: &[(u16, Vec<u8>)]) -> io::Result<()> {
     let mut body = header.to_vec();
-    // Every value here is a whole number of words.
+    // No attribute needs padding, since each value's length is a multiple of four.
     for (kind, value) in attributes {
         body.extend([4 + value.len() as u16, *kind].map(u16::to_ne_bytes).as_flattened());
         body.extend(value);
@@ -33,8 +34,8 @@ fn request(kind: u16, header: &[u8], attributes: &[(u16, Vec<u8>)]) -> io::Resul
 
 fn family_and_bytes(address: IpAddr) -> (u8, Vec<u8>) {
     match address {
-        IpAddr::V4(it) => (libc::AF_INET as u8, it.octets().into()),
-        IpAddr::V6(it) => (libc::AF_INET6 as u8, it.octets().into()),
+        IpAddr::V4(address) => (libc::AF_INET as u8, address.octets().into()),
+        IpAddr::V6(address) => (libc::AF_INET6 as u8, address.octets().into()),
     }
 }
 
@@ -44,36 +45,39 @@ fn bring_up(index: u32) -> io::Result<()> {
 }
 
 pub fn bring_up_loopback() -> io::Result<()> {
-    bring_up(LOOPBACK)
+    bring_up(LOOPBACK_INDEX)
 }
 
 pub fn configure(Interface { name, addresses, routes }: &Interface) -> io::Result<()> {
     let index = fs::read_to_string(format!("/sys/class/net/{name}/ifindex"))?;
     let index: u32 = index.trim().parse().map_err(io::Error::other)?;
     bring_up(index)?;
-    for &(address, bits) in addresses {
+    for &(address, prefix_len) in addresses {
         let (family, bytes) = family_and_bytes(address);
-        let header = [[family, bits, libc::IFA_F_NODAD as u8, 0], index.to_ne_bytes()];
+        let header = [[family, prefix_len, libc::IFA_F_NODAD as u8, 0], index.to_ne_bytes()];
         let mut attributes = vec![(libc::IFA_LOCAL, bytes)];
-        if let (IpAddr::V4(address), ..31) = (address, bits) {
-            let broadcast = address.to_bits() | u32::MAX >> bits;
+        if let (IpAddr::V4(address), ..31) = (address, prefix_len) {
+            let broadcast = address.to_bits() | u32::MAX >> prefix_len;
             attributes.push((libc::IFA_BROADCAST, broadcast.to_be_bytes().into()));
         }
         request(libc::RTM_NEWADDR, header.as_flattened(), &attributes)?;
     }
-    // A gateway must be in reach before it is used.
-    let (direct, others): (Vec<_>, Vec<_>) = routes.iter().partition(|(_, via)| via.is_none());
-    for &((network, bits), gateway) in direct.into_iter().chain(others) {
+    // On-link routes come first, since Linux refuses a gateway that it has no route to.
+    let (on_link, via_gateway): (Vec<_>, Vec<_>) =
+        routes.iter().partition(|(_, via)| via.is_none());
+    for &((network, prefix_len), gateway) in on_link.into_iter().chain(via_gateway) {
         let (family, bytes) = family_and_bytes(network);
         let scope = if gateway.is_some() { libc::RT_SCOPE_UNIVERSE } else { libc::RT_SCOPE_LINK };
         let header = [
-            [family, bits, 0, 0],
+            [family, prefix_len, 0, 0],
             [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, scope, libc::RTN_UNICAST],
             [0; 4],
         ];
         let mut attributes =
             vec![(libc::RTA_DST, bytes), (libc::RTA_OIF, index.to_ne_bytes().into())];
-        attributes.extend(gateway.map(|it| (libc::RTA_GATEWAY, family_and_bytes(it).1)));
+        if let Some(gateway) = gateway {
+            attributes.push((libc::RTA_GATEWAY, family_and_bytes(gateway).1));
+        }
         request(libc::RTM_NEWROUTE, header.as_flattened(), &attributes)?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! What the host may ask about the guest's processes.
+//! Answers the host's questions about the guest's processes, from /proc.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -6,14 +6,14 @@ use std::path::Path;
 
 use ringlet_agent::protocol::Process;
 
-/// So that the list fits in a message.
+/// These two limits keep the list within one message.
 const MAX_PROCESSES: usize = 16_384;
 const MAX_COMMAND_LEN: usize = 256;
 
 fn describe(directory: &Path) -> Option<Process> {
     let id = directory.file_name()?.to_str()?.parse().ok().filter(|&id| id != 1)?;
-    // The kernel's threads have none, nor has a process that has ended.
-    let mut command = fs::read(directory.join("cmdline")).ok().filter(|it| !it.is_empty())?;
+    // Kernel threads and zombies have an empty command line.
+    let mut command = fs::read(directory.join("cmdline")).ok().filter(|line| !line.is_empty())?;
     command.truncate(MAX_COMMAND_LEN);
     Some(Process { id, user: directory.metadata().ok()?.uid(), command })
 }
@@ -23,6 +23,7 @@ pub fn list() -> Vec<Process> {
     entries.filter_map(|entry| describe(&entry.path())).take(MAX_PROCESSES).collect()
 }
 
+/// Whether the thread has a pending signal that it doesn't block.
 pub fn has_signal(thread: u32) -> bool {
     let status = fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);

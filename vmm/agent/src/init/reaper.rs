@@ -1,4 +1,4 @@
-//! Collects every process that ends: the commands, and the orphans that init inherits.
+//! Reaps every process that exits: the commands, and the orphans that PID 1 inherits.
 
 use std::collections::HashMap;
 use std::process::Command;
@@ -17,7 +17,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 struct State {
-    /// Who waits for each command's status, by process id.
+    /// Where to send each command's wait status, by PID.
     waiters: HashMap<i32, mpsc::Sender<i32>>,
     has_children: bool,
 }
@@ -37,7 +37,8 @@ impl Reaper {
 
     fn run(&self) -> ! {
         loop {
-            // Collect only under the lock: `Command::spawn` waits for a child that failed to exec.
+            // Wait without reaping, and reap only under the lock. `Command::spawn` holds the lock, and must
+            // itself reap a child that fails to exec.
             let _ = waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
             let mut state = self.state.lock();
             match wait(WaitOptions::NOHANG) {
@@ -56,7 +57,7 @@ impl Reaper {
         }
     }
 
-    /// Returns the process id, and where its wait status will arrive.
+    /// Returns the PID, and the channel that will receive the wait status.
     pub fn spawn(&self, mut command: Command) -> io::Result<(i32, mpsc::Receiver<i32>)> {
         let mut state = self.state.lock();
         let pid = command.spawn()?.id() as i32;
@@ -71,7 +72,7 @@ impl Reaper {
         self.state.lock().waiters.contains_key(&pid)
     }
 
-    /// Signals a command or its group, unless it has ended and its id may be another's.
+    /// Signals a command or its process group. Does nothing once the PID may have been reused.
     pub fn signal(&self, pid: i32, signal: i32, group: bool) {
         let state = self.state.lock();
         if state.waiters.contains_key(&pid) {

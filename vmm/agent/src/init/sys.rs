@@ -1,4 +1,4 @@
-//! The calls that no safe wrapper offers.
+//! System calls that have no safe wrapper.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -12,16 +12,16 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::UnshareFlags;
 
-use crate::Doing;
+use crate::error::Context;
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-type Attach =
+type BindOrConnect =
     unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
 
-fn vsock(attach: Attach, cid: u32, port: u32) -> io::Result<OwnedFd> {
+fn vsock(bind_or_connect: BindOrConnect, cid: u32, port: u32) -> io::Result<OwnedFd> {
     let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     let address = libc::sockaddr_vm {
         svm_family: libc::AF_VSOCK as _,
@@ -32,7 +32,7 @@ fn vsock(attach: Attach, cid: u32, port: u32) -> io::Result<OwnedFd> {
     };
     let len = size_of_val(&address) as libc::socklen_t;
     // SAFETY: `bind` and `connect` only read the `len` bytes of `address`.
-    check(unsafe { attach(socket.as_raw_fd(), (&raw const address).cast(), len) })?;
+    check(unsafe { bind_or_connect(socket.as_raw_fd(), (&raw const address).cast(), len) })?;
     Ok(socket)
 }
 
@@ -46,7 +46,7 @@ pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Mixes `seed` into the kernel's pool, and has the generator take a new key from that.
+/// Mixes `seed` into the kernel's pool, and reseeds the CRNG from the pool.
 pub fn reseed(seed: &[u8]) -> io::Result<()> {
     const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
     let mut device = File::options().write(true).open("/dev/urandom")?;
@@ -55,48 +55,51 @@ pub fn reseed(seed: &[u8]) -> io::Result<()> {
     check(unsafe { libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG) })
 }
 
-/// Signals as `kill(2)` does, real-time signals and the negative ids included.
+/// `kill(2)`. Unlike rustix's, this takes real-time signals and negative PIDs.
 pub fn kill(target: i32, signal: i32) {
     // SAFETY: `kill` takes no pointers.
     unsafe { libc::kill(target, signal) };
 }
 
-/// Has the command lead a session, controlled by `terminal` if given.
+/// Makes the command a session leader, with `terminal` as its controlling terminal.
 pub fn start_session(command: &mut Command, terminal: Option<OwnedFd>) {
     let in_child = move || {
         rustix::process::setsid()?;
-        Ok(terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?)
+        if let Some(terminal) = &terminal {
+            rustix::process::ioctl_tiocsctty(terminal)?;
+        }
+        Ok(())
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(in_child) };
 }
 
-/// Has the command inherit `file`, under its present number.
-pub fn pass_on(command: &mut Command, file: OwnedFd) {
+/// Lets the command inherit `fd`, under the same number.
+pub fn inherit_fd(command: &mut Command, fd: OwnedFd) {
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(move || Ok(fcntl_setfd(&file, FdFlags::empty())?)) };
+    unsafe { command.pre_exec(move || Ok(fcntl_setfd(&fd, FdFlags::empty())?)) };
 }
 
-/// Takes what was [passed on](pass_on), once, before this process has opened anything.
-pub fn take_passed(number: RawFd) -> io::Result<OwnedFd> {
+/// Takes ownership of the fd from [`inherit_fd`]. Call this once, before the process opens any file.
+pub fn take_inherited_fd(fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: F_SETFD takes no pointer.
-    check(unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) })?;
-    // SAFETY: it is open, and nothing else in this process knows of it.
-    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+    check(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: the fd is open, and nothing else in this process owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
-    // SAFETY: the descriptor table, which is what makes this call unsafe, stays as it is.
+    // SAFETY: only unsharing the file descriptor table is unsafe, and that flag is removed.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
 }
 
-pub fn set_limit(resource: u32, rlim_cur: u64, rlim_max: u64) -> io::Result<()> {
+pub fn set_rlimit(resource: u32, rlim_cur: u64, rlim_max: u64) -> io::Result<()> {
     // SAFETY: `setrlimit` only reads the limits.
     check(unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur, rlim_max }) })
 }
 
-/// Has [`CommandExt::exec`] load the filter as its last step, so that the filter needn't allow the
-/// agent's own calls. The command must not be spawned.
+/// Makes [`CommandExt::exec`] load the filter as its last step, so that the filter needn't allow the
+/// agent's own system calls. The command must be executed in place, not spawned.
 pub fn filter_at_exec(command: &mut Command, Seccomp { program, flags }: Seccomp) {
     let load = move || {
         // Linux refuses a program that is too long.
@@ -105,19 +108,19 @@ pub fn filter_at_exec(command: &mut Command, Seccomp { program, flags }: Seccomp
         let mode = libc::SECCOMP_SET_MODE_FILTER;
         // SAFETY: Linux only copies `len` instructions of 8 bytes, which `program` has.
         let result = unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const filter) };
-        check(result as _).doing("load the seccomp filter")
+        check(result as _).context("load the seccomp filter")
     };
     // SAFETY: without a fork, the closure may do anything.
     unsafe { command.pre_exec(load) };
 }
 
-/// Has an eBPF `program` decide which devices the `cgroup` may use.
+/// Loads an eBPF `program`, and attaches it to the `cgroup` as its device filter.
 pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()> {
     const BPF_PROG_LOAD: u32 = 5;
     const BPF_PROG_ATTACH: u32 = 8;
     const BPF_PROG_TYPE_CGROUP_DEVICE: u32 = 15;
     const BPF_CGROUP_DEVICE: u32 = 6;
-    /// The type, the number of instructions, the instructions and the license.
+    /// The start of `union bpf_attr`: `prog_type`, `insn_cnt`, `insns` and `license`.
     #[repr(C)]
     struct Load(u32, u32, *const [u8; 8], *const libc::c_char);
 
@@ -127,7 +130,7 @@ pub fn filter_devices(cgroup: BorrowedFd, program: &[[u8; 8]]) -> io::Result<()>
     let loaded =
         unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_LOAD, &raw const load, size_of::<Load>()) };
     check(loaded as _)?;
-    // SAFETY: the call has just opened it.
+    // SAFETY: BPF_PROG_LOAD has just returned this new fd.
     let loaded = unsafe { OwnedFd::from_raw_fd(loaded as RawFd) };
     let attach = [cgroup.as_raw_fd() as u32, loaded.as_raw_fd() as u32, BPF_CGROUP_DEVICE];
     let size = size_of_val(&attach);

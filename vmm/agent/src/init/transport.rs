@@ -6,25 +6,27 @@ use std::time::Duration;
 use std::{io, iter, thread};
 
 use ringlet_agent::protocol::{PORT, SERIAL_PORTS, Transport};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::sys;
 
-const PAUSE: Duration = Duration::from_millis(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 const PORT_ATTEMPTS: u32 = 4000;
 
-/// A connection for each command.
-pub type Commands = Box<dyn Iterator<Item = File> + Send>;
+/// The connections that the host opens, one for each command.
+pub type Connections = Box<dyn Iterator<Item = File> + Send>;
 
-/// Returns the control connection, and those of the commands to come.
-pub fn open(transport: Transport) -> io::Result<(File, Commands)> {
+/// Returns the control connection, and the later connections.
+pub fn open(transport: Transport) -> io::Result<(File, Connections)> {
     match transport {
         Transport::Vsock => {
             let listener = sys::listen_for_host(PORT)?;
-            // A failed accept means a shortage of memory or descriptors, which passes.
+            // accept fails only when memory or file descriptors run out, so wait and try again.
             let accept = move || accept_with(&listener, SocketFlags::CLOEXEC);
-            let commands = iter::repeat_with(accept)
-                .filter_map(|accepted| accepted.inspect_err(|_| thread::sleep(PAUSE)).ok());
+            let commands = iter::repeat_with(accept).filter_map(|accepted| {
+                accepted.inspect_err(|_| thread::sleep(RETRY_INTERVAL)).ok()
+            });
             Ok((sys::connect_to_host(PORT)?.into(), Box::new(commands.map(File::from))))
         }
         Transport::SerialPorts { .. } => {
@@ -36,29 +38,29 @@ pub fn open(transport: Transport) -> io::Result<(File, Commands)> {
 
 pub fn serial_port(name: &str) -> io::Result<File> {
     let port = File::options().read(true).write(true).open(find_serial_port(name)?)?;
-    // A port reads as closed until the host's end is known to be there, and only then becomes
-    // writable.
+    // Until the driver learns that the host has connected, reads return end of file. The port becomes
+    // writable at that point.
     while !is_writable(&port)? {
-        thread::sleep(PAUSE);
+        thread::sleep(RETRY_INTERVAL);
     }
     Ok(port)
 }
 
-/// The driver learns of ports and their names some time after it has started.
+/// Retries, since virtio-console learns of its ports and their names some time after it has probed.
 pub fn find_serial_port(name: &str) -> io::Result<PathBuf> {
     for _ in 0..PORT_ATTEMPTS {
         for port in fs::read_dir("/sys/class/virtio-ports")?.flatten() {
-            if fs::read_to_string(port.path().join("name")).is_ok_and(|it| it.trim() == name) {
+            if fs::read_to_string(port.path().join("name")).is_ok_and(|found| found.trim() == name)
+            {
                 return Ok(Path::new("/dev").join(port.file_name()));
             }
         }
-        thread::sleep(PAUSE);
+        thread::sleep(RETRY_INTERVAL);
     }
     Err(io::Error::other(format!("there is no port named {name}")))
 }
 
 fn is_writable(port: &File) -> io::Result<bool> {
-    use rustix::event::{PollFd, PollFlags, poll};
     let mut fds = [PollFd::new(port, PollFlags::OUT)];
     poll(&mut fds, None)?;
     Ok(fds[0].revents() == PollFlags::OUT)

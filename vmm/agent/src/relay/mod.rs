@@ -1,7 +1,7 @@
 //! Carries a command's streams over one connection. Both ends run the same code.
 //!
-//! Each stream has a thread at either end and a window of its own. So whoever reads the connection
-//! never waits for a file, and a stalled stream holds up neither another stream nor a signal.
+//! Each stream has a thread at either end, and its own flow-control window. So the thread that reads
+//! the connection never blocks on a file, and a stalled stream delays neither other streams nor signals.
 
 #[cfg(test)]
 mod tests;
@@ -18,10 +18,10 @@ use rustix::io::{Errno, read, retry_on_intr, write};
 
 use crate::protocol::{self, Message, Stream};
 
-/// The most bytes of a stream that are on their way at once.
+/// The most bytes of a stream that may be sent but not yet acknowledged.
 const WINDOW: usize = 256 << 10;
 const CHUNK: usize = 64 << 10;
-/// The most that a pipe holds. Whatever comes after that was written after the drain began.
+/// A pipe's largest capacity. Any further bytes were written after the drain began.
 const DRAIN_LIMIT: usize = 1 << 20;
 
 /// The sending half of a connection, which threads share.
@@ -40,11 +40,12 @@ impl Sender {
     }
 }
 
-/// What others may tell a stream's thread.
+/// The state that a stream's thread shares with other threads.
 struct Flow {
     in_flight: AtomicUsize,
     draining: AtomicBool,
     cancelled: AtomicBool,
+    /// An eventfd that wakes the stream's thread.
     changed: OwnedFd,
 }
 
@@ -79,11 +80,11 @@ impl Flow {
     }
 }
 
-/// Lets another thread say that a command has ended.
+/// Lets another thread end the outgoing streams when the command exits.
 pub struct Drain(Vec<Arc<Flow>>);
 
 impl Drain {
-    /// Ends each outgoing stream after what its file holds now, though others may keep it open.
+    /// Ends each outgoing stream once its file is empty, even if another process still has it open.
     pub fn begin(&self) {
         for flow in &self.0 {
             flow.draining.store(true, SeqCst);
@@ -102,13 +103,13 @@ pub type Task = Box<dyn FnOnce() -> io::Result<()> + Send>;
 /// Starts a thread with this name.
 pub type Spawn = fn(&'static str, Task) -> io::Result<JoinHandle<io::Result<()>>>;
 
-/// One end of a command's streams. Dropping it cancels those that have not ended.
+/// One end of a command's streams. Dropping the relay cancels the streams that have not ended.
 pub struct Relay {
     sender: Sender,
     spawn: Spawn,
     outgoing: [Option<Arc<Flow>>; 3],
     incoming: [Option<Incoming>; 3],
-    /// Incoming streams that have ended, and whose files may still be taking the rest.
+    /// Incoming streams that have ended, whose threads may still be writing the last chunks.
     ended: Vec<Arc<Flow>>,
 }
 
@@ -118,36 +119,43 @@ impl Relay {
         Self::with_spawn(sender, |name, task| thread::Builder::new().name(name.into()).spawn(task))
     }
 
-    /// The same, with threads that `spawn` starts.
+    /// Like [`Relay::new`], but starts its threads through `spawn`.
     pub fn with_spawn(sender: Sender, spawn: Spawn) -> Self {
-        let (outgoing, incoming) = Default::default();
-        Self { sender, spawn, outgoing, incoming, ended: Vec::new() }
+        Self {
+            sender,
+            spawn,
+            outgoing: Default::default(),
+            incoming: Default::default(),
+            ended: Vec::new(),
+        }
     }
 
-    /// Sends what `file` yields as `stream`.
+    /// Reads `file` on a new thread, and sends its bytes as `stream`.
     pub fn read_from(
         &mut self,
         stream: Stream,
         file: OwnedFd,
     ) -> io::Result<JoinHandle<io::Result<()>>> {
-        let (flow, sender) = (Flow::new()?, self.sender.clone());
+        let flow = Flow::new()?;
+        let sender = self.sender.clone();
         self.outgoing[stream as usize] = Some(flow.clone());
         let task = move || {
-            // A file that fails has ended too, as a terminal does when its last user leaves.
-            let _ = pump_out(stream, file, &flow, &sender);
+            // A read error also ends the stream: a pty master gives EIO once the slave is closed.
+            let _ = send_file(stream, file, &flow, &sender);
             sender.send(&Message::End(stream))
         };
         (self.spawn)("relay-read", Box::new(task))
     }
 
-    /// Writes `stream` to `file`. The thread ends when all of it is written, and tells why if it
-    /// couldn't be. Only a non-blocking file can be cancelled in the middle of a write.
+    /// Writes `stream` to `file` on a new thread, which returns at the stream's end or with the first
+    /// write error. A write can be cancelled midway only if the file is non-blocking.
     pub fn write_to(
         &mut self,
         stream: Stream,
         file: OwnedFd,
     ) -> io::Result<JoinHandle<io::Result<()>>> {
-        let (flow, sender) = (Flow::new()?, self.sender.clone());
+        let flow = Flow::new()?;
+        let sender = self.sender.clone();
         let (queue, chunks) = mpsc::channel();
         self.incoming[stream as usize] = Some(Incoming { flow: flow.clone(), queue });
         let task = move || {
@@ -155,7 +163,7 @@ impl Relay {
                 write_all(&file, &chunk, &flow)
                     .inspect_err(|_| drop(sender.send(&Message::Abandoned(stream))))?;
                 flow.in_flight.fetch_sub(chunk.len(), SeqCst);
-                // What has arrived is written out even if the connection has gone.
+                // Keep writing the received chunks even if the connection has closed.
                 let _ = sender.send(&Message::Delivered(stream, chunk.len() as u32));
             }
             Ok(())
@@ -173,36 +181,44 @@ impl Relay {
         self.incoming.iter().any(Option::is_some)
     }
 
-    /// Ends the relay, but lets the files take what has arrived for them.
+    /// Ends the relay, but lets the incoming streams write out the chunks that have arrived.
     pub fn finish(mut self) {
-        (self.incoming, self.ended) = Default::default();
+        self.incoming = Default::default();
+        self.ended.clear();
     }
 
-    /// Acts on a message about a stream, or hands back any other. Fails if the peer overruns a
-    /// window, which bounds the memory that it can make us hold.
+    /// Handles a message about a stream, and returns any other message. Fails if the peer overruns a
+    /// window, so that the peer can't make this end buffer without limit.
     pub fn dispatch(&mut self, message: Message) -> io::Result<Option<Message>> {
         match message {
             Message::Data(stream, chunk) => {
-                let fits = |it: &&Incoming| {
-                    !chunk.is_empty()
-                        && it.flow.in_flight.fetch_add(chunk.len(), SeqCst) + chunk.len() <= WINDOW
-                };
-                let incoming = self.incoming[stream as usize].as_ref().filter(fits);
-                // The thread is gone if the stream was abandoned.
-                let _ = incoming.ok_or(io::ErrorKind::InvalidData)?.queue.send(chunk);
+                let incoming = self.incoming[stream as usize].as_ref();
+                let Incoming { flow, queue } = incoming.ok_or(io::ErrorKind::InvalidData)?;
+                let len = chunk.len();
+                if len == 0 || flow.in_flight.fetch_add(len, SeqCst) + len > WINDOW {
+                    return Err(io::ErrorKind::InvalidData.into());
+                }
+                // This fails if the stream was abandoned, since its thread has exited.
+                let _ = queue.send(chunk);
             }
             Message::End(stream) => {
-                self.ended.extend(self.incoming[stream as usize].take().map(|it| it.flow));
+                if let Some(incoming) = self.incoming[stream as usize].take() {
+                    self.ended.push(incoming.flow);
+                }
             }
             Message::Delivered(stream, len) => {
                 let flow = self.outgoing[stream as usize].as_ref();
                 let flow = flow.ok_or(io::ErrorKind::InvalidData)?;
-                (flow.in_flight.fetch_update(SeqCst, SeqCst, |it| it.checked_sub(len as usize)))
+                let subtract = |in_flight: usize| in_flight.checked_sub(len as usize);
+                flow.in_flight
+                    .fetch_update(SeqCst, SeqCst, subtract)
                     .map_err(|_| io::ErrorKind::InvalidData)?;
                 flow.wake();
             }
             Message::Abandoned(stream) => {
-                self.outgoing[stream as usize].iter().for_each(|flow| flow.cancel());
+                if let Some(flow) = &self.outgoing[stream as usize] {
+                    flow.cancel();
+                }
             }
             other => return Ok(Some(other)),
         }
@@ -212,13 +228,14 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        let incoming = self.incoming.iter().flatten().map(|it| &it.flow);
-        let flows = self.outgoing.iter().flatten().chain(incoming).chain(&self.ended);
-        flows.for_each(|flow| flow.cancel());
+        let incoming = self.incoming.iter().flatten().map(|incoming| &incoming.flow);
+        for flow in self.outgoing.iter().flatten().chain(incoming).chain(&self.ended) {
+            flow.cancel();
+        }
     }
 }
 
-fn pump_out(stream: Stream, file: OwnedFd, flow: &Flow, sender: &Sender) -> io::Result<()> {
+fn send_file(stream: Stream, file: OwnedFd, flow: &Flow, sender: &Sender) -> io::Result<()> {
     let mut buffer = vec![0; CHUNK];
     let mut drained = 0;
     while !flow.cancelled.load(SeqCst) && drained < DRAIN_LIMIT {
@@ -228,8 +245,8 @@ fn pump_out(stream: Stream, file: OwnedFd, flow: &Flow, sender: &Sender) -> io::
             continue;
         }
         let draining = flow.draining.load(SeqCst);
-        let at_once = draining.then(Timespec::default);
-        if !flow.wait(Some(PollFd::new(&file, PollFlags::IN)), at_once.as_ref())? {
+        let timeout = draining.then(Timespec::default);
+        if !flow.wait(Some(PollFd::new(&file, PollFlags::IN)), timeout.as_ref())? {
             if draining {
                 break;
             }
@@ -240,7 +257,9 @@ fn pump_out(stream: Stream, file: OwnedFd, flow: &Flow, sender: &Sender) -> io::
             Err(Errno::AGAIN | Errno::INTR) => continue,
             result => result?,
         };
-        drained += if draining { len } else { 0 };
+        if draining {
+            drained += len;
+        }
         flow.in_flight.fetch_add(len, SeqCst);
         sender.send(&Message::Data(stream, buffer[..len].to_vec()))?;
     }

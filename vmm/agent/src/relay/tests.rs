@@ -30,10 +30,11 @@ fn add_stream(
 }
 
 #[test]
-fn a_stalled_stream_holds_up_no_other_and_loses_nothing() {
+fn a_stalled_stream_delays_no_other_and_loses_nothing() {
     let mut streams = Vec::new();
     connect(|left, right| {
-        streams = [Stream::Stdout, Stream::Stderr].map(|it| add_stream(left, right, it)).into();
+        streams =
+            [Stream::Stdout, Stream::Stderr].map(|stream| add_stream(left, right, stream)).into();
     });
     let bytes: Vec<u8> = (0..4 * WINDOW).map(|index| (index % 251) as u8).collect();
     thread::scope(|scope| {
