@@ -64,12 +64,17 @@ test-tools:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
 	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
 	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
+ifneq ($(filter exotic,$(PARTS)),)
+	@.ci/install-packages libdevmapper1.02.1 libslirp0
+	tests/fetch-engines '$(TARGET_DIR)/peers/engines'
+endif
 
 lint:
 	@.ci/install-packages $(RUN_PACKAGES) git shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --package ringlet --no-default-features
+	cargo check --locked --package ringlet --no-default-features --features containers
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
 	shellcheck $(SHELL_SCRIPTS)
 

@@ -1,84 +1,124 @@
-//! podman and containerd, each on an emulated host whose files for containers are all in memory.
-//! They have their default storage and the manual's settings, and run the same steps with runc too.
+//! podman, Docker and containerd, with their default storage and the manual's own settings. Each has an
+//! emulated host to itself. Outside `make test`, the same steps run under runc first, as the reference.
 
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
 use ringlet_test_driver::daemon::{Daemon, eventually};
+use serde_json::json;
 
-use super::{MAKE_ROOT, OCI};
+use super::bundle::{RINGLET_OCI, make_root, read, script_args};
 use crate::support::*;
 use crate::terminal::Terminal;
 
 crate::scenarios! {
-    podman_runs_containers { kernels: [Ringlet], rings: [Packed], host: Private }
-    containerd_runs_containers { kernels: [Ringlet], rings: [Packed], host: Private }
+    podman_runs_containers {
+        kernels: [Ringlet], rings: [Packed], host: Private, long: Long, seconds: 80,
+    }
+    rootless_podman_runs_containers {
+        kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 120,
+    }
+    docker_runs_containers {
+        kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 150,
+    }
+    containerd_runs_containers {
+        kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 120,
+    }
 }
 
-const USE_STREAMS: &str = "tee /v/made; cat /v/given >&2; exit 3";
-const SERVER: &str = "trap 'echo leaving; exit 9' TERM; nc -ll -p 80 -e /bin/busybox cat &
-    until netstat -ltn | grep -q :80; do sleep 0.1; done; echo ready; wait";
-const AT_A_TERMINAL: &str = r#"echo ready; read -r line; echo "got $line $(stty size)"; exit 5"#;
-
-/// Any user may ask for this personality, but the default profiles of podman and Docker deny it.
-const PROBE_SECCOMP: &str = "linux64 true && ! linux64 -R true 2> /dev/null && echo denied";
-
-/// overlayfs copies a directory up at its first change. That must cost neither a volume below it, whether
-/// or not the image has the mount point, nor a working directory. The pause outlasts the guest's cache.
-const CAUSE_COPY_UPS: &str = "cd /app; touch new /srv/other /mnt/other; sleep 3
-    echo one > /srv/data/late; echo two >> /mnt/data/late; /bin/busybox pwd -P";
-
+const SH: Script = Script::new(include_str!("engines.sh"));
 const MANUAL: &str = include_str!("../../../docs/containers.md");
-/// The first is the reference.
-const RUNTIMES: [&str; 2] = ["runc", "ringlet-oci"];
+/// Where `tests/fetch-engines` unpacks the Debian packages that are not installed.
+const UNPACKED: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/engines");
 
-/// Installs `ringlet-oci`, the kernel and the engine's `settings` file as the manual says. Also copies
-/// the engine's `programs` to where they start soon, and makes `root`.
-fn prepare(guest: &Guest, programs: &str, settings: &str) {
-    let distribution = ringlet::kernel::distribution().unwrap();
-    let modules = distribution.ancestors().nth(2).unwrap().display();
-    write_script("modprobe", "#!/bin/sh\nexec /sbin/modprobe -d /run/modules \"$@\"");
-    in_memory(OCI);
-    in_memory(guest.kernel.to_str().unwrap());
-    // The default kernel gets covered, so that only the settings lead to one.
-    let built = guest.kernel.display();
-    host(&format!(
-        "{MAKE_ROOT}; mkdir -p root/srv root/app root/mnt/data volume programs upper work; echo given > volume/given
-        echo $PWD/modprobe > /proc/sys/kernel/modprobe
-        for it in {programs} /usr/sbin/runc; do cp $it programs; mount --bind programs/${{it##*/}} $it; done
-        mount -t tmpfs none /run; mkdir /run/modules; mount --bind -o ro '{modules}' /run/modules
-        mount --bind -o ro modprobe '{built}'
-        for it in /tmp /var/lib /var/tmp /var/cache /opt /srv /usr/local; do mount -t tmpfs none $it; done
-        mount -t overlay -o lowerdir=/etc,upperdir=upper,workdir=work none /etc
-        mount -t cgroup2 none /sys/fs/cgroup; mkdir -p $(dirname {settings})
-        install -D ringlet-oci /usr/local/bin/ringlet-oci; install -D vmlinux /usr/local/share/ringlet/vmlinux"
-    ));
-    let (_, rest) = MANUAL.split_once(&format!("`{settings}`")).unwrap();
-    let (_, rest) = rest.split_once("```toml\n").unwrap();
-    fs::write(settings, rest.split_once("```").unwrap().0).unwrap();
+const RUNC: &str = "runc";
+const RINGLET: &str = "ringlet-oci";
+const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+const SECCOMP: &[(&str, &str)] = &[("allowed_personality", "yes"), ("denied_personality", "no")];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Engine {
+    Podman,
+    RootlessPodman,
+    Docker,
+    Containerd,
 }
 
-fn command(program: &str, line: &str, script: &str) -> Command {
-    eprintln!("{program} {line}");
-    let mut command = piped(program);
-    command.args(
-        line.replace("$PWD", env::current_dir().unwrap().to_str().unwrap()).split_whitespace(),
-    );
-    command.args(["sh", "-c", script].iter().filter(|_| !script.is_empty()));
-    command
+impl Engine {
+    /// The engine's client, with the words of `line`.
+    fn command(self, line: &str) -> Command {
+        let client = match self {
+            Self::Podman => "podman",
+            Self::RootlessPodman => {
+                "setpriv --reuid=1000 --regid=1000 --clear-groups env -i HOME=/var/lib/tester \
+                XDG_RUNTIME_DIR=/run/user/1000 PATH=/usr/local/bin:/usr/bin:/usr/sbin \
+                podman --log-level error"
+            }
+            Self::Docker => "./docker --config docker-config --host unix:///run/docker.sock",
+            Self::Containerd => "ctr",
+        };
+        eprintln!("{line}");
+        let line = line.replace("$PWD", env::current_dir().unwrap().to_str().unwrap());
+        let mut words = client.split_whitespace().chain(line.split_whitespace());
+        let mut command = piped(words.next().unwrap());
+        command.args(words);
+        command
+    }
+
+    /// The same, followed by the arguments that run a function of `engines.sh` in the container.
+    fn script(self, line: &str, function: &str) -> Command {
+        let mut command = self.command(line);
+        command.args(script_args(function));
+        command
+    }
+}
+
+/// Prepares the host, and writes the manual's text for the file `settings` to that file.
+fn prepare_host(guest: &Guest, settings: &str) {
+    make_root(SH);
+    in_memory(RINGLET_OCI);
+    in_memory(guest.kernel.to_str().unwrap());
+    let host_kernel = ringlet::kernel::distribution().unwrap();
+    let modules = host_kernel.ancestors().nth(2).unwrap().display();
+    host(&SH.call(&format!("prepare_host '{modules}' '{}'", guest.kernel.display())));
+
+    let (_, rest) = MANUAL.split_once(&format!("`{settings}`")).unwrap();
+    let code_block = rest.split("```").nth(1).unwrap();
+    let (_language, text) = code_block.split_once('\n').unwrap();
+    fs::create_dir_all(Path::new(settings).parent().unwrap()).unwrap();
+    fs::write(settings, text).unwrap();
+}
+
+fn copy_unpacked(programs: &[&str]) {
+    for program in programs {
+        let path = format!("{UNPACKED}/usr/{program}");
+        assert!(
+            Path::new(&path).exists(),
+            "{path} is missing; run `tests/fetch-engines {UNPACKED}`"
+        );
+        in_memory(&path);
+    }
+}
+
+fn start_containerd(variables: &[(&str, &str)]) -> Daemon {
+    let mut containerd = Command::new("containerd");
+    containerd.args(["--log-level", "warn"]).envs(variables.iter().copied());
+    Daemon::start(containerd, CONTAINERD_SOCKET)
 }
 
 fn check_streams(mut run: Command) {
-    let (input, output) = (noise(300_000), run.feed(&noise(300_000)));
+    let input = noise(300_000);
+    let output = run.feed(&input);
     assert_eq!((text(&output.stderr), output.status.code()), ("given\n", Some(3)));
     assert!(output.stdout == input && fs::read("volume/made").unwrap() == input);
     fs::remove_file("volume/made").unwrap();
 }
 
 fn check_terminal(runtime: &str, command: &Command) {
-    // runc is no reference here: its command may ask for the size before the engine has set one.
-    if runtime == "runc" {
+    // runc is no reference here, since its process may read the size before the engine has set it.
+    if runtime == RUNC {
         return;
     }
     let mut terminal = Terminal::new();
@@ -91,179 +131,236 @@ fn check_terminal(runtime: &str, command: &Command) {
 }
 
 fn check_copy_ups(mut exec: Command) {
-    assert_eq!(exec.ok(), "/app\n");
-    assert_eq!(host("cat volume/late; rm volume/late"), "one\ntwo\n");
+    exec.values().assert(&[("cwd", "/app")]);
+    assert_eq!(read("volume/late"), "one\ntwo\n");
+    fs::remove_file("volume/late").unwrap();
+}
+
+fn check_echo_server(address: &str) {
+    let data = noise(100_000);
+    assert!(exchange(&TcpStream::connect(address).unwrap(), &data) == data);
+}
+
+/// Runs a probe that reads its input and exits with status 4.
+fn probe(mut exec: Command) -> Values {
+    let output = exec.feed(b"piped");
+    assert_eq!(output.status.code(), Some(4), "{output:?}");
+    let values = Values::parse(text(&output.stdout));
+    values.assert(&[("input", "piped")]);
+    values.assert(SECCOMP);
+    values
+}
+
+/// overlayfs is each engine's default storage.
+fn assert_overlay_storage() {
+    host("grep -qE '/(merged|rootfs) overlay ' /proc/[0-9]*/mounts 2> /dev/null");
 }
 
 fn assert_nothing_is_left() {
-    let leftovers = "find /run /sys/fs/cgroup -name stage -o -name 'libpod-*' -o -type d -path '*/cgroup/default/*'
-        ps -eo stat,comm | grep -E '^[^Z].* (ringlet-oci|conmon|containerd-shim)'; grep -E 'merged|rootfs|netns/' /proc/mounts
-        ip -brief link | grep -E 'veth|ringlet' || true";
-    let mut left = String::new();
-    eventually("all is gone", || {
-        let now = piped("sh").args(["-c", leftovers]).ok();
-        if now != left {
-            eprintln!("left: {now}");
+    let mut previous = String::new();
+    eventually("all is cleaned up", || {
+        let leftovers = host(&SH.call("list_leftovers"));
+        if leftovers != previous {
+            eprintln!("left: {leftovers}");
         }
-        left = now;
-        left.is_empty()
+        previous = leftovers;
+        previous.is_empty()
     });
 }
 
-/// Fails unless a container's root is on overlayfs, which is each engine's default.
-fn assert_overlay_storage() {
-    host("grep -qE '/(merged|rootfs) overlay ' /proc/mounts");
+fn prepare_podman(guest: &Guest) {
+    prepare_host(guest, "/etc/containers/containers.conf");
+    host(&SH.call("configure_podman_without_systemd"));
 }
 
-/// What podman would otherwise leave to systemd.
-const WITHOUT_SYSTEMD: &str =
-    "[engine]\nevents_logger = 'file'\n[containers]\nlog_driver = 'k8s-file'";
+fn import_image(engine: Engine) {
+    let output = engine.command("import layer.tar image").feed(b"");
+    assert!(output.status.success(), "{output:?}");
+}
 
 fn podman_runs_containers(guest: &Guest) {
-    prepare(guest, "/usr/bin/podman /usr/lib/podman/netavark", "/etc/containers/containers.conf");
-    fs::create_dir("/etc/containers/containers.conf.d").unwrap();
-    fs::write("/etc/containers/containers.conf.d/test.conf", WITHOUT_SYSTEMD).unwrap();
-    let profile = r#"{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["mkdir"], "action": "SCMP_ACT_ERRNO"}]}"#;
-    fs::write("profile.json", profile).unwrap();
-    host(
-        "echo secret > volume/.env; echo image > root/srv/old; echo host > /srv/app.conf; tar -C root -cf image.tar .",
-    );
-    assert!(command("podman", "import --quiet image.tar image", "").feed(b"").status.success());
-    for runtime in RUNTIMES {
-        let podman = |line: &str, script: &str| {
-            command("podman", &format!("--runtime {runtime} {line}"), script)
-        };
-        check_streams(podman(
-            "run --rm -i --network none --memory 128m -v $PWD/volume:/v -v /dev/null:/v/.env \
-            --read-only --tmpfs /srv --security-opt seccomp=profile.json image",
-            &format!(
-                "test $(cat /srv/old /v/.env) = image && touch /srv/new && \
-                ! touch /new 2> /dev/null && ! mkdir /srv/d 2> /dev/null || exit; {USE_STREAMS}"
-            ),
-        ));
-        check_podman_server(runtime, &podman);
-        check_terminal(runtime, &podman("run --rm -it --network none image", AT_A_TERMINAL));
+    let podman = Engine::Podman;
+    prepare_podman(guest);
+    import_image(podman);
+    for runtime in if guest.long { &[RUNC, RINGLET][..] } else { &[RINGLET] } {
+        check_restricted_run(podman, runtime);
+        check_server(podman, runtime);
+        if guest.long {
+            let run = format!("run --runtime {runtime} --rm -it --network none image");
+            check_terminal(runtime, &podman.script(&run, "use_terminal"));
+        }
     }
     assert_nothing_is_left();
 }
 
-fn check_podman_server(runtime: &str, podman: &dyn Fn(&str, &str) -> Command) {
-    let flags = "--hostname box --cpus 1 --tmpfs /scratch -p 127.0.0.1:8080:80 \
-        -v $PWD/volume:/srv/data -v $PWD/volume:/mnt/data";
-    podman(&format!("run -d --name server {flags} image"), SERVER).ok();
-    eventually("the server runs", || podman("logs server", "").ok() == "ready\n");
-    assert_overlay_storage();
-    let data = noise(100_000);
-    assert!(exchange(&TcpStream::connect("127.0.0.1:8080").unwrap(), &data) == data);
+fn rootless_podman_runs_containers(guest: &Guest) {
+    copy_unpacked(&["bin/newuidmap", "bin/newgidmap", "bin/slirp4netns"]);
+    prepare_podman(guest);
+    host(&SH.call("prepare_rootless_user"));
+    import_image(Engine::RootlessPodman);
+    for runtime in [RUNC, RINGLET] {
+        check_restricted_run(Engine::RootlessPodman, runtime);
+        check_server(Engine::RootlessPodman, runtime);
+    }
+    assert_nothing_is_left();
+}
 
-    check_copy_ups(podman("exec server", CAUSE_COPY_UPS));
-    fs::write("app.conf", "copied\n").unwrap();
-    podman("cp app.conf server:/srv/app.conf", "").ok();
-    let script = format!(
-        "cat - /srv/app.conf; hostname; id -u; {PROBE_SECCOMP}
-        echo made | tee /scratch/made > /tmp/made; exit 4"
+fn docker_runs_containers(guest: &Guest) {
+    copy_unpacked(&["bin/docker", "sbin/dockerd", "sbin/docker-proxy"]);
+    prepare_host(guest, "/etc/docker/daemon.json");
+    host("install docker-proxy /usr/local/bin");
+    let _containerd = start_containerd(&[]);
+    let mut dockerd = Command::new("./dockerd");
+    dockerd.args(["--log-level", "warn", "--containerd", CONTAINERD_SOCKET]);
+    let _dockerd = Daemon::start(dockerd, "/run/docker.sock");
+    import_image(Engine::Docker);
+    for runtime in [RUNC, RINGLET] {
+        check_restricted_run(Engine::Docker, runtime);
+        check_server(Engine::Docker, runtime);
+    }
+    assert_nothing_is_left();
+}
+
+fn check_restricted_run(engine: Engine, runtime: &str) {
+    let deny_mkdir = json!({ "names": ["mkdir"], "action": "SCMP_ACT_ERRNO" });
+    let profile = json!({ "defaultAction": "SCMP_ACT_ALLOW", "syscalls": [deny_mkdir] });
+    fs::write("profile.json", profile.to_string()).unwrap();
+    let flags = match engine {
+        // Only podman fills a tmpfs with the image's files.
+        Engine::Docker => "--memory 128m --tmpfs /srv -v $PWD/root/srv/old:/srv/old",
+        // Without systemd, nobody delegates a cgroup to the user.
+        Engine::RootlessPodman => "--tmpfs /srv",
+        _ => "--memory 128m --tmpfs /srv",
+    };
+    let run = format!(
+        "run --runtime {runtime} --rm -i --network none --read-only {flags} -v $PWD/volume:/v \
+        -v /dev/null:/v/.env --security-opt seccomp=profile.json image"
     );
-    let output = podman("exec -i -u user server", &script).feed(b"input\n");
-    let expected = "input\ncopied\nbox\n1000\ndenied\n";
-    assert_eq!((text(&output.stdout), output.status.code()), (expected, Some(4)));
-    podman("cp server:/tmp/made made", "").ok();
-    assert_eq!(host("cat made /srv/app.conf; rm made"), "made\nhost\n");
-    let mut copy_out = podman("cp server:/scratch scratch", "");
-    let mut copy_in = podman("cp app.conf server:/scratch/app.conf", "");
-    if runtime == "runc" {
+    check_streams(engine.script(&run, "use_streams_if_restricted"));
+}
+
+fn check_server(engine: Engine, runtime: &str) {
+    let is_rootless = engine == Engine::RootlessPodman;
+    let flags = if is_rootless { "" } else { "--cpus 1 -p 127.0.0.1:8080:80" };
+    let run = format!(
+        "run --runtime {runtime} -d --name server --hostname box -w /app --tmpfs /scratch:mode=1777 \
+        -v $PWD/volume:/srv/data -v $PWD/volume:/mnt/data {flags} image"
+    );
+    engine.script(&run, "serve").ok();
+    eventually("the server runs", || engine.command("logs server").ok() == "ready\n");
+    assert_overlay_storage();
+    if !is_rootless {
+        check_echo_server("127.0.0.1:8080");
+    }
+    check_copy_ups(engine.script("exec server", "cause_copy_ups"));
+
+    fs::write("app.conf", "copied\n").unwrap();
+    engine.command("cp app.conf server:/srv/app.conf").ok();
+    probe(engine.script("exec -i -u user server", "probe_as_user")).assert(&[
+        ("copied_in", "copied"),
+        ("hostname", "box"),
+        ("uid", "1000"),
+    ]);
+    engine.command("cp server:/tmp/made made").ok();
+    assert_eq!(read("made"), "made\n");
+    assert_eq!(read("/srv/app.conf"), "host\n");
+    fs::remove_file("made").unwrap();
+    // Docker copies from its own mount of the container's storage, and sees no tmpfs under any runtime.
+    if engine != Engine::Docker {
+        check_tmpfs_copies(engine, runtime);
+    }
+    check_top(engine);
+
+    check_terminal(runtime, &engine.script("exec -it server", "use_terminal"));
+    engine.command("stop --time 100 server").ok();
+    assert_eq!(engine.command("inspect --format {{.State.ExitCode}} server").ok(), "9\n");
+    assert_eq!(engine.command("logs server").ok(), "ready\nleaving\n");
+    engine.command("rm server").ok();
+}
+
+fn check_tmpfs_copies(podman: Engine, runtime: &str) {
+    let mut copy_out = podman.command(&format!("cp server:/scratch scratch-{runtime}"));
+    let mut copy_in = podman.command("cp app.conf server:/scratch/app.conf");
+    if runtime == RUNC {
         copy_out.ok();
         copy_in.ok();
-        assert_eq!(host("cat scratch/made; rm -r scratch"), "made\n");
+        assert_eq!(read("scratch-runc/made"), "made\n");
     } else {
         copy_out.fails(125, &["use-exec-and-tar"]);
         copy_in.fails(125, &["read-only file system"]);
     }
-    let top = podman("top server", "").ok();
-    let first = Vec::from_iter(top.lines().nth(1).unwrap_or_default().split_whitespace());
-    assert!(first.starts_with(&["0", "1", "0"]) && first.contains(&"trap"), "{top}");
-    assert!(
-        !["conmon", "podman", "ringlet", "guests"].iter().any(|name| top.contains(name)),
-        "{top}"
-    );
-
-    check_terminal(runtime, &podman("exec -it server", AT_A_TERMINAL));
-    podman("stop --time 100 server", "").ok();
-    assert_eq!(podman("inspect --format {{.State.ExitCode}} server", "").ok(), "9\n");
-    assert_eq!(podman("logs server", "").ok(), "ready\nleaving\n");
-    podman("rm server", "").ok();
 }
 
-/// Makes `image.tar`, as `docker save` would.
-const MAKE_IMAGE: &str = r#"tar -C root -cf layer.tar .; sum=$(sha256sum layer.tar | cut -c 1-64)
-    echo '{"os": "linux", "architecture": "amd64", "rootfs": {"type": "layers", "diff_ids": ["sha256:'$sum'"]}}' > image.json
-    echo '[{"Config": "image.json", "RepoTags": ["localhost/image:1"], "Layers": ["layer.tar"]}]' > manifest.json
-    tar -cf image.tar layer.tar image.json manifest.json"#;
-
-/// ctr publishes no ports, but takes a network that is ready.
-const MAKE_NETWORK: &str = "ip netns add pod; ip link add veth0 up type veth peer eth0 netns pod
-    ip address add 10.9.0.1/24 dev veth0; ip address add 10.8.0.1/32 dev lo
-    ip -n pod address add 10.9.0.2/24 dev eth0; ip -n pod link set eth0 up; ip -n pod route add default via 10.9.0.1";
+fn check_top(engine: Engine) {
+    let table = engine.command("top server").ok();
+    let init = table.lines().nth(1).unwrap_or_default();
+    assert!(init.contains("sh -e /test.sh serve"), "{table}");
+    // Docker shows the host's PIDs.
+    if engine != Engine::Docker {
+        let columns = Vec::from_iter(init.split_whitespace());
+        let (user, pid, parent, terminal) = (columns[0], columns[1], columns[2], columns[5]);
+        assert_eq!([user, pid, parent, terminal], ["0", "1", "0", "?"], "{table}");
+    }
+    for host_program in ["conmon", "podman", "docker", "containerd", "ringlet", "guests"] {
+        assert!(!table.contains(host_program), "{table}");
+    }
+}
 
 fn containerd_runs_containers(guest: &Guest) {
-    prepare(guest, "/usr/bin/ctr /usr/bin/containerd-shim-runc-v2", "/etc/containerd/config.toml");
-    host(&format!("{MAKE_IMAGE}; {MAKE_NETWORK}; ip link set lo up"));
-    let mut containerd = Command::new("containerd");
-    containerd.args(["--log-level", "warn"]);
-    containerd.env("RINGLET_OCI_KERNEL", "/usr/local/share/ringlet/vmlinux");
-    let _containerd = Daemon::start(containerd, "/run/containerd/containerd.sock");
-    ctr("image import image.tar", "").ok();
-    let plugin = ctr("plugins list id==cri", "").ok();
+    let ctr = Engine::Containerd;
+    prepare_host(guest, "/etc/containerd/config.toml");
+    host(&SH.call("make_image_archive; make_pod_network"));
+    let _containerd =
+        start_containerd(&[("RINGLET_OCI_KERNEL", "/usr/local/share/ringlet/vmlinux")]);
+    ctr.command("image import image.tar").ok();
+    let plugin = ctr.command("plugins list id==cri").ok();
     assert!(plugin.trim_end().ends_with(" ok"), "Kubernetes needs this plugin: {plugin}");
-    for runtime in RUNTIMES {
-        check_containerd(runtime);
-    }
+    check_containerd(RUNC, "/usr/sbin/runc");
+    check_containerd(RINGLET, "/usr/local/bin/ringlet-oci");
     host("ip link delete veth0; ip netns delete pod");
     assert_nothing_is_left();
 }
 
-fn ctr(line: &str, script: &str) -> Command {
-    command("ctr", line, script)
-}
-
-fn check_containerd(runtime: &str) {
-    let program = host(&format!("PATH=/usr/local/bin:/usr/sbin; command -v {runtime}"));
-    let run = |flags: &str, name: &str, script: &str| {
-        ctr(&format!("run --runc-binary {program} {flags} localhost/image:1 {name}"), script)
+fn check_containerd(runtime: &str, program: &str) {
+    let ctr = Engine::Containerd;
+    let run = |flags: &str, name: &str, function: &str| {
+        ctr.script(
+            &format!("run --runc-binary {program} {flags} localhost/image:1 {name}"),
+            function,
+        )
     };
-    check_streams(run(
-        "--rm --memory-limit 134217728 --mount type=bind,src=$PWD/volume,dst=/v,options=rbind",
-        "streams",
-        USE_STREAMS,
-    ));
-    let volumes = ["srv", "mnt"]
-        .map(|at| format!("--mount type=bind,src=$PWD/volume,dst=/{at}/data,options=rbind"));
-    // This profile is Docker's default too.
+    let volume = |target| format!("--mount type=bind,src=$PWD/volume,dst={target},options=rbind");
+    let flags = format!("--rm --memory-limit 134217728 {}", volume("/v"));
+    check_streams(run(&flags, "streams", "use_streams"));
+
+    let log = format!("{runtime}.log");
     let flags = format!(
-        "-d --seccomp --with-ns network:/run/netns/pod --log-uri file://$PWD/{runtime}.log"
+        "-d --seccomp --with-ns network:/run/netns/pod --log-uri file://$PWD/{log} --cwd /app {} {}",
+        volume("/srv/data"),
+        volume("/mnt/data"),
     );
-    let log = || fs::read_to_string(format!("{runtime}.log")).unwrap();
-    run(&format!("{flags} {}", volumes.join(" ")), "server", SERVER).ok();
-    eventually("the server runs", || log() == "ready\n");
+    run(&flags, "server", "serve").ok();
+    eventually("the server runs", || read(&log) == "ready\n");
     assert_overlay_storage();
-    let data = noise(100_000);
-    assert!(exchange(&TcpStream::connect("10.9.0.2:80").unwrap(), &data) == data);
-    check_copy_ups(ctr("task exec --exec-id changes server", CAUSE_COPY_UPS));
-    let script = format!("cat; {PROBE_SECCOMP}; ping -c 1 10.8.0.1 > /dev/null && exit 4");
-    let output = ctr("task exec --exec-id piped server", &script).feed(b"input\n");
-    assert_eq!((text(&output.stdout), output.status.code()), ("input\ndenied\n", Some(4)));
-    check_terminal(runtime, &ctr("task exec -t --exec-id typed server", AT_A_TERMINAL));
-    if runtime != "runc" {
-        run("--rm --with-ns network:/run/netns/pod", "second", "true")
-            .fails(1, &["only one container"]);
+    check_echo_server("10.9.0.2:80");
+    check_copy_ups(ctr.script("task exec --exec-id changes server", "cause_copy_ups"));
+    probe(ctr.script("task exec --exec-id piped server", "probe_network"))
+        .assert(&[("reach_through_gateway", "yes")]);
+    check_terminal(runtime, &ctr.script("task exec -t --exec-id typed server", "use_terminal"));
+    if runtime != RUNC {
+        let mut second = run("--rm --with-ns network:/run/netns/pod", "second", "true");
+        second.fails(1, &["only one container"]);
     }
-    for verb in ["pause", "resume", "kill"] {
-        ctr(&format!("task {verb} server"), "").ok();
+
+    for operation in ["pause", "resume", "kill"] {
+        ctr.command(&format!("task {operation} server")).ok();
     }
-    eventually("it has stopped", || ctr("task list", "").ok().contains("STOPPED"));
-    let deleted = ctr("task delete server", "").feed(b"");
+    eventually("the server has stopped", || ctr.command("task list").ok().contains("STOPPED"));
+    let deleted = ctr.command("task delete server").feed(b"");
     assert!(text(&deleted.stderr).contains("exit code 9"), "{deleted:?}");
-    ctr("container delete server", "").ok();
-    assert_eq!(log(), "ready\nleaving\n");
+    ctr.command("container delete server").ok();
+    assert_eq!(read(&log), "ready\nleaving\n");
+    // The namespace's own interface answers again.
     host("busybox ping -c 1 10.9.0.2");
-    check_terminal(runtime, &run("--rm -t", "typed", AT_A_TERMINAL));
+    check_terminal(runtime, &run("--rm -t", "typed", "use_terminal"));
 }

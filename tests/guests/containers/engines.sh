@@ -1,0 +1,145 @@
+# shellcheck shell=sh
+
+# In the container.
+
+use_streams() {
+    tee /v/made
+    cat /v/given >&2
+    exit 3
+}
+
+use_streams_if_restricted() {
+    test "$(cat /srv/old /v/.env)" = image
+    touch /srv/new
+    if touch /new || mkdir /srv/directory; then exit 1; fi 2> /dev/null
+    use_streams
+}
+
+serve() {
+    trap 'echo leaving; exit 9' TERM
+    nc -ll -p 80 -e /bin/busybox cat &
+    until netstat -ltn | grep -q :80; do sleep 0.1; done
+    echo ready
+    wait
+}
+
+use_terminal() {
+    echo ready
+    read -r line
+    echo "got $line $(stty size)"
+    exit 5
+}
+
+# overlayfs copies a directory up at its first change. That must not unmount a volume below it, whether
+# or not the image has the mount point, nor lose the working directory. The sleep outlasts the guest's
+# dentry cache.
+cause_copy_ups() {
+    touch new /srv/other /mnt/other
+    sleep 3
+    echo one > /srv/data/late
+    echo two >> /mnt/data/late
+    capture cwd /bin/busybox pwd -P
+}
+
+# Any user may turn address randomization off, but the engines' default seccomp profiles deny that.
+probe_seccomp() {
+    succeeds allowed_personality linux64 true
+    succeeds denied_personality linux64 -R true
+}
+
+probe_as_user() {
+    capture input cat
+    capture copied_in cat /srv/app.conf
+    capture hostname hostname
+    capture uid id -u
+    probe_seccomp
+    echo made | tee /scratch/made > /tmp/made
+    exit 4
+}
+
+probe_network() {
+    capture input cat
+    probe_seccomp
+    succeeds reach_through_gateway ping -c 1 10.8.0.1
+    exit 4
+}
+
+# On the host.
+
+# prepare_host MODULES DEFAULT_KERNEL: puts all that engines write on a tmpfs, and installs Ringlet as
+# the manual says.
+prepare_host() {
+    mkdir -p root/srv root/app root/mnt/data volume upper work
+    echo given > volume/given
+    echo secret > volume/.env
+    echo image > root/srv/old
+    tar -C root -cf layer.tar .
+
+    printf '#!/bin/sh\nexec /sbin/modprobe -d /run/modules "$@"\n' > modprobe
+    chmod +x modprobe
+    echo "$PWD/modprobe" > /proc/sys/kernel/modprobe
+    mount -t tmpfs none /run
+    mkdir /run/modules
+    mount --bind -o ro "$1" /run/modules
+    # Hide the default kernel, so that only the manual's settings lead to a kernel.
+    mount --bind -o ro modprobe "$2"
+
+    for directory in /tmp /var/lib /var/tmp /var/cache /opt /srv /usr/local; do
+        mount -t tmpfs none $directory
+    done
+    mount -t overlay -o lowerdir=/etc,upperdir=upper,workdir=work none /etc
+    mount -t cgroup2 none /sys/fs/cgroup
+    ip link set lo up
+    echo host > /srv/app.conf
+    install -D ringlet-oci /usr/local/bin/ringlet-oci
+    install -D vmlinux /usr/local/share/ringlet/vmlinux
+}
+
+# What podman would otherwise leave to systemd.
+configure_podman_without_systemd() {
+    mkdir /etc/containers/containers.conf.d
+    printf '%s\n' '[engine]' "events_logger = 'file'" '[containers]' "log_driver = 'k8s-file'" \
+        > /etc/containers/containers.conf.d/test.conf
+}
+
+prepare_rootless_user() {
+    echo "tester:x:1000:1000::/var/lib/tester:/bin/sh" > /etc/passwd
+    echo "root:x:0:0::/root:/bin/sh" >> /etc/passwd
+    echo tester:100000:65536 | tee /etc/subuid > /etc/subgid
+    install -m 4755 newuidmap newgidmap /usr/local/bin
+    install slirp4netns /usr/local/bin
+    install -d -o 1000 -g 1000 /var/lib/tester /run/user/1000
+    ./modprobe tun
+    chmod 666 /dev/kvm /dev/net/tun
+    chmod 755 ..
+    chown 1000:1000 . volume
+    mount --make-rshared /
+}
+
+# Makes image.tar, as `docker save` would.
+make_image_archive() {
+    digest=sha256:$(sha256sum layer.tar | cut -c 1-64)
+    printf '{"os": "linux", "architecture": "amd64", "rootfs": {"type": "layers", "diff_ids": ["%s"]}}' \
+        "$digest" > image.json
+    echo '[{"Config": "image.json", "RepoTags": ["localhost/image:1"], "Layers": ["layer.tar"]}]' > manifest.json
+    tar -cf image.tar layer.tar image.json manifest.json
+}
+
+# ctr publishes no ports, but can use a network namespace that is ready.
+make_pod_network() {
+    ip netns add pod
+    ip link add veth0 up type veth peer eth0 netns pod
+    ip address add 10.9.0.1/24 dev veth0
+    ip address add 10.8.0.1/32 dev lo
+    ip -n pod address add 10.9.0.2/24 dev eth0
+    ip -n pod link set eth0 up
+    ip -n pod route add default via 10.9.0.1
+}
+
+list_leftovers() {
+    find /run /sys/fs/cgroup -name stage -o -name 'libpod-*' \
+        -o -type d '(' -path '*/cgroup/default/*' -o -path '*/cgroup/docker/*' ')' 2> /dev/null || :
+    pgrep -l -r D,R,S,T 'ringlet-oci|conmon|containerd-shim' || :
+    grep -E 'merged|rootfs|netns/' /proc/mounts || :
+    ip -brief link | grep -E 'veth|ringlet' || :
+}
