@@ -94,11 +94,12 @@ fn fds_replace_paths_and_devices_are_hotplugged(guest: &Guest) {
     assert_eq!(heard, [&added[..], &removed].concat());
     vm.shutdown().unwrap();
 
-    let fixed = guest
-        .builder()
-        .kernel_fd(File::open(ringlet::kernel::built().unwrap()).unwrap())
-        .start()
-        .unwrap();
+    // An fd names no directory of modules, so only a kernel with its drivers built in can use one.
+    let mut builder = guest.builder();
+    if guest.is_patched() {
+        builder = builder.kernel_fd(File::open(&guest.kernel).unwrap());
+    }
+    let fixed = builder.start().unwrap();
     let refusal = fixed.add_device(Pmem::new("pmem")).err();
     assert!(
         matches!(&refusal, Some(Error::Config(message)) if message.contains("without hotplug")),

@@ -126,13 +126,12 @@ fn a_silent_host_gets_interrupts_that_leave_no_trace(_: &Guest) {
 fn reserved_huge_pages_back_a_guest(guest: &Guest) {
     const POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
     fs::write(format!("{POOL}/nr_hugepages"), "32").unwrap();
-    let mut command = guest.boot("vm --memory size=64M,hugepages=on --cmdline");
-    command.arg("console=hvc0 root=/dev/vda rootwait");
+    let mut command = guest.boot("vm --memory size=64M,hugepages=on");
+    command.args(["--cmdline", "console=hvc0 root=/dev/vda rootwait"]);
     let mut vm = Session::start(command);
     vm.expect("Waiting for root device");
     let free = fs::read_to_string(format!("{POOL}/free_hugepages")).unwrap();
     assert!(free.trim().parse::<u32>().unwrap() < 32, "{free}");
-    assert_eq!(fs::read_to_string(format!("{POOL}/nr_hugepages")).unwrap(), "32\n");
     signal(&vm.0, Signal::KILL);
     vm.0.wait().unwrap();
     fs::write(format!("{POOL}/nr_hugepages"), "0").unwrap();

@@ -73,7 +73,7 @@ fn check_forwards_and_messages(guest: &Guest, flags: &str) {
         ["vsock_7001.framed", "outward"].map(|path| UnixListener::bind(path).unwrap());
     let (directory, program) = this_program();
     let script = format!(
-        "{MOUNT_HOST}; mount -t virtiofs programs /host/mnt; hosts {} {} echo",
+        "mount_host; mount -t virtiofs programs /host/mnt; hosts {} {} echo",
         program.display(),
         programs::FLAG
     );
