@@ -1,13 +1,13 @@
-//! A FUSE client on a file system device. An error is the errno of the reply.
+//! A FUSE client on a virtio-fs device. Each error is the errno of a reply.
 
 use ringlet_devices::fs::protocol::{opcode::*, *};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Driver;
 
-/// The queue for requests without a reply.
+/// The high-priority queue, for requests that have no reply.
 pub const PRIORITY: usize = 0;
-/// The first queue for all others.
+/// The first queue for all other requests.
 pub const REQUESTS: usize = 1;
 
 /// A mounted file system.
@@ -16,19 +16,19 @@ pub struct Mount {
     pub driver: Driver,
     /// The flags of `INIT` that the server has agreed to.
     pub flags: u64,
-    /// The user and the group of further requests.
+    /// The UID and the GID of the following requests.
     pub caller: [u32; 2],
-    /// The number of the last request.
+    /// The `unique` id of the last request.
     pub unique: u64,
 }
 
-/// A name as a request has it.
+/// Encodes a name for a request, with a terminating NUL.
 pub fn text(name: &str) -> Vec<u8> {
     [name.as_bytes(), b"\0"].concat()
 }
 
 impl Mount {
-    /// Mounts as a guest that has these flags of `INIT`.
+    /// Mounts the file system, offering these flags in `INIT`.
     pub fn new(driver: Driver, flags: u64) -> Self {
         let mut mount = Self { driver, flags: 0, caller: [0; 2], unique: 0 };
         let request = InitIn { major: MAJOR, minor: MINOR, max_readahead: 0, flags: flags as u32 };
@@ -44,14 +44,14 @@ impl Mount {
         InHeader { len, opcode, nodeid, unique: self.unique, uid, gid, ..Default::default() }
     }
 
-    /// Makes a request, and returns its number.
+    /// Sends a request without waiting, and returns its `unique` id.
     pub fn send(&mut self, opcode: u32, node: u64, arguments: &[&[u8]]) -> u64 {
         let header = self.header(opcode, node, arguments.concat().len());
         self.driver.submit(REQUESTS, &[&[header.as_bytes()], arguments].concat(), &[16, 8192]);
         header.unique
     }
 
-    /// Waits for a reply, which must be that to request number `unique`.
+    /// Waits for the next reply, which must belong to the request `unique`.
     #[track_caller]
     pub fn receive(&mut self, unique: u64) -> Result<Vec<u8>, i32> {
         let reply = self.driver.wait(REQUESTS).data;
@@ -67,7 +67,7 @@ impl Mount {
         self.receive(unique)
     }
 
-    /// The same, for a reply that begins with a `T`.
+    /// Like [`call`](Self::call), and parses the start of the reply as a `T`.
     #[track_caller]
     pub fn get<T: FromBytes>(
         &mut self,
@@ -84,19 +84,19 @@ impl Mount {
         self.driver.request(PRIORITY, &[header.as_bytes(), argument], &[]);
     }
 
-    /// The node that a request makes or finds.
+    /// Makes a request that creates or looks up a file, and returns the file's node id.
     pub fn entry(&mut self, opcode: u32, parent: u64, arguments: &[&[u8]]) -> Result<u64, i32> {
-        // Node 0 is a missing name that the guest may remember.
+        // Node 0 is a negative entry: a missing name that the guest may cache.
         let node = self.get::<EntryOut>(opcode, parent, arguments)?.nodeid;
         if node == 0 { Err(rustix::io::Errno::NOENT.raw_os_error()) } else { Ok(node) }
     }
 
-    /// The node at a path from the root.
+    /// Looks up a path from the root, and returns its node id.
     pub fn lookup(&mut self, path: &str) -> Result<u64, i32> {
         path.split('/').try_fold(ROOT_ID, |parent, name| self.entry(LOOKUP, parent, &[&text(name)]))
     }
 
-    /// Returns the handle.
+    /// Opens a node, and returns the file handle.
     pub fn open(&mut self, node: u64, flags: i32) -> Result<u64, i32> {
         let request = OpenIn { flags: flags as u32, open_flags: 0 };
         Ok(self.get::<OpenOut>(OPEN, node, &[request.as_bytes()])?.fh)
@@ -116,7 +116,8 @@ impl Mount {
         contents
     }
 
-    /// The sorted names in a directory, less `.` and `..`, each with its node if `opcode` gives that.
+    /// Lists a directory, sorted and without `.` and `..`. With `READDIRPLUS` as the `opcode`, each
+    /// name comes with its node id, and otherwise with 0.
     pub fn list(&mut self, node: u64, opcode: u32) -> Vec<(String, u64)> {
         let mut request =
             IoIn { fh: self.open(node, 0).unwrap(), size: 4096, ..Default::default() };
@@ -131,8 +132,8 @@ impl Mount {
                     (found, rest) = EntryOut::read_from_prefix(rest).unwrap();
                 }
                 let (entry, name) = Dirent::read_from_prefix(rest).unwrap();
-                (request.offset, rest) =
-                    (entry.off, &name[entry.namelen.next_multiple_of(8) as usize..]);
+                request.offset = entry.off;
+                rest = &name[entry.namelen.next_multiple_of(8) as usize..];
                 entries.push((
                     String::from_utf8_lossy(&name[..entry.namelen as usize]).into(),
                     found.nodeid,

@@ -69,7 +69,7 @@ pub fn rewrite<T>(directory: impl AsRef<Path>, change: impl FnOnce(&mut Value) -
 }
 
 /// Gives the guest all the features in EDX of CPUID leaf 1. No CPU has them all.
-pub fn promise_everything(state: &mut Value) {
+pub fn claim_all_cpu_features(state: &mut Value) {
     field(state, "vm.machine.vcpus.0.cpuid.1").as_bytes_mut().unwrap()[24..28].fill(0xff);
 }
 
@@ -141,7 +141,7 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
 
     rewrite("small/saved", |state| *field(state, "vm.machine.clock.tsc_khz") = u32::MAX.into());
     restore("").fails(1, &["kHz", "a host like the one that saved it"]);
-    rewrite("small/saved", promise_everything);
+    rewrite("small/saved", claim_all_cpu_features);
     restore("").fails(1, &["this processor lacks the guest's features", "EDX of CPUID 0x1.0"]);
 }
 

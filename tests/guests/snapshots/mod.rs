@@ -146,7 +146,7 @@ fn a_warm_run_boots_only_after_a_change(guest: &Guest) {
     assert_eq!([is_warm(""), is_warm(""), is_warm("")], [false, true, true]);
     let entry = fs::read_dir("cache/warm").unwrap().next().unwrap().unwrap().path();
     assert!(entry.join("working-set").exists());
-    format::rewrite(&entry, format::promise_everything);
+    format::rewrite(&entry, format::claim_all_cpu_features);
     assert_eq!([is_warm(""), is_warm("")], [false, true], "a snapshot for another CPU model");
     host("truncate -s 1M cache/warm/*/vm.snapshot");
     assert!(!is_warm(""), "a damaged snapshot");
