@@ -28,7 +28,7 @@ SOAK_SECONDS := 600
 FUZZ_SECONDS := 10
 GUEST_PARTS := $(filter-out fuzz,$(PARTS))
 
-.PHONY: run test test-all test-tools lint bench dist
+.PHONY: run test test-all test-tools generate lint bench dist
 
 run:
 	@.ci/install-packages $(RUN_PACKAGES) >&2
@@ -69,11 +69,16 @@ ifneq ($(filter exotic,$(PARTS)),)
 	tests/fetch-engines '$(TARGET_DIR)/peers/engines'
 endif
 
+# docs/openapi.json and the help of the key=value flags, from the types in vmm/src/config.
+generate:
+	RINGLET_GENERATE=1 cargo test --locked --workspace --lib generated_
+
 lint:
 	@.ci/install-packages $(RUN_PACKAGES) git shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --package ringlet --no-default-features
+	cargo check --locked --package ringlet --no-default-features --features api
 	cargo check --locked --package ringlet --no-default-features --features containers
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
 	shellcheck $(SHELL_SCRIPTS)

@@ -13,9 +13,8 @@ pub fn check_kvm() -> Result<(), KvmError> {
     kvm::open().map(drop)
 }
 
-/// The paths that any VM uses. This is no part of the library's interface.
-#[doc(hidden)]
-pub fn rules() -> [Rule; 3] {
+/// The paths that any VM uses.
+pub(crate) fn rules() -> [Rule; 3] {
     [
         ("/dev/kvm", Access::Write),
         ("/proc/self", Access::Read),

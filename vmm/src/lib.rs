@@ -20,6 +20,8 @@ compile_error!("Ringlet runs on x86-64 Linux");
 #[doc = include_str!("../../docs/embedding.md")]
 mod embedding_guide {}
 
+#[cfg(feature = "api")]
+pub mod api;
 mod arch;
 mod config;
 #[cfg(feature = "containers")]
@@ -34,6 +36,8 @@ pub mod host;
 pub mod kernel;
 mod kvm;
 mod memory;
+#[cfg(feature = "api")]
+pub mod options;
 mod outcome;
 mod passt;
 mod platform;
@@ -52,7 +56,6 @@ pub use error::{Error, Result};
 pub use exit::Exit;
 pub use guest::{Capabilities, Child, Command, Container, Process, Remote, Stdio};
 pub use kvm::Counters;
-#[cfg(feature = "cli")]
 pub use kvm::teardown::defer_teardown;
 pub use memory::{OnWrite, PageProtection, ProtectedWrite};
 pub use vm::{

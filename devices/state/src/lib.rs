@@ -5,6 +5,7 @@
 
 mod cbor;
 pub mod device;
+pub mod format1;
 pub mod fs;
 pub mod image;
 pub mod machine;

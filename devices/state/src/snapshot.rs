@@ -12,7 +12,7 @@ use crate::machine::Machine;
 /// The format that this release writes. It reads every earlier one.
 ///
 /// A new key needs only `#[serde(default)]`, unless an older release must not ignore it.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 /// Chosen at random for each snapshot.
 pub type Id = [u8; 16];

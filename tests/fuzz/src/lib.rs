@@ -3,7 +3,7 @@
 
 mod agent;
 mod bus;
-mod descriptions;
+mod config;
 mod fuse;
 mod images;
 mod oci;
@@ -11,25 +11,6 @@ mod requests;
 mod rings;
 mod snapshot;
 mod vhost_user;
-
-/// Modules that are private where they belong.
-macro_rules! include_modules {
-    ($($name:ident $path:literal)*) => {$(
-        #[path = $path]
-        #[allow(dead_code, unused_imports)]
-        mod $name;
-    )*};
-}
-
-include_modules! {
-    cpus "../../../vmm/bin/ringlet/cpus.rs"
-    description "../../../vmm/bin/ringlet/description.rs"
-    devices "../../../vmm/bin/ringlet/devices.rs"
-    idle_fields "../../../vmm/bin/ringlet/idle_fields.rs"
-    json "../../../vmm/bin/ringlet/json.rs"
-    options "../../../vmm/bin/ringlet/options.rs"
-    share "../../../vmm/bin/ringlet/share.rs"
-}
 
 use arbitrary::{Result, Unstructured};
 use ringlet_virtqueue::{PackedRing, SplitRing};
@@ -45,10 +26,10 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("fuse", fuse::requests),
     ("fuse_stream", fuse::stream),
     ("image_format", images::format),
-    ("json", descriptions::json),
+    ("json", config::json),
     ("net", requests::net),
     ("oci", oci::configuration),
-    ("options", descriptions::options),
+    ("options", config::options),
     ("packed_ring", rings::memory::<PackedRing>),
     ("pci", bus::accesses),
     ("pmem", requests::pmem),

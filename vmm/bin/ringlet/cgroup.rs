@@ -1,25 +1,31 @@
-//! Warns of the one limit that ends a process without a word.
+//! Warns if the cgroup's `memory.max` is below guest RAM, since the OOM killer gives no message.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ringlet::PreparedVm;
 
-pub fn warn_if_tight(vm: &PreparedVm) {
-    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let Some(own) = memberships.lines().find_map(|line| line.strip_prefix("0::/")) else { return };
-    let limits = Path::new(own).ancestors().filter_map(|group| {
-        let file = Path::new("/sys/fs/cgroup").join(group).join("memory.max");
-        Some((fs::read_to_string(&file).ok()?.trim().parse::<u64>().ok()?, file))
-    });
-    let Some((limit, file)) = limits.min() else { return };
-    let size = vm.config_as_json()["memory"]["size"].as_u64().unwrap_or(0);
-    if limit <= size {
+pub fn warn_if_memory_is_short(vm: &PreparedVm) {
+    if let Some((limit, file)) = lowest_memory_limit()
+        && limit <= vm.memory_size()
+    {
         tracing::warn!(
             "the guest has {} MiB, but {} allows {} MiB, and the host kills the VM if it uses more",
-            size >> 20,
+            vm.memory_size() >> 20,
             file.display(),
             limit >> 20,
         );
     }
+}
+
+/// The lowest `memory.max` of this process's cgroup and of its ancestors, with that file's path.
+fn lowest_memory_limit() -> Option<(u64, PathBuf)> {
+    let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let cgroup = memberships.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    let limits = Path::new(cgroup).ancestors().filter_map(|cgroup| {
+        let file = Path::new("/sys/fs/cgroup").join(cgroup).join("memory.max");
+        let limit = fs::read_to_string(&file).ok()?.trim().parse().ok()?;
+        Some((limit, file))
+    });
+    limits.min()
 }

@@ -1,4 +1,4 @@
-//! Makes a command in a guest behave like this process: its terminal, signals and exit status.
+//! Gives a command in a guest this process's terminal, signals and exit status.
 
 use std::env;
 use std::ffi::OsString;
@@ -12,22 +12,22 @@ use ringlet::{Child, Command, Remote, Stdio};
 use ringlet_sys::threads;
 use signal_hook::iterator::Signals;
 
+use crate::status;
 use crate::terminal::{self, RawMode};
 
-/// The signals that are sent to end a process, and that it can catch.
-pub const ENDING_SIGNALS: [i32; 8] =
+/// The signals that are sent to end a process, and that can be caught.
+pub const TERMINATION_SIGNALS: [i32; 8] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGPWR];
 
-pub fn status_for(signal: i32) -> u8 {
-    128 + signal as u8
-}
-
-/// A command on this process's streams, with a terminal if its output is one.
-pub fn command(words: &[OsString]) -> Command {
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]);
+/// A command on this process's streams. It gets a pseudo-terminal if standard output is a terminal.
+pub fn command(argv: &[OsString]) -> Command {
+    let mut command = Command::new(&argv[0]);
+    command.args(&argv[1..]);
     if let Some((rows, columns)) = terminal::size() {
-        command.terminal(rows, columns).envs(env::var_os("TERM").map(|term| ("TERM", term)));
+        command.terminal(rows, columns);
+        if let Some(term) = env::var_os("TERM") {
+            command.env("TERM", term);
+        }
     }
     if terminal::is_in_background() {
         command.stdin(Stdio::null());
@@ -42,43 +42,56 @@ pub fn run<G>(
     boot: impl FnOnce() -> ringlet::Result<G>,
     spawn: impl FnOnce(&mut G) -> ringlet::Result<Child>,
 ) -> Result<(G, u8)> {
-    let target = Arc::new(Mutex::new(None));
-    let mut signals =
-        Signals::new(ENDING_SIGNALS.iter().chain(&[SIGWINCH])).context("can't catch signals")?;
-    let receiver = target.clone();
+    let remote = Arc::new(Mutex::new(None));
+    forward_signals(remote.clone())?;
+    let mut guest = boot()?;
+
+    // The lock makes a signal that arrives during the spawn wait for the command.
+    let mut locked_remote = remote.lock();
+    let _raw_mode = match terminal::size() {
+        Some(_) => Some(RawMode::enter().context("can't use the terminal")?),
+        None => None,
+    };
+    let mut child = spawn(&mut guest)?;
+    // The terminal may have been resized during the boot.
+    forward(SIGWINCH, Some(locked_remote.insert(child.remote())));
+    drop(locked_remote);
+
+    let exit = child.wait()?;
+    let status = match (exit.code(), exit.signal()) {
+        (Some(code), _) => code as u8,
+        (None, Some(signal)) => status::for_signal(signal),
+        (None, None) => status::OWN_FAILURE,
+    };
+    Ok((guest, status))
+}
+
+fn forward_signals(command: Arc<Mutex<Option<Remote>>>) -> Result<()> {
+    let mut signals = Signals::new(TERMINATION_SIGNALS.iter().chain(&[SIGWINCH]))
+        .context("can't catch signals")?;
     threads::spawn("signals", move || {
-        signals.forever().for_each(|signal| forward(signal, receiver.lock().as_ref()))
+        for signal in signals.forever() {
+            forward(signal, command.lock().as_ref());
+        }
     })
     .context("can't start a thread")?;
-
-    let mut guest = boot()?;
-    // A signal that comes while the command is starting waits for it.
-    let mut starting = target.lock();
-    let _raw =
-        terminal::size().map(|_| RawMode::enter()).transpose().context("can't use the terminal")?;
-    let mut child = spawn(&mut guest)?;
-    // A resize during the boot had nobody to go to.
-    forward(SIGWINCH, Some(starting.insert(child.remote())));
-    drop(starting);
-
-    let status = child.wait()?;
-    let code = status.code().map(|code| code as u8).or(status.signal().map(status_for));
-    Ok((guest, code.unwrap_or(crate::OWN_FAILURE)))
+    Ok(())
 }
 
 fn forward(signal: i32, command: Option<&Remote>) {
     match (signal, command.filter(|command| !command.has_exited())) {
-        (SIGWINCH, command) => {
-            if let Some((command, (rows, columns))) = command.zip(terminal::size()) {
+        (SIGWINCH, Some(command)) => {
+            if let Some((rows, columns)) = terminal::size() {
                 command.resize(rows, columns);
             }
         }
-        // These come from the keyboard, which signals a whole job.
+        (SIGWINCH, None) => {}
+        // These come from the keyboard, which signals a whole process group.
         (SIGINT | SIGQUIT, Some(command)) => command.signal_group(signal),
         (_, Some(command)) => command.signal(signal),
         (_, None) => {
             terminal::restore();
-            std::process::exit(status_for(signal).into());
+            std::process::exit(status::for_signal(signal).into());
         }
     }
 }

@@ -1,17 +1,14 @@
-//! Everything that can be found wrong with a configuration without opening a file.
+//! Validation: everything that can be found wrong with a config without opening a file.
 
 use ringlet_bus::pci::MAX_DEVICES;
-use ringlet_sys::HUGE_PAGE_SIZE;
 
-use super::{Console, Disk, HugePages, Init, Pmem, VmConfig};
-use crate::Result;
-use crate::arch::MAX_VCPUS as MAX_CPUS;
-use crate::arch::layout::MIB;
-use crate::error::invalid;
+use super::{Console, Disk, Pmem, Source, VmConfig};
+use crate::error::{Result, invalid};
 
-const MIN_MEMORY: u64 = 64 * MIB;
-const MAX_MEMORY: u64 = 1 << 40;
 const MAX_QUEUES: usize = 64;
+
+/// The key of an option, and whether the option is given.
+type Key = (&'static str, bool);
 
 pub(super) fn check_queues(device: &str, queues: usize) -> Result<()> {
     if !(1..=MAX_QUEUES).contains(&queues) {
@@ -20,60 +17,70 @@ pub(super) fn check_queues(device: &str, queues: usize) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn check_exactly_one(keys: &[Key]) -> Result<()> {
+    let mut given = keys.iter().filter(|(_, is_given)| *is_given);
+    match (given.next(), given.next()) {
+        (Some(_), None) => Ok(()),
+        (Some((one, _)), Some((other, _))) => {
+            invalid!("`{one}=` and `{other}=` exclude each other")
+        }
+        (None, _) => {
+            let names: Vec<_> = keys.iter().map(|&(name, _)| name).collect();
+            invalid!("`{}=` is missing", names.join("=` or `"))
+        }
+    }
+}
+
+/// Checks that a device has either `vhost_user=on` and a socket, or exactly one of the `local` keys.
+pub(super) fn check_vhost_user_keys(
+    vhost_user: bool,
+    socket: &Option<Source>,
+    local: &[Key],
+) -> Result<()> {
+    match (vhost_user, socket) {
+        (true, Some(_)) => check_exactly_one(&[local, &[("socket", true)]].concat()),
+        (true, None) => invalid!("`socket=` is missing"),
+        (false, Some(_)) => invalid!("`socket=` goes with vhost_user=on"),
+        (false, None) => check_exactly_one(local),
+    }
+}
+
 impl VmConfig {
     pub(crate) fn check(&self) -> Result<()> {
-        if !(1..=MAX_CPUS).contains(&self.cpus) {
-            invalid!("a VM has 1 to {MAX_CPUS} vCPUs, not {}", self.cpus);
+        let has_agent = self.has_agent();
+        self.cpus.check()?;
+        if let Some(vsock) = &self.vsock {
+            vsock.check(has_agent)?;
         }
-        self.timing.check(self.cpus)?;
-        self.vsock.iter().try_for_each(|vsock| vsock.check(&self.init))?;
-        self.check_memory()?;
-        self.check_device_count()?;
-        self.check_passthrough()?;
-        self.disks.iter().try_for_each(Disk::check)?;
-        self.pmem.iter().try_for_each(Pmem::check)?;
-        self.balloon.iter().try_for_each(|balloon| balloon.check(self))?;
-        self.networks.iter().try_for_each(|network| network.check(&self.init))?;
-        if self.networks.iter().filter(|network| network.is_user()).count() > 1 {
-            invalid!("a VM has at most one user network");
-        }
-        let mut shares = self.shares.iter().enumerate();
-        shares.try_for_each(|(index, share)| share.check(&self.shares[..index], &self.init))
-    }
-
-    fn check_memory(&self) -> Result<()> {
         if self.memory.shared == Some(false) && self.uses_daemons() {
             invalid!("a vhost-user daemon needs shared memory; leave out shared=off");
         }
-        let size = self.memory.size;
-        let shown = match size % MIB {
-            0 => format!("{} MiB", size / MIB),
-            _ => format!("{size} bytes"),
-        };
-        if size < MIN_MEMORY {
-            invalid!("{shown} of memory is too little; a VM needs at least 64 MiB (64M)");
+        self.memory.check()?;
+        self.check_device_count()?;
+        self.disks.iter().try_for_each(Disk::check)?;
+        self.pmem.iter().try_for_each(Pmem::check)?;
+        if let Some(balloon) = &self.balloon {
+            balloon.check(self)?;
         }
-        if size > MAX_MEMORY {
-            invalid!("{shown} of memory is too much; a VM has at most 1 TiB");
+        for network in &self.networks {
+            network.check(has_agent)?;
         }
-        let unit = if self.memory.huge_pages == HugePages::Reserved { HUGE_PAGE_SIZE } else { MIB };
-        if !size.is_multiple_of(unit) {
-            let (unit, next) = (unit / MIB, size.next_multiple_of(unit) / MIB);
-            invalid!("{shown} of memory is no multiple of {unit} MiB; {next} MiB would do");
+        if self.networks.iter().filter(|network| network.is_user()).count() > 1 {
+            invalid!("a VM has at most one user network");
+        }
+        for (index, share) in self.shares.iter().enumerate() {
+            share.check(&self.shares[..index], has_agent)?;
         }
         Ok(())
     }
 
     fn check_device_count(&self) -> Result<()> {
-        let has_agent = matches!(self.init, Init::Agent(_));
-        let others = [
-            true,
-            has_agent,
-            has_agent || self.vsock.is_some(),
-            self.console != Console::Off,
-            self.balloon.is_some(),
-        ];
-        let room = MAX_DEVICES - others.into_iter().filter(|&present| present).count();
+        let has_rng = true;
+        let has_root = self.has_agent();
+        let has_vsock = self.has_agent() || self.vsock.is_some();
+        let has_console = self.console != Console::Off;
+        let others = [has_rng, has_root, has_vsock, has_console, self.balloon.is_some()];
+        let room = MAX_DEVICES - others.into_iter().filter(|&is_present| is_present).count();
         let wanted = self.disks.len()
             + self.pmem.len()
             + self.shares.len()

@@ -1,177 +1,178 @@
-//! The one description of a VM, which every way of asking for one turns into.
+//! A VM's config: plain data, and its validation.
+//!
+//! Each option is one field of one serde type here. The field's `rename` is its key in the flag, in
+//! the API's JSON and in snapshots, and its doc comment is its text in `--help` and in
+//! `docs/openapi.json`. A key that starts with `_` exists only in snapshots: the library or a flag of
+//! its own sets that field.
+//!
+//! Snapshots store these types, so never change a key, and give each new field a default that means
+//! what Ringlet did before the field existed.
 
 mod balloon;
 mod check;
+mod console;
+mod cpus;
 mod device;
 mod disk;
-#[cfg(feature = "cli")]
-mod json;
+mod formats;
+mod memory;
 mod network;
 mod passthrough;
+mod payload;
 mod pmem;
-mod restoring;
-mod saved;
+mod restore;
+mod rng;
 mod share;
 mod source;
-mod timing;
+#[cfg(test)]
+mod tests;
 mod vsock;
 
-use std::path::PathBuf;
-
 pub use balloon::{Balloon, Reclaim};
+pub use console::Console;
+pub(crate) use cpus::CpuConfig;
+pub use cpus::Latency;
+pub(crate) use device::Backend;
 pub use device::Device;
 pub use disk::Disk;
+#[cfg(feature = "api")]
+pub(crate) use formats::NOT_A_SCALAR;
+pub use memory::HugePages;
+pub(crate) use memory::MemoryConfig;
 pub(crate) use network::Connection;
 pub use network::Network;
 pub use passthrough::Passthrough;
+pub(crate) use payload::PayloadConfig;
+pub use payload::Root;
 pub use pmem::Pmem;
-pub(crate) use saved::SavedConfig;
+pub(crate) use rng::RngConfig;
+use serde::{Deserialize, Serialize};
 pub use share::{Cache, Owners, Share};
 pub(crate) use share::{RESERVED_TAG_PREFIX, Target};
 pub(crate) use source::Source;
-pub use timing::Latency;
-pub(crate) use timing::Timing;
 pub use vsock::Vsock;
+pub(crate) use vsock::VsockForward;
 
-use crate::arch::layout::MIB;
-
-/// The layout of virtqueues that devices offer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// The virtqueue layout that devices offer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Ring {
-    /// Packed rings. A guest that doesn't know them still gets split ones.
+    /// Packed virtqueues. A guest that doesn't support them still gets split ones.
     #[default]
+    #[serde(rename = "packed")]
     Packed,
-    /// Only split rings.
+    /// Only split virtqueues.
+    #[serde(rename = "split")]
     Split,
 }
 
-/// The pages behind a guest's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum HugePages {
-    /// Huge pages wherever the host's kernel gives them.
-    #[default]
-    Transparent,
-    /// Pages of 2 MiB from the host's hugetlb pool, all reserved at the start.
-    Reserved,
-    /// Only small pages.
-    Off,
-}
-
-/// The root file system in which commands run. Changes to it go to the guest's memory, and vanish.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Root {
-    /// The host's programs and libraries, without home directories or anything private.
-    #[default]
-    Host,
-    /// A directory of the host.
-    Directory(PathBuf),
-    /// An ext2, ext3, ext4, EROFS or SquashFS image, with no partition table. Where it can be, it
-    /// is mapped with DAX, so that the guest caches none of its files.
-    Image(PathBuf),
-}
-
-/// The host's end of the serial port or of the virtio console.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Console {
-    /// Nothing. The virtio console is left out; the serial port still feeds the kernel log.
-    #[default]
-    Off,
-    /// Output is dropped.
-    Null,
-    /// The process's standard input and output.
-    Stdio,
-    /// Output replaces the contents of this file.
-    File(PathBuf),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct MemoryConfig {
-    pub size: u64,
-    /// If this is not given, memory is shared when a daemon needs that.
-    pub shared: Option<bool>,
-    pub huge_pages: HugePages,
-}
-
-impl MemoryConfig {
-    pub(crate) fn is_in_a_file(&self) -> bool {
-        self.shared == Some(true) || self.huge_pages == HugePages::Reserved
-    }
-}
-
-/// What the kernel starts.
-#[derive(Clone, Debug)]
-pub(crate) enum Init {
-    /// Ringlet's agent, which runs commands in this root.
-    Agent(Root),
-    /// Whatever the guest brings, from an initramfs or a disk.
-    Own { initramfs: Option<Source> },
-}
-
-#[derive(Clone, Debug)]
+/// A VM's config.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(extend("required" = ["payload"])))]
+#[serde(rename = "VmConfig", default = "VmConfig::with_own_init")]
 pub(crate) struct VmConfig {
-    pub cpus: u32,
-    pub timing: Timing,
+    #[serde(rename = "payload")]
+    pub payload: PayloadConfig,
+    #[serde(rename = "cpus")]
+    pub cpus: CpuConfig,
+    #[serde(rename = "memory")]
     pub memory: MemoryConfig,
-    pub ring: Ring,
-    pub kernel: Option<Source>,
-    pub command_line: String,
-    pub init: Init,
+    #[serde(rename = "disks")]
     pub disks: Vec<Disk>,
+    #[serde(rename = "pmem")]
     pub pmem: Vec<Pmem>,
-    pub balloon: Option<Balloon>,
+    #[serde(rename = "fs")]
     pub shares: Vec<Share>,
+    #[serde(rename = "net")]
     pub networks: Vec<Network>,
+    #[serde(rename = "vsock")]
     pub vsock: Option<Vsock>,
+    #[serde(rename = "devices")]
     pub passthrough: Vec<Passthrough>,
-    pub entropy_source: PathBuf,
+    #[serde(rename = "balloon")]
+    pub balloon: Option<Balloon>,
+    #[serde(rename = "rng")]
+    pub rng: RngConfig,
+    /// The serial port, ttyS0.
+    #[serde(rename = "serial")]
     pub serial: Console,
+    /// The virtio console, hvc0.
+    #[serde(rename = "console")]
     pub console: Console,
+    /// If set, Ringlet's agent is the guest's init, and runs commands in this root.
+    #[serde(rename = "_root")]
+    #[cfg_attr(test, schemars(skip))]
+    pub root: Option<Root>,
+    #[serde(rename = "_ring")]
+    #[cfg_attr(test, schemars(skip))]
+    pub ring: Ring,
+    #[serde(rename = "_hotplug")]
+    #[cfg_attr(test, schemars(skip))]
     pub hotplug: bool,
+    /// Never saved: a snapshot must not be able to turn the sandbox off.
+    #[serde(skip)]
     pub sandbox: bool,
 }
 
+/// The library's defaults: a VM that runs commands in [`Root::Host`].
+impl Default for VmConfig {
+    fn default() -> Self {
+        Self {
+            root: Some(Root::Host),
+            serial: Console::Off,
+            console: Console::Off,
+            ..Self::with_own_init()
+        }
+    }
+}
+
 impl VmConfig {
+    /// The defaults of `ringlet vm` and of the API, which are Cloud Hypervisor's.
+    pub(crate) fn with_own_init() -> Self {
+        Self {
+            payload: PayloadConfig::default(),
+            cpus: CpuConfig::default(),
+            memory: MemoryConfig::default(),
+            disks: Vec::new(),
+            pmem: Vec::new(),
+            shares: Vec::new(),
+            networks: Vec::new(),
+            vsock: None,
+            passthrough: Vec::new(),
+            balloon: None,
+            rng: RngConfig::default(),
+            serial: Console::Null,
+            console: Console::Stdio,
+            root: None,
+            ring: Ring::default(),
+            hotplug: false,
+            sandbox: true,
+        }
+    }
+
+    /// Whether the guest's init is Ringlet's agent.
+    pub(crate) fn has_agent(&self) -> bool {
+        self.root.is_some()
+    }
+
+    /// Whether any device has a vhost-user backend.
     pub(crate) fn uses_daemons(&self) -> bool {
         self.disks.iter().any(|disk| disk.vhost_user)
-            || self.shares.iter().any(|share| share.vhost_user)
-            || self.networks.iter().any(|it| matches!(it.connection, Connection::VhostUser(_)))
-            || self.vsock.as_ref().is_some_and(|vsock| vsock.daemon.is_some())
+            || self.shares.iter().any(|share| share.socket.is_some())
+            || self.networks.iter().any(|network| network.vhost_user)
+            || self.vsock.as_ref().is_some_and(|vsock| vsock.vhost_user)
+    }
+
+    /// Whether guest RAM is shared, on request or because a daemon needs it.
+    pub(crate) fn has_shared_memory(&self) -> bool {
+        self.memory.shared.unwrap_or(self.uses_daemons())
     }
 
     /// Whether any device can't reach buffers that lie in pmem or in a DAX window.
     pub(crate) fn has_device_that_sees_only_ram(&self) -> bool {
         self.uses_daemons()
-            || self.networks.iter().any(|it| it.vhost)
+            || self.networks.iter().any(|network| network.vhost)
             || !self.passthrough.is_empty()
-    }
-}
-
-impl Default for VmConfig {
-    fn default() -> Self {
-        Self {
-            cpus: 1,
-            timing: Timing::default(),
-            memory: MemoryConfig { size: 512 * MIB, shared: None, huge_pages: Default::default() },
-            ring: Ring::default(),
-            kernel: None,
-            command_line: String::new(),
-            init: Init::Agent(Root::default()),
-            disks: Vec::new(),
-            pmem: Vec::new(),
-            balloon: None,
-            shares: Vec::new(),
-            networks: Vec::new(),
-            vsock: None,
-            passthrough: Vec::new(),
-            entropy_source: "/dev/urandom".into(),
-            serial: Console::Off,
-            console: Console::Off,
-            hotplug: false,
-            sandbox: true,
-        }
     }
 }

@@ -1,203 +1,296 @@
-//! The description of a network card.
+//! The config of a network card.
 
 use std::net::{IpAddr, SocketAddrV4};
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::os::fd::{OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ringlet_agent::protocol::Prefix;
-use ringlet_devices::net::{MIN_MTU, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP};
+use ringlet_devices::net::{MIN_MTU, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, QUEUE_SIZE};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::Init;
-use super::check::check_queues;
-use crate::error::invalid;
-use crate::{Result, passt};
+use super::Source;
+use super::check::{check_queues, check_vhost_user_keys};
+use super::formats::{describe_format, parse_scalar};
+use crate::error::{Result, invalid};
+use crate::passt;
 
-/// A network card, and what it is connected to.
-#[derive(Clone, Debug)]
+/// An IP address, and the length of its network's prefix in bits.
+type Prefix = (IpAddr, u8);
+
+/// A network card, and its backend.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename = "Net", default = "Network::defaults")]
 #[must_use]
 pub struct Network {
-    pub(crate) id: String,
-    pub(crate) connection: Connection,
-    pub(crate) published: Vec<(SocketAddrV4, u16)>,
-    pub(crate) addresses: Vec<Prefix>,
-    pub(crate) routes: Vec<(Prefix, Option<IpAddr>)>,
+    /// A tap interface, which is created if need be, and brought up.
+    #[serde(rename = "tap")]
+    pub(crate) tap: Option<String>,
+    /// Instead of a name, an open fd of the tap for each queue pair. The API takes them by SCM_RIGHTS.
+    #[serde(rename = "fds", skip_serializing)]
+    pub(crate) fd_numbers: Vec<RawFd>,
+    /// The card's MAC address. By default a random, locally administered one.
+    #[serde(rename = "mac", with = "Mac")]
     pub(crate) mac: Option<[u8; 6]>,
+    /// The MTU of the guest's interface, and of a tap that is given by name.
+    #[serde(rename = "mtu")]
     pub(crate) mtu: Option<u16>,
-    pub(crate) pairs: u16,
-    /// The offloads that are turned off, as feature bits.
-    pub(crate) declined: u64,
+    /// Receive and transmit queues together: an even number up to 64. By default 2, or 2 for each fd.
+    #[serde(rename = "num_queues", with = "QueuePairs")]
+    pub(crate) pairs: Option<u16>,
+    /// The size of each virtqueue, which is fixed.
+    #[serde(rename = "queue_size", skip_deserializing)]
+    #[cfg_attr(test, schemars(!skip_deserializing))]
+    queue_size: u16,
+    /// Have the host kernel's vhost-net move the tap's frames. Ringlet's own.
+    #[serde(rename = "vhost")]
     pub(crate) vhost: bool,
+    /// Use a vhost-user daemon instead of a tap.
+    #[serde(rename = "vhost_user")]
+    pub(crate) vhost_user: bool,
+    /// The daemon's socket.
+    #[serde(rename = "vhost_socket")]
+    pub(crate) socket: Option<Source>,
+    /// Offer checksum offload, which the other offloads need.
+    #[serde(rename = "offload_csum")]
+    pub(crate) checksum_offload: bool,
+    /// Offer TCP segmentation offload.
+    #[serde(rename = "offload_tso")]
+    pub(crate) tcp_offload: bool,
+    /// Offer UDP fragmentation offload.
+    #[serde(rename = "offload_ufo")]
+    pub(crate) udp_offload: bool,
+    /// The device's name in the API. Ringlet chooses one by default.
+    #[serde(rename = "id")]
+    pub(crate) id: String,
+    /// Whether the backend is passt.
+    #[serde(rename = "_user")]
+    is_user: bool,
+    /// Each host address that passt listens on, with the guest's port.
+    #[serde(rename = "_published")]
+    pub(crate) published: Vec<(SocketAddrV4, u16)>,
+    #[serde(rename = "_addresses")]
+    pub(crate) addresses: Vec<Prefix>,
+    /// Each destination, with its gateway.
+    #[serde(rename = "_routes")]
+    pub(crate) routes: Vec<(Prefix, Option<IpAddr>)>,
+    /// Deserializing never fills this, so no JSON and no snapshot can name one of this process's fds.
+    #[serde(skip)]
+    tap_fds: Arc<[OwnedFd]>,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Connection {
+/// A network card's backend.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Connection<'a> {
     User,
-    Tap(String),
-    TapQueues(Arc<[OwnedFd]>),
-    VhostUser(PathBuf),
+    Tap(&'a str),
+    /// Empty in a config from a snapshot.
+    TapFds(&'a [OwnedFd]),
+    VhostUser(&'a Path),
 }
 
 impl Network {
-    fn new(connection: Connection) -> Self {
-        let (id, published, addresses, routes, mac, mtu) = Default::default();
+    fn defaults() -> Self {
         Self {
-            id,
-            connection,
-            published,
-            addresses,
-            routes,
-            mac,
-            mtu,
-            pairs: 1,
-            declined: 0,
+            tap: None,
+            fd_numbers: Vec::new(),
+            mac: None,
+            mtu: None,
+            pairs: None,
+            queue_size: QUEUE_SIZE,
             vhost: false,
+            vhost_user: false,
+            socket: None,
+            checksum_offload: true,
+            tcp_offload: true,
+            udp_offload: true,
+            id: String::new(),
+            is_user: false,
+            published: Vec::new(),
+            addresses: Vec::new(),
+            routes: Vec::new(),
+            tap_fds: Arc::default(),
         }
     }
 
-    /// IPv4 through the host's own sockets, which takes the program `passt` and no privilege. The
-    /// guest is 10.0.2.15: a VM that takes commands is set up so, and any other can ask by DHCP.
+    /// IPv4 through the host's own sockets, which needs the program `passt` and no privilege. The
+    /// guest is 10.0.2.15: Ringlet's agent sets that up, and any other init can ask by DHCP.
     ///
-    /// It doesn't reach the host's loopback, link-local addresses or a cloud's metadata service.
+    /// The guest can't reach the host's loopback, link-local addresses or a cloud's metadata service.
     pub fn user() -> Self {
-        Self { mtu: Some(passt::MAX_MTU), ..Self::new(Connection::User) }
+        Self { is_user: true, mtu: Some(passt::MAX_MTU), ..Self::defaults() }
     }
 
-    /// The tap interface `name`, which is made if need be, and brought up.
+    /// The tap interface `name`, which is created if need be, and brought up.
     pub fn tap(name: impl Into<String>) -> Self {
-        Self::new(Connection::Tap(name.into()))
+        Self { tap: Some(name.into()), ..Self::defaults() }
     }
 
-    /// A tap that is open with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`, once for each pair of queues.
+    /// A tap that is open with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`, once for each queue pair.
     pub fn tap_queues(queues: impl IntoIterator<Item = OwnedFd>) -> Self {
-        let queues: Arc<[_]> = queues.into_iter().collect();
-        let pairs = queues.len().try_into().unwrap_or(u16::MAX);
-        Self { pairs, ..Self::new(Connection::TapQueues(queues)) }
+        Self::defaults().with_tap_fds(queues.into_iter().collect())
     }
 
     /// The vhost-user daemon at `socket`.
     pub fn vhost_user(socket: impl Into<PathBuf>) -> Self {
-        Self::new(Connection::VhostUser(socket.into()))
+        Self { vhost_user: true, socket: Some(Source::from_path(socket)), ..Self::defaults() }
     }
 
     /// Forwards TCP connections from the address `host` to a port of the guest. Only a
-    /// [`user`](Self::user) network can.
+    /// [`user`](Self::user) network can do that.
     pub fn publish(mut self, host: SocketAddrV4, guest_port: u16) -> Self {
         self.published.push((host, guest_port));
         self
     }
 
-    /// Gives the guest's interface an IP address, in a network whose prefix has so many `bits`. Only
-    /// a VM that takes commands sets this up.
+    /// Gives the guest's interface an IP address, with a prefix length of `bits`. Only a VM that
+    /// takes commands sets this up.
     pub fn address(mut self, address: IpAddr, bits: u8) -> Self {
         self.addresses.push((address, bits));
         self
     }
 
-    /// Likewise, has the guest reach a network through this interface, and a `gateway` if given. The
-    /// default route has a prefix of 0 `bits`.
+    /// Gives the guest a route to `network` through this interface, via `gateway` if there is one.
+    /// The default route has 0 `bits`. Only a VM that takes commands sets this up.
     pub fn route(mut self, network: IpAddr, bits: u8, gateway: Option<IpAddr>) -> Self {
         self.routes.push(((network, bits), gateway));
         self
     }
 
-    /// The card's address. The default is a random local one.
+    /// The card's MAC address. The default is a random, locally administered one.
     pub fn mac(self, mac: [u8; 6]) -> Self {
         Self { mac: Some(mac), ..self }
     }
 
-    /// The MTU of the guest's interface, and of a tap that is opened by name.
+    /// The MTU of the guest's interface, and of a tap that is given by name.
     pub fn mtu(self, mtu: u16) -> Self {
         Self { mtu: Some(mtu), ..self }
     }
 
     /// The number of pairs of a receive and a transmit queue, from 1 to 32.
     pub fn queue_pairs(self, pairs: u16) -> Self {
-        Self { pairs, ..self }
+        Self { pairs: Some(pairs), ..self }
     }
 
-    /// Has the host's kernel move the frames of a tap, with vhost-net. The rings are then packed
-    /// only if that kernel offers it.
+    /// Has the host kernel's vhost-net move a tap's frames. The virtqueues are then packed only if
+    /// that kernel supports it.
     pub fn vhost(self, vhost: bool) -> Self {
         Self { vhost, ..self }
     }
 
-    /// Whether checksums may be left to the receiver, as by default. The other offloads need this.
+    /// Whether checksum offload is offered, as it is by default. The other offloads need it.
     pub fn checksum_offload(self, on: bool) -> Self {
-        self.offload(OFFLOAD_CHECKSUM, on)
+        Self { checksum_offload: on, ..self }
     }
 
-    /// Whether TCP segmentation may be left to the receiver, as by default.
+    /// Whether TCP segmentation offload is offered, as it is by default.
     pub fn tcp_offload(self, on: bool) -> Self {
-        self.offload(OFFLOAD_TCP, on)
+        Self { tcp_offload: on, ..self }
     }
 
-    /// Whether UDP fragmentation may be left to the receiver, as by default.
+    /// Whether UDP fragmentation offload is offered, as it is by default.
     pub fn udp_offload(self, on: bool) -> Self {
-        self.offload(OFFLOAD_UDP, on)
+        Self { udp_offload: on, ..self }
     }
 
-    fn offload(self, features: u64, on: bool) -> Self {
-        Self {
-            declined: if on { self.declined & !features } else { self.declined | features },
-            ..self
+    /// Sets the tap's fds, which also give the default number of queue pairs.
+    pub(crate) fn with_tap_fds(mut self, fds: Vec<OwnedFd>) -> Self {
+        self.pairs.get_or_insert(fds.len().try_into().unwrap_or(u16::MAX));
+        Self { tap_fds: fds.into(), ..self }
+    }
+
+    pub(crate) fn connection(&self) -> Connection<'_> {
+        match (&self.socket, &self.tap) {
+            _ if self.is_user => Connection::User,
+            (Some(socket), _) if self.vhost_user => Connection::VhostUser(socket),
+            (_, Some(name)) => Connection::Tap(name),
+            (_, None) => Connection::TapFds(&self.tap_fds),
         }
     }
 
+    pub(crate) fn pair_count(&self) -> u16 {
+        self.pairs.unwrap_or(1)
+    }
+
+    /// The virtio feature bits of the offloads that are not offered.
     pub(crate) fn withheld_features(&self) -> u64 {
-        let dependents = OFFLOAD_TCP | OFFLOAD_UDP;
-        self.declined | if self.declined & OFFLOAD_CHECKSUM != 0 { dependents } else { 0 }
+        let mut withheld = 0;
+        for (is_on, features) in [
+            (self.checksum_offload, OFFLOAD_CHECKSUM | OFFLOAD_TCP | OFFLOAD_UDP),
+            (self.tcp_offload, OFFLOAD_TCP),
+            (self.udp_offload, OFFLOAD_UDP),
+        ] {
+            if !is_on {
+                withheld |= features;
+            }
+        }
+        withheld
     }
 
     pub(crate) fn is_user(&self) -> bool {
-        matches!(self.connection, Connection::User)
+        self.is_user
     }
 
     pub(crate) fn is_set_up_by_agent(&self) -> bool {
-        self.is_user() || self.addresses.len() + self.routes.len() > 0
+        self.is_user || !self.addresses.is_empty() || !self.routes.is_empty()
     }
 
-    fn check_addresses(&self, init: &Init) -> Result<()> {
+    /// Fails unless the keys name exactly one backend.
+    pub(crate) fn check_backend(&self) -> Result<()> {
+        if self.is_user {
+            return Ok(());
+        }
+        let local = [("tap", self.tap.is_some()), ("fd", !self.tap_fds.is_empty())];
+        check_vhost_user_keys(self.vhost_user, &self.socket, &local)
+    }
+
+    pub(super) fn check(&self, has_agent: bool) -> Result<()> {
+        self.check_addresses(has_agent)?;
+        let pairs = usize::from(self.pair_count());
+        check_queues("a network card", 2 * pairs)?;
+        self.check_backend()?;
+        let max_mtu = if self.is_user { passt::MAX_MTU } else { u16::MAX };
+        if let Some(mtu) = self.mtu
+            && !(MIN_MTU..=max_mtu).contains(&mtu)
+        {
+            invalid!("this network's MTU is from {MIN_MTU} to {max_mtu}, not {mtu}");
+        }
+        if self.mac.is_some_and(|mac| mac[0] & 1 != 0 || mac == [0; 6]) {
+            invalid!("a card's MAC address is not zero, and its first byte is even");
+        }
+        match self.connection() {
+            Connection::User | Connection::VhostUser(_) if self.vhost => {
+                invalid!("the kernel's vhost serves only taps; give a tap, or leave out vhost=on");
+            }
+            Connection::User if pairs > 1 => invalid!("a user network has one pair of queues"),
+            Connection::TapFds(fds) if fds.len() != pairs => {
+                invalid!("{pairs} pairs of queues take as many file descriptors of the tap");
+            }
+            _ => self.check_published(),
+        }
+    }
+
+    fn check_addresses(&self, has_agent: bool) -> Result<()> {
         let addresses = self.addresses.iter().map(|&prefix| (prefix, None));
         for ((address, bits), gateway) in addresses.chain(self.routes.iter().copied()) {
-            if matches!(init, Init::Own { .. }) {
+            if !has_agent {
                 invalid!(
                     "a guest with its own init sets its network up itself; leave out {address}"
                 );
-            } else if bits > if address.is_ipv4() { 32 } else { 128 } {
+            }
+            if bits > if address.is_ipv4() { 32 } else { 128 } {
                 invalid!("the prefix of {address}/{bits} is longer than its address");
-            } else if gateway.is_some_and(|it| it.is_ipv4() != address.is_ipv4()) {
+            }
+            if gateway.is_some_and(|gateway| gateway.is_ipv4() != address.is_ipv4()) {
                 invalid!("the gateway for {address}/{bits} must have the same version of IP");
             }
         }
         Ok(())
     }
 
-    pub(super) fn check(&self, init: &Init) -> Result<()> {
-        self.check_addresses(init)?;
-        check_queues("a network card", 2 * usize::from(self.pairs))?;
-        let max_mtu = if self.is_user() { passt::MAX_MTU } else { u16::MAX };
-        if let Some(mtu) = self.mtu.filter(|mtu| !(MIN_MTU..=max_mtu).contains(mtu)) {
-            invalid!("this network's MTU is from {MIN_MTU} to {max_mtu}, not {mtu}");
-        }
-        if self.mac.is_some_and(|mac| mac[0] & 1 != 0 || mac == [0; 6]) {
-            invalid!("a card's MAC address is not zero, and its first byte is even");
-        }
-        match &self.connection {
-            Connection::User | Connection::VhostUser(_) if self.vhost => {
-                invalid!("the kernel's vhost serves only taps; give a tap, or leave out vhost=on");
-            }
-            Connection::User if self.pairs > 1 => invalid!("a user network has one pair of queues"),
-            Connection::TapQueues(queues) if queues.len() != usize::from(self.pairs) => {
-                invalid!("{} pairs of queues take as many descriptors of the tap", self.pairs);
-            }
-            _ => self.check_published(),
-        }
-    }
-
     fn check_published(&self) -> Result<()> {
         for (index, &(host, guest_port)) in self.published.iter().enumerate() {
-            if !self.is_user() {
+            if !self.is_user {
                 invalid!("only a user network can publish ports");
             }
             if host.port() == 0 || guest_port == 0 {
@@ -208,5 +301,52 @@ impl Network {
             }
         }
         Ok(())
+    }
+}
+
+/// An optional MAC address, as six pairs of hex digits.
+struct Mac;
+describe_format!(Mac, "ADDRESS", { "type": "string" });
+
+impl Mac {
+    fn serialize<S: Serializer>(mac: &Option<[u8; 6]>, out: S) -> Result<S::Ok, S::Error> {
+        mac.map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":")).serialize(out)
+    }
+
+    fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<[u8; 6]>, D::Error> {
+        parse_scalar(input, |text| match Self::parse(text) {
+            Some(mac) => Ok(Some(mac)),
+            None => Err(format!("`{text}` is not an address like 02:00:00:12:34:ab")),
+        })
+    }
+
+    fn parse(text: &str) -> Option<[u8; 6]> {
+        let mut bytes = Vec::new();
+        for digits in text.split([':', '-']) {
+            if digits.len() != 2 {
+                return None;
+            }
+            bytes.push(u8::from_str_radix(digits, 16).ok()?);
+        }
+        bytes.try_into().ok()
+    }
+}
+
+/// An optional number of queue pairs, written as the number of queues.
+struct QueuePairs;
+describe_format!(QueuePairs, "N", { "type": "integer" });
+
+impl QueuePairs {
+    fn serialize<S: Serializer>(pairs: &Option<u16>, out: S) -> Result<S::Ok, S::Error> {
+        pairs.map(|pairs| 2 * u32::from(pairs)).serialize(out)
+    }
+
+    fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u16>, D::Error> {
+        match Option::<u16>::deserialize(input)? {
+            Some(queues) if queues % 2 != 0 => Err(de::Error::custom(
+                "this counts receive and transmit queues, so it must be even",
+            )),
+            queues => Ok(queues.map(|queues| queues / 2)),
+        }
     }
 }

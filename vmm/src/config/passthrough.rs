@@ -1,40 +1,30 @@
-//! The description of a device of the host.
+//! The config of a VFIO device.
 
 use std::path::PathBuf;
 
-use super::VmConfig;
-use crate::Result;
-use crate::error::invalid;
+use serde::{Deserialize, Serialize};
+
+use super::Source;
 
 /// A PCI device of the host, which the guest drives itself. It must be bound to `vfio-pci`.
 ///
-/// While a VM has any, all of its memory is locked, and it can't be saved.
-#[derive(Clone, Debug)]
+/// While a VM has such a device, all of its RAM is pinned, and it can't be saved in a snapshot.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename = "Device")]
 #[must_use]
 pub struct Passthrough {
+    /// The device's directory in /sys/bus/pci/devices, or its PCI address.
+    #[serde(rename = "path")]
+    pub(crate) path: Source,
+    /// The device's name in the API. Ringlet chooses one by default.
+    #[serde(rename = "id", default)]
     pub(crate) id: String,
-    pub(crate) path: PathBuf,
 }
 
 impl Passthrough {
     /// The device with this path in sysfs, or with this address, such as `0000:01:00.0`.
     pub fn new(device: impl Into<PathBuf>) -> Self {
-        Self { id: String::new(), path: device.into() }
-    }
-}
-
-impl VmConfig {
-    pub(super) fn check_passthrough(&self) -> Result<()> {
-        self.check_balloon_can_take(self.balloon.map_or(0, |it| it.size))
-    }
-
-    pub(crate) fn check_balloon_can_take(&self, size: u64) -> Result<()> {
-        if !self.passthrough.is_empty() && size > 0 {
-            invalid!(
-                "a device that is passed through pins all memory, so the balloon could free none; \
-                 keep the balloon's size at 0 while the VM has one"
-            );
-        }
-        Ok(())
+        Self { path: Source::from_path(device), id: String::new() }
     }
 }

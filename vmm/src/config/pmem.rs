@@ -1,46 +1,68 @@
-//! The description of persistent memory.
+//! The config of persistent memory.
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use ringlet_devices::pmem::{ALIGNMENT, Writes};
+use serde::{Deserialize, Serialize};
 
 use super::Source;
-use crate::Result;
-use crate::error::invalid;
+use super::formats::{ImageType, Size};
+use crate::error::{Result, invalid};
 
-/// An image that is mapped into the guest, which can then use its files without caching them.
-#[derive(Clone, Debug)]
+/// An image that is mapped into the guest, so that its files bypass the guest's page cache.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename = "Pmem")]
 #[must_use]
 pub struct Pmem {
-    pub(crate) id: String,
+    /// A raw image.
+    #[serde(rename = "file")]
     pub(crate) path: Source,
+    /// The bytes that the guest sees, a multiple of 2 MiB. By default the image's, rounded up.
+    #[serde(rename = "size", default, with = "Size")]
     pub(crate) size: Option<u64>,
+    /// Keep the guest's writes in memory until the VM ends.
+    #[serde(rename = "discard_writes", default)]
+    pub(crate) discard_writes: bool,
+    /// Ignore the guest's writes. Ringlet's own.
+    #[serde(rename = "readonly", default)]
+    pub(crate) read_only: bool,
+    /// Accept the image as raw even if it looks like another format.
+    #[serde(rename = "image_type", default, with = "ImageType")]
     pub(crate) raw: bool,
-    pub(super) read_only: bool,
-    pub(super) discard_writes: bool,
+    /// The device's name in the API. Ringlet chooses one by default.
+    #[serde(rename = "id", default)]
+    pub(crate) id: String,
 }
 
 impl Pmem {
     /// A writable image, which no other VM can use at the same time. Its holes are allocated at the
     /// start, and its length must be a multiple of 2 MiB.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        let (id, size, raw, read_only, discard_writes) = Default::default();
-        Self { id, path: Source::at(path), size, raw, read_only, discard_writes }
+        Self {
+            path: Source::from_path(path),
+            size: None,
+            discard_writes: false,
+            read_only: false,
+            raw: false,
+            id: String::new(),
+        }
     }
 
-    /// The same for an image that is open, as with [`Disk::from_fd`](crate::Disk::from_fd).
+    /// Like [`new`](Self::new), for an open image. See [`Disk::from_fd`](crate::Disk::from_fd) for
+    /// its lock.
     pub fn from_fd(image: impl Into<OwnedFd>) -> Self {
-        Self { path: Source::of(image), ..Self::new("") }
+        Self { path: Source::from_fd(image), ..Self::new("") }
     }
 
-    /// The size that the guest sees, a multiple of 2 MiB. By default it is the image's, rounded up.
+    /// The size that the guest sees, a multiple of 2 MiB. The default is the image's, rounded up.
     pub fn size(self, bytes: u64) -> Self {
         Self { size: Some(bytes), ..self }
     }
 
-    /// Ignores the guest's writes, so that many VMs can share the image. The guest can't tell, and
-    /// must mount it read-only.
+    /// Ignores the guest's writes, so that many VMs can share the image. The guest isn't told, and
+    /// must mount the device read-only.
     pub fn read_only(self, read_only: bool) -> Self {
         Self { read_only, ..self }
     }
@@ -50,7 +72,8 @@ impl Pmem {
         Self { discard_writes, ..self }
     }
 
-    /// Takes the image as raw even if it looks like a qcow2, VHD or other such file, which is otherwise refused.
+    /// Accepts the image as raw even if it looks like qcow2, VHD or another format, which is
+    /// otherwise refused.
     pub fn force_raw(self, raw: bool) -> Self {
         Self { raw, ..self }
     }
@@ -58,8 +81,8 @@ impl Pmem {
     pub(crate) fn writes(&self) -> Writes {
         match (self.read_only, self.discard_writes) {
             (true, _) => Writes::Refused,
-            (_, true) => Writes::Discarded,
-            _ => Writes::Kept,
+            (false, true) => Writes::Discarded,
+            (false, false) => Writes::Kept,
         }
     }
 
@@ -67,7 +90,9 @@ impl Pmem {
         if self.read_only && self.discard_writes {
             invalid!("read-only pmem has no writes to discard; choose one");
         }
-        if let Some(size) = self.size.filter(|&it| it == 0 || !it.is_multiple_of(ALIGNMENT)) {
+        if let Some(size) = self.size
+            && (size == 0 || !size.is_multiple_of(ALIGNMENT))
+        {
             let next = 2 * size.div_ceil(ALIGNMENT).max(1);
             invalid!("pmem comes in multiples of 2 MiB, unlike {size} bytes; {next}M would do");
         }

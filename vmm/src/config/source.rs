@@ -1,4 +1,4 @@
-//! A file of the host, by its path or by a descriptor.
+//! A file of the host, given by its path or by a file descriptor.
 
 use std::fs::File;
 use std::io;
@@ -7,48 +7,54 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Console, Init, Root, VmConfig};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::formats::{AnyPath, describe_format};
+use super::{Console, Root, VmConfig};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Source {
-    /// For a descriptor, the path that leads to it.
+    /// For an fd, its path in `/proc/self/fd`.
     path: PathBuf,
-    descriptor: Option<Arc<OwnedFd>>,
+    fd: Option<Arc<OwnedFd>>,
 }
+describe_format!(Source, "PATH", { "type": "string" });
 
 impl Source {
-    pub(crate) fn at(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), descriptor: None }
+    pub(crate) fn from_path(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), fd: None }
     }
 
-    pub(crate) fn of(descriptor: impl Into<OwnedFd>) -> Self {
-        let descriptor = descriptor.into();
-        let path = format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into();
-        Self { path, descriptor: Some(descriptor.into()) }
+    pub(crate) fn from_fd(fd: impl Into<OwnedFd>) -> Self {
+        let fd = fd.into();
+        let path = format!("/proc/self/fd/{}", fd.as_raw_fd()).into();
+        Self { path, fd: Some(fd.into()) }
     }
 
-    /// A copy of the descriptor. Opening its path again would take permissions of our own.
-    pub(crate) fn given(&self) -> io::Result<Option<File>> {
-        self.descriptor.as_ref().map(|it| it.try_clone().map(File::from)).transpose()
-    }
-
-    /// Opens a regular file for reading, and returns its length.
-    pub(crate) fn open(&self) -> io::Result<(File, u64)> {
-        // O_NONBLOCK keeps a FIFO from hanging the open.
-        let by_path = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path);
-        let file = self.given()?.map_or_else(by_path, Ok)?;
-        match file.metadata()? {
-            metadata if metadata.is_file() => Ok((file, metadata.len())),
-            _ => Err(io::Error::other("it is not a regular file")),
+    /// Duplicates the fd, if there is one. Reopening its path would need permission to open the file.
+    pub(crate) fn duplicate_fd(&self) -> io::Result<Option<File>> {
+        match &self.fd {
+            Some(fd) => Ok(Some(fd.try_clone()?.into())),
+            None => Ok(None),
         }
     }
 
-    /// What a snapshot can keep of this, which for a descriptor is an empty path.
-    pub(crate) fn to_saved(&self) -> std::ffi::OsString {
-        if self.descriptor.is_some() { Default::default() } else { self.path.clone().into() }
+    /// Opens a regular file for reading, and returns it with its length.
+    pub(crate) fn open(&self) -> io::Result<(File, u64)> {
+        let file = match self.duplicate_fd()? {
+            Some(file) => file,
+            // O_NONBLOCK keeps a FIFO from hanging the open.
+            None => File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path)?,
+        };
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        Ok((file, metadata.len()))
     }
 
-    pub(crate) fn is_lost(&self) -> bool {
+    /// Whether this comes from a snapshot of a VM that was given an fd here.
+    pub(crate) fn is_lost_fd(&self) -> bool {
         self.path.as_os_str().is_empty()
     }
 }
@@ -61,26 +67,48 @@ impl std::ops::Deref for Source {
     }
 }
 
-impl VmConfig {
-    /// Makes the paths of files absolute, so that they are found again from any working directory.
-    /// A socket's path stays as it is, since it has little room to grow.
-    pub(crate) fn anchor_paths(&mut self) {
-        let init = match &mut self.init {
-            Init::Agent(Root::Directory(path) | Root::Image(path)) => Some(path),
-            Init::Agent(Root::Host) => None,
-            Init::Own { initramfs } => initramfs.as_mut().map(|it| &mut it.path),
-        };
-        let logs = [&mut self.serial, &mut self.console].map(|console| match console {
-            Console::File(path) => Some(path),
-            _ => None,
-        });
-        let sources = (self.disks.iter_mut().filter(|it| !it.vhost_user).map(|it| &mut it.path))
-            .chain(self.shares.iter_mut().filter(|it| !it.vhost_user).map(|it| &mut it.path))
-            .chain(self.pmem.iter_mut().map(|it| &mut it.path))
-            .chain(&mut self.kernel);
-        let paths = sources.map(|it| &mut it.path).chain(init).chain(logs.into_iter().flatten());
-        for path in paths.chain([&mut self.entropy_source]) {
-            *path = std::path::absolute(&path).unwrap_or_else(|_| path.clone());
+/// A snapshot has an empty path in place of an fd, whose number means nothing to another process.
+impl Serialize for Source {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        if self.fd.is_some() && !out.is_human_readable() {
+            return out.serialize_str("");
         }
+        AnyPath::serialize(&self.path, out)
+    }
+}
+
+impl<'de> Deserialize<'de> for Source {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        AnyPath::deserialize(input).map(Self::from_path)
+    }
+}
+
+impl VmConfig {
+    /// Makes the paths of files absolute, so that a restore finds them from any working directory.
+    /// Socket paths stay as they are, since they may have only 107 bytes.
+    pub(crate) fn make_paths_absolute(&mut self) {
+        let sources = (self.disks.iter_mut().flat_map(|disk| &mut disk.path))
+            .chain(self.shares.iter_mut().flat_map(|share| &mut share.path))
+            .chain(self.pmem.iter_mut().map(|pmem| &mut pmem.path))
+            .chain(&mut self.payload.kernel)
+            .chain(&mut self.payload.initramfs)
+            .chain([&mut self.rng.source]);
+        for source in sources {
+            make_absolute(&mut source.path);
+        }
+        if let Some(Root::Directory(path) | Root::Image(path)) = &mut self.root {
+            make_absolute(path);
+        }
+        for console in [&mut self.serial, &mut self.console] {
+            if let Console::File(path) = console {
+                make_absolute(path);
+            }
+        }
+    }
+}
+
+fn make_absolute(path: &mut PathBuf) {
+    if let Ok(absolute) = std::path::absolute(&path) {
+        *path = absolute;
     }
 }

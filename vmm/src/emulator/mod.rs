@@ -125,7 +125,9 @@ impl Emulator {
         let drivers =
             [DRIVERS, more_drivers, if self.iommu { IOMMU_DRIVERS } else { &[] }].concat();
         let kernel = match &self.kernel {
-            Some(path) => Kernel::new(path, Source::at(path).open()).map(|_| path.clone())?,
+            Some(path) => {
+                Kernel::new(path, Source::from_path(path).open()).map(|_| path.clone())?
+            }
             None => ringlet_kernel::distribution(&drivers)?,
         };
         let root = Mount {
@@ -143,7 +145,7 @@ impl Emulator {
             server.transpose().context("serve this machine's files")?.unzip();
         if _server.is_some() {
             let shares = vm.iter().flat_map(|vm| &vm.config.shares);
-            setup.served = files::directories(shares.map(|share| &*share.path));
+            setup.served = files::directories(shares.flat_map(|share| share.path.as_deref()));
         }
         let initramfs = guest::initramfs(&setup, &kernel, &drivers)?;
         let pair = || UnixStream::pair().context("connect to the emulator");

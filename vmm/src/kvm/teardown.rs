@@ -13,10 +13,10 @@ use ringlet_sys::inotify;
 
 static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
 
-/// For the `ringlet` command, and no part of the library's interface. A VM that is destroyed by
-/// another thread leaves KVM's own few mappings behind, which only an exit removes.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
+/// Makes every VM of this process end sooner, by leaving its destruction to a kernel thread.
+///
+/// This is for a program that exits when its VM has ended, and can't be undone. Each VM then leaks a
+/// few of KVM's own mappings, which only the exit removes.
 pub fn defer_teardown() {
     IS_DEFERRED.store(true, Relaxed);
     inotify::defer_closing();

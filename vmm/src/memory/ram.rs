@@ -109,9 +109,9 @@ impl Owner for Reservation {
     }
 }
 
-/// Maps guest RAM. `overlays` must be empty for RAM [in a memfd](MemoryConfig::is_in_a_file).
+/// Maps guest RAM. `overlays` must be empty for RAM [in a memfd](MemoryConfig::is_file_backed).
 pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
-    map(config, overlays).map_err(|source| match config.huge_pages {
+    map(config, overlays).map_err(|source| match config.huge_pages() {
         HugePages::Reserved if source.kind() != io::ErrorKind::FileTooLarge => {
             Error::HugePages { pages: config.size / HUGE_PAGE_SIZE, source }
         }
@@ -123,7 +123,7 @@ fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
     let size = config.size as usize;
     let reservation = Reservation {
         region: MmapRegion::new(size + HUGE_PAGE_SIZE as usize).map_err(io::Error::other)?,
-        advice: match config.huge_pages {
+        advice: match config.huge_pages() {
             HugePages::Off => Advice::LinuxNoHugepage,
             HugePages::Transparent | HugePages::Reserved => Advice::LinuxHugepage,
         },
@@ -131,8 +131,8 @@ fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
     };
     let base = reservation.base();
 
-    let reserved = config.huge_pages == HugePages::Reserved;
-    let file = config.is_in_a_file().then(|| create_memfd(config.size, reserved)).transpose()?;
+    let reserved = config.huge_pages() == HugePages::Reserved;
+    let file = config.is_file_backed().then(|| create_memfd(config.size, reserved)).transpose()?;
     if let Some(file) = &file {
         // SAFETY: this replaces a part of the reservation, which nothing uses yet.
         unsafe { mmap(base.cast(), size, ACCESS, MapFlags::SHARED | MapFlags::FIXED, file, 0) }?;

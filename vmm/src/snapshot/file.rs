@@ -103,6 +103,7 @@ impl Header {
 /// A file whose checksums are right.
 pub struct Opened {
     pub file: File,
+    pub format: u32,
     pub end_of_pages: u64,
     pub state: Vec<u8>,
 }
@@ -111,7 +112,7 @@ pub struct Opened {
 /// checksum is verified only once for each copy of the file.
 pub fn open(directory: &Path) -> io::Result<Opened> {
     let (file, len) =
-        Source::at(directory.join(NAME)).open().map_err(|error| match error.kind() {
+        Source::from_path(directory.join(NAME)).open().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
                 io::Error::new(error.kind(), format!("that is no directory with a {NAME} in it"))
             }
@@ -128,7 +129,7 @@ pub fn open(directory: &Path) -> io::Result<Opened> {
         header.verify_pages(&file)?;
         write_receipt(&directory.join(RECEIPT_NAME), &receipt);
     }
-    Ok(Opened { file, end_of_pages: header.state_offset, state })
+    Ok(Opened { file, format: header.version, end_of_pages: header.state_offset, state })
 }
 
 /// If this fails, as in a read-only directory, the file is just verified again next time.

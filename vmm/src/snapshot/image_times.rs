@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use ringlet_devices::image::{Image, changed_since_snapshot};
 
 use super::Snapshot;
-use crate::config::{Init, Root, Source};
+use crate::config::{Root, Source};
 
 /// A file server's clock may be this far ahead of the host that saved the guest.
 const CLOCK_SKEW: Duration = Duration::from_secs(2);
@@ -56,7 +56,7 @@ impl Snapshot {
     /// Fails if the times show that the `image` of the device `id` has changed.
     pub(super) fn check_times(&self, id: &str, role: &str, image: &Image) -> io::Result<()> {
         let Some(path) = self.saved_path(id) else { return Ok(()) };
-        let Ok((original, _)) = Source::at(&path).open() else { return Ok(()) };
+        let Ok((original, _)) = Source::from_path(&path).open() else { return Ok(()) };
         let given = image.metadata_at_open();
         let found = original.metadata()?;
         let is_original = (found.dev(), found.ino()) == (given.dev(), given.ino());
@@ -79,13 +79,13 @@ impl Snapshot {
     fn saved_path(&self, id: &str) -> Option<PathBuf> {
         let mut config = self.config();
         // The oldest snapshots have no ids, and a restore gives out these same ones.
-        config.name_devices().ok()?;
-        let disks = config.disks.iter().map(|disk| (&disk.id, &disk.path));
+        config.assign_ids().ok()?;
+        let disks = config.disks.iter().filter_map(|disk| Some((&disk.id, disk.path.as_ref()?)));
         let pmem = config.pmem.iter().map(|pmem| (&pmem.id, &pmem.path));
-        match (disks.chain(pmem).find(|&(other, _)| other == id), config.init) {
+        match (disks.chain(pmem).find(|&(other, _)| other == id), config.root) {
             (Some((_, path)), _) => Some(path.to_path_buf()),
             // The root is the only other device with an image.
-            (None, Init::Agent(Root::Image(path))) => Some(path),
+            (None, Some(Root::Image(path))) => Some(path),
             (None, _) => None,
         }
     }

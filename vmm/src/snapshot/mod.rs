@@ -5,6 +5,7 @@ mod chain;
 mod file;
 mod image_times;
 pub mod images;
+mod migration;
 mod pages;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::arch::{self, layout};
-use crate::config::{MemoryConfig, SavedConfig, VmConfig};
+use crate::config::{MemoryConfig, VmConfig};
 use crate::error::{Error, Result};
 use crate::memory::{self, PmemRange};
 use crate::random;
@@ -31,7 +32,25 @@ use crate::random;
 /// Each layer costs a file descriptor and some time at each restore.
 const MAX_LAYERS: usize = 128;
 
-pub type SavedVm = saved::Vm<SavedConfig>;
+pub type SavedVm = saved::Vm<VmConfig>;
+
+/// What a reader wants of the VM in a snapshot's state.
+pub trait Decode: DeserializeOwned {
+    fn decode(file: &file::Opened) -> io::Result<saved::Snapshot<Self>> {
+        decode_state(&file.state)
+    }
+}
+
+impl Decode for IgnoredAny {}
+
+impl Decode for SavedVm {
+    fn decode(file: &file::Opened) -> io::Result<saved::Snapshot<Self>> {
+        match file.format {
+            ..=2 => decode_state(&file.state).map(migration::from_format1),
+            3.. => decode_state(&file.state),
+        }
+    }
+}
 
 fn check_arch(saved: &str) -> io::Result<()> {
     if saved != arch::NAME {
@@ -70,14 +89,14 @@ impl fmt::Debug for Snapshot {
     }
 }
 
-impl<V: DeserializeOwned> Snapshot<V> {
+impl<V: Decode> Snapshot<V> {
     pub fn open(directory: &Path) -> Result<Self> {
         Self::read(directory).map_err(Error::restoring(directory))
     }
 
     fn read(directory: &Path) -> io::Result<Self> {
         let opened = file::open(directory)?;
-        let saved::Snapshot { id, mut parent, pages, vm, .. } = decode_state(&opened.state)?;
+        let saved::Snapshot { id, mut parent, pages, vm, .. } = V::decode(&opened)?;
         let written_at = opened.file.metadata()?.modified()?;
         let mut layers = vec![(opened, pages)];
         let mut lineage = vec![directory.canonicalize()?];
@@ -110,18 +129,18 @@ impl<V: DeserializeOwned> Snapshot<V> {
 impl Snapshot {
     /// The saved config, without the file descriptors that it may have had.
     pub fn config(&self) -> VmConfig {
-        self.vm.config.to_config()
+        self.vm.config.clone()
     }
 
     pub fn placement(&self) -> Placement {
-        self.vm.config.placement()
+        self.vm.placement.clone()
     }
 }
 
 impl<V> Snapshot<V> {
     /// Allocates and fills guest RAM, and puts back what the guest wrote to `pmem` that discards writes.
     pub fn memory(&self, config: &MemoryConfig, pmem: &[PmemRange]) -> Result<Memory> {
-        let mappable = layout::ram(config.size).filter(|_| !config.is_in_a_file());
+        let mappable = layout::ram(config.size).filter(|_| !config.is_file_backed());
         let overlays = self.chain.overlays(mappable);
         let memory = memory::allocate(config, &overlays)?;
         let filled = self.chain.fill(&areas(&memory, pmem), &overlays);

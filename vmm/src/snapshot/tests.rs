@@ -17,8 +17,14 @@ const SIZE: u64 = 3200 << 20;
 const PLACES: [u64; 12] =
     [0, 1, 2, 255, 256, 700, 5000, 786_430, 786_431, 1 << 20, (1 << 20) + 1, (1 << 20) + 32_767];
 
+impl Decode for () {}
+
 fn config(size: u64, shared: bool) -> MemoryConfig {
-    MemoryConfig { size, shared: Some(shared), huge_pages: HugePages::Off }
+    let mut config = MemoryConfig::default();
+    config.size = size;
+    config.shared = Some(shared);
+    config.set_huge_pages(HugePages::Off);
+    config
 }
 
 fn save(memory: &Memory, directory: &Path, parent: Option<&Path>) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! The library's way to describe a VM.
+//! The library's way to configure a VM.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -8,13 +8,13 @@ use std::time::Duration;
 use super::handle::Vm;
 use super::prepare::PreparedVm;
 use crate::config::{
-    Balloon, Console, Disk, HugePages, Init, Latency, Network, Passthrough, Pmem, Ring, Root,
-    Share, Source, VmConfig, Vsock,
+    Balloon, Console, Disk, HugePages, Latency, Network, Passthrough, Pmem, Ring, Root, Share,
+    Source, VmConfig, Vsock,
 };
 use crate::error::Result;
 use crate::snapshot::Snapshot;
 
-/// Describes a VM. Nothing is checked or opened until it is prepared or started.
+/// Configures a VM. Nothing is checked or opened until the VM is prepared or started.
 ///
 /// By default the VM has one vCPU and 512 MiB, and runs [`Command`](crate::Command)s in
 /// [`Root::Host`].
@@ -36,21 +36,26 @@ pub(crate) enum Origin {
 }
 
 impl VmBuilder {
-    /// Describes the VM of the [snapshot](crate::Vm::snapshot) in `directory`, which is opened and checked
-    /// now. Each VM that is started from this goes on from there, and shares its memory with the
-    /// others until it writes.
+    /// A builder that boots a VM with this config.
+    #[cfg(feature = "api")]
+    pub(crate) fn with_config(config: VmConfig) -> Self {
+        Self { config, origin: Origin::Boot }
+    }
+
+    /// A builder that restores the [snapshot](Vm::snapshot) in `directory`, which is opened and
+    /// checked now. All VMs that start from one snapshot share its memory, copy-on-write.
     ///
-    /// What the guest can't notice may be changed, such as a socket's path. Disks, pmem, shares and
-    /// networks that are added take the place of all the snapshot's of that kind.
+    /// You may change what the guest can't notice, such as a socket's path. If you add disks, pmem,
+    /// shares or networks, they replace all of the snapshot's devices of that kind.
     pub fn from_snapshot(directory: impl AsRef<Path>) -> Result<Self> {
         let snapshot: Snapshot = Snapshot::open(directory.as_ref())?;
-        let config = snapshot.config().without_lists();
+        let config = snapshot.config().without_device_lists();
         Ok(Self { config, origin: Origin::Snapshot(snapshot.into()) })
     }
 
-    /// Skips the boot, by going on from a snapshot in Ringlet's cache. The first start makes that,
-    /// and so does the next after a change to the description, the kernel or the root. A VM
-    /// [from a snapshot](Self::from_snapshot) is warm anyway.
+    /// Skips the boot, by restoring a snapshot from Ringlet's cache. The first start makes that
+    /// snapshot, and so does the first after a change to the config, the kernel or the root. This
+    /// has no effect on a VM [from a snapshot](Self::from_snapshot).
     pub fn warm(mut self, warm: bool) -> Self {
         if !matches!(self.origin, Origin::Snapshot(_)) {
             self.origin = if warm { Origin::Warm } else { Origin::Boot };
@@ -60,50 +65,50 @@ impl VmBuilder {
 
     /// The number of vCPUs, from 1 to 254.
     pub fn cpus(mut self, count: u32) -> Self {
-        self.config.cpus = count;
+        self.config.cpus.count = count;
         self
     }
 
-    /// Keeps a vCPU on these processors of the host. Both are numbered from 0.
+    /// Pins a vCPU to these CPUs of the host. vCPUs and CPUs are numbered from 0.
     pub fn pin(mut self, vcpu: u32, host_cpus: impl IntoIterator<Item = usize>) -> Self {
-        self.config.timing.affinity.insert(vcpu, host_cpus.into_iter().collect());
+        self.config.cpus.affinity.insert(vcpu, host_cpus.into_iter().collect());
         self
     }
 
     /// The longest that an idle vCPU polls for an interrupt before it sleeps, up to a second. The
     /// default is the host's `halt_poll_ns`.
     pub fn halt_polling(mut self, limit: Duration) -> Self {
-        self.config.timing.halt_polling = Some(limit);
+        self.config.cpus.halt_polling = Some(limit);
         self
     }
 
-    /// Whether idle vCPUs keep their processors, in order to wake sooner.
+    /// Whether idle vCPUs keep their host CPUs, in order to wake sooner.
     pub fn latency(mut self, latency: Latency) -> Self {
-        self.config.timing.latency = latency;
+        self.config.cpus.latency = latency;
         self
     }
 
-    /// The size of memory in bytes: whole MiB, from 64 MiB to 1 TiB. The host gives pages only as
-    /// the guest touches them.
+    /// The size of guest RAM in bytes: whole MiB, from 64 MiB to 1 TiB. The host allocates a page
+    /// only when the guest first touches it.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.config.memory.size = bytes;
         self
     }
 
-    /// Backs memory with a file that other processes can map, instead of private pages. By default
-    /// that is done if the VM has a vhost-user daemon.
+    /// Backs guest RAM with a memfd that other processes can map, instead of private pages. By
+    /// default, RAM is shared if the VM has a vhost-user device.
     pub fn shared_memory(mut self, shared: bool) -> Self {
         self.config.memory.shared = Some(shared);
         self
     }
 
-    /// The pages behind memory.
+    /// The host pages that back guest RAM.
     pub fn huge_pages(mut self, pages: HugePages) -> Self {
-        self.config.memory.huge_pages = pages;
+        self.config.memory.set_huge_pages(pages);
         self
     }
 
-    /// The layout of virtqueues.
+    /// The virtqueue layout.
     pub fn ring(mut self, ring: Ring) -> Self {
         self.config.ring = ring;
         self
@@ -112,49 +117,52 @@ impl VmBuilder {
     /// A vmlinux or bzImage. The default is Ringlet's kernel if it is
     /// [built](crate::kernel::built), and else a [distribution's](crate::kernel::distribution).
     pub fn kernel(mut self, path: impl Into<PathBuf>) -> Self {
-        self.config.kernel = Some(Source::at(path));
+        self.config.payload.kernel = Some(Source::from_path(path));
         self
     }
 
-    /// Like [`kernel`](Self::kernel), for a file that is open.
+    /// Like [`kernel`](Self::kernel), for an open file.
     pub fn kernel_fd(mut self, file: impl Into<OwnedFd>) -> Self {
-        self.config.kernel = Some(Source::of(file));
+        self.config.payload.kernel = Some(Source::from_fd(file));
         self
     }
 
     /// Parameters for the kernel. They follow Ringlet's own, and so override them.
     pub fn command_line(mut self, parameters: impl Into<String>) -> Self {
-        self.config.command_line = parameters.into();
+        self.config.payload.command_line = parameters.into();
         self
     }
 
     /// Runs commands in `root`. This undoes [`own_init`](Self::own_init).
     pub fn root(mut self, root: Root) -> Self {
-        self.config.init = Init::Agent(root);
+        self.config.root = Some(root);
+        self.config.payload.initramfs = None;
         self
     }
 
     /// Boots the guest's own init, from `initramfs` or from a disk that the command line names.
     /// Such a VM takes no commands, and boots again when the guest resets.
     pub fn own_init(mut self, initramfs: Option<PathBuf>) -> Self {
-        self.config.init = Init::Own { initramfs: initramfs.map(Source::at) };
+        self.config.root = None;
+        self.config.payload.initramfs = initramfs.map(Source::from_path);
         self
     }
 
-    /// Like [`own_init`](Self::own_init), for an initramfs that is open.
+    /// Like [`own_init`](Self::own_init), for an open initramfs.
     pub fn own_init_fd(mut self, initramfs: impl Into<OwnedFd>) -> Self {
-        self.config.init = Init::Own { initramfs: Some(Source::of(initramfs)) };
+        self.config.root = None;
+        self.config.payload.initramfs = Some(Source::from_fd(initramfs));
         self
     }
 
-    /// Lets devices be [added](crate::Vm::add_device) and removed later. It makes the boot a little longer.
+    /// Lets devices be [added](Vm::add_device) and removed later. The boot then takes a little longer.
     pub fn hotplug(mut self, hotplug: bool) -> Self {
         self.config.hotplug = hotplug;
         self
     }
 
-    /// Confines each of the VM's threads to the system calls of its kind, and each share's to its
-    /// directory. This is on by default. Your own threads stay as they are, unless you
+    /// Confines each of the VM's threads to the system calls of its role, and each share's threads
+    /// to its directory. This is on by default. Your own threads stay as they are, unless you
     /// [confine them too](PreparedVm::confine_process).
     pub fn sandbox(mut self, sandbox: bool) -> Self {
         self.config.sandbox = sandbox;
@@ -173,7 +181,7 @@ impl VmBuilder {
         self
     }
 
-    /// Sets the balloon. Without one, the guest keeps all the memory that it has ever touched.
+    /// Sets the balloon. Without a balloon, the guest keeps all the memory that it has ever touched.
     pub fn balloon(mut self, balloon: Balloon) -> Self {
         self.config.balloon = Some(balloon);
         self
@@ -185,13 +193,13 @@ impl VmBuilder {
         self
     }
 
-    /// Adds a network card. Without one, the guest has no network.
+    /// Adds a network card. Without a card, the guest has no network.
     pub fn network(mut self, network: Network) -> Self {
         self.config.networks.push(network);
         self
     }
 
-    /// Sets the socket device. A VM that takes commands has one anyway.
+    /// Sets the vsock device. A VM that takes commands has one anyway.
     pub fn vsock(mut self, vsock: Vsock) -> Self {
         self.config.vsock = Some(vsock);
         self
@@ -203,32 +211,41 @@ impl VmBuilder {
         self
     }
 
-    /// The file behind the entropy device, by default `/dev/urandom`.
+    /// The file that the entropy device reads, by default `/dev/urandom`.
     pub fn entropy_source(mut self, path: impl Into<PathBuf>) -> Self {
-        self.config.entropy_source = path.into();
+        self.config.rng.source = Source::from_path(path);
         self
     }
 
-    /// Where the serial port, `ttyS0`, leads.
+    /// The host's end of the serial port, `ttyS0`.
     pub fn serial(mut self, serial: Console) -> Self {
         self.config.serial = serial;
         self
     }
 
-    /// Where the virtio console, `hvc0`, leads. If both lead to [`Console::Stdio`], input goes to
-    /// the one that the command line's last `console=` names, or else to the serial port.
+    /// The host's end of the virtio console, `hvc0`. If both it and the serial port are
+    /// [`Console::Stdio`], input goes to the port that the command line's last `console=` names, or
+    /// else to the serial port.
     pub fn console(mut self, console: Console) -> Self {
         self.config.console = console;
         self
     }
 
-    /// Does all that needs no KVM: checks the description, opens and locks the files, and loads
-    /// the kernel.
+    /// Checks all that can be checked without opening a file, and gives each device its id.
+    /// [`prepare`](Self::prepare) does this too, so call it only to find mistakes sooner.
+    pub fn checked(mut self) -> Result<Self> {
+        self.config.check()?;
+        self.config.assign_ids()?;
+        Ok(self)
+    }
+
+    /// Does all that needs no KVM: checks the config, opens and locks the files, and loads the
+    /// kernel.
     pub fn prepare(self) -> Result<PreparedVm> {
         PreparedVm::new(self.config, self.origin)
     }
 
-    /// Prepares and starts the VM. One that takes commands is ready for them on return.
+    /// Prepares and starts the VM. A VM that takes commands is ready for them on return.
     pub fn start(self) -> Result<Vm> {
         self.prepare()?.start()
     }

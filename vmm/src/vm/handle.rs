@@ -65,6 +65,12 @@ impl Vm {
         VsockConnector::of(self.shared.vsock.lock().as_ref())
     }
 
+    /// The config with the devices that the VM has now. It is meaningless once the VM has ended.
+    #[cfg(feature = "api")]
+    pub(crate) fn config(&self) -> crate::config::VmConfig {
+        self.shared.config.lock().clone()
+    }
+
     fn balloon(&self) -> Result<&balloon::Balloon> {
         self.balloon.as_ref().ok_or_else(|| Error::Config("this VM has no balloon".into()))
     }

@@ -32,7 +32,7 @@ impl Vm {
         self.check_not_ended()?;
         let config = self.shared.config.lock().clone();
         config.check_hotplug()?;
-        config.check_late_arrival(&device_config)?;
+        config.check_pluggable(&device_config)?;
         let id = config.admit(&mut device_config)?;
 
         let placement = self.shared.placement.lock().clone();

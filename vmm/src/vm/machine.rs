@@ -8,7 +8,7 @@ use ringlet_state::machine as saved;
 use ringlet_virtqueue::{Layout, Memory};
 
 use crate::arch::{self, Buses, Entry, HostCpu, PlatformDevices, StateReader, layout};
-use crate::config::{Latency, Timing};
+use crate::config::{CpuConfig, Latency};
 use crate::cpu::{CpuManager, Vcpu, VcpuEvent, VcpuEventSink};
 use crate::device_manager::{DeviceManager, OpenDevices};
 use crate::error::{Context, Error, Result};
@@ -21,7 +21,7 @@ use crate::snapshot::Snapshot;
 /// What each [`Machine`] of a VM is built from. It outlives a reboot.
 pub struct VmResources {
     pub cpus: u8,
-    pub timing: Timing,
+    pub cpu_config: CpuConfig,
     pub ring: Layout,
     pub devices: OpenDevices,
     /// The end of the guest physical addresses for pmem.
@@ -71,7 +71,7 @@ impl Machine {
         let vm = Arc::new(KvmVm::new(kvm, initial.memory.clone()).context("create a KVM VM")?);
         let protection = resources.protection.clone();
         let memory = Arc::new(MemoryManager::new(vm.clone(), protection, host_cpu.max_gpa())?);
-        set_idle_behavior(&vm, &resources.timing)?;
+        set_idle_behavior(&vm, &resources.cpu_config)?;
         let irq_routing = Arc::new(IrqRouting::new(vm.clone()).context("route interrupts")?);
         // A restored device interrupts at once, so the vCPUs' interrupt controllers come first.
         let vcpus = create_vcpus(&vm, &host_cpu, resources.cpus, &initial.start)?;
@@ -113,7 +113,7 @@ impl Machine {
         let buses = Buses::new(platform, memory.memory(), resources.pmem_end);
         let mut cpus = CpuManager::new(buses, memory.clone(), events);
         for vcpu in vcpus {
-            let host_cpus = resources.timing.affinity.get(&vcpu.index.into()).cloned();
+            let host_cpus = resources.cpu_config.affinity.get(&vcpu.index.into()).cloned();
             cpus.add(vcpu, host_cpus)?;
         }
 
@@ -188,11 +188,11 @@ impl Machine {
 }
 
 /// KVM accepts these settings only before the first vCPU exists.
-fn set_idle_behavior(vm: &KvmVm, timing: &Timing) -> Result<()> {
-    if let Some(limit) = timing.halt_polling {
+fn set_idle_behavior(vm: &KvmVm, config: &CpuConfig) -> Result<()> {
+    if let Some(limit) = config.halt_polling {
         vm.set_halt_polling(limit).context("set halt polling, which takes Linux 5.8")?;
     }
-    if timing.latency == Latency::Low {
+    if config.latency == Latency::Low {
         arch::disable_idle_exits(&vm.fd).context("turn off idle exits")?;
     }
     Ok(())

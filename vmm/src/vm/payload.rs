@@ -6,7 +6,7 @@ use ringlet_virtqueue::Memory;
 
 use super::machine::{InitialState, Start};
 use crate::arch::{self, BootImages, Kernel, PciLayout};
-use crate::config::{Init, MemoryConfig, Source, VmConfig};
+use crate::config::{MemoryConfig, Source, VmConfig};
 use crate::error::{Error, Result};
 use crate::guest::AgentSetup;
 use crate::memory;
@@ -33,14 +33,14 @@ impl Payload {
         agent: Option<(AgentSetup, Vec<&'static str>)>,
         pmem_end: u64,
     ) -> Self {
-        let mut command_line = config.command_line.clone();
-        let initramfs = match (&config.init, agent) {
-            (Init::Own { initramfs: Some(path) }, _) => Initramfs::File(path.clone()),
+        let mut command_line = config.payload.command_line.clone();
+        let initramfs = match (&config.payload.initramfs, agent) {
             (_, Some((setup, drivers))) => {
                 command_line = format!("{} {command_line}", arch::AGENT_KERNEL_PARAMETERS);
                 Initramfs::Agent(setup.into(), drivers)
             }
-            (_, None) => Initramfs::None,
+            (Some(path), None) => Initramfs::File(path.clone()),
+            (None, None) => Initramfs::None,
         };
         let has_ecam = config.hotplug || !config.passthrough.is_empty();
         let pci = PciLayout { pmem_end, hotplug: config.hotplug, has_ecam };

@@ -20,7 +20,7 @@ use super::thread_scope::ThreadScope;
 use super::vsock::VsockConnector;
 use super::warm::CacheEntry;
 use crate::arch::Kernel;
-use crate::config::{Init, Ring, Source, VmConfig};
+use crate::config::{Ring, Source, VmConfig};
 use crate::device_manager::{DeviceOpener, pmem_ranges};
 use crate::error::{Context, Result, invalid};
 use crate::passt::Passt;
@@ -50,11 +50,11 @@ pub struct PreparedVm {
 
 /// Fills in the default kernel, which may take a download.
 fn choose_kernel(config: &mut VmConfig) -> Result<Source> {
-    if let Some(kernel) = &config.kernel {
+    if let Some(kernel) = &config.payload.kernel {
         return Ok(kernel.clone());
     }
     let path = kernel::built().map_or_else(kernel::distribution, Ok)?;
-    Ok(config.kernel.insert(Source::at(path)).clone())
+    Ok(config.payload.kernel.insert(Source::from_path(path)).clone())
 }
 
 /// Opens every device but the consoles, in the order of their slots. Returns the balloon.
@@ -66,12 +66,12 @@ fn open_devices(
     // A saved guest used its images as raw ones, whatever it has written to their first sectors.
     let was_raw = matches!(origin, Origin::Snapshot(_));
     for disk in &config.disks {
-        opener.add_disk(&disk.clone().force_raw(disk.image.raw || was_raw))?;
+        opener.add_disk(&disk.clone().force_raw(disk.raw || was_raw))?;
     }
     for pmem in &config.pmem {
         opener.add_pmem(&pmem.clone().force_raw(pmem.raw || was_raw))?;
     }
-    if let Init::Agent(root) = &config.init {
+    if let Some(root) = &config.root {
         opener.add_root(root, config)?;
     }
     for share in &config.shares {
@@ -80,7 +80,7 @@ fn open_devices(
     for network in &mut config.networks {
         opener.add_network(network)?;
     }
-    opener.add_rng(&config.entropy_source)?;
+    opener.add_rng(&config.rng.source)?;
     if let Some(vsock) = &config.vsock {
         opener.add_vsock(vsock)?;
     }
@@ -114,7 +114,7 @@ impl PreparedVm {
             snapshot = Some(saved.clone());
         }
         let is_warm_start = matches!(origin, Origin::Warm);
-        let has_agent = matches!(config.init, Init::Agent(_));
+        let has_agent = config.has_agent();
         let uses_daemons = config.uses_daemons();
         if is_warm_start && (!has_agent || uses_daemons) {
             invalid!(
@@ -126,7 +126,7 @@ impl PreparedVm {
         }
         config.check()?;
         // A bad kernel is reported before any device is opened.
-        if let (Some(kernel), None) = (&config.kernel, &snapshot) {
+        if let (Some(kernel), None) = (&config.payload.kernel, &snapshot) {
             Kernel::new(kernel, kernel.open())?;
         }
         let mut warm_cache = None;
@@ -141,7 +141,7 @@ impl PreparedVm {
         if has_agent {
             config.vsock.get_or_insert_default();
         }
-        config.name_devices()?;
+        config.assign_ids()?;
 
         let placement = snapshot.as_ref().map(|saved| saved.placement()).unwrap_or_default();
         let mut opener = DeviceOpener::new(&config, placement, device_event_sink(requests.clone()));
@@ -157,7 +157,7 @@ impl PreparedVm {
 
         // The default kernel comes this late because it may take a download.
         let kernel = choose_kernel(&mut config)?;
-        let cpus = config.cpus as u8;
+        let cpus = config.cpus.count as u8;
         let pmem_end = opener.pmem_allocator().end(config.hotplug);
         let agent = opener.agent_setup.take().map(|setup| (setup, opener.drivers.clone()));
         let mut payload = Payload::new(&config, kernel, agent, pmem_end);
@@ -171,7 +171,7 @@ impl PreparedVm {
 
         // Last, so that a VM which is refused creates no console file.
         let serial = opener.add_consoles(&config)?;
-        config.anchor_paths();
+        config.make_paths_absolute();
         let ring = match config.ring {
             Ring::Packed => Layout::Packed,
             Ring::Split => Layout::Split,
@@ -182,7 +182,7 @@ impl PreparedVm {
             placement: Placement { pmem_end: Some(pmem_end), ..opener.placement },
             resources: VmResources {
                 cpus,
-                timing: config.timing.clone(),
+                cpu_config: config.cpus.clone(),
                 ring,
                 devices: opener.devices,
                 protection: Arc::default(),
@@ -225,19 +225,16 @@ impl PreparedVm {
         roles::confine_process(syscalls::ALL, Some(&rules)).context("confine the process")
     }
 
-    /// The paths that the VM has yet to use. This is no part of the library's interface.
-    #[doc(hidden)]
-    pub fn rules(&self) -> Vec<Rule> {
+    /// The paths that the VM has yet to use.
+    pub(crate) fn rules(&self) -> Vec<Rule> {
         (self.rules.iter().cloned().chain(host::rules()))
             .chain(self.payload.unopened().into_iter().map(|path| Rule::new(path, Access::Read)))
             .chain(self.warm_cache.iter().map(|entry| Rule::new(entry.directory(), Access::Write)))
             .collect()
     }
 
-    /// For the command's REST server. This is no part of the library's interface.
-    #[cfg(feature = "cli")]
-    #[doc(hidden)]
-    pub fn config_as_json(&self) -> serde_json::Value {
-        self.config.to_json()
+    /// The size of guest RAM in bytes.
+    pub fn memory_size(&self) -> u64 {
+        self.config.memory.size
     }
 }

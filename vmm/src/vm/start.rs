@@ -11,7 +11,6 @@ use super::handle::{Agent, Vm};
 use super::machine::Start;
 use super::prepare::PreparedVm;
 use super::supervisor::{SharedState, Supervisor};
-use crate::config::Init;
 use crate::error::{Context, Error, Result};
 use crate::guest::Control;
 use crate::{kvm, roles};
@@ -31,7 +30,7 @@ impl PreparedVm {
 
 fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
     let PreparedVm { resources, mut initial, warm_cache, config, threads, vsock, .. } = prepared;
-    let has_agent = matches!(config.init, Init::Agent(_));
+    let has_agent = config.has_agent();
     let memory_config = config.memory.clone();
     let cpus = resources.cpus;
     let protection = resources.protection.clone();

@@ -266,7 +266,7 @@ impl Supervisor {
         let (machine, images) = state?;
         let placement = self.shared.placement.lock().clone();
         Ok(SavedVm {
-            config: crate::config::SavedConfig::new(&self.shared.config.lock(), &placement),
+            config: self.shared.config.lock().for_snapshot(),
             placement,
             machine,
             images: Some(images),
@@ -318,7 +318,7 @@ impl Supervisor {
         }
         let mut config = self.shared.config.lock();
         config.insert(device_config);
-        config.anchor_paths();
+        config.make_paths_absolute();
         self.shared.events.send(Event::DeviceAdded(id));
         Ok(())
     }

@@ -11,7 +11,7 @@ use ringlet_state::{decode, encode};
 use ringlet_virtqueue::Memory;
 
 use super::handle::Vm;
-use crate::config::{Cache, Init, Root, SavedConfig, VmConfig};
+use crate::config::{Cache, Root, VmConfig};
 use crate::error::{Error, IoctlError, Result, chain};
 use crate::snapshot::images::Purpose;
 use crate::snapshot::{Snapshot, areas};
@@ -33,13 +33,13 @@ pub struct CacheEntry(PathBuf);
 
 /// The files that a booted guest has parts of in memory. The agent is a part of this executable.
 fn cached_files(config: &VmConfig) -> impl Iterator<Item = &Path> {
-    let root = match &config.init {
-        Init::Agent(Root::Directory(path) | Root::Image(path)) => path,
+    let root = match &config.root {
+        Some(Root::Directory(path) | Root::Image(path)) => path,
         _ => Path::new("/"),
     };
     let shares = config.shares.iter().filter(|share| share.cache == Some(Cache::Always));
-    (config.kernel.iter().chain(shares.map(|share| &share.path)))
-        .chain(config.disks.iter().map(|disk| &disk.path))
+    (config.payload.kernel.iter().chain(shares.flat_map(|share| &share.path)))
+        .chain(config.disks.iter().flat_map(|disk| &disk.path))
         .chain(config.pmem.iter().map(|pmem| &pmem.path))
         .map(|source| &**source)
         .chain([root, Path::new("/proc/self/exe")])
@@ -49,9 +49,9 @@ impl CacheEntry {
     /// `config` must name its kernel.
     pub fn of(config: &VmConfig) -> Result<Self> {
         let mut key = DefaultHasher::new();
-        let mut anchored = config.clone();
-        anchored.anchor_paths();
-        encode(&SavedConfig::new(&anchored, &Default::default())).hash(&mut key);
+        let mut saved = config.for_snapshot();
+        saved.make_paths_absolute();
+        encode(&saved).hash(&mut key);
         // A missing file is reported later, when it is opened.
         for file in cached_files(config).flat_map(Path::metadata) {
             (file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())
@@ -112,12 +112,8 @@ impl CacheEntry {
     /// Saves a guest that has just booted. After a failure, the next start just boots.
     pub fn fill(&self, vm: &Vm) {
         let _ = fs::remove_file(self.0.join(WORKING_SET));
-        let reports = vm
-            .shared
-            .config
-            .lock()
-            .balloon
-            .is_some_and(|balloon| balloon.options.free_page_reporting);
+        let reports =
+            vm.shared.config.lock().balloon.is_some_and(|balloon| balloon.free_page_reporting);
         std::thread::sleep(if reports { SETTLE_TIME_WITH_REPORTS } else { SETTLE_TIME });
         match vm.save(&self.0, None, Purpose::WarmStart) {
             Ok(()) => self.evict(),

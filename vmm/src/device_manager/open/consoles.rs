@@ -22,6 +22,7 @@ impl DeviceOpener {
         let mut console = if same { serial.clone() } else { self.open_console(&config.console)? };
         if same {
             let mut consoles = config
+                .payload
                 .command_line
                 .split(' ')
                 .filter(|parameter| parameter.starts_with("console="));

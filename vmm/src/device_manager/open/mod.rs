@@ -20,7 +20,7 @@ use ringlet_vfio::Location;
 use ringlet_vhost_user::frontend::{Kind, Remote};
 
 use super::{Backend, OpenDevice, OpenDevices};
-use crate::config::{Balloon, Device, Init, Passthrough, VmConfig};
+use crate::config::{Balloon, Device, Passthrough, Reclaim, VmConfig};
 use crate::error::{Context, Error, Result, invalid};
 use crate::guest::{self, AgentSetup};
 
@@ -68,7 +68,7 @@ impl DeviceOpener {
             rules: Vec::new(),
             is_warm_start: false,
             ram_size: config.memory.size,
-            has_agent: matches!(config.init, Init::Agent(_)),
+            has_agent: config.has_agent(),
             events,
         }
     }
@@ -129,7 +129,15 @@ impl DeviceOpener {
     }
 
     pub fn add_balloon(&mut self, config: &Balloon) -> Result<balloon::Balloon> {
-        let balloon = balloon::Balloon::new(config.options).context("create the balloon")?;
+        let options = balloon::Options {
+            deflate_on_oom: config.deflate_on_oom,
+            free_page_reporting: config.free_page_reporting,
+            reclaim: match config.reclaim {
+                Reclaim::Eager => balloon::Reclaim::Eager,
+                Reclaim::Lazy => balloon::Reclaim::Lazy,
+            },
+        };
+        let balloon = balloon::Balloon::new(options).context("create the balloon")?;
         balloon.resize(config.size);
         self.add("__balloon", balloon.clone())?;
         self.drivers.push(guest::BALLOON_DRIVER);

@@ -4,6 +4,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use ringlet_devices::net::{Net, Nic, Stream, Tap};
+use ringlet_devices::vsock::Forward;
+use ringlet_devices::vsock::packet::SocketType;
 use ringlet_devices::{GuestDevice, vsock};
 use ringlet_vhost_user::frontend::Kind;
 use ringlet_vhost_user::vhost_kernel;
@@ -21,6 +23,22 @@ fn random_mac() -> Result<[u8; 6]> {
     Ok(mac)
 }
 
+fn vsock_options(config: &Vsock) -> vsock::Options {
+    let mut options =
+        vsock::Options { socket: config.socket.as_deref().map(Into::into), ..Default::default() };
+    for forward in &config.forwards {
+        let path = forward.socket.to_path_buf();
+        if let Some(port) = forward.to_guest {
+            let is_seqpacket = forward.seqpacket == Some(true);
+            let socket_type = if is_seqpacket { SocketType::Seqpacket } else { SocketType::Stream };
+            options.forwards.push(Forward::ToGuest { path, port, socket_type });
+        } else if let Some(port) = forward.to_host {
+            options.forwards.push(Forward::ToHost { port, path });
+        }
+    }
+    options
+}
+
 impl DeviceOpener {
     /// A network without a MAC address gets a random one, which is written to its config.
     pub fn add_network(&mut self, network: &mut Network) -> Result<()> {
@@ -36,14 +54,16 @@ impl DeviceOpener {
             })
         };
         let mut passt = None;
-        let data_path: Box<dyn GuestDevice> = match &network.connection {
-            Connection::Tap(name) => on_taps(Tap::open(name, network.pairs.into(), mtu), name)?,
-            Connection::TapQueues(queues) => {
+        let data_path: Box<dyn GuestDevice> = match network.connection() {
+            Connection::Tap(name) => {
+                on_taps(Tap::open(name, network.pair_count().into(), mtu), name)?
+            }
+            Connection::TapFds(queues) => {
                 let copies: io::Result<_> = queues.iter().map(OwnedFd::try_clone).collect();
                 on_taps(copies.and_then(Tap::adopt), "a descriptor")?
             }
             Connection::VhostUser(socket) => {
-                Box::new(self.connect(socket, Kind::Net { pairs: network.pairs })?)
+                Box::new(self.connect(socket, Kind::Net { pairs: network.pair_count() })?)
             }
             Connection::User => {
                 let stream = match passt::emulator_port()? {
@@ -68,15 +88,17 @@ impl DeviceOpener {
     }
 
     pub fn add_vsock(&mut self, config: &Vsock) -> Result<()> {
-        if let Some(socket) = &config.daemon {
+        if let Some(socket) = config.daemon_socket() {
             return self.add(&config.id, self.connect(socket, Kind::Vsock)?).map(drop);
         } else if config.vhost {
-            let device =
-                vhost_kernel::Vsock::open(config.cid).context("use the kernel's vhost-vsock")?;
+            let device = vhost_kernel::Vsock::open(config.guest_cid())
+                .context("use the kernel's vhost-vsock")?;
             return self.add(&config.id, device).map(drop);
         }
+        let options = vsock_options(config);
+        self.rules.extend(options.rules());
         let device =
-            vsock::Vsock::new(config.cid, config.options.clone()).map_err(|error| match error {
+            vsock::Vsock::new(config.guest_cid(), options).map_err(|error| match error {
                 vsock::Error::Socket { path, source } => {
                     Error::unusable("a vsock socket", &path)(source)
                 }
@@ -86,7 +108,6 @@ impl DeviceOpener {
                 vsock::Error::Repeated(_) => Error::Config(error.to_string()),
             })?;
         self.vsock = Some(device.connector());
-        self.rules.extend(config.options.rules());
         self.add(&config.id, device).map(drop)
     }
 }

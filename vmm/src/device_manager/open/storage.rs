@@ -12,7 +12,7 @@ use ringlet_vhost_user::frontend::Kind;
 use rustix::process::{getegid, geteuid};
 
 use super::{DeviceEvent, DeviceOpener};
-use crate::config::{Cache, Disk, Owners, Root, Share, Source, Target, VmConfig};
+use crate::config::{Backend, Cache, Disk, Owners, Root, Share, Source, Target, VmConfig};
 use crate::error::{Error, Result};
 use crate::guest::{self, AgentSetup};
 
@@ -24,7 +24,7 @@ pub(super) fn open_image(
     path: &Source,
     options: ImageOptions,
 ) -> Result<Image> {
-    let image = match path.given().map_err(Error::unusable(role, path))? {
+    let image = match path.duplicate_fd().map_err(Error::unusable(role, path))? {
         Some(file) => Image::adopt(file, path, options),
         None => Image::open(path, options),
     };
@@ -37,7 +37,7 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
     let mut groups = IdMap::new(&share.groups).map_err(io::Error::other)?;
     // Commands run as root, and programs such as git expect to own the files that they work on.
     if owners == Owners::Virtual
-        && matches!(share.target, Target::MountPoint(_))
+        && share.mount_point.is_some()
         && share.users.is_empty()
         && share.groups.is_empty()
     {
@@ -69,32 +69,40 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
 impl DeviceOpener {
     pub fn add_disk(&mut self, disk: &Disk) -> Result<()> {
         const ROLE: &str = "a disk";
-        let Disk { id, path, queues, .. } = disk;
-        if disk.vhost_user {
-            self.add(id, self.connect(path, Kind::Block { queues: *queues })?)?;
-        } else {
-            let options = block::Options { queues: *queues, serial: disk.serial.clone() };
-            let block = Block::new(open_image(ROLE, path, disk.image)?, options);
-            self.add(id, block.map_err(Error::unusable(ROLE, path))?)?;
+        match disk.backend()? {
+            Backend::VhostUser(socket) => {
+                self.add(&disk.id, self.connect(socket, Kind::Block { queues: disk.queues })?)?;
+            }
+            Backend::InProcess(path) => {
+                let options =
+                    ImageOptions { read_only: disk.read_only, direct: disk.direct, raw: disk.raw };
+                let image = open_image(ROLE, path, options)?;
+                let serial = disk.serial.clone().unwrap_or_default();
+                let block = Block::new(image, block::Options { queues: disk.queues, serial });
+                self.add(&disk.id, block.map_err(Error::unusable(ROLE, path))?)?;
+            }
         }
         self.drivers.push(guest::DISK_DRIVER);
         Ok(())
     }
 
     pub fn add_share(&mut self, share: &Share) -> Result<()> {
-        let tag = match (&share.target, &mut self.agent_setup) {
+        let tag = match (share.target()?, &mut self.agent_setup) {
             (Target::MountPoint(path), Some(setup)) => {
                 setup.mount_share(path, share.read_only, share.window.is_some())
             }
             (Target::MountPoint(_), None) => unreachable!("the configuration was checked"),
-            (Target::Tag(tag), _) => tag.clone(),
+            (Target::Tag(tag), _) => tag.into(),
         };
-        if share.vhost_user {
-            let daemon = self.connect(&share.path, Kind::Fs { tag, queues: share.queues })?;
-            self.add(&share.id, daemon).map(drop)
-        } else {
-            let fs = fs_options(share).and_then(|options| self.open_fs(&tag, &share.path, options));
-            self.add_fs(&share.id, fs.map_err(Error::unusable("a shared directory", &share.path))?)
+        match share.backend()? {
+            Backend::VhostUser(socket) => {
+                let daemon = self.connect(socket, Kind::Fs { tag, queues: share.queues })?;
+                self.add(&share.id, daemon).map(drop)
+            }
+            Backend::InProcess(path) => {
+                let fs = fs_options(share).and_then(|options| self.open_fs(&tag, path, options));
+                self.add_fs(&share.id, fs.map_err(Error::unusable("a shared directory", path))?)
+            }
         }
     }
 
@@ -117,7 +125,7 @@ impl DeviceOpener {
         let (directory, access) = match root {
             Root::Host => (Path::new("/"), Access::Partial(guest::host_view().into())),
             Root::Directory(directory) => (&**directory, Access::ReadOnly),
-            Root::Image(path) => return self.add_root_image(&Source::at(path), config),
+            Root::Image(path) => return self.add_root_image(&Source::from_path(path), config),
         };
         let options = fs::Options { access, cache: fs::Cache::Layer, ..Default::default() };
         let fs = self.open_fs(guest::ROOT_TAG, directory, options);

@@ -1,0 +1,67 @@
+//! `ringlet emulate`.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::{env, process};
+
+use anyhow::{Context, Result};
+use ringlet::{EmulatedHost, Emulator};
+use ringlet_sys::units;
+
+use crate::{foreground, status};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Count a nanosecond for each instruction; this emulates even where KVM works
+    #[arg(long)]
+    instruction_time: bool,
+    /// The emulated host's memory
+    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::size)]
+    memory: u64,
+    /// The host's kernel; this too always emulates [default: a distribution's]
+    #[arg(long, value_name = "PATH")]
+    kernel: Option<PathBuf>,
+    /// Give the host an IOMMU and vfio-pci; this too always emulates
+    #[arg(long)]
+    iommu: bool,
+    /// One more argument for QEMU, as in `--qemu -device --qemu edu`; this too always emulates
+    #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
+    qemu: Vec<OsString>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let Arguments { instruction_time, memory, kernel, iommu, qemu, command } = arguments;
+    let needs_emulator = instruction_time || kernel.is_some() || iommu || !qemu.is_empty();
+    if !needs_emulator && ringlet::host::check_kvm().is_ok() {
+        let error = process::Command::new(&command[0]).args(&command[1..]).exec();
+        tracing::error!("can't run {}: {error}", command[0].display());
+        return Ok(status::for_spawn_error(&error));
+    }
+    ringlet_program::raise_fd_limit();
+    let mut emulator =
+        Emulator::new().memory(memory).instruction_time(instruction_time).iommu(iommu);
+    if let Some(kernel) = kernel {
+        emulator = emulator.kernel(kernel);
+    }
+    for argument in qemu {
+        emulator = emulator.qemu_argument(argument);
+    }
+    run_on_emulated_host(|| emulator.start(), &command)
+}
+
+/// Runs a command with this process's environment and working directory.
+pub fn run_on_emulated_host(
+    boot: impl FnOnce() -> ringlet::Result<EmulatedHost>,
+    argv: &[OsString],
+) -> Result<u8> {
+    let directory = env::current_dir().context("can't find the working directory")?;
+    let mut command = foreground::command(argv);
+    command.env_clear().envs(env::vars_os()).current_dir(directory);
+    let (host, status) = foreground::run(boot, |host| host.spawn(&command))?;
+    host.shutdown()?;
+    Ok(status)
+}

@@ -1,0 +1,155 @@
+//! The config in a snapshot: what a restored VM inherits from it, and what it may change.
+
+use super::{Connection, Console, Disk, Network, Pmem, Share, Source, VmConfig};
+use crate::arch::layout::MIB;
+use crate::error::{Result, invalid};
+
+/// A kind of device of which a restore replaces either all or none.
+trait Replaceable {
+    const PLURAL: &str;
+
+    fn id_mut(&mut self) -> &mut String;
+
+    /// Whether the saved VM was given this device as an fd, which no snapshot can hold.
+    fn has_lost_fd(&self) -> bool;
+}
+
+impl Replaceable for Disk {
+    const PLURAL: &str = "disks";
+
+    fn id_mut(&mut self) -> &mut String {
+        &mut self.id
+    }
+
+    fn has_lost_fd(&self) -> bool {
+        self.path.as_ref().is_some_and(Source::is_lost_fd)
+    }
+}
+
+impl Replaceable for Pmem {
+    const PLURAL: &str = "pmem images";
+
+    fn id_mut(&mut self) -> &mut String {
+        &mut self.id
+    }
+
+    fn has_lost_fd(&self) -> bool {
+        self.path.is_lost_fd()
+    }
+}
+
+impl Replaceable for Share {
+    const PLURAL: &str = "shares";
+
+    fn id_mut(&mut self) -> &mut String {
+        &mut self.id
+    }
+
+    fn has_lost_fd(&self) -> bool {
+        self.path.as_ref().is_some_and(Source::is_lost_fd)
+    }
+}
+
+impl Replaceable for Network {
+    const PLURAL: &str = "networks";
+
+    fn id_mut(&mut self) -> &mut String {
+        &mut self.id
+    }
+
+    fn has_lost_fd(&self) -> bool {
+        matches!(self.connection(), Connection::TapFds([]))
+    }
+}
+
+/// Inherits the `saved` devices if none are `given`. Otherwise the given devices inherit their ids.
+fn inherit_list<T: Replaceable>(given: &mut Vec<T>, mut saved: Vec<T>) -> Result<()> {
+    let name = T::PLURAL;
+    if given.is_empty() {
+        if saved.iter().any(T::has_lost_fd) {
+            invalid!("the snapshot's {name} came as file descriptors; give them again");
+        }
+        *given = saved;
+        return Ok(());
+    }
+    if given.len() != saved.len() {
+        invalid!(
+            "the snapshot's {name} number {}, not {}; give all or none",
+            saved.len(),
+            given.len()
+        );
+    }
+    for (given, saved) in given.iter_mut().zip(&mut saved) {
+        inherit_id(given.id_mut(), saved.id_mut())?;
+    }
+    Ok(())
+}
+
+fn inherit_id(given: &mut String, saved: &str) -> Result<()> {
+    if !given.is_empty() && given != saved {
+        invalid!("the snapshot's device in the place of {given:?} is {saved:?}; leave out the id");
+    }
+    *given = saved.into();
+    Ok(())
+}
+
+impl VmConfig {
+    /// The config as a snapshot stores it. Each share's kind of owners is spelled out, since the
+    /// files on the host depend on it, and so must not follow a change of the default.
+    pub(crate) fn for_snapshot(&self) -> Self {
+        let mut config = self.clone();
+        for share in config.shares.iter_mut().filter(|share| share.socket.is_none()) {
+            share.owners.get_or_insert_default();
+        }
+        config
+    }
+
+    /// Empties the device lists, so that [`inherit`](Self::inherit) can tell which are given anew.
+    pub(crate) fn without_device_lists(mut self) -> Self {
+        self.disks.clear();
+        self.pmem.clear();
+        self.shares.clear();
+        self.networks.clear();
+        self
+    }
+
+    /// In words, the parts of the machine that a restore can't change.
+    fn fixed_parts(&self) -> [String; 8] {
+        let optional =
+            |is_present: bool, part| format!("{} {part}", if is_present { "a" } else { "no" });
+        [
+            format!("{} vCPUs", self.cpus.count),
+            format!("{} MiB of memory", self.memory.size as f64 / MIB as f64),
+            format!("{:?} rings", self.ring).to_lowercase(),
+            if self.has_agent() { "Ringlet's init" } else { "its own init" }.into(),
+            optional(self.balloon.is_some(), "balloon"),
+            optional(self.vsock.is_some() || self.has_agent(), "vsock device"),
+            optional(self.console != Console::Off, "virtio console"),
+            optional(self.hotplug, "hotplug controller"),
+        ]
+    }
+
+    /// Fills in from `saved` what wasn't given. Each device later checks itself against its saved
+    /// state.
+    pub(crate) fn inherit(&mut self, saved: Self) -> Result<()> {
+        for (has, given) in saved.fixed_parts().into_iter().zip(self.fixed_parts()) {
+            if has != given {
+                invalid!(
+                    "the snapshot's guest has {has}, and can't go on with {given}; leave that out"
+                );
+            }
+        }
+        let saved_macs: Vec<_> = saved.networks.iter().map(|network| network.mac).collect();
+        inherit_list(&mut self.disks, saved.disks)?;
+        inherit_list(&mut self.pmem, saved.pmem)?;
+        inherit_list(&mut self.shares, saved.shares)?;
+        inherit_list(&mut self.networks, saved.networks)?;
+        for (network, mac) in self.networks.iter_mut().zip(saved_macs) {
+            network.mac = network.mac.or(mac);
+        }
+        if let (Some(given), Some(saved)) = (&mut self.vsock, saved.vsock) {
+            inherit_id(&mut given.id, &saved.id)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,294 @@
+//! The flags that configure a VM, for clap.
+//!
+//! A test generates the files in `help/` from the config's types, so a start builds no help text.
+
+use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::deserializer::{Syntax, from_flag};
+use super::parse;
+use crate::config::{
+    Balloon, Console, CpuConfig, Disk, HugePages, Latency, MemoryConfig, Network, Passthrough,
+    Pmem, Ring, RngConfig, Root, Share, Source, Vsock, VsockForward,
+};
+use crate::error::{Result, invalid};
+use crate::vm::VmBuilder;
+
+/// A summary, and below it the generated list of the flag's keys.
+macro_rules! help {
+    ($summary:literal, $file:literal) => {
+        concat!($summary, "\n", include_str!(concat!("help/", $file)))
+    };
+}
+
+/// The flags of `ringlet vm` that configure the VM. Their syntax is Cloud Hypervisor's.
+// No flag has a default here, since a restored VM takes its defaults from the snapshot.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct VmFlags {
+    /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
+    #[arg(long, value_name = "PATH")]
+    kernel: Option<PathBuf>,
+    /// The initial RAM file system
+    #[arg(long, value_name = "PATH")]
+    initramfs: Option<PathBuf>,
+    /// The kernel's command line
+    #[arg(long, value_name = "TEXT")]
+    cmdline: Option<String>,
+    #[arg(long, value_name = "OPTIONS", value_parser = validated::<CpuConfig>)]
+    #[arg(help = help!("The vCPUs", "cpus.txt"))]
+    cpus: Option<String>,
+    /// How soon an idle vCPU wakes [default: normal]
+    #[arg(long, value_enum)]
+    latency: Option<Latency>,
+    #[arg(long, value_name = "OPTIONS", value_parser = validated::<MemoryConfig>)]
+    #[arg(help = help!("Guest RAM", "memory.txt"))]
+    memory: Option<String>,
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., help = help!("Disks", "disk.txt"))]
+    disk: Vec<Disk>,
+    #[arg(long, value_name = "OPTIONS", num_args = 1..)]
+    #[arg(help = help!("Persistent memory", "pmem.txt"))]
+    pmem: Vec<Pmem>,
+    #[arg(long, value_name = "OPTIONS", value_parser = parse::<Balloon>)]
+    #[arg(help = help!("A balloon, through which memory returns to the host", "balloon.txt"))]
+    balloon: Option<Balloon>,
+    #[arg(long, value_name = "OPTIONS", num_args = 1..)]
+    #[arg(help = help!("Shared directories, over virtio-fs", "fs.txt"))]
+    fs: Vec<Share>,
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., help = help!("Network cards", "net.txt"))]
+    net: Vec<Network>,
+    #[arg(long, value_name = "OPTIONS", help = help!("The vsock device", "vsock.txt"))]
+    vsock: Option<Vsock>,
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = parse_forward)]
+    #[arg(help = help!("Unix sockets that each stand for one vsock port", "vsock-forward.txt"))]
+    vsock_forward: Vec<VsockForward>,
+    #[arg(long, value_name = "OPTIONS", num_args = 1..)]
+    #[arg(help = help!("PCI devices of the host to pass through", "device.txt"))]
+    device: Vec<Passthrough>,
+    #[arg(long, value_name = "OPTIONS", num_args = 0..=1, default_missing_value = "")]
+    #[arg(value_parser = parse::<RngConfig>, help = help!("The entropy device", "rng.txt"))]
+    rng: Option<RngConfig>,
+    /// The serial port, ttyS0 [default: null]
+    #[arg(long, value_name = "off|null|tty|file=PATH")]
+    serial: Option<Console>,
+    /// The virtio console, hvc0 [default: tty]
+    #[arg(long, value_name = "off|null|tty|file=PATH")]
+    console: Option<Console>,
+    /// The virtqueue layout [default: packed]
+    #[arg(long, value_enum, value_name = "packed|split", hide_possible_values = true)]
+    ring: Option<Ring>,
+}
+
+impl VmFlags {
+    /// Whether there is a kernel, an initramfs or a command line. With none of them, the default
+    /// kernel would find no root, and could only panic.
+    pub fn has_payload(&self) -> bool {
+        self.kernel.is_some() || self.initramfs.is_some() || self.cmdline.is_some()
+    }
+
+    /// Adds the devices to `builder`, and replaces those of its other values that are given.
+    pub fn apply(self, mut builder: VmBuilder) -> Result<VmBuilder> {
+        if let Some(kernel) = self.kernel {
+            builder = builder.kernel(kernel);
+        }
+        if let Some(initramfs) = self.initramfs {
+            builder = builder.own_init(Some(initramfs));
+        }
+        let config = &mut builder.config;
+        if let Some(text) = self.cpus {
+            let mut affinity = std::mem::take(&mut config.cpus.affinity);
+            config.cpus = update(&config.cpus, &text)?;
+            // A vCPU that the flag doesn't pin keeps the CPUs that it had.
+            affinity.append(&mut config.cpus.affinity);
+            config.cpus.affinity = affinity;
+        }
+        if let Some(text) = self.memory {
+            // The two keys make one choice, so either replaces both earlier values.
+            if text.contains("hugepages=") || text.contains("thp=") {
+                config.memory.set_huge_pages(HugePages::default());
+            }
+            config.memory = update(&config.memory, &text)?;
+        }
+        replace(&mut config.payload.command_line, self.cmdline);
+        replace(&mut config.cpus.latency, self.latency);
+        replace(&mut config.rng, self.rng);
+        replace(&mut config.serial, self.serial);
+        replace(&mut config.console, self.console);
+        replace(&mut config.ring, self.ring);
+        config.disks.extend(self.disk);
+        config.pmem.extend(self.pmem);
+        config.shares.extend(self.fs);
+        config.networks.extend(self.net);
+        config.passthrough.extend(self.device);
+        config.balloon = self.balloon.or(config.balloon);
+        if self.vsock.is_some() || !self.vsock_forward.is_empty() {
+            let mut vsock = self.vsock.unwrap_or_default();
+            vsock.forwards = self.vsock_forward;
+            config.vsock = Some(vsock);
+        }
+        Ok(builder)
+    }
+}
+
+/// The flags of `ringlet run` that configure the VM.
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct RunFlags {
+    /// The number of vCPUs, from 1 to 254
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    cpus: u32,
+    /// The size of guest RAM
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = ringlet_sys::units::size)]
+    memory: u64,
+    #[arg(long, value_name = "OPTIONS", default_value = "free_page_reporting=on")]
+    #[arg(value_parser = parse_balloon_or_off, hide_default_value = true)]
+    #[arg(help = help!(
+        "How memory returns to the host: off, or any of these [default: free_page_reporting=on]",
+        "balloon.txt"
+    ))]
+    balloon: BalloonOrOff,
+    /// A directory or file system image to run in; it is never changed [default: the host's programs]
+    #[arg(long, value_name = "DIR|IMAGE")]
+    root: Option<PathBuf>,
+    #[arg(long, value_name = "HOST:GUEST[:OPTIONS]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(parse_mount))]
+    #[arg(help = help!(
+        "Mount a host directory in the guest; ro, dax and writeback need no =on",
+        "share.txt"
+    ))]
+    share: Vec<Share>,
+    /// Give the guest a network, through passt; it needs no privilege
+    #[arg(long)]
+    net: bool,
+    /// Forward a TCP port of the host, on 127.0.0.1 by default, to the guest; implies --net
+    #[arg(long, short, value_name = "[ADDRESS:]HOST:GUEST", value_parser = parse_published_port)]
+    publish: Vec<(SocketAddrV4, u16)>,
+    /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
+    #[arg(long, value_name = "PATH")]
+    kernel: Option<PathBuf>,
+    /// The virtqueue layout
+    #[arg(long, value_enum, value_name = "packed|split", hide_possible_values = true)]
+    #[arg(default_value_t)]
+    ring: Ring,
+    /// Skip the boot, by restoring a cached snapshot that the first such run makes
+    #[arg(long)]
+    warm: bool,
+}
+
+/// Under its own name, clap would take this type for a flag that may be left out.
+type BalloonOrOff = Option<Balloon>;
+
+impl RunFlags {
+    /// Whether the guest has a share or a network, on which data may be in flight when it ends.
+    pub fn has_share_or_network(&self) -> bool {
+        !self.share.is_empty() || self.has_network()
+    }
+
+    fn has_network(&self) -> bool {
+        self.net || !self.publish.is_empty()
+    }
+
+    /// A builder for the VM that the flags ask for.
+    pub fn into_builder(self) -> VmBuilder {
+        let mut builder = VmBuilder::default()
+            .cpus(self.cpus)
+            .memory(self.memory)
+            .ring(self.ring)
+            .warm(self.warm);
+        if self.has_network() {
+            let mut network = Network::user();
+            network.published = self.publish;
+            builder = builder.network(network);
+        }
+        if let Some(kernel) = self.kernel {
+            builder = builder.kernel(kernel);
+        }
+        builder.config.shares = self.share;
+        builder.config.balloon = self.balloon;
+        builder.root(match self.root {
+            None => Root::Host,
+            Some(path) if path.is_dir() => Root::Directory(path),
+            Some(path) => Root::Image(path),
+        })
+    }
+}
+
+fn replace<T>(value: &mut T, given: Option<T>) {
+    if let Some(given) = given {
+        *value = given;
+    }
+}
+
+/// Checks a list that [`update`] will apply later, once the values that it replaces are known.
+fn validated<T: DeserializeOwned>(text: &str) -> Result<String> {
+    parse::<T>(text)?;
+    Ok(text.into())
+}
+
+/// Returns `base` with the fields that `text` gives replaced.
+fn update<T: DeserializeOwned + Serialize>(base: &T, text: &str) -> Result<T> {
+    let Ok(Value::Object(fields)) = serde_json::to_value(base) else {
+        unreachable!("a config is a struct of plain data");
+    };
+    from_flag(text, Syntax::Flag, fields)
+}
+
+fn parse_forward(text: &str) -> Result<VsockForward> {
+    let forward: VsockForward = parse(text)?;
+    forward.check()?;
+    Ok(forward)
+}
+
+fn parse_balloon_or_off(text: &str) -> Result<BalloonOrOff> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(None);
+    }
+    update(&Balloon::new().free_page_reporting(true), text).map(Some)
+}
+
+/// `HOST:GUEST[:OPTIONS]`. GUEST is absolute, so the last `:/` separates the two paths, and HOST may
+/// contain colons.
+fn parse_mount(text: OsString) -> Result<Share> {
+    let text = text.as_bytes();
+    let Some(separator @ 1..) = text.windows(2).rposition(|pair| pair == b":/") else {
+        invalid!("write HOST:GUEST, with an absolute path for GUEST");
+    };
+    let host = &text[..separator];
+    let mut rest = text[separator + 1..].splitn(2, |&byte| byte == b':');
+    let guest = rest.next().unwrap_or_default();
+    let options = String::from_utf8_lossy(rest.next().unwrap_or_default());
+    let options: Vec<_> = (options.split(','))
+        .map(|option| match option {
+            "ro" => "ro=on",
+            "rw" => "ro=off",
+            "dax" => "dax=on",
+            "writeback" => "writeback=on",
+            other => other,
+        })
+        .collect();
+    let mut share: Share = from_flag(&options.join(","), Syntax::Mount, Default::default())?;
+    share.path = Some(Source::from_path(OsStr::from_bytes(host)));
+    share.mount_point = Some(Source::from_path(OsStr::from_bytes(guest)));
+    Ok(share)
+}
+
+fn parse_published_port(text: &str) -> Result<(SocketAddrV4, u16)> {
+    if let Some((host, guest)) = text.strip_suffix("/tcp").unwrap_or(text).rsplit_once(':')
+        && let Ok(guest_port) = guest.parse()
+    {
+        if let Ok(port) = host.parse() {
+            return Ok((SocketAddrV4::new(Ipv4Addr::LOCALHOST, port), guest_port));
+        }
+        if let Ok(address) = host.parse() {
+            return Ok((address, guest_port));
+        }
+    }
+    invalid!("write two TCP ports, as in 8080:80, or 0.0.0.0:8080:80 with an IPv4 address")
+}
