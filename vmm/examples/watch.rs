@@ -15,7 +15,7 @@ fn shell(vm: &Vm, script: &str) -> Result<String, Box<dyn Error>> {
 
 /// The number at the start of the line that ends in `name`.
 fn find(table: &str, name: &str) -> Result<u64, Box<dyn Error>> {
-    let line = table.lines().find(|it| it.ends_with(name)).ok_or(format!("no {name}"))?;
+    let line = table.lines().find(|line| line.ends_with(name)).ok_or(format!("no {name}"))?;
     let digits = line.trim_start().split([' ', '-']).next().unwrap_or_default();
     Ok(u64::from_str_radix(digits, 16)?)
 }

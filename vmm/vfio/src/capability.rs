@@ -1,4 +1,4 @@
-//! The capabilities of `linux/vfio.h` and `linux/vfio_zdev.h`. A new version of one only adds fields.
+//! The capabilities of `linux/vfio.h` and `linux/vfio_zdev.h`. A new version of a capability only adds fields.
 
 use std::ops::RangeInclusive;
 
@@ -8,15 +8,15 @@ use vfio_bindings::bindings::vfio::*;
 use crate::ebcdic;
 use crate::reader::{Malformed, Reader, Result};
 
-/// One link of a chain.
+/// One entry of a capability chain.
 ///
-/// Addresses, masks and bytes serialize as hexadecimal text, since JSON's numbers lack the bits.
+/// Addresses, masks and bytes serialize as hexadecimal text, since a JSON number can't hold 64 bits.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "name", rename_all = "snake_case")]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's documentation covers its fields")]
 pub enum Capability {
-    /// The IOMMU can map only these `ranges` of addresses.
+    /// The IOMMU can map only these IOVA `ranges`.
     #[non_exhaustive]
     IovaRanges {
         #[serde(serialize_with = "hex_ranges")]
@@ -29,14 +29,14 @@ pub enum Capability {
         page_sizes: u64,
         max_bitmap_bytes: u64,
     },
-    /// The IOMMU takes so many more `mappings`.
+    /// The IOMMU has room for this many more `mappings`.
     #[non_exhaustive]
     DmaAvailable { mappings: u32 },
     /// An s390 PCI function.
     ZpciBase(ZpciBase),
     /// The group of an s390 PCI function.
     ZpciGroup(ZpciGroup),
-    /// What an s390's administrator calls the device: `bytes` of EBCDIC, and the same as `text`.
+    /// The name that an s390's administrator gave the device: `bytes` of EBCDIC, and the same as `text`.
     #[non_exhaustive]
     ZpciUtilityString {
         text: String,
@@ -55,7 +55,7 @@ pub enum Capability {
         #[serde(serialize_with = "hex_ranges")]
         areas: Vec<RangeInclusive<u64>>,
     },
-    /// What a region is that only some devices have, by its `kind` and `subtype`.
+    /// The `kind` and `subtype` of a device-specific region.
     #[non_exhaustive]
     RegionType {
         #[serde(serialize_with = "hex")]
@@ -81,7 +81,7 @@ pub struct ZpciBase {
     /// The first address for DMA.
     #[serde(serialize_with = "hex")]
     pub dma_start: u64,
-    /// The last.
+    /// The last address for DMA.
     #[serde(serialize_with = "hex")]
     pub dma_end: u64,
     /// The PCHID.
@@ -123,27 +123,49 @@ pub struct ZpciGroup {
     pub max_interpreted_store_block: Option<u16>,
 }
 
-pub(crate) fn hex<S: Serializer>(
-    number: &impl std::fmt::LowerHex,
-    to: S,
-) -> std::result::Result<S::Ok, S::Error> {
-    to.collect_str(&format_args!("{number:#x}"))
+/// Decodes a capability by its id and version. Returns `None` for an unknown id.
+type Decoder = fn(u16, u16, &mut Reader) -> Result<Option<Capability>>;
+
+/// Follows the chain from the offset `next`. The kernel only ever appends to a chain, and insisting
+/// on that bounds the work by the size of the reply.
+pub(crate) fn chain(mut reply: Reader, mut next: u32, decode: Decoder) -> Result<Vec<Capability>> {
+    let mut capabilities = Vec::new();
+    while next != 0 {
+        reply.skip_to(next as usize)?;
+        let id = reply.u16()?;
+        let version = reply.u16()?;
+        next = reply.u32()?;
+        let mut fields = reply.split_at((next != 0).then_some(next as usize))?;
+        let bytes = fields.bytes();
+        let known = decode(id, version, &mut fields)?;
+        let unknown = || Capability::Unknown { id, version, bytes: bytes.into() };
+        capabilities.push(known.unwrap_or_else(unknown));
+    }
+    Ok(capabilities)
 }
 
-fn hex_bytes<S: Serializer>(bytes: &[u8], to: S) -> std::result::Result<S::Ok, S::Error> {
-    to.serialize_str(&bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+pub(crate) fn hex<S: Serializer>(
+    number: &impl std::fmt::LowerHex,
+    serializer: S,
+) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{number:#x}"))
+}
+
+fn hex_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.serialize_str(&bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
 }
 
 fn hex_ranges<S: Serializer>(
     ranges: &[RangeInclusive<u64>],
-    to: S,
+    serializer: S,
 ) -> std::result::Result<S::Ok, S::Error> {
-    to.collect_seq(ranges.iter().map(|it| format!("{:#x}-{:#x}", it.start(), it.end())))
+    serializer.collect_seq(ranges.iter().map(|range| format!("{:#x}-{:#x}", range.start(), range.end())))
 }
 
-/// A count, a reserved word, and so many pairs.
+/// Reads a count, a reserved word, and that many pairs.
 fn pairs(fields: &mut Reader) -> Result<Vec<(u64, u64)>> {
-    let (count, _reserved) = (fields.u32()?, fields.u32()?);
+    let count = fields.u32()?;
+    let _reserved = fields.u32()?;
     (0..count).map(|_| Ok((fields.u64()?, fields.u64()?))).collect()
 }
 

@@ -1,27 +1,26 @@
-//! The replies to VFIO's requests for information.
+//! The replies to VFIO's `GET_INFO` ioctls.
 
 use serde::Serialize;
 use vfio_bindings::bindings::vfio::*;
 
-use crate::capability::{self, hex};
-use crate::reader::{Reader, Result};
-use crate::{ByteOrder, Capability};
+use crate::capability::{self, Capability, hex};
+use crate::reader::{ByteOrder, Reader, Result};
 
-/// All that VFIO says of a device.
+/// Everything that VFIO reports about a device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Info {
-    /// Its name in sysfs, which for a PCI device is its address.
+    /// The device's name in sysfs, which for a PCI device is its address.
     pub name: String,
-    /// The number of its IOMMU group.
+    /// The number of the device's IOMMU group.
     pub group: u32,
-    /// Its IOMMU.
+    /// The device's IOMMU.
     pub iommu: IommuInfo,
     /// The device as a whole.
     pub device: DeviceInfo,
     /// The regions that aren't empty.
     pub regions: Vec<RegionInfo>,
-    /// The kinds of interrupt that it has.
+    /// The kinds of interrupt that the device has.
     pub interrupts: Vec<InterruptInfo>,
 }
 
@@ -29,10 +28,10 @@ pub struct Info {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct IommuInfo {
-    /// Each bit is a size of page that can be mapped.
+    /// Each set bit is a page size that can be mapped.
     #[serde(serialize_with = "hex")]
     pub page_sizes: u64,
-    /// Its chain.
+    /// The capability chain.
     pub capabilities: Vec<Capability>,
 }
 
@@ -40,15 +39,15 @@ pub struct IommuInfo {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// Whether it can be reset by itself.
+    /// Whether the device can be reset on its own.
     pub can_reset: bool,
-    /// How many indices its regions have.
+    /// The number of region indices.
     #[serde(skip)]
     pub region_indices: u32,
-    /// How many its interrupts have.
+    /// The number of IRQ indices.
     #[serde(skip)]
     pub interrupt_indices: u32,
-    /// Its chain.
+    /// The capability chain.
     pub capabilities: Vec<Capability>,
 }
 
@@ -58,15 +57,15 @@ pub struct DeviceInfo {
 pub struct RegionInfo {
     /// For PCI, 0 to 5 are the BARs, 6 is the ROM and 7 the configuration space.
     pub index: u32,
-    /// In bytes.
+    /// The size in bytes.
     pub size: u64,
-    /// Whether it can be read.
+    /// Whether the region can be read.
     pub readable: bool,
-    /// Whether it can be written.
+    /// Whether the region can be written.
     pub writable: bool,
-    /// Whether any of it can be mapped.
+    /// Whether any part of the region can be mapped.
     pub mappable: bool,
-    /// Its chain.
+    /// The capability chain.
     pub capabilities: Vec<Capability>,
 }
 
@@ -74,13 +73,13 @@ pub struct RegionInfo {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct InterruptInfo {
-    /// For PCI, 0 is INTx, 1 is MSI and 2 is MSI-X. 3 and 4 tell of errors and of the host's requests.
+    /// For PCI, 0 is INTx, 1 is MSI and 2 is MSI-X. 3 reports errors, and 4 the host's requests.
     pub index: u32,
-    /// How many there are.
+    /// The number of vectors.
     pub count: u32,
 }
 
-/// The offset of a chain is there only with its flag.
+/// A reply has the offset of a capability chain only if its `flag` is set.
 fn offset_of_chain(fields: &mut Reader, flag: u32) -> Result<u32> {
     if flag == 0 { Ok(0) } else { fields.u32() }
 }
@@ -89,11 +88,12 @@ impl IommuInfo {
     /// Decodes a whole reply, which may come from any machine.
     pub fn decode(reply: &[u8], order: ByteOrder) -> Result<Self> {
         let mut fields = Reader::new(reply, order)?;
-        let (flags, page_sizes) = (fields.u32()?, fields.u64()?);
+        let flags = fields.u32()?;
+        let page_sizes = fields.u64()?;
         let first = offset_of_chain(&mut fields, flags & VFIO_IOMMU_INFO_CAPS)?;
         Ok(Self {
             page_sizes: if flags & VFIO_IOMMU_INFO_PGSIZES == 0 { 0 } else { page_sizes },
-            capabilities: fields.chain(first, capability::of_iommu)?,
+            capabilities: capability::chain(fields, first, capability::of_iommu)?,
         })
     }
 }
@@ -102,14 +102,15 @@ impl DeviceInfo {
     /// Decodes a whole reply, which may come from any machine.
     pub fn decode(reply: &[u8], order: ByteOrder) -> Result<Self> {
         let mut fields = Reader::new(reply, order)?;
-        let (flags, region_indices, interrupt_indices) =
-            (fields.u32()?, fields.u32()?, fields.u32()?);
+        let flags = fields.u32()?;
+        let region_indices = fields.u32()?;
+        let interrupt_indices = fields.u32()?;
         let first = offset_of_chain(&mut fields, flags & VFIO_DEVICE_FLAGS_CAPS)?;
         Ok(Self {
             can_reset: flags & VFIO_DEVICE_FLAGS_RESET != 0,
             region_indices,
             interrupt_indices,
-            capabilities: fields.chain(first, capability::of_device)?,
+            capabilities: capability::chain(fields, first, capability::of_device)?,
         })
     }
 }
@@ -118,8 +119,11 @@ impl RegionInfo {
     /// Decodes a whole reply, which may come from any machine.
     pub fn decode(reply: &[u8], order: ByteOrder) -> Result<Self> {
         let mut fields = Reader::new(reply, order)?;
-        let (flags, index, first) = (fields.u32()?, fields.u32()?, fields.u32()?);
-        let (size, _offset_in_file) = (fields.u64()?, fields.u64()?);
+        let flags = fields.u32()?;
+        let index = fields.u32()?;
+        let first = fields.u32()?;
+        let size = fields.u64()?;
+        let _offset_in_file = fields.u64()?;
         let first = if flags & VFIO_REGION_INFO_FLAG_CAPS == 0 { 0 } else { first };
         Ok(Self {
             index,
@@ -127,7 +131,7 @@ impl RegionInfo {
             readable: flags & VFIO_REGION_INFO_FLAG_READ != 0,
             writable: flags & VFIO_REGION_INFO_FLAG_WRITE != 0,
             mappable: flags & VFIO_REGION_INFO_FLAG_MMAP != 0,
-            capabilities: fields.chain(first, capability::of_region)?,
+            capabilities: capability::chain(fields, first, capability::of_region)?,
         })
     }
 }

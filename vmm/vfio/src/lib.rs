@@ -1,4 +1,4 @@
-//! Opens devices through VFIO, and reads what the kernel says of them, on any architecture.
+//! Opens devices through VFIO, and reads their capabilities, on any architecture.
 
 mod capability;
 mod ebcdic;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioDeviceFd, VfioError};
 
-/// What every user of VFIO opens.
+/// The file that gives a VFIO container.
 pub const CONTAINER: &str = "/dev/vfio/vfio";
-/// What is read in order to explain a failure.
+/// The sysfs directory that is read to explain a failure.
 pub const GROUPS: &str = "/sys/kernel/iommu_groups";
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 /// Drivers that do no DMA of their own, and so may share a group with a guest's device.
@@ -17,9 +17,9 @@ const HARMLESS_DRIVERS: [&str; 2] = ["pci-stub", "pcieport"];
 /// A device that is behind an IOMMU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Location {
-    /// Its directory in sysfs.
+    /// The device's directory in sysfs.
     pub path: PathBuf,
-    /// The number of its IOMMU group.
+    /// The number of the device's IOMMU group.
     pub group: u32,
 }
 
@@ -35,9 +35,9 @@ fn how_to_bind(name: &str) -> String {
     format!("`driverctl set-override {name} vfio-pci`")
 }
 
-/// The path for an address, with or without its domain.
+/// The sysfs path for a PCI address, with or without its domain.
 fn in_sysfs(device: &Path) -> PathBuf {
-    match device.to_str().filter(|it| !it.contains('/')).map(str::to_ascii_lowercase) {
+    match device.to_str().filter(|text| !text.contains('/')).map(str::to_ascii_lowercase) {
         Some(address) if address.matches(':').count() == 1 => {
             format!("{PCI_DEVICES}/0000:{address}").into()
         }
@@ -49,12 +49,12 @@ fn in_sysfs(device: &Path) -> PathBuf {
 impl Location {
     /// Takes a PCI address or a path in sysfs, and opens nothing.
     pub fn find(device: &Path) -> io::Result<Self> {
-        let path = in_sysfs(device).canonicalize().ok().filter(|it| it.join("uevent").exists());
+        let path = in_sysfs(device).canonicalize().ok().filter(|path| path.join("uevent").exists());
         let path = path.ok_or_else(|| {
             let advice = "there is no such device; `lspci -D` lists addresses like 0000:01:00.0";
             io::Error::new(ErrorKind::NotFound, advice)
         })?;
-        let group = linked_name(path.join("iommu_group")).and_then(|it| it.parse().ok());
+        let group = linked_name(path.join("iommu_group")).and_then(|name| name.parse().ok());
         let group = group.ok_or_else(|| {
             io::Error::other(
                 "it is behind no IOMMU; turn on VT-d or AMD-Vi in the firmware, and on Intel boot \
@@ -74,17 +74,18 @@ impl Location {
         Path::new(CONTAINER).with_file_name(self.group.to_string())
     }
 
-    /// An address space for DMA, which other devices can join. It tells a `hypervisor` of them.
+    /// A container, which is an address space for DMA that other devices can join. Each group that
+    /// joins is also added to the `hypervisor`'s VFIO device.
     pub fn open_container(
         &self,
         hypervisor: Option<Arc<VfioDeviceFd>>,
     ) -> io::Result<Arc<VfioContainer>> {
-        VfioContainer::new(hypervisor).map(Arc::new).map_err(|it| self.explain(it))
+        VfioContainer::new(hypervisor).map(Arc::new).map_err(|error| self.explain(error))
     }
 
     /// Puts the device in `container`, and resets it.
     pub fn open(&self, container: Arc<VfioContainer>) -> io::Result<VfioDevice> {
-        VfioDevice::new(&self.path, container, true).map_err(|it| self.explain(it))
+        VfioDevice::new(&self.path, container, true).map_err(|error| self.explain(error))
     }
 
     fn explain(&self, error: VfioError) -> io::Error {
@@ -135,7 +136,7 @@ impl Location {
     fn shared_group(&self) -> Option<String> {
         let members = self.path.join("iommu_group/devices").read_dir().ok()?.flatten();
         let mut others: Vec<_> = members
-            .filter_map(|it| Some((name_of(&it.path()), linked_name(it.path().join("driver"))?)))
+            .filter_map(|entry| Some((name_of(&entry.path()), linked_name(entry.path().join("driver"))?)))
             .filter(|(_, driver)| {
                 !driver.contains("vfio") && !HARMLESS_DRIVERS.contains(&&**driver)
             })

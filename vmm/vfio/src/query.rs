@@ -7,7 +7,9 @@ use std::path::Path;
 
 use vfio_bindings::bindings::vfio::{VFIO_BASE, VFIO_TYPE};
 
-use crate::{ByteOrder, DeviceInfo, Info, InterruptInfo, IommuInfo, Location, RegionInfo};
+use crate::info::{DeviceInfo, Info, InterruptInfo, IommuInfo, RegionInfo};
+use crate::opening::Location;
+use crate::reader::ByteOrder;
 
 const DEVICE_INFO: u32 = 7;
 const REGION_INFO: u32 = 8;
@@ -15,7 +17,8 @@ const IOMMU_INFO: u32 = 12;
 /// No reply's fixed part is larger.
 const FIRST_SIZE: u32 = 32;
 
-/// Asks a second time if the kernel says that it has more. `index` is for a region.
+/// Makes a `GET_INFO` ioctl, and repeats it with a larger buffer if the kernel asks for one. `index`
+/// selects a region.
 fn ask(file: &impl AsRawFd, request: u32, index: u32) -> io::Result<Vec<u8>> {
     let request = libc::_IO(VFIO_TYPE.into(), VFIO_BASE + request);
     let with_room = |size: u32| {
@@ -32,11 +35,12 @@ fn ask(file: &impl AsRawFd, request: u32, index: u32) -> io::Result<Vec<u8>> {
     Ok(words.into_iter().flat_map(u32::to_ne_bytes).collect())
 }
 
-/// Reads all that VFIO says of a device, which is given by its PCI address or its path in sysfs.
+/// Reads everything that VFIO reports about a device, which is given by its PCI address or its path in sysfs.
 ///
 /// The device must be bound to a VFIO driver and not be in use. Opening it resets it.
 pub fn info(device: impl AsRef<Path>) -> io::Result<Info> {
-    let (location, order) = (Location::find(device.as_ref())?, ByteOrder::NATIVE);
+    let location = Location::find(device.as_ref())?;
+    let order = ByteOrder::NATIVE;
     let container = location.open_container(None)?;
     let file = location.open(container.clone())?;
     let device =
@@ -44,15 +48,15 @@ pub fn info(device: impl AsRef<Path>) -> io::Result<Info> {
     let mut regions = Vec::new();
     for index in 0..device.region_indices {
         match ask(&file, REGION_INFO, index) {
-            // The kernel says so of the VGA region, for every device that has none.
+            // A device without a VGA region answers EINVAL for that index.
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
             reply => regions.push(RegionInfo::decode(&reply?, order).map_err(io::Error::other)?),
         }
     }
     regions.retain(|region| region.size > 0);
     let interrupts = (0..device.interrupt_indices)
-        .filter_map(|index| file.get_irq_info(index).filter(|it| it.count > 0))
-        .map(|it| InterruptInfo { index: it.index, count: it.count });
+        .filter_map(|index| file.get_irq_info(index).filter(|irq| irq.count > 0))
+        .map(|irq| InterruptInfo { index: irq.index, count: irq.count });
     Ok(Info {
         name: location.name(),
         group: location.group,

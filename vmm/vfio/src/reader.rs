@@ -1,8 +1,6 @@
-//! Reads the fields of a reply, and follows its chain of capabilities.
+//! Reads the fields of an ioctl's reply.
 
-use crate::Capability;
-
-/// The order of a reply's bytes, which is that of the kernel that gave it.
+/// The byte order of the kernel that gave a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ByteOrder {
@@ -13,7 +11,7 @@ pub enum ByteOrder {
 }
 
 impl ByteOrder {
-    /// That of this machine.
+    /// This machine's byte order.
     pub const NATIVE: Self = if cfg!(target_endian = "big") { Self::Big } else { Self::Little };
 }
 
@@ -24,15 +22,12 @@ pub enum Malformed {
     /// A field lies past the end of the reply, or of its capability.
     #[error("the reply from VFIO is cut short, or has another byte order")]
     Short,
-    /// A capability's link doesn't lead forward.
+    /// A capability's `next` offset doesn't lead forward.
     #[error("the reply from VFIO has a chain of capabilities that leads backwards")]
     Loop,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Malformed>;
-
-/// Decodes a capability by its id and version, unless it doesn't know those.
-pub(crate) type Decoder = fn(u16, u16, &mut Reader) -> Result<Option<Capability>>;
 
 #[derive(Clone)]
 pub(crate) struct Reader<'a> {
@@ -56,7 +51,7 @@ macro_rules! integers {
 impl<'a> Reader<'a> {
     integers!(u8 u16 u32 u64);
 
-    /// Every reply begins with its size. Where that is too large, the kernel has left the rest out.
+    /// Every reply begins with its size. A size beyond the buffer means that the kernel left the rest out.
     pub(crate) fn new(reply: &'a [u8], order: ByteOrder) -> Result<Self> {
         let mut reader = Self { bytes: reply, position: 0, order };
         reader.bytes = reply.get(..reader.u32()? as usize).ok_or(Malformed::Short)?;
@@ -68,21 +63,24 @@ impl<'a> Reader<'a> {
         bytes.inspect(|_| self.position += len).ok_or(Malformed::Short)
     }
 
-    /// Follows the chain from the offset `next`. The kernel only ever appends to a chain, and
-    /// insisting on that bounds the work by the size of the reply.
-    pub(crate) fn chain(mut self, mut next: u32, decode: Decoder) -> Result<Vec<Capability>> {
-        let mut capabilities = Vec::new();
-        while next != 0 {
-            self.position =
-                Some(next as usize).filter(|&it| it >= self.position).ok_or(Malformed::Loop)?;
-            let (id, version) = (self.u16()?, self.u16()?);
-            next = self.u32()?;
-            let end = if next == 0 { self.bytes.len() } else { next as usize };
-            let bytes = self.take(end.checked_sub(self.position).ok_or(Malformed::Loop)?)?;
-            let known = decode(id, version, &mut Self { bytes, position: 0, ..self })?;
-            let unknown = || Capability::Unknown { id, version, bytes: bytes.into() };
-            capabilities.push(known.unwrap_or_else(unknown));
+    /// All the bytes, whatever has been read.
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// Moves forward to `offset`.
+    pub(crate) fn skip_to(&mut self, offset: usize) -> Result<()> {
+        if offset < self.position {
+            return Err(Malformed::Loop);
         }
-        Ok(capabilities)
+        self.position = offset;
+        Ok(())
+    }
+
+    /// Takes the bytes up to the offset `end`, or else all that are left, as a reader of their own.
+    pub(crate) fn split_at(&mut self, end: Option<usize>) -> Result<Self> {
+        let len = end.unwrap_or(self.bytes.len()).checked_sub(self.position);
+        let bytes = self.take(len.ok_or(Malformed::Loop)?)?;
+        Ok(Self { bytes, position: 0, order: self.order })
     }
 }

@@ -13,7 +13,7 @@ const BASE: usize = 24;
 
 fn line(name: &str) -> &'static str {
     let mut lines = CAPTURED.lines().chain(LAID_OUT.lines());
-    lines.find_map(|it| it.strip_prefix(name)?.strip_prefix(' ')).unwrap()
+    lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).unwrap()
 }
 
 fn reply(name: &str) -> Vec<u8> {
@@ -97,7 +97,7 @@ fn each_version_decodes_in_either_order() {
 fn with(offset: usize, bytes: &[u8]) -> Result<Vec<Capability>, Malformed> {
     let mut reply = reply("x86_64-v2");
     reply[offset..][..bytes.len()].copy_from_slice(bytes);
-    DeviceInfo::decode(&reply, Little).map(|it| it.capabilities)
+    DeviceInfo::decode(&reply, Little).map(|info| info.capabilities)
 }
 
 #[test]
@@ -143,9 +143,9 @@ proptest! {
         let mut reply = reply(name);
         changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut reply) = byte);
         let chains = [
-            IommuInfo::decode(&reply, Big).map(|it| it.capabilities),
-            DeviceInfo::decode(&reply, Big).map(|it| it.capabilities),
-            RegionInfo::decode(&reply, Big).map(|it| it.capabilities),
+            IommuInfo::decode(&reply, Big).map(|info| info.capabilities),
+            DeviceInfo::decode(&reply, Big).map(|info| info.capabilities),
+            RegionInfo::decode(&reply, Big).map(|info| info.capabilities),
         ];
         prop_assert!(chains.iter().flatten().all(|chain| chain.len() <= reply.len() / 8));
     }
