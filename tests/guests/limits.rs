@@ -29,6 +29,9 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed], host: Private,
         quick: [], rest: Exotic, long: Long, seconds: 25,
     }
+    a_device_is_not_added_at_the_limit_on_threads {
+        kernels: [Ringlet], rings: [Packed], host: Private, seconds: 12,
+    }
 }
 
 const SH: Script = Script::new(include_str!("limits.sh"));
@@ -133,6 +136,20 @@ fn cgroup_limits_are_named_and_what_was_flushed_stays(guest: &Guest) {
     assert!(log.contains("512 MiB") && log.contains("small/memory.max allows 160 MiB"), "{log}");
     assert!(fs::read("disk").unwrap().starts_with(b"flushed\n"));
     check_every_limit_on_threads(guest);
+}
+
+fn a_device_is_not_added_at_the_limit_on_threads(guest: &Guest) {
+    host(&SH.call("echo contents > disk; truncate -s 1M disk; make_cgroups"));
+    let vm = guest.builder().hotplug(true).start().unwrap();
+    fs::write("/sys/fs/cgroup/few/cgroup.procs", "0").unwrap();
+    fs::write("/sys/fs/cgroup/few/pids.max", "1").unwrap();
+    let refusal = anyhow::Error::from(vm.add_device(Disk::new("disk")).unwrap_err());
+    let refusal = format!("{refusal:#}");
+    assert!(refusal.contains("the device's threads") && refusal.contains("pids.max"), "{refusal}");
+
+    fs::write("/sys/fs/cgroup/few/pids.max", "max").unwrap();
+    vm.add_device(Disk::new("disk")).unwrap();
+    assert_eq!(sh(&vm, &SH.call("await -b /dev/vda; head -n 1 /dev/vda")), "contents\n");
 }
 
 fn check_every_limit_on_threads(guest: &Guest) {

@@ -159,7 +159,8 @@ fn hex_ranges<S: Serializer>(
     ranges: &[RangeInclusive<u64>],
     serializer: S,
 ) -> std::result::Result<S::Ok, S::Error> {
-    serializer.collect_seq(ranges.iter().map(|range| format!("{:#x}-{:#x}", range.start(), range.end())))
+    serializer
+        .collect_seq(ranges.iter().map(|range| format!("{:#x}-{:#x}", range.start(), range.end())))
 }
 
 /// Reads a count, a reserved word, and that many pairs.

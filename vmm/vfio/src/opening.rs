@@ -136,7 +136,9 @@ impl Location {
     fn shared_group(&self) -> Option<String> {
         let members = self.path.join("iommu_group/devices").read_dir().ok()?.flatten();
         let mut others: Vec<_> = members
-            .filter_map(|entry| Some((name_of(&entry.path()), linked_name(entry.path().join("driver"))?)))
+            .filter_map(|entry| {
+                Some((name_of(&entry.path()), linked_name(entry.path().join("driver"))?))
+            })
             .filter(|(_, driver)| {
                 !driver.contains("vfio") && !HARMLESS_DRIVERS.contains(&&**driver)
             })
