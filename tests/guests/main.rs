@@ -18,6 +18,7 @@ mod fs;
 mod harness;
 mod library;
 mod limits;
+mod manual;
 mod network;
 mod own_init;
 mod panics;
@@ -89,6 +90,7 @@ fn scenarios() -> Vec<Scenario> {
         containers::SCENARIOS,
         sandbox::SCENARIOS,
         limits::SCENARIOS,
+        manual::SCENARIOS,
         panics::SCENARIOS,
         disks::SCENARIOS,
         network::SCENARIOS,
