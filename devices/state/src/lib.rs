@@ -11,6 +11,7 @@ pub mod image;
 pub mod machine;
 pub mod pci;
 pub mod snapshot;
+pub mod vcpu;
 pub mod vsock;
 pub mod x86_64;
 

@@ -29,17 +29,6 @@ pub struct Machine {
     pub protected_pages: BTreeMap<u64, (u32, OnWrite)>,
 }
 
-/// A guest write that KVM has completed, and the VMM has yet to perform.
-#[derive(Clone, Deserialize, Serialize)]
-pub enum PendingWrite {
-    /// The I/O port and the data.
-    #[serde(rename = "Port")]
-    Pio(u16, Vec<u8>),
-    /// The guest physical address and the data.
-    #[serde(rename = "Memory")]
-    Mmio(u64, Vec<u8>),
-}
-
 /// What a write to protected memory does.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub enum OnWrite {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::machine::PendingWrite;
+use crate::vcpu::PendingWrite;
 
 /// The I/O APIC's `kvm_irqchip`.
 pub type Irqchip = ByteBuf;

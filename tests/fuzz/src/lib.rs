@@ -42,7 +42,8 @@ pub const TARGETS: &[(&str, Target)] = &[
 ];
 
 pub fn run(target: &str, bytes: &[u8]) {
-    let (_, target) = TARGETS.iter().find(|it| it.0 == target).expect("there is no such target");
+    let (_, target) =
+        TARGETS.iter().find(|(name, _)| *name == target).expect("there is no such target");
     // An error only means that the bytes have run out.
     let _ = target(&mut Unstructured::new(bytes));
 }

@@ -1,4 +1,4 @@
-//! Snapshots that release 0.1 wrote of a running VM with every kind of device.
+//! Stored snapshots of a running VM with every kind of device. Release 0.1 wrote those of format 1.
 //!
 //! The guest is `tests/fixtures/all-devices/guest.c`. It was saved after five rounds, in each of
 //! which it reads what the previous round wrote to a device, and then writes `round N`.
@@ -24,6 +24,9 @@ crate::scenarios! {
     // The fixtures have their own guest and both ring layouts. The host must be emulated, for its
     // CPU and because one fixture needs `AF_VSOCK`.
     every_device_of_format_1_keeps_working {
+        kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true, seconds: 20,
+    }
+    every_device_of_format_3_keeps_working {
         kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true, seconds: 20,
     }
 }
@@ -152,10 +155,18 @@ fn restore(guest: &Guest, snapshot: &str) -> Session {
 }
 
 fn every_device_of_format_1_keeps_working(guest: &Guest) {
+    check_archive(guest, "all-devices-1");
+}
+
+fn every_device_of_format_3_keeps_working(guest: &Guest) {
+    check_archive(guest, "all-devices-3");
+}
+
+fn check_archive(guest: &Guest, archive: &str) {
     // The guest sends ARP probes for this address through its taps.
     host("ip address add 10.9.0.1/32 dev lo");
     for fixture in &FIXTURES {
-        unpack_fixture("all-devices-1", fixture.name);
+        unpack_fixture(archive, fixture.name);
         // The snapshot has absolute paths in /mnt.
         host(&format!("mount --bind {}/mnt /mnt", fixture.name));
         fixture.start_vsock_echo_server();
@@ -205,7 +216,7 @@ fn check_restored_vm(guest: &Guest, fixture: &Fixture) {
         fixture.check_round(&mut vm, 7, &after_removal);
     });
 
-    // Nothing that came from format 1 may get lost on the way through the current format.
+    // Nothing that came from the fixture may get lost on the way through the current format.
     ctl(guest, "pause");
     ctl(guest, "snapshot again");
     ctl(guest, "shutdown-vmm");

@@ -26,9 +26,9 @@ struct Arguments {
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
-    /// Run a command in a new microVM, as if it were a local process
+    #[command(about = run::SUMMARY)]
     Run(run::Arguments),
-    /// Boot a guest with its own init, or restore one, taking Cloud Hypervisor's flags
+    #[command(about = vm::SUMMARY)]
     Vm(Box<vm::Arguments>),
     /// Control a running `ringlet vm`, with the verbs of ch-remote
     Ctl(ctl::Arguments),

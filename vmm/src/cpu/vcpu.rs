@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use kvm_ioctls::VcpuExit;
 use ringlet_bus::GuestRequest;
-use ringlet_state::machine::PendingWrite;
+use ringlet_state::vcpu::PendingWrite;
 
 use super::kick;
 use super::run_control::{Hold, RunControl, RunPermit};

@@ -17,6 +17,7 @@ use crate::{cgroup, foreground};
 /// The memory that an emulated host needs besides its guest's.
 const EMULATED_HOST_MEMORY: u64 = 1 << 30;
 
+pub const SUMMARY: &str = "Run a command in a new microVM, as if it were a local process";
 const EXAMPLES_AND_STATUSES: &str = "\
 Examples:
   Run one of the host's programs, with none of the host's private files in sight:
@@ -35,8 +36,9 @@ Exit status:
   126    The command can't be executed
   127    The command was not found";
 
+// Without `about`, clap would take the summary from the flattened `RunFlags`.
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES_AND_STATUSES)]
+#[command(about = SUMMARY, after_help = EXAMPLES_AND_STATUSES)]
 pub struct Arguments {
     #[command(flatten)]
     vm: RunFlags,

@@ -19,7 +19,12 @@ use crate::foreground::TERMINATION_SIGNALS;
 use crate::terminal::RawMode;
 use crate::{cgroup, status};
 
+pub const SUMMARY: &str =
+    "Boot a guest with its own init, or restore one, taking Cloud Hypervisor's flags";
+
+// Without `about`, clap would take the summary from the flattened `VmFlags`.
 #[derive(clap::Args)]
+#[command(about = SUMMARY)]
 pub struct Arguments {
     #[command(flatten)]
     vm: VmFlags,

@@ -7,7 +7,8 @@ use std::io;
 
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
-use ringlet_state::machine::{Machine, PendingWrite};
+use ringlet_state::machine::Machine;
+use ringlet_state::vcpu::PendingWrite;
 use ringlet_state::{malformed, x86_64 as saved};
 use serde_bytes::ByteBuf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
