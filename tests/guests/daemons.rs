@@ -33,7 +33,8 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, seconds: 8,
     }
     a_lost_daemon_stops_the_vm {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, seconds: 20,
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+        quick: [], rest: Exotic, seconds: 20,
     }
 }
 

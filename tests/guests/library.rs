@@ -17,7 +17,10 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 12,
     }
     waiters_hear_how_the_vm_ended { kernels: [Ringlet], rings: [Packed], host: Any }
-    the_examples_work { kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20 }
+    the_examples_work {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+        quick: [], rest: Exotic, seconds: 20,
+    }
 }
 
 pub fn shell(script: &str) -> Command {

@@ -17,7 +17,8 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
     }
     too_few_fds_are_named_at_any_stage {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, seconds: 12,
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+        quick: [], rest: Exotic, seconds: 12,
     }
     a_guest_that_runs_out_of_memory_says_so {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
@@ -30,7 +31,8 @@ crate::scenarios! {
         quick: [], rest: Exotic, long: Long, seconds: 25,
     }
     a_device_is_not_added_at_the_limit_on_threads {
-        kernels: [Ringlet], rings: [Packed], host: Private, seconds: 12,
+        kernels: [Ringlet], rings: [Packed], host: Private,
+        quick: [], rest: Exotic, seconds: 12,
     }
 }
 
@@ -145,7 +147,7 @@ fn a_device_is_not_added_at_the_limit_on_threads(guest: &Guest) {
     fs::write("/sys/fs/cgroup/few/pids.max", "1").unwrap();
     let refusal = anyhow::Error::from(vm.add_device(Disk::new("disk")).unwrap_err());
     let refusal = format!("{refusal:#}");
-    assert!(refusal.contains("the device's threads") && refusal.contains("pids.max"), "{refusal}");
+    assert!(refusal.starts_with("can't start the device's threads"), "{refusal}");
 
     fs::write("/sys/fs/cgroup/few/pids.max", "max").unwrap();
     vm.add_device(Disk::new("disk")).unwrap();

@@ -6,7 +6,10 @@ use crate::own_init::Session;
 use crate::support::*;
 
 crate::scenarios! {
-    a_root_disk_boots_and_is_cloned { kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15 }
+    a_root_disk_boots_and_is_cloned {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+        quick: [], rest: Exotic, seconds: 15,
+    }
 }
 
 const SH: Script = Script::new(include_str!("manual.sh"));

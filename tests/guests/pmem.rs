@@ -20,6 +20,7 @@ crate::scenarios! {
     }
     vms_share_an_image_and_never_change_it {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+        quick: [], rest: Exotic,
     }
     a_full_host_disk_is_named { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
 }

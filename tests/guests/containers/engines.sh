@@ -139,7 +139,7 @@ make_pod_network() {
 list_leftovers() {
     find /run /sys/fs/cgroup -name stage -o -name 'libpod-*' \
         -o -type d '(' -path '*/cgroup/default/*' -o -path '*/cgroup/docker/*' ')' 2> /dev/null || :
-    pgrep -l -r D,R,S,T 'ringlet-oci|conmon|containerd-shim' || :
+    for name in ringlet-oci conmon containerd-shim; do pgrep -l -r D,R,S,T $name || :; done
     grep -E 'merged|rootfs|netns/' /proc/mounts || :
     ip -brief link | grep -E 'veth|ringlet' || :
 }

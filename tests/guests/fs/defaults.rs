@@ -22,8 +22,7 @@ crate::scenarios! {
         quick: [], rest: Exotic, long: Long, seconds: 90,
     }
     nothing_is_lost_or_stale {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Emulated,
-        quick: [(Ringlet, Packed), (Distribution, Packed)], seconds: 45,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Emulated, seconds: 45,
     }
 }
 

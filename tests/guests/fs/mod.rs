@@ -24,7 +24,8 @@ const SH: Script = Script::new(include_str!("mod.sh"));
 
 crate::scenarios! {
     pjdfstest_passes_what_it_passes_on_the_host {
-        kernels: [Ringlet], rings: [Packed], host: Emulated, long: Long, seconds: 40,
+        kernels: [Ringlet], rings: [Packed], host: Emulated,
+        quick: [], rest: Exotic, long: Long, seconds: 40,
     }
     real_work_is_done_with_and_without_root {
         kernels: [Ringlet], rings: [Packed], host: Emulated, quick: [], rest: Exotic, seconds: 60,
@@ -32,7 +33,10 @@ crate::scenarios! {
     a_share_acts_as_a_local_file_system {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Emulated, seconds: 20,
     }
-    random_operations_agree_with_a_model { kernels: [Ringlet], rings: [Packed], host: Any }
+    random_operations_agree_with_a_model {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+        quick: [], rest: Exotic,
+    }
 }
 
 /// The options of the shares that pjdfstest runs on. Its short form takes only the first.

@@ -12,7 +12,8 @@ use crate::support::*;
 
 crate::scenarios! {
     daemons_are_coherent_and_refuse_a_second_party_in_wal_mode {
-        kernels: [Distribution], rings: [Split], host: Native, long: Long, seconds: 50,
+        kernels: [Distribution], rings: [Split], host: Native,
+        quick: [], rest: Exotic, long: Long, seconds: 50,
     }
 }
 

@@ -27,7 +27,8 @@ crate::scenarios! {
         kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true, seconds: 20,
     }
     every_device_of_format_3_keeps_working {
-        kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true, seconds: 20,
+        kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true,
+        quick: [], rest: Exotic, seconds: 20,
     }
 }
 

@@ -236,8 +236,9 @@ fn version_1_devices_still_load(guest: &Guest) {
     ctl(guest, "shutdown-vmm");
     vm.finish();
     check_times_of_version_1_images();
+    check_migrated_config();
 
-    for part in ["vm.config", "vm.machine.pci", "vm.machine.serial", "vm.machine.protected_pages"] {
+    for part in ["vm.machine.pci", "vm.machine.serial", "vm.machine.protected_pages"] {
         let [earlier, later] = ["devices", "again"].map(|name| {
             rewrite(name, |state| {
                 // These devices' states must differ: the share's files have new inodes, and vsock
@@ -252,6 +253,29 @@ fn version_1_devices_still_load(guest: &Guest) {
             })
         });
         assert!(is_subset(&earlier, &later), "{earlier:?}\n{later:?}");
+    }
+}
+
+fn check_migrated_config() {
+    let expected: [(&str, Value); _] = [
+        ("payload.cmdline", "console=hvc0 loglevel=0".into()),
+        ("cpus.boot_vcpus", 2.into()),
+        ("memory.size", (256 << 20).into()),
+        ("disks.0.serial", "one".into()),
+        ("pmem.0.file", "/mnt/pmem".into()),
+        ("fs.0.dax", (16 << 20).into()),
+        ("fs.0.owners", "real".into()),
+        ("net.0.mac", "02:00:00:00:00:42".into()),
+        ("net.0.num_queues", 4.into()),
+        ("vsock.cid", 7.into()),
+        ("vsock._forwards.0.to_guest", 52.into()),
+        ("balloon.size", (16 << 20).into()),
+        ("balloon.free_page_reporting", true.into()),
+        ("console.mode", "Tty".into()),
+    ];
+    for (key, value) in expected {
+        let saved = rewrite("again", |state| field(state, &format!("vm.config.{key}")).clone());
+        assert_eq!(saved, value, "{key}");
     }
 }
 
