@@ -151,7 +151,7 @@ fn probe(mut exec: Command) -> Values {
     values
 }
 
-/// overlayfs is each engine's default storage.
+/// overlayfs is each engine's default storage for root. Debian's rootless podman copies the image.
 fn assert_overlay_storage() {
     host("grep -qE '/(merged|rootfs) overlay ' /proc/[0-9]*/mounts 2> /dev/null");
 }
@@ -226,8 +226,10 @@ fn check_restricted_run(engine: Engine, runtime: &str) {
     let profile = json!({ "defaultAction": "SCMP_ACT_ALLOW", "syscalls": [deny_mkdir] });
     fs::write("profile.json", profile.to_string()).unwrap();
     let flags = match engine {
-        // Only podman fills a tmpfs with the image's files.
-        Engine::Docker => "--memory 128m --tmpfs /srv -v $PWD/root/srv/old:/srv/old",
+        // Only podman fills a tmpfs with the image's files. Docker would warn that it can't limit swap.
+        Engine::Docker => {
+            "--memory 128m --memory-swap -1 --tmpfs /srv -v $PWD/root/srv/old:/srv/old"
+        }
         // Without systemd, nobody delegates a cgroup to the user.
         Engine::RootlessPodman => "--tmpfs /srv",
         _ => "--memory 128m --tmpfs /srv",
@@ -248,8 +250,8 @@ fn check_server(engine: Engine, runtime: &str) {
     );
     engine.script(&run, "serve").ok();
     eventually("the server runs", || engine.command("logs server").ok() == "ready\n");
-    assert_overlay_storage();
     if !is_rootless {
+        assert_overlay_storage();
         check_echo_server("127.0.0.1:8080");
     }
     check_copy_ups(engine.script("exec server", "cause_copy_ups"));

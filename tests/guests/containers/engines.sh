@@ -26,6 +26,11 @@ serve() {
 use_terminal() {
     echo ready
     read -r line
+    # Docker sets the size only after the process has started.
+    for _ in $(seq 100); do
+        if stty size 2> /dev/null | grep -q '^[1-9]'; then break; fi
+        sleep 0.2
+    done
     echo "got $line $(stty size)"
     exit 5
 }

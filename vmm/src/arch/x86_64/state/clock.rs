@@ -30,12 +30,7 @@ pub fn save_clock(vm: &VmFd, vcpus: &[&VcpuFd]) -> io::Result<Clock> {
     for vcpu in vcpus {
         tsc = tsc.max(msr::get(vcpu, TSC)?);
     }
-    Ok(Clock {
-        tsc,
-        kvmclock: kvmclock(vm)?,
-        saved_at: wall_time(),
-        tsc_khz: vcpus[0].get_tsc_khz().ioctl("KVM_GET_TSC_KHZ")?,
-    })
+    Ok(Clock { tsc, kvmclock: kvmclock(vm)?, saved_at: wall_time(), tsc_khz: tsc_khz(vcpus[0])? })
 }
 
 pub fn restore_clock(vm: &VmFd, vcpus: &[&VcpuFd], saved: &Clock) -> io::Result<()> {
@@ -55,7 +50,7 @@ pub fn restore_clock(vm: &VmFd, vcpus: &[&VcpuFd], saved: &Clock) -> io::Result<
 }
 
 fn set_tsc_frequency(vm: &VmFd, vcpus: &[&VcpuFd], saved_khz: u32) -> io::Result<()> {
-    let host_khz = vcpus[0].get_tsc_khz().ioctl("KVM_GET_TSC_KHZ")?;
+    let host_khz = tsc_khz(vcpus[0])?;
     if host_khz != saved_khz && vm.check_extension(Cap::TscControl) {
         for vcpu in vcpus {
             vcpu.set_tsc_khz(saved_khz).ioctl("KVM_SET_TSC_KHZ")?;
@@ -67,4 +62,9 @@ fn set_tsc_frequency(vm: &VmFd, vcpus: &[&VcpuFd], saved_khz: u32) -> io::Result
         )));
     }
     Ok(())
+}
+
+fn tsc_khz(vcpu: &VcpuFd) -> io::Result<u32> {
+    // For this one ioctl, kvm-ioctls reports the return value instead of errno.
+    vcpu.get_tsc_khz().map_err(|_| kvm_ioctls::Error::last()).ioctl("KVM_GET_TSC_KHZ")
 }
