@@ -9,7 +9,8 @@ fn main() {
         println!("cargo::rerun-if-changed={input}");
     }
     let variable = |name| env::var(name).expect("cargo sets this");
-    let (output, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
+    let output = PathBuf::from(variable("OUT_DIR"));
+    let target = variable("TARGET");
     // A target directory of its own, since the outer cargo has locked the usual one.
     let status = Command::new(variable("CARGO"))
         .args(["build", "--locked", "--manifest-path=agent/Cargo.toml", "--features=init"])

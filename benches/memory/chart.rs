@@ -6,7 +6,8 @@ const COLOURS: [&str; 4] = ["#0b6bcb", "#12a594", "#8e4ec6", "#f5a623"];
 
 /// Returns an SVG file.
 pub fn draw(timelines: &[(&str, &[(f64, f64)])]) -> String {
-    let (x, y) = (|seconds: f64| 140.0 + 30.0 * seconds, |mib: f64| 320.0 - mib / 4.0);
+    let x = |seconds: f64| 140.0 + 30.0 * seconds;
+    let y = |mib: f64| 320.0 - mib / 4.0;
     let mut body = String::from(
         "<text x='50' y='22' font-weight='bold'>The host's MiB, after a guest frees 1 GiB</text>\n",
     );

@@ -49,9 +49,11 @@ fn table(comparison: &Comparison, outcomes: &[(&Contender, Outcome)]) -> String 
         (contender.name, cells)
     });
     let mut table = format!("## {title}\n\n{}", report::table(columns, rows));
-    let (first, last) = (&contenders[0], &contenders[contenders.len() - 1]);
+    let first = &contenders[0];
+    let last = &contenders[contenders.len() - 1];
     if let Some((ours, theirs)) = median_of(first, 0).zip(median_of(last, 0)) {
-        let (ratio, column) = (theirs / ours, columns[0]);
+        let ratio = theirs / ours;
+        let column = columns[0];
         let verdict = if ratio >= *target { "met" } else { "missed" };
         table += &format!(
             "\n- {column}, last row over first: {ratio:.3}x (target {target}x, {verdict})\n"

@@ -33,7 +33,8 @@ fn compare(hosts: &Hosts) {
     let initramfs = make_initramfs(scratch.path(), include_str!("init.sh"), &[]);
     let report = Mutex::new(Report::new(&present));
     hosts.repeat(&present, |round, contender| {
-        let (label, kernel) = (contender.label(), &kernels[usize::from(contender.is_patched)]);
+        let label = contender.label();
+        let kernel = &kernels[usize::from(contender.is_patched)];
         // Only the sizes with targets are worth the time of further rounds.
         let is_brief = hosts.quick || round > 0 || matches!(contender.vmm, Vmm::Stripped { .. });
         let figures = hosts.run((label, is_brief), [kernel, &initramfs], Duration::from_secs(20));

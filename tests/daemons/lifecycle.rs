@@ -36,7 +36,8 @@ fn cases() -> [Case; 4] {
             assert_eq!((&serial[..4], serial[20]), (&b"abc\0"[..], OK));
         }),
         case(FS, "--shared-dir shared", "fs", Kind::Fs { tag: "a".into(), queues: 3 }, |driver| {
-            let (opcode, nodeid) = (opcode::STATFS, ROOT_ID);
+            let opcode = opcode::STATFS;
+            let nodeid = ROOT_ID;
             let statfs = InHeader { len: 40, opcode, nodeid, ..Default::default() };
             assert_eq!(driver.request(3, &[statfs.as_bytes()], &[999]).len(), 96);
         }),
@@ -45,7 +46,9 @@ fn cases() -> [Case; 4] {
             assert_eq!(&driver.request(2, &[], &[99])[12..], b"frame");
         }),
         case(VSOCK, "--uds-path uds --guest-cid 9", "vsock", Kind::Vsock, |driver| {
-            let (src_cid, dst_cid, socket_type) = (9, HOST_CID, SocketType::Stream as u16);
+            let src_cid = 9;
+            let dst_cid = HOST_CID;
+            let socket_type = SocketType::Stream as u16;
             let request =
                 Header { src_cid, dst_cid, socket_type, op: OP_REQUEST, ..Default::default() };
             driver.request(1, &[request.as_bytes()], &[]);

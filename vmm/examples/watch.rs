@@ -28,7 +28,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let address =
         find(&table, "Kernel code")? + (find(&table, VARIABLE)? - find(&table, " _text")?);
 
-    let (page, part) = (address & !4095, address % 4096 / 128);
+    let page = address & !4095;
+    let part = address % 4096 / 128;
     vm.protect_page(page, 1 << part, OnWrite::Allow)?;
     shell(&vm, "for it in 10 90; do echo $it > /proc/sys/vm/swappiness; done")?;
     for write in vm.take_protected_writes(Duration::ZERO)? {

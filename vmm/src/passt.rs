@@ -97,7 +97,8 @@ impl Passt {
     /// Sends an ARP request and waits for the reply, since passt has no other sign of being ready.
     fn wait_until_ready(&self, mac: [u8; 6]) -> io::Result<()> {
         let arp_request = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
-        let (guest, gateway) = (GUEST.octets(), GATEWAY.octets());
+        let guest = GUEST.octets();
+        let gateway = GATEWAY.octets();
         let frame = [&[0xff; 6][..], &mac, &arp_request, &mac, &guest, &[0; 6], &gateway].concat();
         let mut socket = &self.socket;
         socket.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat())?;

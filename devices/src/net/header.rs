@@ -67,7 +67,8 @@ mod tests {
             let header = Header { flags: flags as u8, gso_type: kind as u8, ..Header::default() };
             header.for_driver(features).map(|header| u32::from(header.flags))
         };
-        let (partial, tcp) = (VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_TCPV4);
+        let partial = VIRTIO_NET_HDR_F_NEEDS_CSUM;
+        let tcp = VIRTIO_NET_HDR_GSO_TCPV4;
         assert_eq!(passed(VIRTIO_NET_HDR_F_DATA_VALID, 0, 0), Some(0));
         assert_eq!(passed(partial, 0, 0), None);
         assert_eq!(passed(partial, 0, OFFLOAD_CHECKSUM), Some(partial));

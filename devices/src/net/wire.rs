@@ -47,7 +47,8 @@ fn frame_queue() -> io::Result<Arc<FrameQueue>> {
 impl Wire {
     /// Both ends of a wire.
     pub fn pair() -> io::Result<[Self; 2]> {
-        let (one, other) = (frame_queue()?, frame_queue()?);
+        let one = frame_queue()?;
+        let other = frame_queue()?;
         Ok([(one.clone(), other.clone()), (other, one)].map(|(incoming, outgoing)| Self {
             incoming,
             outgoing,

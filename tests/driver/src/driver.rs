@@ -81,7 +81,8 @@ impl Driver {
         let mut new_queue = |&size| {
             let config;
             (config, next_ring) = ring::place(next_ring, size, 64);
-            let (kick, interrupt) = (event::new().unwrap(), event::new().unwrap());
+            let kick = event::new().unwrap();
+            let interrupt = event::new().unwrap();
             Queue {
                 ring: ring::new(&memory, &config, features),
                 setup: QueueSetup::new(config, kick, interrupt),

@@ -53,7 +53,8 @@ pub fn memory<R: Ring>(input: &mut Unstructured) -> Result<()> {
                 let mut chain = Chain::default();
                 match ring.pop(&mut chain) {
                     Ok(true) => {
-                        let (readable, writable) = (chain.readable(), chain.writable());
+                        let readable = chain.readable();
+                        let writable = chain.writable();
                         assert_eq!(readable.copy_to(&mut [0; MEMORY]), readable.len().min(MEMORY));
                         assert_eq!(writable.copy_from(&[0; 64]), writable.len().min(64));
                         popped.push(chain);

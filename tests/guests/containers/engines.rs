@@ -300,7 +300,10 @@ fn check_top(engine: Engine) {
     // Docker shows the host's PIDs.
     if engine != Engine::Docker {
         let columns = Vec::from_iter(init.split_whitespace());
-        let (user, pid, parent, terminal) = (columns[0], columns[1], columns[2], columns[5]);
+        let user = columns[0];
+        let pid = columns[1];
+        let parent = columns[2];
+        let terminal = columns[5];
         assert_eq!([user, pid, parent, terminal], ["0", "1", "0", "?"], "{table}");
     }
     for host_program in ["conmon", "podman", "docker", "containerd", "ringlet", "guests"] {

@@ -51,6 +51,7 @@ pub use share::{Cache, Owners, Share};
 pub(crate) use share::{RESERVED_TAG_PREFIX, Target};
 pub(crate) use source::Source;
 pub use vsock::Vsock;
+#[cfg(any(feature = "cli", test))]
 pub(crate) use vsock::VsockForward;
 
 /// The virtqueue layout that devices offer.

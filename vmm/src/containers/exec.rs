@@ -77,7 +77,9 @@ fn request_exec(monitor: &mut Channel, process: &Process) -> Result<()> {
     let signals = SignalCatcher::new()?;
     monitor.send(&Request::Exec(Box::new(process.clone())))?;
     monitor.receive_reply::<()>()?;
-    let (stdin, stdout, stderr) = (stdin(), stdout(), stderr());
+    let stdin = stdin();
+    let stdout = stdout();
+    let stderr = stderr();
     channel::send_fds(monitor.socket(), b"\n", &[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
     let events = monitor.try_clone()?;
     signals.forward(move |signal| _ = events.send(&ProcessEvent::from_signal(signal)))?;

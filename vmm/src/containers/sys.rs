@@ -80,7 +80,8 @@ pub fn release_fds(kept: &[RawFd]) -> io::Result<()> {
 /// Changes what /proc/self/cmdline and /proc/self/environ show.
 pub fn set_command_line(arguments: &[String], variables: &[String]) -> io::Result<()> {
     let join = |words: &[String]| words.iter().map(|word| format!("{word}\0")).collect::<String>();
-    let (arguments, variables) = (join(arguments), join(variables));
+    let arguments = join(arguments);
+    let variables = join(variables);
     let text = [&*arguments, &*variables, "\0"].concat().leak();
     let arg_start = text.as_ptr().expose_provenance() as u64;
     let arg_end = arg_start + arguments.len() as u64;

@@ -73,7 +73,8 @@ impl CpuTimeTimer {
         {
             return Err(io::Error::last_os_error());
         }
-        let (tv_sec, tv_nsec) = (interval.as_secs() as _, interval.subsec_nanos().into());
+        let tv_sec = interval.as_secs() as _;
+        let tv_nsec = interval.subsec_nanos().into();
         let period = libc::timespec { tv_sec, tv_nsec };
         let setting = libc::itimerspec { it_interval: period, it_value: period };
         // SAFETY: the timer exists and the setting is valid, so this can't fail.

@@ -107,7 +107,8 @@ impl WriteProtection {
             invalid!("{page:#x} is not in the guest's RAM; give a physical address in {ranges}");
         }
         if !page.is_multiple_of(PAGE_SIZE) {
-            let (start, bit) = (page - page % PAGE_SIZE, page % PAGE_SIZE / SUBPAGE_SIZE);
+            let start = page - page % PAGE_SIZE;
+            let bit = page % PAGE_SIZE / SUBPAGE_SIZE;
             invalid!("{page:#x} doesn't begin a page; it is bit {bit} of the page at {start:#x}");
         }
         let pages = self.pages.read();

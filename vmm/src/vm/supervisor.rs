@@ -282,7 +282,7 @@ impl Supervisor {
         page: u64,
         new: PageProtection,
     ) -> Result<Result<()>> {
-        const TASK: &str = "change KVM's memory slots";
+        const TASK: &str = "change KVM's memslots";
         let protection = &self.resources.protection;
         let mut result = protection.check(machine.memory.memory(), page, new.map);
         let before: BTreeSet<_> = protection.pages().into_keys().collect();

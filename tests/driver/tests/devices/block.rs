@@ -178,7 +178,8 @@ fn a_full_ring_of_mixed_requests_completes_and_a_reset_waits_for_it() {
 fn a_thread_pool_takes_over_where_io_uring_is_forbidden() {
     // The filter applies only to this test's thread and to the threads that it starts.
     let rules = [(libc::SYS_io_uring_setup, Vec::new())].into();
-    let (allow, refuse) = (SeccompAction::Allow, SeccompAction::Errno(libc::EPERM as u32));
+    let allow = SeccompAction::Allow;
+    let refuse = SeccompAction::Errno(libc::EPERM as u32);
     let filter = SeccompFilter::new(rules, allow, refuse, TargetArch::x86_64).unwrap();
     seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
     requests_may_be_split_into_descriptors_anywhere();

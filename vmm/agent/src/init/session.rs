@@ -114,7 +114,8 @@ fn connect_stdio(exec: &Exec, command: &mut Command) -> io::Result<AgentEnds> {
         let (agent_end, command_end) = match (exec.wiring[stream as usize], &terminal) {
             (Wiring::Pipe, _) => {
                 let (reader, writer) = io::pipe()?;
-                let (reader, writer) = (reader.into(), writer.into());
+                let reader = reader.into();
+                let writer = writer.into();
                 if stream == Stream::Stdin { (writer, reader) } else { (reader, writer) }
             }
             (Wiring::Terminal, Some((master, slave))) => (master.try_clone()?, slave.try_clone()?),

@@ -150,11 +150,13 @@ impl Aml for Slots {
         use aml::{
             FieldAccessType, FieldEntry, FieldLockRule, FieldUpdateRule, Local, Path, Store,
         };
-        let (start, len) = (HOTPLUG_PORTS.start, HOTPLUG_PORTS.len());
+        let start = HOTPLUG_PORTS.start;
+        let len = HOTPLUG_PORTS.len();
         aml::OpRegion::new("PLUG".into(), aml::OpRegionSpace::SystemIO, &start, &len)
             .to_aml_bytes(sink);
         let registers = [b"PADD", b"PREM", b"EJCT"].map(|name| FieldEntry::Named(*name, 32));
-        let (lock, update) = (FieldLockRule::NoLock, FieldUpdateRule::WriteAsZeroes);
+        let lock = FieldLockRule::NoLock;
+        let update = FieldUpdateRule::WriteAsZeroes;
         aml::Field::new("PLUG".into(), FieldAccessType::DWord, lock, update, registers.into())
             .to_aml_bytes(sink);
 

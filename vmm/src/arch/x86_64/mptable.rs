@@ -37,7 +37,8 @@ pub fn tables(cpus: u8) -> Vec<u8> {
         vec![INTERRUPT, 0, 0, 0, 0, SERIAL_GSI as u8, 0, SERIAL_GSI as u8],
     ]))
     .collect();
-    let (count, entries) = (entries.len() as u16, entries.concat());
+    let count = entries.len() as u16;
+    let entries = entries.concat();
     let table = [
         &b"PCMP"[..],
         &((HEADER_LEN + entries.len()) as u16).to_le_bytes(),

@@ -45,7 +45,8 @@ impl<'a> Identity<'a> {
         env::set_current_dir(&self.process.cwd).or_else(|_| env::set_current_dir("/"))?;
         let User { uid, gid, .. } = self.process.user;
         if uid != u32::MAX && gid != u32::MAX {
-            let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+            let uid = Uid::from_raw(uid);
+            let gid = Gid::from_raw(gid);
             // These fail for an ordinary user, whose user namespace maps no other IDs.
             let _ = thread::set_thread_groups(&[]);
             let _ = thread::set_thread_res_gid(gid, gid, gid);

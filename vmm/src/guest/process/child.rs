@@ -188,7 +188,8 @@ impl Child {
             let mut bytes = Vec::new();
             pipe.map(|mut pipe| pipe.read_to_end(&mut bytes)).transpose().map(|_| bytes)
         };
-        let (stdout, stderr) = (self.stdout.take(), self.stderr.take());
+        let stdout = self.stdout.take();
+        let stderr = self.stderr.take();
         let (stdout, stderr) = thread::scope(|scope| {
             let stderr = thread::Builder::new().spawn_scoped(scope, || collect(stderr))?;
             io::Result::Ok((collect(stdout)?, stderr.join().expect("reading doesn't panic")?))

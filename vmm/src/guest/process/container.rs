@@ -17,7 +17,8 @@ pub struct Container(confinement::Container, Restrictions);
 impl Container {
     /// A container with nothing mounted. Other commands [join](Command::in_container) it by its `name`.
     pub fn new(name: impl Into<String>, root: impl AsRef<Path>) -> Self {
-        let (name, root) = (name.into(), root.as_ref().into());
+        let name = name.into();
+        let root = root.as_ref().into();
         Self(confinement::Container { name, root, ..Default::default() }, Restrictions::default())
     }
 

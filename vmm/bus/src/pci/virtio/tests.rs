@@ -166,7 +166,8 @@ fn kicks_follow_the_bar() {
 
 #[test]
 fn the_bar_is_reachable_through_configuration_space() {
-    let (guest, window) = (Guest::new(Layout::Packed), 0x74);
+    let guest = Guest::new(Layout::Packed);
+    let window = 0x74;
     assert_eq!(guest.config(window + 3, 1), CapType::PciConfig as u64);
     guest.set_config(window + 8, 4, STATUS);
     guest.set_config(window + 12, 4, 1);

@@ -47,12 +47,14 @@ fn write_start_info(
         memmap_entries: map.len() as u32,
         ..Default::default()
     };
-    let (paddr, size) = (initramfs.start, initramfs.end - initramfs.start);
+    let paddr = initramfs.start;
+    let size = initramfs.end - initramfs.start;
     let module = hvm_modlist_entry { paddr, size, ..Default::default() };
     memory.write_obj(module, GuestAddress(info.modlist_paddr))?;
     let addresses = (info.memmap_paddr..).step_by(size_of::<hvm_memmap_table_entry>());
     for (address, (range, kind)) in addresses.zip(map) {
-        let (addr, size) = (range.start, range.end - range.start);
+        let addr = range.start;
+        let size = range.end - range.start;
         let entry = hvm_memmap_table_entry { addr, size, type_: *kind, reserved: 0 };
         memory.write_obj(entry, GuestAddress(address))?;
     }
@@ -78,7 +80,8 @@ fn write_zero_page(
         ..Default::default()
     };
     for (index, (range, kind)) in map.iter().enumerate() {
-        let (addr, size) = (range.start, range.end - range.start);
+        let addr = range.start;
+        let size = range.end - range.start;
         page.e820_table[index] = boot_e820_entry { addr, size, r#type: *kind };
     }
     memory.write_obj(page, GuestAddress(BOOT_INFO))

@@ -48,7 +48,8 @@ fn each_operator_compares_all_the_bits_that_its_abi_has() {
         let profile = json!({ "defaultAction": "SCMP_ACT_ALLOW", "architectures": [X86], "syscalls": [entry] });
         let program = compile(profile).unwrap();
         for (abi, number, bits) in [(Abi::X86_64, 62, u64::MAX), (Abi::X86, 37, 0xffff_ffff)] {
-            let (left, right) = (argument & bits, value & bits);
+            let left = argument & bits;
+            let right = value & bits;
             let holds = match &op["SCMP_CMP_".len()..] {
                 "EQ" => left == right,
                 "NE" => left != right,
