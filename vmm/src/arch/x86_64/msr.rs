@@ -9,6 +9,7 @@ use kvm_ioctls::{Kvm, VcpuFd};
 use crate::error::IoctlContext;
 
 pub const TSC: u32 = 0x10;
+pub const PERF_CAPABILITIES: u32 = 0x345;
 const MISC_ENABLE: u32 = 0x1a0;
 const MISC_ENABLE_FAST_STRINGS: u64 = 1;
 const MTRR_DEF_TYPE: u32 = 0x2ff;

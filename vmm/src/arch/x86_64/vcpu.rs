@@ -11,7 +11,7 @@ use crate::error::IoctlContext;
 
 /// What KVM can offer a guest on this host.
 pub struct HostCpu {
-    pub(super) supported_cpuid: CpuId,
+    pub(super) supported_cpuid: Vec<kvm_cpuid_entry2>,
 }
 
 impl HostCpu {
@@ -21,7 +21,7 @@ impl HostCpu {
 
     /// The first guest physical address that a vCPU can't reach.
     pub fn max_gpa(&self) -> u64 {
-        1 << cpuid::address_bits(self.supported_cpuid.as_slice()).min(63)
+        1 << cpuid::address_bits(&self.supported_cpuid).min(63)
     }
 
     /// Creates vCPUs for a boot. vCPU 0 starts at `entry`, and the others wait for its SIPI.

@@ -25,9 +25,12 @@ fn from_bytes<T: FromBytes>(bytes: &[u8]) -> io::Result<T> {
     T::read_from_bytes(bytes).map_err(|_| malformed("a struct of KVM's has the wrong size"))
 }
 
-/// The XSAVE area outgrows `kvm_xsave` only in a process that has asked for AMX in guests.
-fn check_xsave_size(vm: &VmFd) -> io::Result<()> {
-    if vm.check_extension_int(Cap::Xsave2) > size_of::<kvm_xsave>() as i32 {
+/// Fails if a vCPU with this CPUID may have more XSAVE state than `kvm_xsave` holds. That takes a
+/// process that has asked for AMX, and a guest that release 0.1 booted.
+fn check_xsave_size(vm: &VmFd, cpuid: &CpuId) -> io::Result<()> {
+    if !cpuid::has_only_allowed_xsave_state(cpuid.as_slice())
+        && vm.check_extension_int(Cap::Xsave2) > size_of::<kvm_xsave>() as i32
+    {
         return Err(io::Error::other("a guest with AMX can't be in a snapshot"));
     }
     Ok(())
@@ -40,9 +43,7 @@ pub struct StateReader<'a> {
 }
 
 impl<'a> StateReader<'a> {
-    /// Fails if this VM can't be saved.
     pub fn new(kvm: &Kvm, vm: &'a VmFd) -> io::Result<Self> {
-        check_xsave_size(vm)?;
         Ok(Self { vm, msr_indices: msr::indices_to_save(kvm)? })
     }
 
@@ -62,6 +63,12 @@ impl<'a> StateReader<'a> {
         ArchVcpu { fd, cpuid }: &ArchVcpu,
         pending_writes: Vec<PendingWrite>,
     ) -> io::Result<saved::Vcpu> {
+        check_xsave_size(self.vm, cpuid)?;
+        let mut msr_indices = self.msr_indices.clone();
+        // This MSR describes the host's PMU, and another host would refuse its value.
+        if !cpuid::has_perf_capabilities(cpuid.as_slice()) {
+            msr_indices.retain(|&index| index != msr::PERF_CAPABILITIES);
+        }
         Ok(saved::Vcpu {
             cpuid: cpuid.as_slice().iter().map(to_bytes).collect(),
             // First, because this ioctl makes KVM apply a pending INIT or SIPI to the registers.
@@ -73,7 +80,7 @@ impl<'a> StateReader<'a> {
             debug_regs: to_bytes(&fd.get_debug_regs().ioctl("KVM_GET_DEBUGREGS")?),
             // Before the LAPIC. A deadline that expires between the two then fires twice, rather
             // than never.
-            msrs: msr::get_all(fd, &self.msr_indices)?,
+            msrs: msr::get_all(fd, &msr_indices)?,
             lapic: to_bytes(&fd.get_lapic().ioctl("KVM_GET_LAPIC")?),
             events: to_bytes(&fd.get_vcpu_events().ioctl("KVM_GET_VCPU_EVENTS")?),
             pending_writes,
@@ -95,8 +102,7 @@ pub fn restore_vcpus(
     if state.vcpus.len() != usize::from(count) {
         return Err(malformed("vCPUs are missing"));
     }
-    let offered = cpuid::for_vcpu(&host.supported_cpuid, 0, count);
-    cpuid::check_compatible(offered.as_slice(), &saved_cpuid(&state.vcpus[0])?)?;
+    cpuid::check_compatible(&host.supported_cpuid, &saved_cpuid(&state.vcpus[0])?)?;
     let mut vcpus = Vec::new();
     for (index, saved) in (0..count).zip(&state.vcpus) {
         let cpuid = CpuId::from_entries(&saved_cpuid(saved)?).map_err(io::Error::other)?;
@@ -105,14 +111,18 @@ pub fn restore_vcpus(
     // The clocks come first, since the LAPIC timer's deadline is a TSC value.
     let fds: Vec<_> = vcpus.iter().map(|vcpu| &vcpu.fd).collect();
     clock::restore_clock(vm, &fds, &state.clock)?;
-    for (fd, saved) in fds.into_iter().zip(&state.vcpus) {
-        restore_vcpu(vm, fd, saved)?;
+    for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
+        restore_vcpu(vm, vcpu, saved)?;
     }
     vm.set_irqchip(&from_bytes(&state.irqchip)?).ioctl("KVM_SET_IRQCHIP")?;
     Ok(vcpus)
 }
 
-fn restore_vcpu(vm: &VmFd, fd: &VcpuFd, saved: &saved::Vcpu) -> io::Result<()> {
+fn restore_vcpu(
+    vm: &VmFd,
+    ArchVcpu { fd, cpuid }: &ArchVcpu,
+    saved: &saved::Vcpu,
+) -> io::Result<()> {
     fd.set_sregs(&from_bytes(&saved.sregs)?).ioctl("KVM_SET_SREGS")?;
     fd.set_regs(&from_bytes(&saved.regs)?).ioctl("KVM_SET_REGS")?;
     let xcrs: kvm_xcrs = from_bytes(&saved.xcrs)?;
@@ -121,7 +131,7 @@ fn restore_vcpu(vm: &VmFd, fd: &VcpuFd, saved: &saved::Vcpu) -> io::Result<()> {
         fd.set_xcrs(&xcrs).ioctl("KVM_SET_XCRS")?;
     }
     let xsave: kvm_xsave = from_bytes(&saved.xsave)?;
-    check_xsave_size(vm)?;
+    check_xsave_size(vm, cpuid)?;
     // SAFETY: KVM reads no more than `kvm_xsave` holds, as was just checked.
     unsafe { fd.set_xsave(&xsave) }.ioctl("KVM_SET_XSAVE")?;
     fd.set_debug_regs(&from_bytes(&saved.debug_regs)?).ioctl("KVM_SET_DEBUGREGS")?;
