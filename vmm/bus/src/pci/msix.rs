@@ -140,8 +140,11 @@ impl Msix {
         read_registers(&bits, offset, data);
     }
 
-    pub fn signal_all(&self) -> io::Result<()> {
-        self.sources_with_vector().try_for_each(|source| event::signal(&source.irqfd.event))
+    /// Raises the interrupt of each source from `first` on that has a vector.
+    pub fn signal_from(&self, first: usize) -> io::Result<()> {
+        let mut sources =
+            self.sources.iter().skip(first).filter(|source| source.vector != NO_VECTOR);
+        sources.try_for_each(|source| event::signal(&source.irqfd.event))
     }
 
     pub fn save(&self) -> saved::Msix {

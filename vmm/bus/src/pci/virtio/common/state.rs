@@ -9,7 +9,7 @@ use ringlet_sys::warn_limited;
 use ringlet_virtqueue::RingConfig;
 use virtio_bindings::virtio_ids::*;
 
-use super::{CommonConfig, DeviceFlags, QueueConfig, State};
+use super::{CONFIG_SOURCE, CommonConfig, DeviceFlags, QueueConfig, State};
 
 fn save_queue(&QueueConfig { ring, is_enabled }: &QueueConfig) -> saved::Virtqueue {
     let addresses = [ring.descriptors, ring.driver_area, ring.device_area];
@@ -111,7 +111,9 @@ impl CommonConfig {
         let Some(device) = saved.device.clone() else { return Ok(()) };
         let active = self.device.activate(self.activation().after(device));
         self.state.active = Some(active.map_err(io::Error::other)?);
-        // An interrupt may have been in flight, and a spurious one does no harm.
-        self.msix.signal_all()
+        // An interrupt may have been in flight, and a spurious one for a queue does no harm. A spurious
+        // configuration interrupt crashes the console driver of Linux 6.1.
+        let may_have_changed = saved.config_changed || self.device.live_config().is_some();
+        self.msix.signal_from(if may_have_changed { CONFIG_SOURCE } else { CONFIG_SOURCE + 1 })
     }
 }
