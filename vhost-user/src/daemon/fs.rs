@@ -67,9 +67,9 @@ struct Arguments {
     /// Refuse every change
     #[arg(long, alias = "read-only")]
     readonly: bool,
-    /// How the daemon makes the directory its root
-    #[arg(long, value_enum, default_value = "namespace", conflicts_with = "no_sandbox")]
-    sandbox: fs_sandbox::Kind,
+    /// How the daemon makes the directory its root [default: namespace, or none for a user who gets no user namespace]
+    #[arg(long, value_enum, conflicts_with = "no_sandbox")]
+    sandbox: Option<fs_sandbox::Kind>,
     /// The most request queues that the VMM may use; each one in use has a thread
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=255))]
     num_queues: u16,
@@ -119,7 +119,11 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
     let mut device = open(shared_dir, options.clone())?;
     // This reads /proc, so it comes before the sandbox.
     std::sync::LazyLock::force(&ringlet_devices::DEFAULT_POLL);
-    let kind = if daemon.no_sandbox { fs_sandbox::Kind::None } else { arguments.sandbox };
+    let kind = match arguments.sandbox {
+        Some(kind) => kind,
+        None if daemon.no_sandbox => fs_sandbox::Kind::None,
+        None => fs_sandbox::default_kind(shared_dir)?,
+    };
     let sandbox = fs_sandbox::enter(kind, shared_dir, &mut endpoint)?;
     if let Some((_socket_remover, mount_table)) = &sandbox {
         // Open the directory again: from the fd that was opened outside the sandbox, `..` would

@@ -35,34 +35,37 @@ pub struct SocketRemover {
     pipe_writer: PipeWriter,
 }
 
+/// Runs `task` in a child process, which exits with the status that `task` returns.
+#[allow(unsafe_code)]
+fn fork(task: impl FnOnce() -> i32) -> io::Result<Option<Pid>> {
+    if fs::read_dir("/proc/self/task")?.count() > 1 {
+        return Err(io::Error::other("the daemon has started threads, so it can't fork"));
+    }
+    // SAFETY: this is the only thread, as was just checked, so the child may do anything.
+    match unsafe { libc::fork() } {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: this ends the process, and leaves the parent's buffers unflushed.
+        0 => unsafe { libc::_exit(task()) },
+        pid => Ok(Pid::from_raw(pid)),
+    }
+}
+
 impl SocketRemover {
-    #[allow(unsafe_code)]
     fn start(endpoint: &mut Endpoint) -> io::Result<Self> {
-        if fs::read_dir("/proc/self/task")?.count() > 1 {
-            return Err(io::Error::other("the daemon has started threads, so it can't fork"));
-        }
         let (mut pipe_reader, pipe_writer) = io::pipe()?;
-        let file = endpoint.file.take();
-        // SAFETY: this is the only thread, as was just checked, so the child may do anything.
-        match unsafe { libc::fork() } {
-            ..0 => Err(io::Error::last_os_error()),
-            0 => {
-                drop(pipe_writer);
-                // If the daemon crashes, leave the path alone: a restarted daemon may already
-                // listen there.
-                if pipe_reader.read_exact(&mut [0]).is_ok() {
-                    drop(file);
-                }
-                // SAFETY: this ends the process, and leaves the parent's buffers unflushed.
-                unsafe { libc::_exit(0) }
+        let mut pipe_writer = Some(pipe_writer);
+        let pid = fork(|| {
+            pipe_writer = None;
+            // If the daemon crashes, leave the path alone: a restarted daemon may already listen there.
+            if pipe_reader.read_exact(&mut [0]).is_ok() {
+                endpoint.file = None;
             }
-            pid => {
-                // Inside the sandbox the socket's path would name a file of the share, so the
-                // parent must never remove it.
-                mem::forget(file);
-                Ok(Self { pid: Pid::from_raw(pid), pipe_writer })
-            }
-        }
+            0
+        })?;
+        // Inside the sandbox the socket's path would name a file of the share, so the parent must
+        // never remove it.
+        mem::forget(endpoint.file.take());
+        Ok(Self { pid, pipe_writer: pipe_writer.expect("only the child has closed it") })
     }
 }
 
@@ -71,6 +74,24 @@ impl Drop for SocketRemover {
         let _ = self.pipe_writer.write_all(b"!");
         let _ = process::waitpid(self.pid, WaitOptions::empty());
     }
+}
+
+/// The strongest confinement that needs no option. Where an ordinary user gets no user namespace, as
+/// on Ubuntu 24.04, Landlock alone keeps the daemon in its directory.
+pub fn default_kind(directory: &Path) -> Result<Kind> {
+    if process::geteuid().is_root() || !ringlet_sandbox::has_landlock() {
+        return Ok(Kind::Namespace);
+    }
+    // Only a child can try. Ubuntu grants the namespace, which can't be left, and refuses to set it up.
+    let child = fork(|| enter_namespaces(directory).is_err().into());
+    let ended = process::waitpid(child.context("can't start a process")?, WaitOptions::empty())?;
+    if ended.is_some_and(|(_, status)| status.exit_status() == Some(0)) {
+        return Ok(Kind::Namespace);
+    }
+    tracing::info!(
+        "this user gets no user namespace, so only seccomp and Landlock confine the daemon"
+    );
+    Ok(Kind::None)
 }
 
 /// Makes `directory` the root, unless `kind` is `None`. This fails if the process has other
@@ -93,7 +114,8 @@ pub fn enter(
 
 #[allow(unsafe_code)]
 fn enter_namespaces(directory: &Path) -> io::Result<MountTable> {
-    let (uid, gid) = (process::geteuid(), process::getegid());
+    let uid = process::geteuid();
+    let gid = process::getegid();
     let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET;
     namespaces.set(UnshareFlags::NEWUSER, !uid.is_root());
     // SAFETY: the call is unsafe only with `UnshareFlags::FILES`, which is not set.

@@ -1,7 +1,8 @@
 //! Activates and resets devices on behalf of vCPU threads.
 //!
 //! A thread inherits its parent's seccomp filter, and can only narrow it. A vCPU's filter is the
-//! narrowest, so a worker that a vCPU started couldn't do its work.
+//! narrowest, so a worker that a vCPU started couldn't do its work. A thread also inherits its
+//! parent's affinity, so a pinned vCPU's workers would compete with it for its CPU.
 
 use std::io;
 use std::sync::{Arc, mpsc};
@@ -25,7 +26,7 @@ impl ActivationThread {
     pub fn start() -> io::Result<Arc<Self>> {
         let (tasks, inbox) = mpsc::channel::<Task>();
         let work = move || inbox.into_iter().for_each(|task| task());
-        let thread = Some(sandbox::spawn("ringlet-keeper", roles::CONTROL, work)?);
+        let thread = Some(sandbox::spawn("ringlet-devices", roles::CONTROL, work)?);
         Ok(Arc::new(Self { tasks: Some(tasks), thread }))
     }
 

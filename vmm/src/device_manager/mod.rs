@@ -7,7 +7,7 @@ mod open;
 mod vfio;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use activation_thread::ActivationThread;
 use exhaustion::FatalOnExhaustion;
@@ -15,7 +15,7 @@ pub use exhaustion::{FatalErrorSink, check_threads_available};
 use hypervisor::KvmHypervisor;
 pub use open::{DeviceEvent, DeviceEventSink, DeviceOpener};
 use ringlet_bus::pci::{PciBus, VirtioPci};
-use ringlet_devices::GuestDevice;
+use ringlet_devices::{DEFAULT_POLL, GuestDevice};
 use ringlet_vfio::Location;
 use ringlet_virtqueue::Layout;
 use vfio::VfioDevices;
@@ -56,7 +56,7 @@ pub struct DeviceManager {
     pci: Arc<PciBus>,
     hotplug_ged: Ged,
     hypervisor: Arc<KvmHypervisor>,
-    /// `None` without the sandbox.
+    /// `None` if a vCPU's thread has nothing that workers must not inherit.
     activation_thread: Option<Arc<ActivationThread>>,
     vfio: VfioDevices,
     ring: Layout,
@@ -69,9 +69,15 @@ impl DeviceManager {
         memory: Arc<MemoryManager>,
         irq_routing: Arc<IrqRouting>,
         ring: Layout,
+        has_pinned_vcpus: bool,
         on_fatal_error: FatalErrorSink,
     ) -> Result<Self> {
-        let activation_thread = ringlet_sandbox::is_on().then(ActivationThread::start);
+        if has_pinned_vcpus {
+            // The default depends on how many CPUs the thread that computes it may use.
+            LazyLock::force(&DEFAULT_POLL);
+        }
+        let needs_thread = ringlet_sandbox::is_on() || has_pinned_vcpus;
+        let activation_thread = needs_thread.then(ActivationThread::start);
         Ok(Self {
             pci: Arc::default(),
             hotplug_ged: Ged::new(&irq_routing, HOTPLUG_GSI).context("connect an interrupt")?,

@@ -14,7 +14,7 @@ use crate::arch;
 use crate::error::IoctlContext;
 
 /// An eventfd keeps its GSI while it is masked, so masking and unmasking change no route.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct MsiRoute {
     irqfd: RawFd,
     message: MsiMessage,
@@ -76,11 +76,14 @@ impl IrqRouting {
         let route = MsiRoute { irqfd: irqfd.as_raw_fd(), message };
         let index = position(&routes, irqfd).unwrap_or(routes.len());
         if routes.get(index) != Some(&route) {
-            match routes.get_mut(index) {
+            // A table that KVM refuses must not be kept, or every later one would be refused too.
+            let mut changed = routes.clone();
+            match changed.get_mut(index) {
                 Some(old) => *old = route,
-                None => routes.push(route),
+                None => changed.push(route),
             }
-            self.set_table(&routes)?;
+            self.set_table(&changed)?;
+            *routes = changed;
         }
         self.vm.fd.register_irqfd(irqfd, msi_gsi(index)).ioctl("KVM_IRQFD")
     }

@@ -101,7 +101,8 @@ impl DaxFaults {
         }
         let suspects = windows.iter().filter_map(|window| Some((window.shared.suspect()?, window)));
         let Some(((.., offset), window)) = suspects.max_by_key(|(suspect, _)| *suspect) else {
-            return false;
+            // The listener or a server may have filled the last short chunk since the check above.
+            return std::mem::replace(generation, count()) != *generation;
         };
         warn_limited!("the guest touched a mapped file past its end, and gets zeroes");
         let is_padded = window.shared.pad(offset).is_ok();

@@ -72,11 +72,18 @@ impl Area<'_> {
     /// The pages that may differ from those of a new VM. Reading the others would take time,
     /// and might allocate them.
     pub fn used(&self) -> io::Result<RangeSet<u64>> {
+        let private_pages = || match self.private_pages() {
+            // After setcap or a change of user, a process may not read its own pagemap.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Ok(RangeSet::from([self.addresses.clone()]))
+            }
+            pages => pages,
+        };
         match self.kind {
             Kind::SharedRam(source) => self.data_in(source),
-            Kind::Pmem(image) => image.check().and_then(|()| self.private_pages()),
+            Kind::Pmem(image) => image.check().and_then(|()| private_pages()),
             Kind::PrivateRam(memory) => {
-                let mut used = self.private_pages()?;
+                let mut used = private_pages()?;
                 used.extend(self.inherited(memory));
                 Ok(used)
             }

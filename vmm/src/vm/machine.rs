@@ -98,6 +98,7 @@ impl Machine {
             memory.clone(),
             irq_routing.clone(),
             resources.ring,
+            !resources.cpu_config.affinity.is_empty(),
             on_fatal_error,
         )?;
         for (&slot, device) in &resources.devices {

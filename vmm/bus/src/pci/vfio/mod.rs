@@ -3,6 +3,7 @@
 //! The registers that hold host addresses are emulated: the BARs, MSI and MSI-X. Every other access
 //! goes to the device, as far as VFIO allows.
 
+mod host_irqs;
 mod msi;
 mod msix;
 
@@ -16,7 +17,7 @@ use rangemap::RangeSet;
 use ringlet_sys::event::EventFd;
 use ringlet_sys::{PAGE_SIZE, event, warn_limited};
 use vfio_bindings::bindings::vfio::*;
-use vfio_ioctls::{VfioDevice, VfioError, VfioRegionInfoCap};
+use vfio_ioctls::{VfioDevice, VfioRegionInfoCap};
 
 use super::PciFunction;
 use super::config_space::{
@@ -154,9 +155,26 @@ impl VfioPci {
         state[0] & D3HOT == D3HOT
     }
 
+    /// Whether this configuration write puts the device in D3hot.
+    fn enters_d3hot(&self, offset: usize, data: &[u8]) -> bool {
+        let state = self.pmcsr.and_then(|pmcsr| data.get(pmcsr.checked_sub(offset)?));
+        state.is_some_and(|state| state & D3HOT == D3HOT)
+    }
+
+    /// Removes the memslots of the BARs that are disabled. VFIO revokes the mappings of such BARs, and
+    /// of a device in D3hot, and a guest access to a revoked mapping would end the VM.
+    fn unmap_disabled_bars(&self, is_powered: bool) {
+        for BarMapping { bar, pages, .. } in &self.mappings {
+            if (!is_powered || self.space.enabled_bar(*bar).is_none())
+                && let Err(error) = pages.set_address(None)
+            {
+                warn_limited!("can't unmap a BAR of {}: {error}", self.name);
+            }
+        }
+    }
+
     /// Brings memslots and interrupts in line with the configuration space.
     fn apply_config(&mut self) {
-        // VFIO revokes the mappings of a device in D3hot, and a guest access would then end the VM.
         let is_powered = !self.is_in_d3hot();
         for BarMapping { bar, offset, pages } in &self.mappings {
             let bar = self.space.enabled_bar(*bar).filter(|_| is_powered);
@@ -187,20 +205,28 @@ impl VfioPci {
     }
 
     /// Has VFIO signal the eventfds of the interrupts that the guest has enabled.
-    fn update_host_irqs(&mut self) -> Result<(), VfioError> {
+    fn update_host_irqs(&mut self) -> io::Result<()> {
         let wanted = self.wanted_irqs();
         let index_and_count = |irqs: &Irqs| (irqs.index, irqs.events.len());
         if wanted.as_ref().map(index_and_count) == self.enabled_irqs.as_ref().map(index_and_count) {
             return Ok(());
         }
         if let Some(Irqs { index, events }) = self.enabled_irqs.take() {
-            self.device.disable_irq(index)?;
+            self.device.disable_irq(index).map_err(io::Error::other)?;
             for event in &events {
                 event::take(event);
             }
         }
         if let Some(Irqs { index, events }) = &wanted {
-            self.device.enable_irq(*index, events.iter().map(|event| &***event).collect())?;
+            let enabled = host_irqs::enable(&self.device, *index, events)?;
+            if enabled < events.len() {
+                warn_limited!(
+                    "the host has only {enabled} of the {} interrupt vectors of {}; have the \
+                     guest's driver use no more than those",
+                    events.len(),
+                    self.name
+                );
+            }
         }
         self.enabled_irqs = wanted;
         Ok(())
@@ -229,6 +255,8 @@ impl PciFunction for VfioPci {
     fn write_config(&mut self, offset: usize, data: &[u8]) {
         self.space.write(offset, data);
         if !(offset..offset + data.len()).all(|offset| self.is_emulated(offset)) {
+            // First, since another vCPU may access a BAR at any time.
+            self.unmap_disabled_bars(!self.enters_d3hot(offset, data));
             self.device.region_write(CONFIG_REGION, data, offset as u64);
         }
         self.apply_config();
