@@ -5,32 +5,37 @@ use std::path::{Path, PathBuf};
 use crate::tool::{self, Tool};
 use crate::{Error, Result};
 
+pub(crate) const APT_CACHE: Tool = Tool::new("apt-cache", "apt");
 const APT_GET: Tool = Tool::new("apt-get", "apt");
 
-/// Runs `tool`, and returns what `pick` finds in the first line of output that it accepts.
-fn query(tool: Tool, arguments: &[&str], pick: impl Fn(&str) -> Option<&str>) -> Result<String> {
+/// Runs `tool`, and returns what `pick` finds in its lines of output.
+fn query(
+    tool: Tool,
+    arguments: &[&str],
+    pick: impl Fn(&str) -> Option<&str>,
+) -> Result<Vec<String>> {
     let task = format!("{} {}", tool.program, arguments.join(" "));
-    let mut answer = None;
+    let mut found = Vec::new();
     tool::follow(&task, tool.command()?.args(arguments), |line| {
-        if answer.is_none() {
-            answer = pick(line).map(String::from);
-        }
+        found.extend(pick(line).map(String::from));
     })?;
-    answer.ok_or(Error::Tool { task, output: "apt knows no such package".into() })
+    if found.is_empty() {
+        return Err(Error::Tool { task, output: "apt knows no such package".into() });
+    }
+    Ok(found)
 }
 
-/// The package that the metapackage `name` currently depends on.
-pub(crate) fn dependency_of(name: &str) -> Result<String> {
-    query(Tool::new("apt-cache", "apt"), &["depends", name], |line| {
-        line.trim().strip_prefix("Depends: ")
-    })
+/// The packages that `package` currently depends on.
+pub(crate) fn dependencies(package: &str) -> Result<Vec<String>> {
+    query(APT_CACHE, &["depends", package], |line| line.trim().strip_prefix("Depends: "))
 }
 
 /// The name of the file that [`download`] would fetch. It includes the package's version.
 pub(crate) fn file_name(package: &str) -> Result<String> {
-    query(APT_GET, &["download", "--print-uris", package], |line| {
+    let mut names = query(APT_GET, &["download", "--print-uris", package], |line| {
         line.split(' ').nth(1).filter(|name| name.ends_with(".deb"))
-    })
+    })?;
+    Ok(names.swap_remove(0))
 }
 
 pub(crate) fn download(package: &str, directory: &Path) -> Result<PathBuf> {

@@ -1,36 +1,43 @@
-//! A distribution's kernel: one that is installed, or Debian's, unpacked into the cache.
+//! A distribution's kernel: one that is installed, or one that apt has, unpacked into the cache.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::cache::{self, Workspace};
 use crate::tool::{self, Tool};
-use crate::{Result, WithPath, debian, entries, modules};
+use crate::{Error, Result, WithPath, debian, entries, modules};
 
-/// Debian 12's name for Linux 6.12, then the name of any later Debian's own kernel.
-const PACKAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
+/// Debian 12's name for Linux 6.12, the name of any later Debian's own kernel, and Ubuntu's.
+const METAPACKAGES: [&str; 3] =
+    ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-virtual"];
+/// How the names of the packages that hold a kernel's files begin.
+const PARTS: [&str; 3] = ["linux-image-", "linux-binary-", "linux-modules-"];
+const DEPMOD: Tool = Tool::new("depmod", "kmod");
 const CACHE_ENTRY: &str = "distribution";
 
-/// The kernel images under `root`, newest first.
+/// The kernel images under `root`, newest first. Arch and Fedora keep one beside its modules, which
+/// is readable even where `/boot` isn't.
 fn images(root: &Path) -> Vec<PathBuf> {
     let mut images = entries(&root.join("boot"));
     images.retain(|path| {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz-"))
     });
+    let releases = entries(&root.join("lib/modules")).into_iter();
+    images.extend(releases.map(|release| release.join("vmlinuz")).filter(|image| image.exists()));
     images.sort_by_key(|path| {
         std::cmp::Reverse(fs::metadata(path).and_then(|metadata| metadata.modified()).ok())
     });
     images
 }
 
-/// A kernel that has the `drivers`, from the cache or `/boot`, without downloading.
+/// A readable kernel that has the `drivers`, in the cache or installed, without downloading.
 pub fn distribution_at_hand(drivers: &[&str]) -> Option<PathBuf> {
     let cached = cache::directory().ok().map(|cache| cache.join(CACHE_ENTRY));
     let mut candidates = cached.into_iter().chain(["/".into()]).flat_map(|root| images(&root));
     candidates.find(|image| matches!(modules(image, drivers), Ok(Some(_))))
 }
 
-/// A kernel with the `drivers`, from the cache or `/boot`, or else downloaded.
+/// A kernel with the `drivers`, in the cache or installed, or else downloaded.
 pub fn distribution(drivers: &[&str]) -> Result<PathBuf> {
     if let Some(image) = distribution_at_hand(drivers) {
         return Ok(image);
@@ -47,22 +54,38 @@ pub fn distribution(drivers: &[&str]) -> Result<PathBuf> {
     images(&entry).into_iter().next().ok_or(std::io::ErrorKind::NotFound.into()).with_path(&entry)
 }
 
+/// The packages that [`distribution`] would download, if this host has the tools for that.
+pub fn distribution_packages() -> Result<Vec<String>> {
+    debian::APT_CACHE.find().map_err(|_| Error::NoKernel)?;
+    let parts_of = |package: &str| {
+        let mut parts = debian::dependencies(package).unwrap_or_default();
+        parts.retain(|name| PARTS.iter().any(|start| name.starts_with(start)));
+        parts
+    };
+    let mut candidates = METAPACKAGES.into_iter().map(parts_of);
+    let mut packages = candidates.find(|parts| !parts.is_empty()).ok_or(Error::NoKernelPackage)?;
+    for part in parts_of(&packages[0]) {
+        if !packages.contains(&part) {
+            packages.push(part);
+        }
+    }
+    DEPMOD.find()?;
+    Ok(packages)
+}
+
 fn fetch(workspace: &Path) -> Result<PathBuf> {
-    let depmod = Tool::new("depmod", "kmod");
-    let unavailable =
-        debian::unavailable(PACKAGES[0], "install a kernel that is readable in /boot");
-    let package = debian::dependency_of(PACKAGES[0])
-        .or_else(|error| debian::dependency_of(PACKAGES[1]).map_err(|_| error))
-        .map_err(&unavailable)?;
-    depmod.find()?;
-    tracing::info!("downloading {package} into Ringlet's cache, once");
     let root = workspace.join("root");
-    debian::unpack(&debian::download(&package, workspace).map_err(&unavailable)?, &root)?;
+    for package in distribution_packages()? {
+        tracing::info!("downloading {package} into Ringlet's cache, once");
+        let file = debian::download(&package, workspace)
+            .map_err(debian::unavailable(&package, "give a kernel with --kernel"))?;
+        debian::unpack(&file, &root)?;
+    }
     if !root.join("lib").exists() {
         std::os::unix::fs::symlink("usr/lib", root.join("lib")).with_path(&root)?;
     }
     for release in entries(&root.join("lib/modules")).iter().filter_map(|path| path.file_name()) {
-        tool::run("indexing the modules", depmod.command()?.arg("-b").arg(&root).arg(release))?;
+        tool::run("indexing the modules", DEPMOD.command()?.arg("-b").arg(&root).arg(release))?;
     }
     Ok(root)
 }

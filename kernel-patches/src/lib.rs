@@ -13,8 +13,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use cache::directory as cache_directory;
-pub use distribution::{distribution, distribution_at_hand};
-pub use modules::{module_directory, modules};
+pub use distribution::{distribution, distribution_at_hand, distribution_packages};
+pub use modules::{Modules, index as module_index, modules, read_module};
 pub use recipe::{Progress, build, build_baseline, build_host, build_unpatched, built, built_host};
 
 /// Why a kernel could not be found or built.
@@ -36,6 +36,15 @@ pub enum Error {
     #[error("can't get the Debian package {package}; run `apt-get update`, or {alternative}")]
     #[non_exhaustive]
     Package { package: String, alternative: &'static str, source: Box<Error> },
+    #[error(
+        "there is no readable kernel with the drivers for a microVM; install your distribution's, \
+         run `ringlet kernel build`, or give one with --kernel"
+    )]
+    NoKernel,
+    #[error(
+        "apt knows no kernel to download; run `apt-get update`, or give a kernel with --kernel"
+    )]
+    NoKernelPackage,
     #[error("{found} is not the source of Linux 6.12.y; give that with --source")]
     #[non_exhaustive]
     WrongSource { found: String },

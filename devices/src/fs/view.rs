@@ -15,18 +15,41 @@ pub struct View {
     /// The entries that have their own view. `None` hides an entry.
     rules: HashMap<OsString, Option<Arc<View>>>,
     shows_the_rest: bool,
+    /// Names that the rest doesn't include, at any depth.
+    exceptions: &'static [&'static str],
 }
 
 impl View {
     /// Shows `path`, everything below it, and the directories that lead to it.
     pub fn show(&mut self, path: &Path) {
+        self.show_except(path, &[]);
+    }
+
+    /// Like [`show`](Self::show), without the entries below `path` that have one of these names.
+    pub fn show_except(&mut self, path: &Path, exceptions: &'static [&'static str]) {
         let mut view = self;
         for name in names(path) {
-            let whole = Self { shows_the_rest: view.shows_the_rest, ..Self::default() };
+            let whole = view.without_rules();
             let rule = view.rules.entry(name.into()).or_default();
             view = Arc::make_mut(rule.get_or_insert_with(|| Arc::new(whole)));
         }
-        view.shows_the_rest = true;
+        if !view.shows_the_rest {
+            view.show_the_rest(exceptions);
+        }
+    }
+
+    fn show_the_rest(&mut self, exceptions: &'static [&'static str]) {
+        self.shows_the_rest = true;
+        self.exceptions = exceptions;
+        // These directories have only led to other paths so far.
+        for view in self.rules.values_mut().flatten().filter(|view| !view.shows_the_rest) {
+            Arc::make_mut(view).show_the_rest(exceptions);
+        }
+    }
+
+    /// The view of an entry that has no rule.
+    fn without_rules(&self) -> Self {
+        Self { rules: HashMap::new(), ..*self }
     }
 
     /// Hides `path`, which an earlier [`show`](Self::show) may have covered.
@@ -34,8 +57,7 @@ impl View {
         let mut view = self;
         let mut names = names(path).peekable();
         while let Some(name) = names.next() {
-            let whole = Self { shows_the_rest: true, ..Self::default() };
-            let unnamed = view.shows_the_rest.then(|| Arc::new(whole));
+            let unnamed = view.shows_the_rest.then(|| Arc::new(view.without_rules()));
             let rule = view.rules.entry(name.into()).or_insert(unnamed);
             if names.peek().is_none() {
                 *rule = None;
@@ -67,8 +89,9 @@ impl View {
         match self.rules.get(OsStr::from_bytes(name.to_bytes())) {
             Some(rule) => rule.clone(),
             None if !self.shows_the_rest => None,
+            None if self.exceptions.iter().any(|other| other.as_bytes() == name.to_bytes()) => None,
             None if self.rules.is_empty() => Some(self.clone()),
-            None => Some(Arc::new(Self { shows_the_rest: true, ..Self::default() })),
+            None => Some(Arc::new(self.without_rules())),
         }
     }
 }

@@ -50,7 +50,8 @@ pub enum Progress<'a> {
     Compiling(&'a str),
 }
 
-/// The path of Ringlet's guest kernel, if it has been built with this version's config and patches.
+/// The path of Ringlet's guest kernel, if one with this version's config and patches has been built
+/// or is installed with the running program.
 pub fn built() -> Option<PathBuf> {
     GUEST.built()
 }
@@ -93,6 +94,11 @@ struct Recipe {
     patches: &'static [(&'static str, &'static str)],
 }
 
+/// Where a package has its kernel: `PREFIX/lib/ringlet`, for a program in `PREFIX/bin`.
+fn installed_directory() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.parent()?.parent()?.join("lib/ringlet"))
+}
+
 fn hex(hash: Sha256) -> String {
     hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -111,7 +117,9 @@ impl Recipe {
     }
 
     fn built(&self) -> Option<PathBuf> {
-        Some(self.image(&cache::directory().ok()?)).filter(|image| image.exists())
+        let find_in =
+            |directory: PathBuf| Some(self.image(&directory)).filter(|image| image.exists());
+        cache::directory().ok().and_then(find_in).or_else(|| find_in(installed_directory()?))
     }
 
     /// The config's lines, without its comments.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 
 use arbitrary::{Result, Unstructured};
-use ringlet_agent::protocol::{Process, Request, Spawned, Stream, receive};
+use ringlet_agent::protocol::{ModuleRequest, Process, Request, Spawned, Stream, receive};
 use ringlet_agent::relay::{Relay, Sender};
 
 pub fn messages(input: &mut Unstructured) -> Result<()> {
@@ -18,6 +18,7 @@ pub fn messages(input: &mut Unstructured) -> Result<()> {
         let frame = &[&(body.len() as u32).to_le_bytes(), body].concat()[..];
         drop((receive::<Request>(body), receive::<Request>(frame)));
         drop((receive::<Spawned>(frame), receive::<Vec<Process>>(frame)));
+        drop(receive::<ModuleRequest>(frame));
         if receive(frame).is_ok_and(|message| relay.dispatch(message).is_err()) {
             break;
         }

@@ -6,6 +6,7 @@ mod bus;
 mod config;
 mod fuse;
 mod images;
+mod modules;
 mod oci;
 mod requests;
 mod rings;
@@ -27,6 +28,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("fuse_stream", fuse::stream),
     ("image_format", images::format),
     ("json", config::json),
+    ("module_index", modules::index),
     ("net", requests::net),
     ("oci", oci::configuration),
     ("options", config::options),

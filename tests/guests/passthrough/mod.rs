@@ -169,7 +169,7 @@ fn a_stock_driver_works_nvme_and_mistakes_get_a_remedy(guest: &Guest) {
     vm.say("poweroff -f\n");
     vm.finish();
 
-    let modules = ringlet_kernel::module_directory(&stock.kernel).unwrap();
+    let modules = ringlet_kernel::Modules::of(&stock.kernel).unwrap().directory().to_owned();
     host(&format!("modprobe -d '{}' nvme", modules.ancestors().nth(3).unwrap().display()));
     bind(NVME, "nvme");
     eventually("the host has its disk", || fs::exists("/dev/nvme0n1").unwrap());

@@ -23,8 +23,8 @@ pub const VERSION: u32 = 2;
 pub const SETUP_PATH: &str = "/setup";
 /// Where the initramfs has modules, to be loaded in the order of their names.
 pub const MODULES_PATH: &str = "/modules";
-/// The host's vsock port for the control connection, and the guest's for commands. Only root can
-/// bind a port this low.
+/// The host's vsock port for the control connection and then for [`ModuleRequest`]s, and the guest's
+/// for commands. Only root can bind a port this low.
 pub const PORT: u32 = 1023;
 /// The names of the virtio-serial ports for the control connection and for a command.
 pub const SERIAL_PORTS: [&str; 2] = ["ringlet.control", "ringlet.command"];
@@ -52,6 +52,8 @@ pub struct Setup {
     pub served: Vec<OsString>,
     /// Network interfaces to set up.
     pub interfaces: Vec<Interface>,
+    /// If the host answers [`ModuleRequest`]s, the device nodes whose use loads a module.
+    pub modules_on_demand: Option<Vec<DeviceNode>>,
 }
 
 impl Setup {
@@ -64,8 +66,39 @@ impl Setup {
             mounts: Vec::new(),
             served: Vec::new(),
             interfaces: Vec::new(),
+            modules_on_demand: None,
         }
     }
+}
+
+/// A file in `/dev`.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct DeviceNode {
+    /// Relative to `/dev`.
+    pub path: String,
+    pub is_block: bool,
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// Asks the host for a kernel module, on a connection of its own. The host answers with
+/// [`ModuleReply`]s, or hangs up if it has no such module.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ModuleRequest {
+    /// The module's name or alias.
+    pub name: String,
+    /// The modules that the guest has already.
+    pub loaded: Vec<String>,
+}
+
+/// A part of the answer to a [`ModuleRequest`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ModuleReply {
+    /// The next module to load, uncompressed.
+    Module(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// There are no more.
+    End,
 }
 
 /// The settings of a network interface.

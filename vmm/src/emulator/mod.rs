@@ -22,6 +22,7 @@ use qemu::Process;
 use ringlet_agent::protocol::{
     FILES_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport, VERSION,
 };
+use ringlet_kernel::Modules;
 
 use crate::arch::emulator::{CPU, IOMMU, KVM_DRIVER, MACHINE, QEMU, kernel_parameters};
 use crate::arch::layout::MIB;
@@ -40,14 +41,18 @@ const VHOST_DRIVERS: &[&str] = &["vhost_net?", "vhost_vsock?"];
 const IOMMU_DRIVERS: &[&str] = &["vfio_iommu_type1", "vfio_pci"];
 const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0";
 const MIN_MEMORY: u64 = 256 * MIB;
+const MAX_CPUS: u8 = 64;
+/// Under QEMU 7.2, guests crash on a host with several CPUs. This is the first release known to work.
+const FIRST_PARALLEL_QEMU: u32 = 10;
 
 /// Configures an emulated KVM host, on which any command can use Ringlet or another VMM.
 ///
-/// The host has one CPU, no network, and this machine's files apart from `/dev`, `/proc` and
+/// The host has no network, and this machine's files apart from `/dev`, `/proc` and
 /// `/sys`. Commands are root there, but have only this process's access to the files.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Emulator {
+    cpus: u32,
     memory: u64,
     instruction_time: bool,
     kernel: Option<PathBuf>,
@@ -58,6 +63,7 @@ pub struct Emulator {
 impl Default for Emulator {
     fn default() -> Self {
         Self {
+            cpus: 1,
             memory: 4096 * MIB,
             instruction_time: false,
             kernel: None,
@@ -68,9 +74,15 @@ impl Default for Emulator {
 }
 
 impl Emulator {
-    /// An emulated host with 4 GiB.
+    /// An emulated host with one CPU and 4 GiB.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The host's CPUs, from 1 to 64. They run in parallel, so more than one takes QEMU 10 or later,
+    /// and excludes [instruction time](Self::instruction_time).
+    pub fn cpus(self, count: u32) -> Self {
+        Self { cpus: count, ..self }
     }
 
     /// The host's memory in bytes, from 256 MiB up.
@@ -118,10 +130,32 @@ impl Emulator {
         self.boot(Some(vm), &[])
     }
 
-    fn boot(&self, vm: Option<&PreparedVm>, more_drivers: &[&str]) -> Result<EmulatedHost> {
+    fn check(&self) -> Result<()> {
         if self.memory < MIN_MEMORY {
             invalid!("an emulated host needs at least 256 MiB of memory");
         }
+        if !(1..=MAX_CPUS.into()).contains(&self.cpus) {
+            invalid!("an emulated host has 1 to {MAX_CPUS} CPUs");
+        }
+        if self.cpus == 1 {
+            return Ok(());
+        }
+        if self.instruction_time {
+            invalid!("QEMU counts instructions only on one CPU; leave out one or the other");
+        }
+        let version = Self::version()?;
+        let major = version.split_once("version ").and_then(|(_, rest)| rest.split('.').next());
+        if major.and_then(|major| major.parse().ok()) < Some(FIRST_PARALLEL_QEMU) {
+            invalid!(
+                "a host with several CPUs takes QEMU {FIRST_PARALLEL_QEMU} or later, and this is \
+                 {version:?}; put a later {QEMU} first on PATH (Debian 12 has one in bookworm-backports)"
+            );
+        }
+        Ok(())
+    }
+
+    fn boot(&self, vm: Option<&PreparedVm>, more_drivers: &[&str]) -> Result<EmulatedHost> {
+        self.check()?;
         let drivers =
             [DRIVERS, more_drivers, if self.iommu { IOMMU_DRIVERS } else { &[] }].concat();
         let kernel = match &self.kernel {
@@ -147,7 +181,7 @@ impl Emulator {
             let shares = vm.iter().flat_map(|vm| &vm.config.shares);
             setup.served = files::directories(shares.flat_map(|share| share.path.as_deref()));
         }
-        let initramfs = guest::initramfs(&setup, &kernel, &drivers)?;
+        let initramfs = guest::initramfs(&setup, Modules::of(&kernel).as_ref(), &drivers)?;
         let pair = || UnixStream::pair().context("connect to the emulator");
         let (control, their_control) = pair()?;
         let (connection, their_connection) = pair()?;
@@ -166,7 +200,7 @@ impl Emulator {
         let wakeup_interval = (!self.instruction_time).then_some(Duration::from_secs(1));
         let process =
             Process::start(self.qemu(&kernel, initramfs, ports), wakeup_interval, outcome.clone())?;
-        let control = Control::wait_for_boot(control, 1, outcome.clone())?;
+        let control = Control::wait_for_boot(control, self.cpus as u8, outcome.clone())?;
         Ok(EmulatedHost {
             control,
             connection: Some(connection),
@@ -185,8 +219,8 @@ impl Emulator {
         ports: Vec<(&str, UnixStream)>,
     ) -> process::Command {
         let mut qemu = process::Command::new(QEMU);
-        // One CPU, since nested guests fail on more.
-        qemu.args(["-machine", MACHINE, "-accel", "tcg,thread=single", "-smp", "1"]);
+        let accelerator = if self.cpus == 1 { "tcg,thread=single" } else { "tcg,thread=multi" };
+        qemu.args(["-machine", MACHINE, "-accel", accelerator, "-smp", &self.cpus.to_string()]);
         qemu.args(["-cpu", CPU, "-m", &(self.memory / MIB).to_string()]);
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-initrd", "/proc/self/fd/3", "-kernel"]).arg(kernel);

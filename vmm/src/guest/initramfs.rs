@@ -1,26 +1,27 @@
 //! Packs the agent, its instructions and the kernel's modules.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
 use ringlet_agent::protocol::{self, MODULES_PATH, SETUP_PATH, Setup};
+use ringlet_kernel::{Modules, read_module};
 use ringlet_sys::sigxfsz;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
-/// A memfd with an initramfs for `kernel`, whose agent loads the `drivers` and carries out `setup`.
-pub fn initramfs(setup: &Setup, kernel: &Path, drivers: &[&str]) -> Result<File> {
-    let mut modules = Vec::new();
-    for (index, path) in ringlet_kernel::modules(kernel, drivers)?.iter().flatten().enumerate() {
-        let name = path.file_name().unwrap_or_default().display();
-        let contents = fs::read(path).map_err(Error::unusable("a kernel module", path))?;
-        modules.push((format!("{MODULES_PATH}/{index:03}-{name}"), contents));
+/// A memfd with an initramfs whose agent loads the `drivers`, if the kernel has `modules`, and then
+/// carries out `setup`.
+pub fn initramfs(setup: &Setup, modules: Option<&Modules>, drivers: &[&str]) -> Result<File> {
+    let paths = modules.map(|modules| modules.for_drivers(drivers)).transpose()?;
+    let mut files = Vec::new();
+    for (index, path) in paths.iter().flatten().enumerate() {
+        let name = path.file_prefix().unwrap_or_default().display();
+        files.push((format!("{MODULES_PATH}/{index:03}-{name}.ko"), read_module(path)?));
     }
-    sigxfsz::blocked_during(|| pack(setup, &modules)).context("make the initramfs")
+    sigxfsz::blocked_during(|| pack(setup, &files)).context("make the initramfs")
 }
 
 fn pack(setup: &Setup, modules: &[(String, Vec<u8>)]) -> io::Result<File> {

@@ -3,6 +3,7 @@
 mod control;
 mod host_root;
 mod initramfs;
+mod module_server;
 mod process;
 mod root_image;
 mod setup;
@@ -11,6 +12,7 @@ mod share_requests;
 pub use control::Control;
 pub use host_root::view as host_view;
 pub use initramfs::initramfs;
+pub use module_server::ModuleServer;
 pub use process::{Capabilities, Child, Command, Container, Process, Remote, Stdio};
 pub use root_image::identify;
 pub use setup::AgentSetup;
@@ -18,10 +20,13 @@ pub use share_requests::ShareRequests;
 
 /// The kernel modules that the agent itself needs. A name that ends in `?` is optional.
 pub const DRIVERS: &[&str] =
-    &["virtio_pci", "vmw_vsock_virtio_transport", "virtiofs", "overlay", "virtio_rng?"];
+    &["virtio_pci", "vmw_vsock_virtio_transport", "virtiofs", "overlay", "virtio_rng?", "vmgenid?"];
 pub const BALLOON_DRIVER: &str = "virtio_balloon?";
+pub const CONSOLE_DRIVER: &str = "virtio_console?";
 pub const DISK_DRIVER: &str = "virtio_blk";
 pub const PMEM_DRIVERS: [&str; 2] = ["nd_pmem", "virtio_pmem"];
+/// A kernel without pmem can still take other devices by hotplug.
+pub const HOTPLUG_DRIVERS: [&str; 4] = [DISK_DRIVER, NETWORK_DRIVER, "nd_pmem?", "virtio_pmem?"];
 pub const NETWORK_DRIVER: &str = "virtio_net";
 
 /// The virtio-fs tag of a root that is a host directory.

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use ringlet_agent::protocol::{Interface, Mount, Setup, Transport};
+use ringlet_agent::protocol::{DeviceNode, Interface, Mount, Setup, Transport};
+use ringlet_kernel::{Modules, module_index};
 
 use super::initramfs::initramfs;
 use super::root_image::FileSystem;
@@ -83,7 +84,19 @@ impl AgentSetup {
     }
 
     /// `drivers` are the kernel modules of the devices, beyond what the agent needs itself.
-    pub fn initramfs(&self, kernel: &Path, drivers: &[&'static str]) -> Result<File> {
-        initramfs(&self.setup, kernel, &[&self.drivers, drivers].concat())
+    pub fn initramfs(
+        &mut self,
+        modules: Option<&Modules>,
+        drivers: &[&'static str],
+    ) -> Result<File> {
+        let convert = |module_index::DeviceNode { path, is_block, major, minor }| DeviceNode {
+            path,
+            is_block,
+            major,
+            minor,
+        };
+        self.setup.modules_on_demand =
+            modules.map(|modules| modules.device_nodes().into_iter().map(convert).collect());
+        initramfs(&self.setup, modules, &[&self.drivers, drivers].concat())
     }
 }

@@ -20,7 +20,7 @@ use super::vsock::VsockConnector;
 use crate::config::Balloon;
 use crate::error::{Error, Result, invalid};
 use crate::exit::Exit;
-use crate::guest::Control;
+use crate::guest::{Control, ModuleServer};
 use crate::kvm::Counters;
 use crate::memory::{OnWrite, PageProtection, ProtectedWrite, WriteProtection};
 use crate::snapshot::Writer;
@@ -43,6 +43,8 @@ pub struct Vm {
     /// `None` for a guest with its own init.
     pub(super) agent: Option<Agent>,
     pub(super) protection: Arc<WriteProtection>,
+    /// It ends with the supervisor's devices.
+    pub(super) module_server: Option<ModuleServer>,
 }
 
 pub(super) struct Agent {

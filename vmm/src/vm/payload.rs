@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use ringlet_kernel::Modules;
 use ringlet_virtqueue::Memory;
 
 use super::machine::{InitialState, Start};
@@ -20,6 +21,8 @@ enum Initramfs {
 
 pub struct Payload {
     kernel: Source,
+    /// The kernel's modules, if it has any and the guest has an agent to load them.
+    pub modules: Option<Modules>,
     initramfs: Initramfs,
     command_line: String,
     pci: PciLayout,
@@ -33,6 +36,7 @@ impl Payload {
         agent: Option<(AgentSetup, Vec<&'static str>)>,
         pmem_end: u64,
     ) -> Self {
+        let modules = agent.as_ref().and_then(|_| Modules::of(&kernel));
         let mut command_line = config.payload.command_line.clone();
         let initramfs = match (&config.payload.initramfs, agent) {
             (_, Some((setup, drivers))) => {
@@ -44,16 +48,15 @@ impl Payload {
         };
         let has_ecam = config.hotplug || !config.passthrough.is_empty();
         let pci = PciLayout { pmem_end, hotplug: config.hotplug, has_ecam };
-        Self { kernel, initramfs, command_line, pci, opened: None }
+        Self { kernel, modules, initramfs, command_line, pci, opened: None }
     }
 
     /// The files that a boot would still have to open.
     pub fn unopened(&self) -> Vec<PathBuf> {
         let more = match &self.initramfs {
             _ if self.opened.is_some() => return Vec::new(),
-            Initramfs::None => None,
+            Initramfs::None | Initramfs::Agent(..) => None,
             Initramfs::File(path) => Some(path.to_path_buf()),
-            Initramfs::Agent(..) => ringlet_kernel::module_directory(&self.kernel),
         };
         more.into_iter().chain([self.kernel.to_path_buf()]).collect()
     }
@@ -81,14 +84,16 @@ impl Payload {
         Ok(self.opened.insert(images))
     }
 
-    fn open(&self) -> Result<BootImages> {
+    fn open(&mut self) -> Result<BootImages> {
         let kernel = Kernel::new(&self.kernel, self.kernel.open())?;
-        let initramfs = match &self.initramfs {
+        let initramfs = match &mut self.initramfs {
             Initramfs::None => None,
             Initramfs::File(path) => {
-                Some(path.open().map_err(Error::unusable("the initramfs", path))?.0)
+                Some(path.open().map_err(Error::unusable("the initramfs", &*path))?.0)
             }
-            Initramfs::Agent(setup, drivers) => Some(setup.initramfs(&self.kernel, drivers)?),
+            Initramfs::Agent(setup, drivers) => {
+                Some(setup.initramfs(self.modules.as_ref(), drivers)?)
+            }
         };
         Ok(BootImages { kernel, initramfs, command_line: self.command_line.clone(), pci: self.pci })
     }

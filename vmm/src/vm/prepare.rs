@@ -20,7 +20,7 @@ use super::thread_scope::ThreadScope;
 use super::vsock::VsockConnector;
 use super::warm::CacheEntry;
 use crate::arch::Kernel;
-use crate::config::{Ring, Source, VmConfig};
+use crate::config::{Console, Ring, Source, VmConfig};
 use crate::device_manager::{DeviceOpener, pmem_ranges};
 use crate::error::{Context, Result, invalid};
 use crate::passt::Passt;
@@ -88,8 +88,7 @@ fn open_devices(
         opener.add_passthrough(device)?;
     }
     if config.hotplug {
-        opener.drivers.extend([guest::DISK_DRIVER, guest::NETWORK_DRIVER]);
-        opener.drivers.extend(guest::PMEM_DRIVERS);
+        opener.drivers.extend(guest::HOTPLUG_DRIVERS);
     }
     config.balloon.map(|balloon| opener.add_balloon(&balloon)).transpose()
 }
@@ -159,6 +158,10 @@ impl PreparedVm {
         let kernel = choose_kernel(&mut config)?;
         let cpus = config.cpus.count as u8;
         let pmem_end = opener.pmem_allocator().end(config.hotplug);
+        // The console comes later, but its driver must be in the initramfs.
+        if config.console != Console::Off {
+            opener.drivers.push(guest::CONSOLE_DRIVER);
+        }
         let agent = opener.agent_setup.take().map(|setup| (setup, opener.drivers.clone()));
         let mut payload = Payload::new(&config, kernel, agent, pmem_end);
         let initial = match snapshot {
@@ -229,6 +232,7 @@ impl PreparedVm {
     pub(crate) fn rules(&self) -> Vec<Rule> {
         (self.rules.iter().cloned().chain(host::rules()))
             .chain(self.payload.unopened().into_iter().map(|path| Rule::new(path, Access::Read)))
+            .chain(self.payload.modules.iter().map(guest::ModuleServer::rule))
             .chain(self.warm_cache.iter().map(|entry| Rule::new(entry.directory(), Access::Write)))
             .collect()
     }

@@ -12,7 +12,7 @@ use super::machine::Start;
 use super::prepare::PreparedVm;
 use super::supervisor::{SharedState, Supervisor};
 use crate::error::{Context, Error, Result};
-use crate::guest::Control;
+use crate::guest::{Control, ModuleServer};
 use crate::{kvm, roles};
 
 impl PreparedVm {
@@ -89,6 +89,7 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
     };
     supervisor.set_paused(&machine, stay_paused && control.is_none());
 
+    let modules = supervisor.payload.modules.clone();
     let thread = sandbox::spawn("ringlet-vm", roles::CONTROL, move || supervisor.run(machine));
     let mut vm = Vm {
         requests: prepared.requests,
@@ -100,10 +101,17 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
         ram_size: memory_config.size,
         agent: has_agent.then_some(Agent { version: agent_version, control: None }),
         protection,
+        module_server: None,
     };
     if let Some(connection) = control {
         let control = Control::wait_for_boot(connection, cpus, vm.shared.outcome.clone())?;
         vm.agent = Some(Agent { version: agent_version, control: Some(control) });
+    }
+    if let (Some(vsock), Some(modules)) = (&vsock, modules) {
+        let server = ModuleServer::start(vsock, modules).context("serve kernel modules")?;
+        vm.module_server = Some(server);
+    }
+    if has_agent && boots {
         if stay_paused {
             vm.pause()?;
         }

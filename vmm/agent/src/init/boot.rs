@@ -1,21 +1,19 @@
-//! The guest's boot: loads modules, and switches from the initramfs to the root file system.
+//! The guest's boot: switches from the initramfs to the root file system, and sets that up.
 
 use std::ffi::CString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ringlet_agent::protocol::{
-    MODULES_PATH, Mount, NETWORK_PORT, NETWORK_PORT_PATH, Setup, Transport,
-};
+use ringlet_agent::protocol::{Mount, NETWORK_PORT, NETWORK_PORT_PATH, Setup, Transport};
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::error::Context;
-use crate::{host_files, network, transport};
+use crate::{host_files, modules, network, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -28,8 +26,10 @@ const STANDARD_DIRECTORIES: [(&str, u32); 6] = [
     ("/var", 0o755),
     ("/var/tmp", 0o1777),
 ];
-/// The flag of `finit_module` for a compressed file.
-const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
+const HOST_NAME: &str = "ringlet";
+/// `redirect_dir` lets a directory of the root be renamed, and `xino` gives all files one `st_dev`.
+const OVERLAY_OPTIONS: &str =
+    "lowerdir=/image,upperdir=/changes/files,workdir=/changes/work,redirect_dir=on,xino=on";
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 
 fn mount(spec: &Mount, target: impl AsRef<Path>) -> io::Result<()> {
@@ -55,21 +55,6 @@ pub fn mount_kernel_file_systems() -> io::Result<()> {
     KERNEL_FILE_SYSTEMS.iter().try_for_each(|(fs_type, target)| mount_new(fs_type, "", target))
 }
 
-pub fn load_modules() -> io::Result<()> {
-    let mut modules: Vec<_> =
-        fs::read_dir(MODULES_PATH)?.flatten().map(|entry| entry.path()).collect();
-    modules.sort();
-    for module in modules {
-        let compressed = module.extension().is_some_and(|extension| extension != "ko");
-        let flags = if compressed { MODULE_INIT_COMPRESSED_FILE } else { 0 };
-        rustix::system::finit_module(File::open(&module)?, c"", flags)
-            .context(format_args!("load {}", module.display()))?;
-        // Nothing else would free the file's memory in the initramfs.
-        fs::remove_file(module)?;
-    }
-    Ok(())
-}
-
 /// Linux registers pmem devices in the background, even after their driver has loaded.
 fn wait_for_device(path: &str) -> io::Result<()> {
     let start = Instant::now();
@@ -93,8 +78,7 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
         mount_new("tmpfs", "", "/changes")?;
         fs::create_dir("/changes/files")?;
         fs::create_dir("/changes/work")?;
-        let layers = "lowerdir=/image,upperdir=/changes/files,workdir=/changes/work";
-        mount_new("overlay", layers, "/next")?;
+        mount_new("overlay", OVERLAY_OPTIONS, "/next")?;
     } else {
         mount(&setup.root, "/next")?;
     }
@@ -112,6 +96,13 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     }
     if setup.root.read_only {
         populate_root(setup)?;
+        // A user's own kernel may lack these two, and most commands run without them. With nsdelegate,
+        // a container that mounts its cgroup can't lift its own limits.
+        let _ = mount_new("cgroup2", "nsdelegate", "/sys/fs/cgroup");
+        let _ = mount_new("mqueue", "", "/dev/mqueue");
+    }
+    if let Some(nodes) = &setup.modules_on_demand {
+        modules::enable_on_demand(nodes)?;
     }
     if !setup.served.is_empty() {
         host_files::mount_over(&setup.served)?;
@@ -120,7 +111,7 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
         mount(spec, target)?;
     }
 
-    rustix::system::sethostname(b"ringlet")?;
+    rustix::system::sethostname(HOST_NAME.as_bytes())?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
     // This fails in a kernel without networking, which needs no loopback interface.
     let _ = network::bring_up_loopback();
@@ -137,10 +128,23 @@ fn populate_root(setup: &Setup) -> io::Result<()> {
             fs::set_permissions(directory, Permissions::from_mode(mode))?;
         }
     }
-    for (path, text) in &setup.files {
-        // The path may be a dangling symlink, such as /etc/resolv.conf to a file of systemd's.
-        let _ = fs::remove_file(path);
-        fs::write(path, text).context(format_args!("write {path}"))?;
+    // The root's own entries come first, and so take priority.
+    let mut hosts = fs::read("/etc/hosts").unwrap_or_default();
+    if !hosts.is_empty() && !hosts.ends_with(b"\n") {
+        hosts.push(b'\n');
     }
-    Ok(())
+    hosts.extend(format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n").bytes());
+    replace_file("/etc/hosts", &hosts)?;
+    replace_file("/etc/hostname", format!("{HOST_NAME}\n").as_bytes())?;
+    setup.files.iter().try_for_each(|(path, text)| replace_file(path, text.as_bytes()))
+}
+
+fn replace_file(path: &str, contents: &[u8]) -> io::Result<()> {
+    // The path may be a dangling symlink, such as /etc/resolv.conf to a file of systemd's.
+    let _ = fs::remove_file(path);
+    let directory = Path::new(path).parent().unwrap_or(path.as_ref());
+    let write = || fs::write(path, contents);
+    write()
+        .or_else(|_| fs::create_dir_all(directory).and_then(|()| write()))
+        .context(format_args!("write {path}"))
 }

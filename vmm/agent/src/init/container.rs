@@ -22,12 +22,10 @@ fn write_file(file: &Path, value: &str) -> io::Result<()> {
 
 fn enter_new_cgroup(limits: &[(String, String)]) -> io::Result<PathBuf> {
     let root = Path::new(CGROUP_ROOT);
-    if !root.join("cgroup.procs").exists() {
-        // With nsdelegate, a container that mounts its cgroup can't lift its own limits.
-        mount::mount("cgroup2", root, "cgroup2", MountFlags::empty(), c"nsdelegate")
-            .context("mount cgroups")?;
-    }
-    for controller in fs::read_to_string(root.join("cgroup.controllers"))?.split_whitespace() {
+    let controllers = fs::read_to_string(root.join("cgroup.controllers"));
+    for controller in
+        controllers.context("use cgroups, which the kernel may lack")?.split_whitespace()
+    {
         write_file(&root.join("cgroup.subtree_control"), &format!("+{controller}"))?;
     }
     // Reuse the name of a container that has exited. Its cgroup is empty, and so can be removed.

@@ -6,6 +6,7 @@ mod devices;
 mod error;
 mod host_files;
 mod launch;
+mod modules;
 mod mounts;
 mod network;
 mod privileges;
@@ -30,7 +31,7 @@ use transport::Connections;
 fn serve() -> io::Result<()> {
     boot::mount_kernel_file_systems()?;
     let setup: Setup = protocol::receive(File::open(SETUP_PATH)?)?;
-    boot::load_modules()?;
+    modules::load_from_initramfs()?;
     let (control, connections) = transport::open(setup.transport)
         .context("reach the host (the kernel needs drivers for virtio-pci and virtio-vsock)")?;
 
@@ -112,6 +113,11 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     if std::process::id() != 1 {
+        // The kernel runs its `modprobe` with `-q -- NAME`.
+        let mut words = std::env::args_os().skip(1).filter_map(|word| word.into_string().ok());
+        if let Some(name) = words.find(|word| !word.starts_with('-')) {
+            return u8::from(modules::load_from_host(&name).is_err()).into();
+        }
         eprintln!("this program is the init of Ringlet's guests, and runs only as process 1");
         return ExitCode::FAILURE;
     }

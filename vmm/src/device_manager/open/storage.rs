@@ -15,6 +15,7 @@ use super::{DeviceEvent, DeviceOpener};
 use crate::config::{Backend, Cache, Disk, Owners, Root, Share, Source, Target, VmConfig};
 use crate::error::{Error, Result};
 use crate::guest::{self, AgentSetup};
+use crate::kernel;
 
 const ROOT: &str = "the root";
 const ROOT_ID: &str = "__root";
@@ -64,6 +65,12 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
         queues: share.queues,
         ..Default::default()
     })
+}
+
+/// RHEL's kernel has no virtio-pmem. A kernel that has yet to be downloaded has it.
+fn kernel_has_pmem(config: &VmConfig) -> bool {
+    let kernel = config.payload.kernel.as_deref().map(Path::to_owned).or_else(kernel::at_hand);
+    kernel.is_none_or(|kernel| ringlet_kernel::modules(&kernel, &guest::PMEM_DRIVERS).is_ok())
 }
 
 impl DeviceOpener {
@@ -143,8 +150,10 @@ impl DeviceOpener {
             self.pmem_allocator().ram_overhead_with(image.size()) <= self.ram_size / 8;
         // With DAX, a buffer that a program takes from its own binary lies in pmem, so every device
         // must be able to reach that.
-        let prefers_pmem =
-            file_system.suits_dax && is_affordable && !config.has_device_that_sees_only_ram();
+        let prefers_pmem = file_system.suits_dax
+            && is_affordable
+            && !config.has_device_that_sees_only_ram()
+            && kernel_has_pmem(config);
         let known = self.placement.devices.get(ROOT_ID);
         if known.map_or(prefers_pmem, |known| known.pmem.is_some()) {
             self.agent_setup = Some(AgentSetup::on_pmem(config.pmem.len(), &file_system));
