@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::process::{Command, Output};
 use std::thread;
@@ -116,6 +117,18 @@ fn run_refuses_bad_input_before_it_emulates() {
     }
     let shares: String = (0..28).map(|index| format!("--share .:/{index} ")).collect();
     host.refuses(&format!("run {shares}true"), 125, "room for 27 disks, pmem images, shares");
+}
+
+#[test]
+fn an_emulated_host_has_several_cpus_only_where_that_works() {
+    let host = Host::new();
+    host.refuses("emulate --cpus 0 true", 125, "1 to 64 CPUs");
+    host.refuses("emulate --cpus 2 --instruction-time true", 125, "only on one CPU");
+    // An empty PATH means the working directory.
+    host.write("qemu-system-x86_64", b"#!/bin/sh\necho QEMU emulator version 7.2.22");
+    let executable = fs::Permissions::from_mode(0o755);
+    fs::set_permissions(host.0.path().join("qemu-system-x86_64"), executable).unwrap();
+    host.refuses("emulate --cpus 2 true", 125, "takes QEMU 10 or later");
 }
 
 #[test]

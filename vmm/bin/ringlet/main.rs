@@ -41,7 +41,7 @@ enum Command {
     #[command(subcommand)]
     Vfio(vfio::Action),
     /// Say what this host can do, and how to get the rest
-    Doctor,
+    Doctor(doctor::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -72,7 +72,7 @@ fn main() -> ExitCode {
         Command::Emulate(arguments) => emulate::run(arguments),
         Command::Kernel(action) => kernel::run(action),
         Command::Vfio(action) => vfio::run(action),
-        Command::Doctor => doctor::run(),
+        Command::Doctor(arguments) => doctor::run(arguments),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         fail("ringlet", &error);

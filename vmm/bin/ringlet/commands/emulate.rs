@@ -6,16 +6,22 @@ use std::path::PathBuf;
 use std::{env, process};
 
 use anyhow::{Context, Result};
-use ringlet::{EmulatedHost, Emulator};
+use ringlet::{EmulatedHost, Emulator, PreparedVm};
 use ringlet_sys::units;
 
 use crate::{foreground, status};
+
+/// The memory that an emulated host needs besides its guest's.
+const HOST_MEMORY: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Count a nanosecond for each instruction; this emulates even where KVM works
     #[arg(long)]
     instruction_time: bool,
+    /// The emulated host's CPUs, which run in parallel; more than one takes QEMU 10, and always emulates
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    cpus: u32,
     /// The emulated host's memory
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::size)]
     memory: u64,
@@ -34,8 +40,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let Arguments { instruction_time, memory, kernel, iommu, qemu, command } = arguments;
-    let needs_emulator = instruction_time || kernel.is_some() || iommu || !qemu.is_empty();
+    let Arguments { instruction_time, cpus, memory, kernel, iommu, qemu, command } = arguments;
+    let needs_emulator =
+        instruction_time || cpus != 1 || kernel.is_some() || iommu || !qemu.is_empty();
     if !needs_emulator && ringlet::host::check_kvm().is_ok() {
         let error = process::Command::new(&command[0]).args(&command[1..]).exec();
         tracing::error!("can't run {}: {error}", command[0].display());
@@ -43,7 +50,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     }
     ringlet_program::raise_fd_limit();
     let mut emulator =
-        Emulator::new().memory(memory).instruction_time(instruction_time).iommu(iommu);
+        Emulator::new().cpus(cpus).memory(memory).instruction_time(instruction_time).iommu(iommu);
     if let Some(kernel) = kernel {
         emulator = emulator.kernel(kernel);
     }
@@ -53,8 +60,25 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     run_on_emulated_host(|| emulator.start(), &command)
 }
 
+/// Runs this process's command line again, on an emulated host, with its temporary files in that host's memory.
+pub fn run_this_again() -> Result<u8> {
+    let argv = [vec!["env".into(), "TMPDIR=/dev/shm".into()], own_command_line()?].concat();
+    run_on_emulated_host(|| Emulator::new().start(), &argv)
+}
+
+/// Like [`run_this_again`], on a host that suits the `vm`.
+pub fn run_this_again_for(vm: &PreparedVm) -> Result<u8> {
+    let emulator = Emulator::new().memory(vm.memory_size() + HOST_MEMORY);
+    run_on_emulated_host(|| emulator.start_for(vm), &own_command_line()?)
+}
+
+fn own_command_line() -> Result<Vec<OsString>> {
+    let program = env::current_exe().context("can't find this program")?;
+    Ok([program.into()].into_iter().chain(env::args_os().skip(1)).collect())
+}
+
 /// Runs a command with this process's environment and working directory.
-pub fn run_on_emulated_host(
+fn run_on_emulated_host(
     boot: impl FnOnce() -> ringlet::Result<EmulatedHost>,
     argv: &[OsString],
 ) -> Result<u8> {

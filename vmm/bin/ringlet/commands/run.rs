@@ -5,17 +5,13 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use ringlet::options::RunFlags;
-use ringlet::{Emulator, PreparedVm};
 use ringlet_program::log::Log;
 
 use super::emulate;
 use crate::{cgroup, foreground};
-
-/// The memory that an emulated host needs besides its guest's.
-const EMULATED_HOST_MEMORY: u64 = 1 << 30;
 
 pub const SUMMARY: &str = "Run a command in a new microVM, as if it were a local process";
 const EXAMPLES_AND_STATUSES: &str = "\
@@ -80,7 +76,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     cgroup::warn_if_memory_is_short(&prepared);
     if let Err(reason) = ringlet::host::check_kvm() {
         tracing::info!("using an emulated host, which is slow, because {reason}");
-        return run_again_on_emulated_host(&prepared);
+        return emulate::run_this_again_for(&prepared);
     }
     if !arguments.no_sandbox {
         prepared.confine_process(&[], &[])?;
@@ -106,13 +102,6 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         vm.shutdown()?;
     }
     Ok(status)
-}
-
-fn run_again_on_emulated_host(prepared: &PreparedVm) -> Result<u8> {
-    let mut argv = vec![env::current_exe().context("can't find this program")?.into()];
-    argv.extend(env::args_os().skip(1));
-    let emulator = Emulator::new().memory(prepared.memory_size() + EMULATED_HOST_MEMORY);
-    emulate::run_on_emulated_host(|| emulator.start_for(prepared), &argv)
 }
 
 /// The log is complete by now: Linux logs an OOM kill before the victim can exit, and panics if it
