@@ -1,18 +1,16 @@
 # Each target installs the Debian packages that it needs. None of them is a kernel.
 RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
-TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static containerd dpdk-dev e2fsprogs erofs-utils fio git \
-	iperf3 iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark perl podman procps socat \
-	sqlite3 squashfs-tools strace xfsprogs
+TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd dpdk-dev e2fsprogs erofs-utils fio git \
+	iperf3 iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark openssl perl podman procps socat \
+	sqlite3 squashfs-tools strace xfsprogs xorriso
+HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
 BENCH_PACKAGES := busybox-static dpdk-dev e2fsprogs iproute2
 # Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.
 TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
 
-NAME := ringlet-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-PROGRAMS := ringlet ringlet-oci $(addprefix ringlet-vhost-,blk fs net vsock)
-BASH := share/bash-completion/completions
-FISH := share/fish/vendor_completions.d
-ZSH := share/zsh/site-functions
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+TARGET := x86_64-unknown-linux-gnu
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
 # Given the name of a file that git tracks, this would take it for source code.
@@ -22,7 +20,7 @@ LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))
 
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
-ALL_PARTS := quick matrix exotic long soak fuzz
+ALL_PARTS := quick matrix exotic hosts long soak fuzz
 PARTS := $(ALL_PARTS)
 SOAK_SECONDS := 600
 FUZZ_SECONDS := 10
@@ -47,6 +45,9 @@ endif
 ifneq ($(filter exotic,$(PARTS)),)
 	tests/build-release '$(TARGET_DIR)/release-0.1'
 endif
+ifneq ($(filter hosts,$(PARTS)),)
+	@$(MAKE) --no-print-directory dist
+endif
 ifneq ($(filter quick,$(PARTS)),)
 	for patch in kernel-patches/*/*.patch; do $(CHECKPATCH) - < "$$patch" || exit; done
 	$(LOOM) cargo test --locked --package ringlet-test-driver --test loom
@@ -64,6 +65,11 @@ test-tools:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
 	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
 	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
+ifneq ($(filter hosts,$(PARTS)),)
+	@.ci/install-packages $(HOSTS_PACKAGES)
+	tests/fetch-qemu '$(TARGET_DIR)/peers/qemu'
+	tests/fetch-old-kernel '$(TARGET_DIR)/peers/linux-6.1'
+endif
 ifneq ($(filter exotic,$(PARTS)),)
 	@.ci/install-packages libdevmapper1.02.1 libslirp0
 	tests/fetch-engines '$(TARGET_DIR)/peers/engines'
@@ -89,19 +95,8 @@ bench:
 	cargo bench --locked --package ringlet-benches
 	cargo bench --locked --package ringlet --bench '*' --no-fail-fast -- $(BENCH_FLAGS)
 
-# A source package for `cargo install`, and the programs ready to run.
+# A source package, and a tarball and a .deb with static programs and Ringlet's kernel.
 dist:
-	@.ci/install-packages gcc libc6-dev git
-	cargo build --locked --release --package ringlet --bins
-	rm -rf dist
-	mkdir -p $(addprefix dist/$(NAME)/,bin lib/systemd/system $(BASH) $(FISH) $(ZSH))
-	git archive --prefix=$(NAME)-src/ --output=dist/$(NAME)-src.tar.gz HEAD
-	cp $(PROGRAMS:%='$(TARGET_DIR)/release/%') dist/$(NAME)/bin/
-	cd dist/$(NAME) && for program in $(PROGRAMS); do \
-		bin/$$program --man-pages share/man/man1 && bin/$$program --completions bash > $(BASH)/$$program && \
-		bin/$$program --completions fish > $(FISH)/$$program.fish && bin/$$program --completions zsh > $(ZSH)/_$$program \
-		|| exit; done
-	cp vhost-user/systemd/* dist/$(NAME)/lib/systemd/system/
-	cp -R --parents README.md CHANGELOG.md LICENSE kernel-patches/LICENSE-GPL-2.0 kernel-patches/README.md docs dist/$(NAME)/
-	tar -C dist --owner=0 --group=0 -czf dist/$(NAME)-x86_64-linux.tar.gz $(NAME)
-	rm -r dist/$(NAME)
+	@.ci/install-packages gcc libc6-dev git $(KERNEL_PACKAGES)
+	RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --release --target $(TARGET) --package ringlet --bins
+	.ci/make-packages $(VERSION) '$(TARGET_DIR)/$(TARGET)/release' dist

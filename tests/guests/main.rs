@@ -9,6 +9,7 @@
 mod api;
 mod balloon;
 mod clocks;
+mod complete;
 mod containers;
 mod daemons;
 mod disks;
@@ -16,6 +17,7 @@ mod embedding;
 mod emulate;
 mod fs;
 mod harness;
+mod hosts;
 mod library;
 mod limits;
 mod manual;
@@ -97,6 +99,10 @@ fn scenarios() -> Vec<Scenario> {
         daemons::SCENARIOS,
         library::SCENARIOS,
         emulate::SCENARIOS,
+        complete::SCENARIOS,
+        hosts::SCENARIOS,
+        hosts::distributions::SCENARIOS,
+        hosts::intel::SCENARIOS,
     ];
     scenarios.concat()
 }

@@ -16,7 +16,8 @@ use crate::support::*;
 
 crate::scenarios! {
     nothing_is_lost_and_nothing_grows {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, quick: [], rest: Soak,
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
+        quick: [], rest: Exotic, long: Soak, parallel: Hosts, seconds: 40,
     }
 }
 
@@ -48,7 +49,7 @@ fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
     let mut vm = Session::start(vm(guest, FLAGS, "", &script));
     assert_eq!(vm.expect("ready\n"), "");
 
-    let length = duration();
+    let length = if guest.long { duration() } else { Duration::ZERO };
     let start = Instant::now();
     let mut choices = noise(1 << 16).into_iter().map(usize::from);
     let mut baseline = None;

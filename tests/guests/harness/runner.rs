@@ -18,8 +18,7 @@ const PARTS_VARIABLE: &str = "RINGLET_TEST_PARTS";
 
 pub fn main(mut cases: Vec<Case>) -> ExitCode {
     let mut arguments = Arguments::from_args();
-    let cpus = thread::available_parallelism().map_or(1, usize::from);
-    arguments.test_threads.get_or_insert(cpus.min(MAX_THREADS));
+    arguments.test_threads.get_or_insert(cpus().min(MAX_THREADS));
     // A long case that started last would leave the other threads idle.
     cases.sort_by_key(|case| Reverse(case.cost()));
 
@@ -56,6 +55,10 @@ pub fn main(mut cases: Vec<Case>) -> ExitCode {
     conclusion.exit_code()
 }
 
+fn cpus() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
 fn chosen_parts() -> Vec<Part> {
     let names = env::var(PARTS_VARIABLE).unwrap_or_else(|_| Part::Quick.name().into());
     if names == "all" {
@@ -73,7 +76,7 @@ fn chosen_parts() -> Vec<Part> {
 fn build_kernels(cases: &[Case]) {
     let has_kvm = ringlet::host::check_kvm().is_ok();
     let needs_distribution = cases.iter().any(|case| {
-        let is_emulated = case.scenario.host != Host::Any || !has_kvm;
+        let is_emulated = !matches!(case.scenario.host, Host::Any | Host::Parallel) || !has_kvm;
         is_emulated || case.kernel == Kernel::Distribution
     });
     let needs_guest = cases.iter().any(|case| case.kernel == Kernel::Ringlet);
@@ -125,6 +128,7 @@ impl Workers {
                 ));
             }
             Host::Any if !self.has_kvm => Host::Emulated,
+            Host::Parallel if self.has_kvm && cpus() > 1 => Host::Any,
             host => host,
         };
         let mut worker = match self.take_idle(host) {
@@ -132,7 +136,7 @@ impl Workers {
             None => Worker::start(host, &self.programs)?,
         };
         let outcome = worker.run(case)?;
-        if matches!(host, Host::Any | Host::Emulated) {
+        if matches!(host, Host::Any | Host::Emulated | Host::Parallel) {
             self.idle.lock().unwrap().push((host, worker));
         }
         Ok(outcome)

@@ -18,6 +18,8 @@ pub enum Kernel {
 pub enum Host {
     /// This machine if KVM works here, and otherwise an emulated host that other cases reuse.
     Any,
+    /// Like `Any`, with at least two CPUs that really run in parallel.
+    Parallel,
     /// This machine, with or without KVM.
     Native,
     /// An emulated host that other cases reuse. The scenario is root, in its own mount namespace.
@@ -39,6 +41,8 @@ pub enum Part {
     Matrix,
     /// Rare configurations and slow peers, of features that a quick case also covers.
     Exotic,
+    /// Parallel and other CPUs, host kernels and distributions, and the packages.
+    Hosts,
     /// Scenarios again, with many more rounds or modes.
     Long,
     /// Every device under load, for `RINGLET_TEST_SOAK_SECONDS`.
@@ -46,13 +50,15 @@ pub enum Part {
 }
 
 impl Part {
-    pub const ALL: [Self; 5] = [Self::Quick, Self::Matrix, Self::Exotic, Self::Long, Self::Soak];
+    pub const ALL: [Self; 6] =
+        [Self::Quick, Self::Matrix, Self::Exotic, Self::Hosts, Self::Long, Self::Soak];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Quick => "quick",
             Self::Matrix => "matrix",
             Self::Exotic => "exotic",
+            Self::Hosts => "hosts",
             Self::Long => "long",
             Self::Soak => "soak",
         }
@@ -75,6 +81,8 @@ pub struct Scenario {
     pub rest: Part,
     /// The part that has one more case, of the first kernel and ring, with [`Guest::long`] set.
     pub long: Option<Part>,
+    /// The part that has one more case, of the first kernel and ring, on a [`Host::Parallel`].
+    pub parallel: Option<Part>,
     /// Roughly how long the first case takes on an emulated host. It only orders the cases.
     pub seconds: u32,
 }
@@ -91,6 +99,7 @@ impl Scenario {
         quick: None,
         rest: Part::Matrix,
         long: None,
+        parallel: None,
         seconds: 5,
     };
 
@@ -111,6 +120,9 @@ impl Scenario {
         if let Some(part) = self.long {
             cases.push(Case { part, long: true, ..cases[0] });
         }
+        if let Some(part) = self.parallel {
+            cases.push(Case { scenario: Self { host: Host::Parallel, ..*self }, part, ..cases[0] });
+        }
         cases
     }
 }
@@ -125,6 +137,7 @@ macro_rules! scenarios {
         $(, quick: [$(($quick_kernel:ident, $quick_ring:ident)),*])?
         $(, rest: $rest:ident)?
         $(, long: $long:ident)?
+        $(, parallel: $parallel:ident)?
         $(, seconds: $seconds:literal)?
         $(,)?
     })*) => {
@@ -141,6 +154,7 @@ macro_rules! scenarios {
                 $(quick: Some(&[$((axes::Kernel::$quick_kernel, ::ringlet::Ring::$quick_ring)),*]),)?
                 $(rest: axes::Part::$rest,)?
                 $(long: Some(axes::Part::$long),)?
+                $(parallel: Some(axes::Part::$parallel),)?
                 $(seconds: $seconds,)?
                 ..axes::Scenario::DEFAULTS
             }),*]
@@ -169,7 +183,8 @@ impl Case {
         let kernel = if self.kernel == Kernel::Ringlet { "ringlet" } else { "distribution" };
         let ring = if self.ring == Ring::Packed { "packed" } else { "split" };
         let form = if self.long { "::long" } else { "" };
-        format!("{scenario}::{kernel}::{ring}{form}")
+        let host = if self.scenario.host == Host::Parallel { "::parallel" } else { "" };
+        format!("{scenario}::{kernel}::{ring}{form}{host}")
     }
 
     /// A guess at the case's duration in seconds.

@@ -10,6 +10,7 @@ pub fn of(case: &Case) -> Duration {
     const NORMAL: Duration = Duration::from_secs(420);
     match case.part {
         Part::Soak => NORMAL + crate::soak::duration(),
+        Part::Hosts => 5 * NORMAL,
         _ if case.long => 5 * NORMAL,
         _ => NORMAL,
     }

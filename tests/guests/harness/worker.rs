@@ -24,6 +24,9 @@ const OVERLAYFS: &str = "--overlayfs";
 
 const SH: Script = Script::new(include_str!("worker.sh"));
 
+/// Where `tests/fetch-qemu` puts a QEMU whose CPUs run in parallel.
+const PARALLEL_QEMU: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/qemu/bin");
+
 pub const RINGLET: &str = env!("CARGO_BIN_EXE_ringlet");
 const PROGRAMS: [&str; 6] = [
     RINGLET,
@@ -69,6 +72,10 @@ impl Worker {
         emulate.args(["emulate", "--memory", "6G"]);
         if host == Host::PatchedKernel {
             emulate.arg("--kernel").arg(ringlet::kernel::built_host().unwrap());
+        }
+        if host == Host::Parallel {
+            let path = format!("{PARALLEL_QEMU}:{}", env::var("PATH").unwrap());
+            emulate.args(["--cpus", "2"]).env("PATH", path);
         }
         if host == Host::Iommu {
             emulate.arg("--iommu");

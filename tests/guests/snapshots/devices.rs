@@ -18,7 +18,7 @@ use crate::support::*;
 crate::scenarios! {
     every_device_goes_on {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
-        isolated: true, long: Long, seconds: 30,
+        isolated: true, long: Long, parallel: Hosts, seconds: 30,
     }
     every_daemon_goes_on {
         kernels: [Ringlet], rings: [Packed, Split], host: Any,
