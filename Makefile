@@ -1,9 +1,9 @@
 # Each target installs the Debian packages that it needs. None of them is a kernel.
 RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
-KERNEL_PACKAGES := bc bison flex libelf-dev patch xz-utils
-TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd dpdk-dev e2fsprogs erofs-utils fio git \
-	iperf3 iproute2 iptables libacl1-dev libcap-ng-dev libseccomp-dev netavark openssl perl podman procps socat \
-	sqlite3 squashfs-tools strace xfsprogs xorriso
+KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
+TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd dosfstools dpdk-dev e2fsprogs erofs-utils \
+	fio git iperf3 iproute2 iptables libacl1-dev libc6-i386 libcap-ng-dev libseccomp-dev netavark openssl perl podman procps \
+	socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
 HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
 BENCH_PACKAGES := busybox-static dpdk-dev e2fsprogs iproute2
 # Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.
@@ -65,9 +65,9 @@ test-tools:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(TEST_PACKAGES)
 	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
 	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
+	tests/fetch-qemu '$(TARGET_DIR)/peers/qemu'
 ifneq ($(filter hosts,$(PARTS)),)
 	@.ci/install-packages $(HOSTS_PACKAGES)
-	tests/fetch-qemu '$(TARGET_DIR)/peers/qemu'
 	tests/fetch-old-kernel '$(TARGET_DIR)/peers/linux-6.1'
 endif
 ifneq ($(filter exotic,$(PARTS)),)

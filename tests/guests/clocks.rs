@@ -17,8 +17,8 @@ use crate::vsock::programs::listen;
 
 crate::scenarios! {
     pauses_lose_no_data_and_no_time {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
-        long: Long, parallel: Hosts, seconds: 40,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Parallel,
+        long: Long, seconds: 40,
     }
     idle_vcpus_sleep_poll_or_stay_as_asked {
         kernels: [Ringlet], rings: [Packed], host: Emulated, seconds: 8,

@@ -39,7 +39,8 @@ use_network_modules() {
     wait $!
     ip tuntap add mode tap name tap
     ip link set one master switch
-    report links "$(grep -oE '^(bridge|tun|veth)\b' /proc/modules | sort)"
+    report links "$(basename -a /sys/class/net/* | grep -vx lo)"
+    report modules "$(grep -oE '^(bridge|veth)\b' /proc/modules | sort)"
     succeeds unknown_type ip link add none type no-such-type
     succeeds path_as_name "$(cat /proc/sys/kernel/modprobe)" -q -- ../../../etc/passwd
 }
@@ -48,4 +49,85 @@ mount_seed() {
     mkdir /seed
     mount -t iso9660 -o ro /dev/vda /seed
     capture user_data cat /seed/user-data
+}
+
+# On the host: the other format of a seed.
+make_fat_seed() {
+    mkfs.vfat -C -n CIDATA fat-seed 1024 > /dev/null
+}
+
+mount_fat_seed() {
+    mkdir /fat
+    mount LABEL=CIDATA /fat
+    echo 'instance-id: one' > /fat/meta-data
+    umount /fat
+    mount -o ro LABEL=CIDATA /fat
+    capture fat_meta_data cat /fat/meta-data
+}
+
+# The C library prints its version, which takes a dynamic loader, TLS and the vDSO.
+run_32_bit_program() {
+    report old_program "$(/usr/lib32/ld-linux.so.2 /usr/lib32/libc.so.6 | grep -o 'GNU C Library')"
+}
+
+# The kernel never asks for this module by itself.
+use_modprobe() {
+    modprobe br_netfilter
+    capture bridge_filter cat /proc/sys/net/bridge/bridge-nf-call-iptables
+    succeeds unloads modprobe -r br_netfilter
+}
+
+# The file is larger than the guest's memory.
+use_swap() {
+    mkswap /dev/vdc > /dev/null
+    swapon /dev/vdc
+    mkdir /large
+    mount -t tmpfs -o size=200M none /large
+    yes 0123456789abcdef | head -c 100M > /large/file
+    succeeds swapped_out grep -q '^pswpout [1-9]' /proc/vmstat
+    yes 0123456789abcdef | head -c 100M | succeeds swapped_in cmp - /large/file
+}
+
+use_podman() {
+    mkdir -p image/bin
+    cp /bin/busybox image/bin
+    tar -C image -cf image.tar .
+    podman import --quiet image.tar tiny > /dev/null
+    podman run --detach --name server --publish 8080:80 --memory 64m tiny /bin/busybox sh -c \
+        'ip -o -4 address show eth0 > /address; cat /sys/fs/cgroup/memory.max > /limit; echo served > /page; httpd -f -h /' \
+        > /dev/null
+    until busybox wget -q http://127.0.0.1:8080/page 2> /dev/null; do sleep 0.2; done
+    capture published cat page
+    report address "$(busybox wget -qO- http://10.88.0.2/address | awk '{ print $4 }')"
+    capture memory_limit busybox wget -qO- http://10.88.0.2/limit
+}
+
+inspect_hardening() {
+    report spectre_v1 "$(cut -d : -f 1 /sys/devices/system/cpu/vulnerabilities/spectre_v1)"
+    dmesg | succeeds clears_memory grep 'heap alloc:on'
+    report text "$(grep -m 1 ' _stext$' /proc/kallsyms | cut -d ' ' -f 1)"
+}
+
+# The init of an initramfs. The root has the host's /usr, and what systemd creates for itself.
+start_systemd() {
+    /bin/busybox mount -t proc proc /proc
+    mkdir /next
+    mount -t tmpfs -o mode=755 none /next
+    cd /next || exit
+    mkdir -p dev etc/systemd/system proc run sys tmp usr var
+    mount -t virtiofs -o ro usr usr
+    ln -s usr/bin usr/lib usr/lib64 usr/sbin .
+    # Without this file, systemd would ask the questions of a first boot.
+    touch etc/machine-id
+    cp /inspect .
+    cp /inspect.service etc/systemd/system
+    exec switch_root . /lib/systemd/systemd
+}
+
+inspect_systemd() {
+    capture target systemctl is-active multi-user.target
+    capture failed systemctl --failed --plain --no-legend
+    capture warnings journalctl --quiet --priority warning --output cat
+    capture memory_limit cat /sys/fs/cgroup/system.slice/inspect.service/memory.max
+    succeeds denied_address busybox ping -c 1 -W 1 127.0.0.1
 }

@@ -16,8 +16,8 @@ use crate::support::*;
 
 crate::scenarios! {
     nothing_is_lost_and_nothing_grows {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
-        quick: [], rest: Exotic, long: Soak, parallel: Hosts, seconds: 40,
+        kernels: [Ringlet], rings: [Packed], host: Parallel, isolated: true,
+        long: Soak, seconds: 40,
     }
 }
 

@@ -15,28 +15,41 @@ use crate::{Error, Result, WithPath};
 
 const MAKE: Tool = Tool::new("make", "make");
 const PATCH: Tool = Tool::new("patch", "patch");
-const TOOLS: [Tool; 6] = [
+const OBJCOPY: Tool = Tool::new("objcopy", "binutils");
+const TOOLS: [Tool; 9] = [
     MAKE,
     PATCH,
+    OBJCOPY,
+    Tool::new("depmod", "kmod"),
+    Tool::new("xz", "xz-utils"),
     Tool::new("gcc", "gcc"),
     Tool::new("flex", "flex"),
     Tool::new("bison", "bison"),
     Tool::new("bc", "bc"),
 ];
 
+/// The build writes this for a kernel with `CONFIG_RANDOMIZE_BASE`.
+const RELOCATIONS: &str = "arch/x86/boot/compressed/vmlinux.relocs";
+
 const UNPATCHED: Recipe =
-    Recipe { config: include_str!("../../guest/config"), patches: &[], ..GUEST };
+    Recipe { config: include_str!("../../guest/config"), patches: &[], target: "vmlinux", ..GUEST };
 const BASELINE: Recipe =
     Recipe { config: include_str!("../../guest/baseline.config"), ..UNPATCHED };
 const GUEST: Recipe = Recipe {
     side: "guest",
-    config: concat!(include_str!("../../guest/config"), include_str!("../../guest/patched.config")),
+    config: concat!(
+        include_str!("../../guest/config"),
+        include_str!("../../guest/patched.config"),
+        include_str!("../../guest/modules.config")
+    ),
+    target: "bundle",
     patches: include!(concat!(env!("OUT_DIR"), "/guest_patches.rs")),
 };
 
 const HOST: Recipe = Recipe {
     side: "host",
     config: include_str!("../../host/config"),
+    target: "vmlinux",
     patches: include!(concat!(env!("OUT_DIR"), "/host_patches.rs")),
 };
 
@@ -90,6 +103,8 @@ struct Recipe {
     /// `guest` or `host`.
     side: &'static str,
     config: &'static str,
+    /// The make target that results in `vmlinux`.
+    target: &'static str,
     /// Each patch's name and text.
     patches: &'static [(&'static str, &'static str)],
 }
@@ -166,11 +181,17 @@ impl Recipe {
         progress(Progress::Step("configuring"));
         self.configure(&tree)?;
         progress(Progress::Step("compiling"));
-        make(&tree, "vmlinux", |line| {
+        make(&tree, self.target, |line| {
             if let Some(file) = line.trim_start().strip_prefix("CC ") {
-                progress(Progress::Compiling(file.trim()));
+                progress(Progress::Compiling(file.trim_start_matches("[M]").trim()));
             }
         })?;
+        if tree.join(RELOCATIONS).exists() {
+            // With these, the VMM can give the kernel a random address.
+            let mut objcopy = OBJCOPY.command()?;
+            objcopy.args(["--add-section", &format!(".relocs={RELOCATIONS}"), "vmlinux"]);
+            tool::run("adding the relocations", objcopy.current_dir(&tree))?;
+        }
 
         let entry = image.parent().expect("the image is in a directory");
         fs::create_dir_all(entry).with_path(entry)?;

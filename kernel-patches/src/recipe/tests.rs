@@ -17,6 +17,7 @@ vmlinux:\n\t@echo '  CC      main.o'; cp main.c vmlinux
 const RECIPE: Recipe = Recipe {
     side: "guest",
     config: "# A comment\nCONFIG_A=y\n# CONFIG_B is not set\n",
+    target: "vmlinux",
     patches: &[("one.patch", "--- a/main.c\n+++ b/main.c\n@@ -1 +1 @@\n-stock\n+patched\n")],
 };
 

@@ -6,6 +6,7 @@ mod bus;
 mod config;
 mod fuse;
 mod images;
+mod kernel;
 mod modules;
 mod oci;
 mod requests;
@@ -28,6 +29,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("fuse_stream", fuse::stream),
     ("image_format", images::format),
     ("json", config::json),
+    ("kernel", kernel::relocations),
     ("module_index", modules::index),
     ("net", requests::net),
     ("oci", oci::configuration),

@@ -20,8 +20,7 @@ use crate::support::*;
 
 crate::scenarios! {
     devices_come_and_go {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true,
-        parallel: Hosts,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Parallel, isolated: true,
     }
     a_vm_is_created_booted_shut_down_and_deleted {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,

@@ -41,7 +41,7 @@ pub enum Part {
     Matrix,
     /// Rare configurations and slow peers, of features that a quick case also covers.
     Exotic,
-    /// Parallel and other CPUs, host kernels and distributions, and the packages.
+    /// Other CPUs, host kernels and distributions, and the packages.
     Hosts,
     /// Scenarios again, with many more rounds or modes.
     Long,
@@ -81,8 +81,6 @@ pub struct Scenario {
     pub rest: Part,
     /// The part that has one more case, of the first kernel and ring, with [`Guest::long`] set.
     pub long: Option<Part>,
-    /// The part that has one more case, of the first kernel and ring, on a [`Host::Parallel`].
-    pub parallel: Option<Part>,
     /// Roughly how long the first case takes on an emulated host. It only orders the cases.
     pub seconds: u32,
 }
@@ -99,7 +97,6 @@ impl Scenario {
         quick: None,
         rest: Part::Matrix,
         long: None,
-        parallel: None,
         seconds: 5,
     };
 
@@ -120,9 +117,6 @@ impl Scenario {
         if let Some(part) = self.long {
             cases.push(Case { part, long: true, ..cases[0] });
         }
-        if let Some(part) = self.parallel {
-            cases.push(Case { scenario: Self { host: Host::Parallel, ..*self }, part, ..cases[0] });
-        }
         cases
     }
 }
@@ -137,7 +131,6 @@ macro_rules! scenarios {
         $(, quick: [$(($quick_kernel:ident, $quick_ring:ident)),*])?
         $(, rest: $rest:ident)?
         $(, long: $long:ident)?
-        $(, parallel: $parallel:ident)?
         $(, seconds: $seconds:literal)?
         $(,)?
     })*) => {
@@ -154,7 +147,6 @@ macro_rules! scenarios {
                 $(quick: Some(&[$((axes::Kernel::$quick_kernel, ::ringlet::Ring::$quick_ring)),*]),)?
                 $(rest: axes::Part::$rest,)?
                 $(long: Some(axes::Part::$long),)?
-                $(parallel: Some(axes::Part::$parallel),)?
                 $(seconds: $seconds,)?
                 ..axes::Scenario::DEFAULTS
             }),*]
@@ -183,8 +175,7 @@ impl Case {
         let kernel = if self.kernel == Kernel::Ringlet { "ringlet" } else { "distribution" };
         let ring = if self.ring == Ring::Packed { "packed" } else { "split" };
         let form = if self.long { "::long" } else { "" };
-        let host = if self.scenario.host == Host::Parallel { "::parallel" } else { "" };
-        format!("{scenario}::{kernel}::{ring}{form}{host}")
+        format!("{scenario}::{kernel}::{ring}{form}")
     }
 
     /// A guess at the case's duration in seconds.

@@ -22,9 +22,7 @@ crate::scenarios! {
     linux_6_1_is_a_host_and_a_guest {
         kernels: [Ringlet], rings: [Packed], host: Native, quick: [], rest: Hosts, seconds: 80,
     }
-    workers_poll_beside_a_pinned_vcpu {
-        kernels: [Ringlet], rings: [Packed], host: Parallel, quick: [], rest: Hosts,
-    }
+    workers_poll_beside_a_pinned_vcpu { kernels: [Ringlet], rings: [Packed], host: Parallel }
     a_process_that_has_dropped_root_saves_its_vm { kernels: [Ringlet], rings: [Packed], host: Emulated }
     the_file_daemon_needs_no_user_namespace { kernels: [Ringlet], rings: [Packed], host: Emulated }
 }

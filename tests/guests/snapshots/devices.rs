@@ -17,8 +17,8 @@ use crate::support::*;
 
 crate::scenarios! {
     every_device_goes_on {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
-        isolated: true, long: Long, parallel: Hosts, seconds: 30,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Parallel,
+        isolated: true, long: Long, seconds: 30,
     }
     every_daemon_goes_on {
         kernels: [Ringlet], rings: [Packed, Split], host: Any,

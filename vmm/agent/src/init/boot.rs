@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use ringlet_agent::protocol::{Mount, NETWORK_PORT, NETWORK_PORT_PATH, Setup, Transport};
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::system::uname;
 
 use crate::error::Context;
 use crate::{host_files, modules, network, transport};
@@ -103,6 +104,10 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     }
     if let Some(nodes) = &setup.modules_on_demand {
         modules::enable_on_demand(nodes)?;
+    } else if setup.root.read_only {
+        // Only Ringlet's kernel has this file system, with its modules for `modprobe`.
+        let directory = format!("/lib/modules/{}", uname().release().to_string_lossy());
+        let _ = mount_new("modulefs", "", &directory);
     }
     if !setup.served.is_empty() {
         host_files::mount_over(&setup.served)?;

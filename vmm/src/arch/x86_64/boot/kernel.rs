@@ -6,12 +6,14 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use linux_loader::elf::{self, Elf64_Ehdr, Elf64_Phdr};
-use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
+use linux_loader::loader::bootparam::{KASLR_FLAG, XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
-use vm_memory::{ByteValued, GuestAddress, GuestMemoryMmap};
+use vm_memory::{ByteValued, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
+use super::kaslr::{self, Relocations};
 use crate::arch::layout::LEGACY;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
+use crate::random;
 
 const SETUP_HEADER_OFFSET: u64 = 0x1f1;
 const SETUP_MAGIC: u32 = u32::from_le_bytes(*b"HdrS");
@@ -104,13 +106,24 @@ impl Kernel {
         &self.path
     }
 
-    pub fn load(&self, memory: &GuestMemoryMmap) -> Result<Entry> {
-        let unusable = |why| Error::unusable("the kernel", &self.path)(io::Error::other(why));
+    fn unusable(&self, why: &'static str) -> Error {
+        Error::unusable("the kernel", &self.path)(io::Error::other(why))
+    }
+
+    /// With `randomize`, a vmlinux that has relocations gets a random virtual address.
+    pub fn load(&self, memory: &GuestMemoryMmap, randomize: bool) -> Result<Entry> {
+        let unusable = |why| self.unusable(why);
         let mut file = self.file.try_clone().map_err(Error::unusable("the kernel", &self.path))?;
         match self.format {
             Format::Elf { upper_half } => {
                 let loaded =
                     Elf::load(memory, None, &mut file, None).map_err(|_| unusable(CUT_SHORT))?;
+                if randomize && let Some(relocations) = Relocations::read(&file) {
+                    self.relocate(memory, &relocations)?;
+                    // The PVH entry has absolute addresses, and no way to pass on this flag.
+                    let header = setup_header { loadflags: KASLR_FLAG, ..elf_setup_header() };
+                    return Ok(Entry::Linux64(loaded.kernel_load.0, header));
+                }
                 match loaded.pvh_boot_cap {
                     PvhBootCapability::PvhEntryPresent(entry) => Ok(Entry::Pvh(entry.0)),
                     _ if upper_half => Ok(Entry::Linux64(loaded.kernel_load.0, elf_setup_header())),
@@ -124,6 +137,14 @@ impl Kernel {
                 Ok(Entry::Linux64(address + ENTRY_64_OFFSET, header))
             }
         }
+    }
+
+    fn relocate(&self, memory: &GuestMemoryMmap, relocations: &Relocations) -> Result<()> {
+        let random = u64::from_ne_bytes(random::bytes().context("choose the kernel's address")?);
+        let image = memory.get_slice(GuestAddress(0), self.end as usize).ok();
+        image
+            .and_then(|image| relocations.apply(&image, kaslr::choose_offset(self.end, random)))
+            .ok_or_else(|| self.unusable(CUT_SHORT))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Direct kernel boot: fills guest RAM with the kernel, the initramfs and the firmware tables.
 //! None of this needs KVM.
 
+mod kaslr;
 mod kernel;
 mod params;
 mod regs;
@@ -57,7 +58,7 @@ impl BootImages {
         // The file may have grown since it was checked, as before a reboot.
         let initramfs_len = self.initramfs_len()?;
         self.check_fit(initramfs_len, ram_size, cpus)?;
-        let entry = self.kernel.load(ram)?;
+        let entry = self.kernel.load(ram, !kaslr::is_disabled_by(&self.command_line))?;
         let initramfs_start = (ram_size.min(INITRAMFS_LIMIT) - initramfs_len) & !0xfff;
         if let Some(mut file) = self.initramfs.as_ref() {
             file.rewind().context("read the initramfs")?;
