@@ -16,7 +16,7 @@ crate::scenarios! {
     }
     old_programs_seeds_swap_and_modprobe_work { kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20 }
     podman_runs_a_container_with_its_own_network {
-        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 60,
+        kernels: [Ringlet], rings: [Packed], host: Parallel, seconds: 60,
     }
     systemd_boots_and_misses_nothing { kernels: [Ringlet], rings: [Packed], host: Any, seconds: 60 }
     the_kernel_is_hardened_and_moves { kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10 }
@@ -34,6 +34,8 @@ fn a_bare_root_gets_what_a_container_engine_would_give_it(guest: &Guest) {
         ("message_queues", "mqueue"),
         ("renamed_directory_is_the_same", "yes"),
         ("renamed_file", "old"),
+        ("empty_store", "tmpfs"),
+        ("used_store", "kept"),
         ("devices", "1"),
     ]);
 }

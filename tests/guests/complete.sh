@@ -2,7 +2,7 @@
 
 # On the host.
 make_bare_root() {
-    mkdir -p root/bin root/etc root/data/inner
+    mkdir -p root/bin root/etc/containers root/etc/docker root/var/lib/docker/kept root/data/inner
     cp /bin/busybox root/bin
     ln -s busybox root/bin/sh
     printf '10.1.2.3 database' > root/etc/hosts
@@ -20,6 +20,8 @@ inspect_root() {
     mv /data /moved
     succeeds renamed_directory_is_the_same test "$(stat -c %i /moved)" = "$inode"
     capture renamed_file cat /moved/inner/file
+    capture empty_store stat -f -c %T /var/lib/containers/storage
+    capture used_store ls /var/lib/docker
     touch /new
     report devices "$(stat -c %d / /new /moved/inner/file /bin/busybox | sort -u | wc -l)"
 }
@@ -127,7 +129,8 @@ start_systemd() {
 inspect_systemd() {
     capture target systemctl is-active multi-user.target
     capture failed systemctl --failed --plain --no-legend
-    capture warnings journalctl --quiet --priority warning --output cat
+    # Other programs' warnings depend on the host, and on what it has installed.
+    capture warnings journalctl --identifier systemd --identifier systemd-journald --quiet --priority warning --output cat
     capture memory_limit cat /sys/fs/cgroup/system.slice/inspect.service/memory.max
     succeeds denied_address busybox ping -c 1 -W 1 127.0.0.1
 }

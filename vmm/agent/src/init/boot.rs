@@ -27,6 +27,12 @@ const STANDARD_DIRECTORIES: [(&str, u32); 6] = [
     ("/var", 0o755),
     ("/var/tmp", 0o1777),
 ];
+/// A directory that shows that a container engine is installed, and where the engine keeps images.
+const ENGINE_STORES: [(&str, &str); 3] = [
+    ("/etc/containers", "/var/lib/containers/storage"),
+    ("/etc/docker", "/var/lib/docker"),
+    ("/etc/containerd", "/var/lib/containerd"),
+];
 const HOST_NAME: &str = "ringlet";
 /// `redirect_dir` lets a directory of the root be renamed, and `xino` gives all files one `st_dev`.
 const OVERLAY_OPTIONS: &str =
@@ -97,6 +103,7 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     }
     if setup.root.read_only {
         populate_root(setup)?;
+        mount_engine_stores()?;
         // A user's own kernel may lack these two, and most commands run without them. With nsdelegate,
         // a container that mounts its cgroup can't lift its own limits.
         let _ = mount_new("cgroup2", "nsdelegate", "/sys/fs/cgroup");
@@ -142,6 +149,20 @@ fn populate_root(setup: &Setup) -> io::Result<()> {
     replace_file("/etc/hosts", &hosts)?;
     replace_file("/etc/hostname", format!("{HOST_NAME}\n").as_bytes())?;
     setup.files.iter().try_for_each(|(path, text)| replace_file(path, text.as_bytes()))
+}
+
+/// Container engines stack overlays of their own, whose upper layers can't be on an overlay.
+fn mount_engine_stores() -> io::Result<()> {
+    if fs::create_dir("/var/lib").is_ok() {
+        return mount_new("tmpfs", "mode=755", "/var/lib");
+    }
+    for (installed, store) in ENGINE_STORES {
+        let has_files = || fs::read_dir(store).is_ok_and(|mut entries| entries.next().is_some());
+        if Path::new(installed).is_dir() && !has_files() {
+            mount_new("tmpfs", "mode=700", store)?;
+        }
+    }
+    Ok(())
 }
 
 fn replace_file(path: &str, contents: &[u8]) -> io::Result<()> {

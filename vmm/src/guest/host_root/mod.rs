@@ -13,6 +13,8 @@ const PROGRAMS: &[&str] = &["bin", "lib", "lib32", "lib64", "libx32", "sbin", "u
 const CONFIGURATION: &[&str] = &[
     "alternatives",
     "bash.bashrc",
+    "containers/policy.json",
+    "containers/registries.conf.d/shortnames.conf",
     "crypto-policies",
     "debian_version",
     "fonts",
