@@ -173,6 +173,9 @@ pub struct RunFlags {
     /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
     #[arg(long, value_name = "PATH")]
     kernel: Option<PathBuf>,
+    /// More parameters for the kernel, such as mitigations=off
+    #[arg(long, value_name = "TEXT")]
+    cmdline: Option<String>,
     /// The virtqueue layout
     #[arg(long, value_enum, value_name = "packed|split", hide_possible_values = true)]
     #[arg(default_value_t)]
@@ -210,6 +213,7 @@ impl RunFlags {
         if let Some(kernel) = self.kernel {
             builder = builder.kernel(kernel);
         }
+        builder = builder.command_line(self.cmdline.unwrap_or_default());
         builder.config.shares = self.share;
         builder.config.balloon = self.balloon;
         builder.root(match self.root {
