@@ -13,8 +13,10 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TARGET := x86_64-unknown-linux-gnu
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
-# Given the name of a file that git tracks, this would take it for source code.
-CHECKPATCH := '$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet --ignore FILE_PATH_CHANGES
+# Given the name of a file that git tracks, this would take it for source code. Linux's build tools
+# use the types of the C library.
+CHECKPATCH := '$(KERNEL_TOOLS)/checkpatch.pl' --no-tree --strict --no-signoff --quiet \
+	--ignore FILE_PATH_CHANGES,CAMELCASE,PREFER_KERNEL_TYPES
 LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 # Every tracked file that ends in .sh or whose first line names a shell.
 SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))

@@ -20,6 +20,8 @@ enum Job {
     Restore(Vmm, u32),
     /// `ringlet run`, cold and warm.
     Run,
+    /// `ringlet run`, with or without the hardening that parameters can turn off.
+    Hardening(bool),
 }
 
 impl Job {
@@ -31,6 +33,8 @@ impl Job {
         match self {
             Self::Restore(vmm, size) => format!("{vmm:?}, {size} MiB"),
             Self::Run => "ringlet run -- true".into(),
+            Self::Hardening(true) => "With hardening".into(),
+            Self::Hardening(false) => "Without hardening".into(),
         }
     }
 
@@ -42,6 +46,7 @@ impl Job {
             Self::Run => {
                 &["Cold, ms", "Warm, ms", "Idle clone's private, MiB", "With the kernel's, MiB"]
             }
+            Self::Hardening(_) => &["ringlet run -- true, ms", "100 more programs, ms"],
         }
     }
 }
@@ -49,10 +54,11 @@ impl Job {
 fn measure(job: Job, host: &Host) {
     work::make_root();
     host.prepare_to_time(&job.vmm().program().unwrap());
-    host::report(&match job {
-        Job::Restore(vmm, size) => work::restore(vmm, size),
-        Job::Run => work::run(),
-    });
+    match job {
+        Job::Restore(vmm, size) => host::report(&work::restore(vmm, size)),
+        Job::Run => host::report(&work::run()),
+        Job::Hardening(is_on) => host::report(&work::hardening(is_on)),
+    }
 }
 
 fn main() {
@@ -64,7 +70,11 @@ fn main() {
     let initramfs = make_initramfs(scratch.path(), work::INIT, &[]);
     let restores =
         [Vmm::Ringlet, Vmm::Firecracker].map(|vmm| SIZES.map(|size| Job::Restore(vmm, size)));
-    let jobs = restores.into_iter().flatten().chain([Job::Run]);
+    let jobs = restores.into_iter().flatten().chain([
+        Job::Run,
+        Job::Hardening(true),
+        Job::Hardening(false),
+    ]);
     let (jobs, missing): (Vec<_>, Vec<_>) =
         jobs.filter(|job| hosts.wants(&job.label())).partition(|job| job.vmm().program().is_ok());
     let figures = hosts.medians(&jobs, |job| {
