@@ -138,7 +138,7 @@ fn every_kind_of_reset_and_crash_is_recognized(guest: &Guest) {
     kernel[note + 8..][..4].copy_from_slice(&0x100_0000u32.to_le_bytes());
     kernel[0x20_0000..][..2].copy_from_slice(b"\x0f\x0b");
     fs::write("broken", kernel).unwrap();
-    guest.ringlet("vm --kernel broken").fails(1, &["triple fault"]);
+    guest.ringlet("vm --kernel broken --cmdline nokaslr").fails(1, &["triple fault"]);
 }
 
 fn the_serial_port_is_a_terminal_and_a_signal_stops_the_vm(guest: &Guest) {

@@ -102,8 +102,7 @@ fn a_container_gets_what_its_configuration_says(guest: &Guest) {
         ("read_only_proc_sys", "1"),
         ("write_to_root", "touch: /tmp/new: Read-only file system"),
         ("read_kmsg", "no"),
-        // Ringlet's kernel has no CONFIG_CGROUP_BPF, and so allows only the default devices.
-        ("write_kmsg", if guest.is_patched() { "no" } else { "yes" }),
+        ("write_kmsg", "yes"),
     ]);
     assert_eq!(warnings.lines().count(), 3, "{warnings}");
     for warning in ["ignoring process.apparmorProfile,", "rshared for /data", "/dev/kvm"] {

@@ -4,7 +4,8 @@
 start_long_timer() {
     dmesg --clear
     sleep 30000 > /dev/null 2>&1 &
-    until grep -q nanosleep /proc/$!/wchan; do :; done
+    # 230 is clock_nanosleep.
+    until grep -q '^230 ' /proc/$!/syscall; do :; done
 }
 
 # Answers each line with the clocks. After an empty line, prints the kernel's log.
