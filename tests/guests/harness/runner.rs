@@ -80,7 +80,11 @@ fn build_kernels(cases: &[Case]) {
         is_emulated || case.kernel == Kernel::Distribution
     });
     let needs_guest = cases.iter().any(|case| case.kernel == Kernel::Ringlet);
-    let needs_host = cases.iter().any(|case| case.scenario.host == Host::PatchedKernel);
+    let needs_host = cases.iter().any(|case| match case.scenario.host {
+        Host::PatchedKernel => true,
+        Host::Parallel => !has_kvm || cpus() == 1,
+        _ => false,
+    });
     for (is_needed, line) in [
         (needs_distribution, "kernel path --distribution"),
         (needs_guest, "kernel build"),

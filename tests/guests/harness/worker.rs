@@ -19,8 +19,6 @@ use crate::support::{Run, Script, piped};
 pub const FLAG: &str = "--worker";
 /// Tells the worker that its host is emulated, and so may be changed.
 const EMULATED: &str = "--emulated";
-/// Tells the worker that its host has a distribution's kernel, and so has overlayfs.
-const OVERLAYFS: &str = "--overlayfs";
 
 const SH: Script = Script::new(include_str!("worker.sh"));
 
@@ -70,7 +68,7 @@ impl Worker {
     pub fn start(host: Host, programs: &StrippedPrograms) -> io::Result<Self> {
         let mut emulate = Command::new(RINGLET);
         emulate.args(["emulate", "--memory", "6G"]);
-        if host == Host::PatchedKernel {
+        if matches!(host, Host::PatchedKernel | Host::Parallel) {
             emulate.arg("--kernel").arg(ringlet::kernel::built_host().unwrap());
         }
         if host == Host::Parallel {
@@ -86,9 +84,6 @@ impl Worker {
         emulate.arg(copy_path(programs.0.path(), env::current_exe()?)).arg(FLAG);
         if host != Host::Any {
             emulate.env("RINGLET_KVM", "never").arg(EMULATED);
-            if host != Host::PatchedKernel {
-                emulate.arg(OVERLAYFS);
-            }
         }
         let mut process = emulate.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let replies = BufReader::new(process.stdout.take().unwrap());
@@ -138,7 +133,7 @@ pub fn main(cases: &[Case], setup: &[&str]) {
     {
         mount_bind(copy_to_scratch(&kernel), kernel).unwrap();
     }
-    if setup.contains(&OVERLAYFS) {
+    if setup.contains(&EMULATED) {
         cache_system_directories();
     }
 
@@ -152,8 +147,11 @@ pub fn main(cases: &[Case], setup: &[&str]) {
 }
 
 fn cache_system_directories() {
-    let host_kernel = ringlet::kernel::distribution().unwrap();
-    let modules = ringlet_kernel::modules(&host_kernel, &["overlay"]).unwrap().unwrap_or_default();
+    let mut modules = Vec::new();
+    if !fs::read_to_string("/proc/filesystems").unwrap().contains("overlay") {
+        let host_kernel = ringlet::kernel::distribution().unwrap();
+        modules = ringlet_kernel::modules(&host_kernel, &["overlay"]).unwrap().unwrap_or_default();
+    }
     // The layers must last as long as the host.
     let layers = tempfile::tempdir_in("/dev/shm").unwrap().keep();
     let mut shell = piped("/bin/sh");

@@ -224,7 +224,7 @@ impl Emulator {
         qemu.args(["-cpu", CPU, "-m", &(self.memory / MIB).to_string()]);
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-initrd", "/proc/self/fd/3", "-kernel"]).arg(kernel);
-        let arch_parameters = kernel_parameters(self.instruction_time);
+        let arch_parameters = kernel_parameters(self.instruction_time, self.cpus);
         qemu.args([
             "-append",
             &format!("{AGENT_KERNEL_PARAMETERS} {PARAMETERS} {arch_parameters}"),

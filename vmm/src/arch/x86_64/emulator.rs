@@ -15,9 +15,11 @@ pub const KVM_DRIVER: &str = "kvm_amd";
 ///
 /// They include the TSC's frequency. Left to itself, Linux makes a rough guess and corrects it a
 /// second later. If KVM has started in between and the guess was low, its guests' timers stop.
-pub fn kernel_parameters(instruction_time: bool) -> String {
+pub fn kernel_parameters(instruction_time: bool, cpus: u32) -> String {
     let khz = if instruction_time { 1_000_000 } else { measure_tsc_khz() };
-    format!("no_timer_check intel_iommu=on tsc_early_khz={khz}")
+    // Only Ringlet's host kernel has this workaround. Parallel CPUs need it, since they kick each other.
+    let workaround = if cpus > 1 { "kvm_amd.exit_after_irq=1" } else { "" };
+    format!("no_timer_check intel_iommu=on tsc_early_khz={khz} {workaround}")
 }
 
 /// QEMU passes this machine's TSC on to the emulated host.
