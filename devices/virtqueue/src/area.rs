@@ -1,12 +1,25 @@
 //! Atomic access to a virtqueue's areas, whose guest addresses are translated only once.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use crate::error::Error;
+use crate::features;
 use crate::memory::Memory;
 #[cfg(loom)]
 use crate::memory::shadow;
+
+pub(crate) const DESCRIPTOR_SIZE: usize = 16;
+/// Drivers may put more descriptors in an indirect table than a small ring has, so a chain may
+/// always have this many.
+const MIN_DESCRIPTOR_LIMIT: usize = 1024;
+
+/// The most descriptors that an indirect table may have in a ring of `size`.
+#[inline]
+fn descriptor_limit(size: u16) -> usize {
+    usize::from(size).max(MIN_DESCRIPTOR_LIMIT)
+}
 
 /// Orders earlier stores before later loads.
 ///
@@ -72,6 +85,11 @@ impl Area {
     }
 
     #[inline]
+    pub(crate) fn as_table(&self) -> Table<'_> {
+        Table { host: self.host, entries: self.len / DESCRIPTOR_SIZE, memory: PhantomData }
+    }
+
+    #[inline]
     fn pointer<T>(&self, offset: usize) -> *mut T {
         assert!(offset.checked_add(size_of::<T>()).is_some_and(|end| end <= self.len));
         let pointer = std::ptr::with_exposed_provenance_mut::<T>(self.host + offset);
@@ -84,23 +102,48 @@ impl Area {
     accessors!(load_u64, store_u64, u64, AtomicU64);
 }
 
-/// Reads an indirect table of 16-byte descriptors, which need not be aligned, as pairs of words.
-#[inline]
-pub(crate) fn read_table(
-    memory: &Memory,
-    address: u64,
+/// A table of 16-byte descriptors in guest memory, which need not be aligned.
+#[derive(Clone, Copy)]
+pub(crate) struct Table<'a> {
+    host: usize,
     entries: usize,
-) -> Result<impl Iterator<Item = (u64, u64)>, Error> {
-    #[derive(Clone, Copy)]
-    #[repr(C, packed)]
-    struct Unaligned(u64);
+    memory: PhantomData<&'a Memory>,
+}
 
-    let host = memory.translate(address, (entries as u64).saturating_mul(16))?;
-    let table = std::ptr::with_exposed_provenance::<Unaligned>(host);
-    Ok((0..entries).map(move |index| {
-        // SAFETY: the whole table is in `memory`, which the iterator borrows.
-        unsafe {
-            (table.add(2 * index).read_volatile().0, table.add(2 * index + 1).read_volatile().0)
+impl<'a> Table<'a> {
+    /// The indirect table that a descriptor points to, in a ring of `size` with these `features`.
+    #[inline]
+    pub(crate) fn indirect(
+        memory: &'a Memory,
+        (address, len): (u64, u32),
+        size: u16,
+        features: u64,
+    ) -> Result<Self, Error> {
+        let entries = len as usize / DESCRIPTOR_SIZE;
+        if features & features::INDIRECT == 0
+            || !(len as usize).is_multiple_of(DESCRIPTOR_SIZE)
+            || !(1..=descriptor_limit(size)).contains(&entries)
+        {
+            return Err(Error::Indirect);
         }
-    }))
+        Ok(Self { host: memory.translate(address, len.into())?, entries, memory: PhantomData })
+    }
+
+    #[inline]
+    pub(crate) fn entries(self) -> usize {
+        self.entries
+    }
+
+    /// Reads the descriptor at `index`, as two words.
+    #[inline]
+    pub(crate) fn get(self, index: usize) -> Option<[u64; 2]> {
+        #[derive(Clone, Copy)]
+        #[repr(C, packed)]
+        struct Unaligned(u64);
+
+        let table = std::ptr::with_exposed_provenance::<Unaligned>(self.host);
+        // SAFETY: the entry is in the table, and the whole table in the memory that `self` borrows.
+        let read = |word| unsafe { table.add(2 * index + word).read_volatile().0 };
+        (index < self.entries).then(|| [read(0), read(1)])
+    }
 }

@@ -7,16 +7,6 @@ use crate::device_memory::{DeviceMemory, INVALID_HOST_ADDRESS};
 use crate::error::Error;
 use crate::memory::{Memory, Region};
 
-/// Drivers may put more descriptors in an indirect table than a small ring has, so a chain may
-/// always have this many.
-const MIN_DESCRIPTOR_LIMIT: usize = 1024;
-
-/// The most descriptors that one request may have in a ring of `size`.
-#[inline]
-pub(crate) fn descriptor_limit(size: u16) -> usize {
-    usize::from(size).max(MIN_DESCRIPTOR_LIMIT)
-}
-
 /// What a ring needs to complete a request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket {

@@ -2,14 +2,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::area::{Area, full_barrier, read_table};
-use crate::chain::{Chain, ChainBuilder, Ticket, descriptor_limit};
+use crate::area::{Area, DESCRIPTOR_SIZE, Table, full_barrier};
+use crate::chain::{Chain, ChainBuilder, Ticket};
 use crate::error::Error;
 use crate::features;
 use crate::memory::Memory;
 use crate::ring::{MAX_RING_SIZE, Position, Ring, RingConfig, RingEntries};
-
-const DESCRIPTOR_SIZE: usize = 16;
 
 const NEXT: u16 = 1 << 0;
 const WRITE: u16 = 1 << 1;
@@ -172,15 +170,10 @@ impl PackedRing {
 
     #[inline]
     fn push_table(&self, chain: &mut ChainBuilder, address: u64, len: u32) -> Result<(), Error> {
-        let entries = len as usize / DESCRIPTOR_SIZE;
-        if self.features & features::INDIRECT == 0
-            || !(len as usize).is_multiple_of(DESCRIPTOR_SIZE)
-            || !(1..=descriptor_limit(self.size)).contains(&entries)
-        {
-            return Err(Error::Indirect);
-        }
+        let memory = self.descriptors.memory();
+        let table = Table::indirect(memory, (address, len), self.size, self.features)?;
         // In an indirect table, only the WRITE flag has a meaning.
-        for (address, word) in read_table(self.descriptors.memory(), address, entries)? {
+        for [address, word] in (0..).map_while(|index| table.get(index)) {
             chain.push(address, Control(word).len(), Control(word).has(WRITE))?;
         }
         Ok(())

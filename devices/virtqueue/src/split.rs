@@ -1,16 +1,17 @@
 //! The split ring (virtio 1.2, section 2.7).
 //!
-//! `virtio-queue` checks the layout and walks the descriptor chains. The used ring is written here,
-//! because that crate publishes each completion separately, has no in-order batches, and ignores
-//! the driver's NO_INTERRUPT flag.
+//! `virtio-queue` checks the layout, and has the descriptor's type. The rings are accessed here,
+//! because that crate translates an address for each access, publishes each completion separately,
+//! has no in-order batches, and ignores the driver's NO_INTERRUPT flag.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
-use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
+use virtio_queue::desc::split::Descriptor;
+use virtio_queue::{Queue, QueueState};
 
-use crate::area::{Area, full_barrier};
-use crate::chain::{Chain, Ticket, descriptor_limit};
+use crate::area::{Area, DESCRIPTOR_SIZE, Table, full_barrier};
+use crate::chain::{Chain, Ticket};
 use crate::error::Error;
 use crate::features;
 use crate::memory::Memory;
@@ -26,10 +27,15 @@ const USED_ENTRY_SIZE: usize = 8;
 
 /// The device's end of a split virtqueue.
 pub struct SplitRing {
-    queue: Queue,
+    descriptors: Area,
     available: Area,
     used: Area,
+    size: u16,
     features: u64,
+    next_available: u16,
+    /// The driver's available index when it was last read. Reading it for each request would take
+    /// its cache line away from the driver.
+    available_end: u16,
     next_used: u16,
     published: u16,
     /// The last used entry, if the next completion may overwrite it to form an in-order batch.
@@ -40,10 +46,52 @@ fn event_offset(size: u16, entry_size: usize) -> usize {
     ENTRIES + usize::from(size) * entry_size
 }
 
+#[inline(always)]
+fn read_descriptor(table: Table, index: u16) -> Result<Descriptor, Error> {
+    let [address, word] = table.get(index.into()).ok_or(Error::Chain)?;
+    Ok(Descriptor::new(address, word as u32, (word >> 32) as u16, (word >> 48) as u16))
+}
+
 impl SplitRing {
+    /// Pops a request of any shape, whose head descriptor is `descriptor`.
+    fn pop_chain(
+        &self,
+        chain: &mut Chain,
+        id: u16,
+        mut descriptor: Descriptor,
+    ) -> Result<(), Error> {
+        let memory = self.descriptors.memory();
+        let mut chain = chain.build(memory);
+        let mut table = self.descriptors.as_table();
+        // A chain with more descriptors than its table has loops.
+        let mut entries_left = table.entries();
+        let mut is_indirect = false;
+        loop {
+            let buffer = (descriptor.addr().0, descriptor.len());
+            if descriptor.refers_to_indirect_table() {
+                if is_indirect || descriptor.has_next() {
+                    return Err(Error::Indirect);
+                }
+                table = Table::indirect(memory, buffer, self.size, self.features)?;
+                (entries_left, is_indirect) = (table.entries(), true);
+                descriptor = read_descriptor(table, 0)?;
+                continue;
+            }
+            chain.push(buffer.0, buffer.1, descriptor.is_write_only())?;
+            if !descriptor.has_next() {
+                return chain.finish(id, 1);
+            }
+            entries_left -= 1;
+            if entries_left == 0 {
+                return Err(Error::Chain);
+            }
+            descriptor = read_descriptor(table, descriptor.next())?;
+        }
+    }
+
     #[inline]
     fn entry_offset(&self, index: u16, entry_size: usize) -> usize {
-        ENTRIES + usize::from(index & (self.queue.size() - 1)) * entry_size
+        ENTRIES + usize::from(index & (self.size - 1)) * entry_size
     }
 }
 
@@ -68,7 +116,7 @@ impl RingEntries for SplitRing {
     }
 
     fn is_pristine(&self) -> bool {
-        let mut words = (0..=event_offset(self.queue.size(), USED_ENTRY_SIZE)).step_by(2);
+        let mut words = (0..=event_offset(self.size, USED_ENTRY_SIZE)).step_by(2);
         words.all(|offset| self.used.load_u16(offset, Relaxed) == 0)
     }
 
@@ -89,26 +137,30 @@ impl Ring for SplitRing {
         if position.next_available.wrapping_sub(position.next_used) > size {
             return Err(Error::Position);
         }
-        Area::new(memory, config.descriptors, usize::from(size) * 16, 16)?;
+        let table_len = usize::from(size) * DESCRIPTOR_SIZE;
+        let descriptors = Area::new(memory, config.descriptors, table_len, 16)?;
         let available_len = event_offset(size, AVAILABLE_ENTRY_SIZE) + 2;
         let available = Area::new(memory, config.driver_area, available_len, 2)?;
         let used_len = event_offset(size, USED_ENTRY_SIZE) + 2;
         let used = Area::new(memory, config.device_area, used_len, 4)?;
-        let queue = Queue::try_from(QueueState {
+        let layout = Queue::try_from(QueueState {
             max_size: size,
             size,
             ready: true,
-            next_avail: position.next_available,
             desc_table: config.descriptors,
             avail_ring: config.driver_area,
             used_ring: config.device_area,
             ..QueueState::default()
         });
+        layout.map_err(|_| Error::Size(size))?;
         Ok(Self {
-            queue: queue.map_err(|_| Error::Size(size))?,
+            descriptors,
             available,
             used,
+            size,
             features,
+            next_available: position.next_available,
+            available_end: position.next_available,
             next_used: position.next_used,
             published: position.next_used,
             mergeable: None,
@@ -117,45 +169,45 @@ impl Ring for SplitRing {
 
     #[inline]
     fn has_available(&self) -> bool {
-        self.available.load_u16(INDEX, Acquire) != self.queue.next_avail()
+        self.next_available != self.available_end
+            || self.next_available != self.available.load_u16(INDEX, Acquire)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self, chain: &mut Chain) -> Result<bool, Error> {
-        if !self.has_available() {
-            return Ok(false);
+        if self.next_available == self.available_end {
+            // Acquire: the driver writes the index last, so the requests are visible once it is.
+            let end = self.available.load_u16(INDEX, Acquire);
+            if end == self.next_available {
+                return Ok(false);
+            }
+            let room = self.size.saturating_sub(self.next_available.wrapping_sub(self.published));
+            if end.wrapping_sub(self.next_available) > room {
+                return Err(Error::Overrun);
+            }
+            self.available_end = end;
         }
-        let size = self.queue.size();
-        if self.queue.next_avail().wrapping_sub(self.published) >= size {
-            return Err(Error::Overrun);
+        let offset = self.entry_offset(self.next_available, AVAILABLE_ENTRY_SIZE);
+        let id = self.available.load_u16(offset, Relaxed);
+        let head = read_descriptor(self.descriptors.as_table(), id)?;
+        if head.has_next() || head.refers_to_indirect_table() {
+            self.pop_chain(chain, id, head)?;
+        } else {
+            // The fast path for a single descriptor, as most small packets are.
+            let mut chain = chain.build(self.descriptors.memory());
+            chain.push(head.addr().0, head.len(), head.is_write_only())?;
+            chain.finish(id, 1)?;
         }
-        let memory = self.available.memory();
-        let mut requests = self.queue.iter(memory.mapping()).map_err(|_| Error::Overrun)?;
-        let Some(descriptors) = requests.next() else {
-            return Ok(false);
-        };
-        let id = descriptors.head_index();
-        let mut chain = chain.build(memory);
-        // The iterator stops silently at a malformed descriptor, so check that the last one has no
-        // NEXT flag.
-        let mut ended = false;
-        for descriptor in descriptors.take(descriptor_limit(size)) {
-            chain.push(descriptor.addr().0, descriptor.len(), descriptor.is_write_only())?;
-            ended = !descriptor.has_next();
-        }
-        if !ended {
-            return Err(Error::Chain);
-        }
-        chain.finish(id, 1)?;
+        self.next_available = self.next_available.wrapping_add(1);
         Ok(true)
     }
 
     #[inline]
     fn unpop(&mut self, _: Ticket) {
-        self.queue.go_to_previous_position();
+        self.next_available = self.next_available.wrapping_sub(1);
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, ticket: Ticket, written: u32) {
         let at = self.mergeable.unwrap_or(self.next_used);
         let offset = self.entry_offset(at, USED_ENTRY_SIZE);
@@ -178,7 +230,7 @@ impl Ring for SplitRing {
 
         full_barrier();
         if self.features & features::EVENT_INDEX != 0 {
-            let offset = event_offset(self.queue.size(), AVAILABLE_ENTRY_SIZE);
+            let offset = event_offset(self.size, AVAILABLE_ENTRY_SIZE);
             let event = self.available.load_u16(offset, Relaxed);
             event.wrapping_sub(previous) < self.next_used.wrapping_sub(previous)
         } else {
@@ -188,8 +240,8 @@ impl Ring for SplitRing {
 
     fn enable_kicks(&mut self) -> bool {
         if self.features & features::EVENT_INDEX != 0 {
-            let offset = event_offset(self.queue.size(), USED_ENTRY_SIZE);
-            self.used.store_u16(offset, self.queue.next_avail(), Relaxed);
+            let offset = event_offset(self.size, USED_ENTRY_SIZE);
+            self.used.store_u16(offset, self.next_available, Relaxed);
         } else {
             self.used.store_u16(FLAGS, 0, Relaxed);
         }
@@ -206,6 +258,6 @@ impl Ring for SplitRing {
     }
 
     fn position(&self) -> Position {
-        Position { next_available: self.queue.next_avail(), next_used: self.next_used }
+        Position { next_available: self.next_available, next_used: self.next_used }
     }
 }

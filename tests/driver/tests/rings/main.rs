@@ -3,6 +3,7 @@
 mod journal;
 mod malformed;
 mod model;
+mod reference;
 mod threads;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -68,16 +68,16 @@ fn indirect_tables_are_checked() {
     let with_table = |len| pop(features::INDIRECT, &[(TABLE, len, INDIRECT)]);
     assert_eq!(with_table(16), [Ok(true); 2]);
     for len in [0, 15, 17, 16 << 16] {
-        assert_eq!(with_table(len), [Err(Error::Indirect), Err(Error::Chain)]);
+        assert_eq!(with_table(len), [Err(Error::Indirect); 2]);
     }
     assert!(pop(features::INDIRECT, &[(MEMORY_SIZE, 16, INDIRECT)]).iter().all(Result::is_err));
 
-    let packed = |features, descriptors| pop(features, descriptors)[0];
-    assert_eq!(packed(0, &[(TABLE, 16, INDIRECT)]), Err(Error::Indirect));
-    assert_eq!(packed(features::INDIRECT, &[(TABLE, 16, INDIRECT | NEXT)]), Err(Error::Indirect));
+    assert_eq!(pop(0, &[(TABLE, 16, INDIRECT)]), [Err(Error::Indirect); 2]);
+    assert_eq!(pop(features::INDIRECT, &[(TABLE, 16, INDIRECT | NEXT)]), [Err(Error::Indirect); 2]);
+    // Only a split ring's chain may end in a table.
     assert_eq!(
-        packed(features::INDIRECT, &[(0, 1, NEXT), (TABLE, 16, INDIRECT)]),
-        Err(Error::Indirect)
+        pop(features::INDIRECT, &[(0, 1, NEXT), (TABLE, 16, INDIRECT)]),
+        [Err(Error::Indirect), Ok(true)]
     );
 }
 
