@@ -21,6 +21,7 @@ mod hosts;
 mod library;
 mod limits;
 mod manual;
+mod mmio;
 mod network;
 mod own_init;
 mod panics;
@@ -95,6 +96,7 @@ fn scenarios() -> Vec<Scenario> {
         manual::SCENARIOS,
         panics::SCENARIOS,
         disks::SCENARIOS,
+        mmio::SCENARIOS,
         network::SCENARIOS,
         daemons::SCENARIOS,
         library::SCENARIOS,

@@ -6,6 +6,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::process::{Child, Command};
 
+use ringlet::Transport;
+
 use crate::support::*;
 
 const SH: Script = Script::new(include_str!("own_init.sh"));
@@ -16,7 +18,6 @@ pub const MOUNT_HOST: &str = "mount_host";
 pub const OBEY: &str = "obey";
 
 const DRIVERS: &[&str] = &[
-    "virtio_pci",
     "virtio_console",
     "virtio_blk",
     "virtio_net",
@@ -36,7 +37,8 @@ pub fn make_initramfs(guest: &Guest, script: &str) {
 }
 
 pub fn make_initramfs_with(drivers: &[&str], guest: &Guest, script: &str) {
-    let drivers = [DRIVERS, drivers].concat();
+    let transport = if guest.transport == Transport::Mmio { "virtio_mmio" } else { "virtio_pci" };
+    let drivers = [&[transport], DRIVERS, drivers].concat();
     let modules = ringlet_kernel::modules(&guest.kernel, &drivers).unwrap().unwrap_or_default();
     let _ = fs::remove_dir_all("tree");
     for directory in ["bin", "dev", "proc", "sys", "mnt", "host"] {

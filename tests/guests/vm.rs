@@ -35,7 +35,7 @@ crate::scenarios! {
 
 const SH: Script = Script::new(include_str!("vm.sh"));
 
-fn every_device_works(guest: &Guest) {
+pub fn every_device_works(guest: &Guest) {
     let data = noise((1 << 20) + 100);
     fs::write("data", &data).unwrap();
     fs::write("entropy", [b'r'; 1 << 16]).unwrap();
@@ -103,7 +103,7 @@ fn vsock_streams_go_both_ways(guest: &Guest) {
     vm.finish();
 }
 
-fn a_reset_boots_again_and_the_power_button_is_heard(guest: &Guest) {
+pub fn a_reset_boots_again_and_the_power_button_is_heard(guest: &Guest) {
     host("truncate -s 1M disk");
     let script = SH.call("reboot_once; report_input_event");
     let mut vm = Session::start(vm(guest, "--cpus boot=2 --disk path=disk", "", &script));

@@ -49,7 +49,7 @@ mod vm;
 
 pub use config::{
     Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Owners, Passthrough, Pmem,
-    Reclaim, Ring, Root, Share, Vsock,
+    Reclaim, Ring, Root, Share, Transport, Vsock,
 };
 pub use emulator::{EmulatedHost, Emulator};
 pub use error::{Error, Result};

@@ -12,6 +12,7 @@ pub mod machine;
 pub mod pci;
 pub mod snapshot;
 pub mod vcpu;
+pub mod virtio;
 pub mod vsock;
 pub mod x86_64;
 

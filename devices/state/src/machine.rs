@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{pci, x86_64 as arch};
+use crate::{pci, virtio, x86_64 as arch};
 
 /// Everything but memory and the config.
 #[derive(Deserialize, Serialize)]
@@ -24,6 +24,9 @@ pub struct Machine {
     /// The PCI bus and its devices.
     #[serde(rename = "pci")]
     pub pci: pci::Bus,
+    /// The virtio-mmio devices, in slot order.
+    #[serde(rename = "mmio", default)]
+    pub mmio: Vec<virtio::Mmio>,
     /// The bitmap and the action of each write-protected page, by guest physical address.
     #[serde(rename = "protected_pages")]
     pub protected_pages: BTreeMap<u64, (u32, OnWrite)>,

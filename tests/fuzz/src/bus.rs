@@ -1,4 +1,4 @@
-//! Any accesses to the PCI bus and to its devices' registers.
+//! Any accesses to the PCI bus, and to the registers of both transports.
 
 use std::io;
 use std::ops::Range;
@@ -8,12 +8,13 @@ use std::sync::Arc;
 use arbitrary::{Arbitrary, Result, Unstructured};
 use ringlet_bus::BusDevice;
 use ringlet_bus::hypervisor::{Hypervisor, MappedBar, MsiMessage, SharedMemory};
+use ringlet_bus::mmio::VirtioMmio;
 use ringlet_bus::pci::{BarWindow, ConfigIo, Ecam, PciBus, VirtioPci};
 use ringlet_devices::GuestDevice;
 use ringlet_devices::balloon::Balloon;
 use ringlet_devices::regions::Region;
 use ringlet_devices::rng::Rng;
-use ringlet_sys::event::EventFd;
+use ringlet_sys::event::{self, EventFd};
 use ringlet_virtqueue::Layout;
 use vm_memory::{Bytes, GuestAddress};
 
@@ -39,6 +40,10 @@ impl Hypervisor for NoHypervisor {
     }
 
     fn register_ioeventfd(&self, _: &EventFd, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn register_ioeventfd_for_value(&self, _: &EventFd, _: u64, _: u32) -> io::Result<()> {
         Ok(())
     }
 
@@ -104,6 +109,36 @@ pub fn accesses(input: &mut Unstructured) -> Result<()> {
             }
         };
         if value.is_some() {
+            device.write(offset, data);
+        } else {
+            device.read(offset, data);
+        }
+    }
+    Ok(())
+}
+
+pub fn mmio_accesses(input: &mut Unstructured) -> Result<()> {
+    let memory = ringlet_test_driver::memory(1 << 16);
+    let balloon = Arc::new(Balloon::new(Default::default()).unwrap());
+    let interrupt = event::new().unwrap();
+    let device =
+        VirtioMmio::new(balloon, Layout::Packed, &memory, &NoHypervisor, 0, interrupt).unwrap();
+    // Negotiate VIRTIO_F_VERSION_1.
+    for (offset, value) in [(0x24, 1u32), (0x20, 1), (0x70, 0b1011)] {
+        device.write(offset, &value.to_le_bytes());
+    }
+    for access in input.arbitrary_iter::<(u8, u8, Option<(u16, u8)>)>()?.take(200) {
+        let (register, shape, value) = access?;
+        // Most accesses are aligned words, and most values are small.
+        let (misalignment, len) = if shape < 224 { (0, 4) } else { (shape % 4, 1 + shape / 4 % 8) };
+        let offset = 4 * u64::from(register % 72) + u64::from(misalignment);
+        let word = value.map(|(number, shift)| u64::from(number) >> (shift % 16));
+        let data = &mut word.unwrap_or(0).to_le_bytes()[..len.into()];
+        if register == u8::MAX {
+            let state = device.suspend();
+            device.resume();
+            let _ = state.map(|state| device.restore(&state).and_then(|()| device.restart(&state)));
+        } else if word.is_some() {
             device.write(offset, data);
         } else {
             device.read(offset, data);

@@ -30,6 +30,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("image_format", images::format),
     ("json", config::json),
     ("kernel", kernel::relocations),
+    ("mmio", bus::mmio_accesses),
     ("module_index", modules::index),
     ("net", requests::net),
     ("oci", oci::configuration),

@@ -35,6 +35,7 @@ pub fn main(case: &Case, ringlet: &Path) {
         program: ringlet.into(),
         kernel,
         ring: case.ring,
+        transport: ringlet::Transport::Pci,
         long: case.long,
     });
 }

@@ -90,7 +90,7 @@ fn move_around(guest: &Guest, mut vm: Session, mut meanwhile: impl FnMut()) -> S
 
 const COMMON_FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=256M";
 
-fn every_device_goes_on(guest: &Guest) {
+pub fn every_device_goes_on(guest: &Guest) {
     host("mkdir files dax; truncate -s 2M disk pmem private");
     make_tap("multi_queue");
     start_echo_server();
@@ -118,7 +118,7 @@ fn every_device_goes_on(guest: &Guest) {
     assert!(fs::read("private").unwrap().iter().all(|&byte| byte == 0));
 }
 
-fn every_daemon_goes_on(guest: &Guest) {
+pub fn every_daemon_goes_on(guest: &Guest) {
     host("mkdir files dax; truncate -s 2M disk");
     make_tap("multi_queue");
     start_echo_server();

@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 
-use ringlet::{Ring, Vm, VmBuilder};
+use ringlet::{Ring, Transport, Vm, VmBuilder};
 use rustix::process::{Pid, Signal, kill_process};
 pub use script::{Script, Values};
 
@@ -24,6 +24,7 @@ pub struct Guest {
     pub program: PathBuf,
     pub kernel: PathBuf,
     pub ring: Ring,
+    pub transport: Transport,
     /// Whether this is the long form of the scenario, with every mode and many more rounds.
     pub long: bool,
 }
@@ -31,6 +32,10 @@ pub struct Guest {
 impl Guest {
     pub fn with_kernel(&self, kernel: PathBuf) -> Self {
         Self { program: self.program.clone(), kernel, ..*self }
+    }
+
+    pub fn on_mmio(&self) -> Self {
+        Self { transport: Transport::Mmio, ..self.with_kernel(self.kernel.clone()) }
     }
 
     pub fn is_patched(&self) -> bool {
@@ -52,6 +57,9 @@ impl Guest {
         if self.ring == Ring::Split {
             command.args(["--ring", "split"]);
         }
+        if self.transport == Transport::Mmio {
+            command.args(["--transport", "mmio"]);
+        }
         command
     }
 
@@ -63,7 +71,11 @@ impl Guest {
     }
 
     pub fn builder(&self) -> VmBuilder {
-        Vm::builder().kernel(&self.kernel).ring(self.ring).memory(256 << 20)
+        Vm::builder()
+            .kernel(&self.kernel)
+            .ring(self.ring)
+            .transport(self.transport)
+            .memory(256 << 20)
     }
 
     /// Checks what `report_virtio_devices` reported: the sorted device ids, and that each device

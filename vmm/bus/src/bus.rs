@@ -66,6 +66,14 @@ impl Bus {
     }
 }
 
+/// Fills `data` from `registers` at `offset`. Bytes past the end read as zero.
+pub(crate) fn read_registers(registers: &[u8], offset: usize, data: &mut [u8]) {
+    let available = registers.get(offset..).unwrap_or_default();
+    let len = available.len().min(data.len());
+    data[..len].copy_from_slice(&available[..len]);
+    data[len..].fill(0);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

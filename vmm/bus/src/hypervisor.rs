@@ -46,6 +46,15 @@ pub trait Hypervisor: Send + Sync {
     /// Signals `event` on every guest write to the MMIO `address`.
     fn register_ioeventfd(&self, event: &EventFd, address: u64) -> io::Result<()>;
 
+    /// Signals `event` whenever the guest writes these 32 bits to the MMIO `address`, for as long as
+    /// the VM exists.
+    fn register_ioeventfd_for_value(
+        &self,
+        event: &EventFd,
+        address: u64,
+        value: u32,
+    ) -> io::Result<()>;
+
     /// Makes writes to `address` exit to the VMM again.
     fn unregister_ioeventfd(&self, event: &EventFd, address: u64) -> io::Result<()>;
 }

@@ -5,6 +5,8 @@
 
 mod bus;
 pub mod hypervisor;
+pub mod mmio;
 pub mod pci;
+mod virtio;
 
 pub use bus::{Bus, BusDevice, GuestRequest};

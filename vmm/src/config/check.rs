@@ -2,7 +2,7 @@
 
 use ringlet_bus::pci::MAX_DEVICES;
 
-use super::{Console, Disk, Pmem, Source, VmConfig};
+use super::{Console, Disk, Pmem, Source, Transport, VmConfig};
 use crate::error::{Result, invalid};
 
 const MAX_QUEUES: usize = 64;
@@ -57,6 +57,9 @@ impl VmConfig {
         }
         self.memory.check()?;
         self.check_device_count()?;
+        if self.transport == Transport::Mmio && !self.passthrough.is_empty() {
+            invalid!("a device of the host needs a PCI bus; use the transport pci");
+        }
         self.disks.iter().try_for_each(Disk::check)?;
         self.pmem.iter().try_for_each(Pmem::check)?;
         if let Some(balloon) = &self.balloon {
@@ -74,18 +77,27 @@ impl VmConfig {
         Ok(())
     }
 
-    fn check_device_count(&self) -> Result<()> {
-        let has_rng = true;
-        let has_root = self.has_agent();
-        let has_vsock = self.has_agent() || self.vsock.is_some();
-        let has_console = self.console != Console::Off;
-        let others = [has_rng, has_root, has_vsock, has_console, self.balloon.is_some()];
-        let room = MAX_DEVICES - others.into_iter().filter(|&is_present| is_present).count();
-        let wanted = self.disks.len()
+    /// The devices that a user lists.
+    fn listed_device_count(&self) -> usize {
+        self.disks.len()
             + self.pmem.len()
             + self.shares.len()
             + self.networks.len()
-            + self.passthrough.len();
+            + self.passthrough.len()
+    }
+
+    /// All devices that take a slot.
+    pub(crate) fn device_count(&self) -> usize {
+        let has_root = self.has_agent();
+        let has_vsock = self.has_agent() || self.vsock.is_some();
+        let has_console = self.console != Console::Off;
+        let others = [self.rng.enabled, has_root, has_vsock, has_console, self.balloon.is_some()];
+        self.listed_device_count() + others.into_iter().filter(|&is_present| is_present).count()
+    }
+
+    fn check_device_count(&self) -> Result<()> {
+        let wanted = self.listed_device_count();
+        let room = MAX_DEVICES - (self.device_count() - wanted);
         if wanted > room {
             invalid!(
                 "this VM has room for {room} disks, pmem images, shares, networks and devices of the \

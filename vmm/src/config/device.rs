@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::{Disk, Network, Passthrough, Pmem, Share, Source, VmConfig, Vsock};
+use super::{Disk, Network, Passthrough, Pmem, Share, Source, Transport, VmConfig, Vsock};
 use crate::error::{Error, Result, invalid};
 
 const MAX_ID_LEN: usize = 64;
@@ -162,6 +162,9 @@ impl VmConfig {
     }
 
     pub(crate) fn check_hotplug(&self) -> Result<()> {
+        if self.transport == Transport::Mmio {
+            invalid!("virtio-mmio has no hotplug; start the VM with the transport pci");
+        }
         if !self.hotplug {
             invalid!("this VM was started without hotplug; turn that on in its config");
         }

@@ -68,6 +68,21 @@ pub enum Ring {
     Split,
 }
 
+/// How the guest reaches its virtio devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum Transport {
+    /// virtio-pci.
+    #[default]
+    #[serde(rename = "pci")]
+    Pci,
+    /// virtio-mmio, in a machine with no PCI bus, and so with no hotplug or passthrough. The guest
+    /// boots sooner, but each interrupt costs it two more exits.
+    #[serde(rename = "mmio")]
+    Mmio,
+}
+
 /// A VM's config.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(extend("required" = ["payload"])))]
@@ -108,6 +123,9 @@ pub(crate) struct VmConfig {
     #[serde(rename = "_ring")]
     #[cfg_attr(test, schemars(skip))]
     pub ring: Ring,
+    #[serde(rename = "_transport")]
+    #[cfg_attr(test, schemars(skip))]
+    pub transport: Transport,
     #[serde(rename = "_hotplug")]
     #[cfg_attr(test, schemars(skip))]
     pub hotplug: bool,
@@ -147,6 +165,7 @@ impl VmConfig {
             console: Console::Stdio,
             root: None,
             ring: Ring::default(),
+            transport: Transport::default(),
             hotplug: false,
             sandbox: true,
         }

@@ -114,13 +114,15 @@ impl VmConfig {
     }
 
     /// In words, the parts of the machine that a restore can't change.
-    fn fixed_parts(&self) -> [String; 8] {
+    fn fixed_parts(&self) -> [String; 10] {
         let optional =
             |is_present: bool, part| format!("{} {part}", if is_present { "a" } else { "no" });
         [
             format!("{} vCPUs", self.cpus.count),
             format!("{} MiB of memory", self.memory.size as f64 / MIB as f64),
             format!("{:?} rings", self.ring).to_lowercase(),
+            format!("the transport {:?}", self.transport).to_lowercase(),
+            optional(self.rng.enabled, "virtio-rng device"),
             if self.has_agent() { "Ringlet's init" } else { "its own init" }.into(),
             optional(self.balloon.is_some(), "balloon"),
             optional(self.vsock.is_some() || self.has_agent(), "vsock device"),

@@ -12,10 +12,13 @@ pub(crate) struct RngConfig {
     /// The file that the device reads.
     #[serde(rename = "src")]
     pub source: Source,
+    /// Whether the guest has the device.
+    #[serde(rename = "enabled")]
+    pub enabled: bool,
 }
 
 impl Default for RngConfig {
     fn default() -> Self {
-        Self { source: Source::from_path("/dev/urandom") }
+        Self { source: Source::from_path("/dev/urandom"), enabled: true }
     }
 }

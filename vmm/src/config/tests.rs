@@ -57,6 +57,7 @@ fn full_config() -> VmConfig {
         serial: Console::File(not_utf8("log")),
         root: Some(Root::Image(not_utf8("root"))),
         ring: Ring::Split,
+        transport: Transport::Mmio,
         hotplug: true,
         ..Default::default()
     };
@@ -95,6 +96,7 @@ fn the_keys_that_only_snapshots_have_never_change() {
     for (path, expected) in [
         ("_root.image", Ok(Value::Bytes(b"root\xff".into()))),
         ("_ring", cbor!("split")),
+        ("_transport", cbor!("mmio")),
         ("_hotplug", cbor!(true)),
         ("cpus._latency", cbor!("low")),
         ("fs.0._mount_point", Ok(Value::Bytes(b"/guest\xff".into()))),

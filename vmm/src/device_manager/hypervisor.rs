@@ -1,4 +1,4 @@
-//! Gives the PCI bus its memslots, irqfds and ioeventfds on KVM.
+//! Gives the transports their memslots, irqfds and ioeventfds on KVM.
 
 use std::io;
 use std::ops::Range;
@@ -40,6 +40,18 @@ impl Hypervisor for KvmHypervisor {
     fn register_ioeventfd(&self, event: &EventFd, address: u64) -> io::Result<()> {
         let address = IoEventAddress::Mmio(address);
         self.vm.fd.register_ioevent(event, &address, NoDatamatch).ioctl("KVM_IOEVENTFD")
+    }
+
+    fn register_ioeventfd_for_value(
+        &self,
+        event: &EventFd,
+        address: u64,
+        value: u32,
+    ) -> io::Result<()> {
+        self.vm
+            .fd
+            .register_ioevent(event, &IoEventAddress::Mmio(address), value)
+            .ioctl("KVM_IOEVENTFD")
     }
 
     fn unregister_ioeventfd(&self, event: &EventFd, address: u64) -> io::Result<()> {

@@ -1,26 +1,33 @@
-//! Opens a VM's devices, and attaches them to a machine's PCI bus, at boot or by hotplug.
+//! Opens a VM's devices, and attaches them to a machine, at boot or by hotplug.
 
 mod activation_thread;
 mod exhaustion;
 mod hypervisor;
+mod mmio;
 mod open;
 mod vfio;
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::{Arc, LazyLock};
 
 use activation_thread::ActivationThread;
 use exhaustion::FatalOnExhaustion;
 pub use exhaustion::{FatalErrorSink, check_threads_available};
 use hypervisor::KvmHypervisor;
+use mmio::MmioDevices;
 pub use open::{DeviceEvent, DeviceEventSink, DeviceOpener};
+use ringlet_bus::mmio::VirtioMmio;
 use ringlet_bus::pci::{PciBus, VirtioPci};
 use ringlet_devices::{DEFAULT_POLL, GuestDevice};
+use ringlet_state::{machine as saved, pci, virtio};
 use ringlet_vfio::Location;
 use ringlet_virtqueue::Layout;
 use vfio::VfioDevices;
 
-use crate::arch::layout::HOTPLUG_GSI;
+use crate::arch::VirtioBus;
+use crate::arch::layout::{self, HOTPLUG_GSI};
+use crate::config::Transport;
 use crate::error::{Context, Error, Result};
 use crate::kvm::{Counters, IrqRouting, KvmVm};
 use crate::memory::{MemoryManager, PmemRange};
@@ -41,7 +48,7 @@ pub struct OpenDevice {
     pub passt: Option<Passt>,
 }
 
-/// A VM's devices, by PCI slot.
+/// A VM's devices, by slot.
 pub type OpenDevices = BTreeMap<u8, OpenDevice>;
 
 /// The pmem among `devices`, in address order.
@@ -51,9 +58,12 @@ pub fn pmem_ranges(devices: &OpenDevices) -> Vec<PmemRange> {
     ranges
 }
 
-/// The PCI bus of one machine, and what its devices need of KVM.
+/// The devices of one machine, and what they need of KVM.
 pub struct DeviceManager {
+    transport: Transport,
+    /// With virtio-mmio, this stays empty, and the guest doesn't see it.
     pci: Arc<PciBus>,
+    mmio: MmioDevices,
     hotplug_ged: Ged,
     hypervisor: Arc<KvmHypervisor>,
     /// `None` if a vCPU's thread has nothing that workers must not inherit.
@@ -68,6 +78,7 @@ impl DeviceManager {
         vm: Arc<KvmVm>,
         memory: Arc<MemoryManager>,
         irq_routing: Arc<IrqRouting>,
+        transport: Transport,
         ring: Layout,
         has_pinned_vcpus: bool,
         on_fatal_error: FatalErrorSink,
@@ -79,7 +90,9 @@ impl DeviceManager {
         let needs_thread = ringlet_sandbox::is_on() || has_pinned_vcpus;
         let activation_thread = needs_thread.then(ActivationThread::start);
         Ok(Self {
+            transport,
             pci: Arc::default(),
+            mmio: MmioDevices::default(),
             hotplug_ged: Ged::new(&irq_routing, HOTPLUG_GSI).context("connect an interrupt")?,
             activation_thread: activation_thread.transpose().context("start a thread")?,
             hypervisor: Arc::new(KvmHypervisor { vm, memory, irq_routing }),
@@ -93,16 +106,44 @@ impl DeviceManager {
         &self.pci
     }
 
+    /// What the vCPUs' accesses must reach.
+    pub fn virtio_bus(&self) -> VirtioBus {
+        match self.transport {
+            Transport::Pci => VirtioBus::Pci(self.pci.clone()),
+            Transport::Mmio => VirtioBus::Mmio(self.mmio.0.clone()),
+        }
+    }
+
+    /// Gives the shared memory regions of virtio-mmio devices their addresses.
+    pub fn place_mmio_regions(&self, pmem_end: u64) -> Result<()> {
+        self.mmio.place_regions(&self.hypervisor.memory, pmem_end)
+    }
+
+    /// Stops every device, and returns the state. Call [`resume`](Self::resume) even after an error.
+    pub fn suspend(&self) -> io::Result<(pci::Bus, Vec<virtio::Mmio>)> {
+        Ok((self.pci.suspend()?, self.mmio.suspend()?))
+    }
+
+    pub fn resume(&self) {
+        self.pci.resume();
+        self.mmio.resume();
+    }
+
+    pub fn restore(&self, state: &saved::Machine) -> io::Result<()> {
+        self.pci.restore(&state.pci)?;
+        self.mmio.restore(&state.mmio)
+    }
+
     /// Puts `device` in `slot` without telling the guest. The slot stays empty after an error. For
     /// pmem, the vCPUs must be paused.
     pub fn attach(&mut self, slot: u8, device: &OpenDevice) -> Result<()> {
         match &device.backend {
             Backend::Virtio(virtio) => {
-                let function = self.virtio_function(virtio.clone())?;
+                self.attach_virtio(slot, virtio.clone()).context("create a virtio device")?;
                 if let Some(range) = &device.pmem {
-                    self.hypervisor.memory.add_pmem(slot, range)?;
+                    let added = self.hypervisor.memory.add_pmem(slot, range);
+                    added.inspect_err(|_| self.pci.remove(slot))?;
                 }
-                self.pci.insert(slot, function);
             }
             Backend::Vfio(location) => {
                 let function = self.vfio.open(location, &self.hypervisor);
@@ -112,14 +153,34 @@ impl DeviceManager {
         Ok(())
     }
 
-    fn virtio_function(&self, mut device: Arc<dyn GuestDevice>) -> Result<VirtioPci> {
+    fn attach_virtio(&mut self, slot: u8, mut device: Arc<dyn GuestDevice>) -> io::Result<()> {
         if let Some(thread) = &self.activation_thread {
             device = thread.wrap(device);
         }
         let device = FatalOnExhaustion { device, on_fatal_error: self.on_fatal_error.clone() };
-        let memory = self.hypervisor.memory.memory();
-        VirtioPci::new(Arc::new(device), self.ring, memory, self.hypervisor.clone())
-            .context("create a virtio device")
+        let device = Arc::new(device);
+        let hypervisor = &self.hypervisor;
+        let memory = hypervisor.memory.memory();
+        match self.transport {
+            Transport::Pci => {
+                self.pci
+                    .insert(slot, VirtioPci::new(device, self.ring, memory, hypervisor.clone())?);
+            }
+            Transport::Mmio => {
+                let (registers, gsi) = layout::virtio_mmio(slot);
+                let irqfd = hypervisor.irq_routing.pin_irqfd(gsi)?;
+                let device = VirtioMmio::new(
+                    device,
+                    self.ring,
+                    memory,
+                    &**hypervisor,
+                    registers.start,
+                    irqfd,
+                )?;
+                self.mmio.0.insert(slot, Arc::new(device));
+            }
+        }
+        Ok(())
     }
 
     /// Attaches `device` and tells the guest, which then assigns its BARs.
@@ -150,8 +211,12 @@ impl DeviceManager {
     pub fn add_counters(&self, devices: &OpenDevices, counters: &mut Counters) {
         for (&slot, OpenDevice { id, backend, .. }) in devices {
             let Backend::Virtio(device) = backend else { continue };
-            let queues = self.pci.queue_counts(slot).into_iter();
-            let queues = queues.map(|(index, counts)| (format!("{id}/queue{index}"), counts));
+            let queues = match self.mmio.0.get(&slot) {
+                Some(device) => device.queue_counts(),
+                None => self.pci.queue_counts(slot),
+            };
+            let queues =
+                queues.into_iter().map(|(index, counts)| (format!("{id}/queue{index}"), counts));
             for (source, counts) in queues.chain([(id.clone(), device.counts())]) {
                 for (name, count) in counts {
                     counters.entry(source.clone()).or_default().insert(name.into(), count);

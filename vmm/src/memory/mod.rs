@@ -101,9 +101,13 @@ impl MemoryManager {
             invalid!("the devices' registers don't fit below 4 GiB; pass fewer devices through");
         }
         if high_end > high.start {
-            check_addressable(high_end, self.max_gpa, "smaller DAX windows and devices")?;
+            self.check_device_memory_end(high_end)?;
         }
         Ok(())
+    }
+
+    pub fn check_device_memory_end(&self, end: u64) -> Result<()> {
+        check_addressable(end, self.max_gpa, "smaller DAX windows and devices")
     }
 
     /// The vCPUs must be paused, so that each starts its timer for [`check_pmem`](Self::check_pmem).

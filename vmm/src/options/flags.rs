@@ -16,7 +16,7 @@ use super::deserializer::{Syntax, from_flag};
 use super::parse;
 use crate::config::{
     Balloon, Console, CpuConfig, Disk, HugePages, Latency, MemoryConfig, Network, Passthrough,
-    Pmem, Ring, RngConfig, Root, Share, Source, Vsock, VsockForward,
+    Pmem, Ring, RngConfig, Root, Share, Source, Transport, Vsock, VsockForward,
 };
 use crate::error::{Result, invalid};
 use crate::vm::VmBuilder;
@@ -72,8 +72,8 @@ pub struct VmFlags {
     #[arg(long, value_name = "OPTIONS", num_args = 1..)]
     #[arg(help = help!("PCI devices of the host to pass through", "device.txt"))]
     device: Vec<Passthrough>,
-    #[arg(long, value_name = "OPTIONS", num_args = 0..=1, default_missing_value = "")]
-    #[arg(value_parser = parse::<RngConfig>, help = help!("The entropy device", "rng.txt"))]
+    #[arg(long, value_name = "OPTIONS|off", num_args = 0..=1, default_missing_value = "")]
+    #[arg(value_parser = parse_rng_or_off, help = help!("The entropy device", "rng.txt"))]
     rng: Option<RngConfig>,
     /// The serial port, ttyS0 [default: null]
     #[arg(long, value_name = "off|null|tty|file=PATH")]
@@ -84,6 +84,9 @@ pub struct VmFlags {
     /// The virtqueue layout [default: packed]
     #[arg(long, value_enum, value_name = "packed|split", hide_possible_values = true)]
     ring: Option<Ring>,
+    /// How the guest reaches its devices; mmio has no hotplug or passthrough [default: pci]
+    #[arg(long, value_enum, value_name = "pci|mmio", hide_possible_values = true)]
+    transport: Option<Transport>,
 }
 
 impl VmFlags {
@@ -122,6 +125,7 @@ impl VmFlags {
         replace(&mut config.serial, self.serial);
         replace(&mut config.console, self.console);
         replace(&mut config.ring, self.ring);
+        replace(&mut config.transport, self.transport);
         config.disks.extend(self.disk);
         config.pmem.extend(self.pmem);
         config.shares.extend(self.fs);
@@ -248,6 +252,10 @@ fn parse_forward(text: &str) -> Result<VsockForward> {
     let forward: VsockForward = parse(text)?;
     forward.check()?;
     Ok(forward)
+}
+
+fn parse_rng_or_off(text: &str) -> Result<RngConfig> {
+    parse(if text.eq_ignore_ascii_case("off") { "enabled=off" } else { text })
 }
 
 fn parse_balloon_or_off(text: &str) -> Result<BalloonOrOff> {

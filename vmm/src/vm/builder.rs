@@ -9,7 +9,7 @@ use super::handle::Vm;
 use super::prepare::PreparedVm;
 use crate::config::{
     Balloon, Console, Disk, HugePages, Latency, Network, Passthrough, Pmem, Ring, Root, Share,
-    Source, VmConfig, Vsock,
+    Source, Transport, VmConfig, Vsock,
 };
 use crate::error::Result;
 use crate::snapshot::Snapshot;
@@ -108,6 +108,12 @@ impl VmBuilder {
         self
     }
 
+    /// How the guest reaches its devices.
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.config.transport = transport;
+        self
+    }
+
     /// The virtqueue layout.
     pub fn ring(mut self, ring: Ring) -> Self {
         self.config.ring = ring;
@@ -156,6 +162,7 @@ impl VmBuilder {
     }
 
     /// Lets devices be [added](Vm::add_device) and removed later. The boot then takes a little longer.
+    /// [`Transport::Mmio`] has no hotplug.
     pub fn hotplug(mut self, hotplug: bool) -> Self {
         self.config.hotplug = hotplug;
         self
@@ -208,6 +215,12 @@ impl VmBuilder {
     /// Adds a PCI device of the host.
     pub fn passthrough(mut self, device: Passthrough) -> Self {
         self.config.passthrough.push(device);
+        self
+    }
+
+    /// Whether the guest has an entropy device, as it does by default.
+    pub fn rng(mut self, enabled: bool) -> Self {
+        self.config.rng.enabled = enabled;
         self
     }
 

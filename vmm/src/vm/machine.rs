@@ -8,7 +8,7 @@ use ringlet_state::machine as saved;
 use ringlet_virtqueue::{Layout, Memory};
 
 use crate::arch::{self, Buses, Entry, HostCpu, PlatformDevices, StateReader, layout};
-use crate::config::{CpuConfig, Latency};
+use crate::config::{CpuConfig, Latency, Transport};
 use crate::cpu::{CpuManager, Vcpu, VcpuEvent, VcpuEventSink};
 use crate::device_manager::{DeviceManager, OpenDevices};
 use crate::error::{Context, Error, Result};
@@ -22,6 +22,7 @@ use crate::snapshot::Snapshot;
 pub struct VmResources {
     pub cpus: u8,
     pub cpu_config: CpuConfig,
+    pub transport: Transport,
     pub ring: Layout,
     pub devices: OpenDevices,
     /// The end of the guest physical addresses for pmem.
@@ -97,6 +98,7 @@ impl Machine {
             vm.clone(),
             memory.clone(),
             irq_routing.clone(),
+            resources.transport,
             resources.ring,
             !resources.cpu_config.affinity.is_empty(),
             on_fatal_error,
@@ -105,11 +107,15 @@ impl Machine {
             devices.attach(slot, device)?;
         }
         memory.assign_bars(devices.pci(), resources.pmem_end)?;
+        // A snapshot has these addresses.
+        if snapshot.is_none() {
+            devices.place_mmio_regions(resources.pmem_end)?;
+        }
 
         let platform = PlatformDevices {
             serial: serial.bus_device(),
             pvpanic: Arc::new(PvPanic),
-            pci: devices.pci().clone(),
+            virtio: devices.virtio_bus(),
         };
         let buses = Buses::new(platform, memory.memory(), resources.pmem_end);
         let mut cpus = CpuManager::new(buses, memory.clone(), events);
@@ -130,7 +136,7 @@ impl Machine {
         let pages = &state.protected_pages;
         self.memory.protection().restore(self.memory.memory(), pages).map_err(io::Error::other)?;
         self.memory.trap_writes(&pages.keys().copied().collect())?;
-        self.devices.pci().restore(&state.pci)?;
+        self.devices.restore(state)?;
         vmgenid::notify_guest(irq_routing)
     }
 
@@ -144,9 +150,10 @@ impl Machine {
         let reader = StateReader::new(kvm, &self.vm.fd)?;
         let vcpus = self.cpus.lock_for_snapshot()?;
         // Devices come first, so that their last interrupts have reached the interrupt controllers.
-        let result = self.devices.pci().suspend().and_then(|pci| {
+        let result = self.devices.suspend().and_then(|(pci, mmio)| {
             let state = saved::Machine {
                 pci,
+                mmio,
                 serial: self.serial.save(),
                 irqchip: reader.irqchip()?,
                 clock: reader.clock(&Vec::from_iter(vcpus.iter().map(|vcpu| &vcpu.arch.fd)))?,
@@ -157,7 +164,7 @@ impl Machine {
             };
             Ok((state, while_suspended()?))
         });
-        self.devices.pci().resume();
+        self.devices.resume();
         result
     }
 

@@ -6,8 +6,8 @@ use ringlet_kernel::Modules;
 use ringlet_virtqueue::Memory;
 
 use super::machine::{InitialState, Start};
-use crate::arch::{self, BootImages, Kernel, PciLayout};
-use crate::config::{MemoryConfig, Source, VmConfig};
+use crate::arch::{self, BootImages, DeviceLayout, Kernel, PciLayout};
+use crate::config::{MemoryConfig, Source, Transport, VmConfig};
 use crate::error::{Error, Result};
 use crate::guest::AgentSetup;
 use crate::memory;
@@ -25,7 +25,7 @@ pub struct Payload {
     pub modules: Option<Modules>,
     initramfs: Initramfs,
     command_line: String,
-    pci: PciLayout,
+    devices: DeviceLayout,
     opened: Option<BootImages>,
 }
 
@@ -47,8 +47,13 @@ impl Payload {
             (None, None) => Initramfs::None,
         };
         let has_ecam = config.hotplug || !config.passthrough.is_empty();
-        let pci = PciLayout { pmem_end, hotplug: config.hotplug, has_ecam };
-        Self { kernel, modules, initramfs, command_line, pci, opened: None }
+        let devices = match config.transport {
+            Transport::Pci => {
+                DeviceLayout::Pci(PciLayout { pmem_end, hotplug: config.hotplug, has_ecam })
+            }
+            Transport::Mmio => DeviceLayout::Mmio { last_slot: config.device_count() as u8 },
+        };
+        Self { kernel, modules, initramfs, command_line, devices, opened: None }
     }
 
     /// The files that a boot would still have to open.
@@ -95,6 +100,11 @@ impl Payload {
                 Some(setup.initramfs(self.modules.as_ref(), drivers)?)
             }
         };
-        Ok(BootImages { kernel, initramfs, command_line: self.command_line.clone(), pci: self.pci })
+        Ok(BootImages {
+            kernel,
+            initramfs,
+            command_line: self.command_line.clone(),
+            devices: self.devices,
+        })
     }
 }

@@ -20,7 +20,7 @@ use super::thread_scope::ThreadScope;
 use super::vsock::VsockConnector;
 use super::warm::CacheEntry;
 use crate::arch::Kernel;
-use crate::config::{Console, Ring, Source, VmConfig};
+use crate::config::{Console, Ring, Source, Transport, VmConfig};
 use crate::device_manager::{DeviceOpener, pmem_ranges};
 use crate::error::{Context, Result, invalid};
 use crate::passt::Passt;
@@ -80,12 +80,17 @@ fn open_devices(
     for network in &mut config.networks {
         opener.add_network(network)?;
     }
-    opener.add_rng(&config.rng.source)?;
+    if config.rng.enabled {
+        opener.add_rng(&config.rng.source)?;
+    }
     if let Some(vsock) = &config.vsock {
         opener.add_vsock(vsock)?;
     }
     for device in &config.passthrough {
         opener.add_passthrough(device)?;
+    }
+    if config.transport == Transport::Mmio {
+        opener.drivers.push(guest::MMIO_DRIVER);
     }
     if config.hotplug {
         opener.drivers.extend(guest::HOTPLUG_DRIVERS);
@@ -107,6 +112,7 @@ impl PreparedVm {
         inbox: mpsc::Receiver<Request>,
         threads: ThreadScope,
     ) -> Result<Self> {
+        config.hotplug &= config.transport == Transport::Pci;
         let mut snapshot = None;
         if let Origin::Snapshot(saved) = origin {
             config.inherit(saved.config())?;
@@ -186,6 +192,7 @@ impl PreparedVm {
             resources: VmResources {
                 cpus,
                 cpu_config: config.cpus.clone(),
+                transport: config.transport,
                 ring,
                 devices: opener.devices,
                 protection: Arc::default(),

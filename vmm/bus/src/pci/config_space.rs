@@ -173,7 +173,7 @@ impl ConfigSpace {
 
     /// A read by the guest.
     pub(super) fn read(&self, offset: usize, data: &mut [u8]) {
-        super::read_registers(&self.bytes, offset, data);
+        crate::bus::read_registers(&self.bytes, offset, data);
     }
 
     /// A write by the guest, which changes only writable bits.

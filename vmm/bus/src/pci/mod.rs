@@ -57,7 +57,7 @@ pub trait PciFunction: Send {
     }
 
     /// Stops the device, and returns the state that its configuration space doesn't hold.
-    fn suspend(&mut self) -> io::Result<Option<ringlet_state::pci::Virtio>> {
+    fn suspend(&mut self) -> io::Result<Option<ringlet_state::virtio::Virtio>> {
         Ok(None)
     }
 
@@ -172,12 +172,4 @@ impl PciBus {
         }
         None
     }
-}
-
-/// Fills `data` from `registers` at `offset`. Bytes past the end read as zero.
-fn read_registers(registers: &[u8], offset: usize, data: &mut [u8]) {
-    let available = registers.get(offset..).unwrap_or_default();
-    let len = available.len().min(data.len());
-    data[..len].copy_from_slice(&available[..len]);
-    data[len..].fill(0);
 }

@@ -3,12 +3,12 @@
 use std::io;
 use std::sync::Arc;
 
-use ringlet_state::{malformed, pci as saved};
+use ringlet_state::{malformed, virtio as saved};
 use ringlet_sys::event::{self, EventFd};
 
 use super::config_space::ConfigSpace;
 use super::irqfd::Irqfd;
-use super::read_registers;
+use crate::bus::read_registers;
 use crate::hypervisor::{Hypervisor, MsiMessage};
 
 pub const CAPABILITY_ID: u8 = 0x11;
@@ -138,13 +138,6 @@ impl Msix {
             }
         }
         read_registers(&bits, offset, data);
-    }
-
-    /// Raises the interrupt of each source from `first` on that has a vector.
-    pub fn signal_from(&self, first: usize) -> io::Result<()> {
-        let mut sources =
-            self.sources.iter().skip(first).filter(|source| source.vector != NO_VECTOR);
-        sources.try_for_each(|source| event::signal(&source.irqfd.event))
     }
 
     pub fn save(&self) -> saved::Msix {

@@ -22,6 +22,16 @@ const NOTIFY_CHANGE: u8 = 0x80;
 const NOTIFY_DEVICE_CHECK: u8 = 1;
 const NOTIFY_EJECT: u8 = 3;
 
+/// Where the firmware tables tell the guest to find its virtio devices.
+#[derive(Clone, Copy)]
+pub enum DeviceLayout {
+    Pci(PciLayout),
+    /// The slots from 1 to this one have a virtio-mmio device.
+    Mmio {
+        last_slot: u8,
+    },
+}
+
 /// What the firmware tables say about the PCI bus.
 #[derive(Clone, Copy)]
 pub struct PciLayout {
@@ -33,7 +43,7 @@ pub struct PciLayout {
 }
 
 /// All tables, to be placed at [`ACPI`]. The RSDP comes first.
-pub fn tables(cpus: u8, pci: PciLayout) -> Vec<u8> {
+pub fn tables(cpus: u8, devices: DeviceLayout) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -41,11 +51,11 @@ pub fn tables(cpus: u8, pci: PciLayout) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(pci));
+    let dsdt = append(&dsdt(devices));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
     xsdt.add_entry(append(&fadt(dsdt).finalize()));
     xsdt.add_entry(append(&madt(cpus)));
-    if pci.has_ecam {
+    if let DeviceLayout::Pci(PciLayout { has_ecam: true, .. }) = devices {
         let mut mcfg = MCFG::new(OEM, OEM_TABLE, 1);
         mcfg.add_ecam(PCI_ECAM.start, 0, 0, 0);
         xsdt.add_entry(append(&mcfg));
@@ -81,19 +91,30 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-fn dsdt(PciLayout { pmem_end, hotplug, has_ecam }: PciLayout) -> Sdt {
-    let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
-    let mut body = Vec::new();
-    let mut device =
-        |path: &str, id: &dyn Aml, resources: Vec<&dyn Aml>, method: Option<&dyn Aml>| {
-            let id = Name::new("_HID".into(), id);
-            let resources = Name::new("_CRS".into(), &aml::ResourceTemplate::new(resources));
-            let children = [&id as &dyn Aml, &resources].into_iter().chain(method).collect();
-            Device::new(path.into(), children).to_aml_bytes(&mut body);
-        };
-    let ports = |start: u16, len: usize| aml::IO::new(start, start, 1, len as u8);
-    let irq = |gsi| aml::Interrupt::new(true, true, false, false, gsi);
+/// A device with an id, resources, and perhaps further objects.
+fn device(path: &str, id: &dyn Aml, resources: Vec<&dyn Aml>, more: Option<&dyn Aml>) -> Vec<u8> {
+    let id = Name::new("_HID".into(), id);
+    let resources = Name::new("_CRS".into(), &aml::ResourceTemplate::new(resources));
+    let children = [&id as &dyn Aml, &resources].into_iter().chain(more).collect();
+    let mut bytes = Vec::new();
+    Device::new(path.into(), children).to_aml_bytes(&mut bytes);
+    bytes
+}
 
+fn ports(start: u16, len: usize) -> aml::IO {
+    aml::IO::new(start, start, 1, len as u8)
+}
+
+fn window_32(Range { start, end }: Range<u64>) -> aml::Memory32Fixed {
+    aml::Memory32Fixed::new(true, start as u32, (end - start) as u32)
+}
+
+/// An edge-triggered interrupt.
+fn irq(gsi: u32) -> aml::Interrupt {
+    aml::Interrupt::new(true, true, false, false, gsi)
+}
+
+fn pci_devices(PciLayout { pmem_end, hotplug, has_ecam }: PciLayout) -> Vec<u8> {
     let buses = AddressSpace::new_bus_number(0u16, 0);
     let config_ports = ports(PCI_CONFIG_PORTS.start, PCI_CONFIG_PORTS.len());
     let uncached = AddressSpaceCacheable::NotCacheable;
@@ -103,22 +124,39 @@ fn dsdt(PciLayout { pmem_end, hotplug, has_ecam }: PciLayout) -> Sdt {
     let high = pci_window_64(pmem_end);
     let high = AddressSpace::new_memory(cached, true, high.start, high.end - 1, None);
     let resources: Vec<&dyn Aml> = vec![&buses, &config_ports, &window, &high];
-    device("_SB_.PCI0", &EISAName::new("PNP0A03"), resources, hotplug.then_some(&Slots));
+    let mut body =
+        device("_SB_.PCI0", &EISAName::new("PNP0A03"), resources, hotplug.then_some(&Slots));
     if hotplug {
         let scan = aml::MethodCall::new("\\_SB_.PCI0.PSCN".into(), vec![]);
         let on_event = aml::Method::new("_EVT".into(), 1, false, vec![&scan]);
-        device("_SB_.GED2", &"ACPI0013", vec![&irq(HOTPLUG_GSI)], Some(&on_event));
+        body.extend(device("_SB_.GED2", &"ACPI0013", vec![&irq(HOTPLUG_GSI)], Some(&on_event)));
     }
     if has_ecam {
         // Linux uses the ECAM only if a motherboard resource reserves it.
-        let Range { start, end } = PCI_ECAM;
-        let window = aml::Memory32Fixed::new(true, start as u32, (end - start) as u32);
-        device("_SB_.ECAM", &EISAName::new("PNP0C02"), vec![&window], None);
+        let id = EISAName::new("PNP0C02");
+        body.extend(device("_SB_.ECAM", &id, vec![&window_32(PCI_ECAM)], None));
     }
+    body
+}
+
+fn mmio_device(slot: u8) -> Vec<u8> {
+    let (registers, gsi) = virtio_mmio(slot);
+    let shared_irq = aml::Interrupt::new(true, true, false, true, gsi);
+    let path = format!("_SB_.VM{slot:02}");
+    device(&path, &"LNRO0005", vec![&window_32(registers), &shared_irq], None)
+}
+
+fn dsdt(devices: DeviceLayout) -> Sdt {
+    let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
+    let mut body = match devices {
+        DeviceLayout::Pci(pci) => pci_devices(pci),
+        DeviceLayout::Mmio { last_slot } => (1..=last_slot).flat_map(mmio_device).collect(),
+    };
 
     let serial_ports = ports(SERIAL_PORTS.start, SERIAL_PORTS.len());
-    device("_SB_.COM1", &EISAName::new("PNP0501"), vec![&serial_ports, &irq(SERIAL_GSI)], None);
-    device("_SB_.PANC", &"QEMU0001", vec![&ports(PVPANIC_PORT, 1)], None);
+    let serial_id = EISAName::new("PNP0501");
+    body.extend(device("_SB_.COM1", &serial_id, vec![&serial_ports, &irq(SERIAL_GSI)], None));
+    body.extend(device("_SB_.PANC", &"QEMU0001", vec![&ports(PVPANIC_PORT, 1)], None));
 
     // Each Generic Event Device turns its interrupt into a `Notify`.
     for (path, gsi, target) in
@@ -127,7 +165,7 @@ fn dsdt(PciLayout { pmem_end, hotplug, has_ecam }: PciLayout) -> Sdt {
         let target = aml::Path::new(target);
         let notify = aml::Notify::new(&target, &NOTIFY_CHANGE);
         let on_event = aml::Method::new("_EVT".into(), 1, false, vec![&notify]);
-        device(path, &"ACPI0013", vec![&irq(gsi)], Some(&on_event));
+        body.extend(device(path, &"ACPI0013", vec![&irq(gsi)], Some(&on_event)));
     }
     let generation_id = Name::new("_HID".into(), &"VMGENCTR");
     let halves = aml::Package::new(vec![&(VMGENID as u32), &0u32]);

@@ -1,8 +1,10 @@
 //! Registers the platform's devices at their I/O ports and MMIO addresses.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use ringlet_bus::mmio::VirtioMmio;
 use ringlet_bus::pci::{BarWindow, ConfigIo, Ecam, PciBus};
 use ringlet_bus::{Bus, BusDevice};
 use ringlet_virtqueue::Memory;
@@ -14,7 +16,14 @@ use super::power::{AcpiReset, AcpiSleep, I8042};
 pub struct PlatformDevices {
     pub serial: Arc<dyn BusDevice>,
     pub pvpanic: Arc<dyn BusDevice>,
-    pub pci: Arc<PciBus>,
+    pub virtio: VirtioBus,
+}
+
+/// Where the virtio devices are.
+pub enum VirtioBus {
+    Pci(Arc<PciBus>),
+    /// By slot.
+    Mmio(BTreeMap<u8, Arc<VirtioMmio>>),
 }
 
 /// Where a vCPU's exits go.
@@ -33,22 +42,33 @@ fn port(number: u16) -> Range<u64> {
 
 impl Buses {
     pub fn new(devices: PlatformDevices, memory: &Memory, pmem_end: u64) -> Self {
-        let PlatformDevices { serial, pvpanic, pci } = devices;
+        let PlatformDevices { serial, pvpanic, virtio } = devices;
         let mut pio = Bus::default();
-        pio.register(widen(PCI_CONFIG_PORTS), Arc::new(ConfigIo(pci.clone())));
-        pio.register(widen(HOTPLUG_PORTS), pci.hotplug().clone());
         pio.register(widen(SERIAL_PORTS), serial);
         pio.register(port(PVPANIC_PORT), pvpanic);
         pio.register(port(SLEEP_PORT), Arc::new(AcpiSleep));
         pio.register(port(RESET_PORT), Arc::new(AcpiReset(memory.clone())));
         pio.register(port(I8042_COMMAND_PORT), Arc::new(I8042(memory.clone())));
 
-        let mut mmio = Bus::default();
+        let mut buses = Self { pio, mmio: Bus::default() };
+        match virtio {
+            VirtioBus::Pci(pci) => buses.register_pci(pci, pmem_end),
+            VirtioBus::Mmio(devices) => {
+                for (slot, device) in devices {
+                    buses.mmio.register(virtio_mmio(slot).0, device);
+                }
+            }
+        }
+        buses
+    }
+
+    fn register_pci(&mut self, pci: Arc<PciBus>, pmem_end: u64) {
+        self.pio.register(widen(PCI_CONFIG_PORTS), Arc::new(ConfigIo(pci.clone())));
+        self.pio.register(widen(HOTPLUG_PORTS), pci.hotplug().clone());
         for window in [widen(PCI_WINDOW_32), pci_window_64(pmem_end)] {
             let start = window.start;
-            mmio.register(window, Arc::new(BarWindow { bus: pci.clone(), start }));
+            self.mmio.register(window, Arc::new(BarWindow { bus: pci.clone(), start }));
         }
-        mmio.register(PCI_ECAM, Arc::new(Ecam(pci)));
-        Self { pio, mmio }
+        self.mmio.register(PCI_ECAM, Arc::new(Ecam(pci)));
     }
 }

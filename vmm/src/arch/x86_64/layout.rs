@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use ringlet_bus::mmio;
+
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
@@ -26,6 +28,8 @@ pub const MP_TABLE: u64 = 0xf_0000;
 const MMIO_HOLE: Range<u64> = 0xc000_0000..1 << 32;
 /// Where 32-bit and non-prefetchable BARs go.
 pub const PCI_WINDOW_32: Range<u32> = 0xc000_0000..0xfec0_0000;
+/// Where virtio-mmio devices go, in a machine that has no PCI bus.
+const VIRTIO_MMIO: u64 = 0xd000_0000;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// The memory-mapped configuration spaces of bus 0.
@@ -46,6 +50,15 @@ pub const SERIAL_GSI: u32 = 4;
 pub const POWER_BUTTON_GSI: u32 = 5;
 pub const VMGENID_GSI: u32 = 6;
 pub const HOTPLUG_GSI: u32 = 7;
+/// The I/O APIC's other pins, except for 8, which KVM takes for an RTC's.
+const VIRTIO_MMIO_GSIS: Range<u32> = 9..24;
+
+/// The registers and the GSI of the virtio-mmio device in `slot`. Past 15 devices, GSIs are shared.
+pub fn virtio_mmio(slot: u8) -> (Range<u64>, u32) {
+    let start = VIRTIO_MMIO + u64::from(slot) * mmio::SIZE;
+    let gsi = VIRTIO_MMIO_GSIS.start + u32::from(slot) % VIRTIO_MMIO_GSIS.len() as u32;
+    (start..start + mmio::SIZE, gsi)
+}
 
 /// The address ranges of `size` bytes of RAM.
 pub fn ram(size: u64) -> impl Iterator<Item = Range<u64>> {

@@ -13,9 +13,9 @@ mod power;
 mod state;
 mod vcpu;
 
-pub use acpi::PciLayout;
+pub use acpi::{DeviceLayout, PciLayout};
 pub use boot::{BootImages, Entry, Kernel};
-pub use buses::{Buses, PlatformDevices};
+pub use buses::{Buses, PlatformDevices, VirtioBus};
 pub use cpuid::has_virtualization;
 pub use irqchip::{FIRST_MSI_GSI, create_irqchip, irqchip_routes};
 use kvm_ioctls::Cap;

@@ -279,7 +279,7 @@ impl PciFunction for VfioPci {
         self.apply_config();
     }
 
-    fn suspend(&mut self) -> io::Result<Option<ringlet_state::pci::Virtio>> {
+    fn suspend(&mut self) -> io::Result<Option<ringlet_state::virtio::Virtio>> {
         Err(io::Error::other(format!(
             "the host's device {} is passed through, and its state can't be saved; remove it first",
             self.name

@@ -9,18 +9,23 @@ use std::io;
 use std::sync::Arc;
 
 use capabilities::*;
-use common::CommonConfig;
+use common::CONFIG_SOURCE;
 use ringlet_devices::regions::Region;
 use ringlet_devices::{Counts, GuestDevice};
-use ringlet_state::pci as saved;
-use ringlet_sys::{event, warn_limited};
+use ringlet_state::pci::Function;
+use ringlet_state::virtio as saved;
+use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Layout, Memory};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_NET};
 
+use super::PciFunction;
 use super::config_space::{Bar, ConfigSpace, Identity};
 use super::msix::Msix;
-use super::{PciFunction, read_registers};
+use crate::bus::read_registers;
 use crate::hypervisor::Hypervisor;
+use crate::virtio::{Interrupts, Virtio};
+
+const ISR_CONFIG_CHANGED: u8 = 1 << 1;
 
 /// A virtio device as a PCI function.
 pub struct VirtioPci {
@@ -30,7 +35,8 @@ pub struct VirtioPci {
     /// The offsets of two capabilities in the configuration space.
     pci_config_cap: usize,
     device_config_cap: Option<usize>,
-    common: CommonConfig,
+    virtio: Virtio,
+    msix: Msix,
     hypervisor: Arc<dyn Hypervisor>,
     /// The address that BAR 0 had when the ioeventfds were registered.
     ioeventfd_base: Option<u64>,
@@ -70,16 +76,17 @@ impl VirtioPci {
 
         let vectors = queues as u16 + 1;
         let msix = Msix::add(&mut space, vectors, [MSIX_TABLE, MSIX_PBA], hypervisor.clone())?;
-        let shared_memory = match offer.regions.as_slice() {
-            [] => None,
-            regions => Some(hypervisor.create_shared_memory(regions)?),
+        let interrupts = Interrupts {
+            config: msix.event(CONFIG_SOURCE),
+            queues: (1..=queues).map(|source| msix.event(source)).collect(),
         };
         Ok(Self {
             space: with_regions(&space, &offer.regions),
             base_space: space,
             pci_config_cap,
             device_config_cap,
-            common: CommonConfig::new(device, offer, memory.clone(), shared_memory, msix)?,
+            virtio: Virtio::new(device, offer, memory, &*hypervisor, interrupts)?,
+            msix,
             hypervisor,
             ioeventfd_base: None,
         })
@@ -87,7 +94,7 @@ impl VirtioPci {
 
     /// Brings irqfds, ioeventfds and memslots in line with the configuration space.
     fn apply_config(&mut self) {
-        self.common.msix.update_control(&self.space);
+        self.msix.update_control(&self.space);
         self.move_ioeventfds();
         self.move_regions();
     }
@@ -101,7 +108,7 @@ impl VirtioPci {
         }
         let hypervisor = &self.hypervisor;
         let offsets = (u64::from(NOTIFY)..).step_by(NOTIFY_OFF_MULTIPLIER as usize);
-        for (offset, kick) in offsets.zip(&self.common.kicks) {
+        for (offset, kick) in offsets.zip(&self.virtio.kicks) {
             let removed =
                 old.map_or(Ok(()), |base| hypervisor.unregister_ioeventfd(kick, base + offset));
             let added =
@@ -113,8 +120,8 @@ impl VirtioPci {
     }
 
     fn move_regions(&self) {
-        let Some(shared_memory) = &self.common.shared_memory else { return };
-        for (bar, region) in region_bars(&self.common.offer.regions) {
+        let Some(shared_memory) = &self.virtio.shared_memory else { return };
+        for (bar, region) in region_bars(&self.virtio.offer.regions) {
             let address = self.space.enabled_bar(bar).map(|bar| bar.start);
             if let Err(error) = shared_memory.set_address(region.id, address) {
                 warn_limited!("can't put a device's memory where the guest wants it: {error}");
@@ -145,7 +152,7 @@ impl VirtioPci {
         if let Some(cap) = self.device_config_cap {
             base.set(cap + CAP_LENGTH, &(virtio.device_config.len() as u32).to_le_bytes());
         }
-        let offered = self.common.offer.regions.as_slice();
+        let offered = self.virtio.offer.regions.as_slice();
         // A device has at most two regions, so these are all the subsets.
         offered.chunks(1).chain([offered, &[]]).find_map(|regions| {
             let mut space = with_regions(&base, regions);
@@ -187,11 +194,14 @@ impl PciFunction for VirtioPci {
             return;
         }
         match page_and_offset(offset) {
-            (COMMON_CONFIG, offset) => self.common.read(offset, data),
-            (ISR_STATUS, 0) => read_registers(&[self.common.take_isr_status()], 0, data),
-            (DEVICE_CONFIG, offset) => self.common.read_device_config(offset, data),
-            (MSIX_TABLE, offset) => self.common.msix.read_table(offset, data),
-            (MSIX_PBA, offset) => self.common.msix.read_pba(offset, data),
+            (COMMON_CONFIG, offset) => self.read_common(offset, data),
+            (ISR_STATUS, 0) => {
+                let status = if self.virtio.take_config_changed() { ISR_CONFIG_CHANGED } else { 0 };
+                read_registers(&[status], 0, data);
+            }
+            (DEVICE_CONFIG, offset) => self.virtio.read_device_config(offset, data),
+            (MSIX_TABLE, offset) => self.msix.read_table(offset, data),
+            (MSIX_PBA, offset) => self.msix.read_pba(offset, data),
             _ => data.fill(0),
         }
     }
@@ -201,42 +211,40 @@ impl PciFunction for VirtioPci {
             return;
         }
         match page_and_offset(offset) {
-            (COMMON_CONFIG, offset) => self.common.write(offset, data),
-            (DEVICE_CONFIG, offset) => self.common.write_device_config(offset, data),
-            (NOTIFY, offset) => {
-                if let Some(kick) = self.common.kicks.get(offset / NOTIFY_OFF_MULTIPLIER as usize) {
-                    let _ = event::signal(kick);
-                }
-            }
-            (MSIX_TABLE, offset) => self.common.msix.write_table(offset, data),
+            (COMMON_CONFIG, offset) => self.write_common(offset, data),
+            (DEVICE_CONFIG, offset) => self.virtio.write_device_config(offset, data),
+            (NOTIFY, offset) => self.virtio.kick(offset / NOTIFY_OFF_MULTIPLIER as usize),
+            (MSIX_TABLE, offset) => self.msix.write_table(offset, data),
             _ => {}
         }
     }
 
     fn unplug(&mut self) {
-        self.common.reset();
+        self.reset();
         self.space.disable();
         self.apply_config();
     }
 
     fn queue_counts(&self) -> Vec<(usize, Counts)> {
-        self.common.queue_counts()
+        self.virtio.queue_counts()
     }
 
     fn suspend(&mut self) -> io::Result<Option<saved::Virtio>> {
-        self.common.suspend().map(Some)
+        let state = self.virtio.suspend()?;
+        Ok(Some(saved::Virtio { msix: Some(self.msix.save()), ..state }))
     }
 
     fn resume(&mut self) {
-        self.common.resume();
+        self.virtio.resume();
     }
 
-    fn restore(&mut self, state: &saved::Function) -> io::Result<()> {
-        let virtio = state.virtio.as_ref().ok_or_else(|| self.common.mismatch())?;
-        (self.space, self.common.offer.regions) =
-            self.match_saved(&state.config_space, virtio).ok_or_else(|| self.common.mismatch())?;
-        self.common.restore_registers(virtio)?;
+    fn restore(&mut self, state: &Function) -> io::Result<()> {
+        let virtio = state.virtio.as_ref().ok_or_else(|| self.virtio.mismatch())?;
+        (self.space, self.virtio.offer.regions) =
+            self.match_saved(&state.config_space, virtio).ok_or_else(|| self.virtio.mismatch())?;
+        self.virtio.restore_registers(virtio)?;
+        self.msix.restore(virtio.msix.as_ref().ok_or_else(|| self.virtio.mismatch())?)?;
         self.apply_config();
-        self.common.restart_device(virtio)
+        self.virtio.restart_device(virtio)
     }
 }

@@ -52,6 +52,10 @@ impl Hypervisor for Recorder {
         Ok(())
     }
 
+    fn register_ioeventfd_for_value(&self, _: &EventFd, _: u64, _: u32) -> io::Result<()> {
+        unreachable!("only virtio-mmio has these")
+    }
+
     fn unregister_ioeventfd(&self, event: &EventFd, address: u64) -> io::Result<()> {
         assert_eq!(self.kicks.lock().remove(&event.as_raw_fd()), Some(address));
         Ok(())

@@ -33,7 +33,7 @@ pub struct BootImages {
     pub kernel: Kernel,
     pub initramfs: Option<File>,
     pub command_line: String,
-    pub pci: acpi::PciLayout,
+    pub devices: acpi::DeviceLayout,
 }
 
 fn ram_size(ram: &GuestMemoryMmap) -> u64 {
@@ -69,7 +69,7 @@ impl BootImages {
         }
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
-            ram.write_slice(&acpi::tables(cpus, self.pci), GuestAddress(ACPI))?;
+            ram.write_slice(&acpi::tables(cpus, self.devices), GuestAddress(ACPI))?;
             ram.write_slice(&mptable::tables(cpus), GuestAddress(MP_TABLE))?;
             ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
             regs::write_tables(ram)?;

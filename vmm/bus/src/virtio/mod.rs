@@ -1,9 +1,8 @@
-//! The common configuration structure: feature negotiation, virtqueue setup and the device status.
+//! What both transports have in common: feature negotiation, virtqueue setup and the device status.
 
 mod state;
 
 use std::io;
-use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 
@@ -15,51 +14,27 @@ use ringlet_sys::event::{self, EventFd};
 use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Memory, RingConfig, features};
 use virtio_bindings::virtio_config::*;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::hypervisor::SharedMemory;
-use crate::pci::msix::Msix;
-use crate::pci::read_registers;
-
-pub const SIZE: usize = size_of::<Registers>();
+use crate::bus::read_registers;
+use crate::hypervisor::{Hypervisor, SharedMemory};
 
 const DRIVER_OK: u8 = VIRTIO_CONFIG_S_DRIVER_OK as u8;
 const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK as u8;
 const NEEDS_RESET: u8 = VIRTIO_CONFIG_S_NEEDS_RESET as u8;
-const ISR_CONFIG_CHANGED: u8 = 1 << 1;
 
-/// The MSI-X source for configuration changes. Queue `n` has the source `n + 1`.
-const CONFIG_SOURCE: usize = 0;
-
-/// `virtio_pci_common_cfg`
-#[derive(Default, FromBytes, Immutable, IntoBytes)]
-#[repr(C)]
-struct Registers {
-    device_feature_select: u32,
-    device_feature: u32,
-    driver_feature_select: u32,
-    driver_feature: u32,
-    config_msix_vector: u16,
-    num_queues: u16,
-    device_status: u8,
-    config_generation: u8,
-    queue_select: u16,
-    queue_size: u16,
-    queue_msix_vector: u16,
-    queue_enable: u16,
-    queue_notify_off: u16,
-    queue_desc: u64,
-    queue_driver: u64,
-    queue_device: u64,
+/// The eventfds that interrupt the driver. They may all be the same.
+pub struct Interrupts {
+    pub config: Arc<EventFd>,
+    pub queues: Vec<Arc<EventFd>>,
 }
 
-const DEVICE_FEATURE_SELECT: usize = offset_of!(Registers, device_feature_select);
-const DRIVER_FEATURE_SELECT: usize = offset_of!(Registers, driver_feature_select);
-const DRIVER_FEATURE: usize = offset_of!(Registers, driver_feature);
-const CONFIG_MSIX_VECTOR: usize = offset_of!(Registers, config_msix_vector);
-const DEVICE_STATUS: usize = offset_of!(Registers, device_status);
-const QUEUE_SELECT: usize = offset_of!(Registers, queue_select);
-const QUEUE_SIZE: usize = offset_of!(Registers, queue_size);
+/// The registers that choose what other registers refer to.
+#[derive(Clone, Copy, Default)]
+pub struct Selectors {
+    pub device_features: u32,
+    pub driver_features: u32,
+    pub queue: u16,
+}
 
 /// The status that the device's own threads set.
 #[derive(Default)]
@@ -70,9 +45,9 @@ struct DeviceFlags {
 }
 
 #[derive(Clone, Copy, Default)]
-struct QueueConfig {
-    ring: RingConfig,
-    is_enabled: bool,
+pub struct QueueConfig {
+    pub ring: RingConfig,
+    pub is_enabled: bool,
 }
 
 /// Everything that a device reset clears.
@@ -80,10 +55,7 @@ struct QueueConfig {
 struct State {
     active: Option<Box<dyn Active>>,
     status: u8,
-    device_feature_select: u32,
-    driver_feature_select: u32,
     driver_features: u64,
-    queue_select: u16,
     queues: Vec<QueueConfig>,
     flags: Arc<DeviceFlags>,
 }
@@ -98,12 +70,14 @@ impl State {
     }
 }
 
-pub struct CommonConfig {
+/// A virtio device, as its driver has set it up.
+pub struct Virtio {
     state: State,
+    pub selectors: Selectors,
     device: Arc<dyn GuestDevice>,
     /// What the device offers the driver.
     pub offer: Description,
-    pub msix: Msix,
+    interrupts: Interrupts,
     /// Each queue's ioeventfd.
     pub kicks: Vec<Arc<EventFd>>,
     counts: Vec<Arc<QueueCounts>>,
@@ -120,26 +94,31 @@ fn feature_word(features: u64, select: u32) -> u32 {
     feature_shift(select).map_or(0, |shift| (features >> shift) as u32)
 }
 
-impl CommonConfig {
+impl Virtio {
     pub fn new(
         device: Arc<dyn GuestDevice>,
         offer: Description,
-        memory: Memory,
-        shared_memory: Option<Arc<dyn SharedMemory>>,
-        msix: Msix,
+        memory: &Memory,
+        hypervisor: &dyn Hypervisor,
+        interrupts: Interrupts,
     ) -> io::Result<Self> {
-        let common = Self {
+        let shared_memory = match offer.regions.as_slice() {
+            [] => None,
+            regions => Some(hypervisor.create_shared_memory(regions)?),
+        };
+        let virtio = Self {
             state: State::new(&offer),
+            selectors: Selectors::default(),
             kicks: offer.queue_sizes.iter().map(|_| event::new()).collect::<io::Result<_>>()?,
             counts: offer.queue_sizes.iter().map(|_| Arc::default()).collect(),
             offer,
             device,
-            msix,
+            interrupts,
             shared_memory,
-            memory,
+            memory: memory.clone(),
         };
-        common.reset_device_config();
-        Ok(common)
+        virtio.reset_device_config();
+        Ok(virtio)
     }
 
     pub fn queue_counts(&self) -> Vec<(usize, Counts)> {
@@ -156,7 +135,7 @@ impl CommonConfig {
     /// A callback that raises the configuration change interrupt.
     fn config_change_notifier(&self) -> Notify {
         let flags = self.state.flags.clone();
-        let interrupt = self.msix.event(CONFIG_SOURCE);
+        let interrupt = self.interrupts.config.clone();
         Arc::new(move || {
             flags.config_generation.fetch_add(1, SeqCst);
             flags.config_changed.store(true, SeqCst);
@@ -198,60 +177,35 @@ impl CommonConfig {
         }
     }
 
-    pub fn take_isr_status(&self) -> u8 {
-        if self.state.flags.config_changed.swap(false, SeqCst) { ISR_CONFIG_CHANGED } else { 0 }
+    pub fn has_config_changed(&self) -> bool {
+        self.state.flags.config_changed.load(SeqCst)
     }
 
-    fn registers(&self) -> Registers {
-        let state = &self.state;
-        let index = usize::from(state.queue_select);
-        let queue = state.queues.get(index);
-        let QueueConfig { ring, is_enabled } = queue.copied().unwrap_or_default();
-        let needs_reset = state.flags.needs_reset.load(SeqCst);
-        Registers {
-            device_feature_select: state.device_feature_select,
-            device_feature: feature_word(self.offer.features, state.device_feature_select),
-            driver_feature_select: state.driver_feature_select,
-            driver_feature: feature_word(state.driver_features, state.driver_feature_select),
-            config_msix_vector: self.msix.vector(CONFIG_SOURCE),
-            num_queues: state.queues.len() as u16,
-            device_status: state.status | if needs_reset { NEEDS_RESET } else { 0 },
-            config_generation: state.flags.config_generation.load(SeqCst),
-            queue_select: state.queue_select,
-            queue_size: ring.size,
-            queue_msix_vector: queue.map_or(0, |_| self.msix.vector(1 + index)),
-            queue_enable: is_enabled.into(),
-            queue_notify_off: state.queue_select,
-            queue_desc: ring.descriptors,
-            queue_driver: ring.driver_area,
-            queue_device: ring.device_area,
-        }
+    pub fn take_config_changed(&self) -> bool {
+        self.state.flags.config_changed.swap(false, SeqCst)
     }
 
-    pub fn read(&self, offset: usize, data: &mut [u8]) {
-        read_registers(self.registers().as_bytes(), offset, data);
+    pub fn config_generation(&self) -> u8 {
+        self.state.flags.config_generation.load(SeqCst)
     }
 
-    pub fn write(&mut self, offset: usize, data: &[u8]) {
-        let mut new = self.registers();
-        let Some(bytes) = new.as_mut_bytes().get_mut(offset..offset + data.len()) else { return };
-        bytes.copy_from_slice(data);
-        match offset {
-            DEVICE_FEATURE_SELECT => self.state.device_feature_select = new.device_feature_select,
-            DRIVER_FEATURE_SELECT => self.state.driver_feature_select = new.driver_feature_select,
-            DRIVER_FEATURE => self.set_driver_features(new.driver_feature),
-            CONFIG_MSIX_VECTOR => self.msix.set_vector(CONFIG_SOURCE, new.config_msix_vector),
-            DEVICE_STATUS if new.device_status == 0 => self.reset(),
-            DEVICE_STATUS => self.add_status(new.device_status),
-            QUEUE_SELECT => self.state.queue_select = new.queue_select,
-            QUEUE_SIZE.. => self.set_queue(&new),
-            _ => {}
-        }
+    pub fn status(&self) -> u8 {
+        self.state.status | if self.state.flags.needs_reset.load(SeqCst) { NEEDS_RESET } else { 0 }
     }
 
-    fn set_driver_features(&mut self, word: u32) {
+    /// The selected 32 of the features that the device offers.
+    pub fn device_features(&self) -> u32 {
+        feature_word(self.offer.features, self.selectors.device_features)
+    }
+
+    /// The selected 32 of the features that the driver has accepted.
+    pub fn driver_features(&self) -> u32 {
+        feature_word(self.state.driver_features, self.selectors.driver_features)
+    }
+
+    pub fn set_driver_features(&mut self, word: u32) {
         let state = &mut self.state;
-        if let Some(shift) = feature_shift(state.driver_feature_select)
+        if let Some(shift) = feature_shift(self.selectors.driver_features)
             && state.status & FEATURES_OK == 0
         {
             state.driver_features &= !(0xffff_ffff << shift);
@@ -259,30 +213,46 @@ impl CommonConfig {
         }
     }
 
-    fn set_queue(&mut self, new: &Registers) {
-        let index = usize::from(self.state.queue_select);
-        let Some(queue) = self.state.queues.get_mut(index) else { return };
-        self.msix.set_vector(1 + index, new.queue_msix_vector);
-        if !queue.is_enabled {
-            queue.is_enabled = new.queue_enable == 1;
-            queue.ring = RingConfig {
-                size: new.queue_size.min(self.offer.queue_sizes[index]),
-                descriptors: new.queue_desc,
-                driver_area: new.queue_driver,
-                device_area: new.queue_device,
-            };
+    pub fn selected_queue(&self) -> Option<QueueConfig> {
+        self.state.queues.get(usize::from(self.selectors.queue)).copied()
+    }
+
+    /// Changes the selected queue, unless it is enabled already.
+    pub fn set_queue(&mut self, mut new: QueueConfig) {
+        let index = usize::from(self.selectors.queue);
+        if let Some(queue) = self.state.queues.get_mut(index)
+            && !queue.is_enabled
+        {
+            new.ring.size = new.ring.size.min(self.offer.queue_sizes[index]);
+            *queue = new;
+        }
+    }
+
+    /// Disables the selected queue, unless the device runs. Then only a reset stops a queue.
+    pub fn disable_queue(&mut self) {
+        if let Some(queue) = self.state.queues.get_mut(usize::from(self.selectors.queue))
+            && self.state.status & DRIVER_OK == 0
+        {
+            queue.is_enabled = false;
+        }
+    }
+
+    /// Handles a kick that no ioeventfd has caught.
+    pub fn kick(&self, queue: usize) {
+        if let Some(kick) = self.kicks.get(queue) {
+            let _ = event::signal(kick);
         }
     }
 
     pub fn reset(&mut self) {
         self.state = State::new(&self.offer);
+        self.selectors = Selectors::default();
         self.clear_regions();
         self.reset_device_config();
-        self.msix.reset_sources();
     }
 
     /// Only a reset clears status bits.
-    fn add_status(&mut self, status: u8) {
+    pub fn add_status(&mut self, status: u8) {
         let accepted = self.state.driver_features;
         let mut added = status & !self.state.status & !NEEDS_RESET;
         if accepted & !self.offer.features != 0 || accepted & features::VERSION_1 == 0 {
@@ -310,7 +280,11 @@ impl CommonConfig {
         let QueueConfig { ring, is_enabled } = self.state.queues[index];
         is_enabled.then(|| QueueSetup {
             counts: self.counts[index].clone(),
-            ..QueueSetup::new(ring, self.kicks[index].clone(), self.msix.event(1 + index))
+            ..QueueSetup::new(
+                ring,
+                self.kicks[index].clone(),
+                self.interrupts.queues[index].clone(),
+            )
         })
     }
 

@@ -4,12 +4,12 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use ringlet_state::pci as saved;
-use ringlet_sys::warn_limited;
+use ringlet_state::virtio as saved;
+use ringlet_sys::{event, warn_limited};
 use ringlet_virtqueue::RingConfig;
 use virtio_bindings::virtio_ids::*;
 
-use super::{CONFIG_SOURCE, CommonConfig, DeviceFlags, QueueConfig, State};
+use super::{DeviceFlags, QueueConfig, Selectors, State, Virtio};
 
 fn save_queue(&QueueConfig { ring, is_enabled }: &QueueConfig) -> saved::Virtqueue {
     let addresses = [ring.descriptors, ring.driver_area, ring.device_area];
@@ -22,22 +22,22 @@ fn restore_queue(&saved::Virtqueue { size, addresses, enabled }: &saved::Virtque
     QueueConfig { ring, is_enabled: enabled }
 }
 
-impl CommonConfig {
+impl Virtio {
     pub fn suspend(&mut self) -> io::Result<saved::Virtio> {
         let device = self.state.active.as_mut().map(|active| active.suspend()).transpose()?;
         let state = &self.state;
         Ok(saved::Virtio {
             status: state.status,
-            device_feature_select: state.device_feature_select,
-            driver_feature_select: state.driver_feature_select,
+            device_feature_select: self.selectors.device_features,
+            driver_feature_select: self.selectors.driver_features,
             driver_features: state.driver_features,
-            queue_select: state.queue_select,
+            queue_select: self.selectors.queue,
             queues: state.queues.iter().map(save_queue).collect(),
             needs_reset: state.flags.needs_reset.load(SeqCst),
             config_changed: state.flags.config_changed.load(SeqCst),
             config_generation: state.flags.config_generation.load(SeqCst),
             device_config: self.device_config(),
-            msix: self.msix.save(),
+            msix: None,
             device,
         })
     }
@@ -84,13 +84,15 @@ impl CommonConfig {
             return Err(self.mismatch());
         }
         self.offer.config.truncate(saved.device_config.len());
+        self.selectors = Selectors {
+            device_features: saved.device_feature_select,
+            driver_features: saved.driver_feature_select,
+            queue: saved.queue_select,
+        };
         self.state = State {
             active: None,
             status: saved.status,
-            device_feature_select: saved.device_feature_select,
-            driver_feature_select: saved.driver_feature_select,
             driver_features: saved.driver_features,
-            queue_select: saved.queue_select,
             queues: saved.queues.iter().map(restore_queue).collect(),
             flags: Arc::new(DeviceFlags {
                 needs_reset: saved.needs_reset.into(),
@@ -103,7 +105,7 @@ impl CommonConfig {
         for (offset, byte) in saved.device_config.chunks(1).enumerate() {
             self.write_device_config(offset, byte);
         }
-        self.msix.restore(&saved.msix)
+        Ok(())
     }
 
     /// Starts the device where it stopped, if it was running.
@@ -113,7 +115,11 @@ impl CommonConfig {
         self.state.active = Some(active.map_err(io::Error::other)?);
         // An interrupt may have been in flight, and a spurious one for a queue does no harm. A spurious
         // configuration interrupt crashes the console driver of Linux 6.1.
-        let may_have_changed = saved.config_changed || self.device.live_config().is_some();
-        self.msix.signal_from(if may_have_changed { CONFIG_SOURCE } else { CONFIG_SOURCE + 1 })
+        if saved.config_changed || self.device.live_config().is_some() {
+            self.state.flags.config_changed.store(true, SeqCst);
+            event::signal(&self.interrupts.config)?;
+        }
+        let queues = self.state.queues.iter().zip(&self.interrupts.queues);
+        queues.filter(|(queue, _)| queue.is_enabled).try_for_each(|(_, irqfd)| event::signal(irqfd))
     }
 }
