@@ -247,8 +247,8 @@ fn print_comparison(mode: &str, contenders: &[(&str, Run); 3], descriptors: u64)
         times.sort();
         times[SAMPLES / 2].as_nanos() as f64 / REQUESTS as f64
     });
-    let ratio = plain / packed;
-    println!("| {mode} | {descriptors} | {packed:.1} | {split:.1} | {plain:.1} | {ratio:.1}x |");
+    let rates = format!("{:.1}x | {:.1}x", plain / packed, plain / split);
+    println!("| {mode} | {descriptors} | {packed:.1} | {split:.1} | {plain:.1} | {rates} |");
 }
 
 fn main() {
@@ -274,9 +274,9 @@ fn main() {
     }
     criterion.final_summary();
 
-    println!("\nNanoseconds a request, native, medians. The target for device time is 2x.\n");
-    println!("| Mode | Descriptors | packed | split | virtio-queue | packed's rate |");
-    println!("| --- | --- | --- | --- | --- | --- |");
+    println!("\nNanoseconds a request, native, medians.\n");
+    println!("| Mode | Descriptors | packed | split | virtio-queue | packed's rate | split's rate |");
+    println!("| --- | --- | --- | --- | --- | --- | --- |");
     for (mode, contenders) in &modes {
         for descriptors in CHAIN_LENGTHS {
             print_comparison(mode, contenders, descriptors);

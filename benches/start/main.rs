@@ -17,11 +17,12 @@ const SAMPLES: usize = 3;
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 const COLUMNS: [&str; 4] = ["To init, ms", "Resident, MiB", "Private, MiB", "Wake-ups when idle"];
 
-/// A VMM, and whether to give it a PCI bus with an entropy device, which all but Firecracker always
-/// have. Each runs with its sandbox, without an API, and with as few devices as possible.
+/// A VMM, and whether to give it a PCI bus with an entropy device, which Cloud Hypervisor always
+/// has. Each runs with its sandbox, without an API, and with as few devices as possible.
 type Contender = (Vmm, bool);
-const CONTENDERS: [(&str, Contender); 4] = [
+const CONTENDERS: [(&str, Contender); 5] = [
     ("Ringlet", (Vmm::Ringlet, false)),
+    ("Ringlet with PCI and entropy", (Vmm::Ringlet, true)),
     ("Firecracker", (Vmm::Firecracker, false)),
     ("Firecracker with PCI and entropy", (Vmm::Firecracker, true)),
     ("Cloud Hypervisor", (Vmm::CloudHypervisor, false)),
@@ -36,7 +37,8 @@ fn boot((vmm, adds_devices): Contender) -> (Guest, f64) {
         "--kernel kernel --initramfs initramfs --serial tty --console off --memory size={MEMORY_MIB}M --cmdline"
     );
     let (flags, last) = match vmm {
-        Vmm::Ringlet => (format!("vm {flags}"), PARAMETERS),
+        Vmm::Ringlet if adds_devices => (format!("vm {flags}"), PARAMETERS),
+        Vmm::Ringlet => (format!("vm --transport mmio --rng off {flags}"), PARAMETERS),
         Vmm::CloudHypervisor => (flags, PARAMETERS),
         Vmm::Firecracker => (format!("--no-api --level Error {pci} --config-file"), "config"),
     };

@@ -140,7 +140,7 @@ fn flags_show_in_json_under_cloud_hypervisors_names() {
         "vsock": { "id": "v", "cid": 3, "socket": null, "vhost": true },
         "devices": null,
         "balloon": null,
-        "rng": { "src": "/dev/urandom" },
+        "rng": { "src": "/dev/urandom", "enabled": true },
         "serial": { "mode": "File", "file": "log" },
         "console": { "mode": "Tty" },
     });
