@@ -275,7 +275,9 @@ fn main() {
     criterion.final_summary();
 
     println!("\nNanoseconds a request, native, medians.\n");
-    println!("| Mode | Descriptors | packed | split | virtio-queue | packed's rate | split's rate |");
+    println!(
+        "| Mode | Descriptors | packed | split | virtio-queue | packed's rate | split's rate |"
+    );
     println!("| --- | --- | --- | --- | --- | --- | --- |");
     for (mode, contenders) in &modes {
         for descriptors in CHAIN_LENGTHS {
