@@ -98,7 +98,7 @@ pub fn run() -> [f64; 4] {
     [cold, warm, private, total]
 }
 
-/// The time of a run, and of starting a hundred programs in the guest.
+/// The time of a run, and of starting twenty programs in the guest.
 pub fn hardening(is_on: bool) -> [f64; 2] {
     let parameters = if is_on { "" } else { "mitigations=off nokaslr init_on_alloc=0" };
     let time_run = |words: &[&str]| {
@@ -110,5 +110,5 @@ pub fn hardening(is_on: bool) -> [f64; 2] {
     };
     let start_programs =
         |count| time_run(&["/busybox", "sh", "-c", &"/usr/bin/true;".repeat(count)]);
-    [time_run(&["true"]), start_programs(102) - start_programs(2)]
+    [time_run(&["true"]), start_programs(22) - start_programs(2)]
 }

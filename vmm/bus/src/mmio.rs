@@ -105,6 +105,7 @@ impl VirtioMmio {
         }
         registers.region_select = state.region_select;
         registers.virtio.restore_registers(&state.virtio)?;
+        registers.virtio.show_possible_config_change();
         state
             .regions
             .iter()

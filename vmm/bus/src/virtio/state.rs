@@ -108,6 +108,12 @@ impl Virtio {
         Ok(())
     }
 
+    /// Shows a configuration change, if the device is one whose configuration may have changed
+    /// since the snapshot. A driver with a single interrupt learns of that in no other way.
+    pub fn show_possible_config_change(&self) {
+        self.state.flags.config_changed.fetch_or(self.device.live_config().is_some(), SeqCst);
+    }
+
     /// Starts the device where it stopped, if it was running.
     pub fn restart_device(&mut self, saved: &saved::Virtio) -> io::Result<()> {
         let Some(device) = saved.device.clone() else { return Ok(()) };
@@ -116,7 +122,6 @@ impl Virtio {
         // An interrupt may have been in flight, and a spurious one for a queue does no harm. A spurious
         // configuration interrupt crashes the console driver of Linux 6.1.
         if saved.config_changed || self.device.live_config().is_some() {
-            self.state.flags.config_changed.store(true, SeqCst);
             event::signal(&self.interrupts.config)?;
         }
         let queues = self.state.queues.iter().zip(&self.interrupts.queues);
