@@ -46,7 +46,7 @@ impl Job {
             Self::Run => {
                 &["Cold, ms", "Warm, ms", "Idle clone's private, MiB", "With the kernel's, MiB"]
             }
-            Self::Hardening(_) => &["ringlet run -- true, ms", "20 more programs, ms"],
+            Self::Hardening(_) => &["ringlet run -- true, ms"],
         }
     }
 }
@@ -57,7 +57,7 @@ fn measure(job: Job, host: &Host) {
     match job {
         Job::Restore(vmm, size) => host::report(&work::restore(vmm, size)),
         Job::Run => host::report(&work::run()),
-        Job::Hardening(is_on) => host::report(&work::hardening(is_on)),
+        Job::Hardening(is_on) => host::report(&[work::run_with_hardening(is_on)]),
     }
 }
 
@@ -78,7 +78,7 @@ fn main() {
     let (jobs, missing): (Vec<_>, Vec<_>) =
         jobs.filter(|job| hosts.wants(&job.label())).partition(|job| job.vmm().program().is_ok());
     let figures = hosts.medians(&jobs, |job| {
-        hosts.run(job, [&kernel, &initramfs], Duration::from_secs(120)).pop().unwrap()
+        hosts.run(job, [&kernel, &initramfs], Duration::from_secs(60)).pop().unwrap()
     });
     let rows: Vec<_> = jobs.into_iter().zip(figures).collect();
     let tables = rows.chunk_by(|one, next| one.0.columns() == next.0.columns()).map(|rows| {

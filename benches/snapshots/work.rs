@@ -79,7 +79,6 @@ pub fn restore(vmm: Vmm, mib: u32) -> [f64; 4] {
 /// Makes a root directory with `true` and its shared libraries.
 pub fn make_root() {
     shell("mkdir root; cp --parents /usr/bin/true $(ldd /usr/bin/true | grep -o '/[^ ]*') root");
-    fs::copy("/bin/busybox", "root/busybox").unwrap();
 }
 
 pub fn run() -> [f64; 4] {
@@ -98,17 +97,11 @@ pub fn run() -> [f64; 4] {
     [cold, warm, private, total]
 }
 
-/// The time of a run, and of starting twenty programs in the guest.
-pub fn hardening(is_on: bool) -> [f64; 2] {
+pub fn run_with_hardening(is_on: bool) -> f64 {
     let parameters = if is_on { "" } else { "mitigations=off nokaslr init_on_alloc=0" };
-    let time_run = |words: &[&str]| {
-        time(|| {
-            let mut command = Command::new("./vmm");
-            command.args("run --kernel kernel --root root --cmdline".split(' ')).arg(parameters);
-            assert!(command.args(words).stdin(Stdio::null()).status().unwrap().success());
-        })
-    };
-    let start_programs =
-        |count| time_run(&["/busybox", "sh", "-c", &"/usr/bin/true;".repeat(count)]);
-    [time_run(&["true"]), start_programs(22) - start_programs(2)]
+    time(|| {
+        let mut command = Command::new("./vmm");
+        command.args("run --kernel kernel --root root --cmdline".split(' ')).arg(parameters);
+        assert!(command.arg("true").stdin(Stdio::null()).status().unwrap().success());
+    })
 }

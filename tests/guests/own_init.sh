@@ -6,6 +6,8 @@ init() {
     mount -t sysfs sys /sys
     mount -t devtmpfs dev /dev
     for module; do insmod "$module"; done
+    # Without that driver, the kernel had no console to give to init.
+    case $* in *virtio_mmio*) exec <> /dev/console >&0 2>&0 ;; esac
     stty -opost -echo
     sh -e /script || echo the script failed
     poweroff -f
