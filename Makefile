@@ -21,6 +21,8 @@ LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 # Every tracked file that ends in .sh or whose first line names a shell.
 SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))
 
+GUEST_BENCHES := io memory packets scale shares snapshots start timers vsock
+
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
 ALL_PARTS := quick matrix exotic hosts long soak fuzz
 PARTS := $(ALL_PARTS)
@@ -94,8 +96,8 @@ lint:
 # Every figure of docs/performance.md. BENCH_FLAGS=--hardware has guests use this machine's KVM.
 bench:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(BENCH_PACKAGES)
-	cargo bench --locked --package ringlet-benches
-	cargo bench --locked --package ringlet --bench '*' --no-fail-fast -- $(BENCH_FLAGS)
+	cargo bench --locked --no-fail-fast $(addprefix --bench ,$(GUEST_BENCHES)) -- $(BENCH_FLAGS)
+	cargo bench --locked
 
 # A source package, and a tarball and a .deb with static programs and Ringlet's kernel.
 dist:

@@ -7,7 +7,8 @@ use std::hint::{black_box, spin_loop};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use criterion::{BenchmarkId, Criterion, Throughput};
+use criterion::{BenchmarkId, Throughput};
+use ringlet_benches::{Goal, Ratio, report_directory};
 use ringlet_test_driver::cpus;
 use ringlet_test_driver::ring::{self, Buffer, DriverRing};
 use ringlet_virtqueue::{Chain, Layout, Memory, PackedRing, Ring, RingConfig, SplitRing};
@@ -16,6 +17,7 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 const RING_SIZE: u16 = 1024;
 const BATCH: u64 = 32;
+const ONE_THREAD: &str = "one thread";
 const CHAIN_LENGTHS: [u64; 3] = [1, 3, 17];
 
 trait Contender {
@@ -232,56 +234,60 @@ macro_rules! contenders {
     };
 }
 
-/// Prints the contenders side by side, because Criterion compares a benchmark only with its own
-/// earlier runs. They take turns, so that drift in the machine's speed affects all of them alike.
-fn print_comparison(mode: &str, contenders: &[(&str, Run); 3], descriptors: u64) {
-    const REQUESTS: u64 = 400_000;
-    const SAMPLES: usize = 31;
-    let mut samples = [const { Vec::new() }; 3];
-    for _ in 0..SAMPLES {
-        for (times, (_, run)) in samples.iter_mut().zip(contenders) {
-            times.push(run(descriptors, REQUESTS));
+/// Sets the contenders side by side, because Criterion compares a benchmark only with its own
+/// earlier runs. Returns a row of times, and each layout's ratio to `virtio-queue`.
+fn compare(mode: &str, contenders: &[(&str, Run); 3], descriptors: u64) -> (String, [Ratio; 2]) {
+    const REQUESTS: u64 = 200_000;
+    const ROUNDS: usize = 31;
+    let mut rates = [const { Vec::new() }; 3];
+    for _ in 0..ROUNDS {
+        for (rates, (_, run)) in rates.iter_mut().zip(contenders) {
+            rates.push(REQUESTS as f64 / run(descriptors, REQUESTS).as_secs_f64());
         }
     }
-    let [packed, split, plain] = samples.map(|mut times| {
-        times.sort();
-        times[SAMPLES / 2].as_nanos() as f64 / REQUESTS as f64
+    let ratios = [0, 1].map(|index| {
+        let work = format!("Ring: {}, {mode}, chains of {descriptors}", contenders[index].0);
+        let goal = if mode == ONE_THREAD { Goal::AtLeast(3.0) } else { Goal::Higher };
+        Ratio::of_rounds(&work, VirtioQueue::NAME, [&rates[index], &rates[2]], goal)
     });
-    let rates = format!("{:.1}x | {:.1}x", plain / packed, plain / split);
-    println!("| {mode} | {descriptors} | {packed:.1} | {split:.1} | {plain:.1} | {rates} |");
+    let [packed, split, plain] = rates.map(|mut rates| {
+        rates.sort_by(f64::total_cmp);
+        1e9 / rates[ROUNDS / 2]
+    });
+    (format!("| {mode} | {descriptors} | {packed:.1} | {split:.1} | {plain:.1} |\n"), ratios)
 }
 
 fn main() {
     let modes = [
-        ("one thread", contenders!(one_thread)),
+        (ONE_THREAD, contenders!(one_thread)),
         ("two threads", contenders!(two_threads)),
         ("streaming", contenders!(streaming)),
     ];
-    let mut criterion = Criterion::default()
-        .warm_up_time(Duration::from_millis(300))
-        .measurement_time(Duration::from_secs(1))
-        .configure_from_args();
+    let mut criterion = ringlet_benches::criterion();
+    let mut table = String::from(
+        "| Mode | Descriptors | packed | split | virtio-queue |\n| --- | --- | --- | --- | --- |\n",
+    );
+    let mut ratios = Vec::new();
     for (mode, contenders) in &modes {
         let mut group = criterion.benchmark_group(*mode);
         group.throughput(Throughput::Elements(1));
         for descriptors in CHAIN_LENGTHS {
+            let mut is_selected = false;
             for (name, run) in contenders {
                 group.bench_function(BenchmarkId::new(*name, descriptors), |bencher| {
+                    is_selected = true;
                     bencher.iter_custom(|requests| run(descriptors, requests));
                 });
+            }
+            if is_selected {
+                let (row, more) = compare(mode, contenders, descriptors);
+                table += &row;
+                ratios.extend(more);
             }
         }
     }
     criterion.final_summary();
-
-    println!("\nNanoseconds a request, native, medians.\n");
-    println!(
-        "| Mode | Descriptors | packed | split | virtio-queue | packed's rate | split's rate |"
-    );
-    println!("| --- | --- | --- | --- | --- | --- | --- |");
-    for (mode, contenders) in &modes {
-        for descriptors in CHAIN_LENGTHS {
-            print_comparison(mode, contenders, descriptors);
-        }
-    }
+    println!("\nNanoseconds a request, native, medians.\n\n{table}");
+    let directory = report_directory(env!("CARGO_TARGET_TMPDIR").as_ref());
+    ringlet_benches::save(&directory, "virtqueue", "native", &ratios);
 }

@@ -1,20 +1,28 @@
 //! Embeds the patches that each `series` lists, so that an installed binary can build the kernels.
+//! Also names the guest kernel, whose patches would take each start a millisecond or more to hash.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+include!("src/recipe/digest.rs");
+
 fn main() {
+    let output = PathBuf::from(env::var_os("OUT_DIR").unwrap());
     for side in ["guest", "host"] {
         println!("cargo::rerun-if-changed={side}");
         let directory = Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap()).join(side);
-        let series = fs::read_to_string(directory.join("series")).unwrap();
-        let patches: String = series
-            .lines()
-            .map(str::trim)
-            .filter(|name| !name.is_empty() && !name.starts_with('#'))
+        let read = |name: &str| fs::read_to_string(directory.join(name)).unwrap();
+        let series = read("series");
+        let names =
+            series.lines().map(str::trim).filter(|name| !name.is_empty() && !name.starts_with('#'));
+        let patches: String = (names.clone())
             .map(|name| format!("({name:?}, include_str!({:?})),", directory.join(name)))
             .collect();
-        let output = PathBuf::from(env::var_os("OUT_DIR").unwrap());
         fs::write(output.join(format!("{side}_patches.rs")), format!("&[{patches}]")).unwrap();
+        if side == "guest" {
+            let config = ["config", "patched.config", "modules.config"].map(read).concat();
+            let patches: String = names.map(read).collect();
+            println!("cargo::rustc-env=GUEST_DIGEST={}", digest(&config, [&*patches].into_iter()));
+        }
     }
 }

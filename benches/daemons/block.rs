@@ -8,9 +8,10 @@ use ringlet_virtqueue::Layout;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 use vm_memory::VolatileSlice;
 
+use crate::bare_uring;
 use crate::comparison::Comparison;
 use crate::host::{PAGE, Random};
-use crate::load::{DATA, Workload, measurement, readable, writable};
+use crate::load::{DATA, Workload, contenders, readable, writable};
 use crate::server::{SOCKET, Server};
 
 pub struct Reads(Random);
@@ -62,9 +63,19 @@ pub fn servers() -> Vec<Server> {
 pub fn comparison(depth: usize) -> Comparison {
     Comparison {
         title: format!("Block: 4 KiB random reads, depth {depth}"),
-        servers: servers(),
-        measure: measurement::<Reads>(depth),
-        load_program: None,
+        contenders: contenders::<Reads>(servers(), depth),
         target: Some(1.5),
+    }
+}
+
+pub fn beside_bare_uring() -> Comparison {
+    const DEPTH: usize = 32;
+    let mut contenders = contenders::<Reads>(servers(), DEPTH);
+    contenders.retain(|contender| contender.is_ours);
+    contenders.push(bare_uring::contender(DEPTH));
+    Comparison {
+        title: format!("Block: 4 KiB random reads beside no daemon, depth {DEPTH}"),
+        contenders,
+        target: Some(0.9),
     }
 }

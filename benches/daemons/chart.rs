@@ -1,6 +1,6 @@
 //! The rates as bars, with a scale for each comparison.
 
-use crate::comparison::{Outcome, thousands};
+use crate::outcome::{Outcome, thousands};
 
 const LINE: usize = 20;
 const LABELS: f64 = 400.0;
@@ -13,13 +13,13 @@ pub fn draw(outcomes: &[Outcome]) -> String {
     for Outcome { title, rows, .. } in outcomes {
         y += 3 * LINE / 2;
         body += &format!("<text x='10' y='{y}' font-weight='bold'>{title}</text>\n");
-        let fastest = rows.iter().map(|row| row.median.per_second).fold(0.0, f64::max);
+        let fastest = rows.iter().map(|row| row.median_rate()).fold(0.0, f64::max);
         for row in rows {
             y += LINE;
-            let label = row.server.label();
-            let rate = row.median.per_second;
+            let label = row.contender.label();
+            let rate = row.median_rate();
             let width = BARS * rate / fastest;
-            let colour = if row.server.is_ours { "#0b6bcb" } else { "#9aa0a6" };
+            let colour = if row.contender.is_ours { "#0b6bcb" } else { "#9aa0a6" };
             body += &format!(
                 "<text x='20' y='{y}'>{label}</text>\
                  <rect x='{LABELS}' y='{}' width='{width:.0}' height='14' fill='{colour}'/>\

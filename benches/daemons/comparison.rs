@@ -1,18 +1,23 @@
-//! Runs one workload against several servers in turn, and tabulates their figures.
+//! Runs one workload against several contenders in turn.
 
 use std::collections::BTreeSet;
-use std::fmt;
+use std::rc::Rc;
 use std::time::Duration;
 
+use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
+use ringlet_bench_support::report::median;
 use ringlet_virtqueue::Layout;
 
 use crate::host::Host;
+use crate::outcome::{Outcome, Row};
 use crate::server::{Running, Server, is_installed};
 
-pub const WARM_UP: Duration = Duration::from_millis(200);
-pub const RUN: Duration = Duration::from_millis(500);
-/// Each figure is the median of this many runs, each with a new server process.
-const RUNS: usize = 9;
+pub const WARM_UP: Duration = Duration::from_millis(40);
+const RUN: Duration = Duration::from_millis(120);
+/// Each round has a new process for every contender.
+const ROUNDS: usize = 15;
+/// A peer's settings first compete for this many rounds, and only the fastest goes on.
+const TRIAL_ROUNDS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Sample {
@@ -25,13 +30,12 @@ pub struct Sample {
 
 impl Sample {
     pub fn new(count: u64, time: Duration, cpu: Duration) -> Self {
-        assert!(count > 0, "the server did nothing");
         let count = count as f64;
         let cpu_ns = cpu.as_nanos() as f64;
         Self { per_second: count / time.as_secs_f64(), latency_us: None, cpu_ns: cpu_ns / count }
     }
 
-    pub fn with_latencies(self, mut nanoseconds: Vec<u32>) -> Self {
+    pub fn with_latencies(self, nanoseconds: &mut [u32]) -> Self {
         let count = nanoseconds.len();
         let percentile = |percent: usize| {
             f64::from(*nanoseconds.select_nth_unstable(count * percent / 100).1) / 1e3
@@ -40,127 +44,150 @@ impl Sample {
     }
 }
 
-/// Puts a server under load once.
-pub type Measurement = Box<dyn Fn(&Host, &Running) -> Sample>;
+/// A started contender. Each call puts it under load for about that long.
+pub type Session = Box<dyn FnMut(Duration) -> Sample>;
+
+/// The load is dropped first, or it would report the loss of its server.
+struct Served {
+    load: Session,
+    _server: Running,
+}
+
+impl Served {
+    fn run(&mut self, time: Duration) -> Sample {
+        (self.load)(time)
+    }
+}
+
+pub struct Contender {
+    pub name: String,
+    /// `None` for a contender that has no virtqueue.
+    pub layout: Option<Layout>,
+    pub is_ours: bool,
+    /// The programs that must be on `PATH`.
+    pub programs: Vec<&'static str>,
+    pub start: Box<dyn Fn(&Host) -> Session>,
+}
+
+impl Contender {
+    /// Each of the servers, under the load that `attach` connects to it.
+    pub fn for_servers(
+        servers: Vec<Server>,
+        attach: impl Fn(&Host, &Running) -> Session + 'static,
+    ) -> Vec<Self> {
+        let attach = Rc::new(attach);
+        let contender = |server: Server| {
+            let attach = attach.clone();
+            Self {
+                name: server.name.clone(),
+                layout: Some(server.layout),
+                is_ours: server.is_ours,
+                programs: vec![server.program],
+                start: Box::new(move |host| {
+                    let _server = server.start(host);
+                    let mut served = Served { load: attach(host, &_server), _server };
+                    Box::new(move |time| served.run(time))
+                }),
+            }
+        };
+        servers.into_iter().map(contender).collect()
+    }
+
+    pub fn label(&self) -> String {
+        match self.layout {
+            Some(layout) => format!("{}, {}", self.name, format!("{layout:?}").to_lowercase()),
+            None => self.name.clone(),
+        }
+    }
+
+    fn missing_programs(&self) -> impl Iterator<Item = &'static str> {
+        self.programs.iter().copied().filter(|program| !is_installed(program))
+    }
+
+    fn measure(&self, host: &Host) -> Sample {
+        let mut session = (self.start)(host);
+        session(WARM_UP);
+        let sample = session(RUN);
+        assert!(sample.per_second > 0.0, "{} did nothing", self.label());
+        sample
+    }
+}
+
+/// Returns each contender's samples. They take turns, so that drift in the machine's speed affects
+/// all of them alike.
+fn take_turns(host: &Host, contenders: &[Contender], rounds: usize) -> Vec<Vec<Sample>> {
+    let mut samples = vec![Vec::new(); contenders.len()];
+    for _ in 0..rounds {
+        for (samples, contender) in samples.iter_mut().zip(contenders) {
+            samples.push(contender.measure(host));
+        }
+    }
+    samples
+}
+
+fn fastest(host: &Host, mut settings: Vec<Contender>) -> Option<Contender> {
+    if settings.len() < 2 {
+        return settings.pop();
+    }
+    let samples = take_turns(host, &settings, TRIAL_ROUNDS);
+    let rates = samples.iter().filter_map(|runs| median(runs.iter().map(|run| run.per_second)));
+    let (_, fastest) = rates.zip(settings).max_by(|one, other| one.0.total_cmp(&other.0))?;
+    Some(fastest)
+}
 
 pub struct Comparison {
     pub title: String,
-    pub servers: Vec<Server>,
-    pub measure: Measurement,
-    /// The external load generator, if there is one.
-    pub load_program: Option<&'static str>,
-    /// The rate to reach on packed rings, as a multiple of the fastest peer's.
+    pub contenders: Vec<Contender>,
+    /// The rate to reach, as a multiple of the peer's.
     pub target: Option<f64>,
 }
 
-pub struct Row {
-    pub server: Server,
-    pub median: Sample,
-    /// The lowest and the highest rate.
-    pub range: [f64; 2],
-}
-
-pub struct Outcome {
-    pub title: String,
-    pub rows: Vec<Row>,
-    missing: BTreeSet<&'static str>,
-    target: Option<f64>,
-}
-
 impl Comparison {
+    /// Has Criterion time Ringlet's daemon, so that commits can be compared. Returns whether
+    /// Criterion's filter selects this comparison.
+    pub fn record(&self, host: &Host, criterion: &mut Criterion) -> bool {
+        let mut group = criterion.benchmark_group(&self.title);
+        group.throughput(Throughput::Elements(1)).sampling_mode(SamplingMode::Flat);
+        let mut is_selected = false;
+        for contender in self.contenders.iter().filter(|contender| contender.is_ours) {
+            let mut session = None;
+            // A session runs for a time, so a count is converted with the latest rate.
+            let mut rate = 1e5;
+            group.bench_function(BenchmarkId::from_parameter(contender.label()), |bencher| {
+                is_selected = true;
+                let session = session.get_or_insert_with(|| (contender.start)(host));
+                bencher.iter_custom(|count| {
+                    let time = Duration::from_secs_f64(count as f64 / rate);
+                    rate = session(time.max(Duration::from_millis(5))).per_second.max(1.0);
+                    Duration::from_secs_f64(count as f64 / rate)
+                });
+            });
+        }
+        is_selected
+    }
+
+    /// Removes the contenders that can't run, and returns the programs that they lack.
+    pub fn leave_out_missing(&mut self) -> BTreeSet<&'static str> {
+        let missing = self.contenders.iter().flat_map(Contender::missing_programs).collect();
+        self.contenders.retain(|contender| contender.missing_programs().next().is_none());
+        missing
+    }
+
+    /// Sets Ringlet's daemon beside the peer's fastest setting for each ring layout.
     pub fn run(self, host: &Host) -> Outcome {
-        let Self { title, mut servers, measure, load_program, target } = self;
-        let programs = |server: &Server| load_program.into_iter().chain([server.program]);
-        let missing: BTreeSet<_> =
-            servers.iter().flat_map(programs).filter(|program| !is_installed(program)).collect();
-        servers.retain(|server| !programs(server).any(|program| missing.contains(program)));
-
-        // The servers take turns, so that drift in the machine's speed affects all of them alike.
-        let mut samples = vec![Vec::new(); servers.len()];
-        for _ in 0..RUNS {
-            for (samples, server) in samples.iter_mut().zip(&servers) {
-                samples.push(measure(host, &server.start(host)));
-            }
+        let Self { title, contenders, target } = self;
+        let (mut finalists, mut peers): (Vec<_>, Vec<_>) =
+            contenders.into_iter().partition(|contender| contender.is_ours);
+        for layout in [Some(Layout::Packed), Some(Layout::Split), None] {
+            let settings = peers.extract_if(.., |peer| peer.layout == layout).collect();
+            finalists.extend(fastest(host, settings));
         }
-        let rows =
-            servers.into_iter().zip(samples).map(|(server, samples)| Row::new(server, &samples));
-        Outcome { title, rows: rows.collect(), missing, target }
-    }
-}
-
-impl Row {
-    fn new(server: Server, samples: &[Sample]) -> Self {
-        let sorted = |figure: &dyn Fn(&Sample) -> Option<f64>| {
-            let mut values: Vec<_> = samples.iter().filter_map(figure).collect();
-            values.sort_by(f64::total_cmp);
-            values
-        };
-        let rates = sorted(&|sample| Some(sample.per_second));
-        let latency =
-            |index: usize| sorted(&|sample| Some(sample.latency_us?[index])).get(RUNS / 2).copied();
-        let median = Sample {
-            per_second: rates[RUNS / 2],
-            latency_us: latency(0).zip(latency(1)).map(Into::into),
-            cpu_ns: sorted(&|sample| Some(sample.cpu_ns))[RUNS / 2],
-        };
-        Self { server, median, range: [rates[0], rates[RUNS - 1]] }
-    }
-}
-
-impl Outcome {
-    fn fastest(&self, among: impl Fn(&Server) -> bool) -> Option<f64> {
-        let rows = self.rows.iter().filter(|row| among(&row.server));
-        rows.map(|row| row.median.per_second).reduce(f64::max)
-    }
-}
-
-pub fn thousands(rate: f64) -> String {
-    format!("{:.*}", usize::from(rate < 1e5), rate / 1e3)
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(out, "## {}\n", self.title)?;
-        writeln!(
-            out,
-            "| Server | Thousands a second | Range | p50, µs | p99, µs | CPU for each, ns |"
-        )?;
-        writeln!(out, "| --- | --- | --- | --- | --- | --- |")?;
-        for Row { server, median, range: [low, high] } in &self.rows {
-            let [rate, low, high] = [median.per_second, *low, *high].map(thousands);
-            let latency =
-                median.latency_us.map_or("|".into(), |[p50, p99]| format!("{p50:.1} | {p99:.1}"));
-            let label = server.label();
-            let cpu = median.cpu_ns;
-            writeln!(out, "| {label} | {rate} | {low} to {high} | {latency} | {cpu:.0} |")?;
+        let samples = take_turns(host, &finalists, ROUNDS);
+        let rows = finalists.into_iter().zip(samples);
+        Outcome {
+            title,
+            rows: rows.map(|(contender, samples)| Row { contender, samples }).collect(),
+            target,
         }
-        writeln!(out)?;
-
-        let ours = |layout| self.fastest(|server| server.is_ours && server.layout == layout);
-        let peer = self.fastest(|server| !server.is_ours);
-        for (other, rate, target) in
-            [("the fastest peer", peer, self.target), ("split", ours(Layout::Split), Some(1.0))]
-        {
-            let Some(ratio) =
-                ours(Layout::Packed).zip(rate).map(|(packed, other_rate)| packed / other_rate)
-            else {
-                continue;
-            };
-            let verdict = |target| {
-                format!(
-                    " (target {target:.1}x, {})",
-                    if ratio >= target { "met" } else { "missed" }
-                )
-            };
-            writeln!(
-                out,
-                "- Packed against {other}: {ratio:.2}x{}",
-                target.map(verdict).unwrap_or_default()
-            )?;
-        }
-        for program in &self.missing {
-            writeln!(out, "- Left out: `{program}` is not on PATH")?;
-        }
-        Ok(())
     }
 }

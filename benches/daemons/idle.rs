@@ -12,7 +12,8 @@ use crate::server::{Running, Server, is_installed};
 use crate::usage::Usage;
 use crate::{block, fs, net, vsock};
 
-pub const TITLE: &str = "Idle for 3 seconds";
+const TITLE: &str = "Idle for 3 seconds";
+const SETTLE_TIME: Duration = Duration::from_millis(200);
 const WATCH: Duration = Duration::from_secs(3);
 const TARGET_KIB: u64 = 5 << 10;
 
@@ -31,8 +32,8 @@ pub fn table(host: &Host) -> String {
 }
 
 fn exercise<W: Workload>(server: &Running) -> Load<W> {
-    let mut load = Load::attach(server);
-    load.run(32, WARM_UP);
+    let mut load = Load::attach(server, 32);
+    load.run(WARM_UP);
     load
 }
 
@@ -47,12 +48,12 @@ fn rows<T>(host: &Host, mut servers: Vec<Server>, exercise: fn(&Running) -> T) -
         let running = server.start(host);
         let _driver = exercise(&running);
         let pid = running.daemon.child.id();
-        sleep(WARM_UP);
+        sleep(SETTLE_TIME);
         let before = Usage::of(pid);
         sleep(WATCH);
         let Usage { cpu, switches, resident_kib } = Usage::of(pid);
         let wake_ups = switches.saturating_sub(before.switches);
-        let cpu = cpu - before.cpu;
+        let cpu = cpu.saturating_sub(before.cpu);
         let verdict =
             match (server.is_ours, wake_ups == 0 && cpu.is_zero() && resident_kib < TARGET_KIB) {
                 (false, _) => "",

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use ringlet_test_driver::Driver;
 use ringlet_test_driver::ring::Buffer;
 use ringlet_vhost_user::frontend::{Kind, Remote};
+use ringlet_virtqueue::Memory;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, VolatileSlice};
 
-use crate::comparison::{Measurement, RUN, Sample, WARM_UP};
+use crate::comparison::{Contender, Sample};
 use crate::host::PAGE;
-use crate::server::Running;
+use crate::server::{Running, Server};
 use crate::usage::Usage;
 
 /// Each request in flight has its own area of guest memory. The area starts with the headers, and
@@ -54,6 +55,13 @@ pub struct Load<W> {
     workload: W,
     driver: Driver,
     _remote: Remote,
+    memory: Memory,
+    /// The guest address of each request's area.
+    starts: Vec<u64>,
+    /// By buffer ID.
+    in_flight: Vec<Option<InFlight>>,
+    /// The nanoseconds that each request of the last run took.
+    latencies: Vec<u32>,
 }
 
 /// A request in flight.
@@ -65,34 +73,44 @@ struct InFlight {
 }
 
 impl<W: Workload> Load<W> {
-    pub fn attach(server: &Running) -> Self {
+    const AREA_LEN: usize = DATA + W::DATA_PAGES * PAGE as usize;
+
+    /// A load that keeps `depth` requests in flight.
+    pub fn attach(server: &Running, depth: usize) -> Self {
         let (mut driver, _remote) = server.attach(W::device());
         let workload = W::begin(&mut driver);
         driver.ring(W::QUEUE).disable_interrupts();
-        Self { workload, driver, _remote }
+        let per_block = BLOCK / Self::AREA_LEN;
+        let blocks: Vec<_> = (0..depth.div_ceil(per_block)).map(|_| driver.reserve()).collect();
+        let memory = blocks[0].0.clone();
+        let start_of =
+            |area: usize| blocks[area / per_block].1 + (area % per_block * Self::AREA_LEN) as u64;
+        let starts: Vec<_> = (0..depth).map(start_of).collect();
+        for &start in &starts {
+            memory.mapping().write_slice(&vec![0; Self::AREA_LEN], GuestAddress(start)).unwrap();
+        }
+        let latencies = Vec::with_capacity(1 << 26);
+        Self {
+            workload,
+            driver,
+            _remote,
+            memory,
+            starts,
+            in_flight: vec![None; 1 << 16],
+            latencies,
+        }
     }
 
-    /// Keeps `depth` requests in flight for `time`, and returns the nanoseconds that each took.
-    pub fn run(&mut self, depth: usize, time: Duration) -> Vec<u32> {
-        let Self { workload, driver, .. } = self;
-        let len = DATA + W::DATA_PAGES * PAGE as usize;
-        let blocks: Vec<_> = (0..depth.div_ceil(BLOCK / len)).map(|_| driver.reserve()).collect();
-        let starts = blocks
-            .iter()
-            .flat_map(|(_, start)| (0..BLOCK / len).map(move |index| start + (index * len) as u64));
-        let starts: Vec<_> = starts.take(depth).collect();
-        let memory = blocks[0].0.mapping();
-        let areas: Vec<_> = starts
-            .iter()
-            .map(|&start| memory.get_slice(GuestAddress(start), len).unwrap())
-            .collect();
-        for area in &areas {
-            area.copy_from(&vec![0u8; len]);
-        }
+    /// Submits requests for `time`, and waits for the last of them.
+    pub fn run(&mut self, time: Duration) {
+        let Self { workload, driver, memory, starts, in_flight, latencies, .. } = self;
+        let slice =
+            |&start| memory.mapping().get_slice(GuestAddress(start), Self::AREA_LEN).unwrap();
+        let areas: Vec<_> = starts.iter().map(slice).collect();
+        let depth = areas.len();
         let mut free: Vec<_> = (0..depth).collect();
         let mut buffers = Vec::new();
-        let mut in_flight = vec![None; 1 << 16];
-        let mut latencies = Vec::with_capacity(1 << 26);
+        latencies.clear();
         let deadline = Instant::now() + time;
         loop {
             let now = Instant::now();
@@ -126,24 +144,25 @@ impl<W: Workload> Load<W> {
                 free.push(area);
             }
             if now >= deadline && free.len() == depth {
-                return latencies;
+                return;
             }
             assert!(now < deadline + TIMEOUT, "the server is stuck");
         }
     }
 }
 
-/// Measures servers under `W`.
-pub fn measurement<W: Workload>(depth: usize) -> Measurement {
-    Box::new(move |_, server| {
-        let mut load = Load::<W>::attach(server);
+/// The servers under `W`.
+pub fn contenders<W: Workload + 'static>(servers: Vec<Server>, depth: usize) -> Vec<Contender> {
+    Contender::for_servers(servers, move |_, server| {
+        let mut load = Load::<W>::attach(server, depth);
         let pid = server.daemon.child.id();
-        load.run(depth, WARM_UP);
-        let before = Usage::of(pid).cpu;
-        let start = Instant::now();
-        let latencies = load.run(depth, RUN);
-        let time = start.elapsed();
-        let count = latencies.len() as u64;
-        Sample::new(count, time, Usage::of(pid).cpu - before).with_latencies(latencies)
+        Box::new(move |time| {
+            let before = Usage::of(pid).cpu;
+            let start = Instant::now();
+            load.run(time);
+            let time = start.elapsed();
+            let cpu = Usage::of(pid).cpu.saturating_sub(before);
+            Sample::new(load.latencies.len() as u64, time, cpu).with_latencies(&mut load.latencies)
+        })
     })
 }

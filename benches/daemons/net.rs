@@ -11,9 +11,9 @@ use ringlet_vhost_user::frontend::Kind;
 use ringlet_virtqueue::Layout;
 use vm_memory::VolatileSlice;
 
-use crate::comparison::{Comparison, RUN, Sample, WARM_UP};
+use crate::comparison::{Comparison, Contender, Sample, Session};
 use crate::host::Host;
-use crate::load::{Workload, measurement, readable};
+use crate::load::{Workload, contenders, readable};
 use crate::server::{Running, SOCKET, Server};
 use crate::usage::Usage;
 
@@ -55,9 +55,7 @@ pub fn servers(host: &Host) -> Vec<Server> {
 pub fn comparison(host: &Host) -> Comparison {
     Comparison {
         title: "Network: 64-byte frames, depth 128".into(),
-        servers: servers(host),
-        measure: measurement::<Frames>(128),
-        load_program: None,
+        contenders: contenders::<Frames>(servers(host), 128),
         target: None,
     }
 }
@@ -65,24 +63,29 @@ pub fn comparison(host: &Host) -> Comparison {
 /// Like [`comparison`], with DPDK's driver as the load generator. It counts the frames that the
 /// ring accepts.
 pub fn comparison_under_dpdk(host: &Host, in_order: bool) -> Comparison {
-    let measure = move |host: &Host, server: &Running| {
+    let attach = move |host: &Host, server: &Running| -> Session {
         let packed = u8::from(server.layout == Layout::Packed);
         let in_order = u8::from(in_order);
         let port = format!("net_virtio_user0,path={SOCKET},packed_vq={packed},in_order={in_order}");
         let options = "--forward-mode=txonly --txpkts=64 --auto-start";
         let mut load = Testpmd::start(server.directory.path(), host.load_cpu, &[&port], options);
-        let [(sent, start, cpu), (now_sent, now, now_cpu)] = [WARM_UP, RUN].map(|time| {
+        let pid = server.daemon.child.id();
+        Box::new(move |time| {
+            let mut progress = || (load.packets(0)[1], Instant::now(), Usage::of(pid).cpu);
+            let (sent, start, cpu) = progress();
             sleep(time);
-            (load.packets(0)[1], Instant::now(), Usage::of(server.daemon.child.id()).cpu)
-        });
-        Sample::new(now_sent - sent, now - start, now_cpu - cpu)
+            let (now_sent, now, now_cpu) = progress();
+            Sample::new(now_sent - sent, now - start, now_cpu.saturating_sub(cpu))
+        })
     };
+    let mut contenders = Contender::for_servers(servers(host), attach);
+    for contender in &mut contenders {
+        contender.programs.push(TESTPMD);
+    }
     let order = if in_order { "in order" } else { "in any order" };
     Comparison {
         title: format!("Network: 64-byte frames from DPDK's virtio-user, {order}"),
-        servers: servers(host),
-        measure: Box::new(measure),
-        load_program: Some(TESTPMD),
+        contenders,
         target: Some(1.0),
     }
 }

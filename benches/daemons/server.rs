@@ -36,7 +36,7 @@ impl Server {
     /// One of Ringlet's daemons, on both layouts.
     pub fn ours(program: &'static str, arguments: &str) -> Vec<Self> {
         // Ask for polling, because it isn't the default for a daemon that has a single CPU.
-        let arguments = format!("--socket-path {SOCKET} --poll-us 50 --no-sandbox {arguments}");
+        let arguments = format!("--socket-path {SOCKET} --poll-us 50 {arguments}");
         let name = Path::new(program).file_name().unwrap().to_str().unwrap();
         let on = |layout| Self { is_ours: true, ..Self::peer(name, layout, program, &arguments) };
         vec![on(Layout::Packed), on(Layout::Split)]
@@ -45,10 +45,6 @@ impl Server {
     /// Another daemon, which is looked for on `PATH`.
     pub fn peer(name: &str, layout: Layout, program: &'static str, arguments: &str) -> Self {
         Self { name: name.into(), layout, is_ours: false, program, arguments: arguments.into() }
-    }
-
-    pub fn label(&self) -> String {
-        format!("{}, {}", self.name, format!("{:?}", self.layout).to_lowercase())
     }
 
     pub fn start(&self, host: &Host) -> Running {

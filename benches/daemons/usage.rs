@@ -25,16 +25,17 @@ impl Usage {
 
     fn add(&mut self, pid: &str) {
         let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap();
-        let stat = read("stat");
-        let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-        let ticks: u64 = user_and_system.map(|number| number.parse::<u64>().unwrap()).sum();
-        self.cpu += Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32;
         self.resident_kib += field(&read("status"), "VmRSS:");
 
         for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
             // A thread of a pool may end at any time.
             let read = |name| fs::read_to_string(thread.path().join(name));
-            let (Ok(status), Ok(children)) = (read("status"), read("children")) else { continue };
+            let [Ok(status), Ok(children), Ok(times)] =
+                ["status", "children", "schedstat"].map(read)
+            else {
+                continue;
+            };
+            self.cpu += Duration::from_nanos(field(&times, ""));
             self.switches += field(&status, "voluntary_ctxt_switches:")
                 + field(&status, "nonvoluntary_ctxt_switches:");
             for child in children.split_whitespace() {

@@ -14,7 +14,7 @@ use ringlet_virtqueue::{Layout, Memory};
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::comparison::{Comparison, RUN, Sample, WARM_UP};
+use crate::comparison::{Comparison, Contender, Sample, Session, WARM_UP};
 use crate::load::TIMEOUT;
 use crate::server::{Running, SOCKET, Server};
 use crate::usage::Usage;
@@ -248,14 +248,17 @@ pub fn comparison(work: Work, size: usize) -> Comparison {
         Work::ToGuest => (format!("vsock: {amount} writes, host to guest"), Some(2.0)),
         Work::RoundTrips => (format!("vsock: round trips of {amount}"), None),
     };
-    let measure = Box::new(move |_: &_, server: &Running| {
+    let attach = move |_: &_, server: &Running| -> Session {
         let mut stream = Stream::open(server, size);
         let pid = server.daemon.child.id();
-        stream.run(work, WARM_UP);
-        let before = Usage::of(pid).cpu;
-        let start = Instant::now();
-        let (count, latencies) = stream.run(work, RUN);
-        Sample::new(count, start.elapsed(), Usage::of(pid).cpu - before).with_latencies(latencies)
-    });
-    Comparison { title, servers: servers(), measure, load_program: None, target }
+        Box::new(move |time| {
+            let before = Usage::of(pid).cpu;
+            let start = Instant::now();
+            let (count, mut latencies) = stream.run(work, time);
+            let time = start.elapsed();
+            Sample::new(count, time, Usage::of(pid).cpu.saturating_sub(before))
+                .with_latencies(&mut latencies)
+        })
+    };
+    Comparison { title, contenders: Contender::for_servers(servers(), attach), target }
 }

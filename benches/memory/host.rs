@@ -13,6 +13,7 @@ use crate::comparison::{COMPARISONS, Comparison, Contender};
 use crate::guest::{PREFIX, READ_ROOT, ROOT_FILES, TOUCH_AND_FREE, TOUCHED_MIB};
 use ringlet_bench_support::files::shell;
 use ringlet_bench_support::host::{Host, in_memory, report};
+use ringlet_bench_support::meter::free_mib;
 use ringlet_bench_support::vmm::Vmm;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
@@ -62,16 +63,6 @@ impl Guest {
     fn line(&self) -> String {
         self.lines.recv().expect("the guest has ended")
     }
-}
-
-/// The host's free memory, which reflects all that a guest costs, including a memfd, page tables
-/// and the page cache. `MemFree` would miss the pages on the per-CPU free lists.
-fn free_mib() -> f64 {
-    let zones = fs::read_to_string("/proc/zoneinfo").unwrap();
-    let counts = zones.lines().map(str::trim).filter_map(|line| {
-        line.strip_prefix("pages free").or(line.strip_prefix("count:"))?.trim().parse::<f64>().ok()
-    });
-    counts.sum::<f64>() / 256.0
 }
 
 fn watch_release(guest: &Guest) -> Outcome {

@@ -1,5 +1,4 @@
 # shellcheck shell=sh
-# The address is GUEST_ADDRESS of main.rs.
 mkdir /sys
 mount -t sysfs none /sys
 ip address add 10.9.0.2/24 dev eth0

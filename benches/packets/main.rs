@@ -4,30 +4,21 @@
 //! `--hardware` needs Ringlet's host patches in the running kernel.
 
 use std::io::{self, Write};
-use std::net::UdpSocket;
 use std::time::Duration;
 use std::{env, fs};
 
 use ringlet::{Network, Ring, Vm, Vsock};
-use ringlet_bench_support::files::{make_initramfs, scratch, shell};
+use ringlet_bench_support::files::{make_initramfs, scratch};
 use ringlet_bench_support::host::{self, Host};
 use ringlet_bench_support::hosts::Hosts;
+use ringlet_bench_support::machine::TAP;
 use ringlet_bench_support::meter::Meter;
+use ringlet_bench_support::network::{Endpoint, GUEST_ADDRESS, HOST_ADDRESS, PACKETS, create_tap};
 use ringlet_bench_support::report::table;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 const GUEST: &str = "--guest";
-const HOST_ADDRESS: &str = "10.9.0.1";
-const GUEST_ADDRESS: &str = "10.9.0.2";
-/// The measured packets go to this port, where nobody reads them.
-const SINK: u16 = 7000;
-/// Commands and acknowledgements go to this port.
-const CONTROL: u16 = 7001;
-/// With its headers and checksum, this makes a frame of 64 bytes.
-const PAYLOAD: [u8; 18] = [0; 18];
-/// Half a ring, so that no packet is dropped.
-const BURST: usize = 128;
-const PACKETS: usize = 100 * BURST;
+const VSOCK_PORT: u32 = 7000;
 const WORK: [&str; 3] = ["Net, to host", "Net, to guest", "vsock, to host"];
 
 struct Row {
@@ -49,48 +40,6 @@ const ROWS: &[Row] = &[
 /// Thousands of packets a second, and exits for a hundred packets.
 type Figure = [f64; 2];
 
-struct Endpoint {
-    control: UdpSocket,
-    /// This socket also sends the measured packets.
-    sink: UdpSocket,
-}
-
-impl Endpoint {
-    fn new(own: &str, other: &str) -> Self {
-        let [control, sink] = [CONTROL, SINK].map(|port| {
-            let socket = UdpSocket::bind((own, port)).unwrap();
-            socket.connect((other, port)).unwrap();
-            socket
-        });
-        Self { control, sink }
-    }
-
-    fn send_command(&self, word: &str) {
-        self.control.send(word.as_bytes()).unwrap();
-    }
-
-    /// Acknowledges each burst until another command arrives, and returns that command.
-    fn receive_command(&self) -> String {
-        let mut word = [0; 16];
-        loop {
-            match self.control.recv(&mut word).map(|len| &word[..len]).unwrap() {
-                b"got it?" => self.send_command("yes"),
-                other => return String::from_utf8_lossy(other).into(),
-            }
-        }
-    }
-
-    fn send_packets(&self) {
-        for _ in 0..PACKETS / BURST {
-            for _ in 1..BURST {
-                self.sink.send(&PAYLOAD).unwrap();
-            }
-            self.send_command("got it?");
-            assert_eq!(self.receive_command(), "yes");
-        }
-    }
-}
-
 fn guest() {
     let endpoint = Endpoint::new(GUEST_ADDRESS, HOST_ADDRESS);
     endpoint
@@ -101,7 +50,7 @@ fn guest() {
             endpoint.send_command("done");
         } else {
             let mut stream = Socket::new(Domain::VSOCK, Type::STREAM, None).unwrap();
-            stream.connect(&SockAddr::vsock(libc::VMADDR_CID_HOST, SINK.into())).unwrap();
+            stream.connect(&SockAddr::vsock(libc::VMADDR_CID_HOST, VSOCK_PORT)).unwrap();
             for _ in 0..PACKETS {
                 stream.write_all(&[0; 64]).unwrap();
             }
@@ -111,8 +60,8 @@ fn guest() {
 
 fn listen_on_vsock(vhost: bool) -> Socket {
     let (domain, address) = match vhost {
-        true => (Domain::VSOCK, SockAddr::vsock(libc::VMADDR_CID_ANY, SINK.into())),
-        false => (Domain::UNIX, SockAddr::unix(format!("vsock_{SINK}")).unwrap()),
+        true => (Domain::VSOCK, SockAddr::vsock(libc::VMADDR_CID_ANY, VSOCK_PORT)),
+        false => (Domain::UNIX, SockAddr::unix(format!("vsock_{VSOCK_PORT}")).unwrap()),
     };
     let listener = Socket::new(domain, Type::STREAM, None).unwrap();
     listener.bind(&address).unwrap();
@@ -122,14 +71,11 @@ fn listen_on_vsock(vhost: bool) -> Socket {
 
 fn measure(name: String, host: &Host) {
     let row = ROWS.iter().find(|row| row.name == name).unwrap();
-    // SAFETY: only the network namespace is unshared, and not the table of file descriptors.
-    #[allow(unsafe_code)]
-    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.unwrap();
-    shell(&format!("ip tuntap add tap0 mode tap; ip address add {HOST_ADDRESS}/24 dev tap0"));
+    create_tap();
     let builder = Vm::builder().kernel("kernel").memory(256 << 20).ring(row.ring);
     let builder =
         builder.own_init(Some("initramfs".into())).command_line("console=ttyS0 quiet pci=noearly");
-    let builder = builder.network(Network::tap("tap0").vhost(row.vhost));
+    let builder = builder.network(Network::tap(TAP).vhost(row.vhost));
     let vsock =
         if row.vhost { Vsock::new(7042).vhost(true) } else { Vsock::new(3).socket("vsock") };
     let vm = builder.vsock(vsock).prepare().unwrap();
@@ -171,11 +117,8 @@ fn main() {
     if env::args().any(|word| word == GUEST) {
         return guest();
     }
-    let mut hosts = Hosts::from_arguments();
+    let hosts = Hosts::from_arguments().for_busy_guests();
     let scratch = scratch();
-    if hosts.counts_instructions {
-        hosts.kernel = Some(ringlet_kernel::build_host(None, |_| {}).unwrap());
-    }
     let initramfs = make_initramfs(scratch.path(), include_str!("init.sh"), &[]);
     let with_kernel = |row: &'static Row| match row.name.contains("stock") {
         true => (row, ringlet_kernel::build_unpatched(|_| {}).unwrap()),

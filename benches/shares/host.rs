@@ -13,6 +13,7 @@ use crate::guest::{BEGIN, BIG_FILE, COMMON_FILE, DONE, END, PAGE, STAT_WALK, pac
 use ringlet_bench_support::files::shell;
 use ringlet_bench_support::host::{Host, in_memory, report};
 use ringlet_bench_support::meter::Meter;
+use ringlet_bench_support::meter::free_mib;
 
 const MEMORY_MIB: u64 = 256;
 
@@ -110,12 +111,6 @@ fn write_data(mib: u64) {
         file.write_all(&block).unwrap();
     }
     fs::rename("share/partial", "share/data").unwrap();
-}
-
-fn free_mib() -> f64 {
-    let info = fs::read_to_string("/proc/meminfo").unwrap();
-    let free = info.lines().find_map(|line| line.strip_prefix("MemFree:")?.strip_suffix("kB"));
-    free.unwrap().trim().parse::<f64>().unwrap() / 1024.0
 }
 
 /// Reports the host memory that four guests take to read one file. Each has enough RAM to cache all

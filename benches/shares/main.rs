@@ -42,7 +42,7 @@ fn main() {
     {
         return guest::main(work);
     }
-    let hosts = Hosts::from_arguments();
+    let hosts = Hosts::from_arguments().for_busy_guests();
     let wanted = COMPARISONS.iter().filter(|comparison| hosts.wants(comparison.title));
     let tables =
         wanted.map(|comparison| compare(&hosts, comparison)).inspect(|table| eprintln!("{table}"));

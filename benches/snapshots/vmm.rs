@@ -1,4 +1,4 @@
-//! Boots, saves and restores a guest under each VMM.
+//! Saves and restores a guest under each VMM.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -7,17 +7,11 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use ringlet_bench_support::vmm::{Guest, Vmm, firecracker_config};
+use ringlet_bench_support::vmm::{Guest, Vmm};
 
-const PARAMETERS: &str = "console=ttyS0 loglevel=2 panic=0 pci=noearly";
-const FIRECRACKER: &str = "--no-seccomp --level Error --api-sock api";
+const FIRECRACKER: &str = "--level Error --api-sock api";
 /// The wait between attempts to connect to an API socket that doesn't exist yet.
 const CONNECT_RETRY_INTERVAL: Duration = Duration::from_micros(200);
-
-fn start(flags: &str, more: &[&str]) -> Guest {
-    let _ = fs::remove_file("api");
-    Guest::start(flags, more)
-}
 
 fn request(method_and_path: &str, body: &Value) {
     let mut stream = loop {
@@ -35,20 +29,6 @@ fn request(method_and_path: &str, body: &Value) {
     assert!(status.contains(" 204"), "{status}{}", stream.buffer().escape_ascii());
 }
 
-/// Boots a guest. Firecracker gets no devices and no PCI bus, which is its fastest config.
-/// Ringlet always has an entropy device.
-pub fn boot(vmm: Vmm, mib: u32) -> Guest {
-    if vmm == Vmm::Ringlet {
-        let flags =
-            "vm --kernel kernel --initramfs initramfs --serial tty --console off --api-socket api";
-        return start(&format!("{flags} --memory size={mib}M --cmdline"), &[PARAMETERS]);
-    }
-    let mut config = firecracker_config(PARAMETERS, mib);
-    config["machine-config"]["track_dirty_pages"] = true.into();
-    fs::write("config", config.to_string()).unwrap();
-    start(FIRECRACKER, &["--config-file", "config"])
-}
-
 /// Saves a snapshot of the running guest in the directory `saved`.
 pub fn save(vmm: Vmm) {
     if vmm == Vmm::Ringlet {
@@ -62,15 +42,12 @@ pub fn save(vmm: Vmm) {
     request("PUT /snapshot/create", &body);
 }
 
-/// Restores the snapshot, with `input` already waiting on the serial port. Both VMMs run
-/// without their sandboxes.
+/// Restores the snapshot, with `input` already waiting on the serial port.
 pub fn restore(vmm: Vmm, input: &str) -> Guest {
-    let flags = if vmm == Vmm::Ringlet {
-        "vm --no-sandbox --restore source_url=file://saved"
-    } else {
-        FIRECRACKER
-    };
-    let guest = start(flags, &[]);
+    let flags =
+        if vmm == Vmm::Ringlet { "vm --restore source_url=file://saved" } else { FIRECRACKER };
+    let _ = fs::remove_file("api");
+    let guest = Guest::start(flags, &[]);
     guest.send(input);
     if vmm == Vmm::Firecracker {
         let memory = json!({"backend_type": "File", "backend_path": "saved/memory"});

@@ -1,15 +1,17 @@
 //! What is measured on a host, in a directory that has `vmm`, `kernel` and `initramfs`.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ringlet_bench_support::files::shell;
+use ringlet_bench_support::machine::Machine;
 use ringlet_bench_support::report::median;
 use ringlet_bench_support::vmm::{Guest, Vmm};
 
-use crate::vmm::{boot, restore as restore_guest, save};
+use crate::vmm::{restore as restore_guest, save};
 
 /// Echoes each line. That takes an interrupt, the scheduler and a user program, so it shows that
 /// the guest is fully running.
@@ -59,8 +61,7 @@ fn cost_of_a_clone(start: impl Fn() -> Guest) -> [f64; 2] {
 }
 
 pub fn restore(vmm: Vmm, mib: u32) -> [f64; 4] {
-    let mut original = boot(vmm, mib);
-    original.expect("ready");
+    let original = Machine { memory_mib: mib, api: true, ..Machine::bare(vmm) }.boot();
     thread::sleep(SETTLE_TIME);
     save(vmm);
     drop(original);
@@ -76,8 +77,12 @@ pub fn restore(vmm: Vmm, mib: u32) -> [f64; 4] {
     [time, private, total, snapshot_mib]
 }
 
-/// Makes a root directory with `true` and its shared libraries.
+/// Makes a root directory with `true` and its shared libraries, and a cache with Ringlet's kernel.
 pub fn make_root() {
+    let kernel = ringlet_kernel::built().unwrap();
+    let entry = Path::new("cache").join(kernel.parent().unwrap().file_name().unwrap());
+    fs::create_dir_all(&entry).unwrap();
+    fs::hard_link("kernel", entry.join("vmlinux")).unwrap();
     shell("mkdir root; cp --parents /usr/bin/true $(ldd /usr/bin/true | grep -o '/[^ ]*') root");
 }
 
@@ -85,8 +90,7 @@ pub fn run() -> [f64; 4] {
     let [cold, warm] = ["", "--warm"].map(|flag| {
         time(|| {
             let mut command = Command::new("./vmm");
-            command
-                .args(format!("run --kernel kernel --root root {flag} -- true").split_whitespace());
+            command.args(format!("run --root root {flag} -- true").split_whitespace());
             let status = command.env("RINGLET_CACHE_DIR", "cache").stdin(Stdio::null()).status();
             assert!(status.unwrap().success());
         })

@@ -1,66 +1,104 @@
 //! The time from a VMM's start to its guest's init, and what the idle VM then costs.
 
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::fs::File;
+use std::thread;
+use std::time::Duration;
 
-use ringlet_bench_support::files::{scratch, shell};
+use ringlet_bench_support::files::{make_tiny_initramfs, scratch};
 use ringlet_bench_support::host::{self, Host};
 use ringlet_bench_support::hosts::Hosts;
-use ringlet_bench_support::report::{cells, left_out, median, table};
-use ringlet_bench_support::vmm::{Guest, Overhead, Vmm, firecracker_config};
-use serde_json::json;
+use ringlet_bench_support::machine::{DISK, Engine, Machine, SETTLE_TIME};
+use ringlet_bench_support::meter::free_mib;
+use ringlet_bench_support::network::create_tap;
+use ringlet_bench_support::report::{against_best, left_out, table};
+use ringlet_bench_support::vmm::{Overhead, Vmm};
+use ringlet_benches::{Goal, Ratio};
 
-const PARAMETERS: &str = "console=ttyS0 loglevel=2 pci=noearly";
-const MEMORY_MIB: u32 = 256;
-const SAMPLES: usize = 3;
-/// Time for the host to tear down the previous VM, or for a guest to become idle.
-const SETTLE_TIME: Duration = Duration::from_secs(2);
-const COLUMNS: [&str; 4] = ["To init, ms", "Resident, MiB", "Private, MiB", "Wake-ups when idle"];
-
-/// A VMM, and whether to give it a PCI bus with an entropy device, which Cloud Hypervisor always
-/// has. Each runs with its sandbox, without an API, and with as few devices as possible.
-type Contender = (Vmm, bool);
-const CONTENDERS: [(&str, Contender); 5] = [
-    ("Ringlet", (Vmm::Ringlet, false)),
-    ("Ringlet with PCI and entropy", (Vmm::Ringlet, true)),
-    ("Firecracker", (Vmm::Firecracker, false)),
-    ("Firecracker with PCI and entropy", (Vmm::Firecracker, true)),
-    ("Cloud Hypervisor", (Vmm::CloudHypervisor, false)),
+const IDLE_VMS: usize = 20;
+const COLUMNS: [&str; 5] = [
+    "To init, ms",
+    "Resident, MiB",
+    "Private, MiB",
+    "Wake-ups when idle",
+    "The host's whole cost, MiB",
 ];
+const FEWEST: &str = "the fewest devices";
+const EQUIPPED: &str = "a disk, a network and vsock";
+const OWN_KERNEL: &str = "Ringlet's kernel";
 
-fn boot((vmm, adds_devices): Contender) -> (Guest, f64) {
-    let mut config = firecracker_config(PARAMETERS, MEMORY_MIB);
-    config["entropy"] = adds_devices.then(|| json!({})).into();
-    fs::write("config", config.to_string()).unwrap();
-    let pci = if adds_devices { "--enable-pci" } else { "" };
-    let flags = format!(
-        "--kernel kernel --initramfs initramfs --serial tty --console off --memory size={MEMORY_MIB}M --cmdline"
-    );
-    let (flags, last) = match vmm {
-        Vmm::Ringlet if adds_devices => (format!("vm {flags}"), PARAMETERS),
-        Vmm::Ringlet => (format!("vm --transport mmio --rng off {flags}"), PARAMETERS),
-        Vmm::CloudHypervisor => (flags, PARAMETERS),
-        Vmm::Firecracker => (format!("--no-api --level Error {pci} --config-file"), "config"),
-    };
-    thread::sleep(SETTLE_TIME);
-    let start = Instant::now();
-    let mut guest = Guest::start(&flags, &[last]);
-    guest.expect("ready");
-    (guest, start.elapsed().as_secs_f64() * 1e3)
+/// Each machine, with a name for its devices. Ringlet's come first.
+fn machines() -> Vec<(&'static str, Machine)> {
+    let mut machines = Vec::new();
+    for vmm in [Vmm::Ringlet, Vmm::Firecracker, Vmm::CloudHypervisor] {
+        let bare = Machine::bare(vmm);
+        let present = Some(Engine::Default);
+        machines.push((FEWEST, bare));
+        machines.push((EQUIPPED, Machine { disk: present, network: present, vsock: true, ..bare }));
+        if vmm != Vmm::CloudHypervisor {
+            machines.push(("PCI and entropy", Machine { pci: true, entropy: true, ..bare }));
+        }
+    }
+    machines
 }
 
-fn measure(contender: Contender, host: &Host) {
-    host.prepare_to_time(&contender.0.program().unwrap());
-    // The first boot warms the host's caches.
-    let (guest, _) = boot(contender);
+/// How much the host's free memory shrinks for each idle VM, in MiB.
+fn whole_cost(machine: &Machine) -> f64 {
     thread::sleep(SETTLE_TIME);
-    let Overhead { resident_mib, private_mib } = guest.overhead(MEMORY_MIB);
+    let before = free_mib();
+    let _guests: Vec<_> = (0..IDLE_VMS).map(|_| machine.boot()).collect();
+    thread::sleep(SETTLE_TIME);
+    (before - free_mib()) / IDLE_VMS as f64
+}
+
+fn measure((machine, counts_many): (Machine, bool), host: &Host) {
+    create_tap();
+    File::create(DISK).unwrap().set_len(1 << 30).unwrap();
+    host.prepare_to_time(&machine.vmm.program().unwrap());
+    // The first boot warms the host's caches.
+    let guest = machine.boot();
+    thread::sleep(SETTLE_TIME);
+    let Overhead { resident_mib, private_mib } = guest.overhead(machine.memory_mib);
     let before = guest.context_switches();
     thread::sleep(SETTLE_TIME);
     let wakeups = guest.context_switches() - before;
     drop(guest);
-    let time = median((0..SAMPLES).map(|_| boot(contender).1)).unwrap();
-    host::report(&[time, resident_mib, private_mib, wakeups as f64]);
+    let time = machine.time_to_init();
+    let mut figures = vec![time, resident_mib, private_mib, wakeups as f64];
+    figures.extend(counts_many.then(|| whole_cost(&machine)));
+    host::report(&figures);
+}
+
+struct Row {
+    kernel: &'static str,
+    devices: &'static str,
+    machine: Machine,
+}
+
+impl Row {
+    fn name(&self) -> String {
+        format!("{} with {}, on {}", self.machine.vmm, self.devices, self.kernel)
+    }
+
+    fn is(&self, devices: &str) -> bool {
+        self.kernel == OWN_KERNEL && self.devices == devices
+    }
+}
+
+fn ratios(rows: &[(&Row, Vec<f64>)]) -> Vec<Ratio> {
+    let comparisons = [
+        (format!("Start with {FEWEST}"), FEWEST, 0, 0.85),
+        (format!("Start with {EQUIPPED}"), EQUIPPED, 0, 0.85),
+        ("Resident memory beside RAM".into(), FEWEST, 1, 1.0),
+        ("Private memory beside RAM".into(), FEWEST, 2, 1.0),
+        (format!("The host's memory for each of {IDLE_VMS} idle VMs"), FEWEST, 4, 1.0),
+    ];
+    let compare = |(work, devices, column, target): (String, _, usize, _)| {
+        let rows = rows.iter().filter(|(row, _)| row.is(devices));
+        let figures: Vec<_> =
+            rows.map(|(row, figures)| (row.machine.vmm, figures[column])).collect();
+        against_best(&work, &figures, Goal::AtMost(target))
+    };
+    comparisons.into_iter().filter_map(compare).collect()
 }
 
 fn main() {
@@ -68,29 +106,32 @@ fn main() {
     host::serve(measure);
     let hosts = Hosts::from_arguments();
     let scratch = scratch();
-    env::set_current_dir(&scratch).unwrap();
-    shell(include_str!("make-initramfs.sh"));
-    let initramfs = scratch.path().join("initramfs");
+    let initramfs = make_tiny_initramfs(scratch.path());
     let kernels: [(_, fn() -> _); 2] = [
+        (OWN_KERNEL, || ringlet_kernel::build(None, |_| {})),
         ("the baseline kernel", || ringlet_kernel::build_baseline(|_| {})),
-        ("Ringlet's kernel", || ringlet_kernel::build(None, |_| {})),
     ];
-    let mut rows = Vec::new();
+    let mut jobs = Vec::new();
     let mut missing = String::new();
     for (kernel, build) in kernels {
-        for (name, contender) in CONTENDERS {
-            let name = format!("{name}, on {kernel}");
-            match contender.0.program() {
-                _ if !hosts.wants(&name) => {}
-                Ok(_) => rows.push((name, contender, build().unwrap())),
-                Err(program) => missing += &left_out(name, program),
+        for (devices, machine) in machines() {
+            let row = Row { kernel, devices, machine };
+            match machine.vmm.program() {
+                _ if !hosts.wants(&row.name()) => {}
+                Ok(_) => jobs.push((row, build().unwrap())),
+                Err(program) => missing += &left_out(row.name(), program),
             }
         }
     }
-    let figures = hosts.medians(&rows, |(_, contender, kernel)| {
-        hosts.run(contender, [kernel, &initramfs], Duration::from_secs(30)).pop().unwrap()
+    let figures = hosts.medians(&jobs, |(row, kernel)| {
+        let job = (row.machine, row.is(FEWEST));
+        hosts.run(job, [kernel, &initramfs], Duration::from_secs(120)).pop().unwrap()
     });
-    let table =
-        table(&COLUMNS, rows.iter().zip(figures).map(|(row, figures)| (&row.0, cells(&figures))));
-    hosts.publish("start", "Start", &format!("{table}\n{missing}"));
+    let rows: Vec<_> = jobs.iter().map(|(row, _)| row).zip(figures).collect();
+    let lines = rows.iter().map(|(row, figures)| {
+        let cell = |column| figures.get(column).map(|figure| format!("{figure:.2}"));
+        (row.name(), (0..COLUMNS.len()).map(move |column| cell(column).unwrap_or_default()))
+    });
+    hosts.publish("start", "Start", &format!("{}\n{missing}", table(&COLUMNS, lines)));
+    hosts.save_ratios("start", &ratios(&rows));
 }

@@ -56,7 +56,7 @@ fn main() -> ExitCode {
     match &words[..] {
         [role, ..] if role == stripped_daemon::ROLE => return stripped_daemon::main(),
         [role, transport] if role == guest::ROLE => guest::main(transport),
-        _ => compare(&Hosts::from_arguments()),
+        _ => compare(&Hosts::from_arguments().for_busy_guests()),
     }
     ExitCode::SUCCESS
 }

@@ -9,7 +9,7 @@ use ringlet_virtqueue::Layout;
 use self::jobs::{Attributes, Creations, Listings, Lookups, Transfers};
 use self::requests::{Job, Requests};
 use crate::comparison::Comparison;
-use crate::load::measurement;
+use crate::load::contenders;
 use crate::server::{SOCKET, Server};
 
 pub type SmallReads = Requests<Transfers<READ, 1>>;
@@ -30,12 +30,10 @@ pub fn servers() -> Vec<Server> {
     servers
 }
 
-fn at_each_depth<J: Job>(title: &str, target: f64) -> [Comparison; 2] {
+fn at_each_depth<J: Job + 'static>(title: &str, target: f64) -> [Comparison; 2] {
     [1, 32].map(|depth| Comparison {
         title: format!("File system: {title}, depth {depth}"),
-        servers: servers(),
-        measure: measurement::<Requests<J>>(depth),
-        load_program: None,
+        contenders: contenders::<Requests<J>>(servers(), depth),
         target: Some(target),
     })
 }

@@ -26,6 +26,17 @@ pub fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success(), "{script}");
 }
 
+/// Makes an initramfs in `directory` whose init only prints "ready", and returns its path.
+pub fn make_tiny_initramfs(directory: &Path) -> PathBuf {
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", include_str!("make-tiny-initramfs.sh")]);
+    assert!(
+        shell.current_dir(directory).status().unwrap().success(),
+        "is busybox-static installed?"
+    );
+    directory.join("initramfs")
+}
+
 /// Makes an initramfs in `directory`, and returns its path. It has BusyBox, this program as
 /// `/program` with its libraries, `files` in `/files`, and the shell script `init`.
 pub fn make_initramfs(directory: &Path, init: &str, files: &[PathBuf]) -> PathBuf {

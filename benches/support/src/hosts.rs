@@ -8,6 +8,7 @@ use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
+use ringlet_benches::Ratio;
 use ringlet_test_driver::cpus;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,7 +20,7 @@ use crate::report::{self, median};
 /// How many hosts in a row may fail without reporting a figure. QEMU delivers a guest's interrupt a
 /// second time, even with interrupts disabled, if its CPU loop ends before the next VM exit.
 /// Counting instructions makes that likely, and the guest then hangs or crashes. A new host takes
-/// over.
+/// over. Hosts [for busy guests](Hosts::for_busy_guests) avoid that fault.
 const MAX_ATTEMPTS: usize = 8;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HOSTS: usize = 4;
@@ -34,7 +35,7 @@ pub struct Hosts {
     /// Whether to measure a single round.
     pub quick: bool,
     /// The kernel of an emulated host, instead of a distribution's kernel.
-    pub kernel: Option<PathBuf>,
+    kernel: Option<PathBuf>,
     filters: Vec<String>,
 }
 
@@ -55,6 +56,24 @@ impl Hosts {
             kernel: None,
             filters,
         }
+    }
+
+    /// Has emulated hosts boot Ringlet's host kernel, on which QEMU never delivers an interrupt
+    /// twice. That costs every VMM one more exit for each interrupt.
+    pub fn for_busy_guests(mut self) -> Self {
+        if !self.hardware {
+            self.kernel = Some(ringlet::kernel::build_host(None, |_| {}).unwrap());
+        }
+        self
+    }
+
+    /// Saves ratios for the last table of `make bench`.
+    pub fn save_ratios(&self, name: &str, ratios: &[Ratio]) {
+        report::save_ratios(
+            name,
+            if self.hardware { "hardware" } else { "instruction time" },
+            ratios,
+        );
     }
 
     /// Whether the arguments select the row with this label.

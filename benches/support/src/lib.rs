@@ -10,6 +10,8 @@ pub mod build_paths;
 pub mod files;
 pub mod host;
 pub mod hosts;
+pub mod machine;
 pub mod meter;
+pub mod network;
 pub mod report;
 pub mod vmm;

@@ -35,6 +35,16 @@ fn kvm_counter(name: &str) -> u64 {
     fs::read_to_string(format!("/sys/kernel/debug/kvm/{name}")).unwrap().trim().parse().unwrap()
 }
 
+/// The host's free memory, which reflects all that a guest costs, including a memfd, page tables
+/// and the page cache. `MemFree` would miss the pages on the per-CPU free lists.
+pub fn free_mib() -> f64 {
+    let zones = fs::read_to_string("/proc/zoneinfo").unwrap();
+    let counts = zones.lines().map(str::trim).filter_map(|line| {
+        line.strip_prefix("pages free").or(line.strip_prefix("count:"))?.trim().parse::<f64>().ok()
+    });
+    counts.sum::<f64>() / 256.0
+}
+
 fn cpu_time_of(pid: u32) -> Duration {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let mut total = Duration::ZERO;

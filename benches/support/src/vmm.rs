@@ -1,9 +1,9 @@
 //! A guest under `./vmm`, with its serial port on pipes.
 
-use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::{fmt, fs};
 
 use ringlet_test_driver::daemon::Daemon;
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,16 @@ pub enum Vmm {
     Ringlet,
     Firecracker,
     CloudHypervisor,
+}
+
+impl fmt::Display for Vmm {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Ringlet => "Ringlet",
+            Self::Firecracker => "Firecracker",
+            Self::CloudHypervisor => "Cloud Hypervisor",
+        })
+    }
 }
 
 impl Vmm {
@@ -72,10 +82,11 @@ impl Guest {
         self.0.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
     }
 
-    /// Waits for a line of output that contains `word`.
-    pub fn expect(&mut self, word: &str) {
-        let mut lines = BufReader::new(self.0.child.stdout.as_mut().unwrap()).lines();
-        assert!(lines.any(|line| line.unwrap().contains(word)), "the guest never printed {word}");
+    /// Waits for a line of output that contains `word`, and returns it. Later output may be lost.
+    pub fn expect(&mut self, word: &str) -> String {
+        let lines = BufReader::new(self.0.child.stdout.as_mut().unwrap()).lines();
+        let line = lines.map(Result::unwrap).find(|line| line.contains(word));
+        line.unwrap_or_else(|| panic!("the guest never printed {word}"))
     }
 
     /// Sums the VMM's mappings. Guest RAM is recognized by its size, `ram_mib`.

@@ -2,13 +2,13 @@
 //!
 //! Linux runs each new filter once for every system call number, to cache which are always allowed.
 //! With the usual linear chain of comparisons that takes milliseconds for each thread, so this
-//! filter is a binary search.
+//! filter is a binary search. Linux also compiles the filter, at 2 µs an instruction, so all branches
+//! share the two return instructions.
 
-use std::collections::BTreeMap;
 use std::io;
 
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, ENOSYS,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, ENOSYS,
     SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO,
 };
 use seccompiler::sock_filter as Instruction;
@@ -42,6 +42,12 @@ enum Verdict {
 
 const NEVER: Verdict = Verdict::IfAny(Vec::new());
 
+/// A verdict that applies from this system call number up to the next span's.
+type Span = (u32, Verdict);
+
+/// Up to this many spans are tried in turn, which takes fewer instructions than a search.
+const LINEAR_SPANS: usize = 6;
+
 const fn statement(code: u32, k: u32) -> Instruction {
     Instruction { code: code as u16, jt: 0, jf: 0, k }
 }
@@ -50,63 +56,104 @@ fn load(offset: u32) -> Instruction {
     statement(BPF_LD | BPF_ABS, offset)
 }
 
-fn skip_if(comparison: u32, value: u32, count: usize) -> Instruction {
-    Instruction {
-        jt: count.try_into().expect("the tables are short"),
-        ..statement(BPF_JMP | comparison, value)
-    }
+/// An instruction's position, counted from the end of the program.
+#[derive(Clone, Copy)]
+struct Label(usize);
+
+const DENIED: Label = Label(0);
+const ALLOWED: Label = Label(1);
+
+/// Builds a program backwards. Jumps only go forwards, so each target is then already known.
+struct Assembler {
+    reversed: Vec<Instruction>,
 }
 
-fn compile_verdict(verdict: &Verdict) -> Vec<Instruction> {
-    let Verdict::IfAny(conditions) = verdict else { return vec![ALLOW] };
-    let mut program = Vec::new();
-    // Conditions on the same bits share one load.
-    for run in conditions.chunk_by(|one, next| one.index == next.index && one.mask == next.mask) {
-        program.push(load(ARGUMENTS + 8 * u32::from(run[0].index)));
-        program.push(statement(BPF_ALU | BPF_AND, run[0].mask));
-        for (position, condition) in run.iter().enumerate() {
-            program.push(skip_if(BPF_JEQ, condition.value, run.len() - 1 - position));
+impl Assembler {
+    fn prepend(&mut self, instruction: Instruction) -> Label {
+        self.reversed.push(instruction);
+        Label(self.reversed.len() - 1)
+    }
+
+    /// How many instructions a jump that is prepended now must skip.
+    fn distance(&self, target: Label) -> usize {
+        self.reversed.len() - 1 - target.0
+    }
+
+    fn jump_if(&mut self, comparison: u32, value: u32, yes: Label, no: Label) -> Label {
+        // A conditional jump has 8 bits for each distance, and goes further through a plain jump.
+        let [yes, no] = [yes, no].map(|target| match self.distance(target) {
+            far @ 254.. => self.prepend(statement(BPF_JMP | BPF_JA, far as u32)),
+            _ => target,
+        });
+        let [jt, jf] = [yes, no].map(|target| self.distance(target) as u8);
+        self.prepend(Instruction { jt, jf, ..statement(BPF_JMP | comparison, value) })
+    }
+
+    fn verdict(&mut self, verdict: &Verdict) -> Label {
+        let Verdict::IfAny(conditions) = verdict else { return ALLOWED };
+        let mut next = DENIED;
+        // Conditions on the same bits share one load.
+        for run in conditions.chunk_by(|one, next| (one.index, one.mask) == (next.index, next.mask))
+        {
+            for condition in run {
+                next = self.jump_if(BPF_JEQ, condition.value, ALLOWED, next);
+            }
+            if run[0].mask != u32::MAX {
+                self.prepend(statement(BPF_ALU | BPF_AND, run[0].mask));
+            }
+            next = self.prepend(load(ARGUMENTS + 8 * u32::from(run[0].index)));
         }
-        // If the last comparison fails too, it jumps over the `ALLOW`.
-        program.last_mut().expect("a run is not empty").jf = 1;
-        program.push(ALLOW);
+        next
     }
-    program.push(DENY);
-    program
+
+    fn search(&mut self, spans: &[Span]) -> Label {
+        let middle = match spans.len() {
+            1 => return self.verdict(&spans[0].1),
+            count @ ..=LINEAR_SPANS => count - 1,
+            count => count / 2,
+        };
+        let upper = self.search(&spans[middle..]);
+        let lower = self.search(&spans[..middle]);
+        self.jump_if(BPF_JGE, spans[middle].0, upper, lower)
+    }
 }
 
-/// Each of the sorted `spans` applies from its system call number up to the next span's.
-fn compile_search(spans: &[(u32, Verdict)]) -> Vec<Instruction> {
-    if let [(_, verdict)] = spans {
-        return compile_verdict(verdict);
-    }
-    let (lower, upper) = spans.split_at(spans.len() / 2);
-    let lower = compile_search(lower);
-    [vec![skip_if(BPF_JGE, upper[0].0, lower.len())], lower, compile_search(upper)].concat()
-}
-
-fn compile(groups: &[&Group]) -> Vec<Instruction> {
-    let mut verdicts = BTreeMap::from([(0, NEVER)]);
+fn spans(groups: &[&Group]) -> Vec<Span> {
+    let pid = std::process::id();
+    let mut verdicts = vec![NEVER];
     for call in groups.iter().flat_map(|group| group.calls()) {
         let (number, condition) = match call {
             Call::Any(number) => (number, None),
             Call::If(number, index, mask, value) => {
                 (number, Some(Condition { index, mask, value }))
             }
-            Call::OnSelf(number) => {
-                (number, Some(Condition { index: 0, mask: !0, value: std::process::id() }))
-            }
+            Call::OnSelf(number) => (number, Some(Condition { index: 0, mask: !0, value: pid })),
         };
-        verdicts.entry(number as u32 + 1).or_insert(NEVER);
-        match (verdicts.entry(number as u32).or_insert(NEVER), condition) {
+        // The last verdict denies all higher numbers.
+        verdicts.resize(verdicts.len().max(number as usize + 2), NEVER);
+        match (&mut verdicts[number as usize], condition) {
             (Verdict::IfAny(conditions), Some(condition)) => conditions.push(condition),
             (verdict, _) => *verdict = Verdict::Always,
         }
     }
-    let mut spans = Vec::from_iter(verdicts);
+    let mut spans: Vec<Span> = (0..).zip(verdicts).collect();
     spans.dedup_by(|next, span| next.1 == span.1);
-    let prologue = vec![load(ARCHITECTURE), skip_if(BPF_JEQ, AUDIT_ARCH, 1), DENY, load(NUMBER)];
-    [prologue, compile_search(&spans)].concat()
+    spans
+}
+
+fn compile(groups: &[&Group]) -> Vec<Instruction> {
+    assemble(&spans(groups))
+}
+
+fn assemble(spans: &[Span]) -> Vec<Instruction> {
+    let mut assembler = Assembler { reversed: vec![DENY, ALLOW] };
+    let start = assembler.search(spans);
+    // The load falls through, and a search among one span has no instruction of its own.
+    assembler.prepend(statement(BPF_JMP | BPF_JA, assembler.distance(start) as u32));
+    let search = assembler.prepend(load(NUMBER));
+    assembler.jump_if(BPF_JEQ, AUDIT_ARCH, search, DENIED);
+    assembler.prepend(load(ARCHITECTURE));
+    assembler.reversed.into_iter().rev().collect()
 }
 
 /// Denies the calling thread every system call that is not in `groups`.
@@ -130,6 +177,7 @@ mod tests {
                 BPF_RET => return k == SECCOMP_RET_ALLOW,
                 code if code == BPF_LD | BPF_ABS => value = data[k as usize / 4],
                 code if code == BPF_ALU | BPF_AND => value &= k,
+                code if code == BPF_JMP | BPF_JA => next += k as usize,
                 code if code == BPF_JMP | BPF_JEQ => {
                     next += usize::from(if value == k { jt } else { jf })
                 }
@@ -165,6 +213,17 @@ mod tests {
                 data[1] = libc::EM_386.into();
                 assert!(!allows(&program, data));
             }
+        }
+    }
+
+    #[test]
+    fn jumps_reach_across_a_long_filter() {
+        let verdict = |number: u32| if number % 2 == 1 { Verdict::Always } else { NEVER };
+        let program = assemble(&Vec::from_iter((0..=1000).map(|number| (number, verdict(number)))));
+        for number in 0..1100 {
+            let mut data = [0; 10];
+            (data[0], data[1]) = (number, AUDIT_ARCH);
+            assert_eq!(allows(&program, data), number < 1000 && number % 2 == 1, "{number}");
         }
     }
 

@@ -1,4 +1,4 @@
-//! Serves one virtqueue, passing each request to io_uring or to the thread pool.
+//! Serves one virtqueue, passing each request that would block to io_uring or to the thread pool.
 
 use std::io;
 use std::sync::{Arc, Once};
@@ -7,6 +7,7 @@ use ringlet_state::{decode as decode_state, encode};
 use ringlet_virtqueue::{Chain, Ring};
 
 use super::disk::Disk;
+use super::inline::Inline;
 use super::request::{
     Operation, Request, decode, read_buffers, set_failure, set_success, write_data,
 };
@@ -14,8 +15,8 @@ use super::uring::Uring;
 use crate::image::{Comparison, changed_since_snapshot};
 use crate::runtime::{Fault, Handler, Poller, Pool, Queue, Traffic};
 
-/// Requests for each `io_uring_enter`. Reads from the page cache complete within that call, so a
-/// larger batch would leave the driver idle for longer.
+/// Requests that are submitted or published together. A larger batch would leave the driver idle for
+/// longer.
 const BATCH: usize = 8;
 
 pub(super) struct QueueHandler {
@@ -30,7 +31,10 @@ pub(super) struct QueueHandler {
 
 struct Engines {
     disk: Arc<Disk>,
+    inline: Inline,
+    /// Made for the first request that needs it. It stays `None` on a host that forbids io_uring.
     uring: Option<Uring>,
+    has_tried_uring: bool,
     pool: Pool<Request>,
     spare_chains: Vec<Chain>,
     /// Whether the last round stopped popping because the io_uring was full.
@@ -52,6 +56,28 @@ impl Engines {
     #[inline]
     fn is_full(&self) -> bool {
         self.uring.as_ref().is_some_and(Uring::is_full)
+    }
+
+    /// Passes a read or a write to io_uring, or else to the pool.
+    fn transfer_later(&mut self, request: Request, poller: &Poller) {
+        static NOTICE: Once = Once::new();
+        if !std::mem::replace(&mut self.has_tried_uring, true) {
+            match Uring::new(self.disk.clone())
+                .and_then(|uring| poller.wake_on(&uring).map(|()| uring))
+            {
+                Ok(uring) => self.uring = Some(uring),
+                Err(error) => {
+                    NOTICE.call_once(|| tracing::debug!("disks use threads, not io_uring: {error}"))
+                }
+            }
+        }
+        let unqueued = match &mut self.uring {
+            Some(uring) => uring.push(request),
+            None => Some(request),
+        };
+        if let Some(request) = unqueued {
+            self.pool.push(request);
+        }
     }
 
     /// Submits the queued requests, waits until at least `completions` have finished, and publishes
@@ -83,11 +109,6 @@ impl Engines {
 
 impl Handler<1> for QueueHandler {
     fn start(&mut self, poller: &Poller) -> io::Result<()> {
-        static NOTICE: Once = Once::new();
-        let uring = Uring::new(self.disk.clone()).inspect_err(|error| {
-            NOTICE.call_once(|| tracing::debug!("disks use threads, not io_uring: {error}"));
-        });
-        let uring = uring.ok();
         let disk = self.disk.clone();
         let write_through = self.write_through;
         let pool = Pool::new("virtio-blk-io", move |request: &mut Request| {
@@ -99,13 +120,12 @@ impl Handler<1> for QueueHandler {
                 Err(error) => set_failure(&request.chain, &disk.image, &error),
             }
         })?;
-        if let Some(uring) = &uring {
-            poller.wake_on(uring)?;
-        }
         poller.wake_on(pool.event())?;
         self.engines = Some(Engines {
             disk: self.disk.clone(),
-            uring,
+            inline: Inline::new(),
+            uring: None,
+            has_tried_uring: false,
             pool,
             spare_chains: Vec::new(),
             is_throttled: false,
@@ -113,7 +133,11 @@ impl Handler<1> for QueueHandler {
         Ok(())
     }
 
-    fn process<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1], _: &Poller) -> Result<(), Fault> {
+    fn process<R: Ring>(
+        &mut self,
+        [queue]: &mut [Queue<R>; 1],
+        poller: &Poller,
+    ) -> Result<(), Fault> {
         let engines = self.engines.as_mut().expect("the handler is started");
         for count in 1.. {
             engines.is_throttled = engines.is_full();
@@ -141,12 +165,16 @@ impl Handler<1> for QueueHandler {
             }
             let needs_flush = self.write_through && matches!(operation, Operation::Write { .. });
             let request = Request { chain, operation, has_failed: false };
-            let unqueued = match &mut engines.uring {
-                Some(uring) if !needs_flush => uring.push(request),
-                _ => Some(request),
-            };
-            if let Some(request) = unqueued {
+            if needs_flush || !matches!(operation, Operation::Read { .. } | Operation::Write { .. })
+            {
                 engines.pool.push(request);
+            } else if engines.inline.execute(&request, &self.disk.image) {
+                self.disk.mark_dirty(&request);
+                set_success(&request.chain);
+                queue.complete(&request.chain, request.chain.writable().len());
+                engines.spare_chains.push(request.chain);
+            } else {
+                engines.transfer_later(request, poller);
             }
             if count % BATCH == 0 {
                 engines.advance(queue, 0)?;

@@ -6,6 +6,7 @@
 
 mod disk;
 mod handler;
+mod inline;
 mod request;
 mod uring;
 

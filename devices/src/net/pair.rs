@@ -18,6 +18,9 @@ const BATCH: usize = 32;
 /// The most frames to receive in one round, so that a flood can't stop the guest from transmitting.
 const RECEIVE_BUDGET: usize = 64;
 
+/// After this many frames from the guest with none in reply, it is taken to be streaming.
+const STREAM_FRAMES: usize = 8;
+
 pub(super) struct Pair {
     shared: Arc<Mutex<dyn Link>>,
     /// The lock on `shared`, held while the worker runs. The link is shared because it survives a
@@ -32,6 +35,8 @@ pub(super) struct Pair {
     /// driver.
     waits_to_send: bool,
     waits_to_receive: bool,
+    /// The frames that the guest has sent since it last got one, or since a round had none.
+    unanswered_frames: usize,
 }
 
 const STARTED: &str = "the handler is started";
@@ -54,12 +59,14 @@ impl Pair {
             batch: std::array::from_fn(|_| Chain::all_readable()),
             waits_to_send: false,
             waits_to_receive: false,
+            unanswered_frames: 0,
         }
     }
 
     fn transmit(&mut self, queue: &mut Queue<impl Ring>) -> Result<(), Fault> {
         let link = self.link.as_mut().expect(STARTED);
         self.waits_to_send = !link.can_send();
+        let mut unanswered = std::mem::take(&mut self.unanswered_frames);
         while !self.waits_to_send {
             let mut count = 0;
             while count < BATCH && queue.pop(&mut self.batch[count])? {
@@ -93,6 +100,10 @@ impl Pair {
                 }
                 queue.complete(chain, 0);
             }
+            if frames > 0 {
+                unanswered = unanswered.saturating_add(frames);
+                self.unanswered_frames = unanswered;
+            }
             self.traffic.from_guest.add(frames, bytes);
             queue.publish()?;
             if count < BATCH {
@@ -120,6 +131,7 @@ impl Pair {
             let longest = if header.is_segmented() { MAX_FRAME } else { self.longest_plain_frame };
             match header.for_driver(self.features) {
                 Some(header) if len <= longest => {
+                    self.unanswered_frames = 0;
                     self.traffic.to_guest.add(1, len);
                     self.receive_buffers.accept(queue, header, len);
                     continue;
@@ -158,6 +170,10 @@ impl Handler<2> for Pair {
         let link = self.link.as_ref().expect(STARTED);
         self.waits_to_send && link.can_send()
             || self.waits_to_receive && (link.can_receive() || self.receive_buffers.has_pending())
+    }
+
+    fn expects_stream(&self) -> bool {
+        self.unanswered_frames >= STREAM_FRAMES
     }
 
     fn finish<R: Ring>(&mut self, [receive, _]: &mut [Queue<R>; 2]) {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -66,6 +67,16 @@ impl Poller {
         let interest = EventFlags::from_bits_retain(interest.bits().into());
         self.set(fd, WAKE, interest | EventFlags::ONESHOT)?;
         Ok(false)
+    }
+
+    /// Returns when there is an event, or after `timeout`, which `epoll_wait` would round up to a
+    /// millisecond.
+    pub(crate) fn wait_up_to(&self, timeout: Duration) -> io::Result<()> {
+        let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
+        match poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timeout)) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     pub(crate) fn wait<'a>(

@@ -13,6 +13,9 @@ use rustix::event::epoll::EventFlags;
 
 use crate::runtime::{Activation, Fault, Poller, Queue};
 
+/// A worker that shares a CPU with its vCPU would otherwise preempt that for each request of a stream.
+const NAP: Duration = Duration::from_micros(100);
+
 /// A device's logic for a group of `N` virtqueues. A handler lasts until the device is reset.
 /// Meanwhile its worker may stop, and start again on another thread.
 pub trait Handler<const N: usize>: Send + 'static {
@@ -34,6 +37,12 @@ pub trait Handler<const N: usize>: Send + 'static {
     /// Whether a round would make progress even without a new request. The worker spins on this, so
     /// it must make no system call.
     fn has_work(&mut self) -> bool {
+        false
+    }
+
+    /// Whether the driver is sending a stream of requests, and waiting for none of them. The worker
+    /// then naps with kicks off, instead of sleeping until the next kick.
+    fn expects_stream(&self) -> bool {
         false
     }
 
@@ -163,7 +172,10 @@ fn serve<R: Ring, const N: usize>(
             let now = Instant::now();
             let idle_since = *idle_since.get_or_insert(now);
             if now - idle_since >= window.current || stop.load(Relaxed) {
-                if !queues.iter_mut().any(Queue::prepare_to_sleep) {
+                if handler.expects_stream() {
+                    poller.wait_up_to(NAP)?;
+                    dispatch(handler, poller, false)?;
+                } else if !queues.iter_mut().any(Queue::prepare_to_sleep) {
                     dispatch(handler, poller, true)?;
                 }
                 window.adapt(idle_since.elapsed());

@@ -371,4 +371,16 @@ impl Writable<'_> {
             rest.call(|vectors, count| unsafe { libc::preadv(fd, vectors, count, at) })
         })
     }
+
+    /// One `preadv2` that takes only what is in the page cache. It fails with `Unsupported` on a
+    /// file system that can't tell.
+    #[inline]
+    pub fn read_cached_at(self, file: impl AsFd, offset: u64) -> io::Result<usize> {
+        let fd = file.as_fd().as_raw_fd();
+        let at = offset.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?;
+        // SAFETY: `call` passes `count` vectors of mapped memory that no reference points to.
+        self.0.call(|vectors, count| unsafe {
+            libc::preadv2(fd, vectors, count, at, libc::RWF_NOWAIT)
+        })
+    }
 }

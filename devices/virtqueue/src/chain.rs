@@ -103,6 +103,45 @@ impl Chain {
         ChainBuilder { chain: self, memory, readable_segments: 0, readable_len: 0, writable_len: 0 }
     }
 
+    /// Makes the chain a request of one descriptor, as most small packets are. If the last request
+    /// was like this one, that takes no builder.
+    #[inline(always)]
+    pub(crate) fn set_single(
+        &mut self,
+        memory: &Memory,
+        id: u16,
+        (address, len): (u64, u32),
+        writable: bool,
+    ) -> Result<(), Error> {
+        if let [segment] = &mut self.segments[..]
+            && !self.has_device_memory
+            && self.memory.as_ref().is_some_and(|held| held.is(memory))
+            && let Some(host) = self.region.translate(address, len.into())
+        {
+            *segment = Segment { host, len: len as usize };
+            let is_readable = !writable || self.all_readable;
+            self.readable_segments = is_readable.into();
+            self.readable_len = if is_readable { len } else { 0 };
+            self.ticket =
+                Ticket { id, entries: 1, writable_len: len - self.readable_len, record: 0 };
+            return Ok(());
+        }
+        self.build_single(memory, id, (address, len), writable)
+    }
+
+    #[inline(never)]
+    fn build_single(
+        &mut self,
+        memory: &Memory,
+        id: u16,
+        (address, len): (u64, u32),
+        writable: bool,
+    ) -> Result<(), Error> {
+        let mut builder = self.build(memory);
+        builder.push(address, len, writable)?;
+        builder.finish(id, 1)
+    }
+
     #[cold]
     fn reset_memory(&mut self, memory: &Memory) {
         self.memory = Some(memory.clone());

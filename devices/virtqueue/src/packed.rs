@@ -277,12 +277,13 @@ impl Ring for PackedRing {
         if control.has(NEXT | INDIRECT) || self.held_entries == u32::from(self.size) {
             return self.pop_chain(chain, control).map(|()| true);
         }
-        // The fast path for a single descriptor, as most small packets are. It avoids a call and a
-        // loop.
         let address = self.descriptors.load_u64(self.next_available.offset(), Relaxed);
-        let mut chain = chain.build(self.descriptors.memory());
-        chain.push(address, control.len(), control.has(WRITE))?;
-        chain.finish(control.id(), 1)?;
+        chain.set_single(
+            self.descriptors.memory(),
+            control.id(),
+            (address, control.len()),
+            control.has(WRITE),
+        )?;
         self.next_available = self.next_available.advanced(1, self.size);
         self.held_entries += 1;
         Ok(true)

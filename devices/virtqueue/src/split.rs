@@ -193,10 +193,12 @@ impl Ring for SplitRing {
         if head.has_next() || head.refers_to_indirect_table() {
             self.pop_chain(chain, id, head)?;
         } else {
-            // The fast path for a single descriptor, as most small packets are.
-            let mut chain = chain.build(self.descriptors.memory());
-            chain.push(head.addr().0, head.len(), head.is_write_only())?;
-            chain.finish(id, 1)?;
+            chain.set_single(
+                self.descriptors.memory(),
+                id,
+                (head.addr().0, head.len()),
+                head.is_write_only(),
+            )?;
         }
         self.next_available = self.next_available.wrapping_add(1);
         Ok(true)

@@ -1,5 +1,6 @@
 //! Builds Ringlet's kernels into the cache.
 
+mod digest;
 #[cfg(test)]
 mod tests;
 
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use self::digest::{digest, hex, settings};
 use crate::cache::{self, Workspace};
 use crate::source::Source;
 use crate::tool::{self, Tool};
@@ -30,6 +32,11 @@ const TOOLS: [Tool; 9] = [
 
 /// The build writes this for a kernel with `CONFIG_RANDOMIZE_BASE`.
 const RELOCATIONS: &str = "arch/x86/boot/compressed/vmlinux.relocs";
+
+/// A section that only the guest kernels from these recipes have. It holds their release.
+pub const MARKER_SECTION: &str = ".ringlet";
+/// [`GUEST`]'s name.
+const GUEST_NAME: &str = concat!("guest-", env!("GUEST_DIGEST"));
 
 const UNPATCHED: Recipe =
     Recipe { config: include_str!("../../guest/config"), patches: &[], target: "vmlinux", ..GUEST };
@@ -66,12 +73,12 @@ pub enum Progress<'a> {
 /// The path of Ringlet's guest kernel, if one with this version's config and patches has been built
 /// or is installed with the running program.
 pub fn built() -> Option<PathBuf> {
-    GUEST.built()
+    find(GUEST_NAME)
 }
 
 /// Like [`built`], for the kernel of [`build_host`].
 pub fn built_host() -> Option<PathBuf> {
-    HOST.built()
+    find(&HOST.name())
 }
 
 /// Builds Ringlet's guest kernel and returns its path. If the cache has the kernel, built from the
@@ -114,32 +121,20 @@ fn installed_directory() -> Option<PathBuf> {
     Some(std::env::current_exe().ok()?.parent()?.parent()?.join("lib/ringlet"))
 }
 
-fn hex(hash: Sha256) -> String {
-    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+fn image(cache: &Path, name: &str) -> PathBuf {
+    cache.join(name).join("vmlinux")
+}
+
+/// The kernel with this name, in the cache or in a package.
+fn find(name: &str) -> Option<PathBuf> {
+    let find_in = |directory: PathBuf| Some(image(&directory, name)).filter(|image| image.exists());
+    cache::directory().ok().and_then(find_in).or_else(|| find_in(installed_directory()?))
 }
 
 impl Recipe {
-    /// Where the kernel is in `cache`. The directory's name has a hash of the config and patches.
-    fn image(&self, cache: &Path) -> PathBuf {
-        let mut hash = Sha256::new();
-        for line in self.settings() {
-            hash.update(line);
-        }
-        for (_, text) in self.patches {
-            hash.update(text);
-        }
-        cache.join(format!("{}-{}/vmlinux", self.side, hex(hash)))
-    }
-
-    fn built(&self) -> Option<PathBuf> {
-        let find_in =
-            |directory: PathBuf| Some(self.image(&directory)).filter(|image| image.exists());
-        cache::directory().ok().and_then(find_in).or_else(|| find_in(installed_directory()?))
-    }
-
-    /// The config's lines, without its comments.
-    fn settings(&self) -> impl Iterator<Item = &str> {
-        self.config.lines().filter(|line| line.trim_start_matches("# ").starts_with("CONFIG_"))
+    /// The name of the kernel's directory, which has a hash of the config and patches.
+    fn name(&self) -> String {
+        format!("{}-{}", self.side, digest(self.config, self.patches.iter().map(|(_, text)| *text)))
     }
 
     fn build_in_cache(
@@ -162,7 +157,7 @@ impl Recipe {
         let mut hash = Sha256::new();
         source.identify(&mut hash)?;
         let source_id = hex(hash);
-        let image = self.image(cache);
+        let image = image(cache, &self.name());
         let stamp = image.with_file_name("source");
         let is_current =
             || image.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == source_id);
@@ -189,7 +184,9 @@ impl Recipe {
         if tree.join(RELOCATIONS).exists() {
             // With these, the VMM can give the kernel a random address.
             let mut objcopy = OBJCOPY.command()?;
-            objcopy.args(["--add-section", &format!(".relocs={RELOCATIONS}"), "vmlinux"]);
+            objcopy.args(["--add-section", &format!(".relocs={RELOCATIONS}")]);
+            let marker = format!("{MARKER_SECTION}=include/config/kernel.release");
+            objcopy.args(["--add-section", &marker, "vmlinux"]);
             tool::run("adding the relocations", objcopy.current_dir(&tree))?;
         }
 
@@ -229,8 +226,7 @@ impl Recipe {
         make(tree, "olddefconfig", |_| {})?;
 
         let result = fs::read_to_string(&path).with_path(&path)?;
-        let lines: Vec<_> = self
-            .settings()
+        let lines: Vec<_> = settings(self.config)
             .filter(|setting| !has_setting(&result, setting))
             .map(String::from)
             .collect();

@@ -92,3 +92,8 @@ fn says_what_does_not_fit() {
     fs::write(tree.join("Makefile"), MAKEFILE.replace("12", "1")).unwrap();
     assert!(message(&RECIPE).contains("(Linux 6.1) is not the source of Linux 6.12.y"));
 }
+
+#[test]
+fn the_build_script_names_the_guest_kernel_as_its_recipe_does() {
+    assert_eq!(GUEST_NAME, GUEST.name());
+}

@@ -71,11 +71,8 @@ impl Guest {
     }
 
     pub fn builder(&self) -> VmBuilder {
-        Vm::builder()
-            .kernel(&self.kernel)
-            .ring(self.ring)
-            .transport(self.transport)
-            .memory(256 << 20)
+        let builder = Vm::builder().kernel(&self.kernel).ring(self.ring).memory(256 << 20);
+        if self.transport == Transport::Mmio { builder.transport(Transport::Mmio) } else { builder }
     }
 
     /// Checks what `report_virtio_devices` reported: the sorted device ids, and that each device

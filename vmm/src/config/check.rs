@@ -57,7 +57,7 @@ impl VmConfig {
         }
         self.memory.check()?;
         self.check_device_count()?;
-        if self.transport == Transport::Mmio && !self.passthrough.is_empty() {
+        if self.transport() == Transport::Mmio && !self.passthrough.is_empty() {
             invalid!("a device of the host needs a PCI bus; use the transport pci");
         }
         self.disks.iter().try_for_each(Disk::check)?;
@@ -78,7 +78,7 @@ impl VmConfig {
     }
 
     /// The devices that a user lists.
-    fn listed_device_count(&self) -> usize {
+    pub(super) fn listed_device_count(&self) -> usize {
         self.disks.len()
             + self.pmem.len()
             + self.shares.len()

@@ -162,7 +162,7 @@ impl VmConfig {
     }
 
     pub(crate) fn check_hotplug(&self) -> Result<()> {
-        if self.transport == Transport::Mmio {
+        if self.transport() == Transport::Mmio {
             invalid!("virtio-mmio has no hotplug; start the VM with the transport pci");
         }
         if !self.hotplug {

@@ -123,9 +123,10 @@ pub(crate) struct VmConfig {
     #[serde(rename = "_ring")]
     #[cfg_attr(test, schemars(skip))]
     pub ring: Ring,
+    /// With `None`, Ringlet chooses when it prepares the VM.
     #[serde(rename = "_transport")]
     #[cfg_attr(test, schemars(skip))]
-    pub transport: Transport,
+    pub transport: Option<Transport>,
     #[serde(rename = "_hotplug")]
     #[cfg_attr(test, schemars(skip))]
     pub hotplug: bool,
@@ -141,6 +142,7 @@ impl Default for VmConfig {
             root: Some(Root::Host),
             serial: Console::Off,
             console: Console::Off,
+            transport: None,
             ..Self::with_own_init()
         }
     }
@@ -165,7 +167,7 @@ impl VmConfig {
             console: Console::Stdio,
             root: None,
             ring: Ring::default(),
-            transport: Transport::default(),
+            transport: Some(Transport::Pci),
             hotplug: false,
             sandbox: true,
         }
@@ -174,6 +176,17 @@ impl VmConfig {
     /// Whether the guest's init is Ringlet's agent.
     pub(crate) fn has_agent(&self) -> bool {
         self.root.is_some()
+    }
+
+    /// The transport, which is PCI until one is chosen.
+    pub(crate) fn transport(&self) -> Transport {
+        self.transport.unwrap_or_default()
+    }
+
+    /// Whether virtio-mmio's faster start outweighs its dearer interrupts. It does for a VM that only
+    /// has the devices which its agent needs.
+    pub(crate) fn suits_mmio(&self) -> bool {
+        self.has_agent() && !self.hotplug && self.listed_device_count() == 0 && self.vsock.is_none()
     }
 
     /// Whether any device has a vhost-user backend.

@@ -121,7 +121,7 @@ impl VmConfig {
             format!("{} vCPUs", self.cpus.count),
             format!("{} MiB of memory", self.memory.size as f64 / MIB as f64),
             format!("{:?} rings", self.ring).to_lowercase(),
-            format!("the transport {:?}", self.transport).to_lowercase(),
+            format!("the transport {:?}", self.transport()).to_lowercase(),
             optional(self.rng.enabled, "virtio-rng device"),
             if self.has_agent() { "Ringlet's init" } else { "its own init" }.into(),
             optional(self.balloon.is_some(), "balloon"),

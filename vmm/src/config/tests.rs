@@ -57,7 +57,7 @@ fn full_config() -> VmConfig {
         serial: Console::File(not_utf8("log")),
         root: Some(Root::Image(not_utf8("root"))),
         ring: Ring::Split,
-        transport: Transport::Mmio,
+        transport: Some(Transport::Mmio),
         hotplug: true,
         ..Default::default()
     };

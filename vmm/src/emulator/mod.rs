@@ -8,7 +8,7 @@ mod qemu;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -23,6 +23,8 @@ use ringlet_agent::protocol::{
     FILES_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport, VERSION,
 };
 use ringlet_kernel::Modules;
+use ringlet_sys::sigxfsz;
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::arch::emulator::{CPU, IOMMU, KVM_DRIVER, MACHINE, QEMU, kernel_parameters};
 use crate::arch::layout::MIB;
@@ -182,6 +184,7 @@ impl Emulator {
             setup.served = files::directories(shares.flat_map(|share| share.path.as_deref()));
         }
         let initramfs = guest::initramfs(&setup, Modules::of(&kernel).as_ref(), &drivers)?;
+        let initramfs = in_memfd(&[initramfs.0, &initramfs.1]).context("make the initramfs")?;
         let pair = || UnixStream::pair().context("connect to the emulator");
         let (control, their_control) = pair()?;
         let (connection, their_connection) = pair()?;
@@ -251,6 +254,12 @@ impl Emulator {
         qemu.fd_mappings(files.collect()).expect("the numbers differ");
         qemu
     }
+}
+
+fn in_memfd(parts: &[&[u8]]) -> io::Result<File> {
+    let mut file = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
+    sigxfsz::blocked_during(|| parts.iter().try_for_each(|part| file.write_all(part)))?;
+    Ok(file)
 }
 
 fn no_qemu(source: io::Error) -> Error {

@@ -1,12 +1,11 @@
 //! The instructions that the agent finds in its initramfs.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use ringlet_agent::protocol::{DeviceNode, Interface, Mount, Setup, Transport};
 use ringlet_kernel::{Modules, module_index};
 
-use super::initramfs::initramfs;
+use super::initramfs::{Archives, initramfs};
 use super::root_image::FileSystem;
 use super::{DRIVERS, ROOT_TAG, host_root};
 use crate::config::{Network, RESERVED_TAG_PREFIX};
@@ -88,7 +87,7 @@ impl AgentSetup {
         &mut self,
         modules: Option<&Modules>,
         drivers: &[&'static str],
-    ) -> Result<File> {
+    ) -> Result<Archives> {
         let convert = |module_index::DeviceNode { path, is_block, major, minor }| DeviceNode {
             path,
             is_block,

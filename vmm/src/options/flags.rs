@@ -125,7 +125,7 @@ impl VmFlags {
         replace(&mut config.serial, self.serial);
         replace(&mut config.console, self.console);
         replace(&mut config.ring, self.ring);
-        replace(&mut config.transport, self.transport);
+        config.transport = self.transport.or(config.transport);
         config.disks.extend(self.disk);
         config.pmem.extend(self.pmem);
         config.shares.extend(self.fs);
@@ -184,6 +184,9 @@ pub struct RunFlags {
     #[arg(long, value_enum, value_name = "packed|split", hide_possible_values = true)]
     #[arg(default_value_t)]
     ring: Ring,
+    /// How the guest reaches its devices [default: mmio for Ringlet's kernel with no share or network]
+    #[arg(long, value_enum, value_name = "pci|mmio", hide_possible_values = true)]
+    transport: Option<Transport>,
     /// Skip the boot, by restoring a cached snapshot that the first such run makes
     #[arg(long)]
     warm: bool,
@@ -208,6 +211,8 @@ impl RunFlags {
             .cpus(self.cpus)
             .memory(self.memory)
             .ring(self.ring)
+            // Each command comes with a seed for the guest's generator.
+            .rng(false)
             .warm(self.warm);
         if self.has_network() {
             let mut network = Network::user();
@@ -218,6 +223,7 @@ impl RunFlags {
             builder = builder.kernel(kernel);
         }
         builder = builder.command_line(self.cmdline.unwrap_or_default());
+        builder.config.transport = self.transport;
         builder.config.shares = self.share;
         builder.config.balloon = self.balloon;
         builder.root(match self.root {

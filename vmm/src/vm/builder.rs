@@ -108,9 +108,11 @@ impl VmBuilder {
         self
     }
 
-    /// How the guest reaches its devices.
+    /// How the guest reaches its devices. The default is PCI, except that Ringlet's kernel gets
+    /// virtio-mmio if it takes commands and has no hotplug, disk, pmem, share, network, vsock of
+    /// yours or device of the host.
     pub fn transport(mut self, transport: Transport) -> Self {
-        self.config.transport = transport;
+        self.config.transport = Some(transport);
         self
     }
 

@@ -48,11 +48,10 @@ impl Vm {
     /// Streams that were not set are captured if `captures`, and otherwise inherited.
     pub(super) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {
         let (agent, connection) = self.connect_to_agent()?;
-        // A restored stock kernel may not have handled its new generation ID yet.
-        if agent.control.is_none() {
-            let seed = Request::Reseed(random::bytes().context("choose a seed")?);
-            protocol::send(&connection, &seed).map_err(|_| self.disconnect_error())?;
-        }
+        // The guest may have no entropy device, and a restored stock kernel may not have handled its
+        // new generation ID yet.
+        let seed = Request::Reseed(random::bytes().context("choose a seed")?);
+        protocol::send(&connection, &seed).map_err(|_| self.disconnect_error())?;
         let outcome = self.shared.outcome.clone();
         self.threads.enter(|| Child::start(command, captures, connection, agent.version, outcome))
     }

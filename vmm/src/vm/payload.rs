@@ -6,7 +6,7 @@ use ringlet_kernel::Modules;
 use ringlet_virtqueue::Memory;
 
 use super::machine::{InitialState, Start};
-use crate::arch::{self, BootImages, DeviceLayout, Kernel, PciLayout};
+use crate::arch::{self, BootImages, DeviceLayout, InitramfsImage, Kernel, PciLayout};
 use crate::config::{MemoryConfig, Source, Transport, VmConfig};
 use crate::error::{Error, Result};
 use crate::guest::AgentSetup;
@@ -47,7 +47,7 @@ impl Payload {
             (None, None) => Initramfs::None,
         };
         let has_ecam = config.hotplug || !config.passthrough.is_empty();
-        let devices = match config.transport {
+        let devices = match config.transport() {
             Transport::Pci => {
                 DeviceLayout::Pci(PciLayout { pmem_end, hotplug: config.hotplug, has_ecam })
             }
@@ -94,10 +94,12 @@ impl Payload {
         let initramfs = match &mut self.initramfs {
             Initramfs::None => None,
             Initramfs::File(path) => {
-                Some(path.open().map_err(Error::unusable("the initramfs", &*path))?.0)
+                let (file, _) = path.open().map_err(Error::unusable("the initramfs", &*path))?;
+                Some(InitramfsImage::File(file))
             }
             Initramfs::Agent(setup, drivers) => {
-                Some(setup.initramfs(self.modules.as_ref(), drivers)?)
+                let (agent, rest) = setup.initramfs(self.modules.as_ref(), drivers)?;
+                Some(InitramfsImage::Parts(agent, rest))
             }
         };
         Ok(BootImages {

@@ -89,7 +89,7 @@ fn open_devices(
     for device in &config.passthrough {
         opener.add_passthrough(device)?;
     }
-    if config.transport == Transport::Mmio {
+    if config.transport() == Transport::Mmio {
         opener.drivers.push(guest::MMIO_DRIVER);
     }
     if config.hotplug {
@@ -112,7 +112,7 @@ impl PreparedVm {
         inbox: mpsc::Receiver<Request>,
         threads: ThreadScope,
     ) -> Result<Self> {
-        config.hotplug &= config.transport == Transport::Pci;
+        config.hotplug &= config.transport() == Transport::Pci;
         let mut snapshot = None;
         if let Origin::Snapshot(saved) = origin {
             config.inherit(saved.config())?;
@@ -131,8 +131,20 @@ impl PreparedVm {
         }
         config.check()?;
         // A bad kernel is reported before any device is opened.
-        if let (Some(kernel), None) = (&config.payload.kernel, &snapshot) {
-            Kernel::new(kernel, kernel.open())?;
+        if snapshot.is_none() {
+            config.payload.kernel =
+                config.payload.kernel.or_else(|| kernel::built().map(Source::from_path));
+            let kernel =
+                config.payload.kernel.as_ref().map(|kernel| Kernel::new(kernel, kernel.open()));
+            let kernel = kernel.transpose()?;
+            // Another kernel may have no driver for virtio-mmio.
+            let prefers_mmio =
+                config.suits_mmio() && kernel.is_some_and(|kernel| kernel.is_ringlets());
+            config.transport.get_or_insert(if prefers_mmio {
+                Transport::Mmio
+            } else {
+                Transport::Pci
+            });
         }
         let mut warm_cache = None;
         if is_warm_start {
@@ -192,7 +204,7 @@ impl PreparedVm {
             resources: VmResources {
                 cpus,
                 cpu_config: config.cpus.clone(),
-                transport: config.transport,
+                transport: config.transport(),
                 ring,
                 devices: opener.devices,
                 protection: Arc::default(),

@@ -13,6 +13,7 @@ use ringlet_virtqueue::Memory;
 use super::handle::Vm;
 use crate::config::{Cache, Root, VmConfig};
 use crate::error::{Error, IoctlError, Result, chain};
+use crate::guest::Command;
 use crate::snapshot::images::Purpose;
 use crate::snapshot::{Snapshot, areas};
 
@@ -112,6 +113,9 @@ impl CacheEntry {
     /// Saves a guest that has just booted. After a failure, the next start just boots.
     pub fn fill(&self, vm: &Vm) {
         let _ = fs::remove_file(self.0.join(WORKING_SET));
+        // This leaves the C library in the guest's page cache, and the agent ready for a command. A
+        // root that has no `true` just starts less quickly.
+        let _ = Command::new("true").output(vm);
         let reports =
             vm.shared.config.lock().balloon.is_some_and(|balloon| balloon.free_page_reporting);
         std::thread::sleep(if reports { SETTLE_TIME_WITH_REPORTS } else { SETTLE_TIME });

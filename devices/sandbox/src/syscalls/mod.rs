@@ -91,8 +91,8 @@ pub const VCPU: Group = Group {
 
 /// Reading, writing and syncing open files, and timerfds.
 pub const FILE_IO: Group = Group::new(calls![
-    SYS_fallocate SYS_fdatasync SYS_fsync SYS_pread64 SYS_preadv SYS_pwrite64 SYS_pwritev
-    SYS_pwritev2 SYS_timerfd_create SYS_timerfd_settime
+    SYS_fallocate SYS_fdatasync SYS_fsync SYS_pread64 SYS_preadv SYS_preadv2 SYS_pwrite64
+    SYS_pwritev SYS_pwritev2 SYS_timerfd_create SYS_timerfd_settime
 ]);
 
 /// Creating and using an io_uring. seccomp doesn't see the operations on it, `openat` among them.

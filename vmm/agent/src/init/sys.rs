@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -47,10 +47,17 @@ pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
 }
 
 /// Mixes `seed` into the kernel's pool, and reseeds the CRNG from the pool.
-pub fn reseed(seed: &[u8]) -> io::Result<()> {
+pub fn reseed(seed: &[u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = libc::_IOW::<[i32; 2]>(b'R' as u32, 3);
     const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
-    let mut device = File::options().write(true).open("/dev/urandom")?;
-    device.write_all(seed)?;
+    /// `struct rand_pool_info`: the seed's entropy in bits, its length, and its bytes.
+    #[repr(C)]
+    struct PoolInfo(i32, i32, [u8; 32]);
+
+    let device = File::options().write(true).open("/dev/urandom")?;
+    // Unlike a write, this makes the generator ready on a CPU that has no random numbers of its own.
+    // SAFETY: the request only reads the two integers, and as many bytes as they say.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), RNDADDENTROPY, &PoolInfo(256, 32, *seed)) })?;
     // SAFETY: this request takes no argument.
     check(unsafe { libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG) })
 }

@@ -17,8 +17,9 @@ pub const KVM_DRIVER: &str = "kvm_amd";
 /// second later. If KVM has started in between and the guess was low, its guests' timers stop.
 pub fn kernel_parameters(instruction_time: bool, cpus: u32) -> String {
     let khz = if instruction_time { 1_000_000 } else { measure_tsc_khz() };
-    // Only Ringlet's host kernel has this workaround. Parallel CPUs need it, since they kick each other.
-    let workaround = if cpus > 1 { "kvm_amd.exit_after_irq=1" } else { "" };
+    // Only Ringlet's host kernel has this workaround. QEMU needs it whenever it often leaves its CPU
+    // loop: when parallel CPUs kick each other, and when an instruction budget runs out.
+    let workaround = if cpus > 1 || instruction_time { "kvm_amd.exit_after_irq=1" } else { "" };
     format!("no_timer_check intel_iommu=on tsc_early_khz={khz} {workaround}")
 }
 

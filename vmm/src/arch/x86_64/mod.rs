@@ -14,7 +14,7 @@ mod state;
 mod vcpu;
 
 pub use acpi::{DeviceLayout, PciLayout};
-pub use boot::{BootImages, Entry, Kernel};
+pub use boot::{BootImages, Entry, InitramfsImage, Kernel};
 pub use buses::{Buses, PlatformDevices, VirtioBus};
 pub use cpuid::has_virtualization;
 pub use irqchip::{FIRST_MSI_GSI, create_irqchip, irqchip_routes};

@@ -1,16 +1,15 @@
 //! Moves a loaded vmlinux to a random virtual address. A bzImage does that for itself, in the
 //! decompressor that a vmlinux lacks.
 
-use std::fs::File;
+use std::io::Read;
 
-use elf::ElfStream;
-use elf::endian::LittleEndian;
-use vm_memory::{ByteValued, VolatileMemory, VolatileSlice};
+use vm_memory::{ByteValued, VolatileSlice};
+use zerocopy::IntoBytes;
 
 use crate::arch::layout::{GIB, MIB};
 
 /// The section with the kernel's `arch/x86/boot/compressed/vmlinux.relocs`.
-const SECTION: &str = ".relocs";
+pub const SECTION: &str = ".relocs";
 /// The low half of `__START_KERNEL_map`, the virtual address of physical address 0.
 const KERNEL_MAP: u32 = 0x8000_0000;
 /// `KERNEL_IMAGE_SIZE`: the kernel must end within this distance of `KERNEL_MAP`.
@@ -28,40 +27,56 @@ pub fn choose_offset(end: u64, random: u64) -> u64 {
     random % slots * ALIGNMENT
 }
 
-/// The places in a kernel that depend on its address.
-pub struct Relocations(Vec<u32>);
-
-impl Relocations {
-    /// Returns `None` for a kernel that has none.
-    pub fn read(file: &File) -> Option<Self> {
-        let mut elf = ElfStream::<LittleEndian, _>::open_stream(file).ok()?;
-        let header = *elf.section_header_by_name(SECTION).ok()??;
-        let (bytes, _) = elf.section_data(&header).ok()?;
-        Some(Self(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()))
+/// Moves the kernel in `ram`, which starts at physical address 0, by `offset`. `table` has `len`
+/// bytes, and lists the places that depend on the kernel's address. Returns `None` if it is damaged.
+pub fn relocate(mut table: impl Read, len: u64, ram: &VolatileSlice, offset: u64) -> Option<()> {
+    // A small buffer, since new memory for the whole table would cost more than the work.
+    let mut buffer = vec![0u32; 4096];
+    // There are three lists of virtual addresses, and each starts with a zero.
+    let mut lists_begun = 0;
+    let mut left = (len / 4) as usize;
+    while left > 0 {
+        let count = left.min(buffer.len());
+        table.read_exact(buffer[..count].as_mut_bytes()).ok()?;
+        left -= count;
+        let mut rest = &buffer[..count];
+        loop {
+            let done = match lists_begun {
+                1 => adjust(ram, rest, |value: u64| value.wrapping_add(offset)),
+                // These are distances from the code to per-CPU variables, which don't move.
+                2 => adjust(ram, rest, |value: u32| value.wrapping_sub(offset as u32)),
+                3 => adjust(ram, rest, |value: u32| value.wrapping_add(offset as u32)),
+                _ => 0,
+            };
+            rest = match &rest[done..] {
+                [] => break,
+                [0, after @ ..] => after,
+                _ => return None,
+            };
+            lists_begun += 1;
+        }
     }
-
-    /// `ram` starts at physical address 0. Returns `None` if the table is damaged.
-    pub fn apply(&self, ram: &VolatileSlice, offset: u64) -> Option<()> {
-        // There are three lists of virtual addresses, and each starts with a zero.
-        let lists: Vec<_> = self.0.split(|&entry| entry == 0).collect();
-        let [[], absolute_64, inverse_32, absolute_32] = lists[..] else { return None };
-        adjust(ram, absolute_64, |value: u64| value.wrapping_add(offset))?;
-        // These are distances from the code to per-CPU variables, which don't move.
-        adjust(ram, inverse_32, |value: u32| value.wrapping_sub(offset as u32))?;
-        adjust(ram, absolute_32, |value: u32| value.wrapping_add(offset as u32))
-    }
+    (lists_begun == 3).then_some(())
 }
 
-fn adjust<T: ByteValued>(
-    ram: &VolatileSlice,
-    places: &[u32],
-    change: impl Fn(T) -> T,
-) -> Option<()> {
-    for place in places {
-        let value = ram.get_ref::<T>(place.checked_sub(KERNEL_MAP)? as usize).ok()?;
-        value.store(change(value.load()));
+/// Changes the value at each place, up to the first that is not in `ram`, as zero is not. Returns how
+/// many it changed.
+fn adjust<T: ByteValued>(ram: &VolatileSlice, places: &[u32], change: impl Fn(T) -> T) -> usize {
+    let Some(last) = ram.len().min(WINDOW as usize).checked_sub(size_of::<T>()) else { return 0 };
+    let start = ram.ptr_guard_mut();
+    for (done, place) in places.iter().enumerate() {
+        let offset = place.wrapping_sub(KERNEL_MAP) as usize;
+        if offset > last {
+            return done;
+        }
+        // SAFETY: the value lies within `ram`, any bytes are a `T`, and no vCPU runs yet.
+        #[allow(unsafe_code)]
+        unsafe {
+            let value = start.as_ptr().add(offset).cast::<T>();
+            value.write_unaligned(change(value.read_unaligned()));
+        }
     }
-    Some(())
+    places.len()
 }
 
 #[cfg(test)]
@@ -69,7 +84,12 @@ mod tests {
     use super::*;
 
     fn relocate(table: &[u32], ram: &mut [u8]) -> Option<()> {
-        Relocations(table.into()).apply(&VolatileSlice::from(ram), 0x20_0000)
+        super::relocate(
+            table.as_bytes(),
+            size_of_val(table) as u64,
+            &VolatileSlice::from(ram),
+            0x20_0000,
+        )
     }
 
     #[test]
@@ -79,6 +99,14 @@ mod tests {
         assert_eq!(ram[1..9], 0x1f_ffff_u64.to_le_bytes());
         assert_eq!(ram[9..13], 0xffdf_ffff_u32.to_le_bytes());
         assert_eq!(ram[13..], 0x1f_ffff_u32.to_le_bytes());
+    }
+
+    #[test]
+    fn a_list_goes_on_past_the_buffer() {
+        let mut ram = [0u32; 5000];
+        let places = (0..5000).map(|index| KERNEL_MAP + 4 * index);
+        relocate(&Vec::from_iter([0; 3].into_iter().chain(places)), ram.as_mut_bytes()).unwrap();
+        assert_eq!(ram, [0x20_0000; 5000]);
     }
 
     #[test]

@@ -1,16 +1,19 @@
 //! Recognizes a vmlinux or a bzImage by its contents, and loads it.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use ::elf::ElfStream;
+use ::elf::endian::LittleEndian;
+use ::elf::section::SectionHeader;
 use linux_loader::elf::{self, Elf64_Ehdr, Elf64_Phdr};
 use linux_loader::loader::bootparam::{KASLR_FLAG, XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
 use vm_memory::{ByteValued, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
-use super::kaslr::{self, Relocations};
+use super::kaslr;
 use crate::arch::layout::LEGACY;
 use crate::error::{Context, Error, Result};
 use crate::random;
@@ -106,6 +109,16 @@ impl Kernel {
         &self.path
     }
 
+    fn section(&self, name: &str) -> Option<SectionHeader> {
+        let mut elf = ElfStream::<LittleEndian, _>::open_stream(&self.file).ok()?;
+        elf.section_header_by_name(name).ok()?.copied()
+    }
+
+    /// Whether this is Ringlet's kernel, which has every driver that Ringlet's machines need.
+    pub fn is_ringlets(&self) -> bool {
+        self.section(ringlet_kernel::MARKER_SECTION).is_some()
+    }
+
     fn unusable(&self, why: &'static str) -> Error {
         Error::unusable("the kernel", &self.path)(io::Error::other(why))
     }
@@ -118,7 +131,7 @@ impl Kernel {
             Format::Elf { upper_half } => {
                 let loaded =
                     Elf::load(memory, None, &mut file, None).map_err(|_| unusable(CUT_SHORT))?;
-                if randomize && let Some(relocations) = Relocations::read(&file) {
+                if randomize && let Some(relocations) = self.section(kaslr::SECTION) {
                     self.relocate(memory, &relocations)?;
                     // The PVH entry has absolute addresses, and no way to pass on this flag.
                     let header = setup_header { loadflags: KASLR_FLAG, ..elf_setup_header() };
@@ -139,11 +152,13 @@ impl Kernel {
         }
     }
 
-    fn relocate(&self, memory: &GuestMemoryMmap, relocations: &Relocations) -> Result<()> {
+    fn relocate(&self, memory: &GuestMemoryMmap, relocations: &SectionHeader) -> Result<()> {
         let random = u64::from_ne_bytes(random::bytes().context("choose the kernel's address")?);
         let image = memory.get_slice(GuestAddress(0), self.end as usize).ok();
-        image
-            .and_then(|image| relocations.apply(&image, kaslr::choose_offset(self.end, random)))
+        let offset = kaslr::choose_offset(self.end, random);
+        let position = (&self.file).seek(SeekFrom::Start(relocations.sh_offset)).ok();
+        (position.and(image))
+            .and_then(|image| kaslr::relocate(&self.file, relocations.sh_size, &image, offset))
             .ok_or_else(|| self.unusable(CUT_SHORT))
     }
 }

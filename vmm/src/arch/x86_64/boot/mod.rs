@@ -11,6 +11,7 @@ use std::io::{self, Seek};
 
 pub use kernel::{Entry, Kernel};
 pub(super) use regs::set_boot_regs;
+use ringlet_sys::PAGE_SIZE;
 use vm_memory::{
     Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestMemoryResult,
 };
@@ -28,10 +29,40 @@ const INITRAMFS_LIMIT: u64 = 2048 * MIB;
 const WORKING_MEMORY: u64 = 24 * MIB;
 const WORKING_MEMORY_PER_CPU: u64 = MIB / 2;
 
+/// The contents of an initramfs.
+pub enum InitramfsImage {
+    File(File),
+    /// The bytes of both parts, one after the other.
+    Parts(&'static [u8], Vec<u8>),
+}
+
+impl InitramfsImage {
+    fn len(&self) -> io::Result<u64> {
+        match self {
+            Self::File(file) => Ok(file.metadata()?.len()),
+            Self::Parts(first, second) => Ok((first.len() + second.len()) as u64),
+        }
+    }
+
+    fn load(&self, ram: &GuestMemoryMmap, start: u64, len: u64) -> io::Result<()> {
+        let loaded = match self {
+            Self::File(file) => {
+                let mut file = file;
+                file.rewind()?;
+                ram.read_exact_volatile_from(GuestAddress(start), &mut file, len as usize)
+            }
+            Self::Parts(first, second) => ram
+                .write_slice(first, GuestAddress(start))
+                .and_then(|()| ram.write_slice(second, GuestAddress(start + first.len() as u64))),
+        };
+        loaded.map_err(io::Error::other)
+    }
+}
+
 /// What a guest boots.
 pub struct BootImages {
     pub kernel: Kernel,
-    pub initramfs: Option<File>,
+    pub initramfs: Option<InitramfsImage>,
     pub command_line: String,
     pub devices: acpi::DeviceLayout,
 }
@@ -59,13 +90,10 @@ impl BootImages {
         let initramfs_len = self.initramfs_len()?;
         self.check_fit(initramfs_len, ram_size, cpus)?;
         let entry = self.kernel.load(ram, !kaslr::is_disabled_by(&self.command_line))?;
-        let initramfs_start = (ram_size.min(INITRAMFS_LIMIT) - initramfs_len) & !0xfff;
-        if let Some(mut file) = self.initramfs.as_ref() {
-            file.rewind().context("read the initramfs")?;
-            let address = GuestAddress(initramfs_start);
-            ram.read_exact_volatile_from(address, &mut file, initramfs_len as usize)
-                .map_err(io::Error::other)
-                .context("read the initramfs")?;
+        // Here a small initramfs shares the kernel's last huge page.
+        let initramfs_start = self.kernel.end.next_multiple_of(PAGE_SIZE);
+        if let Some(initramfs) = &self.initramfs {
+            initramfs.load(ram, initramfs_start, initramfs_len).context("read the initramfs")?;
         }
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
@@ -92,12 +120,13 @@ impl BootImages {
 
     /// Ringlet's parameters come first, so that the user's override them.
     fn full_command_line(&self) -> String {
-        format!("{PANIC_PARAMETERS} {}\0", self.command_line)
+        // Linux would otherwise look for a PCI bus in 256 places.
+        let pci = if matches!(self.devices, acpi::DeviceLayout::Pci(_)) { "" } else { " pci=off" };
+        format!("{PANIC_PARAMETERS}{pci} {}\0", self.command_line)
     }
 
     fn initramfs_len(&self) -> Result<u64> {
-        let Some(file) = &self.initramfs else { return Ok(0) };
-        Ok(file.metadata().context("read the initramfs")?.len())
+        self.initramfs.as_ref().map_or(Ok(0), InitramfsImage::len).context("read the initramfs")
     }
 
     fn check_fit(&self, initramfs_len: u64, ram_size: u64, cpus: u8) -> Result<()> {

@@ -5,6 +5,7 @@ use std::io;
 use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, GuestMemoryResult};
+use zerocopy::IntoBytes;
 
 use super::kernel::Entry;
 use crate::arch::layout::{BOOT_INFO, GDT, PAGE_TABLES};
@@ -24,14 +25,12 @@ const PAGE_HUGE: u64 = 1 << 7;
 pub fn write_tables(memory: &GuestMemoryMmap) -> GuestMemoryResult<()> {
     memory.write_obj(GDT_ENTRIES, GuestAddress(GDT))?;
     let table = |index: u64| PAGE_TABLES + 4096 * index;
-    let set = |first_table, index: u64, value: u64| {
-        memory
-            .write_obj(value | PAGE_PRESENT_WRITABLE, GuestAddress(table(first_table) + 8 * index))
-    };
     // The PML4, the PDPT, and four page directories of 2 MiB pages.
-    set(0, 0, table(1))?;
-    (0..4).try_for_each(|gib| set(1, gib, table(2 + gib)))?;
-    (0..2048).try_for_each(|page| set(2, page, page << 21 | PAGE_HUGE))
+    let write =
+        |index, entries: &[u64]| memory.write_slice(entries.as_bytes(), GuestAddress(table(index)));
+    write(0, &[table(1) | PAGE_PRESENT_WRITABLE])?;
+    write(1, &[2, 3, 4, 5].map(|index| table(index) | PAGE_PRESENT_WRITABLE))?;
+    write(2, &Vec::from_iter((0..2048).map(|page| page << 21 | PAGE_HUGE | PAGE_PRESENT_WRITABLE)))
 }
 
 /// Points the boot vCPU at the kernel's entry.
