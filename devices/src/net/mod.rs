@@ -13,6 +13,7 @@ mod receive_buffers;
 mod sink;
 mod stream;
 mod tap;
+mod tap_batch;
 mod wire;
 
 use std::sync::Arc;

@@ -9,12 +9,11 @@ use ringlet_virtqueue::{Chain, Ring};
 use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
+use super::link::SEND_BATCH;
 use super::receive_buffers::ReceiveBuffers;
 use super::{Header, LINK_HEADER, Link, MAX_FRAME};
 use crate::runtime::{Fault, Handler, Poller, Queue, Traffic};
 
-/// How many transmitted frames are prefetched together, and then published together.
-const BATCH: usize = 32;
 /// The most frames to receive in one round, so that a flood can't stop the guest from transmitting.
 const RECEIVE_BUDGET: usize = 64;
 
@@ -30,7 +29,7 @@ pub(super) struct Pair {
     features: u64,
     longest_plain_frame: usize,
     receive_buffers: ReceiveBuffers,
-    batch: [Chain; BATCH],
+    batch: [Chain; SEND_BATCH],
     /// Whether the last round stopped in each direction to wait for the link, and not for the
     /// driver.
     waits_to_send: bool,
@@ -40,6 +39,34 @@ pub(super) struct Pair {
 }
 
 const STARTED: &str = "the handler is started";
+
+#[inline]
+fn payload_len(frame: &Chain) -> usize {
+    frame.readable().len().saturating_sub(Header::SIZE)
+}
+
+/// Sends frames until the link would block, and returns how many it took. Calls `dropped` with the
+/// index of each that was taken but not sent.
+#[inline]
+fn send(link: &mut dyn Link, frames: &[Chain], dropped: &mut dyn FnMut(usize, io::Error)) -> usize {
+    let is_valid = |frame: &Chain| (1..=MAX_FRAME).contains(&payload_len(frame));
+    if frames.iter().all(is_valid) && link.send_all(frames, dropped) {
+        return frames.len();
+    }
+    for (index, frame) in frames.iter().enumerate() {
+        let result = if is_valid(frame) {
+            link.send(frame.readable())
+        } else {
+            Err(io::Error::other("it is empty or too long"))
+        };
+        match result {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return index,
+            Err(error) => dropped(index, error),
+        }
+    }
+    frames.len()
+}
 
 impl Pair {
     pub(super) fn new(
@@ -69,44 +96,36 @@ impl Pair {
         let mut unanswered = std::mem::take(&mut self.unanswered_frames);
         while !self.waits_to_send {
             let mut count = 0;
-            while count < BATCH && queue.pop(&mut self.batch[count])? {
+            while count < SEND_BATCH && queue.pop(&mut self.batch[count])? {
                 self.batch[count].readable().skip(Header::SIZE).prefetch();
                 count += 1;
             }
-            let mut frames = 0;
+            if count == 0 {
+                break;
+            }
+            let batch = &self.batch[..count];
+            let mut lost_frames = 0;
+            let mut lost_bytes = 0;
+            let taken = send(&mut **link, batch, &mut |index, error| {
+                lost_frames += 1;
+                lost_bytes += payload_len(&batch[index]);
+                queue.count_error();
+                warn_limited!("dropped a frame from the guest: {error}");
+            });
+            for unsent in batch[taken..].iter().rev() {
+                queue.unpop(unsent);
+            }
             let mut bytes = 0;
-            for (index, chain) in self.batch[..count].iter().enumerate() {
-                let frame = chain.readable();
-                let sent = match frame.len().checked_sub(Header::SIZE) {
-                    Some(1..=MAX_FRAME) => link.send(frame),
-                    _ => Err(io::Error::other("it is empty or too long")),
-                };
-                match sent {
-                    Ok(()) => {
-                        frames += 1;
-                        bytes += frame.len() - Header::SIZE;
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                        for unsent in self.batch[index..count].iter().rev() {
-                            queue.unpop(unsent);
-                        }
-                        self.waits_to_send = true;
-                        break;
-                    }
-                    Err(error) => {
-                        queue.count_error();
-                        warn_limited!("dropped a frame from the guest: {error}");
-                    }
-                }
+            for chain in &batch[..taken] {
+                bytes += payload_len(chain);
                 queue.complete(chain, 0);
             }
-            if frames > 0 {
-                unanswered = unanswered.saturating_add(frames);
-                self.unanswered_frames = unanswered;
-            }
-            self.traffic.from_guest.add(frames, bytes);
+            self.traffic.from_guest.add(taken - lost_frames, bytes - lost_bytes);
             queue.publish()?;
-            if count < BATCH {
+            self.waits_to_send = taken < count;
+            unanswered = unanswered.saturating_add(taken);
+            self.unanswered_frames = if self.waits_to_send { 0 } else { unanswered };
+            if count < SEND_BATCH {
                 break;
             }
         }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, c_int};
-use ringlet_virtqueue::Readable;
+use ringlet_virtqueue::{Chain, Readable};
 use rustix::event::epoll::EventFlags;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -13,8 +13,12 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use virtio_bindings::virtio_net::*;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::tap_batch::BatchWriter;
 use super::{Header, Link, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, ReceiveSpace};
 use crate::runtime::Poller;
+
+/// Fewer frames cost less with a `writev` each.
+const MIN_BATCH: usize = 4;
 
 /// `struct ifreq`, with the one integer that the ioctls here use. Flags are in its low 16 bits.
 #[derive(Clone, Copy, FromBytes, IntoBytes)]
@@ -55,6 +59,8 @@ pub struct Tap {
     is_multiqueue: bool,
     readable: bool,
     writable: bool,
+    /// `None` if the host forbids io_uring, or if the tap's send buffer has a limit.
+    batch_writer: Option<BatchWriter>,
 }
 
 impl Tap {
@@ -117,7 +123,18 @@ impl Tap {
             // SAFETY: TUNSETVNETHDRSZ only reads one `c_int`.
             checked(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNSETVNETHDRSZ, &size) })?;
             rustix::io::ioctl_fionbio(&fd, true)?;
-            let mut tap = Self { fd, is_multiqueue: multiqueue, readable: false, writable: true };
+            let mut send_buffer: c_int = 0;
+            // SAFETY: TUNGETSNDBUF only writes one `c_int`.
+            checked(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNGETSNDBUF, &mut send_buffer) })?;
+            let batch_writer =
+                (send_buffer == c_int::MAX).then(BatchWriter::new).and_then(Result::ok);
+            let mut tap = Self {
+                fd,
+                is_multiqueue: multiqueue,
+                readable: false,
+                writable: true,
+                batch_writer,
+            };
             tap.stop();
             Ok(tap)
         };
@@ -213,6 +230,18 @@ impl Link for Tap {
         self.writable =
             !sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
         sent.map(drop)
+    }
+
+    fn send_all(&mut self, frames: &[Chain], dropped: &mut dyn FnMut(usize, io::Error)) -> bool {
+        let Some(writer) = self.batch_writer.as_mut().filter(|_| frames.len() >= MIN_BATCH) else {
+            return false;
+        };
+        let result = writer.write(self.fd.as_fd(), frames.iter().map(Chain::readable), dropped);
+        if result.is_err() {
+            // The frames are sent again, one by one. A network may repeat a frame.
+            self.batch_writer = None;
+        }
+        result.is_ok()
     }
 
     fn receive(&mut self, space: ReceiveSpace) -> io::Result<(Header, usize)> {

@@ -31,6 +31,9 @@ pub struct SplitRing {
     available: Area,
     used: Area,
     size: u16,
+    /// `size - 1`. A load of `size` itself may be merged with that of an index beside it, and then
+    /// waits for the last store to that index.
+    index_mask: usize,
     features: u64,
     next_available: u16,
     /// The driver's available index when it was last read. Reading it for each request would take
@@ -91,7 +94,7 @@ impl SplitRing {
 
     #[inline]
     fn entry_offset(&self, index: u16, entry_size: usize) -> usize {
-        ENTRIES + usize::from(index & (self.size - 1)) * entry_size
+        ENTRIES + (usize::from(index) & self.index_mask) * entry_size
     }
 }
 
@@ -158,6 +161,7 @@ impl Ring for SplitRing {
             available,
             used,
             size,
+            index_mask: usize::from(size) - 1,
             features,
             next_available: position.next_available,
             available_end: position.next_available,

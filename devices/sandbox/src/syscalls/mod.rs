@@ -98,9 +98,9 @@ pub const FILE_IO: Group = Group::new(calls![
 /// Creating and using an io_uring. seccomp doesn't see the operations on it, `openat` among them.
 pub const IO_URING: Group = Group::new(calls![SYS_io_uring_enter SYS_io_uring_setup]);
 
-/// Reconfiguring an open tap, and starting the workers of its queues.
+/// Reconfiguring an open tap, starting the workers of its queues, and using their io_urings.
 pub const TAP: Group = Group::new(calls![
-    SYS_epoll_create1;
+    SYS_epoll_create1 SYS_io_uring_enter;
     ioctl(TUNSETOFFLOAD as u16),
     ioctl(TUNSETQUEUE as u16),
     ioctl(0xaf30), // VHOST_NET_SET_BACKEND
@@ -146,6 +146,7 @@ pub const PROCESS: Group = Group {
         ioctl(SIOCSIFFLAGS as u16),
         ioctl(SIOCSIFMTU as u16),
         ioctl(TUNGETIFF as u16),
+        ioctl(TUNGETSNDBUF as u16),
         ioctl(TUNSETIFF as u16),
         ioctl(TUNSETVNETHDRSZ as u16),
         ioctl(TCGETS as u16),
