@@ -15,7 +15,7 @@ use crate::server::{Running, Server, is_installed};
 pub const WARM_UP: Duration = Duration::from_millis(40);
 const RUN: Duration = Duration::from_millis(120);
 /// Each round has a new process for every contender.
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 12;
 /// A peer's settings first compete for this many rounds, and only the fastest goes on.
 const TRIAL_ROUNDS: usize = 3;
 

@@ -19,6 +19,13 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true, quick: [], seconds: 40,
     }
     a_reset_boots_again { kernels: [Ringlet, Distribution], rings: [Packed], host: Any, quick: [] }
+    a_stored_snapshot_keeps_working {
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true,
+    }
+    it_is_chosen_only_where_it_is_faster_and_known_to_work {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+        quick: [(Ringlet, Packed)], seconds: 12,
+    }
     a_full_machine_runs_commands_without_pci {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 10,
     }
@@ -40,6 +47,28 @@ fn a_reset_boots_again(guest: &Guest) {
     vm::a_reset_boots_again_and_the_power_button_is_heard(&guest.on_mmio());
 }
 
+/// The guest is `tests/fixtures/mmio/guest.c`, saved after three rounds.
+fn a_stored_snapshot_keeps_working(guest: &Guest) {
+    snapshots::format::unpack_fixture("mmio-3", "mmio");
+    host("mount --bind mmio/mnt /mnt");
+    let output = guest.ringlet("vm --restore source_url=mmio").feed(b"..!");
+    assert_eq!(text(&output.stdout), "3 4\n4 4\n", "{}", text(&output.stderr));
+    assert_eq!(fs::read("/mnt/disk").unwrap()[0], 5);
+}
+
+fn it_is_chosen_only_where_it_is_faster_and_known_to_work(guest: &Guest) {
+    let has_pci = |flags| {
+        // The guest has no entropy device, so without RDRAND only the command's seed fills its pool.
+        let script = "grep -qx 256 /proc/sys/kernel/random/entropy_avail; ls /sys/bus/pci/devices";
+        let output = guest.shell(flags, script).feed(b"");
+        assert!(output.status.success(), "{}", text(&output.stderr));
+        !output.stdout.is_empty()
+    };
+    assert_eq!(has_pci("--cmdline random.trust_cpu=off"), !guest.is_patched());
+    assert!(has_pci("--share .:/shared"));
+    assert!(has_pci("--transport pci"));
+}
+
 /// With this many devices, some share an interrupt.
 fn a_full_machine_runs_commands_without_pci(guest: &Guest) {
     host("mkdir shared; echo old > shared/file");
@@ -53,7 +82,7 @@ fn a_full_machine_runs_commands_without_pci(guest: &Guest) {
     assert_eq!(sh(&vm, "ls /sys/bus/pci/devices; ls /sys/bus/virtio/devices | wc -l"), "29\n");
     assert_eq!(sh(&vm, "cat /shared/file"), "old\n");
     let refusal = vm.add_device(Disk::new("a").read_only(true)).unwrap_err().to_string();
-    assert!(refusal.contains("virtio-mmio has no hotplug"), "{refusal}");
+    assert!(refusal.contains("virtio-mmio has none"), "{refusal}");
 
     vm.snapshot("saved").unwrap();
     drop(vm);

@@ -1,5 +1,6 @@
 //! Serves one virtqueue, passing each request that would block to io_uring or to the thread pool.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Once};
 
@@ -17,7 +18,7 @@ use crate::runtime::{Fault, Handler, Poller, Pool, Queue, Traffic};
 
 /// Requests that are submitted or published together. A larger batch would leave the driver idle for
 /// longer.
-const BATCH: usize = 8;
+const BATCH: usize = 16;
 
 pub(super) struct QueueHandler {
     disk: Arc<Disk>,
@@ -36,6 +37,7 @@ struct Engines {
     uring: Option<Uring>,
     has_tried_uring: bool,
     pool: Pool<Request>,
+    batch: VecDeque<Chain>,
     spare_chains: Vec<Chain>,
     /// Whether the last round stopped popping because the io_uring was full.
     is_throttled: bool,
@@ -55,7 +57,26 @@ impl QueueHandler {
 impl Engines {
     #[inline]
     fn is_full(&self) -> bool {
-        self.uring.as_ref().is_some_and(Uring::is_full)
+        self.uring.as_ref().is_some_and(|uring| uring.room() == 0)
+    }
+
+    /// Pops up to `limit` requests into `batch`. Their headers are prefetched together, since each is
+    /// in the cache of the driver's CPU.
+    #[inline]
+    fn pop_batch(&mut self, queue: &mut Queue<impl Ring>, limit: usize) -> Result<(), Fault> {
+        while self.batch.len() < limit {
+            let mut chain = self.spare_chains.pop().unwrap_or_default();
+            if !queue.pop(&mut chain)? {
+                self.spare_chains.push(chain);
+                break;
+            }
+            if chain.writable().is_empty() {
+                return Err(Fault::Driver("a request has no room for its status"));
+            }
+            chain.readable().prefetch();
+            self.batch.push_back(chain);
+        }
+        Ok(())
     }
 
     /// Passes a read or a write to io_uring, or else to the pool.
@@ -127,6 +148,7 @@ impl Handler<1> for QueueHandler {
             uring: None,
             has_tried_uring: false,
             pool,
+            batch: VecDeque::new(),
             spare_chains: Vec::new(),
             is_throttled: false,
         });
@@ -139,48 +161,50 @@ impl Handler<1> for QueueHandler {
         poller: &Poller,
     ) -> Result<(), Fault> {
         let engines = self.engines.as_mut().expect("the handler is started");
-        for count in 1.. {
-            engines.is_throttled = engines.is_full();
-            let mut chain = engines.spare_chains.pop().unwrap_or_default();
-            if engines.is_throttled || !queue.pop(&mut chain)? {
-                engines.spare_chains.push(chain);
-                break;
-            }
-            if chain.writable().is_empty() {
-                return Err(Fault::Driver("a request has no room for its status"));
-            }
-            let operation = match decode(&chain, &self.disk.image) {
-                Ok(operation) => operation,
-                Err(error) => {
-                    set_failure(&chain, &self.disk.image, &error);
-                    queue.count_error();
-                    queue.complete(&chain, chain.writable().len());
-                    continue;
+        loop {
+            let room = engines.uring.as_ref().map_or(BATCH, Uring::room).min(BATCH);
+            let popped = engines.pop_batch(queue, room);
+            let count = engines.batch.len();
+            while let Some(chain) = engines.batch.pop_front() {
+                let operation = match decode(&chain, &self.disk.image) {
+                    Ok(operation) => operation,
+                    Err(error) => {
+                        set_failure(&chain, &self.disk.image, &error);
+                        queue.count_error();
+                        queue.complete(&chain, chain.writable().len());
+                        continue;
+                    }
+                };
+                let is_plain_transfer = match operation {
+                    Operation::Read { .. } => {
+                        self.traffic.to_guest.add(1, read_buffers(&chain).len());
+                        true
+                    }
+                    Operation::Write { .. } => {
+                        self.traffic.from_guest.add(1, write_data(&chain).len());
+                        !self.write_through
+                    }
+                    _ => false,
+                };
+                let request = Request { chain, operation, has_failed: false };
+                if !is_plain_transfer {
+                    engines.pool.push(request);
+                } else if engines.inline.execute(&request, &self.disk.image, count > 1) {
+                    self.disk.mark_dirty(&request);
+                    set_success(&request.chain);
+                    queue.complete(&request.chain, request.chain.writable().len());
+                    engines.spare_chains.push(request.chain);
+                } else {
+                    engines.transfer_later(request, poller);
                 }
-            };
-            match operation {
-                Operation::Read { .. } => self.traffic.to_guest.add(1, read_buffers(&chain).len()),
-                Operation::Write { .. } => self.traffic.from_guest.add(1, write_data(&chain).len()),
-                _ => {}
             }
-            let needs_flush = self.write_through && matches!(operation, Operation::Write { .. });
-            let request = Request { chain, operation, has_failed: false };
-            if needs_flush || !matches!(operation, Operation::Read { .. } | Operation::Write { .. })
-            {
-                engines.pool.push(request);
-            } else if engines.inline.execute(&request, &self.disk.image) {
-                self.disk.mark_dirty(&request);
-                set_success(&request.chain);
-                queue.complete(&request.chain, request.chain.writable().len());
-                engines.spare_chains.push(request.chain);
-            } else {
-                engines.transfer_later(request, poller);
-            }
-            if count % BATCH == 0 {
-                engines.advance(queue, 0)?;
+            popped?;
+            engines.advance(queue, 0)?;
+            engines.is_throttled = room == 0;
+            if count < room || room == 0 {
+                return Ok(());
             }
         }
-        Ok(engines.advance(queue, 0)?)
     }
 
     #[inline]

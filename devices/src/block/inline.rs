@@ -16,32 +16,36 @@ const BACKOFF_FACTOR: u32 = 20;
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
 pub(super) struct Inline {
-    /// Whether the file system can refuse a read that would block.
-    has_nowait_reads: bool,
+    /// Whether the file system can refuse a read that would block. The first read finds out.
+    has_nowait_reads: Option<bool>,
     /// No call that might block is made before this time.
     backoff_end: Instant,
 }
 
 impl Inline {
     pub(super) fn new() -> Self {
-        Self { has_nowait_reads: true, backoff_end: Instant::now() }
+        Self { has_nowait_reads: None, backoff_end: Instant::now() }
     }
 
     /// Returns whether the request is complete. Otherwise another engine must do all of it, and
     /// report any error.
     #[inline]
-    pub(super) fn execute(&mut self, request: &Request, image: &Image) -> bool {
+    pub(super) fn execute(&mut self, request: &Request, image: &Image, is_in_batch: bool) -> bool {
         let file = &image.file;
         match request.operation {
             _ if image.options.direct => false,
+            // io_uring serves these without a thread too, and takes one system call for the batch.
+            Operation::Read { .. } if is_in_batch && self.has_nowait_reads == Some(true) => false,
             Operation::Read { offset } => {
                 let buffers = read_buffers(&request.chain);
-                if self.has_nowait_reads {
-                    match buffers.read_cached_at(file, offset) {
-                        Err(error) if error.kind() == io::ErrorKind::Unsupported => {
-                            self.has_nowait_reads = false
-                        }
-                        result => return result.is_ok_and(|len| len == buffers.len()),
+                if self.has_nowait_reads != Some(false) {
+                    let result = buffers.read_cached_at(file, offset);
+                    let is_unsupported = result
+                        .as_ref()
+                        .is_err_and(|error| error.kind() == io::ErrorKind::Unsupported);
+                    self.has_nowait_reads = Some(!is_unsupported);
+                    if !is_unsupported {
+                        return result.is_ok_and(|len| len == buffers.len());
                     }
                 }
                 self.unless_slow(buffers.len(), || buffers.read_at(file, offset))

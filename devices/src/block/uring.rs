@@ -38,9 +38,10 @@ impl Uring {
         Ok(Self { ring, disk, in_flight, free: (0..DEPTH).rev().collect() })
     }
 
+    /// How many more requests may be in flight.
     #[inline]
-    pub(super) fn is_full(&self) -> bool {
-        self.free.is_empty()
+    pub(super) fn room(&self) -> usize {
+        self.free.len()
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -51,60 +51,77 @@ impl Control {
     }
 }
 
-/// An index into the descriptor ring, with its wrap counter.
+/// An index into the descriptor ring, with its wrap counter in bit 15. It is one word, because a load
+/// of two fields together has to wait until the stores to each have reached the cache.
 #[derive(Clone, Copy, PartialEq)]
-struct Cursor {
-    entry: u16,
-    wrap: bool,
-}
+struct Cursor(u32);
 
 impl Cursor {
-    const START: Self = Self { entry: 0, wrap: true };
+    const WRAP: u32 = 1 << 15;
+    const START: Self = Self(Self::WRAP);
 
     #[inline]
     fn from_index(word: u16) -> Self {
-        Self { entry: word & !(1 << 15), wrap: word & 1 << 15 != 0 }
+        Self(word.into())
     }
 
     #[inline]
     fn decode(word: u16, size: u16) -> Option<Self> {
-        Some(Self::from_index(word)).filter(|cursor| cursor.entry < size)
+        Some(Self::from_index(word)).filter(|cursor| cursor.entry() < size.into())
+    }
+
+    #[inline]
+    fn encode(self) -> u16 {
+        self.0 as u16
+    }
+
+    #[inline]
+    fn entry(self) -> u32 {
+        self.0 & (Self::WRAP - 1)
+    }
+
+    #[inline]
+    fn wrap(self) -> bool {
+        self.0 & Self::WRAP != 0
+    }
+
+    /// The same entry in the next lap.
+    #[inline]
+    fn flipped(self) -> Self {
+        Self(self.0 ^ Self::WRAP)
     }
 
     /// The flags of a descriptor that is available in this lap.
     #[inline]
     fn available_flags(self) -> u16 {
-        if self.wrap { AVAILABLE } else { USED }
-    }
-
-    #[inline]
-    fn encode(self) -> u16 {
-        self.entry | u16::from(self.wrap) << 15
+        if self.wrap() { AVAILABLE } else { USED }
     }
 
     /// Advances by `entries`, which is at most the ring's size.
     #[inline]
     fn advanced(self, entries: u16, size: u16) -> Self {
-        match self.entry + entries {
-            entry if entry < size => Self { entry, ..self },
-            entry => Self { entry: entry - size, wrap: !self.wrap },
+        let ahead = self.0 + u32::from(entries);
+        if self.entry() + u32::from(entries) < size.into() {
+            Self(ahead)
+        } else {
+            Self(ahead - u32::from(size)).flipped()
         }
     }
 
     /// How many entries this cursor is ahead of `earlier`, modulo two laps.
     #[inline]
     fn since(self, earlier: Self, size: u16) -> u32 {
-        let laps = match (self.wrap == earlier.wrap, self.entry >= earlier.entry) {
+        let laps = match (self.wrap() == earlier.wrap(), self.entry() >= earlier.entry()) {
             (true, true) => 0,
             (false, _) => 1,
             (true, false) => 2,
         };
-        laps * u32::from(size) + u32::from(self.entry) - u32::from(earlier.entry)
+        laps * u32::from(size) + self.entry() - earlier.entry()
     }
 
     #[inline]
     fn offset(self) -> usize {
-        usize::from(self.entry) * DESCRIPTOR_SIZE
+        self.entry() as usize * DESCRIPTOR_SIZE
     }
 }
 
@@ -194,7 +211,9 @@ impl RingEntries for PackedRing {
         let size = u64::from(self.size);
         let mut rest = entries;
         if entries > size {
-            cursor.wrap ^= entries / size % 2 == 1;
+            if entries / size % 2 == 1 {
+                cursor = cursor.flipped();
+            }
             rest = entries % size;
         }
         cursor.advanced(rest as u16, self.size).encode()
@@ -293,14 +312,14 @@ impl Ring for PackedRing {
     fn unpop(&mut self, ticket: Ticket) {
         // Going back by n entries is going forward by `size - n`, with the wrap counter flipped.
         let ahead = self.next_available.advanced(self.size - ticket.entries, self.size);
-        self.next_available = Cursor { wrap: !ahead.wrap, ..ahead };
+        self.next_available = ahead.flipped();
         self.held_entries -= u32::from(ticket.entries);
     }
 
     #[inline(always)]
     fn complete(&mut self, ticket: Ticket, written: u32) {
         let at = self.mergeable.unwrap_or(self.next_used);
-        let lap = if at.wrap { AVAILABLE | USED } else { 0 };
+        let lap = if at.wrap() { AVAILABLE | USED } else { 0 };
         let control = Control::new(written, ticket.id, if written > 0 { lap | WRITE } else { lap });
         match self.batch_head {
             Some((head, _)) if head != at => {

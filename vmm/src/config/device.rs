@@ -163,7 +163,10 @@ impl VmConfig {
 
     pub(crate) fn check_hotplug(&self) -> Result<()> {
         if self.transport() == Transport::Mmio {
-            invalid!("virtio-mmio has no hotplug; start the VM with the transport pci");
+            invalid!(
+                "this VM was started without hotplug, and virtio-mmio has none; start it with hotplug \
+                 and the transport pci"
+            );
         }
         if !self.hotplug {
             invalid!("this VM was started without hotplug; turn that on in its config");

@@ -1,7 +1,8 @@
 //! The block device's requests, good and bad, with each I/O engine.
 
+use std::collections::HashMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use ringlet_devices::Device;
@@ -10,6 +11,7 @@ use ringlet_devices::image::{Image, ImageError, ImageOptions};
 use ringlet_test_driver::block::{IO_ERROR, OK, header};
 use ringlet_test_driver::{Driver, for_each_ring};
 use ringlet_virtqueue::features;
+use rustix::fs::{Advice, fadvise};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use tempfile::NamedTempFile;
 use virtio_bindings::virtio_blk::*;
@@ -175,6 +177,36 @@ fn a_full_ring_of_mixed_requests_completes_and_a_reset_waits_for_it() {
 }
 
 #[test]
+fn reads_are_whole_however_little_of_the_image_is_cached() {
+    const READ: usize = 64 << 10;
+    for_each_ring(|ring| {
+        let contents = crate::pattern(64 * READ);
+        let (file, block) = disk(&contents, true);
+        let mut driver = Driver::start(&block, ring);
+        file.as_file().sync_all().unwrap();
+        for depth in [1, 20] {
+            fadvise(&file, 0, None, Advice::DontNeed).unwrap();
+            fadvise(&file, 0, None, Advice::Random).unwrap();
+            let mut expected = HashMap::new();
+            for start in (0..depth).map(|index| 3 * index * READ) {
+                // Only the first page is cached.
+                file.as_file().read_exact_at(&mut [0], start as u64).unwrap();
+                let id = driver.submit(
+                    0,
+                    &[&header(VIRTIO_BLK_T_IN, start as u64 / 512)],
+                    &[READ as u32, 1],
+                );
+                expected.insert(id, [&contents[start..][..READ], &[OK]].concat());
+            }
+            for _ in 0..depth {
+                let completion = driver.wait(0);
+                assert!(completion.data == expected[&completion.id]);
+            }
+        }
+    });
+}
+
+#[test]
 fn a_thread_pool_takes_over_where_io_uring_is_forbidden() {
     // The filter applies only to this test's thread and to the threads that it starts.
     let rules = [(libc::SYS_io_uring_setup, Vec::new())].into();
@@ -184,5 +216,6 @@ fn a_thread_pool_takes_over_where_io_uring_is_forbidden() {
     seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
     requests_may_be_split_into_descriptors_anywhere();
     direct_io_takes_buffers_of_any_alignment();
+    reads_are_whole_however_little_of_the_image_is_cached();
     a_full_ring_of_mixed_requests_completes_and_a_reset_waits_for_it();
 }

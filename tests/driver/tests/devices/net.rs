@@ -2,10 +2,12 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringlet_devices::GuestDevice;
-use ringlet_devices::net::{Net, Nic, Stream, Wire};
+use ringlet_devices::net::{Counters, Net, Nic, Sink, Stream, Wire};
 use ringlet_test_driver::{Driver, for_each_ring};
 use ringlet_virtqueue::Layout;
 use virtio_bindings::virtio_net::*;
@@ -116,6 +118,23 @@ fn a_wire_blocks_its_sender_and_loses_nothing() {
         for index in 0..120 {
             assert!(receiver.request(0, &[], &[9012])[12..] == [index; 9000]);
         }
+    });
+}
+
+#[test]
+fn kicks_work_again_after_a_run_of_unanswered_frames() {
+    for_each_ring(|ring| {
+        let counters = Arc::new(Counters::default());
+        let net = Net::new(vec![Sink::new(counters.clone())], None);
+        let mut driver = Driver::start(&net, ring);
+        for run in 1..=30 {
+            for _ in 0..run {
+                driver.request(1, &[&[0; 76]], &[]);
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        driver.stop();
+        assert_eq!(counters.frames.load(Relaxed), (1..=30).sum());
     });
 }
 

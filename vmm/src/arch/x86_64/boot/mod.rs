@@ -11,7 +11,7 @@ use std::io::{self, Seek};
 
 pub use kernel::{Entry, Kernel};
 pub(super) use regs::set_boot_regs;
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::{HUGE_PAGE_SIZE, PAGE_SIZE};
 use vm_memory::{
     Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestMemoryResult,
 };
@@ -71,6 +71,16 @@ fn ram_size(ram: &GuestMemoryMmap) -> u64 {
     ram.iter().map(GuestMemoryRegion::len).sum()
 }
 
+/// An initramfs that fits in the rest of the kernel's last huge page costs the host no memory there.
+fn initramfs_start(kernel_end: u64, len: u64, ram_size: u64) -> u64 {
+    let after_kernel = kernel_end.next_multiple_of(PAGE_SIZE);
+    if after_kernel + len <= kernel_end.next_multiple_of(HUGE_PAGE_SIZE) {
+        after_kernel
+    } else {
+        (ram_size.min(INITRAMFS_LIMIT) - len) / PAGE_SIZE * PAGE_SIZE
+    }
+}
+
 impl BootImages {
     /// Checks that a guest of this size can boot the images.
     pub fn check(&self, ram_size: u64, cpus: u8) -> Result<()> {
@@ -90,8 +100,7 @@ impl BootImages {
         let initramfs_len = self.initramfs_len()?;
         self.check_fit(initramfs_len, ram_size, cpus)?;
         let entry = self.kernel.load(ram, !kaslr::is_disabled_by(&self.command_line))?;
-        // Here a small initramfs shares the kernel's last huge page.
-        let initramfs_start = self.kernel.end.next_multiple_of(PAGE_SIZE);
+        let initramfs_start = initramfs_start(self.kernel.end, initramfs_len, ram_size);
         if let Some(initramfs) = &self.initramfs {
             initramfs.load(ram, initramfs_start, initramfs_len).context("read the initramfs")?;
         }
