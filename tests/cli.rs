@@ -115,8 +115,8 @@ fn run_refuses_bad_input_before_it_emulates() {
     ] {
         host.refuses(&format!("run {flags} -- true"), 125, words);
     }
-    let shares: String = (0..28).map(|index| format!("--share .:/{index} ")).collect();
-    host.refuses(&format!("run {shares}true"), 125, "room for 27 disks, pmem images, shares");
+    let shares: String = (0..29).map(|index| format!("--share .:/{index} ")).collect();
+    host.refuses(&format!("run {shares}true"), 125, "room for 28 disks, pmem images, shares");
 }
 
 #[test]

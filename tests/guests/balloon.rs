@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use ringlet::{Balloon, Cache, Reclaim, Share, Vm};
+use ringlet::{Balloon, Cache, Reclaim, Share, Transport, Vm};
 use ringlet_test_driver::daemon::{Daemon, eventually};
 
 use crate::own_init::Session;
@@ -34,7 +34,8 @@ pub const USE_MEMORY: &str = "dd if=/dev/zero of=/dev/shm/file bs=1M count=64 2>
 pub const REPORT_AT_ONCE: &str = "page_reporting.delay_ms=1 page_reporting.page_reporting_order=5 \
     sysctl.vm.percpu_pagelist_high_fraction=10000";
 
-/// How many batches of free pages the guest has reported.
+/// How many batches of free pages the guest has reported. It must be on PCI, where the virtqueue has an
+/// interrupt of its own.
 pub fn reports(vm: &Vm) -> u32 {
     sh(vm, "awk '/reporting/ { print $2 }' /proc/interrupts").trim().parse().unwrap()
 }
@@ -159,7 +160,7 @@ fn live_pages_survive_churn_and_lazy_ones_wait(guest: &Guest) {
 /// Debian's kernel fills free pages with 0xaa and checks them. Ringlet's can only zero them.
 fn free_pages_keep_their_poison(guest: &Guest) {
     let parameter = if guest.is_patched() { "init_on_free=1" } else { "page_poison=1" };
-    let builder = guest.builder().command_line(parameter);
+    let builder = guest.builder().transport(Transport::Pci).command_line(parameter);
     let vm = builder.balloon(Balloon::new().free_page_reporting(true)).start().unwrap();
     eventually("pages are reported", || reports(&vm) > 0);
     // MUST_TELL_HOST, STATS_VQ, PAGE_POISON and REPORTING.

@@ -134,7 +134,7 @@ fn kicks_work_again_after_a_run_of_unanswered_frames() {
             std::thread::sleep(Duration::from_millis(2));
         }
         driver.stop();
-        assert_eq!(counters.frames.load(Relaxed), (1..=30).sum());
+        assert_eq!(counters.frames.load(Relaxed), (1..=30).sum::<u64>());
     });
 }
 
