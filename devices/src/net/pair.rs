@@ -19,6 +19,8 @@ const RECEIVE_BUDGET: usize = 64;
 
 /// After this many frames from the guest with none in reply, it is taken to be streaming.
 const STREAM_FRAMES: usize = 8;
+/// A round with this many frames is worth a kick, and a guest that fast would fill its ring in a nap.
+const BUSY_ROUND_FRAMES: usize = 64;
 
 pub(super) struct Pair {
     shared: Arc<Mutex<dyn Link>>,
@@ -34,7 +36,7 @@ pub(super) struct Pair {
     /// driver.
     waits_to_send: bool,
     waits_to_receive: bool,
-    /// The frames that the guest has sent since it last got one, or since a round had none.
+    /// The frames that the guest has sent since it last got one, in rounds of a few frames each.
     unanswered_frames: usize,
 }
 
@@ -93,7 +95,7 @@ impl Pair {
     fn transmit(&mut self, queue: &mut Queue<impl Ring>) -> Result<(), Fault> {
         let link = self.link.as_mut().expect(STARTED);
         self.waits_to_send = !link.can_send();
-        let mut unanswered = std::mem::take(&mut self.unanswered_frames);
+        let mut sent = 0;
         while !self.waits_to_send {
             let mut count = 0;
             while count < SEND_BATCH && queue.pop(&mut self.batch[count])? {
@@ -123,12 +125,17 @@ impl Pair {
             self.traffic.from_guest.add(taken - lost_frames, bytes - lost_bytes);
             queue.publish()?;
             self.waits_to_send = taken < count;
-            unanswered = unanswered.saturating_add(taken);
-            self.unanswered_frames = if self.waits_to_send { 0 } else { unanswered };
+            sent += taken;
             if count < SEND_BATCH {
                 break;
             }
         }
+        self.unanswered_frames = match sent {
+            1..BUSY_ROUND_FRAMES if !self.waits_to_send => {
+                self.unanswered_frames.saturating_add(sent)
+            }
+            _ => 0,
+        };
         Ok(())
     }
 

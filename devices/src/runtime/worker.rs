@@ -40,8 +40,8 @@ pub trait Handler<const N: usize>: Send + 'static {
         false
     }
 
-    /// Whether the driver is sending a stream of requests, and waiting for none of them. The worker
-    /// then naps with kicks off, instead of sleeping until the next kick.
+    /// Whether the driver is sending a stream of requests, and waiting for none of them. A worker
+    /// that doesn't poll then naps with kicks off, instead of sleeping until the next kick.
     fn expects_stream(&self) -> bool {
         false
     }
@@ -172,7 +172,7 @@ fn serve<R: Ring, const N: usize>(
             let now = Instant::now();
             let idle_since = *idle_since.get_or_insert(now);
             if now - idle_since >= window.current || stop.load(Relaxed) {
-                if handler.expects_stream() {
+                if window.limit.is_zero() && handler.expects_stream() {
                     poller.wait_up_to(NAP)?;
                     dispatch(handler, poller, false)?;
                 } else if !queues.iter_mut().any(Queue::prepare_to_sleep) {
