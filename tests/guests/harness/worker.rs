@@ -22,8 +22,9 @@ const EMULATED: &str = "--emulated";
 
 const SH: Script = Script::new(include_str!("worker.sh"));
 
-/// Where `tests/fetch-qemu` puts a QEMU whose CPUs run in parallel.
-const PARALLEL_QEMU: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/qemu/bin");
+/// Where `tests/fetch-qemu` puts QEMU 10. Debian 12's own can't run CPUs in parallel, and now and then
+/// makes a guest sleep through an interrupt. See docs/emulation.md.
+const QEMU_10: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/qemu/bin");
 
 pub const RINGLET: &str = env!("CARGO_BIN_EXE_ringlet");
 const PROGRAMS: [&str; 6] = [
@@ -68,12 +69,12 @@ impl Worker {
     pub fn start(host: Host, programs: &StrippedPrograms) -> io::Result<Self> {
         let mut emulate = Command::new(RINGLET);
         emulate.args(["emulate", "--memory", "6G"]);
+        emulate.env("PATH", format!("{QEMU_10}:{}", env::var("PATH").unwrap()));
         if matches!(host, Host::PatchedKernel | Host::Parallel) {
             emulate.arg("--kernel").arg(ringlet::kernel::built_host().unwrap());
         }
         if host == Host::Parallel {
-            let path = format!("{PARALLEL_QEMU}:{}", env::var("PATH").unwrap());
-            emulate.args(["--cpus", "2"]).env("PATH", path);
+            emulate.args(["--cpus", "2"]);
         }
         if host == Host::Iommu {
             emulate.arg("--iommu");

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 pub const QEMU: &str = "qemu-system-x86_64";
 pub const MACHINE: &str = "q35,sata=off,smbus=off";
-/// Copies without ERMS, and page tables without a fifth level, are cheaper to emulate.
-pub const CPU: &str = "max,-erms,-la57";
+/// Copies without ERMS or FSRM, and page tables without a fifth level, are cheaper to emulate. QEMU's
+/// versions differ in the default model, from which KVM derives features that a restore compares.
+pub const CPU: &str = "max,family=15,model=107,stepping=1,-erms,-fsrm,-la57";
 pub const IOMMU: &str = "intel-iommu,intremap=on,caching-mode=on";
 pub const KVM_DRIVER: &str = "kvm_amd";
 
