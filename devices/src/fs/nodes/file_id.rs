@@ -1,6 +1,7 @@
 //! How host files are told apart, and what kind of file system they are on.
 
 use std::os::fd::AsFd;
+use std::time::UNIX_EPOCH;
 
 use ringlet_state::fs as state;
 use rustix::fs::{self, FileType, Statx};
@@ -46,7 +47,10 @@ impl FileId {
         let other = Self::of(stat);
         // A copy-up gives a file a new birth time. A symbolic link needs the stricter check,
         // because the guest caches its target for good.
-        if fs_kind == FsKind::Overlay && self.kind() != FileType::Symlink {
+        if let FsKind::Overlay { first_seen } = fs_kind
+            && self.birth_time <= first_seen
+            && self.kind() != FileType::Symlink
+        {
             return Self { birth_time: self.birth_time, ..other } == *self;
         }
         other == *self
@@ -61,7 +65,11 @@ pub(in crate::fs) enum FsKind {
     /// tmpfs, where a store to a mapping may leave the file's times as they are.
     Memory,
     /// overlayfs, which copies a file to its upper layer at the first change.
-    Overlay,
+    Overlay {
+        /// A time at which it was mounted. A file born later is in the upper layer, and so keeps its
+        /// birth time.
+        first_seen: (i64, u32),
+    },
     /// Any other file system. Its files may change without an inotify event, as on NFS.
     Remote,
 }
@@ -82,14 +90,36 @@ const DISKS: [u32; 8] = [
 ];
 
 impl FsKind {
+    pub(super) fn is_overlay(self) -> bool {
+        matches!(self, Self::Overlay { .. })
+    }
+
     /// Refuses procfs, where a guest could write to the server's memory through `self/mem`.
     pub(super) fn of(file: impl AsFd) -> Result<Self> {
         match fs::fstatfs(file)?.f_type {
             libc::PROC_SUPER_MAGIC => Err(Errno::ACCESS),
             libc::TMPFS_MAGIC => Ok(Self::Memory),
-            libc::OVERLAYFS_SUPER_MAGIC => Ok(Self::Overlay),
+            libc::OVERLAYFS_SUPER_MAGIC => {
+                let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+                Ok(Self::Overlay { first_seen: (now.as_secs() as i64, now.subsec_nanos()) })
+            }
             magic if DISKS.contains(&(magic as u32)) => Ok(Self::Disk),
             _ => Ok(Self::Remote),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fs::nodes::stat;
+
+    #[test]
+    fn on_an_overlay_only_an_old_file_may_get_a_new_birth_time() {
+        let current = stat(fs::CWD, c".").unwrap();
+        let recorded = FileId { birth_time: (100, 0), ..FileId::of(&current) };
+        assert!(recorded.matches(&current, FsKind::Overlay { first_seen: (101, 0) }));
+        assert!(!recorded.matches(&current, FsKind::Overlay { first_seen: (99, 0) }));
+        assert!(!recorded.matches(&current, FsKind::Disk));
     }
 }

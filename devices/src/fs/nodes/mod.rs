@@ -227,9 +227,8 @@ impl Nodes {
         let node = self.get(id).ok()?;
         // On overlayfs a copy-up may break a hard link, so each name of such a file gets its own
         // node.
-        let may_break_link = node.fs_kind == FsKind::Overlay
-            && kind(entry) != FileType::Directory
-            && entry.stx_nlink > 1;
+        let may_break_link =
+            node.fs_kind.is_overlay() && kind(entry) != FileType::Directory && entry.stx_nlink > 1;
         let is_same = node.file_id.matches(entry, node.fs_kind);
         (is_same && !may_break_link && self.tracking != Tracking::ByName).then_some(id)
     }
@@ -477,8 +476,7 @@ impl Node {
             let now = self.fd().and_then(|fd| self::stat(fd, c"").ok());
             now.is_some_and(|now| FileId::of(&now) == FileId::of(stat))
         };
-        self.file_id.matches(stat, self.fs_kind)
-            || self.fs_kind == FsKind::Overlay && is_copied_up()
+        self.file_id.matches(stat, self.fs_kind) || self.fs_kind.is_overlay() && is_copied_up()
     }
 }
 

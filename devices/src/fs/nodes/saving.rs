@@ -11,7 +11,7 @@ use ringlet_state::malformed;
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{FileId, FsKind, Node, Nodes, Tracking, stat};
+use super::{FileId, Node, Nodes, Tracking, stat};
 use crate::fs::dispatch::is_entry_name;
 use crate::fs::protocol::{Attr, ROOT_ID};
 use crate::fs::versions::TABLE_SLOTS;
@@ -121,7 +121,7 @@ impl Nodes {
         }
         // Mount ids change when the host reboots, so guess the parent's. The first lookup corrects
         // that.
-        if parent_node.file_id.device == file_id.device || parent_node.fs_kind == FsKind::Overlay {
+        if parent_node.file_id.device == file_id.device || parent_node.fs_kind.is_overlay() {
             node.mount = parent_node.mount;
             node.fs_kind = parent_node.fs_kind;
         }
