@@ -16,16 +16,31 @@ use crate::support::*;
 
 crate::scenarios! {
     nothing_is_lost_and_nothing_grows {
-        kernels: [Ringlet], rings: [Packed], host: Parallel, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
         long: Soak, seconds: 40,
+    }
+    nothing_is_lost_on_parallel_cpus {
+        kernels: [Ringlet], rings: [Packed], host: Parallel, isolated: true,
+        quick: [], long: Soak, seconds: 40,
     }
 }
 
 const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M --vsock cid=3,socket=vsock
     --disk vhost_user=on,socket=blk,num_queues=2 --net vhost_user=on,socket=net --pmem file=pmem
-    --fs tag=files,path=files,cache=shared tag=dax,path=dax,dax=16M tag=host,path=/,readonly=on
-    --balloon size=0,free_page_reporting=on";
-const EVENTS: usize = 6;
+    --fs tag=files,path=files,cache=shared tag=dax,path=dax,dax=16M tag=host,path=/,readonly=on";
+const BALLOON: &str = "--balloon size=0,free_page_reporting=on";
+
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    Pause,
+    Snapshot,
+    Hotplug,
+    KillDaemon(usize),
+    ResizeBalloon,
+}
+
+const EVENTS: [Event; 5] =
+    [Event::Pause, Event::Snapshot, Event::Hotplug, Event::KillDaemon(0), Event::KillDaemon(1)];
 
 /// Each process's number of fds and bytes of anonymous memory.
 fn usage(pids: [u32; 3]) -> [(usize, u64); 3] {
@@ -35,6 +50,15 @@ fn usage(pids: [u32; 3]) -> [(usize, u64); 3] {
 }
 
 fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
+    soak(guest, BALLOON, &[&EVENTS[..], &[Event::ResizeBalloon]].concat());
+}
+
+/// There is no balloon, since one crashes QEMU's parallel hosts. See docs/emulation.md.
+fn nothing_is_lost_on_parallel_cpus(guest: &Guest) {
+    soak(guest, "", &EVENTS);
+}
+
+fn soak(guest: &Guest, more_flags: &str, events: &[Event]) {
     host("mkdir files dax; truncate -s 2M disk pmem extra");
     make_tap("");
     start_echo_server();
@@ -46,7 +70,7 @@ fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
     });
     let mut daemons = [ours(BLK, "blk", "--blk-file disk"), ours(NET, "net", "--tap tap0")];
     let script = SH.call("soak");
-    let mut vm = Session::start(vm(guest, FLAGS, "", &script));
+    let mut vm = Session::start(vm(guest, &format!("{FLAGS} {more_flags}"), "", &script));
     assert_eq!(vm.expect("ready\n"), "");
 
     let length = if guest.long { duration() } else { Duration::ZERO };
@@ -54,26 +78,26 @@ fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
     let mut choices = noise(1 << 16).into_iter().map(usize::from);
     let mut baseline = None;
     // Each event comes once, and then they come at random.
-    for round in (0..).take_while(|&round| round < 2 * EVENTS || start.elapsed() < length) {
+    for round in (0..).take_while(|&round| round < 2 * events.len() || start.elapsed() < length) {
         let choice = choices.next().unwrap();
-        let event = if round < EVENTS { round } else { choice % EVENTS };
-        println!("{:.0?}: event {event}", start.elapsed());
+        let event = events[if round < events.len() { round } else { choice % events.len() }];
+        println!("{:.0?}: {event:?}", start.elapsed());
         match event {
-            0 => {
+            Event::Pause => {
                 ctl(guest, "pause");
                 ctl(guest, "resume");
             }
-            1 => _ = ctl(guest, "snapshot file://saved"),
-            2 => _ = ctl(guest, &format!("resize --balloon {}M", choice / 8)),
-            3 => {
+            Event::Snapshot => _ = ctl(guest, "snapshot file://saved"),
+            Event::ResizeBalloon => _ = ctl(guest, &format!("resize --balloon {}M", choice / 8)),
+            Event::Hotplug => {
                 ctl(guest, "add-disk path=extra,id=extra");
                 check_progress(&mut vm);
                 ctl(guest, "remove-device extra");
             }
-            daemon => daemons[daemon % 2].restart(Signal::KILL),
+            Event::KillDaemon(index) => daemons[index].restart(Signal::KILL),
         }
         check_progress(&mut vm);
-        if round >= EVENTS {
+        if round >= events.len() {
             let now = usage([vm.0.id(), daemons[0].child.id(), daemons[1].child.id()]);
             let first = baseline.get_or_insert(now);
             for (&(fds, memory), &(first_fds, first_memory)) in now.iter().zip(&*first) {

@@ -14,6 +14,7 @@ use super::worker::{RINGLET, StrippedPrograms, Worker};
 
 /// Each emulated host keeps a CPU busy and takes gigabytes.
 const MAX_THREADS: usize = 4;
+const FAILURE_PREVIEW_LINES: usize = 20;
 const PARTS_VARIABLE: &str = "RINGLET_TEST_PARTS";
 
 pub fn main(mut cases: Vec<Case>) -> ExitCode {
@@ -118,6 +119,13 @@ impl Workers {
         let Outcome { result, cpu_time } = self.run(case)?;
         let wall_time = start.elapsed().as_secs_f32();
         println!("time {wall_time:6.1} s, CPU {:6.1} s: {}", cpu_time.as_secs_f32(), case.name());
+        if let Err(failure) = &result {
+            // libtest-mimic shows this too, but only once every case has run.
+            println!(
+                "{}",
+                failure.lines().take(FAILURE_PREVIEW_LINES).collect::<Vec<_>>().join("\n")
+            );
+        }
         Ok(result)
     }
 
