@@ -3,7 +3,7 @@ RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
 TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd dosfstools dpdk-dev e2fsprogs erofs-utils \
 	fio git iperf3 iproute2 iptables libacl1-dev libc6-i386 libcap-ng-dev libseccomp-dev netavark openssl perl podman procps \
-	socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
+	skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
 HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
 BENCH_PACKAGES := busybox-static dpdk-dev e2fsprogs iproute2
 # Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.
@@ -21,7 +21,7 @@ LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 # Every tracked file that ends in .sh or whose first line names a shell.
 SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))
 
-GUEST_BENCHES := io memory packets scale shares snapshots start timers vsock
+GUEST_BENCHES := images io memory packets scale shares snapshots start timers vsock
 
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
 ALL_PARTS := quick matrix exotic hosts long soak fuzz
@@ -70,6 +70,7 @@ test-tools:
 	cargo install --quiet --locked --debug --root '$(TARGET_DIR)/peers' $(TEST_CRATES)
 	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
 	tests/fetch-qemu '$(TARGET_DIR)/peers/qemu'
+	tests/fetch-registry '$(TARGET_DIR)/peers/registry'
 ifneq ($(filter hosts,$(PARTS)),)
 	@.ci/install-packages $(HOSTS_PACKAGES)
 	tests/fetch-old-kernel '$(TARGET_DIR)/peers/linux-6.1'
@@ -90,6 +91,7 @@ lint:
 	cargo check --locked --package ringlet --no-default-features
 	cargo check --locked --package ringlet --no-default-features --features api
 	cargo check --locked --package ringlet --no-default-features --features containers
+	cargo check --locked --package ringlet --no-default-features --features images
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --no-deps
 	shellcheck $(SHELL_SCRIPTS)
 

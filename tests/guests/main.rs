@@ -18,6 +18,7 @@ mod emulate;
 mod fs;
 mod harness;
 mod hosts;
+mod images;
 mod library;
 mod limits;
 mod manual;
@@ -29,6 +30,7 @@ mod passthrough;
 mod pmem;
 mod protection;
 mod run;
+mod run_flags;
 mod sandbox;
 mod snapshots;
 mod soak;
@@ -73,6 +75,8 @@ fn scenarios() -> Vec<Scenario> {
         fs::roots::SCENARIOS,
         fs::under_qemu::SCENARIOS,
         run::SCENARIOS,
+        images::SCENARIOS,
+        run_flags::SCENARIOS,
         terminal::SCENARIOS,
         vm::SCENARIOS,
         vsock::SCENARIOS,

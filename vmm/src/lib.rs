@@ -33,6 +33,8 @@ mod error;
 mod exit;
 mod guest;
 pub mod host;
+#[cfg(feature = "images")]
+pub mod image;
 pub mod kernel;
 mod kvm;
 mod memory;

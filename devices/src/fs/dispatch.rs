@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::agent::AgentRequest;
 use super::creation::Caller;
 use super::files::must_sync;
+use super::filter::Filter;
 use super::moved_directories::IfMoved;
 use super::protocol::{opcode::*, *};
 use super::server::Server;
@@ -69,9 +70,18 @@ impl<'a> Strings<'a> {
         Ok(string)
     }
 
-    fn name(&mut self) -> Result<&'a CStr> {
-        let name = self.string()?;
-        if is_entry_name(name) { Ok(name) } else { Err(Errno::INVAL) }
+    /// The name of an entry that should exist.
+    fn name(&mut self, filter: &Filter) -> Result<&'a CStr> {
+        match self.string()? {
+            name if !is_entry_name(name) => Err(Errno::INVAL),
+            name if !filter.shows(name) => Err(Errno::NOENT),
+            name => Ok(name),
+        }
+    }
+
+    /// The name of an entry to make or replace.
+    fn new_name(&mut self, filter: &Filter) -> Result<&'a CStr> {
+        self.name(filter).map_err(|errno| if errno == Errno::NOENT { Errno::PERM } else { errno })
     }
 }
 
@@ -234,6 +244,9 @@ impl Server {
             header.opcode
         {
             self.begin_change()?;
+            if header.nodeid == ROOT_ID && matches!(self.options.filter, Filter::Only(_)) {
+                return Err(Errno::PERM);
+            }
         }
         let node = header.nodeid;
         let no_body = |()| 0;
@@ -283,7 +296,8 @@ impl Server {
                     _ => IfMoved::AskAgent { thread: header.pid },
                 };
                 let buffer = &mut [0; MAX_STRINGS];
-                reply(out, &self.lookup(node, args.strings(buffer)?.name()?, if_moved)?)
+                let name = args.strings(buffer)?.name(&self.options.filter)?;
+                reply(out, &self.lookup(node, name, if_moved)?)
             }
             SYMLINK | MKNOD | MKDIR | CREATE | TMPFILE | LINK | UNLINK | RMDIR | RENAME
             | RENAME2 => self.dispatch_named(header, args, out),
@@ -304,23 +318,37 @@ impl Server {
         let InHeader { nodeid: parent, uid, gid, .. } = *header;
         let caller = |mode, umask| Caller { parent, uid, gid, mode, umask };
         let buffer = &mut [0; MAX_STRINGS];
+        let filter = &self.options.filter;
         match header.opcode {
             SYMLINK => {
                 let mut strings = args.strings(buffer)?;
-                reply(out, &self.symlink(caller(0, 0), strings.name()?, strings.string()?)?)
+                reply(
+                    out,
+                    &self.symlink(caller(0, 0), strings.new_name(filter)?, strings.string()?)?,
+                )
             }
             MKNOD => {
                 let MknodIn { mode, rdev, umask, .. } = args.take()?;
-                reply(out, &self.mknod(caller(mode, umask), args.strings(buffer)?.name()?, rdev)?)
+                reply(
+                    out,
+                    &self.mknod(
+                        caller(mode, umask),
+                        args.strings(buffer)?.new_name(filter)?,
+                        rdev,
+                    )?,
+                )
             }
             MKDIR => {
                 let MkdirIn { mode, umask } = args.take()?;
-                reply(out, &self.mkdir(caller(mode, umask), args.strings(buffer)?.name()?)?)
+                reply(
+                    out,
+                    &self.mkdir(caller(mode, umask), args.strings(buffer)?.new_name(filter)?)?,
+                )
             }
             CREATE | TMPFILE => {
                 let CreateIn { flags, mode, umask, .. } = args.take()?;
                 let name = if header.opcode == CREATE {
-                    Some(args.strings(buffer)?.name()?)
+                    Some(args.strings(buffer)?.new_name(filter)?)
                 } else {
                     None
                 };
@@ -329,12 +357,12 @@ impl Server {
             }
             LINK => {
                 let file = args.take()?;
-                reply(out, &self.link(file, parent, args.strings(buffer)?.name()?)?)
+                reply(out, &self.link(file, parent, args.strings(buffer)?.new_name(filter)?)?)
             }
             UNLINK | RMDIR => {
                 let flags =
                     if header.opcode == RMDIR { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-                self.remove(parent, args.strings(buffer)?.name()?, flags).map(|()| 0)
+                self.remove(parent, args.strings(buffer)?.name(filter)?, flags).map(|()| 0)
             }
             _ => {
                 let rename = match header.opcode {
@@ -342,7 +370,8 @@ impl Server {
                     _ => args.take()?,
                 };
                 let mut strings = args.strings(buffer)?;
-                self.rename(parent, strings.name()?, &rename, strings.name()?).map(|()| 0)
+                self.rename(parent, strings.name(filter)?, &rename, strings.new_name(filter)?)
+                    .map(|()| 0)
             }
         }
     }

@@ -37,6 +37,9 @@ impl Server {
         let mut entries = RawDir::new(&directory.fd, &mut buffer[..if plus { 1024 } else { 4096 }]);
         while let Some(entry) = entries.next().transpose()? {
             let name = entry.file_name();
+            if name != c"." && name != c".." && !self.options.filter.shows(name) {
+                continue;
+            }
             let padding = name.count_bytes().next_multiple_of(8) - name.count_bytes();
             let prefix = if plus { size_of::<EntryOut>() } else { 0 };
             if prefix + size_of::<Dirent>() + name.count_bytes() + padding > out.len() {

@@ -12,6 +12,7 @@ mod databases;
 mod dax;
 mod dispatch;
 mod files;
+mod filter;
 mod ids;
 mod layer;
 mod listing;
@@ -40,6 +41,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use agent::{Agent, AgentRequest};
+pub use filter::{Filter, Pattern};
 pub use ids::{IdMap, IdRange};
 use nodes::Root;
 pub use options::{

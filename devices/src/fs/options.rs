@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agent::Agent;
+use super::filter::Filter;
 use super::ids::IdMap;
 use super::view::View;
 
@@ -72,6 +73,8 @@ pub fn open_mount_table() -> io::Result<MountTable> {
 pub struct Options {
     /// What the guest may do. The host enforces it.
     pub access: Access,
+    /// The names that exist for the guest.
+    pub filter: Filter,
     /// What the guest may cache.
     pub cache: Cache,
     /// Lets the guest buffer writes in its page cache. Nobody else should change the files then.
@@ -102,6 +105,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             access: Access::default(),
+            filter: Filter::All,
             cache: Cache::Shared,
             writeback: false,
             xattr: false,

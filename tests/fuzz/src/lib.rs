@@ -7,6 +7,7 @@ mod config;
 mod fuse;
 mod images;
 mod kernel;
+mod layers;
 mod modules;
 mod oci;
 mod requests;
@@ -28,6 +29,9 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("fuse", fuse::requests),
     ("fuse_stream", fuse::stream),
     ("image_format", images::format),
+    ("image_archive", layers::archive),
+    ("image_layers", layers::layers),
+    ("image_reference", layers::reference),
     ("json", config::json),
     ("kernel", kernel::relocations),
     ("mmio", bus::mmio_accesses),

@@ -36,6 +36,9 @@ fn the_guest_keeps_what_it_sets_and_the_host_gets_nothing_live(guest: &Guest) {
     as_user.assert(&tree);
     assert_eq!(privileged("mine"), "");
     assert_eq!(host("find mine ! -uid 1000 -o ! -gid 1000"), "");
+    host("install -d -o 1000 -g 1000 kept");
+    run(1000, "--user 1000:1000 -v ./kept:/src", "touch new; capture owners stat -c %u:%g . new")
+        .assert(&[("owners", "1000:1000\n1000:1000")]);
     // A later VM sees the same owners and privileges.
     run(1000, "--share mine:/src", "describe_and_remove").assert(&tree);
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use ringlet_devices::fs::{self, Access, Fs, IdMap, IdRange};
+use ringlet_devices::fs::{self, Access, Filter, Fs, IdMap, IdRange, Pattern};
 use ringlet_sys::units::{seconds, size};
 
 use crate::daemon::{self, Server, fs_sandbox};
@@ -67,6 +67,9 @@ struct Arguments {
     /// Refuse every change
     #[arg(long, alias = "read-only")]
     readonly: bool,
+    /// Keep the files with such a name from the guest, at any depth; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    hide: Vec<Pattern>,
     /// How the daemon makes the directory its root [default: namespace, or none for a user who gets no user namespace]
     #[arg(long, value_enum, conflicts_with = "no_sandbox")]
     sandbox: Option<fs_sandbox::Kind>,
@@ -90,6 +93,7 @@ impl Arguments {
         };
         Ok(fs::Options {
             access: if self.readonly { Access::ReadOnly } else { Access::ReadWrite },
+            filter: Filter::hiding(self.hide.clone()),
             cache,
             writeback: self.writeback,
             xattr: self.xattr,

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::confinement::{Confinement, Membership};
 
 /// The version of this protocol. A snapshot records the version of its agent.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Where the initramfs has the [`Setup`].
 pub const SETUP_PATH: &str = "/setup";
@@ -46,8 +46,10 @@ pub struct Setup {
     pub root: Mount,
     /// Paths and contents of files to put in that tmpfs.
     pub files: Vec<(String, String)>,
-    /// Further file systems, and where they go.
-    pub mounts: Vec<(Mount, OsString)>,
+    /// What else to mount, and where.
+    pub mounts: Vec<(MountSource, OsString)>,
+    /// The guest's host name.
+    pub hostname: String,
     /// The directories that the server at the [`FILES_PORT`] covers, if there is one.
     pub served: Vec<OsString>,
     /// Network interfaces to set up.
@@ -64,6 +66,7 @@ impl Setup {
             root,
             files: Vec::new(),
             mounts: Vec::new(),
+            hostname: "ringlet".into(),
             served: Vec::new(),
             interfaces: Vec::new(),
             modules_on_demand: None,
@@ -126,7 +129,18 @@ pub enum Transport {
     },
 }
 
-/// The arguments of `mount(2)`.
+/// What the agent mounts in the root.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum MountSource {
+    /// A whole file system.
+    FileSystem(Mount),
+    /// The file with this name, in the root of a file system.
+    File(Mount, OsString),
+    /// A Unix socket whose connections go to this vsock port of the host.
+    Socket(u32),
+}
+
+/// The arguments of `mount(8)`.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Mount {
@@ -163,6 +177,10 @@ pub enum Request {
     RefreshInodes(Vec<u64>),
     /// Reply whether this thread is in one of the `rename` system calls.
     IsRenaming(u32),
+    /// Reply with the [`Account`] of `USER[:GROUP]`, or with the reason why there is none.
+    LookUpUser(String),
+    /// Try to make this directory and its parents. There is no reply.
+    MakeDirectory(OsString),
 }
 
 impl Request {
@@ -178,9 +196,20 @@ impl Request {
             | Self::SetTime(_)
             | Self::Reseed(_)
             | Self::ListProcesses => 1,
+            Self::LookUpUser(_) | Self::MakeDirectory(_) => 3,
             _ => 2,
         }
     }
+}
+
+/// A user of the guest.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
 }
 
 /// A guest process, other than the agent.

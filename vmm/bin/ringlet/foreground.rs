@@ -19,20 +19,27 @@ use crate::terminal::{self, RawMode};
 pub const TERMINATION_SIGNALS: [i32; 8] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGPWR];
 
-/// A command on this process's streams. It gets a pseudo-terminal if standard output is a terminal.
+/// The rows and columns of a pseudo-terminal that stands for no real one.
+const DEFAULT_SIZE: (u16, u16) = (24, 80);
+
 pub fn command(argv: &[OsString]) -> Command {
     let mut command = Command::new(&argv[0]);
     command.args(&argv[1..]);
-    if let Some((rows, columns)) = terminal::size() {
+    command
+}
+
+/// Puts a command on this process's streams. It gets a pseudo-terminal if standard output is a
+/// terminal, or if it `wants_terminal`.
+pub fn attach(command: &mut Command, wants_terminal: bool) {
+    if let Some((rows, columns)) = terminal::size().or(wants_terminal.then_some(DEFAULT_SIZE)) {
         command.terminal(rows, columns);
-        if let Some(term) = env::var_os("TERM") {
+        if let Some(term) = env::var_os("TERM").or(wants_terminal.then(|| "xterm".into())) {
             command.env("TERM", term);
         }
     }
     if terminal::is_in_background() {
         command.stdin(Stdio::null());
     }
-    command
 }
 
 /// Boots a guest, runs a command in it, and returns the guest and the status to exit with.
@@ -40,7 +47,7 @@ pub fn command(argv: &[OsString]) -> Command {
 /// Signals go to the command. Before it has started and after it has exited, they end this process.
 pub fn run<G>(
     boot: impl FnOnce() -> ringlet::Result<G>,
-    spawn: impl FnOnce(&mut G) -> ringlet::Result<Child>,
+    spawn: impl FnOnce(&mut G) -> Result<Child>,
 ) -> Result<(G, u8)> {
     let remote = Arc::new(Mutex::new(None));
     forward_signals(remote.clone())?;

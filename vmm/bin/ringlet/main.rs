@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use ringlet_program::log::{Log, fail};
 
-use crate::commands::{ctl, doctor, emulate, kernel, run, vfio, vm};
+use crate::commands::{ctl, doctor, emulate, image, kernel, run, vfio, vm};
 
 /// Runs commands in microVMs.
 #[derive(Parser)]
@@ -27,7 +27,10 @@ struct Arguments {
 #[command(defer = true)]
 enum Command {
     #[command(about = run::SUMMARY)]
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
+    /// Pull, list and remove container images
+    #[command(subcommand)]
+    Image(image::Action),
     #[command(about = vm::SUMMARY)]
     Vm(Box<vm::Arguments>),
     /// Control a running `ringlet vm`, with the verbs of ch-remote
@@ -46,12 +49,15 @@ enum Command {
 
 fn main() -> ExitCode {
     // These two exit with their command's status, so their own failures must not look like 1 or 2.
-    let wraps_command =
-        std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "emulate");
+    let subcommand = std::env::args_os().nth(1).unwrap_or_default();
+    let wraps_command = subcommand == "run" || subcommand == "emulate";
     let own_failure = if wraps_command { status::OWN_FAILURE } else { 1 };
     let arguments = match ringlet_program::parse::<Arguments>() {
         Ok(arguments) => arguments,
-        Err(error) if error.use_stderr() && wraps_command => {
+        Err(mut error) if error.use_stderr() && wraps_command => {
+            if subcommand == "run" {
+                run::docker::add_advice(&mut error);
+            }
             let _ = error.print();
             return own_failure.into();
         }
@@ -66,7 +72,8 @@ fn main() -> ExitCode {
     ringlet_program::handle_faults("ringlet", own_failure, terminal::restore);
 
     let result = match arguments.command {
-        Command::Run(arguments) => run::run(arguments),
+        Command::Run(arguments) => run::run(*arguments),
+        Command::Image(action) => image::run(action),
         Command::Vm(arguments) => vm::run(*arguments),
         Command::Ctl(arguments) => ctl::run(arguments),
         Command::Emulate(arguments) => emulate::run(arguments),

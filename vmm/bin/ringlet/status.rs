@@ -2,6 +2,8 @@
 
 use std::io;
 
+/// As in `timeout(1)`.
+pub const TIMED_OUT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;

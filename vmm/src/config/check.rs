@@ -74,7 +74,8 @@ impl VmConfig {
         for (index, share) in self.shares.iter().enumerate() {
             share.check(&self.shares[..index], has_agent)?;
         }
-        Ok(())
+        let mount_points = self.shares.iter().filter_map(|share| share.mount_point.as_deref());
+        self.guest.check(mount_points.collect(), has_agent)
     }
 
     /// The devices that a user lists.

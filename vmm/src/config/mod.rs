@@ -15,6 +15,7 @@ mod cpus;
 mod device;
 mod disk;
 mod formats;
+mod guest;
 mod memory;
 mod network;
 mod passthrough;
@@ -37,6 +38,7 @@ pub use device::Device;
 pub use disk::Disk;
 #[cfg(feature = "api")]
 pub(crate) use formats::NOT_A_SCALAR;
+pub(crate) use guest::{GuestConfig, Tmpfs};
 pub use memory::HugePages;
 pub(crate) use memory::MemoryConfig;
 pub(crate) use network::Connection;
@@ -120,6 +122,9 @@ pub(crate) struct VmConfig {
     #[serde(rename = "_root")]
     #[cfg_attr(test, schemars(skip))]
     pub root: Option<Root>,
+    #[serde(rename = "_guest")]
+    #[cfg_attr(test, schemars(skip))]
+    pub guest: GuestConfig,
     #[serde(rename = "_ring")]
     #[cfg_attr(test, schemars(skip))]
     pub ring: Ring,
@@ -166,6 +171,7 @@ impl VmConfig {
             serial: Console::Null,
             console: Console::Stdio,
             root: None,
+            guest: GuestConfig::default(),
             ring: Ring::default(),
             transport: Some(Transport::Pci),
             hotplug: false,

@@ -114,7 +114,7 @@ impl VmConfig {
     }
 
     /// In words, the parts of the machine that a restore can't change.
-    fn fixed_parts(&self) -> [String; 10] {
+    fn fixed_parts(&self) -> [String; 12] {
         let optional =
             |is_present: bool, part| format!("{} {part}", if is_present { "a" } else { "no" });
         [
@@ -128,6 +128,8 @@ impl VmConfig {
             optional(self.vsock.is_some() || self.has_agent(), "vsock device"),
             optional(self.console != Console::Off, "virtio console"),
             optional(self.hotplug, "hotplug controller"),
+            format!("the host name {:?}", self.guest.hostname()),
+            format!("{} tmpfs mounts", self.guest.tmpfs.len()),
         ]
     }
 

@@ -4,14 +4,14 @@ use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use ringlet_devices::fs::{DEFAULT_WINDOW, IdRange, MAX_TAG_LEN, queue_sizes};
+use ringlet_devices::fs::{DEFAULT_WINDOW, IdRange, MAX_TAG_LEN, Pattern, queue_sizes};
 use ringlet_sys::units;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::check::check_queues;
 use super::formats::{Seconds, describe_format, parse_scalar};
 use super::{Backend, Source};
-use crate::error::{Result, invalid};
+use crate::error::{Error, Result, invalid};
 
 /// Starts the tags of the shares that Ringlet's agent mounts.
 pub(crate) const RESERVED_TAG_PREFIX: &str = "ringlet.";
@@ -79,6 +79,9 @@ pub struct Share {
     /// Refuse every change. Ringlet's own.
     #[serde(rename = "readonly")]
     pub(crate) read_only: bool,
+    /// Names to keep from the guest, at any depth, with the wildcards * and ?. Ringlet's own.
+    #[serde(rename = "hide", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) hidden: Vec<String>,
     /// Map files into the guest, through a DAX window of this many bytes; on is 1 GiB. Ringlet's own.
     #[serde(rename = "dax", with = "DaxWindow")]
     pub(crate) window: Option<u64>,
@@ -106,6 +109,9 @@ pub struct Share {
     /// Instead of a tag, where Ringlet's agent mounts the share.
     #[serde(rename = "_mount_point")]
     pub(crate) mount_point: Option<Source>,
+    #[serde(rename = "_keep_ids")]
+    #[cfg_attr(test, schemars(skip))]
+    pub(crate) keeps_ids: bool,
 }
 
 /// How the guest finds a share.
@@ -124,6 +130,7 @@ impl Share {
             queues: 1,
             queue_size: queue_sizes(1)[1],
             read_only: false,
+            hidden: Vec::new(),
             window: None,
             cache: None,
             timeout: None,
@@ -133,10 +140,12 @@ impl Share {
             groups: Vec::new(),
             id: String::new(),
             mount_point: None,
+            keeps_ids: false,
         }
     }
 
-    /// Mounts `directory` at the guest's absolute path `mount_point`.
+    /// Mounts `directory` at the guest's absolute path `mount_point`. It may also be a single file,
+    /// or a Unix stream socket that a program of the host listens on.
     pub fn new(directory: impl Into<PathBuf>, mount_point: impl Into<PathBuf>) -> Self {
         Self {
             path: Some(Source::from_path(directory)),
@@ -176,6 +185,14 @@ impl Share {
         Self { read_only, ..self }
     }
 
+    /// Keeps from the guest each file and directory whose name matches `pattern`, at any depth and
+    /// in any letter case. `*` stands for any characters, and `?` for one. The guest can't create
+    /// such a name either.
+    pub fn hide(mut self, pattern: impl Into<String>) -> Self {
+        self.hidden.push(pattern.into());
+        self
+    }
+
     /// What the guest may cache.
     pub fn cache(self, cache: Cache) -> Self {
         Self { cache: Some(cache), ..self }
@@ -209,6 +226,12 @@ impl Share {
         Self { window: Some(bytes), ..self }
     }
 
+    /// Shows your files with your ids, as Docker does. Otherwise, in a share that has a mount point
+    /// and virtual owners, they are root's, which suits only commands that run as root.
+    pub fn keep_ids(self, keep: bool) -> Self {
+        Self { keeps_ids: keep, ..self }
+    }
+
     /// Maps `count` user ids, from `guest` up in the guest and from `host` up on the host. Once a
     /// share has such a range, the guest can use no id outside the ranges.
     pub fn map_users(mut self, guest: u32, host: u32, count: u32) -> Self {
@@ -235,6 +258,10 @@ impl Share {
         }
     }
 
+    pub(crate) fn patterns(&self) -> Result<Vec<Pattern>> {
+        self.hidden.iter().map(|text| text.parse().map_err(Error::Config)).collect()
+    }
+
     pub(crate) fn cache_mode(&self) -> Cache {
         let implies_auto = self.writeback || self.timeout.is_some();
         self.cache.unwrap_or(if implies_auto { Cache::Auto } else { Cache::default() })
@@ -249,6 +276,7 @@ impl Share {
         if self.timeout.is_some() && self.cache_mode() != Cache::Auto {
             invalid!("only the cache mode auto has a timeout; leave out one or the other");
         }
+        self.patterns()?;
         let target = self.target()?;
         let is_repeated = earlier.iter().any(|other| other.target().ok() == Some(target));
         match target {
@@ -264,6 +292,7 @@ impl Share {
     fn check_no_server_options(&self) -> Result<()> {
         for (is_set, task, flag) in [
             (self.read_only, "make a share read-only", "--readonly"),
+            (!self.hidden.is_empty(), "hide files", "--hide"),
             (self.cache.is_some(), "choose a share's cache mode", "--cache"),
             (self.timeout.is_some(), "choose a share's timeout", "--timeout"),
             (self.writeback, "allow writeback", "--writeback"),
@@ -289,7 +318,7 @@ fn check_tag(tag: &str) -> Result<()> {
     Ok(())
 }
 
-fn check_mount_point(path: &Path, has_agent: bool) -> Result<()> {
+pub(super) fn check_mount_point(path: &Path, has_agent: bool) -> Result<()> {
     if !has_agent {
         invalid!("a guest with its own init mounts shares itself; give {path:?} a tag");
     }
@@ -297,7 +326,7 @@ fn check_mount_point(path: &Path, has_agent: bool) -> Result<()> {
         invalid!("the mount point {path:?} must be an absolute path without `..`");
     }
     if path.parent().is_none() {
-        invalid!("a share can't be mounted at /; make that directory the root instead");
+        invalid!("a share or a tmpfs can't be mounted at /, where the root is");
     }
     Ok(())
 }

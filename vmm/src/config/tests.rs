@@ -38,6 +38,7 @@ fn full_config() -> VmConfig {
                 .cache(Cache::Auto)
                 .cache_timeout(Duration::from_millis(100))
                 .dax(true)
+                .hide(".env")
                 .map_users(0, 1000, 1)
                 .map_users(1, 2000, 9),
             Share::vhost_user("fs.sock", "tag"),
@@ -62,6 +63,8 @@ fn full_config() -> VmConfig {
         ..Default::default()
     };
     config.payload.kernel = Some(Source::from_path(not_utf8("kernel")));
+    config.guest.hostname = Some("name".into());
+    config.guest.tmpfs.push(Tmpfs::new("/run".into(), "size=1M".into()));
     config.cpus.affinity.insert(0, vec![1, 3]);
     config.cpus.halt_polling = Some(Duration::from_nanos(5));
     config.cpus.latency = Latency::Low;
@@ -95,6 +98,9 @@ fn the_keys_that_only_snapshots_have_never_change() {
     let ip = cbor!({ "V4" => [10, 0, 0, 2] }).unwrap();
     for (path, expected) in [
         ("_root.image", Ok(Value::Bytes(b"root\xff".into()))),
+        ("_guest.hostname", cbor!("name")),
+        ("_guest.tmpfs.0.mount_point", cbor!("/run")),
+        ("_guest.tmpfs.0.options", cbor!("size=1M")),
         ("_ring", cbor!("split")),
         ("_transport", cbor!("mmio")),
         ("_hotplug", cbor!(true)),

@@ -10,6 +10,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process;
@@ -129,6 +130,12 @@ impl Emulator {
     /// Boots a host on which a copy of `vm` is to run instead. If `vm` has a
     /// [user network](crate::Network::user), the copy gets it, with its published ports.
     pub fn start_for(&self, vm: &PreparedVm) -> Result<EmulatedHost> {
+        let mut shared = vm.config.shares.iter().filter_map(|share| share.path.as_deref());
+        if let Some(socket) =
+            shared.find(|path| path.metadata().is_ok_and(|file| file.file_type().is_socket()))
+        {
+            invalid!("an emulated host can't reach the socket {socket:?}; sharing one takes KVM");
+        }
         self.boot(Some(vm), &[])
     }
 
@@ -285,6 +292,9 @@ impl EmulatedHost {
         let Some(connection) = self.connection.take() else {
             invalid!("an emulated host runs only one command");
         };
+        if command.user_name.is_some() || command.directory_to_create().is_some() {
+            invalid!("an emulated host looks up no user, and makes no working directory");
+        }
         // The emulated host has KVM, even if the variable has turned it off on this machine.
         let mut command = command.clone();
         command.env_remove(kvm::OVERRIDE_VARIABLE);

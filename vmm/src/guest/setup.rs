@@ -1,14 +1,15 @@
 //! The instructions that the agent finds in its initramfs.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use ringlet_agent::protocol::{DeviceNode, Interface, Mount, Setup, Transport};
+use ringlet_agent::protocol::{DeviceNode, Interface, Mount, MountSource, PORT, Setup, Transport};
 use ringlet_kernel::{Modules, module_index};
 
 use super::initramfs::{Archives, initramfs};
 use super::root_image::FileSystem;
 use super::{DRIVERS, ROOT_TAG, host_root};
-use crate::config::{Network, RESERVED_TAG_PREFIX};
+use crate::config::{GuestConfig, Network, RESERVED_TAG_PREFIX, Share, Tmpfs};
 use crate::error::Result;
 use crate::passt;
 
@@ -70,16 +71,38 @@ impl AgentSetup {
         }
     }
 
-    /// Returns the tag that the share must have.
-    pub fn mount_share(&mut self, target: &Path, read_only: bool, dax: bool) -> String {
+    pub fn configure(&mut self, guest: &GuestConfig) {
+        self.setup.hostname = guest.hostname().into();
+        for Tmpfs { mount_point, options } in &guest.tmpfs {
+            let tmpfs = Mount { options: options.clone(), ..mount("tmpfs", "tmpfs", false) };
+            self.add_mount(MountSource::FileSystem(tmpfs), mount_point);
+        }
+    }
+
+    /// Mounts a share, or only its `file`. Returns the tag that the share must have.
+    pub fn mount_share(&mut self, share: &Share, file: Option<&OsStr>, target: &Path) -> String {
         let tag = format!("{RESERVED_TAG_PREFIX}{}", self.setup.mounts.len());
-        let options = if dax { "dax" } else { "" }.into();
-        self.setup
-            .mounts
-            .push((Mount { options, ..mount(&tag, "virtiofs", read_only) }, target.into()));
-        // A share that lies in another is mounted after it.
-        self.setup.mounts.sort_by_key(|(_, target)| PathBuf::from(target));
+        let options = if share.window.is_some() { "dax" } else { "" }.into();
+        let virtiofs = Mount { options, ..mount(&tag, "virtiofs", share.read_only) };
+        let source = match file {
+            Some(name) => MountSource::File(virtiofs, name.into()),
+            None => MountSource::FileSystem(virtiofs),
+        };
+        self.add_mount(source, target);
         tag
+    }
+
+    /// Returns the host's vsock port to which the socket's connections go.
+    pub fn mount_socket(&mut self, target: &Path) -> u32 {
+        let port = PORT - 1 - self.setup.mounts.len() as u32;
+        self.add_mount(MountSource::Socket(port), target);
+        port
+    }
+
+    fn add_mount(&mut self, source: MountSource, target: &Path) {
+        self.setup.mounts.push((source, target.into()));
+        // A mount that lies in another comes after it.
+        self.setup.mounts.sort_by_key(|(_, target)| PathBuf::from(target));
     }
 
     /// `drivers` are the kernel modules of the devices, beyond what the agent needs itself.

@@ -2,9 +2,7 @@
 //!
 //! A test generates the files in `help/` from the config's types, so a start builds no help text.
 
-use std::ffi::{OsStr, OsString};
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -13,10 +11,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::deserializer::{Syntax, from_flag};
+use super::mounts::{parse_mount, parse_tmpfs, parse_volume};
 use super::parse;
 use crate::config::{
-    Balloon, Console, CpuConfig, Disk, HugePages, Latency, MemoryConfig, Network, Passthrough,
-    Pmem, Ring, RngConfig, Root, Share, Source, Transport, Vsock, VsockForward,
+    Balloon, Console, CpuConfig, Disk, GuestConfig, HugePages, Latency, MemoryConfig, Network,
+    Passthrough, Pmem, Ring, RngConfig, Root, Share, Tmpfs, Transport, Vsock, VsockForward,
 };
 use crate::error::{Result, invalid};
 use crate::vm::VmBuilder;
@@ -149,7 +148,7 @@ pub struct RunFlags {
     #[arg(long, value_name = "N", default_value_t = 1)]
     cpus: u32,
     /// The size of guest RAM
-    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = ringlet_sys::units::size)]
+    #[arg(long, short, value_name = "SIZE", default_value = "512M", value_parser = ringlet_sys::units::size)]
     memory: u64,
     #[arg(long, value_name = "OPTIONS", default_value = "free_page_reporting=on")]
     #[arg(value_parser = parse_balloon_or_off, hide_default_value = true)]
@@ -161,13 +160,23 @@ pub struct RunFlags {
     /// A directory or file system image to run in; it is never changed [default: the host's programs]
     #[arg(long, value_name = "DIR|IMAGE")]
     root: Option<PathBuf>,
-    #[arg(long, value_name = "HOST:GUEST[:OPTIONS]")]
+    #[arg(long, value_name = "HOST[:GUEST][:OPTIONS]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(parse_mount))]
     #[arg(help = help!(
-        "Mount a host directory in the guest; ro, dax and writeback need no =on",
+        "Mount a directory, file or socket in the guest, by default at its own path; ro, dax and writeback need no =on",
         "share.txt"
     ))]
     share: Vec<Share>,
+    /// Like --share, as Docker spells it
+    #[arg(long, short, value_name = "HOST:GUEST[:OPTIONS]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(parse_volume))]
+    volume: Vec<Share>,
+    /// Mount a tmpfs in the guest, with options such as size=64m; as in Docker, it is noexec unless they say exec
+    #[arg(long, value_name = "GUEST[:OPTIONS]", value_parser = parse_tmpfs)]
+    tmpfs: Vec<Tmpfs>,
+    /// The guest's host name [default: ringlet]
+    #[arg(long, value_name = "NAME")]
+    hostname: Option<String>,
     /// Give the guest a network, through passt; it needs no privilege
     #[arg(long)]
     net: bool,
@@ -198,7 +207,19 @@ type BalloonOrOff = Option<Balloon>;
 impl RunFlags {
     /// Whether the guest has a share or a network, on which data may be in flight when it ends.
     pub fn has_share_or_network(&self) -> bool {
-        !self.share.is_empty() || self.has_network()
+        !self.share.is_empty() || !self.volume.is_empty() || self.has_network()
+    }
+
+    /// Has every share [keep its ids](Share::keep_ids).
+    pub fn keep_ids(&mut self) {
+        for share in self.share.iter_mut().chain(&mut self.volume) {
+            share.keeps_ids = true;
+        }
+    }
+
+    /// The guest's host name.
+    pub fn hostname(&self) -> &str {
+        self.hostname.as_deref().unwrap_or(GuestConfig::DEFAULT_HOSTNAME)
     }
 
     fn has_network(&self) -> bool {
@@ -224,7 +245,8 @@ impl RunFlags {
         }
         builder = builder.command_line(self.cmdline.unwrap_or_default());
         builder.config.transport = self.transport;
-        builder.config.shares = self.share;
+        builder.config.shares = [self.share, self.volume].concat();
+        builder.config.guest = GuestConfig { hostname: self.hostname, tmpfs: self.tmpfs };
         builder.config.balloon = self.balloon;
         builder.root(match self.root {
             None => Root::Host,
@@ -269,32 +291,6 @@ fn parse_balloon_or_off(text: &str) -> Result<BalloonOrOff> {
         return Ok(None);
     }
     update(&Balloon::new().free_page_reporting(true), text).map(Some)
-}
-
-/// `HOST:GUEST[:OPTIONS]`. GUEST is absolute, so the last `:/` separates the two paths, and HOST may
-/// contain colons.
-fn parse_mount(text: OsString) -> Result<Share> {
-    let text = text.as_bytes();
-    let Some(separator @ 1..) = text.windows(2).rposition(|pair| pair == b":/") else {
-        invalid!("write HOST:GUEST, with an absolute path for GUEST");
-    };
-    let host = &text[..separator];
-    let mut rest = text[separator + 1..].splitn(2, |&byte| byte == b':');
-    let guest = rest.next().unwrap_or_default();
-    let options = String::from_utf8_lossy(rest.next().unwrap_or_default());
-    let options: Vec<_> = (options.split(','))
-        .map(|option| match option {
-            "ro" => "ro=on",
-            "rw" => "ro=off",
-            "dax" => "dax=on",
-            "writeback" => "writeback=on",
-            other => other,
-        })
-        .collect();
-    let mut share: Share = from_flag(&options.join(","), Syntax::Mount, Default::default())?;
-    share.path = Some(Source::from_path(OsStr::from_bytes(host)));
-    share.mount_point = Some(Source::from_path(OsStr::from_bytes(guest)));
-    Ok(share)
 }
 
 fn parse_published_port(text: &str) -> Result<(SocketAddrV4, u16)> {

@@ -58,6 +58,7 @@ fn placeholder(key: &str, schema: &Value) -> String {
         Some(placeholder) => placeholder.into(),
         None if has_type("boolean") => "on|off".into(),
         None if has_type("integer") => "N".into(),
+        None if schema["items"]["type"] == "string" => "TEXT|[TEXT,...]".into(),
         None if has_type("array") => "N|[N,...]".into(),
         None if choices.is_empty() => "TEXT".into(),
         None => {

@@ -17,6 +17,8 @@ mod flags;
 pub(crate) mod generate;
 pub(crate) mod json;
 mod key_value;
+#[cfg(feature = "cli")]
+mod mounts;
 #[cfg(test)]
 mod tests;
 

@@ -9,7 +9,7 @@ use super::handle::Vm;
 use super::prepare::PreparedVm;
 use crate::config::{
     Balloon, Console, Disk, HugePages, Latency, Network, Passthrough, Pmem, Ring, Root, Share,
-    Source, Transport, VmConfig, Vsock,
+    Source, Tmpfs, Transport, VmConfig, Vsock,
 };
 use crate::error::Result;
 use crate::snapshot::Snapshot;
@@ -145,6 +145,18 @@ impl VmBuilder {
     pub fn root(mut self, root: Root) -> Self {
         self.config.root = Some(root);
         self.config.payload.initramfs = None;
+        self
+    }
+
+    /// The guest's host name, by default `ringlet`.
+    pub fn hostname(mut self, name: impl Into<String>) -> Self {
+        self.config.guest.hostname = Some(name.into());
+        self
+    }
+
+    /// Mounts a tmpfs in the guest, with the `options` of `mount(8)`, such as `size=64M,noexec`.
+    pub fn tmpfs(mut self, mount_point: impl Into<PathBuf>, options: impl Into<String>) -> Self {
+        self.config.guest.tmpfs.push(Tmpfs::new(mount_point.into(), options.into()));
         self
     }
 

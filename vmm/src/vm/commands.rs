@@ -1,9 +1,10 @@
 //! Runs commands in a VM, through its agent.
 
+use std::borrow::Cow;
 use std::os::unix::net::UnixStream;
 use std::process::{ExitStatus, Output};
 
-use ringlet_agent::protocol::{self, PORT, Request};
+use ringlet_agent::protocol::{self, Account, PORT, Request};
 use ringlet_sys::resource_exhaustion;
 
 use super::handle::{Agent, Vm};
@@ -51,9 +52,28 @@ impl Vm {
         // The guest may have no entropy device, and a restored stock kernel may not have handled its
         // new generation ID yet.
         let seed = Request::Reseed(random::bytes().context("choose a seed")?);
-        protocol::send(&connection, &seed).map_err(|_| self.disconnect_error())?;
+        let send = |request: &Request| {
+            if request.since_version() > agent.version {
+                invalid!(
+                    "the init in this older snapshot can't look users up or make directories; boot a new VM"
+                );
+            }
+            protocol::send(&connection, request).map_err(|_| self.disconnect_error())
+        };
+        send(&seed)?;
+        if let Some(directory) = command.directory_to_create() {
+            send(&Request::MakeDirectory(directory.into()))?;
+        }
+        let mut command = Cow::Borrowed(command);
+        if let Some(name) = &command.user_name {
+            send(&Request::LookUpUser(name.clone()))?;
+            let found: Result<Account, String> =
+                protocol::receive(&connection).map_err(|_| self.disconnect_error())?;
+            let account = found.map_err(|reason| Error::Guest(printable(&reason)))?;
+            command = Cow::Owned(command.with_account(account));
+        }
         let outcome = self.shared.outcome.clone();
-        self.threads.enter(|| Child::start(command, captures, connection, agent.version, outcome))
+        self.threads.enter(|| Child::start(&command, captures, connection, agent.version, outcome))
     }
 
     /// The processes that commands have started, in a VM that takes commands.

@@ -77,6 +77,9 @@ fn open_devices(
     for share in &config.shares {
         opener.add_share(share)?;
     }
+    if let Some(setup) = &mut opener.agent_setup {
+        setup.configure(&config.guest);
+    }
     for network in &mut config.networks {
         opener.add_network(network)?;
     }

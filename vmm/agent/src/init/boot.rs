@@ -8,13 +8,15 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ringlet_agent::protocol::{Mount, NETWORK_PORT, NETWORK_PORT_PATH, Setup, Transport};
-use rustix::mount::{MountFlags, mount_move};
+use ringlet_agent::protocol::{
+    Mount, MountSource, NETWORK_PORT, NETWORK_PORT_PATH, Setup, Transport,
+};
+use rustix::mount::{MountFlags, UnmountFlags, mount_move, unmount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::uname;
 
 use crate::error::Context;
-use crate::{host_files, modules, network, transport};
+use crate::{host_files, modules, mounts, network, sockets, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -33,7 +35,8 @@ const ENGINE_STORES: [(&str, &str); 3] = [
     ("/etc/docker", "/var/lib/docker"),
     ("/etc/containerd", "/var/lib/containerd"),
 ];
-const HOST_NAME: &str = "ringlet";
+/// Where shared files and sockets are, before they are bound into place.
+const STAGING: &str = "/dev/.ringlet";
 /// `redirect_dir` lets a directory of the root be renamed, and `xino` gives all files one `st_dev`.
 const OVERLAY_OPTIONS: &str =
     "lowerdir=/image,upperdir=/changes/files,workdir=/changes/work,redirect_dir=on,xino=on";
@@ -41,8 +44,11 @@ const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 
 fn mount(spec: &Mount, target: impl AsRef<Path>) -> io::Result<()> {
     let target = target.as_ref();
-    let flags = if spec.read_only { MountFlags::RDONLY } else { MountFlags::empty() };
-    let options = CString::new(spec.options.as_str())?;
+    let (mut flags, data) = mounts::parse_options(spec.options.split_terminator(','));
+    if spec.read_only {
+        flags |= MountFlags::RDONLY;
+    }
+    let options = CString::new(data)?;
     fs::create_dir_all(target).context(format_args!("make the directory {}", target.display()))?;
     rustix::mount::mount(&spec.source, target, &spec.fs_type, flags, &*options)
         .context(format_args!("mount {} at {}", spec.fs_type, target.display()))
@@ -56,6 +62,28 @@ fn mount_new(fs_type: &str, options: &str, target: &str) -> io::Result<()> {
         read_only: false,
     };
     mount(&spec, target)
+}
+
+fn mount_source(source: &MountSource, target: &Path) -> io::Result<()> {
+    let bind_file = |file: &Path| {
+        (mounts::make_mount_point(target, false).and_then(|()| mounts::bind(file, target)))
+            .context(format_args!("mount a file at {}", target.display()))
+    };
+    match source {
+        MountSource::FileSystem(spec) => mount(spec, target),
+        MountSource::File(spec, name) => {
+            mount(spec, STAGING)?;
+            bind_file(&Path::new(STAGING).join(name))?;
+            unmount(STAGING, UnmountFlags::empty())?;
+            fs::remove_dir(STAGING)
+        }
+        MountSource::Socket(port) => {
+            // Docker makes no socket in the target's directory either, which may be a share.
+            let socket = Path::new(STAGING).with_extension(port.to_string());
+            sockets::forward(&socket, *port)?;
+            bind_file(&socket)
+        }
+    }
 }
 
 pub fn mount_kernel_file_systems() -> io::Result<()> {
@@ -119,11 +147,11 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     if !setup.served.is_empty() {
         host_files::mount_over(&setup.served)?;
     }
-    for (spec, target) in &setup.mounts {
-        mount(spec, target)?;
+    for (source, target) in &setup.mounts {
+        mount_source(source, target.as_ref())?;
     }
 
-    rustix::system::sethostname(HOST_NAME.as_bytes())?;
+    rustix::system::sethostname(setup.hostname.as_bytes())?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
     // This fails in a kernel without networking, which needs no loopback interface.
     let _ = network::bring_up_loopback();
@@ -145,9 +173,10 @@ fn populate_root(setup: &Setup) -> io::Result<()> {
     if !hosts.is_empty() && !hosts.ends_with(b"\n") {
         hosts.push(b'\n');
     }
-    hosts.extend(format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n").bytes());
+    let hostname = &setup.hostname;
+    hosts.extend(format!("127.0.0.1 localhost {hostname}\n::1 localhost\n").bytes());
     replace_file("/etc/hosts", &hosts)?;
-    replace_file("/etc/hostname", format!("{HOST_NAME}\n").as_bytes())?;
+    replace_file("/etc/hostname", format!("{hostname}\n").as_bytes())?;
     setup.files.iter().try_for_each(|(path, text)| replace_file(path, text.as_bytes()))
 }
 

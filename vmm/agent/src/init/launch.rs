@@ -2,7 +2,7 @@
 //! and then executes the command. A forked child of a threaded process could not safely do that much.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -18,7 +18,7 @@ use rustix::thread::{self, ThreadNameSpaceType, UnshareFlags};
 
 use crate::error::{Context, errno};
 use crate::reaper::Reaper;
-use crate::{container, privileges, sys};
+use crate::{accounts, container, privileges, sys};
 
 /// The launcher's first argument. The second is the fd of its socket to PID 1.
 pub const FLAG: &str = "--launch";
@@ -130,7 +130,8 @@ fn confine_and_exec(
     command.current_dir(".");
     let has_home = exec.environment.iter().any(|(name, _)| name == "HOME");
     if confinement.container.is_some() && !has_home {
-        command.env("HOME", home_directory(confinement.user.0).unwrap_or("/".into()));
+        let account = accounts::look_up(&confinement.user.0.to_string());
+        command.env("HOME", account.map_or("/".into(), |account| account.home));
     }
     privileges::apply(confinement, seccomp.is_some()).map_err(confinement_error)?;
     if let Some(seccomp) = seccomp {
@@ -142,15 +143,4 @@ fn confine_and_exec(
         Some(_) => confinement_error(error),
         None => SpawnError::Program(errno(error)),
     })
-}
-
-fn home_directory(uid: u32) -> Option<String> {
-    let passwd = fs::read_to_string("/etc/passwd").ok()?;
-    for line in passwd.lines() {
-        let fields = Vec::from_iter(line.split(':'));
-        if fields.get(2).is_some_and(|id| id.parse() == Ok(uid)) {
-            return fields.get(5).map(|home| home.to_string());
-        }
-    }
-    None
 }

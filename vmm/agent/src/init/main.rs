@@ -1,5 +1,6 @@
 //! The agent, which is the init of Ringlet's guests. It mounts the file systems and runs the host's commands.
 
+mod accounts;
 mod boot;
 mod container;
 mod devices;
@@ -14,6 +15,7 @@ mod processes;
 mod reaper;
 mod session;
 mod shares;
+mod sockets;
 mod sys;
 mod transport;
 
@@ -75,6 +77,9 @@ fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
             Request::IsRenaming(thread) => {
                 protocol::send(&connection, &shares::is_renaming(thread))?
             }
+            Request::LookUpUser(spec) => protocol::send(&connection, &accounts::look_up(&spec))?,
+            // After a failure, the command can't enter the directory, and reports that.
+            Request::MakeDirectory(path) => drop(std::fs::create_dir_all(path)),
             Request::DropCaches => {
                 std::fs::write("/proc/sys/vm/drop_caches", "2")?;
                 protocol::send(&connection, &Done)?;

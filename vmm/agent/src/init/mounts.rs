@@ -45,6 +45,19 @@ pub struct PendingMount<'a> {
     tree: Option<File>,
 }
 
+/// Separates the options that are flags of `mount(2)` from those that the file system takes.
+pub fn parse_options<'a>(options: impl Iterator<Item = &'a str>) -> (MountFlags, String) {
+    let mut flags = MountFlags::empty();
+    let mut data = Vec::new();
+    for option in options {
+        match FLAGS.iter().find(|&&(_, on, off)| option == on || option == off) {
+            Some(&(flag, on, _)) => flags.set(flag, option == on),
+            None => data.push(option),
+        }
+    }
+    (flags, data.join(","))
+}
+
 fn clone_tree(source: &Path) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     Ok(mount::open_tree(CWD, source, flags | OpenTreeFlags::AT_RECURSIVE)?)
@@ -83,19 +96,14 @@ impl PendingMount<'_> {
     }
 
     fn mount_at(&self, target: &Path, forbid_devices: bool) -> io::Result<()> {
-        let mut flags = MountFlags::empty();
-        let mut data = Vec::new();
-        for option in self.mount.options.iter().map(String::as_str) {
-            match FLAGS.iter().find(|&&(_, on, off)| option == on || option == off) {
-                Some(&(flag, on, _)) => flags.set(flag, option == on),
-                None if option == COPY_UP || option == UNBINDABLE || IMPLIED.contains(&option) => {}
-                None => data.push(option),
-            }
-        }
+        let options = self.mount.options.iter().map(String::as_str);
+        let is_handled_here =
+            |option: &&str| [COPY_UP, UNBINDABLE].contains(option) || IMPLIED.contains(option);
+        let (flags, data) = parse_options(options.filter(|option| !is_handled_here(option)));
         let nodev = if forbid_devices { MountFlags::NODEV } else { MountFlags::empty() };
         match &self.tree {
-            Some(tree) => self.attach_at(tree, target, flags, nodev, &data.join(","))?,
-            None => self.mount_new(target, flags, nodev, &data.join(","))?,
+            Some(tree) => self.attach_at(tree, target, flags, nodev, &data)?,
+            None => self.mount_new(target, flags, nodev, &data)?,
         }
         if self.has(UNBINDABLE) {
             mount::mount_change(target, MountPropagationFlags::UNBINDABLE)?;
@@ -160,7 +168,7 @@ impl PendingMount<'_> {
 }
 
 /// For a dangling symlink, which an image's /etc/resolv.conf often is, this creates the link's target.
-fn make_mount_point(path: &Path, is_directory: bool) -> io::Result<()> {
+pub fn make_mount_point(path: &Path, is_directory: bool) -> io::Result<()> {
     let parent = path.parent().unwrap_or(path);
     match (path.metadata(), path.read_link()) {
         (Ok(_), _) => Ok(()),

@@ -84,8 +84,9 @@ fn run_on_emulated_host(
 ) -> Result<u8> {
     let directory = env::current_dir().context("can't find the working directory")?;
     let mut command = foreground::command(argv);
+    foreground::attach(&mut command, false);
     command.env_clear().envs(env::vars_os()).current_dir(directory);
-    let (host, status) = foreground::run(boot, |host| host.spawn(&command))?;
+    let (host, status) = foreground::run(boot, |host| Ok(host.spawn(&command)?))?;
     host.shutdown()?;
     Ok(status)
 }

@@ -3,6 +3,7 @@
 pub mod ctl;
 pub mod doctor;
 pub mod emulate;
+pub mod image;
 pub mod kernel;
 pub mod run;
 mod top;

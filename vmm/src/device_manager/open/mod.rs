@@ -12,7 +12,7 @@ use std::sync::Arc;
 use ringlet_bus::pci::MAX_DEVICES;
 use ringlet_devices::fs::AgentRequest;
 use ringlet_devices::rng::Rng;
-use ringlet_devices::vsock::Connector;
+use ringlet_devices::vsock::{Connector, Forward};
 use ringlet_devices::{GuestDevice, balloon};
 use ringlet_sandbox::{self as sandbox, Rule};
 use ringlet_state::snapshot::{DevicePlacement, Placement};
@@ -51,6 +51,8 @@ pub struct DeviceOpener {
     pub rules: Vec<Rule>,
     /// A warm start's shares refuse a snapshot that knows files which have changed since.
     pub is_warm_start: bool,
+    /// The host's sockets that are shared. The vsock device serves them, and so must be added later.
+    shared_sockets: Vec<Forward>,
     ram_size: u64,
     has_agent: bool,
     events: DeviceEventSink,
@@ -67,6 +69,7 @@ impl DeviceOpener {
             drivers: Vec::new(),
             rules: Vec::new(),
             is_warm_start: false,
+            shared_sockets: Vec::new(),
             ram_size: config.memory.size,
             has_agent: config.has_agent(),
             events,

@@ -95,7 +95,8 @@ impl DeviceOpener {
                 .context("use the kernel's vhost-vsock")?;
             return self.add(&config.id, device).map(drop);
         }
-        let options = vsock_options(config);
+        let mut options = vsock_options(config);
+        options.forwards.append(&mut self.shared_sockets);
         self.rules.extend(options.rules());
         let device =
             vsock::Vsock::new(config.guest_cid(), options).map_err(|error| match error {

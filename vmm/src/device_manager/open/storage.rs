@@ -1,22 +1,25 @@
 //! Disks, shares and the root file system.
 
 use std::io;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use ringlet_devices::block::{self, Block};
-use ringlet_devices::fs::{self, Access, Fs, IdMap};
+use ringlet_devices::fs::{self, Access, Filter, Fs, IdMap};
 use ringlet_devices::image::{Image, ImageOptions};
 use ringlet_devices::pmem::{MappedImage, Writes};
+use ringlet_devices::vsock::Forward;
 use ringlet_vhost_user::frontend::Kind;
 use rustix::process::{getegid, geteuid};
 
 use super::{DeviceEvent, DeviceOpener};
 use crate::config::{Backend, Cache, Disk, Owners, Root, Share, Source, Target, VmConfig};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, invalid};
 use crate::guest::{self, AgentSetup};
 use crate::kernel;
 
+const SHARE: &str = "a shared directory";
 const ROOT: &str = "the root";
 const ROOT_ID: &str = "__root";
 
@@ -39,6 +42,7 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
     // Commands run as root, and programs such as git expect to own the files that they work on.
     if owners == Owners::Virtual
         && share.mount_point.is_some()
+        && !share.keeps_ids
         && share.users.is_empty()
         && share.groups.is_empty()
     {
@@ -94,23 +98,52 @@ impl DeviceOpener {
     }
 
     pub fn add_share(&mut self, share: &Share) -> Result<()> {
-        let tag = match (share.target()?, &mut self.agent_setup) {
-            (Target::MountPoint(path), Some(setup)) => {
-                setup.mount_share(path, share.read_only, share.window.is_some())
+        match (share.backend()?, share.target()?) {
+            (Backend::VhostUser(socket), Target::Tag(tag)) => {
+                let kind = Kind::Fs { tag: tag.into(), queues: share.queues };
+                self.add(&share.id, self.connect(socket, kind)?).map(drop)
             }
-            (Target::MountPoint(_), None) => unreachable!("the configuration was checked"),
-            (Target::Tag(tag), _) => tag.into(),
-        };
-        match share.backend()? {
-            Backend::VhostUser(socket) => {
-                let daemon = self.connect(socket, Kind::Fs { tag, queues: share.queues })?;
-                self.add(&share.id, daemon).map(drop)
+            (Backend::InProcess(path), Target::Tag(tag)) => {
+                self.serve(share, tag, path, Filter::hiding(share.patterns()?))
             }
-            Backend::InProcess(path) => {
-                let fs = fs_options(share).and_then(|options| self.open_fs(&tag, path, options));
-                self.add_fs(&share.id, fs.map_err(Error::unusable("a shared directory", path))?)
+            (Backend::InProcess(path), Target::MountPoint(target)) => {
+                self.add_mounted_share(share, path, target)
+            }
+            (Backend::VhostUser(_), Target::MountPoint(_)) => {
+                invalid!("a daemon's share has a tag, and no mount point")
             }
         }
+    }
+
+    /// Shares a directory, a single file or a socket, for the agent to mount.
+    fn add_mounted_share(&mut self, share: &Share, path: &Path, target: &Path) -> Result<()> {
+        let setup = self.agent_setup.as_mut().expect("the configuration was checked");
+        let kind = path.metadata().map_err(Error::unusable(SHARE, path))?.file_type();
+        if kind.is_dir() {
+            let tag = setup.mount_share(share, None, target);
+            return self.serve(share, &tag, path, Filter::hiding(share.patterns()?));
+        }
+        if !share.hidden.is_empty() {
+            invalid!("{} is no directory, and so has nothing to hide", path.display());
+        }
+        if kind.is_socket() {
+            let port = setup.mount_socket(target);
+            self.shared_sockets.push(Forward::ToHost { port, path: path.into() });
+            return Ok(());
+        }
+        let file = path.canonicalize().map_err(Error::unusable(SHARE, path))?;
+        let (true, Some(directory), Some(name)) = (kind.is_file(), file.parent(), file.file_name())
+        else {
+            invalid!("only a directory, a regular file or a socket can be shared, unlike {path:?}");
+        };
+        let tag = setup.mount_share(share, Some(name), target);
+        self.serve(share, &tag, directory, Filter::Only(name.into()))
+    }
+
+    fn serve(&mut self, share: &Share, tag: &str, directory: &Path, filter: Filter) -> Result<()> {
+        let open = |options| self.open_fs(tag, directory, fs::Options { filter, ..options });
+        let fs = fs_options(share).and_then(open).map_err(Error::unusable(SHARE, directory))?;
+        self.add_fs(&share.id, fs)
     }
 
     fn open_fs(&self, tag: &str, directory: &Path, mut options: fs::Options) -> io::Result<Fs> {

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use ringlet_agent::confinement::Confinement;
-use ringlet_agent::protocol::{Exec, Request, Stream, Wiring};
+use ringlet_agent::protocol::{Account, Exec, Request, Stream, Wiring};
 
 use super::Stdio;
 
@@ -26,6 +26,11 @@ pub struct Command {
     pub(super) streams: [Option<Stdio>; 3],
     pub(super) terminal: Option<(u16, u16)>,
     pub(super) confinement: Confinement,
+    /// `USER[:GROUP]`, which the agent must look up first.
+    pub(crate) user_name: Option<String>,
+    /// Whether `HOME` is still the default, which a [`user_name`](Self::user_name) replaces.
+    has_default_home: bool,
+    creates_directory: bool,
 }
 
 impl Command {
@@ -41,6 +46,9 @@ impl Command {
             streams: Default::default(),
             terminal: None,
             confinement: Confinement::default(),
+            user_name: None,
+            has_default_home: true,
+            creates_directory: false,
         }
     }
 
@@ -57,6 +65,7 @@ impl Command {
 
     /// Sets an environment variable.
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
+        self.has_default_home &= name.as_ref() != "HOME";
         self.environment.insert(name.as_ref().into(), value.as_ref().into());
         self
     }
@@ -74,12 +83,14 @@ impl Command {
 
     /// Unsets an environment variable.
     pub fn env_remove(&mut self, name: impl AsRef<OsStr>) -> &mut Self {
+        self.has_default_home &= name.as_ref() != "HOME";
         self.environment.remove(name.as_ref());
         self
     }
 
     /// Unsets all environment variables, the default ones too.
     pub fn env_clear(&mut self) -> &mut Self {
+        self.has_default_home = false;
         self.environment.clear();
         self
     }
@@ -87,6 +98,19 @@ impl Command {
     /// The working directory, which must exist in the guest.
     pub fn current_dir(&mut self, directory: impl AsRef<Path>) -> &mut Self {
         self.directory = directory.as_ref().into();
+        self
+    }
+
+    /// Whether to make the working directory if it is missing, as container engines do.
+    pub fn create_current_dir(&mut self, create: bool) -> &mut Self {
+        self.creates_directory = create;
+        self
+    }
+
+    /// Runs as `USER[:GROUP]`, each a number or a name from the root's `/etc/passwd` and `/etc/group`.
+    /// The command gets that user's `HOME`, unless you set one, and without a `GROUP` all its groups.
+    pub fn user_name(&mut self, user: impl Into<String>) -> &mut Self {
+        self.user_name = Some(user.into());
         self
     }
 
@@ -114,6 +138,22 @@ impl Command {
     pub fn terminal(&mut self, rows: u16, columns: u16) -> &mut Self {
         self.terminal = Some((rows, columns));
         self
+    }
+
+    /// This command, for the `account` that its [`user_name`](Self::user_name) stands for.
+    pub(crate) fn with_account(&self, account: Account) -> Self {
+        let mut command = self.clone();
+        if self.has_default_home {
+            command.env("HOME", account.home);
+        }
+        command.user(account.uid, account.gid).groups(account.groups);
+        command
+    }
+
+    /// The directory to make before the command starts. A container makes its own.
+    pub(crate) fn directory_to_create(&self) -> Option<&Path> {
+        let is_needed = self.creates_directory && self.confinement.container.is_none();
+        Some(&*self.directory).filter(|directory| is_needed && directory.parent().is_some())
     }
 
     pub(super) fn to_request(&self, wiring: [Wiring; 3]) -> Request {

@@ -148,6 +148,7 @@ impl Command {
 
     /// The ids of the user and the group to run as.
     pub fn user(&mut self, uid: u32, gid: u32) -> &mut Self {
+        self.user_name = None;
         self.confinement.user = (uid, gid);
         self
     }

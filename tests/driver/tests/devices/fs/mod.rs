@@ -2,6 +2,7 @@
 
 mod confinement;
 mod dax;
+mod filter;
 mod locks;
 mod owners;
 mod page_merge;

@@ -1,0 +1,53 @@
+//! `--timeout`, which holds whatever the guest does.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+use std::{process, thread};
+
+use ringlet::Remote;
+use ringlet_sys::{threads, units};
+
+use crate::{status, terminal};
+
+/// How long a guest has to end the command and write out its data.
+const GRACE: Duration = Duration::from_secs(10);
+
+/// Takes seconds, or a number with one of the units of `timeout(1)`. Zero means no limit.
+pub fn parse(text: &str) -> Result<Duration, String> {
+    let suffixes = [('s', 1), ('m', 60), ('h', 3600), ('d', 86400)];
+    let split =
+        suffixes.iter().find_map(|&(unit, factor)| Some((text.strip_suffix(unit)?, factor)));
+    let (number, factor) = split.unwrap_or((text, 1));
+    (units::seconds(number).ok().and_then(|seconds| seconds.checked_mul(factor)))
+        .ok_or_else(|| format!("`{text}` is not a duration, like 90, 0.5 or 10m"))
+}
+
+#[derive(Clone, Default)]
+pub struct Timeout(Arc<AtomicBool>);
+
+impl Timeout {
+    /// Kills the `command` after the `limit`, and this process if it lasts much longer.
+    pub fn start(&self, command: Remote, limit: Duration) -> std::io::Result<()> {
+        let has_expired = self.0.clone();
+        let watch = move || {
+            thread::sleep(limit);
+            // A guest may claim that the command has exited, and then never finish.
+            if !command.has_exited() {
+                has_expired.store(true, Relaxed);
+                tracing::warn!("the command has run for {limit:?}, which is its --timeout");
+                // This blocks if the guest has stopped reading.
+                let _ = threads::spawn("timeout", move || command.signal(libc::SIGKILL));
+            }
+            thread::sleep(GRACE);
+            tracing::warn!("stopped the VM, which hadn't ended {GRACE:?} after the --timeout");
+            terminal::restore();
+            process::exit(status::TIMED_OUT.into());
+        };
+        threads::spawn("timeout", watch).map(drop)
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
