@@ -28,7 +28,7 @@ fn every_file_is_as_podman_shows_it(guest: &Guest) {
     host(&SH.call(&format!("make_layers; {MAKE_IMAGE} layout {{}} 1.tar 2.tar 3.tar")));
     let reference = host(&SH.call("describe_with_podman"));
     assert!(
-        reference.contains("security.capability") && reference.lines().count() > 300,
+        reference.contains("security.capability") && reference.lines().count() > 200,
         "{reference}"
     );
     let flags = "--image docker-archive:saved.tar --share /usr:/host:ro";

@@ -41,7 +41,8 @@ make_layers() {
         setfattr -n trusted.note -v kept fifo
         setfattr -n user.lower -v 1 merged
         setfacl -m u:7:r-x replaced one-block
-        setfacl -d -m g:9:rwx many
+        mkdir with-default-acl
+        setfacl -d -m g:9:rwx with-default-acl
     )
     (
         cd 2/data || exit
