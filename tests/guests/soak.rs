@@ -27,8 +27,8 @@ crate::scenarios! {
 
 const FLAGS: &str = "--api-socket api --cpus boot=2 --memory size=192M --vsock cid=3,socket=vsock
     --disk vhost_user=on,socket=blk,num_queues=2 --net vhost_user=on,socket=net --pmem file=pmem
-    --fs tag=files,path=files,cache=shared tag=dax,path=dax,dax=16M tag=host,path=/,readonly=on";
-const BALLOON: &str = "--balloon size=0,free_page_reporting=on";
+    --fs tag=files,path=files,cache=shared tag=dax,path=dax,dax=16M tag=host,path=/,readonly=on
+    --balloon size=0,free_page_reporting=on";
 
 #[derive(Clone, Copy, Debug)]
 enum Event {
@@ -39,8 +39,14 @@ enum Event {
     ResizeBalloon,
 }
 
-const EVENTS: [Event; 5] =
-    [Event::Pause, Event::Snapshot, Event::Hotplug, Event::KillDaemon(0), Event::KillDaemon(1)];
+const EVENTS: [Event; 6] = [
+    Event::Pause,
+    Event::Snapshot,
+    Event::Hotplug,
+    Event::KillDaemon(0),
+    Event::KillDaemon(1),
+    Event::ResizeBalloon,
+];
 
 /// Each process's number of fds and bytes of anonymous memory.
 fn usage(pids: [u32; 3]) -> [(usize, u64); 3] {
@@ -49,16 +55,12 @@ fn usage(pids: [u32; 3]) -> [(usize, u64); 3] {
     })
 }
 
-fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
-    soak(guest, BALLOON, &[&EVENTS[..], &[Event::ResizeBalloon]].concat());
-}
-
-/// There is no balloon, since one crashes QEMU's parallel hosts. See docs/emulation.md.
+/// QEMU's parallel hosts can crash under this load, so `make test` has none. See docs/emulation.md.
 fn nothing_is_lost_on_parallel_cpus(guest: &Guest) {
-    soak(guest, "", &EVENTS);
+    nothing_is_lost_and_nothing_grows(guest);
 }
 
-fn soak(guest: &Guest, more_flags: &str, events: &[Event]) {
+fn nothing_is_lost_and_nothing_grows(guest: &Guest) {
     host("mkdir files dax; truncate -s 2M disk pmem extra");
     make_tap("");
     start_echo_server();
@@ -70,7 +72,7 @@ fn soak(guest: &Guest, more_flags: &str, events: &[Event]) {
     });
     let mut daemons = [ours(BLK, "blk", "--blk-file disk"), ours(NET, "net", "--tap tap0")];
     let script = SH.call("soak");
-    let mut vm = Session::start(vm(guest, &format!("{FLAGS} {more_flags}"), "", &script));
+    let mut vm = Session::start(vm(guest, FLAGS, "", &script));
     assert_eq!(vm.expect("ready\n"), "");
 
     let length = if guest.long { duration() } else { Duration::ZERO };
@@ -78,9 +80,9 @@ fn soak(guest: &Guest, more_flags: &str, events: &[Event]) {
     let mut choices = noise(1 << 16).into_iter().map(usize::from);
     let mut baseline = None;
     // Each event comes once, and then they come at random.
-    for round in (0..).take_while(|&round| round < 2 * events.len() || start.elapsed() < length) {
+    for round in (0..).take_while(|&round| round < 2 * EVENTS.len() || start.elapsed() < length) {
         let choice = choices.next().unwrap();
-        let event = events[if round < events.len() { round } else { choice % events.len() }];
+        let event = EVENTS[if round < EVENTS.len() { round } else { choice % EVENTS.len() }];
         println!("{:.0?}: {event:?}", start.elapsed());
         match event {
             Event::Pause => {
@@ -97,7 +99,7 @@ fn soak(guest: &Guest, more_flags: &str, events: &[Event]) {
             Event::KillDaemon(index) => daemons[index].restart(Signal::KILL),
         }
         check_progress(&mut vm);
-        if round >= events.len() {
+        if round >= EVENTS.len() {
             let now = usage([vm.0.id(), daemons[0].child.id(), daemons[1].child.id()]);
             let first = baseline.get_or_insert(now);
             for (&(fds, memory), &(first_fds, first_memory)) in now.iter().zip(&*first) {
