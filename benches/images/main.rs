@@ -4,12 +4,11 @@ mod guests;
 mod import;
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use guests::{IMAGES, Job};
-use ringlet_bench_support::files::{on_path, scratch};
+use ringlet_bench_support::files::{make_tiny_initramfs, on_path, scratch};
 use ringlet_bench_support::host;
 use ringlet_bench_support::hosts::Hosts;
 use ringlet_bench_support::report::{cells, left_out, save, save_ratios, table};
@@ -50,10 +49,10 @@ fn main() {
         compare_imports();
     }
     let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
+    let scratch = scratch();
+    let initramfs = make_tiny_initramfs(scratch.path());
     let run = |hosts: &Hosts, job: &Job| -> Vec<f64> {
-        // `ringlet run` makes its own initramfs.
-        let files = [&kernel, Path::new("/dev/null")];
-        hosts.run(job, files, Duration::from_secs(900)).pop().unwrap()
+        hosts.run(job, [&kernel, &initramfs], Duration::from_secs(900)).pop().unwrap()
     };
     let mut text = String::new();
     let mut ratios = Vec::new();

@@ -30,3 +30,11 @@ fn no_target_finds_a_fault() {
         }
     }
 }
+
+#[test]
+fn cargo_fuzz_has_every_target() {
+    for (target, _) in ringlet_fuzz::TARGETS {
+        let entry = format!("name = \"{target}\"");
+        assert!(include_str!("../targets/Cargo.toml").contains(&entry), "{target}");
+    }
+}
