@@ -81,7 +81,13 @@ impl EventBroadcaster {
     }
 
     pub(crate) fn send(&self, event: Event) {
+        self.send_after(event, || {});
+    }
+
+    /// Logs the event, runs `announce`, and only then tells the subscribers.
+    pub(crate) fn send_after(&self, event: Event, announce: impl FnOnce()) {
         tracing::debug!(?event, "the VM has changed");
+        announce();
         let mut subscribers = self.0.lock();
         let is_last = matches!(event, Event::Ended(_) | Event::Failed);
         for subscriber in &subscribers.all {

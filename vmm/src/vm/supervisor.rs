@@ -86,8 +86,8 @@ impl SharedState {
     fn set_outcome(&self, result: Result<Exit>) {
         *self.config.lock() = VmConfig::default();
         let event = result.as_ref().map_or(Event::Failed, |&exit| Event::Ended(exit));
-        self.outcome.set(result);
-        self.events.send(event);
+        // The process may exit as soon as the outcome is known.
+        self.events.send_after(event, || self.outcome.set(result));
     }
 }
 
