@@ -21,6 +21,9 @@ crate::scenarios! {
     a_share_acts_as_on_a_host_with_kvm {
         kernels: [Ringlet], rings: [Packed], host: Native, seconds: 15,
     }
+    an_ordinary_user_keeps_their_ids_in_a_share {
+        kernels: [Ringlet], rings: [Packed], host: Native, seconds: 12,
+    }
     signals_pass_through_both_layers {
         kernels: [Ringlet], rings: [Packed], host: Native, quick: [], rest: Exotic, seconds: 12,
     }
@@ -90,6 +93,13 @@ fn a_share_acts_as_on_a_host_with_kvm(guest: &Guest) {
     assert_eq!(host("stat -c %F shared/pipe"), "fifo\n");
     run.say("\n");
     assert_eq!(text(&run.0.wait_with_output().unwrap().stdout), "changed\n");
+}
+
+fn an_ordinary_user_keeps_their_ids_in_a_share(guest: &Guest) {
+    let flags = "--log-level warn --user 1234:56 -v .:/s -w /s";
+    let run = without_kvm(&guest.shell(flags, "touch new; stat -c %u:%g . new"));
+    let output = wrapped(&["unshare", "--map-user=1234", "--map-group=56"], &run).ok();
+    assert_eq!(output, "1234:56\n1234:56\n");
 }
 
 fn signals_pass_through_both_layers(guest: &Guest) {

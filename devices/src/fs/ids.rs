@@ -29,14 +29,19 @@ impl FromStr for IdRange {
 #[derive(Clone, Default)]
 pub struct IdMap {
     ranges: Vec<IdRange>,
-    /// An id of the host that the guest sees as 0, in addition to 0 itself.
-    root: Option<u32>,
+    /// One id of the host, and the id that the guest sees in its place.
+    alias: Option<(u32, u32)>,
 }
 
 impl IdMap {
     /// Shows `host` as 0, and leaves every other id as it is.
     pub fn with_root(host: u32) -> Self {
-        Self { ranges: Vec::new(), root: Some(host) }
+        Self::with_alias(host, 0)
+    }
+
+    /// Shows `host` as `guest`, and leaves every other id as it is.
+    pub fn with_alias(host: u32, guest: u32) -> Self {
+        Self { ranges: Vec::new(), alias: Some((host, guest)) }
     }
 
     /// Refuses ranges that overlap on either side.
@@ -54,7 +59,7 @@ impl IdMap {
                 return Err(format!("{shown} overlaps another; map each id once"));
             }
         }
-        Ok(Self { ranges: ranges.into(), root: None })
+        Ok(Self { ranges: ranges.into(), alias: None })
     }
 
     fn translate(&self, id: u32, ends: impl Fn(&IdRange) -> (u32, u32)) -> Option<u32> {
@@ -75,15 +80,15 @@ impl IdMap {
     }
 
     pub(super) fn to_host(&self, id: u32) -> Option<u32> {
-        if id == 0 && self.root.is_some() {
-            return self.root;
+        if let Some((host, _)) = self.alias.filter(|&(_, guest)| guest == id) {
+            return Some(host);
         }
         self.translate(id, |range| (range.guest, range.host))
     }
 
     pub(super) fn to_guest(&self, id: u32) -> u32 {
-        if self.root == Some(id) {
-            return 0;
+        if let Some((_, guest)) = self.alias.filter(|&(host, _)| host == id) {
+            return guest;
         }
         self.translate(id, |range| (range.host, range.guest)).unwrap_or(NOBODY)
     }

@@ -298,6 +298,9 @@ impl EmulatedHost {
         // The emulated host has KVM, even if the variable has turned it off on this machine.
         let mut command = command.clone();
         command.env_remove(kvm::OVERRIDE_VARIABLE);
+        if let (uid @ 1.., gid) = crate::host::user_ids() {
+            command.env(crate::host::OUTER_IDS_VARIABLE, format!("{uid}:{gid}"));
+        }
         Child::start(&command, false, connection, VERSION, self.outcome.clone())
     }
 

@@ -17,7 +17,7 @@ use super::{DeviceEvent, DeviceOpener};
 use crate::config::{Backend, Cache, Disk, Owners, Root, Share, Source, Target, VmConfig};
 use crate::error::{Error, Result, invalid};
 use crate::guest::{self, AgentSetup};
-use crate::kernel;
+use crate::{host, kernel};
 
 const SHARE: &str = "a shared directory";
 const ROOT: &str = "the root";
@@ -42,12 +42,12 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
     // Commands run as root, and programs such as git expect to own the files that they work on.
     if owners == Owners::Virtual
         && share.mount_point.is_some()
-        && !share.keeps_ids
         && share.users.is_empty()
         && share.groups.is_empty()
     {
-        users = IdMap::with_root(geteuid().as_raw());
-        groups = IdMap::with_root(getegid().as_raw());
+        let (uid, gid) = if share.keeps_ids { host::user_ids() } else { (0, 0) };
+        users = IdMap::with_alias(geteuid().as_raw(), uid);
+        groups = IdMap::with_alias(getegid().as_raw(), gid);
     }
     Ok(fs::Options {
         access: if share.read_only { Access::ReadOnly } else { Access::ReadWrite },
