@@ -15,9 +15,9 @@ use crate::make_image;
 const ROUNDS: usize = 6;
 /// Programs and many small files, which every machine that builds Ringlet has.
 const CONTENTS: &str = "usr/include usr/lib/gcc usr/share/doc";
+const PODMAN: &str = "podman --log-level error --root store/podman";
 /// podman refuses a long path here.
-const PODMAN: &str =
-    "podman --log-level error --root store/podman --runroot /dev/shm/ringlet-bench-podman";
+const RUN_ROOT: &str = "/dev/shm/ringlet-bench-podman";
 
 /// The seconds that a command takes, with its writes to the disk.
 fn time(command: &mut Command) -> f64 {
@@ -30,7 +30,7 @@ fn time(command: &mut Command) -> f64 {
 
 fn podman(line: &str) -> Command {
     let mut shell = Command::new("sh");
-    shell.args(["-c", &format!("TMPDIR=$PWD exec {PODMAN} {line}")]);
+    shell.args(["-c", &format!("TMPDIR=$PWD exec {PODMAN} --runroot {RUN_ROOT} {line}")]);
     shell
 }
 
@@ -55,6 +55,7 @@ pub fn compare(scratch: &Path) -> (String, Ratio) {
         theirs.push(time(&mut podman("load -q -i image.tar")));
     }
     time(&mut podman("rmi -a"));
+    shell(&format!("rm -r {RUN_ROOT}"));
     env::set_current_dir(previous).unwrap();
 
     let row =
