@@ -41,6 +41,8 @@ pub(super) enum Delay {
     Unfinished(Reply),
     /// The request waits for a lock that another owner holds.
     Blocked,
+    /// The request waits for a change to a file that the guest watches.
+    NoEvents,
 }
 
 /// A request's arguments, in order.
@@ -148,16 +150,20 @@ impl Server {
         if serve_mode == ServeMode::NonBlocking && is_slow(header.opcode) {
             return Err(Delay::Slow);
         }
-        let result =
-            match (self.dispatch(&header, args, out, serve_mode), header.opcode, serve_mode) {
-                (Err(Errno::AGAIN), SETLKW, _) if self.locks.is_interrupted(header.unique) => {
-                    Err(Errno::INTR)
-                }
-                (Err(Errno::AGAIN), SETLKW, ServeMode::NonBlocking) => return Err(Delay::Blocked),
-                (Err(Errno::AGAIN), SETLKW, ServeMode::FailLockWait(errno)) => Err(errno),
-                (Err(Errno::AGAIN), LOOKUP, ServeMode::NonBlocking) => return Err(Delay::Slow),
-                (result, ..) => result,
-            };
+        let dispatch = || self.dispatch(&header, args, out, serve_mode);
+        let result = match (self.without_echo(&header, args.0, dispatch), header.opcode, serve_mode)
+        {
+            (Err(Errno::AGAIN), WAIT_EVENTS, ServeMode::NonBlocking) => {
+                return Err(Delay::NoEvents);
+            }
+            (Err(Errno::AGAIN), SETLKW, _) if self.locks.is_interrupted(header.unique) => {
+                Err(Errno::INTR)
+            }
+            (Err(Errno::AGAIN), SETLKW, ServeMode::NonBlocking) => return Err(Delay::Blocked),
+            (Err(Errno::AGAIN), SETLKW, ServeMode::FailLockWait(errno)) => Err(errno),
+            (Err(Errno::AGAIN), LOOKUP, ServeMode::NonBlocking) => return Err(Delay::Slow),
+            (result, ..) => result,
+        };
         if result == Err(Errno::MFILE) {
             warn_limited!(
                 "a share has run out of file descriptors; raise the limit with `ulimit -n`"
@@ -281,6 +287,13 @@ impl Server {
             FLUSH if self.has_feature(init::POSIX_LOCKS) => self.flush(&args.take()?).map(no_body),
             GETLK => reply(out, &self.test_lock(&args.take()?)?),
             SETLK | SETLKW => self.set_lock(&args.take()?).map(no_body),
+
+            WATCH if self.has_feature(init::WATCHES) => self.watch_for_guest(node).map(no_body),
+            WAIT_EVENTS => self.take_events(out),
+            UNWATCH => {
+                self.stop_watching();
+                Ok(0)
+            }
 
             SETUPMAPPING => self.set_up_mapping(node, &args.take()?).map(no_body),
             REMOVEMAPPING => {

@@ -52,7 +52,8 @@ impl Filter {
         if patterns.is_empty() { Self::All } else { Self::Except(patterns) }
     }
 
-    pub(super) fn shows(&self, name: &CStr) -> bool {
+    /// Whether the guest may know of `name`.
+    pub fn shows(&self, name: &CStr) -> bool {
         match self {
             Self::All => true,
             Self::Except(patterns) => {

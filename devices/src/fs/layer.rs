@@ -13,7 +13,7 @@ use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 
 use super::agent::AgentRequest;
-use super::names::{entry_out, find};
+use super::names::find;
 use super::nodes::{HostFile, stat};
 use super::options::Cache;
 use super::protocol::EntryOut;
@@ -52,7 +52,7 @@ impl Server {
             None => self.agent.send(AgentRequest::DropCaches),
         }
         let validity = self.validity(parent);
-        Some(entry_out(id, attr, validity, validity))
+        Some(self.entry_out(id, attr, validity, validity))
     }
 
     /// Makes sure that an open gets the file that has the node's name now, and that the guest knows

@@ -13,6 +13,7 @@ mod dax;
 mod dispatch;
 mod files;
 mod filter;
+mod host_events;
 mod ids;
 mod layer;
 mod listing;

@@ -15,7 +15,6 @@ use std::sync::Arc;
 use rustix::fs::FileType;
 use rustix::io::Result;
 
-use super::names::entry_out;
 use super::nodes::{HostFile, kind, open_path, stat};
 use super::protocol::EntryOut;
 use super::server::Server;
@@ -50,6 +49,6 @@ impl Server {
         let stat = stat(&fd, c"")?;
         let attr = self.attr(host_file);
         let id = self.nodes.lock().add_alias(host_file.parent, name, &stat, fd)?;
-        Ok(entry_out(id, attr, Validity::NONE, Validity::NONE))
+        Ok(self.entry_out(id, attr, Validity::NONE, Validity::NONE))
     }
 }

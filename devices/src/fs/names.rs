@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, Access, AtFlags, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
@@ -14,22 +15,25 @@ use super::protocol::{ATTR_DAX, ATTR_SUBMOUNT, Attr, EntryOut, Rename2In, init};
 use super::server::Server;
 use super::versions::Validity;
 
-pub(super) fn entry_out(
-    nodeid: u64,
-    attr: Attr,
-    name_validity: Validity,
-    attr_validity: Validity,
-) -> EntryOut {
-    let Validity(entry_valid, entry_valid_nsec) = name_validity;
-    let Validity(attr_valid, attr_valid_nsec) = attr_validity;
-    EntryOut {
-        nodeid,
-        generation: 0,
-        entry_valid,
-        attr_valid,
-        entry_valid_nsec,
-        attr_valid_nsec,
-        attr,
+impl Server {
+    pub(super) fn entry_out(
+        &self,
+        nodeid: u64,
+        attr: Attr,
+        name_validity: Validity,
+        attr_validity: Validity,
+    ) -> EntryOut {
+        let Validity(entry_valid, entry_valid_nsec) = name_validity;
+        let Validity(attr_valid, attr_valid_nsec) = attr_validity;
+        EntryOut {
+            nodeid,
+            generation: self.generation.load(Relaxed).into(),
+            entry_valid,
+            attr_valid,
+            entry_valid_nsec,
+            attr_valid_nsec,
+            attr,
+        }
     }
 }
 
@@ -75,12 +79,12 @@ impl Server {
         drop(nodes);
         Ok(match kind(&host_file.stat) {
             FileType::Directory if validity.version().is_some() && !self.is_watched(id) => {
-                entry_out(id, attr, validity, Validity::NONE)
+                self.entry_out(id, attr, validity, Validity::NONE)
             }
-            FileType::Directory => entry_out(id, attr, validity, validity),
+            FileType::Directory => self.entry_out(id, attr, validity, validity),
             // A file's name expires with its attributes. For a hard-linked file that means a lookup
             // at each use, which keeps the recorded name valid.
-            _ => entry_out(id, attr, file_validity, file_validity),
+            _ => self.entry_out(id, attr, file_validity, file_validity),
         })
     }
 
@@ -94,7 +98,7 @@ impl Server {
             Some(entry) => Ok(entry),
             // Node 0 lets the guest cache a negative dentry.
             None if error == Errno::NOENT && validity.version().is_some() => {
-                Ok(entry_out(0, Attr::default(), validity, Validity::NONE))
+                Ok(self.entry_out(0, Attr::default(), validity, Validity::NONE))
             }
             None => Err(error),
         }

@@ -62,6 +62,10 @@ pub mod opcode {
     pub const SYNCFS: u32 = 50;
     pub const TMPFILE: u32 = 51;
     pub const STATX: u32 = 52;
+    // Ringlet's extensions.
+    pub const WATCH: u32 = 2048;
+    pub const WAIT_EVENTS: u32 = 2049;
+    pub const UNWATCH: u32 = 2050;
 }
 
 pub mod init {
@@ -89,6 +93,7 @@ pub mod init {
     pub const ALLOW_IDMAP: u64 = 1 << 40;
     // Ringlet's extensions. Bit 63 is taken: the guest kernel of Ringlet 0.1 sets it to ask for a
     // version table that the server updates in the background.
+    pub const WATCHES: u64 = 1 << 58;
     pub const DAX_SHARED_MMAP: u64 = 1 << 59;
     pub const FLOCK_DIRS: u64 = 1 << 60;
     pub const WHOLE_APPENDS: u64 = 1 << 61;
@@ -201,6 +206,8 @@ messages! {
     CopyFileRangeIn {
         fh_in: u64, off_in: u64, nodeid_out: u64, fh_out: u64, off_out: u64, len: u64, flags: u64,
     }
+    // Followed by the name and a NUL, and padded to a multiple of 8 bytes.
+    WatchEvent { nodeid: u64, mask: u32, cookie: u32, namelen: u32, padding: u32 }
     FileLock { start: u64, end: u64, kind: u32, pid: u32 }
     LkIn { fh: u64, owner: u64, lk: FileLock, lk_flags: u32, padding: u32 }
     SetupMappingIn { fh: u64, foffset: u64, len: u64, flags: u64, moffset: u64 }

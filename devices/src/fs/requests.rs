@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use ringlet_state::{decode, encode};
 use ringlet_virtqueue::{Chain, Ring};
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
@@ -30,8 +31,10 @@ struct Deferred {
     chain: Chain,
     /// Set by the thread pool, or beforehand for a [`Delay::Unfinished`] request.
     reply: Option<Reply>,
-    /// For a request that waits for a lock: how to put it back in the ring when the device stops.
+    /// For a request that waits for a lock or for events: how to put it back in the ring when the device stops.
     bookmark: Bookmark,
+    /// Grows with each request.
+    serial: u64,
 }
 
 pub(super) struct RequestHandler {
@@ -46,6 +49,11 @@ pub(super) struct RequestHandler {
 struct PendingRequests {
     pool: Pool<Deferred>,
     blocked: Vec<Deferred>,
+    /// The `WAIT_EVENTS` request, and whether there may be events for it.
+    listener: Option<Deferred>,
+    is_listener_due: bool,
+    /// How many requests have been set aside.
+    deferred_count: u64,
     /// Wakes the worker at `next_retry`.
     timer: OwnedFd,
     next_retry: Instant,
@@ -95,8 +103,18 @@ impl PendingRequests {
                 Err(Delay::Unfinished(reply)) => {
                     self.pool.push(Deferred { reply: Some(reply), ..waiter });
                 }
-                Err(Delay::Blocked | Delay::Slow) => self.blocked.push(waiter),
+                Err(Delay::Blocked | Delay::Slow | Delay::NoEvents) => self.blocked.push(waiter),
             }
+        }
+    }
+
+    fn retry_listener(&mut self, server: &Server, queues: &mut [Queue<impl Ring>]) {
+        if std::mem::take(&mut self.is_listener_due)
+            && let Some(Deferred { queue, chain, .. }) = &self.listener
+            && let Ok(reply) = server.serve(chain, ServeMode::NonBlocking)
+        {
+            complete(server, &mut queues[*queue], chain, reply);
+            self.listener = None;
         }
     }
 
@@ -133,6 +151,9 @@ impl<const N: usize> Handler<N> for RequestHandler {
         self.pending = Some(PendingRequests {
             pool,
             blocked: Vec::new(),
+            listener: None,
+            is_listener_due: false,
+            deferred_count: 0,
             timer,
             next_retry: Instant::now(),
             retry_interval: MIN_RETRY_INTERVAL,
@@ -142,28 +163,55 @@ impl<const N: usize> Handler<N> for RequestHandler {
         Ok(())
     }
 
-    fn process<R: Ring>(&mut self, queues: &mut [Queue<R>; N], _: &Poller) -> Result<(), Fault> {
+    fn on_event(&mut self, _token: u32, _events: EventFlags) {
+        if let Some(pending) = &mut self.pending {
+            pending.is_listener_due = true;
+        }
+    }
+
+    fn process<R: Ring>(
+        &mut self,
+        queues: &mut [Queue<R>; N],
+        poller: &Poller,
+    ) -> Result<(), Fault> {
         let Self { server, chain, pending, .. } = self;
         let pending = pending.as_mut().expect("the handler is started");
         for index in 0..N {
             while queues[index].pop(chain)? {
                 let mut result = server.serve(chain, ServeMode::NonBlocking);
                 // Waiters must not fill the virtqueue, or the guest couldn't send the unlock.
-                let held = || pending.blocked.iter().map(|waiter| &waiter.chain).chain([&*chain]);
+                let held = || {
+                    let waiters = pending.blocked.iter().chain(&pending.listener);
+                    waiters.map(|waiter| &waiter.chain).chain([&*chain])
+                };
                 if result == Err(Delay::Blocked) && queues[index].is_exhausted_by(held()) {
                     result = server.serve(chain, ServeMode::FailLockWait(Errno::NOLCK));
                 }
+                // A guest needs only one listener, so a second fails.
+                if result == Err(Delay::NoEvents) && pending.listener.is_some() {
+                    result = server.serve(chain, ServeMode::Blocking);
+                }
+                pending.deferred_count += u64::from(result.is_err());
+                let serial = pending.deferred_count;
                 let defer = |chain: &mut Chain, reply, bookmark| Deferred {
                     queue: index,
                     chain: std::mem::take(chain),
                     reply,
                     bookmark,
+                    serial,
                 };
                 match result {
                     Ok(reply) => complete(server, &mut queues[index], chain, reply),
                     Err(Delay::Slow) => pending.pool.push(defer(chain, None, Bookmark::default())),
                     Err(Delay::Unfinished(reply)) => {
                         pending.pool.push(defer(chain, Some(reply), Bookmark::default()));
+                    }
+                    Err(Delay::NoEvents) => {
+                        let bookmark = queues[index].bookmark(chain);
+                        pending.listener = Some(defer(chain, None, bookmark));
+                        if let Some(events) = server.host_events() {
+                            events.wake_worker(poller)?;
+                        }
                     }
                     Err(Delay::Blocked) => {
                         let bookmark = queues[index].bookmark(chain);
@@ -186,6 +234,7 @@ impl<const N: usize> Handler<N> for RequestHandler {
         if !pending.blocked.is_empty() {
             pending.check_for_signals(server);
         }
+        pending.retry_listener(server, queues);
         pending.collect(server, queues);
         Ok(())
     }
@@ -201,6 +250,8 @@ impl<const N: usize> Handler<N> for RequestHandler {
         self.server.agent.set_stopping(true);
         pending.pool.close();
         pending.collect(&self.server, queues);
+        pending.blocked.extend(pending.listener);
+        pending.blocked.sort_by_key(|waiter| waiter.serial);
         for Deferred { queue, chain, bookmark, .. } in pending.blocked.iter().rev() {
             queues[*queue].put_back(chain, bookmark);
         }

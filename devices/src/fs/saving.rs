@@ -20,6 +20,7 @@ use rustix::io::Errno;
 use rustix::path::DecInt;
 
 use super::files::OpenFile;
+use super::host_events::HostEvents;
 use super::nodes;
 use super::options::Access;
 use super::protocol::ROOT_ID;
@@ -50,8 +51,11 @@ impl Server {
         for node in files.iter().map(|(_, file)| file.node).collect::<BTreeSet<_>>() {
             unlinked_files.extend(self.save_if_unlinked(node, &mut budget)?);
         }
+        let watched_nodes = self.host_events().map(HostEvents::watched_nodes);
         let nodes = self.nodes.lock();
         Ok(FsState {
+            watched_nodes,
+            generation: self.generation.load(Relaxed),
             features: self.features.load(Relaxed),
             is_dirty: self.is_dirty.load(Relaxed),
             nodes: nodes.save(),
@@ -108,6 +112,7 @@ impl Server {
         let count_with_root = saved.nodes.nodes.len() + 1;
         self.nodes.lock().load(saved.nodes)?;
         self.features.store(saved.features, Relaxed);
+        self.generation.store(saved.generation, Relaxed);
         self.appends.load(saved.appends);
         self.page_merger.load(saved.mapped_files);
         *self.memory_records.write() = saved
@@ -141,6 +146,9 @@ impl Server {
         }
 
         self.load_locks(saved.locks)?;
+        if let Some(nodes) = saved.watched_nodes {
+            self.resume_watches(nodes)?;
+        }
         for (range, mapping) in saved.mappings {
             self.remap(range, mapping)?;
         }

@@ -3,7 +3,8 @@
 //! The locks guard tables, and are not held across a call to the host's file system unless a
 //! comment says why. So queues run in parallel.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
@@ -15,6 +16,7 @@ use slab::Slab;
 use super::agent::AgentClient;
 use super::appends::Appends;
 use super::files::OpenFile;
+use super::host_events::HostEvents;
 use super::locks::Locks;
 use super::nodes::{Nodes, Root};
 use super::options::{Access, Cache, Options};
@@ -37,6 +39,8 @@ pub(super) struct Server {
     pub(super) page_merger: PageMerger,
     /// Set at the first use, to `None` if the watcher couldn't start.
     pub(super) size_watcher: OnceLock<Option<SizeWatcher>>,
+    /// Set when the guest first watches a file.
+    pub(super) host_events: OnceLock<HostEvents>,
     /// What each range of the DAX window maps.
     pub(super) mappings: Mutex<RangeMap<u64, Mapping>>,
     /// Present while the guest uses the version table. Lock this before `nodes`.
@@ -50,6 +54,9 @@ pub(super) struct Server {
     pub(super) is_dirty: AtomicBool,
     /// The `INIT` flags that guest and server have negotiated.
     pub(super) features: AtomicU64,
+    /// Tells this mount's node ids from an earlier mount's. overlayfs stores the id of each file that it
+    /// copies up, and at the next boot would take that for another file.
+    pub(super) generation: AtomicU32,
 }
 
 impl Server {
@@ -59,6 +66,7 @@ impl Server {
             agent: Arc::new(AgentClient::new(options.agent.clone())),
             page_merger: PageMerger::default(),
             size_watcher: OnceLock::new(),
+            host_events: OnceLock::new(),
             root,
             options,
             mapper,
@@ -72,6 +80,7 @@ impl Server {
             uid: rustix::process::geteuid().as_raw(),
             is_dirty: false.into(),
             features: 0.into(),
+            generation: 0.into(),
         }
     }
 
@@ -121,7 +130,7 @@ impl Server {
             (writeback, WRITEBACK_CACHE),
             (!writeback && cache != Cache::Always, WHOLE_APPENDS),
             (xattr, POSIX_ACL | DONT_MASK | SETXATTR_EXT),
-            (cache != Cache::Layer, POSIX_LOCKS | FLOCK_LOCKS | FLOCK_DIRS | SUBMOUNTS),
+            (cache != Cache::Layer, POSIX_LOCKS | FLOCK_LOCKS | FLOCK_DIRS | SUBMOUNTS | WATCHES),
             (has_window, MAP_ALIGNMENT),
             (has_window && is_coherent, if maps_all { DAX_SHARED_MMAP } else { HAS_INODE_DAX }),
         ] {
@@ -141,6 +150,9 @@ impl Server {
         let wanted = u64::from(guest.flags) | if has_more { u64::from(flags2) << 32 } else { 0 };
         let features = self.negotiate(wanted);
         self.features.store(features, Relaxed);
+        if self.is_layer() {
+            self.generation.store(RandomState::new().hash_one(()) as u32, Relaxed);
+        }
         Ok(InitOut {
             major: MAJOR,
             minor: MINOR,
@@ -169,6 +181,7 @@ impl Server {
         if let Some(watcher) = self.size_watcher() {
             watcher.clear();
         }
+        self.stop_watching();
         self.unmap_window();
     }
 
@@ -176,6 +189,9 @@ impl Server {
         let is_gone = self.nodes.lock().forget(node, lookups);
         if is_gone && let Some(watcher) = &mut *self.watcher.lock() {
             watcher.unwatch(node);
+        }
+        if is_gone && let Some(events) = self.host_events() {
+            events.unwatch(node);
         }
     }
 }

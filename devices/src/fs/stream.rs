@@ -73,7 +73,7 @@ impl Server {
                 let reply = match result {
                     Ok(reply) => reply,
                     Err(Delay::Unfinished(reply)) => self.finish_slow_part(chain, reply),
-                    Err(Delay::Blocked | Delay::Slow) => {
+                    Err(Delay::Blocked | Delay::Slow | Delay::NoEvents) => {
                         blocked.push(request);
                         continue;
                     }

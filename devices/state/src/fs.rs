@@ -43,6 +43,12 @@ pub struct FsState {
     /// The files that the guest may have mapped as copies in its page cache.
     #[serde(rename = "pages", default, skip_serializing_if = "Vec::is_empty")]
     pub mapped_files: Vec<MappedFile>,
+    /// The generation number of every node.
+    #[serde(rename = "generation", default)]
+    pub generation: u32,
+    /// The nodes whose changes the guest wants to hear of, if it has ever asked for that.
+    #[serde(rename = "watched", default, skip_serializing_if = "Option::is_none")]
+    pub watched_nodes: Option<Vec<u64>>,
 }
 
 /// The nodes that a path from the root leads to.

@@ -48,13 +48,18 @@ impl Inotify {
 
     /// Calls `each` with the watch descriptor, the flags and the file name of each queued event.
     pub fn drain(&self, mut each: impl FnMut(i32, ReadFlags, Option<&CStr>)) {
+        self.drain_with_cookies(|watch, flags, name, _| each(watch, flags, name));
+    }
+
+    /// Like [`drain`](Self::drain), with the cookie that joins the two events of a rename.
+    pub fn drain_with_cookies(&self, mut each: impl FnMut(i32, ReadFlags, Option<&CStr>, u32)) {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = Reader::new(&self.0, &mut buffer);
         let mut count = 0;
         while (count < MAX_EVENTS || !events.is_buffer_empty())
             && let Ok(event) = events.next()
         {
-            each(event.wd(), event.events(), event.file_name());
+            each(event.wd(), event.events(), event.file_name(), event.cookie());
             count += 1;
         }
     }
