@@ -45,6 +45,7 @@ impl Host {
     fn ringlet(&self, line: &str) -> Output {
         let mut ringlet = Command::new(env!("CARGO_BIN_EXE_ringlet"));
         ringlet.args(line.split(' ')).current_dir(&self.0).env("RINGLET_KVM", "never");
+        ringlet.env("RINGLET_DATA_DIR", "data");
         ringlet.env("RINGLET_CACHE_DIR", "cache").env("PATH", "").output().unwrap()
     }
 
@@ -127,14 +128,24 @@ fn run_refuses_bad_input_before_it_emulates() {
         ("--ring round", "packed, split"),
         ("--net", "on Debian, install passt"),
         ("--publish 80", "as in 8080:80"),
-        ("--publish 53:53/udp", "two TCP ports"),
+        ("--publish 53:53/sctp", "two ports"),
+        ("--allow https://example.com", "and no URL"),
+        ("--allow localhost:80", "only through a host port"),
+        ("--host-port 80 --publish 8080:80", "leads to the host"),
+        ("--disk-size 1M", "whole MiB from 64M to 1T"),
+        ("--share text:/text:overlay", "only a directory can have an overlay"),
+        ("--share .:/s:overlay,ro", "`overlay` excludes ro"),
+        ("--name ../up", "a machine's name has"),
+        ("--name dev --disk-size 0", "can't be 0"),
+        ("--name dev --kernel missing", "missing as the kernel"),
+        ("--name dev --detach --kernel missing", "missing as the kernel"),
         ("--publish 0:80", "from 1 to 65535"),
         ("--publish 8080:80 --publish 0.0.0.0:8080:81", "8080 is published twice"),
     ] {
         host.refuses(&format!("run {flags} -- true"), 125, words);
     }
     let shares: String = (0..29).map(|index| format!("--share .:/{index} ")).collect();
-    host.refuses(&format!("run {shares}true"), 125, "room for 28 disks, pmem images, shares");
+    host.refuses(&format!("run {shares}true"), 125, "room for 27 disks, pmem images, shares");
 }
 
 #[test]

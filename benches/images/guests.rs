@@ -17,12 +17,15 @@ use crate::make_image;
 
 /// The sizes of the images that start, in MiB.
 pub const IMAGES: [u32; 3] = [4, 200, 2000];
+/// The memory of the machines that are forked.
+pub const FORKED: [&str; 2] = ["256M", "2G"];
 const READ_MIB: u32 = 200;
 const VMS: usize = 10;
 
 #[derive(Deserialize, Serialize)]
 pub enum Job {
     Start,
+    Machines,
     TenVms { on_disk: bool },
 }
 
@@ -37,25 +40,46 @@ fn pull(data_mib: u32) -> ringlet::image::Image {
     Store::new("data/images").pull(&format!("oci:{name}").parse().unwrap(), drop).unwrap()
 }
 
-/// The median of three runs, after one that warms the caches.
+/// Runs `ringlet` on an idle host, and returns the milliseconds that it took.
+fn time(line: &str) -> f64 {
+    thread::sleep(SETTLE_TIME);
+    let mut ringlet = Command::new("./vmm");
+    ringlet.args(line.split(' ')).env("RINGLET_DATA_DIR", "data");
+    let start = Instant::now();
+    assert!(ringlet.stdin(Stdio::null()).stdout(Stdio::null()).status().unwrap().success());
+    start.elapsed().as_secs_f64() * 1e3
+}
+
+/// The median of three samples, after one that warms the caches.
+fn warm_median(sample: impl Fn() -> f64) -> f64 {
+    median(Vec::from_iter((0..4).map(|_| sample())).into_iter().skip(1)).unwrap()
+}
+
 fn time_run(flags: &str) -> f64 {
-    let sample = |_| {
-        thread::sleep(SETTLE_TIME);
-        let mut run = Command::new("./vmm");
-        run.args(format!("run --kernel kernel {flags} -- true").split(' '));
-        let start = Instant::now();
-        assert!(
-            run.env("RINGLET_DATA_DIR", "data").stdin(Stdio::null()).status().unwrap().success()
-        );
-        start.elapsed().as_secs_f64() * 1e3
-    };
-    median(Vec::from_iter((0..4).map(sample)).into_iter().skip(1)).unwrap()
+    warm_median(|| time(&format!("run --kernel kernel {flags} -- true")))
 }
 
 fn starts(host: &Host) -> Vec<f64> {
     let images = IMAGES.map(|mib| format!("--image {}", pull(mib - 2).id()));
     host.prepare_to_time(&Vmm::Ringlet.program().unwrap());
-    ["--root root".into()].iter().chain(&images).map(|flags: &String| time_run(flags)).collect()
+    let directories = ["--root root", "--root root --disk-size 0"].map(String::from);
+    directories.iter().chain(&images).map(|flags| time_run(flags)).collect()
+}
+
+/// A run, an `exec` in a machine of the same image, and a fork with each size of memory.
+fn machines(host: &Host) -> Vec<f64> {
+    let image = format!("--image {}", pull(2).id());
+    host.prepare_to_time(&Vmm::Ringlet.program().unwrap());
+    let mut times = vec![time_run(&image)];
+    for memory in FORKED {
+        time(&format!("run --kernel kernel {image} -m {memory} --name box -di -- sh"));
+        if times.len() == 1 {
+            times.push(warm_median(|| time("exec box true")));
+        }
+        times.push(warm_median(|| [time("fork box copy"), time("rm --force copy")][0]));
+        time("rm --force box");
+    }
+    times
 }
 
 /// The fall in the host's free memory, which includes its one copy of the image.
@@ -89,6 +113,7 @@ fn ten_vms(on_disk: bool) -> Vec<f64> {
 pub fn measure(job: Job, host: &Host) {
     host::report(&match job {
         Job::Start => starts(host),
+        Job::Machines => machines(host),
         Job::TenVms { on_disk } => ten_vms(on_disk),
     });
 }

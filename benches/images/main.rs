@@ -1,4 +1,5 @@
-//! Container images: their import beside podman's, their start, and what ten VMs of one image cost.
+//! Container images: their import beside podman's, their start, what ten VMs of one image cost, and the
+//! commands on a machine.
 
 mod guests;
 mod import;
@@ -7,7 +8,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use guests::{IMAGES, Job};
+use guests::{FORKED, IMAGES, Job};
 use ringlet_bench_support::files::{make_tiny_initramfs, on_path, scratch};
 use ringlet_bench_support::host;
 use ringlet_bench_support::hosts::Hosts;
@@ -59,11 +60,20 @@ fn main() {
     if hosts.wants("start") {
         let times = hosts.medians(&[Job::Start], |job| run(&hosts, job)).remove(0);
         let images = IMAGES.map(|mib| format!("An image of {mib} MiB"));
-        for (image, time) in images.iter().zip(&times[1..]) {
+        for (image, time) in images.iter().zip(&times[2..]) {
             ratios.push(ratio(format!("{image} starts"), "a directory", time / times[0], 1.2));
         }
-        let names = ["A directory".into()].into_iter().chain(images);
+        let names = ["A directory".into(), "A directory, with no scratch disk".into()]
+            .into_iter()
+            .chain(images);
         text += &table(&["`run -- true`, ms"], names.zip(times.chunks(1).map(cells)));
+    }
+    if hosts.wants("machines") {
+        let times = hosts.medians(&[Job::Machines], |job| run(&hosts, job)).remove(0);
+        ratios.push(ratio("`exec` of `true`".into(), "a run", times[1] / times[0], 0.1));
+        let forks = FORKED.map(|memory| format!("`fork` of an idle machine with {memory}"));
+        let names = ["`run -- true`".into(), "`exec NAME true`".into()].into_iter().chain(forks);
+        text += &format!("\n{}", table(&["ms"], names.zip(times.chunks(1).map(cells))));
     }
     if hosts.wants("memory") {
         let mut untimed = hosts.clone();

@@ -56,7 +56,7 @@ fn free_pages_return_by_default(guest: &Guest) {
     vm.say("\n");
     eventually("the memory is back", || memory_of(pid, "Anonymous:") < peak - 48 * MIB);
     vm.say("\n");
-    guest.assert_virtio_devices(&vm.values_until("end"), &[5, 19, 26]);
+    guest.assert_virtio_devices(&vm.values_until("end"), &[2, 5, 19, 26]);
     vm.finish();
 }
 

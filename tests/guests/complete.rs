@@ -34,7 +34,7 @@ fn a_bare_root_gets_what_a_container_engine_would_give_it(guest: &Guest) {
         ("message_queues", "mqueue"),
         ("renamed_directory_is_the_same", "yes"),
         ("renamed_file", "old"),
-        ("empty_store", "tmpfs"),
+        ("empty_store", "ext2/ext3"),
         ("used_store", "kept"),
         ("devices", "1"),
     ]);

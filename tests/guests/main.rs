@@ -6,6 +6,7 @@
 //!
 //! Where KVM isn't usable, the cases run on emulated hosts.
 
+mod allow_list;
 mod api;
 mod balloon;
 mod clocks;
@@ -21,6 +22,7 @@ mod hosts;
 mod images;
 mod library;
 mod limits;
+mod machines;
 mod manual;
 mod mmio;
 mod network;
@@ -32,6 +34,7 @@ mod protection;
 mod run;
 mod run_flags;
 mod sandbox;
+mod scratch_disk;
 mod snapshots;
 mod soak;
 mod support;
@@ -74,7 +77,11 @@ fn scenarios() -> Vec<Scenario> {
         fs::owners::SCENARIOS,
         fs::roots::SCENARIOS,
         fs::under_qemu::SCENARIOS,
+        fs::watching::SCENARIOS,
         run::SCENARIOS,
+        scratch_disk::SCENARIOS,
+        machines::SCENARIOS,
+        machines::overlay::SCENARIOS,
         images::SCENARIOS,
         run_flags::SCENARIOS,
         terminal::SCENARIOS,
@@ -102,6 +109,7 @@ fn scenarios() -> Vec<Scenario> {
         disks::SCENARIOS,
         mmio::SCENARIOS,
         network::SCENARIOS,
+        allow_list::SCENARIOS,
         daemons::SCENARIOS,
         library::SCENARIOS,
         emulate::SCENARIOS,

@@ -10,15 +10,20 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed], host: Any,
         quick: [], rest: Exotic, seconds: 15,
     }
+    the_examples_for_machines_work {
+        kernels: [Ringlet], rings: [Packed], host: Any,
+        quick: [], rest: Exotic, seconds: 25,
+    }
 }
 
 const SH: Script = Script::new(include_str!("manual.sh"));
 const VM_PAGE: &str = include_str!("../../docs/vm.md");
+const MACHINES_PAGE: &str = include_str!("../../docs/machines.md");
 const SNAPSHOTS_PAGE: &str = include_str!("../../docs/snapshots.md");
 
 /// A shell that runs the `index`th code block after `heading`.
 fn recipe(guest: &Guest, page: &str, heading: &str, index: usize) -> Command {
-    let (_, section) = page.split_once(&format!("\n## {heading}\n")).unwrap();
+    let (_, section) = page.split_once(&format!("# {heading}\n")).unwrap();
     let (code, _) = section.split("```sh\n").nth(index + 1).unwrap().split_once("```").unwrap();
     let mut shell = piped("sh");
     shell.args(["-ec", &SH.call(code)]).env("PROGRAM", &guest.program).env("KERNEL", &guest.kernel);
@@ -63,4 +68,16 @@ fn a_root_disk_boots_and_is_cloned(guest: &Guest) {
         ("clone_is_clean", "yes"),
         ("clone_note", "first boot\nbefore the snapshot\nclone"),
     ]);
+}
+
+fn the_examples_for_machines_work(guest: &Guest) {
+    let _cleanup = crate::machines::Cleanup;
+    assert_eq!(recipe(guest, MACHINES_PAGE, "Machines", 0).ok(), "dev\n");
+    assert_eq!(host("cat note"), "hello\n");
+    let output = recipe(guest, MACHINES_PAGE, "Overlay shares", 0).ok();
+    assert_eq!(
+        output,
+        "A plan.txt\n--- /dev/null\n+++ b/plan.txt\n@@ -0,0 +1 @@\n+idea\nA plan.txt\n"
+    );
+    assert_eq!(host("cat plan.txt"), "idea\n");
 }

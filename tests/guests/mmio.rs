@@ -72,7 +72,7 @@ fn it_is_chosen_only_where_it_is_faster_and_known_to_work(guest: &Guest) {
 /// With this many devices, some share an interrupt.
 fn a_full_machine_runs_commands_without_pci(guest: &Guest) {
     host("mkdir shared; echo old > shared/file");
-    let mut builder = guest.on_mmio().builder().rng(false).hotplug(true);
+    let mut builder = guest.on_mmio().builder().rng(false).hotplug(true).disk_size(0);
     let letters: String = ('a'..='z').collect();
     for letter in letters.chars().map(String::from) {
         fs::write(&letter, letter.repeat(512)).unwrap();

@@ -46,7 +46,9 @@ fn assert_all_vcpus_are_confined() {
 fn a_panic_on_any_thread_ends_its_vm_and_no_other(guest: &Guest) {
     tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(log).init();
     host("truncate -s 1M disk");
-    let bystander = guest.builder().disk(Disk::new("disk").read_only(true)).start().unwrap();
+    // A scratch disk would start threads whenever the bystander writes its cache back.
+    let bystander =
+        guest.builder().disk_size(0).disk(Disk::new("disk").read_only(true)).start().unwrap();
     sh(&bystander, "true");
     bystander.snapshot("saved").unwrap();
     let before = resources();

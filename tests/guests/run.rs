@@ -102,7 +102,7 @@ fn the_default_root_is_public_and_thrown_away(guest: &Guest) {
         ("removed_file_is_in_share", "yes"),
         ("wrote_to_share", "no"),
     ]);
-    guest.assert_virtio_devices(&values, &[5, 19, 26]);
+    guest.assert_virtio_devices(&values, &[2, 5, 19, 26]);
     host("test ! -e /usr/ringlet-test; test -e /usr/bin/env");
 }
 

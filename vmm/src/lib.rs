@@ -37,6 +37,7 @@ pub mod host;
 pub mod image;
 pub mod kernel;
 mod kvm;
+pub mod machines;
 mod memory;
 #[cfg(feature = "api")]
 pub mod options;
@@ -50,8 +51,8 @@ pub mod vfio;
 mod vm;
 
 pub use config::{
-    Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Owners, Passthrough, Pmem,
-    Reclaim, Ring, Root, Share, Transport, Vsock,
+    AllowRule, Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Owners,
+    Passthrough, Pmem, Reclaim, Ring, Root, Share, Transport, Vsock,
 };
 pub use emulator::{EmulatedHost, Emulator};
 pub use error::{Error, Result};

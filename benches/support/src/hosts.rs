@@ -165,6 +165,8 @@ impl Hosts {
         }
         // Otherwise the dynamic linker would search Cargo's directories at each start of a program.
         command.env_remove("LD_LIBRARY_PATH");
+        // Scratch disks go to the job's own directory, which is on a tmpfs.
+        command.env("TMPDIR", ".");
         if let Some(kernel) = &self.kernel {
             command.arg("--kernel").arg(kernel);
         }

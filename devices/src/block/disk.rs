@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use ringlet_virtqueue::{Readable, Writable};
@@ -23,6 +24,7 @@ pub(super) struct Disk {
     /// flushes would get the error.
     flush_failed: Mutex<bool>,
     on_failed_flush: Option<Box<dyn Fn() + Send + Sync>>,
+    pub(super) on_full: OnceLock<Box<dyn Fn(io::Error) + Send + Sync>>,
 }
 
 /// Runs `task` with a zeroed bounce buffer that is aligned for direct I/O.
@@ -42,7 +44,13 @@ impl Disk {
             Some(FlushHistory { has_failed, on_failure }) => (has_failed, Some(on_failure)),
             None => (false, None),
         };
-        Self { image, serial, flush_failed: Mutex::new(has_failed), on_failed_flush }
+        Self {
+            image,
+            serial,
+            flush_failed: Mutex::new(has_failed),
+            on_failed_flush,
+            on_full: OnceLock::new(),
+        }
     }
 
     pub(super) fn execute(&self, request: &Request, write_through: bool) -> io::Result<()> {
@@ -125,12 +133,22 @@ impl Disk {
         }
     }
 
+    /// Call this before the guest learns that a request has failed.
+    pub(super) fn report_if_full(&self, error: &io::Error) {
+        if let Some(errno @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) =
+            Errno::from_io_error(error)
+            && let Some(report) = self.on_full.get()
+        {
+            report(errno.into());
+        }
+    }
+
     pub(super) fn flush(&self) -> io::Result<()> {
         let mut failed = self.flush_failed.lock();
         if *failed {
             return Err(io::Error::other("an earlier flush lost data"));
         }
-        if self.image.options.read_only {
+        if self.image.options.read_only || self.image.is_temporary() {
             return Ok(());
         }
         let outcome = self.image.file.sync_data();

@@ -133,7 +133,9 @@ impl Handler<1> for QueueHandler {
         let disk = self.disk.clone();
         let write_through = self.write_through;
         let pool = Pool::new("virtio-blk-io", move |request: &mut Request| {
-            let outcome = disk.execute(request, write_through);
+            let outcome = disk
+                .execute(request, write_through)
+                .inspect_err(|error| disk.report_if_full(error));
             disk.mark_dirty(request);
             request.has_failed = outcome.is_err();
             match outcome {

@@ -106,6 +106,12 @@ impl Block {
         Ok(Self { saves_fingerprint: true, ..Self::with_history(image, options, history)? })
     }
 
+    /// Has the disk call `report` whenever the host has no room for a write.
+    pub fn on_full(self, report: impl Fn(io::Error) + Send + Sync + 'static) -> Self {
+        let _ = self.disk.on_full.set(Box::new(report));
+        self
+    }
+
     fn with_history(
         image: Image,
         Options { queues, serial }: Options,

@@ -74,6 +74,7 @@ pub struct Image {
     pub(crate) options: ImageOptions,
     pub(crate) tracker: Tracker,
     at_open: Metadata,
+    is_temporary: bool,
 }
 
 impl Image {
@@ -108,11 +109,27 @@ impl Image {
             block_size,
             options,
             tracker: Tracker::default(),
+            is_temporary: false,
         };
         if !options.raw {
             image.check_format()?;
         }
         Ok(image)
+    }
+
+    /// Marks an image that ends with this process, and so is never worth a flush.
+    pub fn into_temporary(self) -> Self {
+        Self { is_temporary: true, ..self }
+    }
+
+    /// See [`into_temporary`](Self::into_temporary).
+    pub fn is_temporary(&self) -> bool {
+        self.is_temporary
+    }
+
+    /// Whether writes are refused.
+    pub fn is_read_only(&self) -> bool {
+        self.options.read_only
     }
 
     /// Fails if the image has the signature of a format other than raw.

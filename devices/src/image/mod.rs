@@ -1,9 +1,11 @@
 //! Raw image files, which back the block and pmem devices.
 
+mod copy;
 mod file;
 mod fingerprint;
 mod format;
 
+pub use copy::{copy_range, copy_sparse, data_ranges};
 pub use file::{Image, ImageError, ImageOptions};
 pub use fingerprint::{Comparison, changed_since_snapshot};
 pub use format::Format;

@@ -105,6 +105,14 @@ fn payload(frame: &[u8]) -> Option<(u16, &[u8])> {
     }
 }
 
+/// Whether no guest may reach this address.
+pub(super) fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => is_private_v4(address),
+        IpAddr::V6(address) => is_private_v6(address),
+    }
+}
+
 fn is_private_v4(address: Ipv4Addr) -> bool {
     let common_bits = |other: Ipv4Addr| (address.to_bits() ^ other.to_bits()).leading_zeros();
     PRIVATE_V4.iter().any(|&(network, prefix_len)| common_bits(network) >= prefix_len)

@@ -5,6 +5,7 @@
 //! the control queue.
 
 mod egress;
+pub mod firewall;
 mod header;
 mod link;
 mod nic;

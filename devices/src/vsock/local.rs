@@ -10,6 +10,7 @@ use tokio::sync::mpsc;
 
 use super::MAX_CONNECTIONS;
 use super::client::Client;
+use super::endpoints::Stream;
 use super::host::{Host, Service};
 use super::notifier::Notification;
 use super::pipe::Pipe;
@@ -68,6 +69,14 @@ impl Connector {
             ours.read_exact(&mut byte).map_err(|_| self.refusal(port))?;
         }
         Ok(ours)
+    }
+
+    /// Makes `socket` the host's end of a new connection to the guest. It closes if the guest refuses.
+    pub fn connect_from(&self, socket: UnixStream, port: u32) -> io::Result<()> {
+        socket.set_nonblocking(true)?;
+        let endpoint = Box::new(Stream(socket.into()));
+        self.host()?.notifier.notify(Notification::Client(Client::Forwarded { endpoint, port }));
+        Ok(())
     }
 
     /// Returns a socket that will be connected to the guest's next connection to the host's `port`.

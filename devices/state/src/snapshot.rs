@@ -12,7 +12,7 @@ use crate::machine::Machine;
 /// The format that this release writes. It reads every earlier one.
 ///
 /// A new key needs only `#[serde(default)]`, unless an older release must not ignore it.
-pub const FORMAT: u32 = 3;
+pub const FORMAT: u32 = 4;
 
 /// Chosen at random for each snapshot.
 pub type Id = [u8; 16];
@@ -32,7 +32,10 @@ pub struct Snapshot<V> {
     /// The guest pages in this file.
     #[serde(rename = "pages")]
     pub pages: Pages,
-    /// Everything but memory.
+    /// The disk and pmem images in this file, by device id.
+    #[serde(rename = "disks", default)]
+    pub images: BTreeMap<String, StoredImage>,
+    /// Everything else.
     #[serde(rename = "vm")]
     pub vm: V,
 }
@@ -71,6 +74,17 @@ pub struct Pages {
     /// its initial contents.
     #[serde(rename = "cleared", with = "packed_runs")]
     pub cleared: Vec<[u64; 2]>,
+}
+
+/// An image whose data are in the snapshot's file. The rest of it is zeroes.
+#[derive(Deserialize, Serialize)]
+pub struct StoredImage {
+    /// The image's length in bytes.
+    #[serde(rename = "len")]
+    pub len: u64,
+    /// The offset in the image, the length and the offset in the file of each extent, in bytes.
+    #[serde(rename = "extents", with = "packed_runs")]
+    pub extents: Vec<[u64; 3]>,
 }
 
 /// A saved VM, whose config has the type `C`.

@@ -1,4 +1,4 @@
-//! Inherited file descriptors, which a command line names by number.
+//! File descriptors that one program inherits from another.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -16,6 +16,13 @@ pub fn inherited_fd(number: RawFd) -> io::Result<OwnedFd> {
         // SAFETY: the copy is new, so nothing else owns it.
         copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
     }
+}
+
+/// Has every fd but the standard streams closed in the programs that this process starts. This does
+/// nothing before Linux 5.11.
+pub fn keep_fds_from_children() {
+    // SAFETY: with this flag no fd is closed in this process.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
 /// Duplicates get high numbers, so that a wrong number later on the command line doesn't name one.

@@ -1,17 +1,20 @@
 //! Linux plumbing that the devices, the daemons and the VMM share. It knows nothing of virtio or KVM.
 
+mod data_directory;
 pub mod event;
 mod exhaustion;
 mod inherited;
 pub mod inotify;
 mod log_throttle;
+pub mod signal;
 pub mod sigxfsz;
 pub mod socket_file;
 pub mod threads;
 pub mod units;
 
+pub use data_directory::data_directory;
 pub use exhaustion::resource_exhaustion;
-pub use inherited::inherited_fd;
+pub use inherited::{inherited_fd, keep_fds_from_children};
 pub use log_throttle::LogThrottle;
 
 /// The host's base page size, in bytes.

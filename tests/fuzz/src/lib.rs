@@ -4,6 +4,8 @@
 mod agent;
 mod bus;
 mod config;
+mod copies;
+mod firewall;
 mod fuse;
 mod images;
 mod kernel;
@@ -25,7 +27,9 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("balloon", requests::balloon),
     ("block", requests::block),
     ("console", requests::console),
+    ("copy", copies::archive),
     ("egress", requests::egress),
+    ("firewall", firewall::frames),
     ("fuse", fuse::requests),
     ("fuse_stream", fuse::stream),
     ("image_format", images::format),

@@ -10,6 +10,7 @@ pub mod programs;
 pub mod roots;
 mod semantics;
 pub mod under_qemu;
+pub mod watching;
 
 use std::collections::BTreeSet;
 use std::fs;

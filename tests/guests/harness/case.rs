@@ -50,6 +50,7 @@ pub fn run(case: &Case, this: &Path, ringlet: &Path, scratch: &Path) -> Outcome 
     // programs run.
     let path = format!("/usr/bin:/usr/sbin:{}", env::var("PATH").unwrap());
     command.env_remove("LD_LIBRARY_PATH").env("PATH", path).env("RUST_BACKTRACE", "0");
+    command.env("TMPDIR", "/dev/shm").env("RINGLET_DATA_DIR", directory.path().join("data"));
     command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
     let mut child = command.process_group(0).spawn().unwrap();
 

@@ -46,7 +46,7 @@ fn with_kernel_files(guest: &Guest, function: &str) -> Values {
 
 fn rhel_has_no_pmem_and_a_root_image_becomes_a_disk(guest: &Guest) {
     let values = with_kernel_files(guest, "become_rhel; run_on_image");
-    values.assert(&[("kernel", "/lib/modules/RELEASE/vmlinuz"), ("root_device", "vda")]);
+    values.assert(&[("kernel", "/lib/modules/RELEASE/vmlinuz"), ("root_device", "vda\nvdb")]);
 }
 
 fn kernels_are_found_on_debian_ubuntu_fedora_and_arch(guest: &Guest) {

@@ -123,7 +123,11 @@ fn workers_poll_beside_a_pinned_vcpu(guest: &Guest) {
 
     assert!(fs::read("disk").unwrap() == data.repeat(2));
     assert_eq!(affinities_of("vcpu0"), [cpu.to_string()]);
-    assert_eq!(affinities_of("virtio-blk"), affinities_of("ringlet-vm"));
+    // The second disk is the scratch disk.
+    assert_eq!(
+        affinities_of("virtio-blk"),
+        [affinities_of("ringlet-vm"), affinities_of("ringlet-vm")].concat()
+    );
     assert!(!ringlet_devices::DEFAULT_POLL.is_zero(), "the workers don't poll");
 }
 

@@ -48,7 +48,7 @@ fn field<'a>(mut value: &'a mut Value, path: &str) -> &'a mut Value {
 /// the format, and uses none of Ringlet's code.
 pub fn rewrite<T>(directory: impl AsRef<Path>, change: impl FnOnce(&mut Value) -> T) -> T {
     let file = File::options().read(true).write(true).open(file_in(directory)).unwrap();
-    let mut header = [0; 48];
+    let mut header = [0; 56];
     file.read_exact_at(&mut header, 0).unwrap();
     let [offset, len] =
         [24, 32].map(|at| u64::from_le_bytes(header[at..][..8].try_into().unwrap()));
@@ -60,8 +60,9 @@ pub fn rewrite<T>(directory: impl AsRef<Path>, change: impl FnOnce(&mut Value) -
     ciborium::into_writer(&state, &mut bytes).unwrap();
     header[32..40].copy_from_slice(&(bytes.len() as u64).to_le_bytes());
     header[40..44].copy_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
-    let checksum = crc32fast::hash(&header[..44]);
-    header[44..].copy_from_slice(&checksum.to_le_bytes());
+    let images_len = if header[48..] == [0; 8] { &[] } else { &header[48..] };
+    let checksum = crc32fast::hash(&[&header[..44], images_len].concat());
+    header[44..48].copy_from_slice(&checksum.to_le_bytes());
     file.set_len(offset).unwrap();
     file.write_all_at(&bytes, offset).unwrap();
     file.write_all_at(&header, 0).unwrap();
@@ -167,6 +168,15 @@ fn version_1_still_runs(guest: &Guest) {
     let flags = "--restore source_url=images --disk path=images/disk --pmem file=images/pmem";
     let output = guest.ringlet(&format!("vm {flags}")).feed(b".!");
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));
+
+    unpack_fixture("disks-4", "disks");
+    let flags = "--restore source_url=disks --disk path=new-disk --pmem file=new-pmem";
+    let output = guest.ringlet(&format!("vm {flags}")).feed(b".!");
+    assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));
+    assert_eq!(
+        host("wc -c < new-disk; cat new-disk new-pmem | tr -d '\\0'"),
+        "8388608\nfirst\nlast\npmem\n"
+    );
 }
 
 /// Makes KVM ioctls of a restore fail, one at a time, and checks that the error names the ioctl.

@@ -10,6 +10,9 @@ crate::scenarios! {
     a_restore_takes_only_the_contents_that_the_guest_left {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10,
     }
+    a_snapshot_with_disks_restores_many_times {
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15,
+    }
 }
 
 #[track_caller]
@@ -77,4 +80,37 @@ fn a_restore_takes_only_the_contents_that_the_guest_left(guest: &Guest) {
     host("cp disk second; cp first/pmem .; echo changed | dd of=fixed conv=notrunc status=none");
     with_copies("diff", ["second"; 4]).prepare().unwrap();
     assert_refused(saved("diff"), "/fixed");
+}
+
+fn a_snapshot_with_disks_restores_many_times(guest: &Guest) {
+    const READ: &str = "for device in vda vdb pmem0; do
+        dd if=/dev/$device iflag=direct bs=4k count=1 status=none | head -c 5; done";
+    host("truncate -s 2M pmem; truncate -s 1G disk; echo fixed > fixed");
+    let builder = guest.builder().pmem(Pmem::new("pmem")).disk(Disk::new("disk"));
+    let vm = builder.disk(Disk::new("fixed").read_only(true)).start().unwrap();
+    let put_both = |vm: &Vm, text| ["vda", "pmem0"].map(|device| put(vm, text, device));
+    put_both(&vm, "saved");
+    vm.snapshot_with_disks("saved", None).unwrap();
+    put_both(&vm, "later");
+
+    // The original still runs, and has its images locked.
+    let saved = |name: &str| VmBuilder::from_snapshot(name).unwrap();
+    let clone = saved("saved").start().unwrap();
+    assert_eq!(sh(&clone, READ), "savedfixedsaved");
+    put_both(&clone, "clone");
+    clone.snapshot_diff("diff", "saved").unwrap();
+    drop((vm, clone));
+    host("rm disk pmem");
+    assert_eq!(sh(&saved("diff").start().unwrap(), READ), "clonefixedclone");
+
+    let with_own_disk =
+        || saved("saved").disk(Disk::new("own")).disk(Disk::new("fixed").read_only(true));
+    let keeper = with_own_disk().start().unwrap();
+    assert_eq!(sh(&keeper, READ), "savedfixedsaved");
+    put(&keeper, "owned", "vda");
+    drop(keeper);
+    assert_eq!(host("head -c 5 own; stat -c ' %s' own"), "owned 1073741824\n");
+    let Some(Error::Restore { source, .. }) = with_own_disk().prepare().err() else { panic!() };
+    assert!(source.to_string().contains("give a path that doesn't exist yet"), "{source}");
+    assert_eq!(host("ls -A saved"), "vm.snapshot\nvm.snapshot.verified\n");
 }

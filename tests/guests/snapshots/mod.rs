@@ -110,7 +110,7 @@ fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
     let vm = builder.start().unwrap();
     sh(&vm, "true");
     vm.snapshot("all/empty").unwrap();
-    sh(&vm, "yes | head -c 48M > /tmp/file");
+    sh(&vm, "yes | head -c 48M > /dev/shm/file");
     vm.pause().and_then(|()| vm.snapshot_diff("all/full", "all/empty")).unwrap();
     vm.snapshot_diff("all/same", "all/full").unwrap();
     drop(vm);
@@ -119,7 +119,7 @@ fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
 
     fs::rename("all", "moved").unwrap();
     let vm = restore("moved/same");
-    sh(&vm, "yes | cmp -n 48M - /tmp/file; rm /tmp/file");
+    sh(&vm, "yes | cmp -n 48M - /dev/shm/file; rm /dev/shm/file");
     // A clone's snapshot must keep the pages that it never touched, and drop those that it freed.
     eventually("the guest has reported the file's pages", || {
         std::thread::sleep(Duration::from_secs(2));
@@ -127,7 +127,7 @@ fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
         size_mib("freed") < sizes[0] + 24
     });
     drop(vm);
-    assert_eq!(sh(&restore("freed"), "ls /tmp; echo fine"), "fine\n");
+    assert_eq!(sh(&restore("freed"), "ls /dev/shm; echo fine"), "fine\n");
 }
 
 fn a_warm_run_boots_only_after_a_change(guest: &Guest) {

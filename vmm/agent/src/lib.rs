@@ -3,6 +3,7 @@
 //!
 //! The host's binary embeds the agent, so their versions differ only in a VM restored from a snapshot.
 
+pub mod archive;
 pub mod confinement;
 pub mod protocol;
 pub mod relay;

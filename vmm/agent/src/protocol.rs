@@ -9,6 +9,7 @@
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::confinement::{Confinement, Membership};
 
 /// The version of this protocol. A snapshot records the version of its agent.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Where the initramfs has the [`Setup`].
 pub const SETUP_PATH: &str = "/setup";
@@ -32,20 +33,41 @@ pub const SERIAL_PORTS: [&str; 2] = ["ringlet.control", "ringlet.command"];
 pub const NETWORK_PORT: &str = "ringlet.network";
 /// The name of the virtio-serial port on which an emulated host gets files, through FUSE.
 pub const FILES_PORT: &str = "ringlet.files";
-/// Where the agent puts a link to the [`NETWORK_PORT`].
-pub const NETWORK_PORT_PATH: &str = "/dev/ringlet-network";
+/// The name of the virtio-serial port on which a machine on an emulated host gets its clients.
+pub const MACHINE_PORT: &str = "ringlet.machine";
+/// The upper layer of the root's overlay, in the root directory of the scratch disk.
+pub const UPPER_DIRECTORY: &str = "files";
+/// The work directory of that overlay.
+pub const WORK_DIRECTORY: &str = "work";
 /// The longest message. It holds more arguments than Linux lets a program have.
 pub const MAX_MESSAGE: usize = 8 << 20;
+
+/// Where the agent puts a link to one of the [`Setup::linked_ports`].
+pub fn port_path(name: &str) -> PathBuf {
+    Path::new("/dev").join(name)
+}
 
 /// What the agent does before it takes commands.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
     /// How the agent reaches the host.
     pub transport: Transport,
-    /// The root file system. If it is read-only, a tmpfs is laid over it.
+    /// The root file system. If it is read-only, it gets an overlay.
     pub root: Mount,
-    /// Paths and contents of files to put in that tmpfs.
+    /// The file system for that overlay's upper layer, if that is not to be a tmpfs.
+    pub scratch: Option<Mount>,
+    /// Whether later boots may have the same scratch disk.
+    pub is_scratch_kept: bool,
+    /// Paths and contents of files to put in the overlay at the first boot.
     pub files: Vec<(String, String)>,
+    /// More lines for `/etc/hosts`.
+    pub hosts: String,
+    /// The text of `/etc/resolv.conf`, which each boot writes anew.
+    pub resolv_conf: Option<String>,
+    /// Each TCP port of the guest's loopback, with the address to which its connections go.
+    pub forwarded_ports: Vec<(u16, IpAddr)>,
+    /// The virtio-serial ports that get a link at their [`port_path`].
+    pub linked_ports: Vec<String>,
     /// What else to mount, and where.
     pub mounts: Vec<(MountSource, OsString)>,
     /// The guest's host name.
@@ -64,7 +86,13 @@ impl Setup {
         Self {
             transport,
             root,
+            scratch: None,
+            is_scratch_kept: false,
             files: Vec::new(),
+            hosts: String::new(),
+            resolv_conf: None,
+            forwarded_ports: Vec::new(),
+            linked_ports: Vec::new(),
             mounts: Vec::new(),
             hostname: "ringlet".into(),
             served: Vec::new(),
@@ -123,10 +151,7 @@ pub enum Transport {
     /// Any number of commands, over vsock.
     Vsock,
     /// One command, over [`SERIAL_PORTS`].
-    SerialPorts {
-        /// Whether there is a [`NETWORK_PORT`] too.
-        network: bool,
-    },
+    SerialPorts,
 }
 
 /// What the agent mounts in the root.
@@ -136,6 +161,8 @@ pub enum MountSource {
     FileSystem(Mount),
     /// The file with this name, in the root of a file system.
     File(Mount, OsString),
+    /// An overlay on the share with this id.
+    Overlay(Mount, String),
     /// A Unix socket whose connections go to this vsock port of the host.
     Socket(u32),
 }
@@ -181,7 +208,28 @@ pub enum Request {
     LookUpUser(String),
     /// Try to make this directory and its parents. There is no reply.
     MakeDirectory(OsString),
+    /// Write out all data, and reply [`Done`].
+    Sync,
+    /// Reply whether the root has run out of room.
+    IsRootFull,
+    /// Keep the streams of this connection's command open if the connection breaks, as it does at a
+    /// restore. There is no reply.
+    KeepCommand,
+    /// Makes the connection that of the kept command. The reply is [`Attached`].
+    Attach,
+    /// Reply with an [archive](crate::archive) of this path.
+    Pack(OsString),
+    /// Reply with an archive of the changes in the overlay on the share with this id.
+    PackChanges(String),
+    /// An archive of the host's first path follows, to be put at the second. The reply is [`Unpacked`].
+    Unpack(OsString, OsString),
 }
+
+/// The streams that the kept command still has.
+pub type Attached = Vec<Stream>;
+
+/// How many special files were left out, or what has gone wrong.
+pub type Unpacked = Result<u64, String>;
 
 impl Request {
     /// The first [`VERSION`] that has this request. An older agent hangs up on it.
@@ -197,7 +245,11 @@ impl Request {
             | Self::Reseed(_)
             | Self::ListProcesses => 1,
             Self::LookUpUser(_) | Self::MakeDirectory(_) => 3,
-            _ => 2,
+            Self::DropCaches
+            | Self::HasSignal(_)
+            | Self::RefreshInodes(_)
+            | Self::IsRenaming(_) => 2,
+            _ => 4,
         }
     }
 }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ringlet::containers::{self, ExecOptions, ProcessOptions};
+use ringlet_sys::signal;
 
-use crate::{log, signal};
+use crate::log;
 
 /// Runs OCI containers, each in a microVM of its own.
 #[derive(Parser)]

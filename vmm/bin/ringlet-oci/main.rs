@@ -2,7 +2,6 @@
 
 mod arguments;
 mod log;
-mod signal;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -43,62 +42,77 @@ pub fn attach(command: &mut Command, wants_terminal: bool) {
 }
 
 /// Boots a guest, runs a command in it, and returns the guest and the status to exit with.
-///
-/// Signals go to the command. Before it has started and after it has exited, they end this process.
 pub fn run<G>(
     boot: impl FnOnce() -> ringlet::Result<G>,
     spawn: impl FnOnce(&mut G) -> Result<Child>,
 ) -> Result<(G, u8)> {
-    let remote = Arc::new(Mutex::new(None));
-    forward_signals(remote.clone())?;
+    let foreground = Foreground::catch_signals()?;
     let mut guest = boot()?;
-
-    // The lock makes a signal that arrives during the spawn wait for the command.
-    let mut locked_remote = remote.lock();
-    let _raw_mode = match terminal::size() {
-        Some(_) => Some(RawMode::enter().context("can't use the terminal")?),
-        None => None,
-    };
-    let mut child = spawn(&mut guest)?;
-    // The terminal may have been resized during the boot.
-    forward(SIGWINCH, Some(locked_remote.insert(child.remote())));
-    drop(locked_remote);
-
-    let exit = child.wait()?;
-    let status = match (exit.code(), exit.signal()) {
-        (Some(code), _) => code as u8,
-        (None, Some(signal)) => status::for_signal(signal),
-        (None, None) => status::OWN_FAILURE,
-    };
-    Ok((guest, status))
+    let (mut child, _raw_mode) = foreground.hand_over(|| spawn(&mut guest), Child::remote)?;
+    Ok((guest, status::for_exit(child.wait()?)))
 }
 
-fn forward_signals(command: Arc<Mutex<Option<Remote>>>) -> Result<()> {
-    let mut signals = Signals::new(TERMINATION_SIGNALS.iter().chain(&[SIGWINCH]))
-        .context("can't catch signals")?;
-    threads::spawn("signals", move || {
-        for signal in signals.forever() {
-            forward(signal, command.lock().as_ref());
-        }
-    })
-    .context("can't start a thread")?;
-    Ok(())
+/// Signals go to the command. Before it has started and after it has exited, they end this process.
+pub struct Foreground(Arc<Mutex<SignalTarget>>);
+
+#[derive(Default)]
+struct SignalTarget {
+    command: Option<Remote>,
+    ignores_late_signals: bool,
 }
 
-fn forward(signal: i32, command: Option<&Remote>) {
-    match (signal, command.filter(|command| !command.has_exited())) {
-        (SIGWINCH, Some(command)) => {
-            if let Some((rows, columns)) = terminal::size() {
-                command.resize(rows, columns);
+impl Foreground {
+    pub fn catch_signals() -> Result<Self> {
+        let target = Arc::<Mutex<SignalTarget>>::default();
+        let mut signals = Signals::new(TERMINATION_SIGNALS.iter().chain(&[SIGWINCH]))
+            .context("can't catch signals")?;
+        let shared = target.clone();
+        let forward = move || signals.forever().for_each(|signal| shared.lock().deliver(signal));
+        threads::spawn("signals", forward).context("can't start a thread")?;
+        Ok(Self(target))
+    }
+
+    /// Ignores the signals that come after the command has exited.
+    pub fn never_exit_afterwards(self) -> Self {
+        self.0.lock().ignores_late_signals = true;
+        self
+    }
+
+    /// Gives the terminal and the signals to the command that `spawn` starts.
+    pub fn hand_over<C>(
+        &self,
+        spawn: impl FnOnce() -> Result<C>,
+        remote: fn(&C) -> Remote,
+    ) -> Result<(C, Option<RawMode>)> {
+        // The lock makes a signal that arrives during the spawn wait for the command.
+        let mut target = self.0.lock();
+        let raw_mode = terminal::size().map(|_| RawMode::enter()).transpose();
+        let raw_mode = raw_mode.context("can't use the terminal")?;
+        let command = spawn()?;
+        target.command = Some(remote(&command));
+        // The terminal may have been resized during the boot.
+        target.deliver(SIGWINCH);
+        Ok((command, raw_mode))
+    }
+}
+
+impl SignalTarget {
+    fn deliver(&self, signal: i32) {
+        let is_reachable = |command: &&Remote| self.ignores_late_signals || !command.has_exited();
+        match (signal, self.command.as_ref().filter(is_reachable)) {
+            (SIGWINCH, Some(command)) => {
+                if let Some((rows, columns)) = terminal::size() {
+                    command.resize(rows, columns);
+                }
             }
-        }
-        (SIGWINCH, None) => {}
-        // These come from the keyboard, which signals a whole process group.
-        (SIGINT | SIGQUIT, Some(command)) => command.signal_group(signal),
-        (_, Some(command)) => command.signal(signal),
-        (_, None) => {
-            terminal::restore();
-            std::process::exit(status::for_signal(signal).into());
+            (SIGWINCH, None) => {}
+            // These come from the keyboard, which signals a whole process group.
+            (SIGINT | SIGQUIT, Some(command)) => command.signal_group(signal),
+            (_, Some(command)) => command.signal(signal),
+            (_, None) => {
+                terminal::restore();
+                std::process::exit(status::for_signal(signal).into());
+            }
         }
     }
 }

@@ -3,16 +3,19 @@
 mod cgroup;
 mod commands;
 mod foreground;
+mod hints;
 mod log;
 mod status;
 mod terminal;
+mod timeout;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use ringlet_program::log::{Log, fail};
 
-use crate::commands::{ctl, doctor, emulate, image, kernel, run, vfio, vm};
+use crate::commands::machines::monitor::NotStarted;
+use crate::commands::{ctl, doctor, emulate, image, kernel, machines, run, vfio, vm};
 
 /// Runs commands in microVMs.
 #[derive(Parser)]
@@ -28,6 +31,8 @@ struct Arguments {
 enum Command {
     #[command(about = run::SUMMARY)]
     Run(Box<run::Arguments>),
+    #[command(flatten)]
+    Machines(machines::Action),
     /// Pull, list and remove container images
     #[command(subcommand)]
     Image(image::Action),
@@ -48,9 +53,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // These two exit with their command's status, so their own failures must not look like 1 or 2.
+    // These exit with their command's status, so their own failures must not look like 1 or 2.
     let subcommand = std::env::args_os().nth(1).unwrap_or_default();
-    let wraps_command = subcommand == "run" || subcommand == "emulate";
+    let wraps_command =
+        ["run", "exec", "emulate", "monitor"].iter().any(|name| subcommand == *name);
     let own_failure = if wraps_command { status::OWN_FAILURE } else { 1 };
     let arguments = match ringlet_program::parse::<Arguments>() {
         Ok(arguments) => arguments,
@@ -64,7 +70,8 @@ fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     let log = match &arguments.command {
-        Command::Run(arguments) => arguments.log,
+        Command::Run(arguments) => arguments.process.log,
+        Command::Machines(action) => action.log(),
         Command::Vm(arguments) => arguments.log,
         _ => Log::default(),
     };
@@ -73,6 +80,7 @@ fn main() -> ExitCode {
 
     let result = match arguments.command {
         Command::Run(arguments) => run::run(*arguments),
+        Command::Machines(action) => machines::run(action),
         Command::Image(action) => image::run(action),
         Command::Vm(arguments) => vm::run(*arguments),
         Command::Ctl(arguments) => ctl::run(arguments),
@@ -82,6 +90,9 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(arguments),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
+        if let Some(&NotStarted(status)) = error.downcast_ref() {
+            return status;
+        }
         fail("ringlet", &error);
         match error.downcast_ref() {
             Some(ringlet::Error::Spawn { source, .. }) => status::for_spawn_error(source),

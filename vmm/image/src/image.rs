@@ -68,6 +68,15 @@ pub struct Defaults {
     /// The working directory.
     #[serde(rename = "WorkingDir", deserialize_with = "null_as_default")]
     pub directory: String,
+    #[serde(rename = "StopSignal", deserialize_with = "null_as_default")]
+    stop_signal: String,
+}
+
+impl Defaults {
+    /// The signal that asks the command to exit.
+    pub fn stop_signal(&self) -> Option<i32> {
+        ringlet_sys::signal::parse(&self.stop_signal).ok()
+    }
 }
 
 /// Go, in which most images are made, writes an empty list as `null`.

@@ -43,6 +43,17 @@ pub struct Log {
 }
 
 impl Log {
+    /// The flags that give another process the same log.
+    pub fn flags(self) -> [String; 2] {
+        fn name(value: impl ValueEnum) -> String {
+            value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+        }
+        [
+            format!("--log-format={}", name(self.log_format)),
+            format!("--log-level={}", name(self.log_level)),
+        ]
+    }
+
     /// Sends all events of `tracing` to standard error from now on.
     pub fn start(self, text: impl FormatEvent<Registry, DefaultFields> + Send + Sync + 'static) {
         let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);

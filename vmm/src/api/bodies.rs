@@ -86,6 +86,9 @@ pub(super) struct Snapshot {
     /// Save only the pages that differ from this snapshot's. Ringlet's own.
     #[serde(rename = "parent_url")]
     pub parent: Option<SnapshotUrl>,
+    /// Also save every writable disk and pmem image. Ringlet's own.
+    #[serde(default)]
+    pub with_disks: bool,
 }
 
 /// A request to resize the balloon.

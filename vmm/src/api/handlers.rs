@@ -73,9 +73,11 @@ pub(super) fn handle(
         Route::Snapshot => {
             let request: Snapshot = parse(body, r#"{"destination_url": "file:///DIR"}"#)?;
             let vm = &vmm.running()?.vm;
-            match request.parent {
-                Some(parent) => vm.snapshot_diff(request.destination.path(), parent.path())?,
-                None => vm.snapshot(request.destination.path())?,
+            let directory = request.destination.path();
+            match request.parent.as_ref().map(|parent| parent.path()) {
+                parent if request.with_disks => vm.snapshot_with_disks(directory, parent)?,
+                Some(parent) => vm.snapshot_diff(directory, parent)?,
+                None => vm.snapshot(directory)?,
             }
         }
         Route::Restore => {

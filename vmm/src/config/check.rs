@@ -57,6 +57,9 @@ impl VmConfig {
         }
         self.memory.check()?;
         self.check_device_count()?;
+        if let Some(disk) = self.scratch_disk() {
+            disk.check()?;
+        }
         if self.transport() == Transport::Mmio && !self.passthrough.is_empty() {
             invalid!("a device of the host needs a PCI bus; use the transport pci");
         }
@@ -92,7 +95,15 @@ impl VmConfig {
         let has_root = self.has_agent();
         let has_vsock = self.has_agent() || self.vsock.is_some();
         let has_console = self.console != Console::Off;
-        let others = [self.rng.enabled, has_root, has_vsock, has_console, self.balloon.is_some()];
+        let has_scratch = self.scratch_disk().is_some();
+        let others = [
+            self.rng.enabled,
+            has_root,
+            has_scratch,
+            has_vsock,
+            has_console,
+            self.balloon.is_some(),
+        ];
         self.listed_device_count() + others.into_iter().filter(|&is_present| is_present).count()
     }
 

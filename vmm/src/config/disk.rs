@@ -44,6 +44,10 @@ pub struct Disk {
     /// The device's name in the API. Ringlet chooses one by default.
     #[serde(rename = "id")]
     pub(crate) id: String,
+    /// Whether the guest works on a temporary copy of the image in a snapshot, and not on the path.
+    #[serde(rename = "_temporary")]
+    #[cfg_attr(test, schemars(skip))]
+    pub(crate) is_temporary: bool,
 }
 
 impl Disk {
@@ -58,6 +62,7 @@ impl Disk {
             vhost_user: false,
             socket: None,
             id: String::new(),
+            is_temporary: false,
         }
     }
 

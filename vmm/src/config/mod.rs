@@ -23,6 +23,7 @@ mod payload;
 mod pmem;
 mod restore;
 mod rng;
+mod scratch;
 mod share;
 mod source;
 #[cfg(test)]
@@ -42,12 +43,13 @@ pub(crate) use guest::{GuestConfig, Tmpfs};
 pub use memory::HugePages;
 pub(crate) use memory::MemoryConfig;
 pub(crate) use network::Connection;
-pub use network::Network;
+pub use network::{AllowRule, Network};
 pub use passthrough::Passthrough;
 pub(crate) use payload::PayloadConfig;
 pub use payload::Root;
 pub use pmem::Pmem;
 pub(crate) use rng::RngConfig;
+pub(crate) use scratch::ScratchDisk;
 use serde::{Deserialize, Serialize};
 pub use share::{Cache, Owners, Share};
 pub(crate) use share::{RESERVED_TAG_PREFIX, Target};
@@ -122,6 +124,10 @@ pub(crate) struct VmConfig {
     #[serde(rename = "_root")]
     #[cfg_attr(test, schemars(skip))]
     pub root: Option<Root>,
+    /// Takes the writes to that root. Without it, they stay in guest RAM.
+    #[serde(rename = "_scratch")]
+    #[cfg_attr(test, schemars(skip))]
+    pub scratch: Option<ScratchDisk>,
     #[serde(rename = "_guest")]
     #[cfg_attr(test, schemars(skip))]
     pub guest: GuestConfig,
@@ -145,6 +151,7 @@ impl Default for VmConfig {
     fn default() -> Self {
         Self {
             root: Some(Root::Host),
+            scratch: Some(ScratchDisk::default()),
             serial: Console::Off,
             console: Console::Off,
             transport: None,
@@ -171,6 +178,7 @@ impl VmConfig {
             serial: Console::Null,
             console: Console::Stdio,
             root: None,
+            scratch: None,
             guest: GuestConfig::default(),
             ring: Ring::default(),
             transport: Some(Transport::Pci),
@@ -182,6 +190,11 @@ impl VmConfig {
     /// Whether the guest's init is Ringlet's agent.
     pub(crate) fn has_agent(&self) -> bool {
         self.root.is_some()
+    }
+
+    /// The scratch disk, which only a guest with an agent has.
+    pub(crate) fn scratch_disk(&self) -> Option<&ScratchDisk> {
+        self.scratch.as_ref().filter(|_| self.has_agent())
     }
 
     /// The transport, which is PCI until one is chosen.

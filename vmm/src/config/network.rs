@@ -5,6 +5,8 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use ringlet_devices::net::firewall::AllowRule;
+use ringlet_devices::net::firewall::Policy;
 use ringlet_devices::net::{MIN_MTU, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, QUEUE_SIZE};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -69,6 +71,14 @@ pub struct Network {
     /// Each host address that passt listens on, with the guest's port.
     #[serde(rename = "_published")]
     pub(crate) published: Vec<(SocketAddrV4, u16)>,
+    #[serde(rename = "_published_udp")]
+    pub(crate) published_udp: Vec<(SocketAddrV4, u16)>,
+    /// With `None`, the guest has no allow-list.
+    #[serde(rename = "_allowed")]
+    #[cfg_attr(test, schemars(skip))]
+    pub(crate) allowed: Option<Vec<AllowRule>>,
+    #[serde(rename = "_host_ports")]
+    pub(crate) host_ports: Vec<u16>,
     #[serde(rename = "_addresses")]
     pub(crate) addresses: Vec<Prefix>,
     /// Each destination, with its gateway.
@@ -107,14 +117,18 @@ impl Network {
             id: String::new(),
             is_user: false,
             published: Vec::new(),
+            published_udp: Vec::new(),
+            allowed: None,
+            host_ports: Vec::new(),
             addresses: Vec::new(),
             routes: Vec::new(),
             tap_fds: Arc::default(),
         }
     }
 
-    /// IPv4 through the host's own sockets, which needs the program `passt` and no privilege. The
-    /// guest is 10.0.2.15: Ringlet's agent sets that up, and any other init can ask by DHCP.
+    /// A network through the host's own sockets, which needs the program `passt` and no privilege. The
+    /// guest is 10.0.2.15: Ringlet's agent sets that up, and any other init can ask by DHCP. The agent
+    /// also sets up IPv6 if the host has it.
     ///
     /// The guest can't reach the host's loopback, link-local addresses or a cloud's metadata service.
     pub fn user() -> Self {
@@ -140,6 +154,29 @@ impl Network {
     /// [`user`](Self::user) network can do that.
     pub fn publish(mut self, host: SocketAddrV4, guest_port: u16) -> Self {
         self.published.push((host, guest_port));
+        self
+    }
+
+    /// Like [`publish`](Self::publish), for UDP.
+    pub fn publish_udp(mut self, host: SocketAddrV4, guest_port: u16) -> Self {
+        self.published_udp.push((host, guest_port));
+        self
+    }
+
+    /// Lets the guest of a [`user`](Self::user) network reach and look up nothing but what these rules,
+    /// and those of earlier calls, allow. The host enforces that.
+    pub fn allow_only(mut self, rules: impl IntoIterator<Item = AllowRule>) -> Self {
+        self.allowed.get_or_insert_default().extend(rules);
+        self
+    }
+
+    /// Lets the guest of a [`user`](Self::user) network reach one TCP and UDP port of the host's
+    /// loopback, at 10.0.2.2. Commands also find it at `host.ringlet.internal`, and over TCP at the
+    /// guest's own `localhost`.
+    pub fn host_port(mut self, port: u16) -> Self {
+        if !self.host_ports.contains(&port) {
+            self.host_ports.push(port);
+        }
         self
     }
 
@@ -208,6 +245,14 @@ impl Network {
         }
     }
 
+    pub(crate) fn policy(&self) -> Policy {
+        Policy {
+            allowed: self.allowed.clone(),
+            host_ports: self.host_ports.clone(),
+            published_udp_ports: self.published_udp.iter().map(|&(_, port)| port).collect(),
+        }
+    }
+
     pub(crate) fn pair_count(&self) -> u16 {
         self.pairs.unwrap_or(1)
     }
@@ -266,7 +311,7 @@ impl Network {
             Connection::TapFds(fds) if fds.len() != pairs => {
                 invalid!("{pairs} pairs of queues take as many file descriptors of the tap");
             }
-            _ => self.check_published(),
+            _ => self.check_ports(),
         }
     }
 
@@ -288,17 +333,29 @@ impl Network {
         Ok(())
     }
 
-    fn check_published(&self) -> Result<()> {
-        for (index, &(host, guest_port)) in self.published.iter().enumerate() {
-            if !self.is_user {
-                invalid!("only a user network can publish ports");
+    fn check_ports(&self) -> Result<()> {
+        if !self.is_user && (self.policy().needs_firewall() || !self.published.is_empty()) {
+            invalid!(
+                "only a user network can publish ports, open the host's or have an allow-list"
+            );
+        }
+        if self.host_ports.contains(&0) {
+            invalid!("a port of the host is from 1 to 65535");
+        }
+        for published in [&self.published, &self.published_udp] {
+            for (index, &(host, guest_port)) in published.iter().enumerate() {
+                if host.port() == 0 || guest_port == 0 {
+                    invalid!("a published port is from 1 to 65535");
+                }
+                if published[..index].iter().any(|(other, _)| other.port() == host.port()) {
+                    invalid!("the host's port {} is published twice", host.port());
+                }
             }
-            if host.port() == 0 || guest_port == 0 {
-                invalid!("a published port is from 1 to 65535");
-            }
-            if self.published[..index].iter().any(|(other, _)| other.port() == host.port()) {
-                invalid!("the host's port {} is published twice", host.port());
-            }
+        }
+        if let Some((_, port)) =
+            self.published.iter().find(|(_, port)| self.host_ports.contains(port))
+        {
+            invalid!("the guest's port {port} leads to the host, and so can't be published");
         }
         Ok(())
     }

@@ -23,8 +23,8 @@ pub(crate) struct PayloadConfig {
     pub command_line: String,
 }
 
-/// The root file system in which commands run. The guest's changes to it are kept in guest RAM, and
-/// vanish with the VM.
+/// The root file system in which commands run. The guest's changes to it go to a
+/// [scratch disk](crate::VmBuilder::disk_size), and vanish with the VM.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Root {

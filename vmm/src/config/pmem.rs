@@ -34,6 +34,10 @@ pub struct Pmem {
     /// The device's name in the API. Ringlet chooses one by default.
     #[serde(rename = "id", default)]
     pub(crate) id: String,
+    /// Whether the guest works on a temporary copy of the image in a snapshot, and not on the path.
+    #[serde(rename = "_temporary", default)]
+    #[cfg_attr(test, schemars(skip))]
+    pub(crate) is_temporary: bool,
 }
 
 impl Pmem {
@@ -47,6 +51,7 @@ impl Pmem {
             read_only: false,
             raw: false,
             id: String::new(),
+            is_temporary: false,
         }
     }
 

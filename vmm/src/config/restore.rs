@@ -22,7 +22,7 @@ impl Replaceable for Disk {
     }
 
     fn has_lost_fd(&self) -> bool {
-        self.path.as_ref().is_some_and(Source::is_lost_fd)
+        !self.is_temporary && self.path.as_ref().is_some_and(Source::is_lost_fd)
     }
 }
 
@@ -34,7 +34,7 @@ impl Replaceable for Pmem {
     }
 
     fn has_lost_fd(&self) -> bool {
-        self.path.is_lost_fd()
+        !self.is_temporary && self.path.is_lost_fd()
     }
 }
 
@@ -104,6 +104,23 @@ impl VmConfig {
         config
     }
 
+    /// Records that a snapshot has the images of the devices for which `is_stored` holds.
+    pub(crate) fn mark_stored_images(&mut self, is_stored: impl Fn(&str) -> bool) {
+        for disk in &mut self.disks {
+            disk.is_temporary = is_stored(&disk.id);
+        }
+        for pmem in &mut self.pmem {
+            pmem.is_temporary = is_stored(&pmem.id);
+        }
+    }
+
+    /// The file that the disk or pmem `id` writes to, unless that is a temporary one.
+    pub(crate) fn lasting_image(&self, id: &str) -> Option<&Source> {
+        let disk = self.disks.iter().find(|disk| disk.id == id && !disk.is_temporary);
+        let pmem = self.pmem.iter().find(|pmem| pmem.id == id && !pmem.is_temporary);
+        disk.and_then(|disk| disk.path.as_ref()).or(pmem.map(|pmem| &pmem.path))
+    }
+
     /// Empties the device lists, so that [`inherit`](Self::inherit) can tell which are given anew.
     pub(crate) fn without_device_lists(mut self) -> Self {
         self.disks.clear();
@@ -114,7 +131,7 @@ impl VmConfig {
     }
 
     /// In words, the parts of the machine that a restore can't change.
-    fn fixed_parts(&self) -> [String; 12] {
+    fn fixed_parts(&self) -> [String; 13] {
         let optional =
             |is_present: bool, part| format!("{} {part}", if is_present { "a" } else { "no" });
         [
@@ -127,6 +144,7 @@ impl VmConfig {
             optional(self.balloon.is_some(), "balloon"),
             optional(self.vsock.is_some() || self.has_agent(), "vsock device"),
             optional(self.console != Console::Off, "virtio console"),
+            format!("a disk size of {} MiB", self.scratch_disk().map_or(0, |disk| disk.size / MIB)),
             optional(self.hotplug, "hotplug controller"),
             format!("the host name {:?}", self.guest.hostname()),
             format!("{} tmpfs mounts", self.guest.tmpfs.len()),

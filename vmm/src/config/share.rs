@@ -112,6 +112,9 @@ pub struct Share {
     #[serde(rename = "_keep_ids")]
     #[cfg_attr(test, schemars(skip))]
     pub(crate) keeps_ids: bool,
+    #[serde(rename = "_overlay")]
+    #[cfg_attr(test, schemars(skip))]
+    pub(crate) is_overlay: bool,
 }
 
 /// How the guest finds a share.
@@ -141,6 +144,7 @@ impl Share {
             id: String::new(),
             mount_point: None,
             keeps_ids: false,
+            is_overlay: false,
         }
     }
 
@@ -183,6 +187,12 @@ impl Share {
     /// The host refuses every change to a read-only share, whatever the guest does.
     pub fn read_only(self, read_only: bool) -> Self {
         Self { read_only, ..self }
+    }
+
+    /// Lets the guest change the directory, while the host's stays as it is. The changes go where those
+    /// to the root go. A [machine](crate::machines::Machine::changes) can hand them over.
+    pub fn overlay(self, is_overlay: bool) -> Self {
+        Self { is_overlay, ..self }
     }
 
     /// Keeps from the guest each file and directory whose name matches `pattern`, at any depth and
@@ -262,6 +272,11 @@ impl Share {
         self.hidden.iter().map(|text| text.parse().map_err(Error::Config)).collect()
     }
 
+    /// Whether the host refuses every change.
+    pub(crate) fn is_served_read_only(&self) -> bool {
+        self.read_only || self.is_overlay
+    }
+
     pub(crate) fn cache_mode(&self) -> Cache {
         let implies_auto = self.writeback || self.timeout.is_some();
         self.cache.unwrap_or(if implies_auto { Cache::Auto } else { Cache::default() })
@@ -277,6 +292,9 @@ impl Share {
             invalid!("only the cache mode auto has a timeout; leave out one or the other");
         }
         self.patterns()?;
+        if self.is_overlay {
+            self.check_overlay()?;
+        }
         let target = self.target()?;
         let is_repeated = earlier.iter().any(|other| other.target().ok() == Some(target));
         match target {
@@ -287,6 +305,17 @@ impl Share {
             }
             Target::MountPoint(path) => check_mount_point(path, has_agent),
         }
+    }
+
+    fn check_overlay(&self) -> Result<()> {
+        if self.mount_point.is_none() {
+            invalid!("Ringlet mounts an overlay itself; give the share a mount point, and no tag");
+        }
+        let has_cache = self.cache.is_some() || self.timeout.is_some() || self.writeback;
+        if self.read_only || has_cache || self.window.is_some() {
+            invalid!("`overlay` excludes ro, dax, cache, timeout and writeback");
+        }
+        Ok(())
     }
 
     fn check_no_server_options(&self) -> Result<()> {

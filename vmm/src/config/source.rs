@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::formats::{AnyPath, describe_format};
-use super::{Console, Root, VmConfig};
+use super::{Connection, Console, Root, VmConfig};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Source {
@@ -84,6 +84,19 @@ impl<'de> Deserialize<'de> for Source {
 }
 
 impl VmConfig {
+    /// Whether any file or tap is given as an fd.
+    pub(crate) fn has_fds(&self) -> bool {
+        let mut sources = (self.disks.iter().flat_map(|disk| &disk.path))
+            .chain(self.shares.iter().flat_map(|share| &share.path))
+            .chain(self.pmem.iter().map(|pmem| &pmem.path))
+            .chain(&self.payload.kernel);
+        sources.any(|source| source.fd.is_some())
+            || self
+                .networks
+                .iter()
+                .any(|network| matches!(network.connection(), Connection::TapFds(_)))
+    }
+
     /// Makes the paths of files absolute, so that a restore finds them from any working directory.
     /// Socket paths stay as they are, since they may have only 107 bytes.
     pub(crate) fn make_paths_absolute(&mut self) {

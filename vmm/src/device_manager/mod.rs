@@ -16,9 +16,10 @@ use exhaustion::FatalOnExhaustion;
 pub use exhaustion::{FatalErrorSink, check_threads_available};
 use hypervisor::KvmHypervisor;
 use mmio::MmioDevices;
-pub use open::{DeviceEvent, DeviceEventSink, DeviceOpener};
+pub use open::{DeviceEvent, DeviceEventSink, DeviceOpener, reset_scratch_disk, temporary_file};
 use ringlet_bus::mmio::VirtioMmio;
 use ringlet_bus::pci::{PciBus, VirtioPci};
+use ringlet_devices::image::Image;
 use ringlet_devices::{DEFAULT_POLL, GuestDevice};
 use ringlet_state::{machine as saved, pci, virtio};
 use ringlet_vfio::Location;
@@ -46,6 +47,17 @@ pub struct OpenDevice {
     pub backend: Backend,
     pub pmem: Option<PmemRange>,
     pub passt: Option<Passt>,
+}
+
+impl OpenDevice {
+    /// The image of a disk or of pmem, unless a daemon has it.
+    pub fn image(&self) -> Option<&Image> {
+        match (&self.pmem, &self.backend) {
+            (Some(pmem), _) => Some(pmem.image.image()),
+            (None, Backend::Virtio(device)) => device.image(),
+            (None, Backend::Vfio(_)) => None,
+        }
+    }
 }
 
 /// A VM's devices, by slot.

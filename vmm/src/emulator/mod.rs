@@ -21,7 +21,7 @@ use command_fds::{CommandFdExt, FdMapping};
 use files::FileServer;
 use qemu::Process;
 use ringlet_agent::protocol::{
-    FILES_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport, VERSION,
+    FILES_PORT, MACHINE_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport, VERSION,
 };
 use ringlet_kernel::Modules;
 use ringlet_sys::sigxfsz;
@@ -35,7 +35,7 @@ use crate::error::{Context, Error, Result, invalid};
 use crate::guest::{self, Child, Command, Control};
 use crate::kvm;
 use crate::outcome::Outcome;
-use crate::passt::Relay;
+use crate::passt::{self, Passt, Relay};
 use crate::vm::PreparedVm;
 
 const DRIVERS: &[&str] =
@@ -124,19 +124,28 @@ impl Emulator {
 
     /// Boots the host.
     pub fn start(&self) -> Result<EmulatedHost> {
-        self.boot(None, VHOST_DRIVERS)
+        self.boot(None, VHOST_DRIVERS, None)
     }
 
     /// Boots a host on which a copy of `vm` is to run instead. If `vm` has a
     /// [user network](crate::Network::user), the copy gets it, with its published ports.
     pub fn start_for(&self, vm: &PreparedVm) -> Result<EmulatedHost> {
+        self.start_with_port(vm, None)
+    }
+
+    /// Like [`start_for`](Self::start_for). The socket becomes the host's [`MACHINE_PORT`].
+    pub(crate) fn start_with_port(
+        &self,
+        vm: &PreparedVm,
+        machine_port: Option<UnixStream>,
+    ) -> Result<EmulatedHost> {
         let mut shared = vm.config.shares.iter().filter_map(|share| share.path.as_deref());
         if let Some(socket) =
             shared.find(|path| path.metadata().is_ok_and(|file| file.file_type().is_socket()))
         {
             invalid!("an emulated host can't reach the socket {socket:?}; sharing one takes KVM");
         }
-        self.boot(Some(vm), &[])
+        self.boot(Some(vm), &[], machine_port)
     }
 
     fn check(&self) -> Result<()> {
@@ -163,7 +172,12 @@ impl Emulator {
         Ok(())
     }
 
-    fn boot(&self, vm: Option<&PreparedVm>, more_drivers: &[&str]) -> Result<EmulatedHost> {
+    fn boot(
+        &self,
+        vm: Option<&PreparedVm>,
+        more_drivers: &[&str],
+        machine_port: Option<UnixStream>,
+    ) -> Result<EmulatedHost> {
         self.check()?;
         let drivers =
             [DRIVERS, more_drivers, if self.iommu { IOMMU_DRIVERS } else { &[] }].concat();
@@ -181,7 +195,9 @@ impl Emulator {
             read_only: false,
         };
         let passt = vm.and_then(PreparedVm::passt);
-        let mut setup = Setup::new(Transport::SerialPorts { network: passt.is_some() }, root);
+        let mut setup = Setup::new(Transport::SerialPorts, root);
+        setup.linked_ports.extend(passt.map(|_| NETWORK_PORT.into()));
+        setup.linked_ports.extend(machine_port.as_ref().map(|_| MACHINE_PORT.into()));
         // In instruction time, FUSE over a serial port would count in each measurement.
         let server = (!self.instruction_time).then(FileServer::start);
         let (_server, their_files) =
@@ -196,12 +212,15 @@ impl Emulator {
         let (control, their_control) = pair()?;
         let (connection, their_connection) = pair()?;
 
-        let network = passt.map(Relay::start).transpose().context("connect to the emulator")?;
+        // Any program on the emulated host can write to the port, so its frames are checked here too.
+        let relay = |passt: &Passt| Relay::start(passt.socket()?, passt::egress_filter(), None);
+        let network = passt.map(relay).transpose().context("connect to the emulator")?;
         let (_relay, their_network) = network.unzip();
 
         let mut ports =
             Vec::from_iter(SERIAL_PORTS.into_iter().zip([their_control, their_connection]));
         ports.extend(their_network.map(|socket| (NETWORK_PORT, socket)));
+        ports.extend(machine_port.map(|socket| (MACHINE_PORT, socket)));
         ports.extend(their_files.map(|socket| (FILES_PORT, socket)));
         let outcome = Arc::<Outcome>::default();
         // QEMU 7.2 can miss an interrupt that comes just as a nested guest exits. If it was
@@ -300,6 +319,9 @@ impl EmulatedHost {
         command.env_remove(kvm::OVERRIDE_VARIABLE);
         if let (uid @ 1.., gid) = crate::host::user_ids() {
             command.env(crate::host::OUTER_IDS_VARIABLE, format!("{uid}:{gid}"));
+        }
+        if self._relay.is_some() && passt::has_ipv6() {
+            command.env(passt::OUTER_IPV6_VARIABLE, "1");
         }
         Child::start(&command, false, connection, VERSION, self.outcome.clone())
     }

@@ -86,6 +86,19 @@ pub enum Error {
     #[non_exhaustive]
     ImageLost { path: PathBuf, source: io::Error },
 
+    /// No temporary disk can be made in `directory`.
+    #[error("can't make a temporary disk in {}; set TMPDIR to another directory, or the disk size to 0", directory.display())]
+    #[non_exhaustive]
+    TemporaryDisk { directory: PathBuf, source: io::Error },
+
+    /// The VM was stopped, because `directory` has no room for what the guest wrote to its root.
+    #[error(
+        "stopped the VM, since the host has no room for its disk in {}; free some space there",
+        directory.display()
+    )]
+    #[non_exhaustive]
+    HostFull { directory: PathBuf, source: io::Error },
+
     /// The guest didn't answer the balloon's request for statistics.
     #[error("the guest gives no statistics; its kernel needs the driver virtio_balloon")]
     NoStatistics,
@@ -115,6 +128,49 @@ pub enum Error {
     #[error("can't restore the snapshot in {}", directory.display())]
     #[non_exhaustive]
     Restore { directory: PathBuf, source: io::Error },
+
+    /// A file could not be copied into or out of the guest. The `source` names it.
+    #[error("can't copy")]
+    #[non_exhaustive]
+    Copy { source: io::Error },
+
+    /// The machine `name` can't be used for `task`, such as "start".
+    #[error("can't {task} the machine {name:?}")]
+    #[non_exhaustive]
+    Machine { name: String, task: &'static str, source: io::Error },
+
+    /// No machine has this `name`.
+    #[error("there is no machine {name:?}; `ringlet ps` lists those that there are")]
+    #[non_exhaustive]
+    NoMachine { name: String },
+
+    /// A machine has this `name` already.
+    #[error(
+        "the name {name:?} is in use; go back to that machine with `ringlet start {name}`, remove it \
+         with `ringlet rm {name}`, or choose another name"
+    )]
+    #[non_exhaustive]
+    NameInUse { name: String },
+
+    /// The call needs the machine `name` to be stopped.
+    #[error("the machine {name:?} is running; stop it first with `ringlet stop {name}`")]
+    #[non_exhaustive]
+    MachineRunning { name: String },
+
+    /// The call needs the machine `name` to be running.
+    #[error("the machine {name:?} has stopped; start it with `ringlet start {name}`")]
+    #[non_exhaustive]
+    MachineStopped { name: String },
+
+    /// No change was applied, because the host has changed these `paths` too.
+    #[error(
+        "nothing was applied, since the host may have changes to {} of the files that the guest never \
+         saw, such as {:?}; compare them with `ringlet diff --patch`, and replace them with --force",
+        paths.len(),
+        paths.first().map_or(Path::new(""), PathBuf::as_path)
+    )]
+    #[non_exhaustive]
+    Conflicts { paths: Vec<PathBuf> },
 
     /// A system call failed during `task`.
     #[error("can't {task}")]

@@ -1,6 +1,8 @@
 //! The host's side of the agent: its initramfs, its root file system, and the commands that it runs.
 
+mod connection;
 mod control;
+pub mod ext4;
 mod host_root;
 mod initramfs;
 mod module_server;
@@ -9,11 +11,12 @@ mod root_image;
 mod setup;
 mod share_requests;
 
+pub use connection::AgentConnection;
 pub use control::Control;
 pub use host_root::view as host_view;
 pub use initramfs::initramfs;
 pub use module_server::ModuleServer;
-pub use process::{Capabilities, Child, Command, Container, Process, Remote, Stdio};
+pub use process::{Capabilities, Child, Command, Container, Observer, Process, Remote, Stdio};
 pub use root_image::identify;
 pub use setup::AgentSetup;
 pub use share_requests::ShareRequests;

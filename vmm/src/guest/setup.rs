@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use ringlet_agent::protocol::{DeviceNode, Interface, Mount, MountSource, PORT, Setup, Transport};
+use ringlet_devices::net::firewall::GATEWAY;
 use ringlet_kernel::{Modules, module_index};
 
 use super::initramfs::{Archives, initramfs};
@@ -24,6 +25,11 @@ fn mount(source: &str, fs_type: &str, read_only: bool) -> Mount {
     Mount { source: source.into(), fs_type: fs_type.into(), options: String::new(), read_only }
 }
 
+fn disk_name(index: usize) -> String {
+    let letter = char::from(b'a' + (index % 26) as u8);
+    format!("/dev/vd{}{letter}", "a".repeat(index / 26))
+}
+
 impl AgentSetup {
     fn new(root: Mount, files: Vec<(String, String)>) -> Self {
         let setup = Setup { files, ..Setup::new(Transport::Vsock, root) };
@@ -38,9 +44,7 @@ impl AgentSetup {
 
     /// The root is on the disk with this index.
     pub fn on_disk(index: usize, file_system: &FileSystem) -> Self {
-        let letter = char::from(b'a' + (index % 26) as u8);
-        let device = format!("/dev/vd{}{letter}", "a".repeat(index / 26));
-        Self::on_image(mount(&device, file_system.name, true), file_system)
+        Self::on_image(mount(&disk_name(index), file_system.name, true), file_system)
     }
 
     /// The root is on the pmem device with this index.
@@ -55,19 +59,35 @@ impl AgentSetup {
         plan
     }
 
+    /// Writes to the root go to the disk with this index. A disk that `is_kept` has a journal.
+    pub fn add_scratch_disk(&mut self, index: usize, is_kept: bool) {
+        // A new disk has nothing worth reading ahead, and its inode tables are zeroes already.
+        let common = "noinit_itable,no_prefetch_block_bitmaps";
+        let own =
+            if is_kept { "discard" } else { "nobarrier,noauto_da_alloc,inode_readahead_blks=0" };
+        let options = format!("{common},{own}");
+        self.setup.scratch = Some(Mount { options, ..mount(&disk_name(index), "ext4", false) });
+        self.setup.is_scratch_kept = is_kept;
+        self.drivers.extend(["crc32c_generic?", "ext4"]);
+    }
+
     /// Linux names the interfaces in the order of these calls.
     pub fn add_network(&mut self, network: &Network) {
         let name = format!("eth{}", self.networks);
-        let Network { mut addresses, mut routes, .. } = network.clone();
+        let Network { addresses, routes, .. } = network.clone();
+        let mut interface = Interface { name, addresses, routes };
         self.networks += 1;
         if network.is_user() {
-            addresses.push(passt::ADDRESS);
-            routes.push(passt::DEFAULT_ROUTE);
-            let text = format!("nameserver {}\n", passt::NAME_SERVER);
-            self.setup.files.push(("/etc/resolv.conf".into(), text));
+            passt::configure(&mut interface, network.mtu);
+            self.setup.resolv_conf = Some(passt::guest_resolv_conf());
+        }
+        if !network.host_ports.is_empty() {
+            self.setup.hosts = format!("{} {}\n", GATEWAY.v4, passt::HOST_NAME);
+            let forward = |&port| (port, GATEWAY.v4.into());
+            self.setup.forwarded_ports = network.host_ports.iter().map(forward).collect();
         }
         if network.is_set_up_by_agent() {
-            self.setup.interfaces.push(Interface { name, addresses, routes });
+            self.setup.interfaces.push(interface);
         }
     }
 
@@ -83,9 +103,10 @@ impl AgentSetup {
     pub fn mount_share(&mut self, share: &Share, file: Option<&OsStr>, target: &Path) -> String {
         let tag = format!("{RESERVED_TAG_PREFIX}{}", self.setup.mounts.len());
         let options = if share.window.is_some() { "dax" } else { "" }.into();
-        let virtiofs = Mount { options, ..mount(&tag, "virtiofs", share.read_only) };
+        let virtiofs = Mount { options, ..mount(&tag, "virtiofs", share.is_served_read_only()) };
         let source = match file {
             Some(name) => MountSource::File(virtiofs, name.into()),
+            None if share.is_overlay => MountSource::Overlay(virtiofs, share.id.clone()),
             None => MountSource::FileSystem(virtiofs),
         };
         self.add_mount(source, target);

@@ -14,8 +14,9 @@ use super::deserializer::{Syntax, from_flag};
 use super::mounts::{parse_mount, parse_tmpfs, parse_volume};
 use super::parse;
 use crate::config::{
-    Balloon, Console, CpuConfig, Disk, GuestConfig, HugePages, Latency, MemoryConfig, Network,
-    Passthrough, Pmem, Ring, RngConfig, Root, Share, Tmpfs, Transport, Vsock, VsockForward,
+    AllowRule, Balloon, Console, CpuConfig, Disk, GuestConfig, HugePages, Latency, MemoryConfig,
+    Network, Passthrough, Pmem, Ring, RngConfig, Root, Share, Tmpfs, Transport, Vsock,
+    VsockForward,
 };
 use crate::error::{Result, invalid};
 use crate::vm::VmBuilder;
@@ -160,10 +161,13 @@ pub struct RunFlags {
     /// A directory or file system image to run in; it is never changed [default: the host's programs]
     #[arg(long, value_name = "DIR|IMAGE")]
     root: Option<PathBuf>,
+    /// How much the guest may write to its root, on a sparse disk; with 0 that stays in guest RAM
+    #[arg(long, value_name = "SIZE", default_value = "16G", value_parser = ringlet_sys::units::size)]
+    disk_size: u64,
     #[arg(long, value_name = "HOST[:GUEST][:OPTIONS]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(parse_mount))]
     #[arg(help = help!(
-        "Mount a directory, file or socket in the guest, by default at its own path; ro, dax and writeback need no =on",
+        "Mount a directory, file or socket in the guest, by default at its own path; ro, dax and writeback need no =on, and with overlay the host's files stay as they are",
         "share.txt"
     ))]
     share: Vec<Share>,
@@ -180,9 +184,15 @@ pub struct RunFlags {
     /// Give the guest a network, through passt; it needs no privilege
     #[arg(long)]
     net: bool,
-    /// Forward a TCP port of the host, on 127.0.0.1 by default, to the guest; implies --net
-    #[arg(long, short, value_name = "[ADDRESS:]HOST:GUEST", value_parser = parse_published_port)]
-    publish: Vec<(SocketAddrV4, u16)>,
+    /// Forward a port of the host, on 127.0.0.1 by default, to the guest; implies --net
+    #[arg(long, short, value_name = "[ADDRESS:]HOST:GUEST[/udp]", value_parser = parse_published_port)]
+    publish: Vec<PublishedPort>,
+    /// Give the guest a network on which it can reach and look up only these, such as *.example.com:443
+    #[arg(long, value_name = "HOST|CIDR[:PORT]", value_delimiter = ',')]
+    allow: Vec<AllowRule>,
+    /// Let the guest reach this port of the host's loopback, at its own localhost
+    #[arg(long, value_name = "PORT", value_delimiter = ',')]
+    host_port: Vec<u16>,
     /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
     #[arg(long, value_name = "PATH")]
     kernel: Option<PathBuf>,
@@ -201,13 +211,20 @@ pub struct RunFlags {
     warm: bool,
 }
 
+#[derive(Clone, Debug)]
+struct PublishedPort {
+    host: SocketAddrV4,
+    guest_port: u16,
+    is_udp: bool,
+}
+
 /// Under its own name, clap would take this type for a flag that may be left out.
 type BalloonOrOff = Option<Balloon>;
 
 impl RunFlags {
     /// Whether the guest has a share or a network, on which data may be in flight when it ends.
     pub fn has_share_or_network(&self) -> bool {
-        !self.share.is_empty() || !self.volume.is_empty() || self.has_network()
+        !self.share.is_empty() || !self.volume.is_empty() || self.network().is_some()
     }
 
     /// Has every share [keep its ids](Share::keep_ids).
@@ -222,8 +239,23 @@ impl RunFlags {
         self.hostname.as_deref().unwrap_or(GuestConfig::DEFAULT_HOSTNAME)
     }
 
-    fn has_network(&self) -> bool {
-        self.net || !self.publish.is_empty()
+    fn network(&self) -> Option<Network> {
+        let is_open = self.net || !self.publish.is_empty();
+        if !is_open && self.allow.is_empty() && self.host_port.is_empty() {
+            return None;
+        }
+        let mut network = Network::user();
+        if !is_open || !self.allow.is_empty() {
+            network = network.allow_only(self.allow.iter().cloned());
+        }
+        for &PublishedPort { host, guest_port, is_udp } in &self.publish {
+            let publish = if is_udp { Network::publish_udp } else { Network::publish };
+            network = publish(network, host, guest_port);
+        }
+        for &port in &self.host_port {
+            network = network.host_port(port);
+        }
+        Some(network)
     }
 
     /// A builder for the VM that the flags ask for.
@@ -231,13 +263,12 @@ impl RunFlags {
         let mut builder = VmBuilder::default()
             .cpus(self.cpus)
             .memory(self.memory)
+            .disk_size(self.disk_size)
             .ring(self.ring)
             // Each command comes with a seed for the guest's generator.
             .rng(false)
             .warm(self.warm);
-        if self.has_network() {
-            let mut network = Network::user();
-            network.published = self.publish;
+        if let Some(network) = self.network() {
             builder = builder.network(network);
         }
         if let Some(kernel) = self.kernel {
@@ -293,16 +324,19 @@ fn parse_balloon_or_off(text: &str) -> Result<BalloonOrOff> {
     update(&Balloon::new().free_page_reporting(true), text).map(Some)
 }
 
-fn parse_published_port(text: &str) -> Result<(SocketAddrV4, u16)> {
-    if let Some((host, guest)) = text.strip_suffix("/tcp").unwrap_or(text).rsplit_once(':')
+fn parse_published_port(text: &str) -> Result<PublishedPort> {
+    let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
+    let is_udp = protocol.eq_ignore_ascii_case("udp");
+    if (is_udp || protocol.eq_ignore_ascii_case("tcp"))
+        && let Some((host, guest)) = ports.rsplit_once(':')
         && let Ok(guest_port) = guest.parse()
     {
-        if let Ok(port) = host.parse() {
-            return Ok((SocketAddrV4::new(Ipv4Addr::LOCALHOST, port), guest_port));
-        }
-        if let Ok(address) = host.parse() {
-            return Ok((address, guest_port));
+        let on_loopback = host.parse().map(|port| SocketAddrV4::new(Ipv4Addr::LOCALHOST, port));
+        if let Ok(host) = on_loopback.or(host.parse()) {
+            return Ok(PublishedPort { host, guest_port, is_udp });
         }
     }
-    invalid!("write two TCP ports, as in 8080:80, or 0.0.0.0:8080:80 with an IPv4 address")
+    invalid!(
+        "write two ports, as in 8080:80 or 5353:53/udp, or 0.0.0.0:8080:80 with an IPv4 address"
+    )
 }

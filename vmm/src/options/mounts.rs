@@ -35,10 +35,13 @@ fn share(host: &Path, guest: &Path, options: &[u8]) -> Result<Share> {
     let options = String::from_utf8_lossy(options);
     let mut hidden = Vec::new();
     let mut others = Vec::new();
+    let mut is_overlay = false;
     for option in options.split(',').filter(|option| !IMPLIED.contains(option)) {
         match option {
             "ro" => others.push("ro=on"),
             "rw" => others.push("ro=off"),
+            // podman spells it as a letter.
+            "overlay" | "overlay=on" | "O" => is_overlay = true,
             "dax" => others.push("dax=on"),
             "writeback" => others.push("writeback=on"),
             // Unlike the other keys, this one may be repeated.
@@ -50,6 +53,7 @@ fn share(host: &Path, guest: &Path, options: &[u8]) -> Result<Share> {
     }
     let mut share: Share = from_flag(&others.join(","), Syntax::Mount, Default::default())?;
     share.hidden.append(&mut hidden);
+    share.is_overlay = is_overlay;
     share.path = Some(Source::from_path(host));
     share.mount_point = Some(Source::from_path(guest));
     Ok(share)

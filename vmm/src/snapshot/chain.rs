@@ -59,6 +59,11 @@ fn bytes(page: u64, count: u64) -> io::Result<Range<u64>> {
 }
 
 impl Chain {
+    /// The file of the snapshot itself, and not of an ancestor.
+    pub fn own_file(&self) -> &File {
+        self.files.last().expect("an open snapshot has a file")
+    }
+
     /// Lays a snapshot over its parent.
     pub fn push(&mut self, opened: Opened, pages: &Pages) -> io::Result<()> {
         let mut layer = Vec::with_capacity(pages.stored.len() + pages.cleared.len());

@@ -1,4 +1,4 @@
-//! The file that holds a snapshot: a header, pages, and the state. `docs/snapshots.md` describes it.
+//! The file that holds a snapshot: a header, pages, images, and the state. `docs/snapshots.md` describes it.
 
 use std::fs::{self, File};
 use std::io;
@@ -37,6 +37,8 @@ struct Header {
     state_len: u64,
     state_checksum: u32,
     header_checksum: u32,
+    /// The bytes of images between the pages and the state.
+    images_len: u64,
 }
 
 pub fn damaged(part: &str) -> io::Error {
@@ -46,7 +48,17 @@ pub fn damaged(part: &str) -> io::Error {
 
 impl Header {
     fn checksum(&self) -> u32 {
-        crc32fast::hash(&self.as_bytes()[..std::mem::offset_of!(Self, header_checksum)])
+        let mut hasher = Hasher::new();
+        hasher.update(&self.as_bytes()[..std::mem::offset_of!(Self, header_checksum)]);
+        // Formats up to 3 have zeroes here, outside the checksum.
+        if self.images_len != 0 {
+            hasher.update(self.images_len.as_bytes());
+        }
+        hasher.finalize()
+    }
+
+    fn end_of_pages(&self) -> u64 {
+        self.state_offset.saturating_sub(self.images_len)
     }
 
     fn read(file: &File, len: u64) -> io::Result<Self> {
@@ -88,8 +100,8 @@ impl Header {
     fn verify_pages(&self, file: &File) -> io::Result<()> {
         let mut hasher = Hasher::new();
         let mut buffer = vec![0; BATCH as usize];
-        for offset in (FIRST_PAGE..self.state_offset).step_by(buffer.len()) {
-            let part = &mut buffer[..BATCH.min(self.state_offset - offset) as usize];
+        for offset in (FIRST_PAGE..self.end_of_pages()).step_by(buffer.len()) {
+            let part = &mut buffer[..BATCH.min(self.end_of_pages() - offset) as usize];
             file.read_exact_at(part, offset)?;
             hasher.update(part);
         }
@@ -105,6 +117,7 @@ pub struct Opened {
     pub file: File,
     pub format: u32,
     pub end_of_pages: u64,
+    pub end_of_images: u64,
     pub state: Vec<u8>,
 }
 
@@ -129,7 +142,13 @@ pub fn open(directory: &Path) -> io::Result<Opened> {
         header.verify_pages(&file)?;
         write_receipt(&directory.join(RECEIPT_NAME), &receipt);
     }
-    Ok(Opened { file, format: header.version, end_of_pages: header.state_offset, state })
+    Ok(Opened {
+        file,
+        format: header.version,
+        end_of_pages: header.end_of_pages(),
+        end_of_images: header.state_offset,
+        state,
+    })
 }
 
 /// If this fails, as in a read-only directory, the file is just verified again next time.
@@ -146,6 +165,7 @@ pub struct Draft {
     file: File,
     hasher: Hasher,
     end: u64,
+    images_len: u64,
     is_committed: bool,
 }
 
@@ -173,6 +193,7 @@ impl Draft {
             file,
             hasher: Hasher::new(),
             end: FIRST_PAGE,
+            images_len: 0,
             is_committed: false,
         })
     }
@@ -189,7 +210,15 @@ impl Draft {
         Ok(offset)
     }
 
-    pub fn commit(mut self, state: &[u8]) -> io::Result<()> {
+    /// Returns where to put `len` bytes of an image. No pages may follow.
+    pub fn reserve_for_image(&mut self, len: u64) -> (&File, u64) {
+        self.end += len;
+        self.images_len += len;
+        (&self.file, self.end - len)
+    }
+
+    /// Only a snapshot that `is_lasting` is flushed to the disk.
+    pub fn commit(mut self, state: &[u8], is_lasting: bool) -> io::Result<()> {
         let mut header = Header {
             magic: MAGIC,
             version: FORMAT,
@@ -198,14 +227,19 @@ impl Draft {
             state_len: state.len() as u64,
             state_checksum: crc32fast::hash(state),
             header_checksum: 0,
+            images_len: self.images_len,
         };
         header.header_checksum = header.checksum();
         self.file.write_all_at(state, self.end)?;
         self.file.write_all_at(header.as_bytes(), 0)?;
-        self.file.sync_all()?;
+        if is_lasting {
+            self.file.sync_all()?;
+        }
         fs::rename(self.path.join(PARTIAL_NAME), self.path.join(NAME))?;
         self.is_committed = true;
-        self.directory.sync_all()?;
+        if is_lasting {
+            self.directory.sync_all()?;
+        }
         // Those receipts were for the snapshot that has just been replaced.
         let _ = fs::remove_file(self.path.join(IMAGE_RECEIPTS_NAME));
         write_receipt(&self.path.join(RECEIPT_NAME), &header.receipt(&self.file)?);

@@ -19,7 +19,14 @@ pub fn from_format1(saved: Snapshot<Vm<old::Config>>) -> Snapshot<Vm<VmConfig>> 
         images: saved.vm.images,
         agent_version: saved.vm.agent_version,
     };
-    Snapshot { arch: saved.arch, id: saved.id, parent: saved.parent, pages: saved.pages, vm }
+    Snapshot {
+        arch: saved.arch,
+        id: saved.id,
+        parent: saved.parent,
+        pages: saved.pages,
+        images: saved.images,
+        vm,
+    }
 }
 
 fn placement(saved: &old::Config) -> Placement {

@@ -2,6 +2,7 @@
 
 mod areas;
 mod chain;
+mod disks;
 mod file;
 mod image_times;
 pub mod images;
@@ -10,6 +11,8 @@ mod pages;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fmt, io};
@@ -17,7 +20,7 @@ use std::{fmt, io};
 pub use areas::areas;
 use chain::Chain;
 use file::Draft;
-use ringlet_state::snapshot::{self as saved, ArchTag, Id, Pages, Parent, Placement};
+use ringlet_state::snapshot::{self as saved, ArchTag, Id, Pages, Parent, Placement, StoredImage};
 use ringlet_state::{decode, encode};
 use ringlet_virtqueue::Memory;
 use serde::Serialize;
@@ -81,6 +84,9 @@ pub struct Snapshot<V = SavedVm> {
     /// Its own directory and those of its ancestors, without symbolic links.
     lineage: Vec<PathBuf>,
     chain: Chain,
+    /// The images in its file, by device id, and the part of the file that has them.
+    images: BTreeMap<String, StoredImage>,
+    image_area: Range<u64>,
 }
 
 impl fmt::Debug for Snapshot {
@@ -96,8 +102,9 @@ impl<V: Decode> Snapshot<V> {
 
     fn read(directory: &Path) -> io::Result<Self> {
         let opened = file::open(directory)?;
-        let saved::Snapshot { id, mut parent, pages, vm, .. } = V::decode(&opened)?;
+        let saved::Snapshot { id, mut parent, pages, images, vm, .. } = V::decode(&opened)?;
         let written_at = opened.file.metadata()?.modified()?;
+        let image_area = opened.end_of_pages..opened.end_of_images;
         let mut layers = vec![(opened, pages)];
         let mut lineage = vec![directory.canonicalize()?];
         while let Some(Parent { id, path }) = parent {
@@ -122,7 +129,16 @@ impl<V: Decode> Snapshot<V> {
         for (opened, pages) in layers.into_iter().rev() {
             chain.push(opened, &pages)?;
         }
-        Ok(Self { directory: directory.into(), vm, id, written_at, lineage, chain })
+        Ok(Self {
+            directory: directory.into(),
+            vm,
+            id,
+            written_at,
+            lineage,
+            chain,
+            images,
+            image_area,
+        })
     }
 }
 
@@ -154,6 +170,9 @@ pub struct Writer {
     parent: Option<Parent>,
     ancestors: Chain,
     pages: Pages,
+    images: BTreeMap<String, StoredImage>,
+    /// Whether the snapshot must survive a crash of the host.
+    pub is_lasting: bool,
 }
 
 /// The relative path from one canonical directory to another.
@@ -171,11 +190,15 @@ impl Writer {
             })
         };
         let parent = parent.map(open).transpose()?;
-        let pages = Pages::default();
-        let draft = Draft::begin(directory)?;
-        let Some(Snapshot { id, lineage, chain, .. }) = parent else {
-            return Ok(Self { draft, parent: None, ancestors: Chain::default(), pages });
+        let full = Self {
+            draft: Draft::begin(directory)?,
+            parent: None,
+            ancestors: Chain::default(),
+            pages: Pages::default(),
+            images: BTreeMap::new(),
+            is_lasting: true,
         };
+        let Some(Snapshot { id, lineage, chain, .. }) = parent else { return Ok(full) };
         let directory = directory.canonicalize()?;
         if lineage.contains(&directory) {
             let cause = "the diff would replace a snapshot that it builds on; put it elsewhere";
@@ -187,7 +210,7 @@ impl Writer {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
         let parent = Some(Parent { id, path: relative(&directory, &lineage[0]).into() });
-        Ok(Self { draft, parent, ancestors: chain, pages })
+        Ok(Self { parent, ancestors: chain, ..full })
     }
 
     pub fn add_memory(&mut self, memory: &Memory, pmem: &[PmemRange]) -> io::Result<()> {
@@ -195,9 +218,14 @@ impl Writer {
         Ok(())
     }
 
+    pub fn has_image(&self, id: &str) -> bool {
+        self.images.contains_key(id)
+    }
+
     pub fn commit(self, vm: impl Serialize) -> io::Result<()> {
-        let Self { draft, parent, pages, .. } = self;
+        let Self { draft, parent, pages, images, is_lasting, .. } = self;
         let id = random::bytes()?;
-        draft.commit(&encode(&saved::Snapshot { arch: arch::NAME.into(), id, parent, pages, vm }))
+        let state = saved::Snapshot { arch: arch::NAME.into(), id, parent, pages, images, vm };
+        draft.commit(&encode(&state), is_lasting)
     }
 }

@@ -154,8 +154,14 @@ fn any_damage_is_refused_with_its_cause() {
 #[test]
 fn another_architecture_is_refused_by_name() {
     let pages = Pages::default();
-    let state =
-        saved::Snapshot { arch: "riscv64".into(), id: [0; 16], parent: None, pages, vm: () };
+    let state = saved::Snapshot {
+        arch: "riscv64".into(),
+        id: [0; 16],
+        parent: None,
+        pages,
+        images: [].into(),
+        vm: (),
+    };
     let bytes = encode(&state);
     // With a VM that this architecture can decode, and with one that it can't.
     for error in [decode_state::<()>(&bytes).err(), decode_state::<SavedVm>(&bytes).err()] {

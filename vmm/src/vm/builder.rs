@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::handle::Vm;
 use super::prepare::PreparedVm;
 use crate::config::{
-    Balloon, Console, Disk, HugePages, Latency, Network, Passthrough, Pmem, Ring, Root, Share,
-    Source, Tmpfs, Transport, VmConfig, Vsock,
+    Balloon, Console, Disk, HugePages, Latency, Network, Passthrough, Pmem, Ring, Root,
+    ScratchDisk, Share, Source, Tmpfs, Transport, VmConfig, Vsock,
 };
 use crate::error::Result;
 use crate::snapshot::Snapshot;
@@ -37,9 +37,13 @@ pub(crate) enum Origin {
 
 impl VmBuilder {
     /// A builder that boots a VM with this config.
-    #[cfg(feature = "api")]
     pub(crate) fn with_config(config: VmConfig) -> Self {
         Self { config, origin: Origin::Boot }
+    }
+
+    /// Whether the guest boots, instead of being restored.
+    pub(crate) fn boots(&self) -> bool {
+        matches!(self.origin, Origin::Boot)
     }
 
     /// A builder that restores the [snapshot](Vm::snapshot) in `directory`, which is opened and
@@ -145,6 +149,16 @@ impl VmBuilder {
     pub fn root(mut self, root: Root) -> Self {
         self.config.root = Some(root);
         self.config.payload.initramfs = None;
+        self
+    }
+
+    /// How much commands can write to the root, by default 16 GiB: whole MiB from 64 MiB to 1 TiB. The
+    /// writes go to a sparse file with no name, in `$TMPDIR` or else in `/var/tmp`.
+    ///
+    /// With 0 there is no such scratch disk, and writes may take half of guest RAM. That is the default
+    /// with [`hotplug`](Self::hotplug), since the scratch disk comes before any added disk in the guest.
+    pub fn disk_size(mut self, bytes: u64) -> Self {
+        self.config.scratch = ScratchDisk::with_size(bytes);
         self
     }
 

@@ -1,18 +1,18 @@
 //! Runs commands in a VM, through its agent.
 
-use std::borrow::Cow;
+use std::io;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{ExitStatus, Output};
 
-use ringlet_agent::protocol::{self, Account, PORT, Request};
+use ringlet_agent::protocol::{self, PORT, Request};
 use ringlet_sys::resource_exhaustion;
 
-use super::handle::{Agent, Vm};
-use crate::error::{Context, Error, Result, invalid};
-use crate::guest::{Child, Command, Control, Process};
+use super::handle::Vm;
+use crate::error::{Error, Result, invalid};
+use crate::guest::{AgentConnection, Child, Command, Control, Process};
 use crate::memory::OnWrite;
 use crate::outcome::printable;
-use crate::random;
 
 impl Command {
     /// Starts the command. Streams that were not set are inherited.
@@ -33,55 +33,64 @@ impl Command {
 }
 
 impl Vm {
-    fn connect_to_agent(&self) -> Result<(&Agent, UnixStream)> {
+    pub(crate) fn connect_to_agent(&self) -> Result<AgentConnection> {
         let (Some(agent), Some(vsock)) = (&self.agent, self.shared.vsock.lock().clone()) else {
             invalid!("a VM with its own init takes no commands");
         };
         self.check_not_paused()?;
-        let connection =
+        let socket =
             vsock.connect_socket(PORT).map_err(|error| match resource_exhaustion(&error) {
                 Some(source) => Error::System { task: "connect to the guest", source },
                 None => self.disconnect_error(),
             })?;
-        Ok((agent, connection))
+        Ok(AgentConnection { socket, version: agent.version, outcome: self.shared.outcome.clone() })
+    }
+
+    pub(crate) fn agent_version(&self) -> u32 {
+        self.agent.as_ref().map_or(0, |agent| agent.version)
+    }
+
+    /// Makes a client's socket a connection to the agent, with no relay in between.
+    pub(crate) fn hand_to_agent(&self, client: UnixStream) -> io::Result<()> {
+        let vsock = self.shared.vsock.lock().clone().ok_or(io::ErrorKind::NotConnected)?;
+        vsock.connect_from(client, PORT)
+    }
+
+    /// Runs `task`. The threads that it starts belong to the VM.
+    pub(crate) fn in_scope<T>(&self, task: impl FnOnce() -> T) -> T {
+        self.threads.enter(task)
     }
 
     /// Streams that were not set are captured if `captures`, and otherwise inherited.
     pub(super) fn spawn(&self, command: &Command, captures: bool) -> Result<Child> {
-        let (agent, connection) = self.connect_to_agent()?;
-        // The guest may have no entropy device, and a restored stock kernel may not have handled its
-        // new generation ID yet.
-        let seed = Request::Reseed(random::bytes().context("choose a seed")?);
-        let send = |request: &Request| {
-            if request.since_version() > agent.version {
-                invalid!(
-                    "the init in this older snapshot can't look users up or make directories; boot a new VM"
-                );
-            }
-            protocol::send(&connection, request).map_err(|_| self.disconnect_error())
-        };
-        send(&seed)?;
-        if let Some(directory) = command.directory_to_create() {
-            send(&Request::MakeDirectory(directory.into()))?;
-        }
-        let mut command = Cow::Borrowed(command);
-        if let Some(name) = &command.user_name {
-            send(&Request::LookUpUser(name.clone()))?;
-            let found: Result<Account, String> =
-                protocol::receive(&connection).map_err(|_| self.disconnect_error())?;
-            let account = found.map_err(|reason| Error::Guest(printable(&reason)))?;
-            command = Cow::Owned(command.with_account(account));
-        }
-        let outcome = self.shared.outcome.clone();
-        self.threads.enter(|| Child::start(&command, captures, connection, agent.version, outcome))
+        let agent = self.connect_to_agent()?;
+        self.threads.enter(|| agent.spawn(command, captures))
+    }
+
+    /// Copies a file or a directory into the guest, as `cp -r` would, but with the mtimes. A path
+    /// that ends in `/.` stands for a directory's contents.
+    pub fn copy_in(&self, host_path: impl AsRef<Path>, guest_path: impl AsRef<Path>) -> Result<()> {
+        self.connect_to_agent()?.copy_in(host_path.as_ref(), guest_path.as_ref())
+    }
+
+    /// Like [`copy_in`](Self::copy_in), in the other direction. The guest can write nothing outside
+    /// `host_path`, and sets no owner and no setuid bit.
+    pub fn copy_out(
+        &self,
+        guest_path: impl AsRef<Path>,
+        host_path: impl AsRef<Path>,
+    ) -> Result<()> {
+        self.connect_to_agent()?.copy_out(guest_path.as_ref(), host_path.as_ref())
+    }
+
+    /// Whether writes to the root have used up the [disk's size](crate::VmBuilder::disk_size).
+    pub fn is_root_full(&self) -> Result<bool> {
+        self.connect_to_agent()?.ask(&Request::IsRootFull)
     }
 
     /// The processes that commands have started, in a VM that takes commands.
     pub fn processes(&self) -> Result<Vec<Process>> {
-        let (_, connection) = self.connect_to_agent()?;
-        let list: Vec<protocol::Process> = protocol::send(&connection, &Request::ListProcesses)
-            .and_then(|()| protocol::receive(&connection))
-            .map_err(|_| self.disconnect_error())?;
+        let list: Vec<protocol::Process> = self.connect_to_agent()?.ask(&Request::ListProcesses)?;
         let convert = |protocol::Process { id, user, command }| {
             let command = String::from_utf8_lossy(&command).replace(['\0', '\n'], " ");
             Process { id, user, command: printable(command.trim_end()) }
@@ -97,7 +106,7 @@ impl Vm {
     }
 
     /// Has the guest kill its processes and write out their data.
-    pub(super) fn quiesce(&self) -> Result<()> {
+    pub(crate) fn quiesce(&self) -> Result<()> {
         let Some(agent) = &self.agent else { return Ok(()) };
         // The guest reuses the pages of the processes that it kills, also for data that it writes out.
         for page in self.protected_pages().into_keys() {
@@ -107,8 +116,8 @@ impl Vm {
         match &agent.control {
             Some(control) => control.quiesce(),
             None => {
-                let (_, connection) = self.connect_to_agent()?;
-                Control::new(connection, self.shared.outcome.clone()).quiesce()
+                let agent = self.connect_to_agent()?;
+                Control::new(agent.socket, agent.outcome).quiesce()
             }
         }
     }

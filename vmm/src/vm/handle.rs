@@ -151,7 +151,8 @@ impl Vm {
     /// while its memory is copied. An earlier snapshot there is replaced atomically.
     ///
     /// Disks, shares and pmem that keeps writes are flushed but not copied. A restore refuses an
-    /// image that has changed since, so pause first, and then stop the VM or copy its images.
+    /// image that has changed since, so pause first and then stop the VM, or use
+    /// [`snapshot_with_disks`](Self::snapshot_with_disks). The root's changes are always saved.
     pub fn snapshot(&self, directory: impl AsRef<Path>) -> Result<()> {
         self.save(directory.as_ref(), None, Purpose::Any)
     }
@@ -166,14 +167,34 @@ impl Vm {
         self.save(directory.as_ref(), Some(parent.as_ref()), Purpose::Any)
     }
 
-    pub(super) fn save(
+    /// Like [`snapshot`](Self::snapshot), or with a `parent` like [`snapshot_diff`](Self::snapshot_diff),
+    /// but the snapshot also has every writable disk and pmem image. Where the file system allows, it
+    /// shares their blocks, and the pause doesn't grow with them.
+    ///
+    /// Each VM from this snapshot gets temporary copies, which vanish with it. To keep its writes, give
+    /// it disks whose paths don't exist yet, and it creates those.
+    pub fn snapshot_with_disks(
+        &self,
+        directory: impl AsRef<Path>,
+        parent: Option<&Path>,
+    ) -> Result<()> {
+        if self.shared.config.lock().disks.iter().any(|disk| disk.vhost_user) {
+            invalid!(
+                "a snapshot can't have the disk of a daemon; pause the VM, and copy that yourself"
+            );
+        }
+        self.save(directory.as_ref(), parent, Purpose::WithDisks)
+    }
+
+    pub(crate) fn save(
         &self,
         directory: &Path,
         parent: Option<&Path>,
         purpose: Purpose,
     ) -> Result<()> {
         let failed = |source| Error::Save { directory: directory.into(), source };
-        let writer = Writer::begin(directory, parent).map_err(failed)?.into();
+        let mut writer = Box::new(Writer::begin(directory, parent).map_err(failed)?);
+        writer.is_lasting = !matches!(purpose, Purpose::Fork(_));
         let (writer, saved) =
             self.ask(|reply| Request::Save(writer, purpose, reply))?.map_err(failed)?;
         sigxfsz::blocked_during(|| writer.commit(saved)).map_err(failed)

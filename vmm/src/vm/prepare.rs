@@ -21,7 +21,7 @@ use super::vsock::VsockConnector;
 use super::warm::CacheEntry;
 use crate::arch::Kernel;
 use crate::config::{Console, Ring, Source, Transport, VmConfig};
-use crate::device_manager::{DeviceOpener, pmem_ranges};
+use crate::device_manager::{DeviceOpener, pmem_ranges, reset_scratch_disk};
 use crate::error::{Context, Result, invalid};
 use crate::passt::Passt;
 use crate::{guest, host, kernel};
@@ -74,6 +74,9 @@ fn open_devices(
     if let Some(root) = &config.root {
         opener.add_root(root, config)?;
     }
+    if let Some(disk) = config.scratch_disk() {
+        opener.add_scratch_disk(disk)?;
+    }
     for share in &config.shares {
         opener.add_share(share)?;
     }
@@ -116,6 +119,8 @@ impl PreparedVm {
         threads: ThreadScope,
     ) -> Result<Self> {
         config.hotplug &= config.transport() == Transport::Pci;
+        // The disk would take the name, such as vda, under which the caller expects to find an added one.
+        config.scratch.take_if(|disk| disk.is_default && config.hotplug);
         let mut snapshot = None;
         if let Origin::Snapshot(saved) = origin {
             config.inherit(saved.config())?;
@@ -166,12 +171,16 @@ impl PreparedVm {
         let placement = snapshot.as_ref().map(|saved| saved.placement()).unwrap_or_default();
         let mut opener = DeviceOpener::new(&config, placement, device_event_sink(requests.clone()));
         opener.is_warm_start = is_warm_start;
+        if let Some(saved) = &snapshot {
+            opener.restored_images = saved.restore_images(&config)?;
+        }
         let balloon = open_devices(&mut opener, &mut config, origin)?;
         if let Some(saved) = &snapshot
             && let Err(error) = saved.check_images(&opener.devices)
         {
             let Some(entry) = &warm_cache else { return Err(error) };
             entry.log_rejection(&error);
+            reset_scratch_disk(&opener.devices, &config)?;
             snapshot = None;
         }
 
@@ -235,6 +244,11 @@ impl PreparedVm {
 
     pub(crate) fn passt(&self) -> Option<&Passt> {
         self.resources.devices.values().find_map(|device| device.passt.as_ref())
+    }
+
+    /// Releases everything but the user network, for a copy of this VM on an emulated host.
+    pub(crate) fn into_passt(self) -> Option<Passt> {
+        self.resources.devices.into_values().find_map(|device| device.passt)
     }
 
     /// Confines the calling thread permanently, with every thread that it starts from now on. This is

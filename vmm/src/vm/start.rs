@@ -11,6 +11,7 @@ use super::handle::{Agent, Vm};
 use super::machine::Start;
 use super::prepare::PreparedVm;
 use super::supervisor::{SharedState, Supervisor};
+use crate::device_manager::reset_scratch_disk;
 use crate::error::{Context, Error, Result};
 use crate::guest::{Control, ModuleServer};
 use crate::{kvm, roles};
@@ -66,6 +67,7 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
         (Err(error @ Error::Restore { .. }), Some(entry)) => {
             entry.log_rejection(&error);
             supervisor.needs_working_set = None;
+            reset_scratch_disk(&supervisor.resources.devices, &shared.config.lock())?;
             initial = supervisor.payload.load(&memory_config, cpus)?;
             supervisor.create_machine(&initial)?
         }

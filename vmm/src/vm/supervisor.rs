@@ -190,7 +190,7 @@ impl Supervisor {
                     let _ = reply.send(self.protect_page(&machine, page, protection)?);
                 }
                 Request::Save(mut writer, purpose, reply) => {
-                    let saved = self.save(&machine, &mut writer, purpose);
+                    let saved = self.save(&machine, &mut writer, &purpose);
                     let _ = reply.send(saved.map(|saved| (writer, saved)));
                 }
                 Request::AddDevice(device, reply) => {
@@ -251,22 +251,24 @@ impl Supervisor {
         &self,
         machine: &Machine,
         writer: &mut Writer,
-        purpose: Purpose,
+        purpose: &Purpose,
     ) -> io::Result<SavedVm> {
         let devices = &self.resources.devices;
         images::read_ahead(devices, purpose)?;
         machine.set_paused(true);
         let state = machine.save(&self.kvm, || {
             writer.add_memory(machine.memory.memory(), &pmem_ranges(devices))?;
-            images::fingerprints(devices, purpose)
+            images::save(devices, purpose, writer)
         });
         // A worker that has panicked has lost its requests, so the rings can't be trusted.
         self.threads.check().map_err(io::Error::other)?;
         self.resume_unless_paused(machine);
         let (machine, images) = state?;
         let placement = self.shared.placement.lock().clone();
+        let mut config = self.shared.config.lock().for_snapshot();
+        config.mark_stored_images(|id| writer.has_image(id));
         Ok(SavedVm {
-            config: self.shared.config.lock().for_snapshot(),
+            config,
             placement,
             machine,
             images: Some(images),

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use ringlet_agent::protocol::{Done, Request};
 use ringlet_state::{decode, encode};
 use ringlet_virtqueue::Memory;
 
@@ -116,6 +117,8 @@ impl CacheEntry {
         // This leaves the C library in the guest's page cache, and the agent ready for a command. A
         // root that has no `true` just starts less quickly.
         let _ = Command::new("true").output(vm);
+        // Each warm start would otherwise begin by writing back what the boot has changed.
+        let _ = vm.connect_to_agent().and_then(|agent| agent.ask::<Done>(&Request::Sync));
         let reports =
             vm.shared.config.lock().balloon.is_some_and(|balloon| balloon.free_page_reporting);
         std::thread::sleep(if reports { SETTLE_TIME_WITH_REPORTS } else { SETTLE_TIME });

@@ -1,6 +1,5 @@
 //! The guest's boot: switches from the initramfs to the root file system, and sets that up.
 
-use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
@@ -8,15 +7,14 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ringlet_agent::protocol::{
-    Mount, MountSource, NETWORK_PORT, NETWORK_PORT_PATH, Setup, Transport,
-};
-use rustix::mount::{MountFlags, UnmountFlags, mount_move, unmount};
+use ringlet_agent::protocol::{MountSource, Setup, port_path};
+use rustix::mount::{UnmountFlags, mount_move, unmount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::uname;
 
 use crate::error::Context;
-use crate::{host_files, modules, mounts, network, sockets, transport};
+use crate::mounts::{mount, mount_new};
+use crate::{host_files, modules, mounts, network, overlays, sockets, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -29,40 +27,9 @@ const STANDARD_DIRECTORIES: [(&str, u32); 6] = [
     ("/var", 0o755),
     ("/var/tmp", 0o1777),
 ];
-/// A directory that shows that a container engine is installed, and where the engine keeps images.
-const ENGINE_STORES: [(&str, &str); 3] = [
-    ("/etc/containers", "/var/lib/containers/storage"),
-    ("/etc/docker", "/var/lib/docker"),
-    ("/etc/containerd", "/var/lib/containerd"),
-];
-/// Where shared files and sockets are, before they are bound into place.
+/// Where shared files, sockets and lower layers are, before they are bound into place.
 const STAGING: &str = "/dev/.ringlet";
-/// `redirect_dir` lets a directory of the root be renamed, and `xino` gives all files one `st_dev`.
-const OVERLAY_OPTIONS: &str =
-    "lowerdir=/image,upperdir=/changes/files,workdir=/changes/work,redirect_dir=on,xino=on";
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
-
-fn mount(spec: &Mount, target: impl AsRef<Path>) -> io::Result<()> {
-    let target = target.as_ref();
-    let (mut flags, data) = mounts::parse_options(spec.options.split_terminator(','));
-    if spec.read_only {
-        flags |= MountFlags::RDONLY;
-    }
-    let options = CString::new(data)?;
-    fs::create_dir_all(target).context(format_args!("make the directory {}", target.display()))?;
-    rustix::mount::mount(&spec.source, target, &spec.fs_type, flags, &*options)
-        .context(format_args!("mount {} at {}", spec.fs_type, target.display()))
-}
-
-fn mount_new(fs_type: &str, options: &str, target: &str) -> io::Result<()> {
-    let spec = Mount {
-        source: fs_type.into(),
-        fs_type: fs_type.into(),
-        options: options.into(),
-        read_only: false,
-    };
-    mount(&spec, target)
-}
 
 fn mount_source(source: &MountSource, target: &Path) -> io::Result<()> {
     let bind_file = |file: &Path| {
@@ -77,10 +44,16 @@ fn mount_source(source: &MountSource, target: &Path) -> io::Result<()> {
             unmount(STAGING, UnmountFlags::empty())?;
             fs::remove_dir(STAGING)
         }
+        MountSource::Overlay(spec, id) => {
+            mount(spec, STAGING)?;
+            overlays::mount_share(id, STAGING.as_ref(), target)?;
+            unmount(STAGING, UnmountFlags::empty())?;
+            fs::remove_dir(STAGING)
+        }
         MountSource::Socket(port) => {
             // Docker makes no socket in the target's directory either, which may be a share.
             let socket = Path::new(STAGING).with_extension(port.to_string());
-            sockets::forward(&socket, *port)?;
+            sockets::forward_socket(&socket, *port)?;
             bind_file(&socket)
         }
     }
@@ -110,10 +83,10 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     }
     if setup.root.read_only {
         mount(&setup.root, "/image")?;
-        mount_new("tmpfs", "", "/changes")?;
-        fs::create_dir("/changes/files")?;
-        fs::create_dir("/changes/work")?;
-        mount_new("overlay", OVERLAY_OPTIONS, "/next")?;
+        if let Some(disk) = &setup.scratch {
+            wait_for_device(&disk.source)?;
+        }
+        overlays::mount_root(setup.scratch.as_ref(), "/image", "/next")?;
     } else {
         mount(&setup.root, "/next")?;
     }
@@ -130,8 +103,15 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
         symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
     }
     if setup.root.read_only {
-        populate_root(setup)?;
-        mount_engine_stores()?;
+        if setup.is_scratch_kept {
+            overlays::set_up_once(|| populate_root(setup))?;
+        } else {
+            populate_root(setup)?;
+        }
+        if let Some(text) = &setup.resolv_conf {
+            replace_file("/etc/resolv.conf", text.as_bytes())?;
+        }
+        overlays::mount_engine_stores()?;
         // A user's own kernel may lack these two, and most commands run without them. With nsdelegate,
         // a container that mounts its cgroup can't lift its own limits.
         let _ = mount_new("cgroup2", "nsdelegate", "/sys/fs/cgroup");
@@ -142,7 +122,7 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     } else if setup.root.read_only {
         // Only Ringlet's kernel has this file system, with its modules for `modprobe`.
         let directory = format!("/lib/modules/{}", uname().release().to_string_lossy());
-        let _ = mount_new("modulefs", "", &directory);
+        let _ = mount_new("modulefs", "", directory);
     }
     if !setup.served.is_empty() {
         host_files::mount_over(&setup.served)?;
@@ -155,8 +135,11 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
     // This fails in a kernel without networking, which needs no loopback interface.
     let _ = network::bring_up_loopback();
-    if let Transport::SerialPorts { network: true } = setup.transport {
-        symlink(transport::find_serial_port(NETWORK_PORT)?, NETWORK_PORT_PATH)?;
+    for name in &setup.linked_ports {
+        symlink(transport::find_serial_port(name)?, port_path(name))?;
+    }
+    for &(port, address) in &setup.forwarded_ports {
+        sockets::forward_port(port, address).context(format_args!("listen at port {port}"))?;
     }
     setup.interfaces.iter().try_for_each(network::configure).context("set up the network")
 }
@@ -175,23 +158,10 @@ fn populate_root(setup: &Setup) -> io::Result<()> {
     }
     let hostname = &setup.hostname;
     hosts.extend(format!("127.0.0.1 localhost {hostname}\n::1 localhost\n").bytes());
+    hosts.extend(setup.hosts.bytes());
     replace_file("/etc/hosts", &hosts)?;
     replace_file("/etc/hostname", format!("{hostname}\n").as_bytes())?;
     setup.files.iter().try_for_each(|(path, text)| replace_file(path, text.as_bytes()))
-}
-
-/// Container engines stack overlays of their own, whose upper layers can't be on an overlay.
-fn mount_engine_stores() -> io::Result<()> {
-    if fs::create_dir("/var/lib").is_ok() {
-        return mount_new("tmpfs", "mode=755", "/var/lib");
-    }
-    for (installed, store) in ENGINE_STORES {
-        let has_files = || fs::read_dir(store).is_ok_and(|mut entries| entries.next().is_some());
-        if Path::new(installed).is_dir() && !has_files() {
-            mount_new("tmpfs", "mode=700", store)?;
-        }
-    }
-    Ok(())
 }
 
 fn replace_file(path: &str, contents: &[u8]) -> io::Result<()> {

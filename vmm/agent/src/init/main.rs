@@ -10,6 +10,7 @@ mod launch;
 mod modules;
 mod mounts;
 mod network;
+mod overlays;
 mod privileges;
 mod processes;
 mod reaper;
@@ -25,7 +26,10 @@ use std::{io, thread};
 
 use error::Context;
 use reaper::Reaper;
-use ringlet_agent::protocol::{self, Done, Greeting, Request, SETUP_PATH, Setup, Transport};
+use ringlet_agent::archive;
+use ringlet_agent::protocol::{
+    self, Done, Greeting, Request, SETUP_PATH, Setup, Transport, Unpacked,
+};
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
 use transport::Connections;
@@ -60,11 +64,30 @@ fn quiesce(reaper: &Reaper) {
 }
 
 fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
+    let mut is_kept = false;
     loop {
         match protocol::receive(&connection)? {
-            Request::Exec(exec) => return session::serve(exec, None, connection, reaper),
+            Request::Exec(exec) => return session::serve(exec, None, is_kept, connection, reaper),
             Request::Launch(exec, confinement) => {
-                return session::serve(exec, Some(&confinement), connection, reaper);
+                return session::serve(exec, Some(&confinement), is_kept, connection, reaper);
+            }
+            Request::KeepCommand => is_kept = true,
+            Request::Attach => return session::attach(connection, reaper),
+            Request::Pack(path) => archive::Writer::new(&connection).pack(path.as_ref())?,
+            Request::PackChanges(id) => {
+                archive::Writer::new(&connection).pack_changes(overlays::open_share(&id))?
+            }
+            Request::Unpack(source, destination) => {
+                let result = archive::unpack(&connection, source.as_ref(), destination.as_ref());
+                let reply: Unpacked = result.map_err(|error| error.to_string());
+                protocol::send(&connection, &reply)?;
+                // After a failure the host is still sending, and reads the reply only when it is done.
+                return io::copy(&mut &connection, &mut io::sink()).map(drop);
+            }
+            Request::IsRootFull => protocol::send(&connection, &overlays::is_full())?,
+            Request::Sync => {
+                rustix::fs::sync();
+                protocol::send(&connection, &Done)?;
             }
             Request::ListProcesses => protocol::send(&connection, &processes::list())?,
             Request::HasSignal(thread) => {

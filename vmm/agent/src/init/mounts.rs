@@ -1,4 +1,4 @@
-//! A container's mounts, with the options of `mount(8)`.
+//! The guest's and containers' mounts, with the options of `mount(8)`.
 
 use std::env;
 use std::ffi::CString;
@@ -9,6 +9,7 @@ use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::Path;
 
 use ringlet_agent::confinement::Mount;
+use ringlet_agent::protocol;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
@@ -56,6 +57,31 @@ pub fn parse_options<'a>(options: impl Iterator<Item = &'a str>) -> (MountFlags,
         }
     }
     (flags, data.join(","))
+}
+
+pub fn mount(spec: &protocol::Mount, target: impl AsRef<Path>) -> io::Result<()> {
+    let target = target.as_ref();
+    let (mut flags, data) = parse_options(spec.options.split_terminator(','));
+    if spec.read_only {
+        flags |= MountFlags::RDONLY;
+    }
+    let options = CString::new(data)?;
+    fs::create_dir_all(target).context(format_args!("make the directory {}", target.display()))?;
+    mount::mount(&spec.source, target, &spec.fs_type, flags, &*options).context(format_args!(
+        "mount {} at {}",
+        spec.fs_type,
+        target.display()
+    ))
+}
+
+pub fn mount_new(fs_type: &str, options: &str, target: impl AsRef<Path>) -> io::Result<()> {
+    let spec = protocol::Mount {
+        source: fs_type.into(),
+        fs_type: fs_type.into(),
+        options: options.into(),
+        read_only: false,
+    };
+    mount(&spec, target)
 }
 
 fn clone_tree(source: &Path) -> io::Result<OwnedFd> {

@@ -52,7 +52,11 @@ pub fn configure(Interface { name, addresses, routes }: &Interface) -> io::Resul
     let index = fs::read_to_string(format!("/sys/class/net/{name}/ifindex"))?;
     let index: u32 = index.trim().parse().map_err(io::Error::other)?;
     bring_up(index)?;
-    for &(address, prefix_len) in addresses {
+    // The kernel may lack IPv6, or have it turned off.
+    let has_ipv6 =
+        || fs::read("/proc/sys/net/ipv6/conf/default/disable_ipv6").is_ok_and(|off| off == b"0\n");
+    let is_usable = |address: IpAddr| address.is_ipv4() || has_ipv6();
+    for &(address, prefix_len) in addresses.iter().filter(|(address, _)| is_usable(*address)) {
         let (family, bytes) = family_and_bytes(address);
         let header = [[family, prefix_len, libc::IFA_F_NODAD as u8, 0], index.to_ne_bytes()];
         let mut attributes = vec![(libc::IFA_LOCAL, bytes)];
@@ -63,8 +67,10 @@ pub fn configure(Interface { name, addresses, routes }: &Interface) -> io::Resul
         request(libc::RTM_NEWADDR, header.as_flattened(), &attributes)?;
     }
     // On-link routes come first, since Linux refuses a gateway that it has no route to.
-    let (on_link, via_gateway): (Vec<_>, Vec<_>) =
-        routes.iter().partition(|(_, via)| via.is_none());
+    let (on_link, via_gateway): (Vec<_>, Vec<_>) = routes
+        .iter()
+        .filter(|((network, _), _)| is_usable(*network))
+        .partition(|(_, via)| via.is_none());
     for &((network, prefix_len), gateway) in on_link.into_iter().chain(via_gateway) {
         let (family, bytes) = family_and_bytes(network);
         let scope = if gateway.is_some() { libc::RT_SCOPE_UNIVERSE } else { libc::RT_SCOPE_LINK };

@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::{io, thread};
 
+use parking_lot::Mutex;
 use ringlet_agent::confinement::Confinement;
-use ringlet_agent::protocol::{self, Exec, Message, SpawnError, Spawned, Stream, Wiring};
+use ringlet_agent::protocol::{self, Attached, Exec, Message, SpawnError, Spawned, Stream, Wiring};
 use ringlet_agent::relay::{Relay, Sender};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, OutputModes, Winsize};
@@ -17,12 +18,35 @@ use crate::error::errno;
 use crate::reaper::Reaper;
 use crate::{launch, sys};
 
+/// The command whose streams stay open when its connection breaks. The connection that relays them
+/// holds the lock.
+static KEPT: Mutex<Option<Session>> = Mutex::new(None);
+
 /// The agent's ends of a command's streams.
 #[derive(Default)]
 struct AgentEnds {
     streams: Vec<(Stream, OwnedFd)>,
     /// The pty master. It stays open for the whole session, since closing it would send the command SIGHUP.
     terminal: Option<OwnedFd>,
+}
+
+struct Session {
+    pid: i32,
+    ends: AgentEnds,
+    status: Arc<Status>,
+    is_kept: bool,
+}
+
+/// A wait status, for any number of threads to wait for.
+struct Status {
+    from_reaper: Mutex<mpsc::Receiver<i32>>,
+    received: OnceLock<Option<i32>>,
+}
+
+impl Status {
+    fn wait(&self) -> Option<i32> {
+        *self.received.get_or_init(|| self.from_reaper.lock().recv().ok())
+    }
 }
 
 /// Returns the agent's ends of the streams, and the result of [`Reaper::spawn`].
@@ -49,6 +73,7 @@ fn spawn(
 pub fn serve(
     exec: Exec,
     confinement: Option<&Confinement>,
+    is_kept: bool,
     connection: File,
     reaper: &Reaper,
 ) -> io::Result<()> {
@@ -56,31 +81,63 @@ pub fn serve(
         Ok(started) => started,
         Err(error) => return protocol::send(&connection, &Spawned::Err(error)),
     };
+    let status = Arc::new(Status { from_reaper: Mutex::new(status), received: OnceLock::new() });
+    let mut session = Session { pid, ends, status, is_kept };
+    let mut kept = is_kept.then(|| KEPT.lock());
+    let session = match &mut kept {
+        Some(kept) => kept.insert(session),
+        None => &mut session,
+    };
     protocol::send(&connection, &Spawned::Ok(()))?;
+    session.relay(connection, reaper)
+}
 
-    let sender = Sender::new(connection.try_clone()?);
-    let mut relay = Relay::new(sender.clone());
-    for (stream, end) in ends.streams {
-        rustix::io::ioctl_fionbio(&end, true)?;
-        match stream {
-            Stream::Stdin => drop(relay.write_to(stream, end)?),
-            Stream::Stdout | Stream::Stderr => drop(relay.read_from(stream, end)?),
-        }
-    }
-    let drain = relay.drain();
-    thread::Builder::new().spawn(move || {
-        let status = status.recv();
-        drain.begin();
-        status.map(|status| sender.send(&Message::Exited(status)))
-    })?;
+/// Relays the kept command on a new connection, once its old one has ended.
+pub fn attach(connection: File, reaper: &Reaper) -> io::Result<()> {
+    let mut kept = KEPT.lock();
+    let session = kept.as_mut().ok_or(io::ErrorKind::NotFound)?;
+    let streams: Attached = session.ends.streams.iter().map(|(stream, _)| *stream).collect();
+    protocol::send(&connection, &streams)?;
+    session.relay(connection, reaper)
+}
 
-    loop {
-        match (relay.dispatch(protocol::receive(&connection)?)?, &ends.terminal) {
-            (Some(Message::Signal { signal, group }), _) => reaper.signal(pid, signal, group),
-            (Some(Message::Resize(rows, columns)), Some(terminal)) => {
-                resize(terminal, rows, columns)?
+impl Session {
+    fn relay(&mut self, connection: File, reaper: &Reaper) -> io::Result<()> {
+        let sender = Sender::new(connection.try_clone()?);
+        let mut relay = Relay::new(sender.clone());
+        for (stream, end) in std::mem::take(&mut self.ends.streams) {
+            rustix::io::ioctl_fionbio(&end, true)?;
+            if self.is_kept {
+                self.ends.streams.push((stream, end.try_clone()?));
             }
-            _ => {}
+            match stream {
+                Stream::Stdin => drop(relay.write_to(stream, end)?),
+                Stream::Stdout | Stream::Stderr => drop(relay.read_from(stream, end)?),
+            }
+        }
+        let drain = relay.drain();
+        let status = self.status.clone();
+        thread::Builder::new().spawn(move || {
+            let status = status.wait();
+            drain.begin();
+            status.map(|status| sender.send(&Message::Exited(status)))
+        })?;
+
+        loop {
+            let message = protocol::receive(&connection)?;
+            // The command must notice that the host has closed a stream.
+            if let Message::End(closed) | Message::Abandoned(closed) = message {
+                self.ends.streams.retain(|(stream, _)| *stream != closed);
+            }
+            match (relay.dispatch(message)?, &self.ends.terminal) {
+                (Some(Message::Signal { signal, group }), _) => {
+                    reaper.signal(self.pid, signal, group)
+                }
+                (Some(Message::Resize(rows, columns)), Some(terminal)) => {
+                    resize(terminal, rows, columns)?
+                }
+                _ => {}
+            }
         }
     }
 }

@@ -29,7 +29,7 @@ pub fn open(transport: Transport) -> io::Result<(File, Connections)> {
             });
             Ok((sys::connect_to_host(PORT)?.into(), Box::new(commands.map(File::from))))
         }
-        Transport::SerialPorts { .. } => {
+        Transport::SerialPorts => {
             let [control, command] = SERIAL_PORTS.map(serial_port);
             Ok((control?, Box::new(iter::once(command?))))
         }

@@ -154,13 +154,27 @@ impl Relay {
         stream: Stream,
         file: OwnedFd,
     ) -> io::Result<JoinHandle<io::Result<()>>> {
+        self.receive(stream, Some(file))
+    }
+
+    /// Like [`write_to`](Self::write_to) for `/dev/null`, which a confined process can't open.
+    pub fn discard(&mut self, stream: Stream) -> io::Result<JoinHandle<io::Result<()>>> {
+        self.receive(stream, None)
+    }
+
+    fn receive(
+        &mut self,
+        stream: Stream,
+        file: Option<OwnedFd>,
+    ) -> io::Result<JoinHandle<io::Result<()>>> {
         let flow = Flow::new()?;
         let sender = self.sender.clone();
         let (queue, chunks) = mpsc::channel();
         self.incoming[stream as usize] = Some(Incoming { flow: flow.clone(), queue });
         let task = move || {
             for chunk in chunks {
-                write_all(&file, &chunk, &flow)
+                file.as_ref()
+                    .map_or(Ok(()), |file| write_all(file, &chunk, &flow))
                     .inspect_err(|_| drop(sender.send(&Message::Abandoned(stream))))?;
                 flow.in_flight.fetch_sub(chunk.len(), SeqCst);
                 // Keep writing the received chunks even if the connection has closed.
@@ -251,6 +265,10 @@ fn send_file(stream: Stream, file: OwnedFd, flow: &Flow, sender: &Sender) -> io:
                 break;
             }
             continue;
+        }
+        // The next bytes may be meant for another relay.
+        if flow.cancelled.load(SeqCst) {
+            break;
         }
         let len = match read(&file, &mut buffer[..room]) {
             Ok(0) => break,

@@ -92,6 +92,9 @@ enum Verb {
         /// Save only the pages that differ from this snapshot's
         #[arg(long, value_name = "file://DIR")]
         parent: Option<SnapshotUrl>,
+        /// Also save every writable disk and pmem image, so that the snapshot restores many times
+        #[arg(long)]
+        with_disks: bool,
     },
     /// Restore a snapshot in a process that has no VM, paused unless resume=on
     Restore {
@@ -181,10 +184,13 @@ pub fn run(Arguments { api_socket, verb }: Arguments) -> Result<u8> {
             Route::ProtectPage,
             json!({ "address": address, "map": map, "on_write": on_write }),
         )?,
-        Verb::Snapshot { destination, parent } => {
+        Verb::Snapshot { destination, parent, with_disks } => {
             let mut body = json!({ "destination_url": to_value(destination)? });
             if let Some(parent) = parent {
                 body["parent_url"] = to_value(parent)?;
+            }
+            if with_disks {
+                body["with_disks"] = true.into();
             }
             send(Route::Snapshot, body)?
         }

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::{env, process};
 
 use anyhow::{Context, Result};
-use ringlet::{EmulatedHost, Emulator, PreparedVm};
+use ringlet::host::KvmError;
+use ringlet::machines::PreparedMachine;
+use ringlet::{Command, EmulatedHost, Emulator, PreparedVm};
 use ringlet_sys::units;
 
 use crate::{foreground, status};
@@ -72,20 +74,50 @@ pub fn run_this_again_for(vm: &PreparedVm) -> Result<u8> {
     run_on_emulated_host(|| emulator.start_for(vm), &own_command_line()?)
 }
 
-fn own_command_line() -> Result<Vec<OsString>> {
-    let program = env::current_exe().context("can't find this program")?;
-    Ok([program.into()].into_iter().chain(env::args_os().skip(1)).collect())
+/// Like [`run_this_again`], on a host that has room for a guest with this much `memory`.
+pub fn run_this_again_with(memory: u64) -> Result<u8> {
+    let emulator = Emulator::new().memory(memory + HOST_MEMORY);
+    run_on_emulated_host(|| emulator.start(), &own_command_line()?)
 }
 
-/// Runs a command with this process's environment and working directory.
-fn run_on_emulated_host(
-    boot: impl FnOnce() -> ringlet::Result<EmulatedHost>,
-    argv: &[OsString],
-) -> Result<u8> {
+/// Has this program, with other `arguments`, run the machine on an emulated host.
+pub fn run_machine(machine: PreparedMachine, arguments: &[String], reason: KvmError) -> Result<u8> {
+    announce(&reason);
+    let emulator = Emulator::new().memory(machine.vm().memory_size() + HOST_MEMORY);
+    let command = like_this_process(&this_program_with(arguments)?)?;
+    let boot = || machine.emulate(&emulator);
+    let (machine, status) = foreground::run(boot, |machine| Ok(machine.host.spawn(&command)?))?;
+    machine.host.shutdown()?;
+    Ok(status)
+}
+
+pub fn announce(reason: &KvmError) {
+    tracing::info!("using an emulated host, which is slow, because {reason}");
+}
+
+fn own_command_line() -> Result<Vec<OsString>> {
+    this_program_with(env::args_os().skip(1))
+}
+
+fn this_program_with(arguments: impl IntoIterator<Item: Into<OsString>>) -> Result<Vec<OsString>> {
+    let program = env::current_exe().context("can't find this program")?;
+    Ok([program.into()].into_iter().chain(arguments.into_iter().map(Into::into)).collect())
+}
+
+/// A command with this process's streams, environment and working directory.
+fn like_this_process(argv: &[OsString]) -> Result<Command> {
     let directory = env::current_dir().context("can't find the working directory")?;
     let mut command = foreground::command(argv);
     foreground::attach(&mut command, false);
     command.env_clear().envs(env::vars_os()).current_dir(directory);
+    Ok(command)
+}
+
+fn run_on_emulated_host(
+    boot: impl FnOnce() -> ringlet::Result<EmulatedHost>,
+    argv: &[OsString],
+) -> Result<u8> {
+    let command = like_this_process(argv)?;
     let (host, status) = foreground::run(boot, |host| Ok(host.spawn(&command)?))?;
     host.shutdown()?;
     Ok(status)

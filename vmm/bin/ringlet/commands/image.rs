@@ -7,8 +7,10 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use anyhow::Result;
 use parking_lot::Mutex;
 use ringlet::image::{Image, Progress, Reference, Store};
-use ringlet_program::log::fail;
 use serde_json::json;
+
+use super::for_each;
+use super::text::{age, size};
 
 const SHORT_ID_LEN: usize = 12;
 const TERMINAL_INTERVAL: Duration = Duration::from_millis(100);
@@ -66,34 +68,6 @@ pub fn run(action: Action) -> Result<u8> {
     Ok(0)
 }
 
-/// Goes on after a failure, as `rm` does.
-fn for_each(
-    references: &[Reference],
-    mut task: impl FnMut(&Reference) -> Result<()>,
-) -> Result<u8> {
-    let mut status = 0;
-    for error in references.iter().filter_map(|reference| task(reference).err()) {
-        fail("ringlet", &error);
-        status = 1;
-    }
-    Ok(status)
-}
-
-fn size(bytes: u64) -> String {
-    match bytes as f64 / f64::from(1 << 20) {
-        mib @ ..1024.0 => format!("{mib:.1} MiB"),
-        mib => format!("{:.1} GiB", mib / 1024.0),
-    }
-}
-
-fn age(image: &Image) -> String {
-    match image.pulled().elapsed().unwrap_or_default().as_secs() / 60 {
-        minutes @ ..120 => format!("{minutes} min ago"),
-        minutes @ ..2880 => format!("{} hours ago", minutes / 60),
-        minutes => format!("{} days ago", minutes / 1440),
-    }
-}
-
 fn to_json(image: &Image) -> serde_json::Value {
     let pulled = image.pulled().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     json!({ "id": image.id(), "names": image.names(), "size": image.size(), "pulled": pulled })
@@ -108,7 +82,7 @@ fn table(images: &[Image]) -> String {
     for image in images {
         let unnamed = image.names().is_empty().then_some("<none>");
         for name in image.names().iter().map(String::as_str).chain(unnamed) {
-            text += &line(image.id(), &size(image.size()), &age(image), name);
+            text += &line(image.id(), &size(image.size()), &age(image.pulled()), name);
         }
     }
     text

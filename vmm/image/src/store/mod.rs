@@ -6,11 +6,11 @@ mod index;
 mod pull;
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
-use std::{env, fs};
 
 use directory::{BLOBS, Directory, ROOTS};
 use index::{Index, Record};
@@ -36,7 +36,8 @@ fn disk_usage(path: &Path) -> u64 {
 fn remove_files(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<u64> {
     let mut freed = 0;
     for path in paths.into_iter().filter(|path| path.exists()) {
-        freed += disk_usage(&path);
+        // A machine keeps its image's root through a hard link.
+        freed += if path.metadata()?.nlink() == 1 { disk_usage(&path) } else { 0 };
         fs::remove_file(path)?;
     }
     Ok(freed)
@@ -46,12 +47,7 @@ impl Store {
     /// The store that `ringlet` uses: `images` in `$RINGLET_DATA_DIR`, or else in `ringlet` in the
     /// user's data directory.
     pub fn for_user() -> Result<Self> {
-        let variable =
-            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let data = variable("RINGLET_DATA_DIR")
-            .or_else(|| Some(variable("XDG_DATA_HOME")?.join("ringlet")))
-            .or_else(|| Some(env::home_dir()?.join(".local/share/ringlet")));
-        Ok(Self::new(data.ok_or(Error::NoDirectory)?.join("images")))
+        Ok(Self::new(ringlet_sys::data_directory().ok_or(Error::NoDirectory)?.join("images")))
     }
 
     /// The store in `directory`, which the first pull creates.

@@ -35,5 +35,6 @@ pub fn add_shares(mut vm: VmBuilder, staging: &Path, spec: &Spec, map_ids: bool)
         }
         vm = vm.share(share);
     }
-    vm.root(Root::Directory(staging.join(EMPTY)))
+    // A container's files are all on the shares, so the root needs no disk.
+    vm.root(Root::Directory(staging.join(EMPTY))).disk_size(0)
 }

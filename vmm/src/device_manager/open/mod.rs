@@ -3,8 +3,10 @@
 mod consoles;
 mod network;
 mod pmem;
+mod scratch;
 mod storage;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,6 +21,7 @@ use ringlet_state::snapshot::{DevicePlacement, Placement};
 use ringlet_vfio::Location;
 use ringlet_vhost_user::frontend::{Kind, Remote};
 
+pub use self::scratch::{reset_scratch_disk, temporary_file};
 use super::{Backend, OpenDevice, OpenDevices};
 use crate::config::{Balloon, Device, Passthrough, Reclaim, VmConfig};
 use crate::error::{Context, Error, Result, invalid};
@@ -51,6 +54,10 @@ pub struct DeviceOpener {
     pub rules: Vec<Rule>,
     /// A warm start's shares refuse a snapshot that knows files which have changed since.
     pub is_warm_start: bool,
+    /// The temporary copies of a snapshot's images, by device id.
+    pub restored_images: BTreeMap<String, File>,
+    /// How many disks the guest will find before the next.
+    disk_count: usize,
     /// The host's sockets that are shared. The vsock device serves them, and so must be added later.
     shared_sockets: Vec<Forward>,
     ram_size: u64,
@@ -69,6 +76,8 @@ impl DeviceOpener {
             drivers: Vec::new(),
             rules: Vec::new(),
             is_warm_start: false,
+            restored_images: BTreeMap::new(),
+            disk_count: 0,
             shared_sockets: Vec::new(),
             ram_size: config.memory.size,
             has_agent: config.has_agent(),

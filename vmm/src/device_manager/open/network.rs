@@ -69,8 +69,13 @@ impl DeviceOpener {
                 let stream = match passt::emulator_port()? {
                     Some(port) => port,
                     None => {
-                        let started =
-                            Passt::start(mac, mtu.unwrap_or_default(), &network.published)?;
+                        let started = Passt::start(passt::Options {
+                            mac,
+                            mtu: mtu.unwrap_or_default(),
+                            tcp_ports: &network.published,
+                            udp_ports: &network.published_udp,
+                            policy: network.policy(),
+                        })?;
                         passt.insert(started).socket().context("connect to passt")?.into()
                     }
                 };

@@ -21,7 +21,8 @@ impl DeviceOpener {
         let Pmem { path, size, raw, .. } = pmem;
         let writes = pmem.writes();
         let options = ImageOptions { read_only: writes != Writes::Kept, direct: false, raw: *raw };
-        let image = open_image(ROLE, path, options)?;
+        let restored = self.restored_image(&pmem.id, options);
+        let image = restored.unwrap_or_else(|| open_image(ROLE, path, options))?;
         let is_known = self.placement.devices.contains_key(&pmem.id);
         let added = if is_known { 0 } else { size.unwrap_or(image.size()) };
         let cost = self.pmem_allocator().ram_overhead_with(added);

@@ -50,8 +50,9 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
         groups = IdMap::with_alias(getegid().as_raw(), gid);
     }
     Ok(fs::Options {
-        access: if share.read_only { Access::ReadOnly } else { Access::ReadWrite },
+        access: if share.is_served_read_only() { Access::ReadOnly } else { Access::ReadWrite },
         cache: match share.cache_mode() {
+            _ if share.is_overlay => fs::Cache::Layer,
             Cache::Never => fs::Cache::Never,
             Cache::Auto => fs::Cache::Auto(share.timeout.unwrap_or(fs::DEFAULT_TIMEOUT)),
             Cache::Always => fs::Cache::Always,
@@ -87,13 +88,15 @@ impl DeviceOpener {
             Backend::InProcess(path) => {
                 let options =
                     ImageOptions { read_only: disk.read_only, direct: disk.direct, raw: disk.raw };
-                let image = open_image(ROLE, path, options)?;
+                let restored = self.restored_image(&disk.id, options);
+                let image = restored.unwrap_or_else(|| open_image(ROLE, path, options))?;
                 let serial = disk.serial.clone().unwrap_or_default();
                 let block = Block::new(image, block::Options { queues: disk.queues, serial });
                 self.add(&disk.id, block.map_err(Error::unusable(ROLE, path))?)?;
             }
         }
         self.drivers.push(guest::DISK_DRIVER);
+        self.disk_count += 1;
         Ok(())
     }
 
@@ -125,6 +128,9 @@ impl DeviceOpener {
         }
         if !share.hidden.is_empty() {
             invalid!("{} is no directory, and so has nothing to hide", path.display());
+        }
+        if share.is_overlay {
+            invalid!("only a directory can have an overlay, unlike {path:?}");
         }
         if kind.is_socket() {
             let port = setup.mount_socket(target);
@@ -193,7 +199,8 @@ impl DeviceOpener {
             let image = MappedImage::new(image, None, Writes::Refused).map_err(unusable)?;
             self.add_mapped_image(ROOT_ID, path, image)?;
         } else {
-            self.agent_setup = Some(AgentSetup::on_disk(config.disks.len(), &file_system));
+            self.agent_setup = Some(AgentSetup::on_disk(self.disk_count, &file_system));
+            self.disk_count += 1;
             self.add(ROOT_ID, Block::new(image, Default::default()).map_err(unusable)?)?;
             self.drivers.push(guest::DISK_DRIVER);
         }

@@ -12,7 +12,7 @@ use ringlet_agent::protocol::{self, Message, SpawnError, Spawned, Stream};
 use ringlet_agent::relay::{Relay, Sender};
 use ringlet_sys::threads;
 
-use super::{Command, stdio};
+use super::{Command, Observer, stdio};
 use crate::error::{Context, Error, Result};
 use crate::outcome::{Outcome, printable};
 
@@ -107,11 +107,24 @@ impl Child {
                 Error::Guest(format!("can't open the command's streams: {}", cause(errno)))
             }
         })?;
-        Self::relay(streams, connection, outcome).context("relay the command's streams")
+        let observer = command.observer.clone();
+        Self::relay(streams, observer, connection, outcome).context("relay the command's streams")
+    }
+
+    /// Takes over a running command, whose streams are to be like those of `command`.
+    pub(crate) fn adopt(
+        command: &Command,
+        connection: UnixStream,
+        outcome: Arc<Outcome>,
+    ) -> Result<Self> {
+        let streams = stdio::connect(command, false).context("open the command's streams")?;
+        let observer = command.observer.clone();
+        Self::relay(streams, observer, connection, outcome).context("relay the command's streams")
     }
 
     fn relay(
         [stdin, stdout, stderr]: [stdio::Connected; 3],
+        observer: Option<Observer>,
         connection: UnixStream,
         outcome: Arc<Outcome>,
     ) -> io::Result<Self> {
@@ -123,6 +136,9 @@ impl Child {
         }
         let mut writers = Vec::new();
         let mut add_output = |stream, output: stdio::Connected| -> io::Result<_> {
+            if output.is_discarded() {
+                writers.push(relay.discard(stream)?);
+            }
             let writer = output.relayed.map(|file| relay.write_to(stream, file)).transpose()?;
             writers.extend(writer.filter(|_| output.pipe.is_none()));
             Ok(output.pipe.map(PipeReader::from))
@@ -132,7 +148,7 @@ impl Child {
 
         let status = StatusSender(remote.status.clone());
         threads::spawn("ringlet-command", move || {
-            let _ = listen(&connection, &mut relay, &status.0);
+            let _ = listen(&connection, &mut relay, observer, &status.0);
             drop(status);
             let _ = connection.shutdown(Shutdown::Both);
             relay.finish();
@@ -203,10 +219,15 @@ impl Child {
 fn listen(
     connection: &UnixStream,
     relay: &mut Relay,
+    observer: Option<Observer>,
     status: &OnceLock<Option<i32>>,
 ) -> io::Result<()> {
     while status.get().is_none() || relay.expects_more() {
-        match relay.dispatch(protocol::receive(connection)?)? {
+        let message = protocol::receive(connection)?;
+        if let (Message::Data(stream, data), Some(Observer(observe))) = (&message, &observer) {
+            observe(*stream, data);
+        }
+        match relay.dispatch(message)? {
             None => {}
             Some(Message::Exited(raw)) => drop(status.set(Some(raw))),
             Some(_) => return Err(io::ErrorKind::InvalidData.into()),

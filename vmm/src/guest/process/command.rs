@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use ringlet_agent::confinement::Confinement;
 use ringlet_agent::protocol::{Account, Exec, Request, Stream, Wiring};
 
-use super::Stdio;
+use super::{Observer, Stdio};
 
 const DEFAULT_ENVIRONMENT: [(&str, &str); 2] =
     [("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"), ("HOME", "/root")];
@@ -21,10 +21,11 @@ pub struct Command {
     pub(super) program: OsString,
     arguments: Vec<OsString>,
     environment: BTreeMap<OsString, OsString>,
-    pub(super) directory: PathBuf,
+    pub(crate) directory: PathBuf,
     /// Indexed by [`Stream`].
     pub(super) streams: [Option<Stdio>; 3],
-    pub(super) terminal: Option<(u16, u16)>,
+    pub(crate) terminal: Option<(u16, u16)>,
+    pub(crate) observer: Option<Observer>,
     pub(super) confinement: Confinement,
     /// `USER[:GROUP]`, which the agent must look up first.
     pub(crate) user_name: Option<String>,
@@ -45,6 +46,7 @@ impl Command {
             directory: "/".into(),
             streams: Default::default(),
             terminal: None,
+            observer: None,
             confinement: Confinement::default(),
             user_name: None,
             has_default_home: true,
@@ -79,6 +81,11 @@ impl Command {
             self.env(name, value);
         }
         self
+    }
+
+    /// The value that a variable will have.
+    pub fn get_env(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
+        self.environment.get(name.as_ref()).map(OsString::as_os_str)
     }
 
     /// Unsets an environment variable.
@@ -140,6 +147,20 @@ impl Command {
         self
     }
 
+    /// The program and its arguments.
+    pub(crate) fn words(&self) -> impl Iterator<Item = &OsString> {
+        [&self.program].into_iter().chain(&self.arguments)
+    }
+
+    /// All variables but a `HOME` that is to follow the user.
+    pub(crate) fn chosen_variables(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.environment.iter().filter(|(name, _)| *name != "HOME" || !self.has_default_home)
+    }
+
+    pub(crate) fn is_confined(&self) -> bool {
+        self.confinement != Confinement::default()
+    }
+
     /// This command, for the `account` that its [`user_name`](Self::user_name) stands for.
     pub(crate) fn with_account(&self, account: Account) -> Self {
         let mut command = self.clone();
@@ -165,10 +186,10 @@ impl Command {
             wiring,
             terminal: self.terminal,
         };
-        if self.confinement == Confinement::default() {
-            Request::Exec(exec)
-        } else {
+        if self.is_confined() {
             Request::Launch(exec, self.confinement.clone().into())
+        } else {
+            Request::Exec(exec)
         }
     }
 }

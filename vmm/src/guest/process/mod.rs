@@ -8,4 +8,4 @@ mod stdio;
 pub use child::{Child, Remote};
 pub use command::Command;
 pub use container::{Capabilities, Container, Process};
-pub use stdio::Stdio;
+pub use stdio::{Observer, Stdio};

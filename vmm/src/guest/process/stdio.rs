@@ -18,6 +18,7 @@ enum Kind {
     Inherit,
     Piped,
     Null,
+    Discarded,
     File(Arc<OwnedFd>),
 }
 
@@ -36,6 +37,23 @@ impl Stdio {
     pub fn null() -> Self {
         Self(Kind::Null)
     }
+
+    /// An output that reaches the host, where only the command's [`Observer`] sees it.
+    pub(crate) fn discarded() -> Self {
+        Self(Kind::Discarded)
+    }
+}
+
+/// Sees all of a command's output that reaches the host.
+#[derive(Clone)]
+pub struct Observer(pub Arc<ObserverFn>);
+
+type ObserverFn = dyn Fn(Stream, &[u8]) + Send + Sync;
+
+impl std::fmt::Debug for Observer {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("Observer")
+    }
 }
 
 impl From<OwnedFd> for Stdio {
@@ -53,7 +71,7 @@ impl From<File> for Stdio {
 /// One stream, opened.
 pub(super) struct Connected {
     pub(super) wiring: Wiring,
-    /// The fd that the relay reads or writes. `None` if the stream is null or joins stdout.
+    /// The fd that the relay reads or writes. `None` if the stream is null or discarded, or joins stdout.
     pub(super) relayed: Option<OwnedFd>,
     /// The caller's end of a pipe.
     pub(super) pipe: Option<OwnedFd>,
@@ -63,6 +81,9 @@ impl Connected {
     fn new(stream: Stream, kind: &Kind) -> io::Result<Self> {
         let (relayed, pipe) = match (kind, stream) {
             (Kind::Null, _) => return Ok(Self { wiring: Wiring::Null, relayed: None, pipe: None }),
+            (Kind::Discarded, _) => {
+                return Ok(Self { wiring: Wiring::Pipe, relayed: None, pipe: None });
+            }
             (Kind::File(file), _) => (file.try_clone()?, None),
             (Kind::Inherit, Stream::Stdin) => (io::stdin().as_fd().try_clone_to_owned()?, None),
             (Kind::Inherit, Stream::Stdout) => (io::stdout().as_fd().try_clone_to_owned()?, None),
@@ -77,8 +98,14 @@ impl Connected {
         Ok(Self { wiring: Wiring::Pipe, relayed: Some(relayed), pipe })
     }
 
+    pub(super) fn is_discarded(&self) -> bool {
+        self.relayed.is_none() && matches!(self.wiring, Wiring::Pipe | Wiring::Terminal)
+    }
+
     fn suits_a_terminal(&self) -> bool {
-        self.pipe.is_some() || self.relayed.as_ref().is_some_and(IsTerminal::is_terminal)
+        self.pipe.is_some()
+            || self.is_discarded()
+            || self.relayed.as_ref().is_some_and(IsTerminal::is_terminal)
     }
 
     /// The device and inode numbers of the file.
@@ -100,7 +127,7 @@ pub(super) fn connect(command: &Command, captures: bool) -> io::Result<[Connecte
     let mut stdout = open(Stream::Stdout, Kind::Piped)?;
     let mut stderr = open(Stream::Stderr, Kind::Piped)?;
 
-    let on_terminal = command.terminal.is_some() && stdout.relayed.is_some();
+    let on_terminal = command.terminal.is_some() && stdout.wiring != Wiring::Null;
     if on_terminal {
         stdout.wiring = Wiring::Terminal;
         if stdin.suits_a_terminal() {

@@ -4,7 +4,10 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 /// Each row has flags, separated by spaces, and the advice for them.
 const ADVICE: &[(&str, &str)] = &[
-    ("--network --link --expose -P --publish-all", "use --net, and --publish for each port"),
+    (
+        "--network --link --expose -P --publish-all",
+        "use --net or --allow, and --publish for each port",
+    ),
     (
         "--add-host --dns --dns-option --dns-opt --dns-search",
         "share a file at /etc/hosts or /etc/resolv.conf, as in -v ./hosts:/etc/hosts:ro",
@@ -21,8 +24,11 @@ const ADVICE: &[(&str, &str)] = &[
         "--shm-size",
         "/dev/shm may take 90% of --memory; to limit it, use --tmpfs /dev/shm:size=SIZE",
     ),
-    ("--read-only", "the image never changes, since writes to the root end with the VM"),
-    ("--storage-opt", "writes to the root may take half of --memory; write more to a --share"),
+    (
+        "--read-only",
+        "the image never changes, since writes to the root go to a disk of the VM's own",
+    ),
+    ("--storage-opt", "use --disk-size"),
     (
         "--privileged --cap-add --cap-drop --security-opt --isolation --runtime",
         "root has every privilege in the guest, and none on the host; for fewer, use --user",
@@ -31,6 +37,7 @@ const ADVICE: &[(&str, &str)] = &[
         "--pid --ipc --uts --userns --cgroupns",
         "the guest has its own kernel, and shares no namespace with the host",
     ),
+    ("--cidfile --detach-keys", "use --name and --detach, and then `ringlet exec`"),
     ("--init", "Ringlet's init always runs, and reaps orphans"),
     ("--sig-proxy", "signals always go to the command"),
     ("-a --attach", "all three streams are always attached; redirect those that you don't want"),
@@ -62,13 +69,16 @@ const ADVICE: &[(&str, &str)] = &[
     ("--pull", "an image is pulled if it is missing; `ringlet image pull` updates it"),
     ("--disable-content-trust", "name the image by its digest, as in --image NAME@sha256:..."),
     ("-q --quiet", "use --log-level warn"),
-    ("--log-driver --log-opt", "the command's output is Ringlet's own; redirect that"),
-    ("--stop-signal --stop-timeout", "signals to Ringlet go to the command; see also --timeout"),
+    ("--log-driver --log-opt", "redirect Ringlet's output, or use --name and `ringlet logs`"),
     (
-        "-d --detach --detach-keys --name --cidfile --restart -l --label --label-file --annotation \
+        "--stop-signal --stop-timeout",
+        "`ringlet stop --timeout` sends the image's signal, or SIGTERM",
+    ),
+    (
+        "--restart -l --label --label-file --annotation \
          --health-cmd --health-interval --health-retries --health-start-interval \
          --health-start-period --health-timeout --no-healthcheck",
-        "a run is one process that ends with its command; to have an engine manage it, use \
+        "no daemon watches a machine; run `ringlet start --attach` as a service, or use \
          `docker run --runtime` with ringlet-oci",
     ),
 ];

@@ -1,25 +1,23 @@
 //! `ringlet run`.
 
 pub mod docker;
-mod environment;
-mod timeout;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
 
-use anyhow::{Context, Result};
-use clap::builder::{OsStringValueParser, TypedValueParser};
-use environment::{Variable, parse_variable};
+use anyhow::Result;
 use ringlet::image::{Image, Reference, Store};
+use ringlet::machines::{self, Spec};
 use ringlet::options::RunFlags;
 use ringlet::{Command, VmBuilder};
-use ringlet_program::log::Log;
-use timeout::Timeout;
 
+use super::command_flags::CommandFlags;
 use super::emulate;
 use super::image::with_progress;
-use crate::{cgroup, foreground, status};
+use super::machines::monitor;
+use crate::timeout::Timeout;
+use crate::{cgroup, foreground, hints};
 
 pub const SUMMARY: &str = "Run a command in a new microVM, as if it were a local process";
 const EXAMPLES_AND_STATUSES: &str = "\
@@ -32,6 +30,8 @@ Examples:
     ringlet run --image alpine --net -- sh
   Test the current directory, without its secrets, for at most ten minutes:
     ringlet run --image python -v .:/src:hide=.env -w /src --timeout 10m -- python -m unittest
+  Keep a machine to come back to:
+    ringlet run --image alpine --name dev --detach; ringlet exec dev -- sh
   Serve a directory read-only at 127.0.0.1:8080:
     ringlet run --share .:/www:ro --publish 8080:80 -- python3 -m http.server -d /www 80
 
@@ -53,40 +53,24 @@ pub struct Arguments {
     /// Run this in place of the image's entry point and command
     #[arg(long, value_name = "PROGRAM", requires = "image")]
     entrypoint: Option<String>,
-    #[command(flatten)]
-    vm: RunFlags,
-    /// Set an environment variable; a name alone passes on the host's value
-    #[arg(long, short, value_name = "K=V")]
-    #[arg(value_parser = OsStringValueParser::new().try_map(parse_variable))]
-    env: Vec<Variable>,
-    /// Read such variables from a file, one on each line
-    #[arg(long, value_name = "FILE")]
-    env_file: Vec<PathBuf>,
-    /// The working directory in the guest [default: the image's, or /]
-    #[arg(long, short, value_name = "DIR")]
-    workdir: Option<PathBuf>,
-    /// Run as this user, each part a name or a number [default: the image's, or root]
-    #[arg(long, short, value_name = "USER[:GROUP]")]
-    user: Option<String>,
-    /// Kill the command after this many seconds; s, m, h or d may follow the number
-    #[arg(long, value_name = "TIME", value_parser = timeout::parse)]
-    timeout: Option<Duration>,
-    /// Give the command a pseudo-terminal even if standard output is no terminal
-    #[arg(long, short)]
-    tty: bool,
-    /// Pass standard input on, as is done anyway
-    #[arg(long, short)]
-    interactive: bool,
-    /// Remove the VM when the command exits, as is done anyway
+    /// Make the VM a machine, which keeps its files, and which `ringlet exec` and others can reach
+    #[arg(long, value_name = "NAME", conflicts_with = "warm")]
+    name: Option<String>,
+    /// Run a machine in the background, and print its name
+    #[arg(long, short, conflicts_with = "warm")]
+    detach: bool,
+    /// Remove the machine when it stops; a VM without a name is always removed
     #[arg(long)]
     rm: bool,
-    /// Leave this process's system calls and paths unrestricted
-    #[arg(long)]
-    no_sandbox: bool,
     #[command(flatten)]
-    pub log: Log,
-    /// The command and its arguments [default: the image's]
-    #[arg(required_unless_present = "image", trailing_var_arg = true, value_name = "CMD")]
+    vm: RunFlags,
+    #[command(flatten)]
+    flags: CommandFlags,
+    #[command(flatten)]
+    pub process: monitor::Flags,
+    /// The command and its arguments [default: the image's, or for a machine sh]
+    #[arg(required_unless_present_any = ["image", "name", "detach"])]
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
@@ -100,23 +84,23 @@ impl Arguments {
     }
 
     fn builder(&self, image: Option<&Image>) -> VmBuilder {
-        let user = self.user.as_ref().or(image.map(|image| &image.defaults().user));
+        let user = self.flags.user.as_ref().or(image.map(|image| &image.defaults().user));
         let name = user.and_then(|user| user.split(':').next()).unwrap_or_default();
         let mut flags = self.vm.clone();
         // With `--user $(id -u)`, the command must be able to write to that user's files.
         if !["", "0", "root"].contains(&name) {
             flags.keep_ids();
         }
-        let builder = flags.into_builder().sandbox(!self.no_sandbox);
+        let builder = flags.into_builder().sandbox(!self.process.no_sandbox);
         match image {
             Some(image) => builder.image(image),
             None => builder,
         }
     }
 
-    /// `variables` are those of the command line, which override the image's.
-    fn command(&self, image: Option<&Image>, variables: Vec<Variable>) -> Result<Command> {
+    fn command(&self, image: Option<&Image>) -> Result<Command> {
         let mut command = match image {
+            None if self.command.is_empty() => Command::new("sh"),
             None => foreground::command(&self.command),
             Some(image) => {
                 let mut defaults = image.defaults().clone();
@@ -129,74 +113,70 @@ impl Arguments {
                 command
             }
         };
-        foreground::attach(&mut command, self.tty);
-        if let Some(directory) = &self.workdir {
-            command.current_dir(directory);
+        if !self.detach || self.flags.tty {
+            foreground::attach(&mut command, self.flags.tty);
         }
-        if let Some(user) = &self.user {
-            command.user_name(user);
-        }
-        for (name, value) in variables {
-            if let Some(value) = value {
-                command.env(name, value);
-            }
-        }
+        self.flags.apply(&mut command);
         Ok(command)
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<u8> {
+pub fn run(mut arguments: Arguments) -> Result<u8> {
+    arguments.flags.read_files()?;
+    let image = arguments.get_image()?;
+    let command = arguments.command(image.as_ref())?;
+    let builder = arguments.builder(image.as_ref());
+    if arguments.name.is_none() && !arguments.detach {
+        return run_once(&arguments, builder, &command);
+    }
+    let Arguments { name, detach, rm, flags, process, .. } = arguments;
+    // The default command is often a shell, which would exit at the end of its input.
+    let may_be_shell = arguments.command.is_empty() || flags.interactive || flags.tty || !detach;
+    let mut spec = Spec::new(builder, command).hold_stdin(may_be_shell);
+    if let Some(image) = &image {
+        spec = spec.image(image);
+    }
+    let name = name.unwrap_or_else(|| format!("vm-{:08x}", RandomState::new().hash_one(()) as u32));
+    let claim =
+        machines::Store::for_user()?.create(&name, &spec.temporary(rm).timeout(flags.timeout()))?;
+    if !detach {
+        return monitor::run_attached(claim, process);
+    }
+    monitor::detach(claim, process)?;
+    writeln!(io::stdout(), "{name}")?;
+    Ok(0)
+}
+
+fn run_once(arguments: &Arguments, builder: VmBuilder, command: &Command) -> Result<u8> {
     ringlet_program::raise_fd_limit();
     ringlet::defer_teardown();
-    let mut variables = Vec::new();
-    for path in &arguments.env_file {
-        variables.extend(environment::read_file(path)?);
-    }
-    variables.extend(arguments.env.iter().cloned());
-    let image = arguments.get_image()?;
-    let command = arguments.command(image.as_ref(), variables)?;
-    let builder = arguments.builder(image.as_ref());
-
-    // This comes before any emulation, so that bad input is refused at once. It also takes the images'
-    // locks here, since a lock in an emulated host excludes nobody outside it.
+    // This comes before any emulation, so that bad input is refused at once.
     let prepared = builder.prepare()?;
     cgroup::warn_if_memory_is_short(&prepared);
     if let Err(reason) = ringlet::host::check_kvm() {
-        tracing::info!("using an emulated host, which is slow, because {reason}");
+        emulate::announce(&reason);
         return emulate::run_this_again_for(&prepared);
     }
-    if !arguments.no_sandbox {
+    if !arguments.process.no_sandbox {
         prepared.confine_process(&[], &[])?;
     }
 
     let timeout = Timeout::default();
     let spawn = |vm: &mut _| {
         let child = command.spawn(vm)?;
-        if let Some(limit) = arguments.timeout.filter(|limit| !limit.is_zero()) {
-            timeout.start(child.remote(), limit).context("can't start a thread")?;
-        }
+        timeout.start(child.remote(), arguments.flags.timeout())?;
         Ok(child)
     };
     let memory = prepared.memory_size();
-    let result = foreground::run(|| prepared.start(), spawn);
-    match &result {
-        Ok((vm, _)) => warn_of_oom(&vm.kernel_log(), memory),
-        // If the guest has ended, the error includes its kernel log.
-        Err(error) => warn_of_oom(&error.to_string(), memory),
-    }
-    let (vm, status) = result?;
+    // If the guest has ended, the error includes its kernel log.
+    let (vm, status) = foreground::run(|| prepared.start(), spawn)
+        .inspect_err(|error| hints::warn_of_oom(&error.to_string(), memory))?;
+    hints::explain_exit(&vm, memory, (1..128).contains(&status));
+    // The command may have exited just as the VM failed, and after it has read lost data.
+    vm.try_wait()?;
     // Without a share or a network, the guest has nothing to flush, and dropping it is faster.
     if arguments.vm.has_share_or_network() {
         vm.shutdown()?;
     }
-    Ok(if timeout.has_expired() { status::TIMED_OUT } else { status })
-}
-
-/// The log is complete by now: Linux logs an OOM kill before the victim can exit, and panics if it
-/// finds no victim.
-fn warn_of_oom(kernel_log: &str, memory: u64) {
-    if kernel_log.contains("Out of memory") || kernel_log.contains("deadlocked on memory") {
-        let mib = memory >> 20;
-        tracing::warn!("the guest ran out of memory; give it more than {mib} MiB with --memory");
-    }
+    Ok(timeout.status_or(status))
 }

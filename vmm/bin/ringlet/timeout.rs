@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use std::{process, thread};
 
+use anyhow::{Context, Result};
 use ringlet::Remote;
 use ringlet_sys::{threads, units};
 
@@ -28,7 +29,8 @@ pub struct Timeout(Arc<AtomicBool>);
 
 impl Timeout {
     /// Kills the `command` after the `limit`, and this process if it lasts much longer.
-    pub fn start(&self, command: Remote, limit: Duration) -> std::io::Result<()> {
+    pub fn start(&self, command: Remote, limit: Option<Duration>) -> Result<()> {
+        let Some(limit) = limit else { return Ok(()) };
         let has_expired = self.0.clone();
         let watch = move || {
             thread::sleep(limit);
@@ -40,14 +42,17 @@ impl Timeout {
                 let _ = threads::spawn("timeout", move || command.signal(libc::SIGKILL));
             }
             thread::sleep(GRACE);
-            tracing::warn!("stopped the VM, which hadn't ended {GRACE:?} after the --timeout");
+            tracing::warn!(
+                "gave up on the guest, which hadn't ended {GRACE:?} after the --timeout"
+            );
             terminal::restore();
             process::exit(status::TIMED_OUT.into());
         };
-        threads::spawn("timeout", watch).map(drop)
+        threads::spawn("timeout", watch).map(drop).context("can't start a thread")
     }
 
-    pub fn has_expired(&self) -> bool {
-        self.0.load(Relaxed)
+    /// The status to exit with, given the command's own.
+    pub fn status_or(&self, own: u8) -> u8 {
+        if self.0.load(Relaxed) { status::TIMED_OUT } else { own }
     }
 }
