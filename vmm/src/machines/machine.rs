@@ -125,7 +125,7 @@ impl Machine {
         Logs::new(&self.directory, follow)
     }
 
-    fn is_stopped_error(&self) -> Error {
+    fn stopped_error(&self) -> Error {
         Error::MachineStopped { name: self.name().into() }
     }
 
@@ -153,7 +153,7 @@ impl Machine {
         monitor: &UnixStream,
         request: &Request,
     ) -> Result<T> {
-        send(monitor, request).and_then(|()| receive(monitor)).map_err(|_| self.is_stopped_error())
+        send(monitor, request).and_then(|()| receive(monitor)).map_err(|_| self.stopped_error())
     }
 
     /// Takes the right to start the machine, or fails with [`Error::MachineRunning`].
@@ -173,14 +173,14 @@ impl Machine {
     fn to_agent(&self, monitor: UnixStream) -> Result<AgentConnection> {
         let version = self.ask(&monitor, &Request::Agent)?;
         let outcome = Arc::<Outcome>::default();
-        outcome.set(Err(self.is_stopped_error()));
+        outcome.set(Err(self.stopped_error()));
         Ok(AgentConnection { socket: monitor, version, outcome })
     }
 
     fn connect(&self) -> Result<AgentConnection> {
         match self.access()? {
             Access::Running(monitor) => self.to_agent(monitor),
-            Access::Stopped(_) => Err(self.is_stopped_error()),
+            Access::Stopped(_) => Err(self.stopped_error()),
         }
     }
 

@@ -120,9 +120,12 @@ impl PreparedMachine {
         let mut command = record.command.to_command();
         set_streams(&mut command);
         command.observer = Some(observer.clone());
-        let mut child = vm.in_scope(|| match is_fork {
-            true => agent.attach(observer),
-            false => agent.send(&Request::KeepCommand).and_then(|()| agent.spawn(&command, false)),
+        let mut child = vm.in_scope(|| {
+            if is_fork {
+                return agent.attach(observer);
+            }
+            agent.send(&Request::KeepCommand)?;
+            agent.spawn(&command, false)
         })?;
         // A fork of a machine in the foreground has an input that its record doesn't ask for.
         let stdin = child.stdin.take().filter(|_| record.options.holds_stdin || !is_fork);

@@ -83,6 +83,6 @@ pub fn list(directory: impl AsFd) -> io::Result<Vec<OsString>> {
 }
 
 /// Says which file an error is about.
-fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
+pub fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
 }

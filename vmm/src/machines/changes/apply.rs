@@ -6,14 +6,14 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use ringlet_agent::archive::{open_directory, replace_file, replace_with_symlink};
+use ringlet_agent::archive::{at, open_directory, replace_file, replace_with_symlink};
 use ringlet_devices::image::copy_range;
 use ringlet_sys::sigxfsz;
 use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 
 use super::host::HostTree;
-use super::{Change, Changes, Version, at};
+use super::{Change, Changes, Version};
 use crate::error::{Error, Result};
 
 fn is_directory(version: &Version) -> bool {

@@ -6,11 +6,11 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use ringlet_agent::archive::{Entry, Kind, Reader};
+use ringlet_agent::archive::{Entry, Kind, Reader, at};
 use serde_bytes::ByteBuf;
 
 use super::host::{Hashing, HostTree};
-use super::{Change, Changes, Version, at};
+use super::{Change, Changes, Version};
 
 /// Bounds the memory that a guest's paths take. Each path counts for its length and this much more.
 const PATH_OVERHEAD: usize = 256;

@@ -12,11 +12,12 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub(super) use applied::Applied;
 use host::HostTree;
+use ringlet_agent::archive::at;
 use ringlet_agent::protocol::Request;
 use serde::{Deserialize, Serialize};
 
@@ -179,9 +180,4 @@ impl Changes {
     fn spool_len(&self) -> io::Result<u64> {
         (&self.spool).stream_position()
     }
-}
-
-/// Says which file an error is about.
-fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
 }
