@@ -178,7 +178,8 @@ impl Server {
             }
             self.open(node, asked)
         };
-        let open = open().inspect_err(|_| self.forget(node, 1))?;
+        // A file that the guest never got has no watch to end, and the watches may be locked here.
+        let open = open().inspect_err(|_| _ = self.nodes.lock().forget(node, 1))?;
         Ok(CreateOut { entry, open })
     }
 
