@@ -102,15 +102,13 @@ fn a_limit_on_file_sizes_fails_writes_and_spares_the_process(guest: &Guest) {
     host("mkdir shared; truncate -s 40M disk log output");
     let limit = Some(20 << 20);
     setrlimit(Resource::Fsize, Rlimit { current: limit, maximum: limit }).unwrap();
-    let refusal = guest.builder().prepare().err().unwrap().to_string();
+    let refusal = guest.builder().disk_size(1 << 30).prepare().err().unwrap().to_string();
     assert!(refusal.contains("the disk size to 0"), "{refusal}");
-    let refusal =
-        guest.builder().disk_size(0).shared_memory(true).prepare().err().unwrap().to_string();
+    let refusal = guest.builder().shared_memory(true).prepare().err().unwrap().to_string();
     assert!(refusal.contains("`ulimit -f`"), "{refusal}");
 
     let log = File::options().append(true).open("log").unwrap();
-    let builder =
-        guest.builder().disk_size(0).disk(Disk::new("disk")).share(Share::new("shared", "/s"));
+    let builder = guest.builder().disk(Disk::new("disk")).share(Share::new("shared", "/s"));
     let vm = builder.serial(Console::File("log".into())).start().unwrap();
     log.set_len(20 << 20).unwrap();
     let write = |to: &str| format!("echo x | dd of={to} bs=1M seek=30 conv=fsync 2>&1 || true");

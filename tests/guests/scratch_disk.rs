@@ -45,9 +45,9 @@ fn a_full_disk_is_named_on_either_side(guest: &Guest) {
     host("mkdir temporary; mount -t tmpfs -o size=4M none temporary");
     let words = ["the host has no room for its disk in temporary"];
     guest.shell("", &format!("{fill} || true")).env("TMPDIR", "temporary").fails(125, &words);
-    guest.shell("", "true").env("TMPDIR", "missing").fails(125, &["in missing; set TMPDIR"]);
-    let mut in_memory = guest.shell("--disk-size 0", "touch /file; test ! -e /dev/vda");
-    in_memory.env("TMPDIR", "missing").ok();
+    let mut asked = guest.shell("--disk-size 1G", "true");
+    asked.env("TMPDIR", "missing").fails(125, &["in missing; set TMPDIR"]);
+    guest.shell("", "touch /file; test ! -e /dev/vda").env("TMPDIR", "missing").ok();
 }
 
 fn each_clone_has_the_roots_changes_to_itself(guest: &Guest) {

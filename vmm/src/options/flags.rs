@@ -161,9 +161,9 @@ pub struct RunFlags {
     /// A directory or file system image to run in; it is never changed [default: the host's programs]
     #[arg(long, value_name = "DIR|IMAGE")]
     root: Option<PathBuf>,
-    /// How much the guest may write to its root, on a sparse disk; with 0 that stays in guest RAM
-    #[arg(long, value_name = "SIZE", default_value = "16G", value_parser = ringlet_sys::units::size)]
-    disk_size: u64,
+    /// How much the guest may write to its root, on a sparse disk; with 0 that stays in guest RAM [default: 16G]
+    #[arg(long, value_name = "SIZE", value_parser = ringlet_sys::units::size)]
+    disk_size: Option<u64>,
     #[arg(long, value_name = "HOST[:GUEST][:OPTIONS]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(parse_mount))]
     #[arg(help = help!(
@@ -263,11 +263,13 @@ impl RunFlags {
         let mut builder = VmBuilder::default()
             .cpus(self.cpus)
             .memory(self.memory)
-            .disk_size(self.disk_size)
             .ring(self.ring)
             // Each command comes with a seed for the guest's generator.
             .rng(false)
             .warm(self.warm);
+        if let Some(bytes) = self.disk_size {
+            builder = builder.disk_size(bytes);
+        }
         if let Some(network) = self.network() {
             builder = builder.network(network);
         }

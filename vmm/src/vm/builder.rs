@@ -11,7 +11,7 @@ use crate::config::{
     Balloon, Console, Disk, HugePages, Latency, Network, Passthrough, Pmem, Ring, Root,
     ScratchDisk, Share, Source, Tmpfs, Transport, VmConfig, Vsock,
 };
-use crate::error::Result;
+use crate::error::{Error, Result, chain};
 use crate::snapshot::Snapshot;
 
 /// Configures a VM. Nothing is checked or opened until the VM is prepared or started.
@@ -156,7 +156,8 @@ impl VmBuilder {
     /// writes go to a sparse file with no name, in `$TMPDIR` or else in `/var/tmp`.
     ///
     /// With 0 there is no such scratch disk, and writes may take half of guest RAM. That is the default
-    /// with [`hotplug`](Self::hotplug), since the scratch disk comes before any added disk in the guest.
+    /// where no such file can be made, and with [`hotplug`](Self::hotplug), since the scratch disk would
+    /// take the name of the first added disk.
     pub fn disk_size(mut self, bytes: u64) -> Self {
         self.config.scratch = ScratchDisk::with_size(bytes);
         self
@@ -283,7 +284,16 @@ impl VmBuilder {
     /// Does all that needs no KVM: checks the config, opens and locks the files, and loads the
     /// kernel.
     pub fn prepare(self) -> Result<PreparedVm> {
-        PreparedVm::new(self.config, self.origin)
+        // A VM needs nothing writable on the host, unless a disk size is asked for.
+        let is_disk_optional = self.config.scratch_disk().is_some_and(|disk| disk.is_default);
+        let without_disk = is_disk_optional.then(|| self.clone().disk_size(0));
+        match (PreparedVm::new(self.config, self.origin), without_disk) {
+            (Err(error @ Error::TemporaryDisk { .. }), Some(builder)) => {
+                tracing::debug!("writes to the root stay in guest RAM: {}", chain(&error));
+                builder.prepare()
+            }
+            (result, _) => result,
+        }
     }
 
     /// Prepares and starts the VM. A VM that takes commands is ready for them on return.

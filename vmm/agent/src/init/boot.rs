@@ -84,7 +84,8 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     if setup.root.read_only {
         mount(&setup.root, "/image")?;
         if let Some(disk) = &setup.scratch {
-            wait_for_device(&disk.source)?;
+            wait_for_device(&disk.source)
+                .context("use the scratch disk (a disk size of 0 does without)")?;
         }
         overlays::mount_root(setup.scratch.as_ref(), "/image", "/next")?;
     } else {
