@@ -170,6 +170,12 @@ fn version_1_still_runs(guest: &Guest) {
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));
 
     unpack_fixture("disks-4", "disks");
+    let clone = Session::start(guest.ringlet("vm --api-socket api --restore source_url=disks"));
+    ctl(guest, "shutdown");
+    guest.ringlet("ctl --api-socket api boot").fails(1, &["restore its snapshot again"]);
+    ctl(guest, "shutdown-vmm");
+    assert!(clone.finish_with_log().contains("a temporary copy of /mnt/disk"));
+
     let flags = "--restore source_url=disks --disk path=new-disk --pmem file=new-pmem";
     let output = guest.ringlet(&format!("vm {flags}")).feed(b".!");
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));

@@ -114,6 +114,12 @@ impl VmConfig {
         }
     }
 
+    /// The paths of the images of which the guest has temporary copies.
+    pub(crate) fn temporary_images(&self) -> impl Iterator<Item = &Source> {
+        let disks = self.disks.iter().filter(|disk| disk.is_temporary).flat_map(|disk| &disk.path);
+        disks.chain(self.pmem.iter().filter(|pmem| pmem.is_temporary).map(|pmem| &pmem.path))
+    }
+
     /// The file that the disk or pmem `id` writes to, unless that is a temporary one.
     pub(crate) fn lasting_image(&self, id: &str) -> Option<&Source> {
         let disk = self.disks.iter().find(|disk| disk.id == id && !disk.is_temporary);

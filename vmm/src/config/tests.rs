@@ -60,6 +60,7 @@ fn full_config() -> VmConfig {
         ring: Ring::Split,
         transport: Some(Transport::Mmio),
         hotplug: true,
+        scratch: ScratchDisk::with_size(1 << 30),
         ..Default::default()
     };
     config.payload.kernel = Some(Source::from_path(not_utf8("kernel")));

@@ -126,6 +126,15 @@ impl PreparedVm {
             config.inherit(saved.config())?;
             snapshot = Some(saved.clone());
         }
+        for path in config.temporary_images().map(|path| path.display()) {
+            // A boot after the API's shutdown must not fall back on the original's own image.
+            if snapshot.is_none() {
+                invalid!("this VM's copy of {path} has ended with it; restore its snapshot again");
+            }
+            tracing::info!(
+                "the guest writes to a temporary copy of {path}, which ends with the VM"
+            );
+        }
         let is_warm_start = matches!(origin, Origin::Warm);
         let has_agent = config.has_agent();
         let uses_daemons = config.uses_daemons();
