@@ -34,7 +34,7 @@ GUEST_PARTS := $(filter-out fuzz,$(PARTS))
 
 run:
 	@.ci/install-packages $(RUN_PACKAGES) >&2
-	cargo run --locked --release --bin ringlet -- run -- uname -a
+	cargo run --locked --release --no-default-features --features cli --bin ringlet -- run -- uname -a
 
 test:
 	@$(MAKE) --no-print-directory test-all PARTS=quick

@@ -67,6 +67,7 @@ fn main() -> ExitCode {
 fn scenarios() -> Vec<Scenario> {
     let scenarios: [&[Scenario]; _] = [
         containers::engines::SCENARIOS,
+        containers::groups::SCENARIOS,
         soak::SCENARIOS,
         passthrough::SCENARIOS,
         vhost::SCENARIOS,

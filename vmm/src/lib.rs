@@ -61,7 +61,9 @@ pub use guest::{Capabilities, Child, Command, Container, Process, Remote, Stdio}
 pub use kvm::Counters;
 pub use kvm::teardown::defer_teardown;
 pub use memory::{OnWrite, PageProtection, ProtectedWrite};
+pub use ringlet_agent::confinement::Namespace;
+pub use ringlet_agent::protocol::Endpoint;
 pub use vm::{
-    AsyncChild, AsyncVm, Event, Events, MemoryStatistics, Plugged, PreparedVm, Vm, VmBuilder,
-    VsockConnector, VsockListener, VsockStream,
+    AsyncChild, AsyncVm, Cgroup, Event, Events, MemoryStatistics, Plugged, PreparedVm, Vm,
+    VmBuilder, VsockConnector, VsockListener, VsockStream,
 };

@@ -27,6 +27,16 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| format!("`{text}` is not a number of seconds, like 5 or 0.1"))
 }
 
+/// Parses seconds, or a number with the unit ms, s, m, h or d.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let units = [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
+    let split = units.iter().find_map(|&(unit, factor)| Some((text.strip_suffix(unit)?, factor)));
+    let (number, milliseconds) = split.unwrap_or((text, 1000));
+    (seconds(number).ok().and_then(|seconds| seconds.checked_mul(milliseconds)))
+        .map(|product| product / 1000)
+        .ok_or_else(|| format!("`{text}` is not a duration, like 90, 0.5 or 10m"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

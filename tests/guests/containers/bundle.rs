@@ -18,6 +18,13 @@ pub fn make_root(script: Script) {
     fs::write("root/test.sh", script.call(r#""$@""#)).unwrap();
 }
 
+/// Lets a private host's kernel load its modules, through the script `modprobe`. This covers /run.
+pub fn enable_modules() {
+    let host_kernel = ringlet::kernel::distribution().unwrap();
+    let modules = host_kernel.ancestors().nth(2).unwrap().display();
+    host(&SH.call(&format!("enable_modules '{modules}'")));
+}
+
 /// The arguments that run a function of the test script in a container.
 pub fn script_args(function: &str) -> [&str; 4] {
     ["sh", "-e", "/test.sh", function]
@@ -65,10 +72,23 @@ impl Bundle {
         Self { program: in_memory(RINGLET_OCI), kernel: guest.kernel.clone(), spec }
     }
 
+    /// Has [`oci`](Self::oci) run the reference from now on.
+    pub fn use_runc(&mut self) {
+        eprintln!("the same under runc");
+        self.program = "runc".into();
+    }
+
+    pub fn is_runc(&self) -> bool {
+        self.program.as_os_str() == "runc"
+    }
+
     /// `ringlet-oci` with the words of `line`.
     pub fn oci(&self, line: &str) -> Command {
         let mut command = piped(&self.program);
-        command.args(["--root", "state", "--kernel"]).arg(&self.kernel);
+        command.args(["--root", "state"]);
+        if !self.is_runc() {
+            command.arg("--kernel").arg(&self.kernel);
+        }
         command.args(line.split_whitespace());
         command
     }

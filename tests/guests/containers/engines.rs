@@ -9,7 +9,7 @@ use std::{env, fs};
 use ringlet_test_driver::daemon::{Daemon, eventually};
 use serde_json::json;
 
-use super::bundle::{RINGLET_OCI, make_root, read, script_args};
+use super::bundle::{RINGLET_OCI, enable_modules, make_root, read, script_args};
 use crate::support::*;
 use crate::terminal::Terminal;
 
@@ -33,13 +33,14 @@ const MANUAL: &str = include_str!("../../../docs/containers.md");
 /// Where `tests/fetch-engines` unpacks the Debian packages that are not installed.
 const UNPACKED: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/engines");
 
-const RUNC: &str = "runc";
-const RINGLET: &str = "ringlet-oci";
+pub(super) const RUNC: &str = "runc";
+pub(super) const RINGLET: &str = "ringlet-oci";
+const SHIM: &str = env!("CARGO_BIN_EXE_containerd-shim-ringlet-v2");
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 const SECCOMP: &[(&str, &str)] = &[("allowed_personality", "yes"), ("denied_personality", "no")];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Engine {
+pub(super) enum Engine {
     Podman,
     RootlessPodman,
     Docker,
@@ -48,7 +49,7 @@ enum Engine {
 
 impl Engine {
     /// The engine's client, with the words of `line`.
-    fn command(self, line: &str) -> Command {
+    pub(super) fn command(self, line: &str) -> Command {
         let client = match self {
             Self::Podman => "podman",
             Self::RootlessPodman => {
@@ -68,7 +69,7 @@ impl Engine {
     }
 
     /// The same, followed by the arguments that run a function of `engines.sh` in the container.
-    fn script(self, line: &str, function: &str) -> Command {
+    pub(super) fn script(self, line: &str, function: &str) -> Command {
         let mut command = self.command(line);
         command.args(script_args(function));
         command
@@ -80,9 +81,8 @@ fn prepare_host(guest: &Guest, settings: &str) {
     make_root(SH);
     in_memory(RINGLET_OCI);
     in_memory(guest.kernel.to_str().unwrap());
-    let host_kernel = ringlet::kernel::distribution().unwrap();
-    let modules = host_kernel.ancestors().nth(2).unwrap().display();
-    host(&SH.call(&format!("prepare_host '{modules}' '{}'", guest.kernel.display())));
+    enable_modules();
+    host(&SH.call(&format!("prepare_host '{}'", guest.kernel.display())));
 
     let (_, rest) = MANUAL.split_once(&format!("`{settings}`")).unwrap();
     let code_block = rest.split("```").nth(1).unwrap();
@@ -136,7 +136,7 @@ fn check_copy_ups(mut exec: Command) {
     fs::remove_file("volume/late").unwrap();
 }
 
-fn check_echo_server(address: &str) {
+pub(super) fn check_echo_server(address: &str) {
     let data = noise(100_000);
     assert!(exchange(&TcpStream::connect(address).unwrap(), &data) == data);
 }
@@ -156,7 +156,7 @@ fn assert_overlay_storage() {
     host("grep -qE '/(merged|rootfs) overlay ' /proc/[0-9]*/mounts 2> /dev/null");
 }
 
-fn assert_nothing_is_left() {
+pub(super) fn assert_nothing_is_left() {
     let mut previous = String::new();
     eventually("all is cleaned up", || {
         let leftovers = host(&SH.call("list_leftovers"));
@@ -168,12 +168,12 @@ fn assert_nothing_is_left() {
     });
 }
 
-fn prepare_podman(guest: &Guest) {
+pub(super) fn prepare_podman(guest: &Guest) {
     prepare_host(guest, "/etc/containers/containers.conf");
     host(&SH.call("configure_podman_without_systemd"));
 }
 
-fn import_image(engine: Engine) {
+pub(super) fn import_image(engine: Engine) {
     let output = engine.command("import layer.tar image").feed(b"");
     assert!(output.status.success(), "{output:?}");
 }
@@ -193,11 +193,15 @@ fn podman_runs_containers(guest: &Guest) {
     assert_nothing_is_left();
 }
 
-fn rootless_podman_runs_containers(guest: &Guest) {
+pub(super) fn prepare_rootless_podman(guest: &Guest) {
     copy_unpacked(&["bin/newuidmap", "bin/newgidmap", "bin/slirp4netns"]);
     prepare_podman(guest);
     host(&SH.call("prepare_rootless_user"));
     import_image(Engine::RootlessPodman);
+}
+
+fn rootless_podman_runs_containers(guest: &Guest) {
+    prepare_rootless_podman(guest);
     for runtime in [RUNC, RINGLET] {
         check_restricted_run(Engine::RootlessPodman, runtime);
         check_server(Engine::RootlessPodman, runtime);
@@ -205,15 +209,21 @@ fn rootless_podman_runs_containers(guest: &Guest) {
     assert_nothing_is_left();
 }
 
-fn docker_runs_containers(guest: &Guest) {
+/// Returns dockerd and containerd.
+pub(super) fn start_docker(guest: &Guest) -> [Daemon; 2] {
     copy_unpacked(&["bin/docker", "sbin/dockerd", "sbin/docker-proxy"]);
     prepare_host(guest, "/etc/docker/daemon.json");
     host("install docker-proxy /usr/local/bin");
-    let _containerd = start_containerd(&[]);
+    let containerd = start_containerd(&[]);
     let mut dockerd = Command::new("./dockerd");
     dockerd.args(["--log-level", "warn", "--containerd", CONTAINERD_SOCKET]);
-    let _dockerd = Daemon::start(dockerd, "/run/docker.sock");
+    let dockerd = Daemon::start(dockerd, "/run/docker.sock");
     import_image(Engine::Docker);
+    [dockerd, containerd]
+}
+
+fn docker_runs_containers(guest: &Guest) {
+    let _daemons = start_docker(guest);
     for runtime in [RUNC, RINGLET] {
         check_restricted_run(Engine::Docker, runtime);
         check_server(Engine::Docker, runtime);
@@ -243,17 +253,17 @@ fn check_restricted_run(engine: Engine, runtime: &str) {
 
 fn check_server(engine: Engine, runtime: &str) {
     let is_rootless = engine == Engine::RootlessPodman;
-    let flags = if is_rootless { "" } else { "--cpus 1 -p 127.0.0.1:8080:80" };
+    let flags = if is_rootless { "" } else { "--cpus 1" };
     let run = format!(
         "run --runtime {runtime} -d --name server --hostname box -w /app --tmpfs /scratch:mode=1777 \
-        -v $PWD/volume:/srv/data -v $PWD/volume:/mnt/data {flags} image"
+        -v $PWD/volume:/srv/data -v $PWD/volume:/mnt/data {flags} -p 127.0.0.1:8080:80 image"
     );
     engine.script(&run, "serve").ok();
     eventually("the server runs", || engine.command("logs server").ok() == "ready\n");
     if !is_rootless {
         assert_overlay_storage();
-        check_echo_server("127.0.0.1:8080");
     }
+    check_echo_server("127.0.0.1:8080");
     check_copy_ups(engine.script("exec server", "cause_copy_ups"));
 
     fs::write("app.conf", "copied\n").unwrap();
@@ -315,24 +325,23 @@ fn containerd_runs_containers(guest: &Guest) {
     let ctr = Engine::Containerd;
     prepare_host(guest, "/etc/containerd/config.toml");
     host(&SH.call("make_image_archive; make_pod_network"));
+    fs::copy(SHIM, "/usr/local/bin/containerd-shim-ringlet-v2").unwrap();
     let _containerd =
         start_containerd(&[("RINGLET_OCI_KERNEL", "/usr/local/share/ringlet/vmlinux")]);
     ctr.command("image import image.tar").ok();
     let plugin = ctr.command("plugins list id==cri").ok();
     assert!(plugin.trim_end().ends_with(" ok"), "Kubernetes needs this plugin: {plugin}");
-    check_containerd(RUNC, "/usr/sbin/runc");
-    check_containerd(RINGLET, "/usr/local/bin/ringlet-oci");
+    check_containerd(RUNC, "--runc-binary /usr/sbin/runc");
+    check_containerd(RINGLET, "--runc-binary /usr/local/bin/ringlet-oci");
+    check_containerd("shim", "--runtime io.containerd.ringlet.v2");
     host("ip link delete veth0; ip netns delete pod");
     assert_nothing_is_left();
 }
 
-fn check_containerd(runtime: &str, program: &str) {
+fn check_containerd(runtime: &str, runtime_flag: &str) {
     let ctr = Engine::Containerd;
     let run = |flags: &str, name: &str, function: &str| {
-        ctr.script(
-            &format!("run --runc-binary {program} {flags} localhost/image:1 {name}"),
-            function,
-        )
+        ctr.script(&format!("run {runtime_flag} {flags} localhost/image:1 {name}"), function)
     };
     let volume = |target| format!("--mount type=bind,src=$PWD/volume,dst={target},options=rbind");
     let flags = format!("--rm --memory-limit 134217728 {}", volume("/v"));
@@ -352,10 +361,8 @@ fn check_containerd(runtime: &str, program: &str) {
     probe(ctr.script("task exec --exec-id piped server", "probe_network"))
         .assert(&[("reach_through_gateway", "yes")]);
     check_terminal(runtime, &ctr.script("task exec -t --exec-id typed server", "use_terminal"));
-    if runtime != RUNC {
-        let mut second = run("--rm --with-ns network:/run/netns/pod", "second", "true");
-        second.fails(1, &["only one container"]);
-    }
+    let mut second = run("--rm --with-ns network:/run/netns/pod", "second", "ask_neighbour");
+    second.values().assert(&[("answer", "hello")]);
 
     for operation in ["pause", "resume", "kill"] {
         ctr.command(&format!("task {operation} server")).ok();

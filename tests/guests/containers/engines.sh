@@ -17,10 +17,62 @@ use_streams_if_restricted() {
 
 serve() {
     trap 'echo leaving; exit 9' TERM
+    listen_and_wait
+}
+
+listen_and_wait() {
     nc -ll -p 80 -e /bin/busybox cat &
     until netstat -ltn | grep -q :80; do sleep 0.1; done
     echo ready
     wait
+}
+
+ask() {
+    report answer "$(echo hello | nc "$1" 80)"
+}
+
+ask_server() {
+    ask server
+}
+
+await_and_ask_server() {
+    until ping -c 1 server > /dev/null 2>&1; do sleep 0.5; done
+    ask_server
+}
+
+ask_neighbour() {
+    ask 127.0.0.1
+}
+
+look_up_outside() {
+    nslookup -type=a outside.test
+}
+
+serve_in_pod() {
+    trap 'sleep 3; echo saved > /v/last-words; echo leaving; exit 9' TERM
+    echo shared > /dev/shm/note
+    listen_and_wait
+}
+
+probe_pod() {
+    ask_neighbour
+    capture hostname hostname
+    capture shm cat /dev/shm/note
+    succeeds sees_server pidof nc
+}
+
+announce_and_idle() {
+    echo ready
+    exec sleep 999
+}
+
+report_limits() {
+    for file in memory.max cpu.max; do capture $file cat /sys/fs/cgroup/$file; done
+    report shm "$(df -k /dev/shm | awk 'NR == 2 { print $2 }')"
+}
+
+exhaust_memory() {
+    exec dd if=/dev/zero of=/dev/null bs=100M count=1
 }
 
 use_terminal() {
@@ -71,23 +123,19 @@ probe_network() {
 
 # On the host.
 
-# prepare_host MODULES DEFAULT_KERNEL: puts all that engines write on a tmpfs, and installs Ringlet as
+# prepare_host DEFAULT_KERNEL: puts all that engines write on a tmpfs, and installs Ringlet as
 # the manual says.
 prepare_host() {
     mkdir -p root/srv root/app root/mnt/data volume upper work
     echo given > volume/given
     echo secret > volume/.env
     echo image > root/srv/old
+    printf '#!/bin/sh\ntrap exit TERM\nsleep 9999 &\nwait\n' > root/pause
+    chmod +x root/pause
     tar -C root -cf layer.tar .
 
-    printf '#!/bin/sh\nexec /sbin/modprobe -d /run/modules "$@"\n' > modprobe
-    chmod +x modprobe
-    echo "$PWD/modprobe" > /proc/sys/kernel/modprobe
-    mount -t tmpfs none /run
-    mkdir /run/modules
-    mount --bind -o ro "$1" /run/modules
     # Hide the default kernel, so that only the manual's settings lead to a kernel.
-    mount --bind -o ro modprobe "$2"
+    mount --bind -o ro modprobe "$1"
 
     for directory in /tmp /var/lib /var/tmp /var/cache /opt /srv /usr/local; do
         mount -t tmpfs none $directory
@@ -142,9 +190,9 @@ make_pod_network() {
 }
 
 list_leftovers() {
-    find /run /sys/fs/cgroup -name stage -o -name 'libpod-*' \
+    find /run /sys/fs/cgroup -name stage -o -name '@pod-*' -o -name 'libpod-*' \
         -o -type d '(' -path '*/cgroup/default/*' -o -path '*/cgroup/docker/*' ')' 2> /dev/null || :
-    for name in ringlet-oci conmon containerd-shim; do pgrep -l -r D,R,S,T $name || :; done
+    for name in ringlet- conmon containerd-shim; do pgrep -l -r D,R,S,T $name || :; done
     grep -E 'merged|rootfs|netns/' /proc/mounts || :
     ip -brief link | grep -E 'veth|ringlet' || :
 }

@@ -2,12 +2,17 @@
 
 mod bundle;
 pub mod engines;
+pub mod groups;
 mod isolation;
+mod networks;
+mod resources;
 
 use std::fs;
 
 use bundle::{Bundle, read, script_args};
 use isolation::restrictions_hold_and_a_pid_leads_to_the_container;
+use networks::the_guest_follows_its_network_namespace;
+use resources::limits_change_and_use_is_reported;
 use ringlet_test_driver::daemon::eventually;
 use serde_json::{Value, json};
 
@@ -26,6 +31,12 @@ crate::scenarios! {
     }
     the_hosts_network_leads_out_and_ids_are_mapped {
         kernels: [Ringlet], rings: [Packed], host: Private, seconds: 15,
+    }
+    the_guest_follows_its_network_namespace {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Private, long: Long, seconds: 30,
+    }
+    limits_change_and_use_is_reported {
+        kernels: [Ringlet], rings: [Packed], host: Private, long: Long, seconds: 25,
     }
     terminals_and_failures_reach_the_caller {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15,
@@ -183,7 +194,7 @@ fn check_exec(bundle: &Bundle) {
 fn check_kill_in_other_states(bundle: &mut Bundle) {
     for (kind, steps) in [
         ("container", &["start box", "pause box", "kill box sigkill"][..]),
-        ("sandbox", &["start box", "kill box 15"]),
+        ("sandbox", &["start box", "kill box 9"]),
         ("container", &["kill box 9"]),
         ("container", &["kill box TERM"]),
     ] {

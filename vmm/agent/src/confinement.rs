@@ -20,6 +20,51 @@ pub struct Confinement {
     pub no_new_privileges: bool,
 }
 
+/// The settings that [`Confinement`] can't gain, since older agents must still understand it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Additions {
+    /// The command's `oom_score_adj`.
+    pub oom_score_adj: Option<i32>,
+    /// The namespaces that a new container takes from other containers, each with that container's name.
+    pub shared_namespaces: Vec<(Namespace, String)>,
+    /// More device nodes for a new container.
+    pub nodes: Vec<Node>,
+}
+
+/// A kind of namespace that containers can share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Namespace {
+    /// System V objects and POSIX message queues.
+    Ipc,
+    /// Process IDs.
+    Pid,
+    /// The host name.
+    Uts,
+}
+
+/// A device node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Node {
+    pub path: OsString,
+    pub device: NodeDevice,
+    pub mode: u32,
+    /// The user ID and the group ID.
+    pub owner: (u32, u32),
+}
+
+/// What a [`Node`] leads to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NodeDevice {
+    /// The character device with these major and minor numbers.
+    Character(u32, u32),
+    /// The disk with this serial, and whether the container may write to it.
+    Disk(String, bool),
+}
+
+/// The mount option with which all containers that name the same source get the same file system.
+pub const SHARED_SOURCE: &str = "x-ringlet.shared";
+
 /// How a command relates to its container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Membership {

@@ -8,17 +8,17 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::confinement::{Confinement, Membership};
+use crate::confinement::{Additions, Confinement, Membership};
 
 /// The version of this protocol. A snapshot records the version of its agent.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// Where the initramfs has the [`Setup`].
 pub const SETUP_PATH: &str = "/setup";
@@ -223,6 +223,36 @@ pub enum Request {
     PackChanges(String),
     /// An archive of the host's first path follows, to be put at the second. The reply is [`Unpacked`].
     Unpack(OsString, OsString),
+    /// More settings for this connection's [`Launch`](Self::Launch). There is no reply.
+    Amend(Additions),
+    /// Reply with an [`Answer`] that lists each [`Process`] of this container.
+    ListProcessesOf(String),
+    /// Reply with an [`Answer`] that has the text of these files of a container's cgroup.
+    ReadCgroup(String, Vec<String>),
+    /// Write a text to a file of a container's cgroup, and reply with an [`Answer`].
+    WriteCgroup(String, String, String),
+    /// Send an [`Answer`] with the text of a file of a container's cgroup, and another after each change,
+    /// until the container has no process.
+    WatchCgroup(String, String),
+    /// Reply with an [`Answer`], and then relay between this connection and the endpoint.
+    Connect(Endpoint),
+    /// Listen at the endpoint, relay each client to this vsock port, and reply with an [`Answer`].
+    Forward(Endpoint, u32),
+}
+
+/// A reply, or what has gone wrong.
+pub type Answer<T = ()> = Result<T, String>;
+
+/// A socket in the guest. On a stream, each datagram follows its length, a big-endian 16-bit number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Endpoint {
+    /// A TCP socket with this address.
+    Tcp(SocketAddr),
+    /// A UDP socket with this address.
+    Udp(SocketAddr),
+    /// The kernel's rtnetlink, through which interfaces, addresses and routes are set.
+    RouteNetlink,
 }
 
 /// The streams that the kept command still has.
@@ -249,7 +279,14 @@ impl Request {
             | Self::HasSignal(_)
             | Self::RefreshInodes(_)
             | Self::IsRenaming(_) => 2,
-            _ => 4,
+            Self::Sync
+            | Self::IsRootFull
+            | Self::KeepCommand
+            | Self::Attach
+            | Self::Pack(_)
+            | Self::PackChanges(_)
+            | Self::Unpack(..) => 4,
+            _ => 5,
         }
     }
 }

@@ -2,14 +2,16 @@
 
 use std::num::ParseIntError;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ringlet::containers::{self, ExecOptions, ProcessOptions};
 use ringlet_sys::signal;
 
 use crate::log;
+use crate::update::Update;
 
-/// Runs OCI containers, each in a microVM of its own.
+/// Runs OCI containers, each in a microVM of its own or of its pod.
 #[derive(Parser)]
 #[command(name = "ringlet-oci")]
 pub struct Arguments {
@@ -19,7 +21,7 @@ pub struct Arguments {
     /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
     #[arg(long, value_name = "PATH", env = "RINGLET_OCI_KERNEL")]
     pub kernel: Option<PathBuf>,
-    /// Leave the monitor's system calls and paths unrestricted
+    /// Leave the VM process's system calls and paths unrestricted
     #[arg(long)]
     pub no_sandbox: bool,
     #[command(flatten)]
@@ -35,7 +37,7 @@ pub struct Arguments {
 pub enum Command {
     /// Create a container from a bundle
     Create(Create),
-    /// Boot a created container's VM, and start its init process
+    /// Start a created container's init process
     Start(Id),
     /// Create and start a container, wait for it to exit, and delete it
     Run {
@@ -75,10 +77,23 @@ pub enum Command {
         #[command(flatten)]
         container: Id,
     },
-    /// Pause a container's vCPUs
+    /// Freeze a container's processes
     Pause(Id),
     /// Resume a paused container
     Resume(Id),
+    /// Change a container's limits
+    Update(Update),
+    /// Print a container's statistics and OOM kills in JSON, until it ends
+    Events {
+        /// Print the statistics once, and exit
+        #[arg(long)]
+        stats: bool,
+        /// The time between two statistics, such as 500ms
+        #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_interval)]
+        interval: Duration,
+        #[command(flatten)]
+        container: Id,
+    },
     /// Print the supported OCI features in JSON
     Features,
 }
@@ -165,6 +180,11 @@ pub struct Exec {
 fn parse_id(id: &str) -> Result<String, containers::Error> {
     containers::check_id(id)?;
     Ok(id.into())
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    let interval = ringlet_sys::units::duration(text)?;
+    if interval.is_zero() { Err("an interval is longer than 0".into()) } else { Ok(interval) }
 }
 
 fn parse_user(text: &str) -> Result<(u32, Option<u32>), ParseIntError> {

@@ -1,7 +1,9 @@
 //! `ringlet-oci`: runc's command line for [`ringlet::containers`].
 
 mod arguments;
+mod events;
 mod log;
+mod update;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -62,6 +64,13 @@ fn run(arguments: Arguments) -> Result<u8> {
         }
         Command::Pause(Id { id }) => runtime.pause(&id)?,
         Command::Resume(Id { id }) => runtime.resume(&id)?,
+        Command::Update(update) => runtime.update(&update.container.id, &update.to_json()?)?,
+        Command::Events { stats: true, container, .. } => {
+            events::print_stats(&runtime, &container.id)?
+        }
+        Command::Events { interval, container, .. } => {
+            events::follow(&runtime, &container.id, interval)?
+        }
         Command::Features => print(&containers::features())?,
     }
     Ok(0)

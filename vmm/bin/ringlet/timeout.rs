@@ -7,22 +7,12 @@ use std::{process, thread};
 
 use anyhow::{Context, Result};
 use ringlet::Remote;
-use ringlet_sys::{threads, units};
+use ringlet_sys::threads;
 
 use crate::{status, terminal};
 
 /// How long a guest has to end the command and write out its data.
 const GRACE: Duration = Duration::from_secs(10);
-
-/// Takes seconds, or a number with one of the units of `timeout(1)`. Zero means no limit.
-pub fn parse(text: &str) -> Result<Duration, String> {
-    let suffixes = [('s', 1), ('m', 60), ('h', 3600), ('d', 86400)];
-    let split =
-        suffixes.iter().find_map(|&(unit, factor)| Some((text.strip_suffix(unit)?, factor)));
-    let (number, factor) = split.unwrap_or((text, 1));
-    (units::seconds(number).ok().and_then(|seconds| seconds.checked_mul(factor)))
-        .ok_or_else(|| format!("`{text}` is not a duration, like 90, 0.5 or 10m"))
-}
 
 #[derive(Clone, Default)]
 pub struct Timeout(Arc<AtomicBool>);

@@ -1,56 +1,60 @@
 //! Messages between the runtime's processes: lines of JSON on a Unix socket.
 
-use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Read, Write};
+use std::mem::{self, MaybeUninit};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::spec::Process;
+/// The most file descriptors that one message can have.
+pub const MAX_FDS: usize = 35;
 
-/// A request to a monitor. Each request has its own connection, and gets a [reply](Channel::reply).
-#[derive(Deserialize, Serialize)]
-pub enum Request {
-    /// Has two replies: the network interfaces that will be redirected, and the result of the boot.
-    Start,
-    Signal {
-        number: i32,
-        to_group: bool,
-    },
-    Pause,
-    Resume,
-    Processes,
-    /// Has three replies. After the first, the client sends the fds of the standard streams and then
-    /// any number of `ProcessEvent`s. The second says that the process runs, and the third is its
-    /// exit status.
-    Exec(Box<Process>),
+pub struct Channel(BufReader<FdReader>);
+
+/// Keeps the file descriptors that come with the bytes.
+struct FdReader {
+    socket: UnixStream,
+    fds: Vec<OwnedFd>,
 }
 
-pub struct Channel(BufReader<UnixStream>);
+impl Read for FdReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let parts = &mut [IoSliceMut::new(buffer)];
+        let received = recvmsg(&self.socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        if let Some(RecvAncillaryMessage::ScmRights(fds)) = control.drain().next() {
+            self.fds = fds.collect();
+        }
+        Ok(received.bytes)
+    }
+}
 
-/// Sends `bytes` with up to three file descriptors attached.
-pub fn send_fds(socket: &UnixStream, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+/// Sends `bytes` with up to [`MAX_FDS`] file descriptors attached.
+pub fn send_fds(mut socket: &UnixStream, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(fds));
-    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
+    let parts = [IoSlice::new(bytes)];
+    let send = || sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL);
+    let sent = rustix::io::retry_on_intr(send)?;
+    socket.write_all(&bytes[sent..])
 }
 
 impl Channel {
     pub fn new(socket: UnixStream) -> Self {
-        Self(BufReader::new(socket))
+        Self(BufReader::new(FdReader { socket, fds: Vec::new() }))
     }
 
     pub fn socket(&self) -> &UnixStream {
-        self.0.get_ref()
+        &self.0.get_ref().socket
     }
 
     /// The clone has its own read buffer, so only one of the two channels may receive.
@@ -77,21 +81,17 @@ impl Channel {
 
     pub fn receive_reply<T: DeserializeOwned>(&mut self) -> Result<T> {
         let reply: Result<T, String> =
-            self.receive().context("container not running: its monitor has ended")?;
+            self.receive().context("container not running: its VM or its monitor has ended")?;
         reply.map_err(|message| anyhow!(message))
     }
 
-    /// Receives the fds of standard input, output and error from [`send_fds`].
-    pub fn receive_stdio(&self) -> Result<[OwnedFd; 3]> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::CMSG_CLOEXEC;
-        recvmsg(self.socket(), &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
-        if let Some(RecvAncillaryMessage::ScmRights(fds)) = control.drain().next()
-            && let Ok(stdio) = Vec::from_iter(fds).try_into()
-        {
-            return Ok(stdio);
-        }
-        bail!("the command's streams didn't arrive")
+    pub fn send_with_fds(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> Result<()> {
+        let line = serde_json::to_string(message)? + "\n";
+        Ok(send_fds(self.socket(), line.as_bytes(), fds)?)
+    }
+
+    /// The file descriptors that came with the last message that had any.
+    pub fn take_fds(&mut self) -> Vec<OwnedFd> {
+        mem::take(&mut self.0.get_mut().fds)
     }
 }

@@ -26,15 +26,19 @@ pub fn check_options(process: &Process, options: &ProcessOptions) -> Result<()> 
     Ok(())
 }
 
-/// Gives the calling process a new session, with the OOM score and the terminal of `process`. The
-/// caller is the host process that holds the standard streams of `process`.
-pub fn start_session(process: &Process, options: &ProcessOptions) -> Result<()> {
-    rustix::process::setsid()?;
+/// Gives the calling process, and its later children, the OOM score of `process`.
+pub fn set_oom_score(process: &Process) {
     if let Some(score) = process.oom_score_adj
         && let Err(error) = fs::write("/proc/self/oom_score_adj", score.to_string())
     {
         warn_ignored("process.oomScoreAdj", &format!("the host refuses it: {error}"));
     }
+}
+
+/// Gives the calling process a new session, with the terminal of `process`. The caller is the host process
+/// that holds the standard streams of `process`.
+pub fn start_session(process: &Process, options: &ProcessOptions) -> Result<()> {
+    rustix::process::setsid()?;
     if let Some(socket) = &options.console_socket {
         create_pty(socket, process.console_size)
             .with_context(|| format!("can't send a terminal to {}", socket.display()))?;

@@ -3,7 +3,7 @@
 use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 
-use super::plan::{CPUS_ANNOTATION, MEMORY_ANNOTATION};
+use super::pod::{CPUS_ANNOTATION, MEMORY_ANNOTATION};
 use super::spec::{OCI_VERSION, seccomp};
 use super::{mounts, namespaces};
 

@@ -1,12 +1,15 @@
-//! An OCI runtime that gives each container a microVM. `ringlet-oci` is its command line.
+//! An OCI runtime that gives each container, or each pod, a microVM. `ringlet-oci` is its command line, and
+//! `containerd-shim-ringlet-v2` serves it to containerd.
 //!
-//! [`Runtime::create`] leaves two processes behind:
+//! [`Runtime::create`] leaves these processes behind:
 //!
-//! - The *monitor* boots the VM at [`Runtime::start`], and serves the other operations on a Unix socket.
+//! - The *monitor* sets the container's mounts up, has its pod start the init process, and waits for that.
 //! - The *proxy* is the process whose PID engines get. It forwards signals to the container's init
 //!   process in the guest, and exits with that process's status.
+//! - A container that joins no other's network namespace starts a *pod*: a sandboxed process that runs the
+//!   VM, and one that keeps the guest's network like the namespace's.
 //!
-//! Both are forked without an exec, so `create`, `run` and `exec` return an error in a process that
+//! All are forked without an exec, so `create`, `run` and `exec` return an error in a process that
 //! has more than one thread. Only the forked processes ever exit.
 
 // This module uses the rest of the crate through its public re-exports alone, as another crate would.
@@ -14,6 +17,7 @@
 mod cgroup;
 mod channel;
 mod console;
+mod devices;
 mod error;
 mod exec;
 mod exit_status;
@@ -27,11 +31,13 @@ mod network;
 mod options;
 mod pidfd;
 mod plan;
+mod pod;
 mod proxy;
 mod runtime;
 mod signals;
 mod spec;
 mod state;
+mod stats;
 mod store;
 mod sys;
 mod threads;
@@ -42,4 +48,5 @@ pub use options::{ExecOptions, ProcessOptions, RuntimeOptions};
 pub use plan::check_config;
 pub use runtime::Runtime;
 pub use state::{GuestProcess, State, Status};
+pub use stats::Stats;
 pub use store::check_id;

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::mount::{MountPropagationFlags, mount_change};
@@ -13,12 +13,39 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use super::error::warn_ignored;
+use super::pod::Pod;
 use super::spec::Spec;
 use super::sys::unshare;
+use crate::{Container, Namespace};
 
 /// The namespace types of `config.json`. The user namespace is last, since root loses the privilege to
 /// join the others by joining it.
 pub const TYPES: [&str; 7] = ["pid", "cgroup", "ipc", "uts", "network", "mount", "user"];
+
+/// The namespaces that a pod's containers can share, by type.
+const SHAREABLE: [(&str, Namespace); 3] =
+    [("pid", Namespace::Pid), ("ipc", Namespace::Ipc), ("uts", Namespace::Uts)];
+
+/// Which network namespace a container has.
+pub enum NetworkMode {
+    /// The runtime's own, whose interfaces no VM may take over.
+    Host,
+    New,
+    Existing(PathBuf),
+}
+
+impl NetworkMode {
+    pub fn of(spec: &Spec) -> Result<Self> {
+        let Some(namespace) = spec.namespace("network") else { return Ok(Self::Host) };
+        let Some(path) = namespace.path() else { return Ok(Self::New) };
+        let wanted = path
+            .metadata()
+            .with_context(|| format!("can't join the network namespace {}", path.display()))?;
+        // A container of a pod on the host's network names that namespace by its path.
+        let is_own = wanted.ino() == fs::metadata("/proc/self/ns/net")?.ino();
+        Ok(if is_own { Self::Host } else { Self::Existing(path.into()) })
+    }
+}
 
 /// Whether this process is root in the initial user namespace.
 pub fn is_real_root() -> bool {
@@ -42,7 +69,7 @@ fn enter_user_namespace() -> io::Result<()> {
     fs::write("/proc/self/gid_map", format!("0 {gid} 1"))
 }
 
-/// Fails if the container would be less isolated than `spec` asks, and warns if it will be more isolated.
+/// Fails if the container would be less isolated than `spec` asks.
 pub fn check(spec: &Spec) -> Result<()> {
     for namespace in &spec.linux.namespaces {
         let kind = &*namespace.r#type;
@@ -56,35 +83,64 @@ pub fn check(spec: &Spec) -> Result<()> {
         spec.linux.uid_mappings.is_empty() == spec.linux.gid_mappings.is_empty(),
         "give both linux.uidMappings and gidMappings"
     );
-    if spec.is_pod_sandbox() {
-        return Ok(());
-    }
-    for kind in ["pid", "ipc", "uts", "mount"] {
-        if spec.namespace(kind).is_none_or(|namespace| namespace.path().is_some()) {
-            warn_ignored(format_args!("the shared {kind} namespace"), "a VM has its own");
+    Ok(())
+}
+
+/// Has the `container` share the namespaces that `spec` takes from others of its pod, and warns of the rest.
+pub fn share(spec: &Spec, pod: &Pod, mut container: Container) -> Result<Container> {
+    let warn = |kind| {
+        let reason = "only containers that share a network, and so a VM, can share one";
+        warn_ignored(format_args!("the shared {kind} namespace"), reason)
+    };
+    for (kind, in_guest) in SHAREABLE {
+        let owner = match spec.namespace(kind).map(|namespace| namespace.path()) {
+            Some(None) => continue,
+            Some(Some(path)) => pod
+                .namespace_owner(path)
+                .with_context(|| format!("can't join the {kind} namespace {}", path.display()))?,
+            None => None,
+        };
+        match owner {
+            Some(owner) => container = container.share_namespace(in_guest, owner),
+            None => warn(kind),
         }
+    }
+    if spec.namespace("mount").is_none_or(|namespace| namespace.path().is_some()) {
+        warn_ignored("the shared mount namespace", "a container in a VM has its own");
+    }
+    Ok(container)
+}
+
+/// Lets later containers name the namespaces of the container `name` by those of its proxy.
+pub fn offer(pod: &Pod, name: &str, proxy_pid: i32) -> io::Result<()> {
+    for (kind, _) in SHAREABLE {
+        pod.add_namespace(fs::metadata(format!("/proc/{proxy_pid}/ns/{kind}"))?.ino(), name)?;
     }
     Ok(())
 }
 
-/// Moves the monitor into the container's network namespace and a new mount namespace.
-pub fn enter(spec: &Spec) -> Result<()> {
-    if !geteuid().is_root() {
-        enter_user_namespace()
-            .context("can't make a user namespace; allow those, or run as root")?;
+/// Moves the monitor into the container's network namespace and a new mount namespace. `pod_pid` is that
+/// of a pod that runs already.
+pub fn enter(network: &NetworkMode, pod_pid: Option<i32>) -> Result<()> {
+    match pod_pid {
+        _ if geteuid().is_root() => {}
+        Some(pid) => Namespaces::of(pid)?.join("user")?,
+        None => enter_user_namespace()
+            .context("can't make a user namespace; allow those, or run as root")?,
     }
-    if let Some(namespace) = spec.namespace("network") {
-        match namespace.path() {
-            Some(path) => join_network(path)
-                .with_context(|| format!("can't join the network namespace {}", path.display()))?,
-            None => unshare(UnshareFlags::NEWNET).context("can't make a network namespace")?,
+    match network {
+        NetworkMode::Host => {}
+        NetworkMode::New => {
+            unshare(UnshareFlags::NEWNET).context("can't make a network namespace")?
         }
+        NetworkMode::Existing(path) => join_network(path)
+            .with_context(|| format!("can't join the network namespace {}", path.display()))?,
     }
     unshare(UnshareFlags::NEWNS).context("can't make a mount namespace")?;
     Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
 }
 
-/// The namespaces of an init proxy that this process has yet to join, by type.
+/// The namespaces of a proxy or a pod that this process has yet to join, by type.
 pub struct Namespaces(Vec<(&'static str, File)>);
 
 impl Namespaces {
@@ -109,7 +165,7 @@ impl Namespaces {
         self.0.iter().map(|(_, file)| file.as_raw_fd()).collect()
     }
 
-    fn join(&mut self, wanted: &str) -> Result<()> {
+    pub fn join(&mut self, wanted: &str) -> Result<()> {
         for (kind, file) in self.0.extract_if(.., |(kind, _)| *kind == wanted) {
             move_into_link_name_space(file.as_fd(), None)
                 .with_context(|| format!("can't join the container's {kind} namespace"))?;

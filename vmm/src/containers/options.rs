@@ -12,10 +12,13 @@ pub struct RuntimeOptions {
     pub root: Option<PathBuf>,
     /// The guest kernel. The default is Ringlet's if built, and otherwise a distribution's.
     pub kernel: Option<PathBuf>,
-    /// Whether to restrict the monitor's system calls and paths. The default is true.
+    /// Whether to restrict the VM's process in its system calls and paths. The default is true.
     pub sandbox: bool,
     /// Whether `linux.cgroupsPath` has the form `slice:prefix:name`.
     pub systemd_cgroup: bool,
+    /// Whether a container that joins a VM uses that VM's cgroup on the host, instead of getting its own.
+    /// The kubelet would take an own cgroup's statistics for the container's.
+    pub one_cgroup_per_vm: bool,
     /// Runs first in each monitor process, for example to raise its file descriptor limit.
     pub monitor_setup: fn(),
     /// Gets the error that ends a monitor or proxy process. The default logs it through `tracing`.
@@ -29,6 +32,7 @@ impl Default for RuntimeOptions {
             kernel: None,
             sandbox: true,
             systemd_cgroup: false,
+            one_cgroup_per_vm: false,
             monitor_setup: || (),
             report_error: |error| tracing::error!("{error:#}"),
         }

@@ -2,19 +2,24 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::thread::CpuSet;
 
-use super::channel::Request;
 use super::error::Error;
 use super::fork::ChildProcess;
 use super::monitor::Monitor;
 use super::options::{ExecOptions, ProcessOptions, RuntimeOptions};
 use super::plan::Plan;
+use super::pod::{self, Request, Search};
 use super::signals::SignalCatcher;
-use super::spec::Spec;
-use super::state::{GuestProcess, State, Status};
+use super::spec::{Resources, Spec};
+use super::state::{GuestProcess, State, Status, unique_name};
+use super::stats::Stats;
 use super::store::{self, Container, Record, Store};
-use super::{cgroup, console, exec, hooks, network};
+use super::{console, exec, hooks, mounts, network};
+
+/// The statuses of a container that is in its pod.
+const LIVE: [Status; 3] = [Status::Running, Status::Paused, Status::Created];
 
 /// The containers in one state directory. Several processes may use the directory at once.
 #[derive(Debug)]
@@ -36,7 +41,7 @@ impl Runtime {
         self.create_container(id, bundle, &options).map(drop).map_err(Error::new)
     }
 
-    /// Boots a created container's VM, and starts the init process.
+    /// Starts a created container's init process. The first start in a pod boots the VM.
     pub fn start(&self, id: &str) -> Result<(), Error> {
         self.with_container(id, |mut container| start(&mut container))
     }
@@ -69,9 +74,49 @@ impl Runtime {
         self.with_container(id, |container| Ok(container.state()))
     }
 
-    /// Lists the processes in a running container's VM.
+    /// Lists a running container's processes.
     pub fn processes(&self, id: &str) -> Result<Vec<GuestProcess>, Error> {
-        self.with_container(id, |container| container.request(Status::Running, &Request::Processes))
+        self.with_container(id, |container| container.request(&LIVE[..2], Request::Processes))
+    }
+
+    /// What a container uses. A container that has yet to start uses nothing.
+    pub fn stats(&self, id: &str) -> Result<Stats, Error> {
+        self.with_container(id, |container| container.request(&LIVE, Request::Stats))
+    }
+
+    /// Yields the number of the container's processes that the OOM killer has killed, whenever it has
+    /// grown, and ends with the container. Called before the start, this misses none.
+    pub fn oom_kills(&self, id: &str) -> Result<impl Iterator<Item = u64> + Send + use<>, Error> {
+        self.with_container(id, |container| {
+            container.expect(&LIVE)?;
+            let Record { pod, name, .. } = container.record;
+            let mut channel = pod.send(&Request::WatchOomKills(name))?;
+            channel.receive_reply::<()>()?;
+            Ok(std::iter::from_fn(move || channel.receive()))
+        })
+    }
+
+    /// Changes a container's limits. `resources` is JSON in the form of `config.json`'s
+    /// `linux.resources`. A limit that is missing or 0 stays as it is, and -1 lifts one.
+    pub fn update(&self, id: &str, resources: &[u8]) -> Result<(), Error> {
+        self.with_container(id, |container| {
+            let resources = Resources::parse(resources).context("can't use the new limits")?;
+            let Record { pod, name, cgroup, is_first, .. } = &container.record;
+            let cpus = Some(&*resources.cpu.cpus).filter(|list| !list.is_empty());
+            cpus.map(|list| pod::parse_cpu_list(list, &mut CpuSet::new())).transpose()?;
+            check_host_limits(&resources, *is_first)?;
+            let limits = resources.guest_limits()?;
+            let memory_limit = resources.memory_limit();
+            container.request::<()>(&LIVE, |name| Request::Update {
+                name,
+                limits,
+                memory_limit,
+            })?;
+            if cpus.is_some() {
+                pod.set_cpus(name, cpus)?;
+            }
+            if *is_first { cgroup.update_limits(&resources) } else { Ok(()) }
+        })
     }
 
     /// Sends a signal to the init process, or to its whole process group.
@@ -80,23 +125,23 @@ impl Runtime {
             let Record { status, pid, .. } = container.record;
             match (status, container.open_process(pid)) {
                 (Status::Creating | Status::Created, Some(proxy)) => Ok(proxy.signal(signal)?),
-                _ => container.request(status, &Request::Signal { number: signal, to_group }),
+                _ => container.request(&[status], |name| Request::Signal {
+                    name,
+                    number: signal,
+                    to_group,
+                }),
             }
         })
     }
 
-    /// Pauses a running container's vCPUs.
+    /// Freezes a running container's processes.
     pub fn pause(&self, id: &str) -> Result<(), Error> {
-        self.with_container(id, |mut container| {
-            container.transition(Status::Running, &Request::Pause, Status::Paused)
-        })
+        self.with_container(id, |mut container| container.set_paused(true))
     }
 
-    /// Resumes a paused container's vCPUs.
+    /// Thaws a paused container's processes.
     pub fn resume(&self, id: &str) -> Result<(), Error> {
-        self.with_container(id, |mut container| {
-            container.transition(Status::Paused, &Request::Resume, Status::Running)
-        })
+        self.with_container(id, |mut container| container.set_paused(false))
     }
 
     /// Removes a created or stopped container. With `force`, any other is killed first, and a missing
@@ -125,7 +170,8 @@ impl Runtime {
             .with_context(|| format!("can't find the bundle {}", bundle.display()))?;
         let spec = Spec::read(&bundle)?;
         console::check_options(&spec.process, options)?;
-        let plan = Plan::new(&spec, &self.options)?;
+        let name = unique_name()?;
+        let plan = Plan::new(&spec, &name)?;
         let network_namespace = spec.namespace("network").and_then(|namespace| namespace.path());
         let record = Record {
             bundle: bundle.to_str().context("a bundle's path must be in UTF-8")?.into(),
@@ -133,25 +179,48 @@ impl Runtime {
             process: spec.process.clone(),
             hooks: spec.hooks.clone(),
             network_namespace: network_namespace.map(Into::into),
+            name: name.clone(),
             ..Default::default()
         };
         let (mut container, listener) = self.store.add(id, record)?;
 
-        let report_error = self.options.report_error;
-        let spawned = ChildProcess::spawn(report_error, |creator| {
-            (self.options.monitor_setup)();
-            let store = &self.store;
-            Monitor { store, id, spec: &spec, options, listener, report_error }.run(plan, creator)
-        });
-        let created = spawned.and_then(|mut monitor| {
-            self.finish_creation(&mut container, &spec, &mut monitor)?;
+        let create = || {
+            let memory_limit = spec.linux.resources.memory_limit();
+            let join = &Request::Join { name: name.clone(), id: id.into(), memory_limit };
+            let mut search = Search::new(&self.store.root, &spec, &plan.network, join)?;
+            let membership = search.membership.take();
+            container.record.pod = search.pod.clone();
+            container.record.is_first = membership.is_none();
+            container.save()?;
+            check_host_limits(&spec.linux.resources, container.record.is_first)?;
+
+            let monitor = Monitor {
+                store: &self.store,
+                id,
+                name: &name,
+                spec: &spec,
+                runtime: &self.options,
+                options,
+                listener,
+                pod: &search.pod,
+                join,
+                membership,
+                pod_errors: None,
+            };
+            let mut monitor = ChildProcess::spawn(self.options.report_error, |creator| {
+                (self.options.monitor_setup)();
+                monitor.run(plan, creator)
+            })?;
+            let finished = self.finish_creation(&mut container, &spec, &mut monitor);
+            search.unlock();
+            finished?;
             store::write_pid_file(options, container.record.pid)?;
             Ok(monitor)
-        });
-        match created {
+        };
+        match create() {
             Ok(monitor) => Ok((container, monitor)),
             Err(error) => {
-                destroy(container)?;
+                self.destroy(container)?;
                 Err(error)
             }
         }
@@ -164,9 +233,16 @@ impl Runtime {
         spec: &Spec,
         monitor: &mut ChildProcess,
     ) -> Result<()> {
-        let Record { monitor_pid, cgroups, .. } = &mut container.record;
+        let Record { monitor_pid, cgroup, pod, is_first, .. } = &mut container.record;
         *monitor_pid = monitor.pid.as_raw_pid();
-        cgroup::apply(spec, self.options.systemd_cgroup, *monitor_pid, cgroups)?;
+        if *is_first {
+            cgroup.create(spec, self.options.systemd_cgroup, *monitor_pid)?;
+            cgroup.set_limits(&spec.linux.resources)?;
+        } else if self.options.one_cgroup_per_vm {
+            cgroup.borrow_from(pod.pid()?, *monitor_pid)?;
+        } else {
+            cgroup.create(spec, self.options.systemd_cgroup, *monitor_pid)?;
+        }
         container.save()?;
 
         monitor.channel.send(&())?;
@@ -204,18 +280,68 @@ impl Runtime {
         }
         let container = self.store.open(id)?;
         match container.status() {
-            Status::Stopped | Status::Created => destroy(container),
-            _ if force => destroy(container),
+            Status::Stopped | Status::Created => self.destroy(container),
+            _ if force => self.destroy(container),
             status => bail!("container {id} is {status}; kill it first, or use --force"),
+        }
+    }
+
+    fn destroy(&self, container: Container) -> Result<()> {
+        let record = &container.record;
+        let proxy = container.open_process(record.pid);
+        let monitor = container.open_process(record.monitor_pid);
+        for process in proxy.iter().chain(&monitor) {
+            // This fails if the process has just exited.
+            let _ = process.signal(libc::SIGKILL);
+        }
+        if let Some(monitor) = monitor {
+            monitor.wait(None)?;
+        }
+        match record.pod.leave(&record.name, true)? {
+            Some(remaining) => self.hand_pod_over(record, &remaining),
+            None => remove_pod(record)?,
+        }
+        record.cgroup.remove();
+        let state = container.state();
+        let poststop = record.hooks.poststop.clone();
+        container.remove().context("can't remove the container's state")?;
+        hooks::run_or_warn("poststop", &poststop, &state);
+        Ok(())
+    }
+
+    /// Takes what a container has given its pod back, and leaves the VM to the container `remaining`.
+    fn hand_pod_over(&self, record: &Record, remaining: &str) {
+        let Record { pod, name, cgroup, .. } = record;
+        mounts::remove_mount_points(&pod.path, name);
+        let hand_over = || {
+            pod.set_cpus(name, None)?;
+            let heir = self.store.open(remaining)?.record;
+            ensure!(heir.pod.path == pod.path, "it is in another pod");
+            cgroup.move_processes(&heir.cgroup)
+        };
+        // If that container has just gone too, so has the pod.
+        if let Err(error) = hand_over()
+            && pod.open_process().is_some()
+        {
+            tracing::warn!("can't leave the VM to the container {remaining}: {error:#}");
         }
     }
 }
 
+/// Only a pod's first container can limit the VM's block I/O. The others' limits would have no effect.
+fn check_host_limits(resources: &Resources, is_first: bool) -> Result<()> {
+    ensure!(
+        is_first || !resources.host_limits().iter().any(|(file, _)| file.starts_with("io.")),
+        "a container that joins another's VM can't have limits on block I/O; put them on the pod"
+    );
+    Ok(())
+}
+
 fn start(container: &mut Container) -> Result<()> {
-    let mut monitor = container.connect(Status::Created)?;
-    monitor.send(&Request::Start)?;
-    container.record.redirected_interfaces = monitor.receive_reply()?;
-    container.save()?;
+    container.expect(&[Status::Created])?;
+    let mut monitor = container.connect_to_monitor()?;
+    // If the monitor has just exited or refuses, `receive_reply` gives the better message.
+    let _ = monitor.send(&());
     monitor.receive_reply::<()>()?;
     container.record.status = Status::Running;
     // A short-lived container may have exited, and the engine may have deleted its state already.
@@ -228,28 +354,12 @@ fn start(container: &mut Container) -> Result<()> {
     Ok(())
 }
 
-fn destroy(container: Container) -> Result<()> {
-    let record = &container.record;
-    let proxy = container.open_process(record.pid);
-    let monitor = container.open_process(record.monitor_pid);
-    for process in proxy.iter().chain(&monitor) {
-        // This fails if the process has just exited.
-        let _ = process.signal(libc::SIGKILL);
-    }
-    if let Some(monitor) = monitor {
-        monitor.wait(None)?;
-    }
-    for cgroup in &record.cgroups {
-        cgroup::remove(cgroup);
-    }
-    if let Some(namespace) = &record.network_namespace
-        && let Err(error) = network::remove_redirects(namespace, &record.redirected_interfaces)
+/// Cleans up after a pod that has ended.
+fn remove_pod(Record { pod, network_namespace, .. }: &Record) -> Result<()> {
+    if let Some(namespace) = network_namespace
+        && let Err(error) = network::remove_redirects(namespace, &pod.redirected())
     {
         tracing::warn!("can't restore the interfaces in {}: {error:#}", namespace.display());
     }
-    let state = container.state();
-    let poststop = record.hooks.poststop.clone();
-    container.remove().context("can't remove the container's state")?;
-    hooks::run_or_warn("poststop", &poststop, &state);
-    Ok(())
+    pod.remove().context("can't remove the pod's state")
 }

@@ -24,6 +24,13 @@ pub struct State {
     pub status: Status,
 }
 
+/// A name that no other container or pod has, or has had.
+pub(super) fn unique_name() -> std::io::Result<String> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
+}
+
 /// A step in a container's lifecycle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -32,11 +39,11 @@ pub enum Status {
     /// `create` has not returned yet.
     #[default]
     Creating,
-    /// The container is ready for `start`, and has no VM yet.
+    /// The container is ready for `start`.
     Created,
     /// The init process runs.
     Running,
-    /// The vCPUs are paused.
+    /// The container's processes are frozen.
     Paused,
     /// The init process has exited.
     Stopped,
@@ -48,7 +55,7 @@ impl fmt::Display for Status {
     }
 }
 
-/// A process in a container's VM, as the guest reports it.
+/// A container's process, as the guest reports it.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct GuestProcess {

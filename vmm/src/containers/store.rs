@@ -14,12 +14,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::channel::{Channel, Request};
+use super::cgroup::Cgroup;
+use super::channel::Channel;
 use super::error::Error;
 use super::hooks::Hooks;
 use super::namespaces;
 use super::options::ProcessOptions;
 use super::pidfd::PidFd;
+use super::pod::{Pod, Request};
 use super::spec::{OCI_VERSION, Process};
 use super::state::{State, Status};
 
@@ -49,16 +51,19 @@ pub struct Record {
     pub annotations: BTreeMap<String, String>,
     pub process: Process,
     pub hooks: Hooks,
-    pub cgroups: Vec<PathBuf>,
+    #[serde(flatten)]
+    pub cgroup: Cgroup,
     pub network_namespace: Option<PathBuf>,
-    /// The interfaces in that namespace whose traffic goes to the VM.
-    #[serde(rename = "diverted")]
-    pub redirected_interfaces: Vec<String>,
+    pub pod: Pod,
+    /// The container's name in the pod. Unlike the ID, it is never used again.
+    pub name: String,
+    /// Whether the container has started its pod, and so has given the VM its limits on the host.
+    pub is_first: bool,
 }
 
 #[derive(Debug)]
 pub struct Store {
-    root: PathBuf,
+    pub root: PathBuf,
 }
 
 pub struct Container {
@@ -189,30 +194,41 @@ impl Container {
         }
     }
 
-    /// Connects to the monitor, if the container has the `expected` status.
-    pub fn connect(&self, expected: Status) -> Result<Channel> {
+    /// Fails unless the container has one of the `expected` statuses.
+    pub fn expect(&self, expected: &[Status]) -> Result<()> {
         let Self { id, record: Record { status, .. }, .. } = self;
-        let Ok(socket) = UnixStream::connect(self.socket_path()) else {
-            // Engines look for runc's words "container not running".
-            bail!("container not running: {id} has stopped")
-        };
+        // Engines look for runc's words "container not running".
+        ensure!(self.has_monitor(), "container not running: {id} has stopped");
         ensure!(
-            *status == expected,
-            "container {id} is {status}, and this is for one that is {expected}"
+            expected.contains(status),
+            "container {id} is {status}, and this is for one that is {}",
+            expected[0]
         );
-        Ok(Channel::new(socket))
+        Ok(())
     }
 
-    pub fn request<T: DeserializeOwned>(&self, expected: Status, request: &Request) -> Result<T> {
-        let mut monitor = self.connect(expected)?;
-        // If the monitor has just exited, `receive_reply` gives the better message.
-        let _ = monitor.send(request);
-        monitor.receive_reply()
+    pub fn connect_to_monitor(&self) -> Result<Channel> {
+        Ok(Channel::new(UnixStream::connect(self.socket_path()).context("container not running")?))
     }
 
-    /// Sends a request that changes the container's status, and records the change.
-    pub fn transition(&mut self, from: Status, request: &Request, to: Status) -> Result<()> {
-        self.request::<()>(from, request)?;
+    /// Asks the container's pod. `request` gets the container's name.
+    pub fn request<T: DeserializeOwned>(
+        &self,
+        expected: &[Status],
+        request: impl FnOnce(String) -> Request,
+    ) -> Result<T> {
+        self.expect(expected)?;
+        self.record.pod.request(&request(self.record.name.clone()))
+    }
+
+    /// Freezes or thaws the container, and records the change.
+    pub fn set_paused(&mut self, is_paused: bool) -> Result<()> {
+        let [from, to] = if is_paused {
+            [Status::Running, Status::Paused]
+        } else {
+            [Status::Paused, Status::Running]
+        };
+        self.request::<()>(&[from], |name| Request::Freeze(name, is_paused))?;
         self.record.status = to;
         self.save()
     }

@@ -59,22 +59,28 @@ pub fn mount_setattr(
     })
 }
 
-/// Closes every file except the standard streams and the fds in `kept`. Each fd is replaced with an
-/// eventfd instead of being freed, since an `OwnedFd` somewhere in this process may still own it.
-pub fn release_fds(kept: &[RawFd]) -> io::Result<()> {
-    require_single_thread()?;
+/// Closes the files of these open fds. Each fd is replaced with an eventfd instead of being freed, since an
+/// `OwnedFd` somewhere in this process may still own it.
+pub fn close_fds(fds: &[RawFd]) -> io::Result<()> {
     let filler = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-    // The directory lists its own fd too, so it must stay open until that fd has been replaced.
-    let mut listing = fs::read_dir("/proc/self/fd")?;
-    let names = listing.by_ref().map(|entry| Ok(entry?.file_name()));
-    for name in names.collect::<io::Result<Vec<_>>>()? {
-        let fd: RawFd = name.to_string_lossy().parse().map_err(io::Error::other)?;
-        if fd > 2 && fd != filler.as_raw_fd() && !kept.contains(&fd) {
-            // SAFETY: `fd` is open before and after, so its owner never closes an unrelated file.
-            check(unsafe { libc::dup3(filler.as_raw_fd(), fd, libc::O_CLOEXEC) }.into())?;
-        }
+    for &fd in fds {
+        // SAFETY: `fd` is open before and after, so its owner never closes an unrelated file.
+        check(unsafe { libc::dup3(filler.as_raw_fd(), fd, libc::O_CLOEXEC) }.into())?;
     }
     Ok(())
+}
+
+/// [Closes](close_fds) every file except the standard streams and the fds in `kept`.
+pub fn release_fds(kept: &[RawFd]) -> io::Result<()> {
+    require_single_thread()?;
+    // The directory lists its own fd too, so it must stay open until that fd has been replaced.
+    let mut listing = fs::read_dir("/proc/self/fd")?;
+    let mut fds = Vec::new();
+    for entry in &mut listing {
+        fds.push(entry?.file_name().to_string_lossy().parse().map_err(io::Error::other)?);
+    }
+    fds.retain(|fd| *fd > 2 && !kept.contains(fd));
+    close_fds(&fds)
 }
 
 /// Changes what /proc/self/cmdline and /proc/self/environ show.

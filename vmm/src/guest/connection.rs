@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ringlet_agent::archive;
-use ringlet_agent::protocol::{self, Account, Attached, Request, Stream, Unpacked};
+use ringlet_agent::protocol::{self, Account, Answer, Attached, Request, Stream, Unpacked};
 use ringlet_sys::sigxfsz;
 use serde::de::DeserializeOwned;
 
@@ -28,8 +28,8 @@ impl AgentConnection {
     pub fn send(&self, request: &Request) -> Result<()> {
         if request.since_version() > self.version {
             invalid!(
-                "the init in this older snapshot can't look users up, make directories or copy \
-                 files; boot a new VM"
+                "the init in this older snapshot can't look users up, make directories, copy \
+                 files, or reach cgroups and sockets; boot a new VM"
             );
         }
         protocol::send(&self.socket, request).map_err(|_| self.outcome.disconnect_error())
@@ -44,6 +44,11 @@ impl AgentConnection {
         self.receive()
     }
 
+    /// Like [`ask`](Self::ask), for a request that the agent may fail to carry out.
+    pub fn ask_to<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        self.ask::<Answer<T>>(request)?.map_err(|reason| Error::Guest(printable(&reason)))
+    }
+
     /// Streams that were not set are captured if `captures`, and otherwise inherited.
     pub fn spawn(self, command: &Command, captures: bool) -> Result<Child> {
         // The guest may have no entropy device, and a restored stock kernel may not have handled its
@@ -54,9 +59,11 @@ impl AgentConnection {
         }
         let mut command = Cow::Borrowed(command);
         if let Some(name) = &command.user_name {
-            let found: Result<Account, String> = self.ask(&Request::LookUpUser(name.clone()))?;
-            let account = found.map_err(|reason| Error::Guest(printable(&reason)))?;
+            let account: Account = self.ask_to(&Request::LookUpUser(name.clone()))?;
             command = Cow::Owned(command.with_account(account));
+        }
+        if command.additions != Default::default() {
+            self.send(&Request::Amend(command.additions.clone()))?;
         }
         Child::start(&command, captures, self.socket, self.version, self.outcome)
     }

@@ -5,14 +5,13 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{ExitStatus, Output};
 
-use ringlet_agent::protocol::{self, PORT, Request};
+use ringlet_agent::protocol::{self, Endpoint, PORT, Request};
 use ringlet_sys::resource_exhaustion;
 
 use super::handle::Vm;
 use crate::error::{Error, Result, invalid};
 use crate::guest::{AgentConnection, Child, Command, Control, Process};
 use crate::memory::OnWrite;
-use crate::outcome::printable;
 
 impl Command {
     /// Starts the command. Streams that were not set are inherited.
@@ -91,11 +90,20 @@ impl Vm {
     /// The processes that commands have started, in a VM that takes commands.
     pub fn processes(&self) -> Result<Vec<Process>> {
         let list: Vec<protocol::Process> = self.connect_to_agent()?.ask(&Request::ListProcesses)?;
-        let convert = |protocol::Process { id, user, command }| {
-            let command = String::from_utf8_lossy(&command).replace(['\0', '\n'], " ");
-            Process { id, user, command: printable(command.trim_end()) }
-        };
-        Ok(list.into_iter().map(convert).collect())
+        Ok(list.into_iter().map(Process::new).collect())
+    }
+
+    /// Connects to a socket in the guest, such as a server that listens only on the guest's loopback.
+    pub fn connect(&self, endpoint: Endpoint) -> Result<UnixStream> {
+        let agent = self.connect_to_agent()?;
+        agent.ask_to::<()>(&Request::Connect(endpoint))?;
+        Ok(agent.socket)
+    }
+
+    /// Has the guest listen at a TCP or UDP `endpoint`, and lead its clients to the host's vsock `port`.
+    /// Each UDP datagram gets a stream of its own, which takes one reply.
+    pub fn forward(&self, endpoint: Endpoint, port: u32) -> Result<()> {
+        self.connect_to_agent()?.ask_to(&Request::Forward(endpoint, port))
     }
 
     /// Shuts the VM down cleanly. The guest's processes are killed, and on return everything that

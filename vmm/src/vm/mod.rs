@@ -6,6 +6,7 @@
 
 mod asynchronous;
 mod builder;
+mod cgroup;
 mod commands;
 mod events;
 mod handle;
@@ -22,6 +23,7 @@ mod warm;
 
 pub use asynchronous::{AsyncChild, AsyncVm};
 pub use builder::VmBuilder;
+pub use cgroup::Cgroup;
 pub use events::{Event, Events};
 pub use handle::Vm;
 pub use hotplug::Plugged;

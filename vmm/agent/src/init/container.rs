@@ -1,54 +1,60 @@
 //! Moves this process into a container's cgroup, namespaces and root.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use ringlet_agent::confinement::{Container, DeviceRule};
+use ringlet_agent::confinement::{Container, DeviceRule, Namespace, Node};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
+use serde::{Deserialize, Serialize};
 
+use crate::cgroups::{self, write_file};
 use crate::error::Context;
 use crate::{devices, mounts, sys};
 
-const CGROUP_ROOT: &str = "/sys/fs/cgroup";
-
-/// Unlike `fs::write`, this never creates the file.
-fn write_file(file: &Path, value: &str) -> io::Result<()> {
-    let write = || File::options().write(true).open(file)?.write_all(value.as_bytes());
-    write().context(format_args!("set {} to {value:?}", file.display()))
+/// What PID 1 has chosen or looked up for a new container.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Placement {
+    pub cgroup: PathBuf,
+    /// Each namespace to share, with a process that is in it.
+    pub namespaces: Vec<(Namespace, i32)>,
+    /// Each node, with its device number.
+    pub nodes: Vec<(Node, u64)>,
 }
 
-fn enter_new_cgroup(limits: &[(String, String)]) -> io::Result<PathBuf> {
-    let root = Path::new(CGROUP_ROOT);
-    let controllers = fs::read_to_string(root.join("cgroup.controllers"));
-    for controller in
-        controllers.context("use cgroups, which the kernel may lack")?.split_whitespace()
-    {
-        write_file(&root.join("cgroup.subtree_control"), &format!("+{controller}"))?;
-    }
-    // Reuse the name of a container that has exited. Its cgroup is empty, and so can be removed.
-    let mut candidates = (0..).map(|number| root.join(format!("container{number}")));
-    let is_free = |path: &PathBuf| fs::remove_dir(path).is_ok() || !path.exists();
-    let cgroup = candidates.find(is_free).expect("the candidates are endless");
-    fs::create_dir(&cgroup).context("make a cgroup")?;
-    for (file, value) in limits {
-        write_file(&cgroup.join(file), value)?;
-    }
-    write_file(&cgroup.join("cgroup.procs"), "0")?;
-    Ok(cgroup)
+fn open_namespace(pid: i32, kind: &str) -> io::Result<File> {
+    File::open(format!("/proc/{pid}/ns/{kind}"))
 }
 
-/// The caller must be PID 1 of a new PID namespace. The working directory `cwd` is created if missing.
-pub fn create(container: &Container, rules: &[DeviceRule], cwd: &Path) -> io::Result<()> {
-    let cgroup = enter_new_cgroup(&container.limits)?;
+fn enter_namespaces(shared: &[(Namespace, i32)]) -> io::Result<()> {
+    let mut new = UnshareFlags::NEWNS | UnshareFlags::NEWCGROUP;
+    for (kind, name, flag) in [
+        (Namespace::Ipc, "ipc", UnshareFlags::NEWIPC),
+        (Namespace::Uts, "uts", UnshareFlags::NEWUTS),
+    ] {
+        match shared.iter().find(|(other, _)| *other == kind) {
+            Some(&(_, pid)) => move_into_link_name_space(open_namespace(pid, name)?.as_fd(), None)?,
+            None => new |= flag,
+        }
+    }
+    sys::unshare(new)
+}
+
+/// The caller must be in the container's PID namespace. The working directory `cwd` is created if missing.
+pub fn create(
+    container: &Container,
+    Placement { cgroup, namespaces, nodes }: &Placement,
+    rules: &[DeviceRule],
+    cwd: &Path,
+) -> io::Result<()> {
+    container.mounts.iter().try_for_each(mounts::prepare_shared_source)?;
+    cgroups::create(cgroup, &container.limits)?;
+    cgroups::enter(cgroup)?;
     // If the kernel can't filter devices, fall back to `nodev` mounts, which are stricter than any rules.
-    let forbid_devices = !rules.is_empty() && devices::restrict(&cgroup, rules).is_err();
-    sys::unshare(
-        UnshareFlags::NEWNS | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC | UnshareFlags::NEWCGROUP,
-    )
-    .context("make namespaces")?;
+    let forbid_devices = !rules.is_empty() && devices::restrict(cgroup, rules, nodes).is_err();
+    enter_namespaces(namespaces).context("make namespaces")?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     if let Some(name) = &container.hostname {
         rustix::system::sethostname(name.as_bytes()).context("set the hostname")?;
@@ -71,6 +77,9 @@ pub fn create(container: &Container, rules: &[DeviceRule], cwd: &Path) -> io::Re
     for mount in pending {
         mount.finish(forbid_devices)?;
     }
+    for (node, number) in nodes {
+        devices::create(node, *number).context(format_args!("make {}", node.path.display()))?;
+    }
     // If this fails, the later chdir reports the error.
     let _ = fs::create_dir_all(cwd);
     for (path, null_device) in masks {
@@ -92,10 +101,8 @@ fn pivot_root(root: &Path) -> io::Result<()> {
 /// Joins the container whose init process is `pid`. The caller must be in its PID namespace already.
 pub fn join(pid: i32) -> io::Result<()> {
     let join = || {
-        let cgroup = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
-        let cgroup = cgroup.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
-        write_file(format!("{CGROUP_ROOT}{cgroup}/cgroup.procs").as_ref(), "0")?;
-        let open = |kind| File::open(format!("/proc/{pid}/ns/{kind}"));
+        cgroups::enter(&cgroups::of_process(pid)?)?;
+        let open = |kind| open_namespace(pid, kind);
         for namespace in ["cgroup", "ipc", "uts", "mnt"].map(open) {
             move_into_link_name_space(namespace?.as_fd(), None)?;
         }

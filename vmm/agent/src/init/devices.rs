@@ -3,14 +3,18 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use ringlet_agent::confinement::DeviceRule;
-use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use ringlet_agent::confinement::{DeviceRule, Node, NodeDevice};
+use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
 
 use crate::sys;
 
+/// How long a hotplugged disk may take to appear.
+const DISK_TIMEOUT: Duration = Duration::from_secs(60);
 /// The OCI specification's default devices, with their major and minor numbers.
 const DEFAULT_DEVICES: [(&str, u32, u32); 6] = [
     ("null", 1, 3),
@@ -44,8 +48,58 @@ pub fn create_defaults() -> io::Result<[PathBuf; 6]> {
     Ok(DEFAULT_DEVICES.map(|(name, ..)| directory.join(name)))
 }
 
-/// Limits the `cgroup` to what the `rules` allow, plus the default devices. Needs `CONFIG_CGROUP_BPF`.
-pub fn restrict(cgroup: &Path, rules: &[DeviceRule]) -> io::Result<()> {
+fn find_disk(serial: &str) -> Option<u64> {
+    let has_serial =
+        |disk: &PathBuf| fs::read(disk.join("serial")).is_ok_and(|text| text == serial.as_bytes());
+    let disk =
+        fs::read_dir("/sys/block").ok()?.flatten().map(|disk| disk.path()).find(has_serial)?;
+    let numbers = fs::read_to_string(disk.join("dev")).ok()?;
+    let (major, minor) = numbers.trim().split_once(':')?;
+    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
+}
+
+pub fn number_of(device: &NodeDevice) -> io::Result<u64> {
+    let serial = match device {
+        NodeDevice::Character(major, minor) => return Ok(makedev(*major, *minor)),
+        NodeDevice::Disk(serial, _) => serial,
+    };
+    let start = Instant::now();
+    while start.elapsed() < DISK_TIMEOUT {
+        if let Some(number) = find_disk(serial) {
+            return Ok(number);
+        }
+        sleep(Duration::from_millis(2));
+    }
+    Err(io::Error::other(format!("there is no disk with the serial {serial}")))
+}
+
+pub fn create(Node { path, device, mode, owner }: &Node, number: u64) -> io::Result<()> {
+    let path = Path::new(path);
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let kind = match device {
+        NodeDevice::Character(..) => FileType::CharacterDevice,
+        NodeDevice::Disk(..) => FileType::BlockDevice,
+    };
+    let _ = fs::remove_file(path);
+    mknodat(CWD, path, kind, Mode::empty(), number)?;
+    chown(path, Some(owner.0), Some(owner.1))?;
+    fs::set_permissions(path, Permissions::from_mode(*mode))
+}
+
+/// Limits the `cgroup` to what the `rules` allow, plus the default devices and the disks among the `nodes`.
+/// Needs `CONFIG_CGROUP_BPF`.
+pub fn restrict(cgroup: &Path, rules: &[DeviceRule], nodes: &[(Node, u64)]) -> io::Result<()> {
+    let disks = nodes.iter().filter_map(|(node, number)| {
+        let NodeDevice::Disk(_, is_writable) = node.device else { return None };
+        let write = if is_writable { DeviceRule::WRITE } else { 0 };
+        Some(DeviceRule {
+            allow: true,
+            is_block: Some(true),
+            major: Some(major(*number)),
+            minor: Some(minor(*number)),
+            access: DeviceRule::MKNOD | DeviceRule::READ | write,
+        })
+    });
     let defaults =
         DEFAULT_DEVICES.map(|(_, major, minor)| (major, Some(minor))).into_iter().chain(TERMINALS);
     let defaults = defaults.map(|(major, minor)| DeviceRule {
@@ -57,7 +111,7 @@ pub fn restrict(cgroup: &Path, rules: &[DeviceRule]) -> io::Result<()> {
     });
     sys::filter_devices(
         File::open(cgroup)?.as_fd(),
-        &compile(rules.iter().copied().chain(defaults)),
+        &compile(rules.iter().copied().chain(defaults).chain(disks)),
     )
 }
 

@@ -1,30 +1,30 @@
 //! Starts a confined command. The agent re-executes itself as a *launcher*, which sets up the container
 //! and then executes the command. A forked child of a threaded process could not safely do that much.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::mpsc;
 
 use parking_lot::Mutex;
-use ringlet_agent::confinement::{Confinement, Membership, Restrictions};
+use ringlet_agent::confinement::{Additions, Confinement, Membership, Namespace, Restrictions};
 use ringlet_agent::protocol::{self, Exec, SpawnError};
 use rustix::process::{DumpableBehavior, Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{self, ThreadNameSpaceType, UnshareFlags};
 
+use crate::container::Placement;
 use crate::error::{Context, errno};
 use crate::reaper::Reaper;
-use crate::{accounts, container, privileges, sys};
+use crate::{accounts, cgroups, container, devices, privileges, registry, sys};
 
 /// The launcher's first argument. The second is the fd of its socket to PID 1.
 pub const FLAG: &str = "--launch";
 
-/// The init PID and the restrictions of each running container, by name.
-static CONTAINERS: Mutex<BTreeMap<String, (i32, Restrictions)>> = Mutex::new(BTreeMap::new());
+static LAUNCH: Mutex<()> = Mutex::new(());
 
 fn confinement_error(error: io::Error) -> SpawnError {
     SpawnError::Confinement(error.to_string())
@@ -51,34 +51,41 @@ pub fn spawn(
     mut launcher: Command,
     exec: &Exec,
     confinement: &Confinement,
+    additions: Additions,
     reaper: &Reaper,
 ) -> Result<(i32, mpsc::Receiver<i32>), SpawnError> {
-    let mut containers = CONTAINERS.lock();
-    containers.retain(|_, (pid, _)| reaper.is_running(*pid));
+    let mut placement = Placement::default();
+    for node in additions.nodes {
+        let number = devices::number_of(&node.device).map_err(confinement_error)?;
+        placement.nodes.push((node, number));
+    }
+    // Held throughout, so that no two containers get one name, or both create a shared tmpfs.
+    let _one_at_a_time = LAUNCH.lock();
+    let find = |name: &str| registry::find_running(name, reaper).map_err(confinement_error);
     let new_container = confinement.container.as_ref().and_then(Membership::new_container);
-    if let Some(name) = new_container.map(|container| &container.name)
-        && containers.contains_key(name)
-    {
-        return Err(SpawnError::Confinement(format!("the container {name:?} runs already")));
+    if let Some(name) = new_container.map(|container| &container.name) {
+        if find(name).is_ok() {
+            return Err(SpawnError::Confinement(format!("the container {name:?} runs already")));
+        }
+        for (kind, other) in &additions.shared_namespaces {
+            placement.namespaces.push((*kind, find(other)?.0));
+        }
+        placement.cgroup = registry::next_cgroup();
     }
     let (init_pid, restrictions) = match &confinement.container {
-        Some(Membership::Later(name)) => {
-            let (pid, restrictions) = containers.get(name).ok_or_else(|| {
-                let cause = format!("no container {name:?} runs; start its first command");
-                SpawnError::Confinement(cause)
-            })?;
-            (Some(*pid), restrictions.clone())
-        }
+        Some(Membership::Later(name)) => find(name).map(|(pid, rules)| (Some(pid), rules))?,
         Some(Membership::FirstRestricted(_, restrictions)) => (None, restrictions.clone()),
         Some(Membership::First(_)) | None => (None, Restrictions::default()),
     };
+    let shared_pids = placement.namespaces.iter().find(|(kind, _)| *kind == Namespace::Pid);
+    let shared_pids = shared_pids.map(|(_, pid)| *pid);
     let (socket, launcher_socket) =
         UnixStream::pair().map_err(errno).map_err(SpawnError::Resources)?;
     launcher.args([FLAG, &launcher_socket.as_raw_fd().to_string()]);
     sys::inherit_fd(&mut launcher, launcher_socket.into());
     // Use a temporary thread: once a thread has set its children's PID namespace, it can't start threads.
     let spawn_in_namespace = || {
-        match init_pid {
+        match init_pid.or(shared_pids) {
             Some(pid) => thread::move_into_thread_name_spaces(
                 open_pidfd(pid)?.as_fd(),
                 ThreadNameSpaceType::PROCESS_ID,
@@ -93,14 +100,37 @@ pub fn spawn(
         spawner.join().expect("a panic aborts")
     });
     let (pid, status) = started.context("start a process").map_err(confinement_error)?;
-    protocol::send(&socket, &(exec, confinement, init_pid, &restrictions))
+    if let Some(container) = new_container {
+        registry::add(&container.name, pid, &restrictions, &placement.cgroup, reaper);
+    }
+    if let Some(score) = additions.oom_score_adj {
+        // This fails only if the launcher has died, which shows below.
+        let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), score.to_string());
+    }
+    protocol::send(&socket, &(exec, confinement, init_pid, &placement, &restrictions))
         .map_err(confinement_error)?;
     // A successful exec closes the socket.
-    protocol::receive::<SpawnError>(&socket).map_or(Ok(()), Err)?;
-    if let Some(container) = new_container {
-        containers.insert(container.name.clone(), (pid, restrictions));
+    if let Ok(error) = protocol::receive::<SpawnError>(&socket) {
+        // The name is free again once the launcher has exited.
+        let _ = status.recv();
+        return Err(error);
     }
-    Ok((pid, status))
+    match shared_pids {
+        Some(_) => Ok((pid, kill_at_exit(placement.cgroup, status).map_err(confinement_error)?)),
+        None => Ok((pid, status)),
+    }
+}
+
+/// Linux kills a container's other processes only if its first is PID 1. The returned channel gets the
+/// `status` once they have gone.
+fn kill_at_exit(cgroup: PathBuf, status: mpsc::Receiver<i32>) -> io::Result<mpsc::Receiver<i32>> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || {
+        let status = status.recv().ok()?;
+        let _ = cgroups::kill(&cgroup);
+        sender.send(status).ok()
+    })?;
+    Ok(receiver)
 }
 
 /// The launcher's main function. It returns only after a failure.
@@ -108,8 +138,8 @@ pub fn main(socket: &str) -> io::Result<()> {
     let socket = File::from(sys::take_inherited_fd(socket.parse().map_err(io::Error::other)?)?);
     // Keeps the container's processes from tracing the launcher while it is privileged. execve resets this.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let (exec, confinement, init_pid, restrictions) = protocol::receive(&socket)?;
-    let Err(error) = confine_and_exec(&exec, &confinement, init_pid, restrictions);
+    let (exec, confinement, init_pid, placement, restrictions) = protocol::receive(&socket)?;
+    let Err(error) = confine_and_exec(&exec, &confinement, init_pid, &placement, restrictions);
     protocol::send(&socket, &error)
 }
 
@@ -117,10 +147,11 @@ fn confine_and_exec(
     exec: &Exec,
     confinement: &Confinement,
     init_pid: Option<i32>,
+    placement: &Placement,
     Restrictions { seccomp, devices }: Restrictions,
 ) -> Result<std::convert::Infallible, SpawnError> {
     match (confinement.container.as_ref().and_then(Membership::new_container), init_pid) {
-        (Some(new), _) => container::create(new, &devices, exec.directory.as_ref()),
+        (Some(new), _) => container::create(new, placement, &devices, exec.directory.as_ref()),
         (_, Some(pid)) => container::join(pid),
         _ => Ok(()),
     }

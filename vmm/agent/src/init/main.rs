@@ -2,6 +2,7 @@
 
 mod accounts;
 mod boot;
+mod cgroups;
 mod container;
 mod devices;
 mod error;
@@ -14,21 +15,24 @@ mod overlays;
 mod privileges;
 mod processes;
 mod reaper;
+mod registry;
 mod session;
 mod shares;
 mod sockets;
 mod sys;
 mod transport;
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::{io, thread};
 
 use error::Context;
 use reaper::Reaper;
 use ringlet_agent::archive;
+use ringlet_agent::confinement::Additions;
 use ringlet_agent::protocol::{
-    self, Done, Greeting, Request, SETUP_PATH, Setup, Transport, Unpacked,
+    self, Answer, Done, Greeting, Request, SETUP_PATH, Setup, Transport, Unpacked,
 };
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
@@ -63,13 +67,46 @@ fn quiesce(reaper: &Reaper) {
     rustix::fs::sync();
 }
 
+fn answer<T: serde::Serialize>(connection: &File, result: io::Result<T>) -> io::Result<()> {
+    let answer: Answer<T> = result.map_err(|error| error.to_string());
+    protocol::send(connection, &answer)
+}
+
 fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
     let mut is_kept = false;
+    let mut additions = Additions::default();
     loop {
         match protocol::receive(&connection)? {
             Request::Exec(exec) => return session::serve(exec, None, is_kept, connection, reaper),
             Request::Launch(exec, confinement) => {
-                return session::serve(exec, Some(&confinement), is_kept, connection, reaper);
+                let confinement = Some((&*confinement, additions));
+                return session::serve(exec, confinement, is_kept, connection, reaper);
+            }
+            Request::Amend(more) => additions = more,
+            Request::ListProcessesOf(name) => {
+                let list = |cgroup: PathBuf| processes::list(Some(&cgroup));
+                answer(&connection, registry::cgroup_of(&name).map(list))?
+            }
+            Request::ReadCgroup(name, files) => {
+                let read = |cgroup: PathBuf| {
+                    let text = |file| fs::read_to_string(cgroup.join(file)).unwrap_or_default();
+                    Vec::from_iter(files.iter().map(text))
+                };
+                answer(&connection, registry::cgroup_of(&name).map(read))?
+            }
+            Request::WriteCgroup(name, file, text) => {
+                let write = |cgroup: PathBuf| cgroups::write_file(&cgroup.join(file), &text);
+                answer(&connection, registry::cgroup_of(&name).and_then(write))?
+            }
+            Request::WatchCgroup(name, file) => {
+                let report = &mut |text| answer(&connection, Ok(text));
+                let watch = |cgroup: PathBuf| cgroups::watch(&cgroup, &file, report);
+                let result = registry::cgroup_of(&name).and_then(watch);
+                return result.or_else(|error| answer::<String>(&connection, Err(error)));
+            }
+            Request::Connect(endpoint) => return sockets::connect(endpoint, connection),
+            Request::Forward(endpoint, port) => {
+                answer(&connection, sockets::forward(endpoint, port))?
             }
             Request::KeepCommand => is_kept = true,
             Request::Attach => return session::attach(connection, reaper),
@@ -89,7 +126,7 @@ fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
                 rustix::fs::sync();
                 protocol::send(&connection, &Done)?;
             }
-            Request::ListProcesses => protocol::send(&connection, &processes::list())?,
+            Request::ListProcesses => protocol::send(&connection, &processes::list(None))?,
             Request::HasSignal(thread) => {
                 protocol::send(&connection, &processes::has_signal(thread))?
             }
@@ -102,9 +139,9 @@ fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
             }
             Request::LookUpUser(spec) => protocol::send(&connection, &accounts::look_up(&spec))?,
             // After a failure, the command can't enter the directory, and reports that.
-            Request::MakeDirectory(path) => drop(std::fs::create_dir_all(path)),
+            Request::MakeDirectory(path) => drop(fs::create_dir_all(path)),
             Request::DropCaches => {
-                std::fs::write("/proc/sys/vm/drop_caches", "2")?;
+                fs::write("/proc/sys/vm/drop_caches", "2")?;
                 protocol::send(&connection, &Done)?;
             }
             Request::Quiesce => {
@@ -151,7 +188,7 @@ fn main() -> ExitCode {
     }
     if let Err(error) = serve() {
         // The host shows the end of the kernel log.
-        let _ = std::fs::write("/dev/kmsg", format!("<2>ringlet-agent: {error}\n"));
+        let _ = fs::write("/dev/kmsg", format!("<2>ringlet-agent: {error}\n"));
     }
     let _ = reboot(RebootCommand::PowerOff);
     ExitCode::FAILURE

@@ -8,9 +8,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::Path;
 
-use ringlet_agent::confinement::Mount;
+use ringlet_agent::confinement::{Mount, SHARED_SOURCE};
 use ringlet_agent::protocol;
-use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, mknodat, openat2};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
 use crate::devices;
@@ -35,6 +35,8 @@ const FLAGS: [(MountFlags, &str, &str); 12] = [
 const COPY_UP: &str = "tmpcopyup";
 /// Options that hold for every bind mount here anyway.
 const IMPLIED: [&str; 5] = ["bind", "rbind", "private", "rprivate", "defaults"];
+/// Where the tmpfs mounts are that containers share.
+const SHARED_TMPFS: &str = "/run/shared";
 const UNBINDABLE: &str = "unbindable";
 /// The options that devpts got at boot. A remount must repeat them, or they are reset.
 const DEVPTS_OPTIONS: &str = "gid=5,mode=620,ptmxmode=666";
@@ -98,7 +100,58 @@ pub fn bind(source: &Path, target: &Path) -> io::Result<()> {
     attach(clone_tree(source)?, target)
 }
 
+/// The options that `mount(2)` takes, as [`parse_options`] returns them.
+fn kernel_options(mount: &Mount) -> (MountFlags, String) {
+    let is_handled_here = |option: &&str| {
+        [COPY_UP, UNBINDABLE, SHARED_SOURCE].contains(option) || IMPLIED.contains(option)
+    };
+    parse_options(mount.options.iter().map(String::as_str).filter(|word| !is_handled_here(word)))
+}
+
+fn has_shared_source(mount: &Mount) -> bool {
+    mount.options.iter().any(|option| option == SHARED_SOURCE)
+}
+
+/// Makes a shared source a mount of the guest's own mount namespace, which the caller must still be in.
+pub fn prepare_shared_source(mount: &Mount) -> io::Result<()> {
+    let source = Path::new(&mount.source);
+    if !has_shared_source(mount) {
+        return Ok(());
+    } else if mount.fs_type != "tmpfs" {
+        // virtio-fs makes a new file system each time that it automounts a submount.
+        return clone_tree(source).map(drop).context(format_args!("find {}", source.display()));
+    }
+    let root = Path::new(SHARED_TMPFS).join(source.iter().next().unwrap_or_default());
+    if !root.exists() {
+        mount_new("tmpfs", &kernel_options(mount).1, &root).inspect_err(|_| {
+            let _ = fs::remove_dir(&root);
+        })?;
+    }
+    Ok(())
+}
+
+/// `source` is the name of a shared tmpfs, and then a path in it. Missing directories get the mode of their
+/// parents. No symlink is followed, since a container may have made it.
+fn clone_shared_tmpfs(source: &Path) -> io::Result<OwnedFd> {
+    let mut file = OwnedFd::from(File::open(SHARED_TMPFS)?);
+    for name in source {
+        let mode = Mode::from_raw_mode(rustix::fs::fstat(&file)?.st_mode);
+        let umask = rustix::process::umask(Mode::empty());
+        let _ = rustix::fs::mkdirat(&file, name, mode);
+        rustix::process::umask(umask);
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        file = openat2(file, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)?;
+    }
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    Ok(mount::open_tree(file, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
+}
+
 pub fn prepare(mount: &Mount) -> io::Result<PendingMount<'_>> {
+    if mount.fs_type == "tmpfs" && has_shared_source(mount) {
+        let tree = clone_shared_tmpfs(mount.source.as_ref());
+        let tree = tree.context(format_args!("find {}", mount.source.display()))?;
+        return Ok(PendingMount { mount, tree: Some(tree.into()) });
+    }
     let source = match &*mount.fs_type {
         "bind" => Some(Path::new(&mount.source)),
         // The agent allocates commands' ptys from the guest's devpts, so containers must share that.
@@ -122,10 +175,7 @@ impl PendingMount<'_> {
     }
 
     fn mount_at(&self, target: &Path, forbid_devices: bool) -> io::Result<()> {
-        let options = self.mount.options.iter().map(String::as_str);
-        let is_handled_here =
-            |option: &&str| [COPY_UP, UNBINDABLE].contains(option) || IMPLIED.contains(option);
-        let (flags, data) = parse_options(options.filter(|option| !is_handled_here(option)));
+        let (flags, data) = kernel_options(self.mount);
         let nodev = if forbid_devices { MountFlags::NODEV } else { MountFlags::empty() };
         match &self.tree {
             Some(tree) => self.attach_at(tree, target, flags, nodev, &data)?,
@@ -151,7 +201,7 @@ impl PendingMount<'_> {
         if self.mount.fs_type == "devpts" {
             let options = format!("{DEVPTS_OPTIONS},{data}");
             mount::mount_remount(target, MountFlags::empty(), options.trim_end_matches(','))?;
-        } else if !data.is_empty() {
+        } else if !data.is_empty() && self.mount.fs_type == "bind" {
             return Err(io::Error::other(format!("a bind mount has no option {data:?}")));
         } else if is_directory {
             flags |= nodev;

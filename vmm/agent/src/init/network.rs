@@ -2,6 +2,7 @@
 //! crate would enlarge the initramfs of every guest.
 
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::{fs, io};
 
 use ringlet_agent::protocol::Interface;
@@ -9,6 +10,10 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 const LOOPBACK_INDEX: u32 = 1;
+
+pub fn open_netlink() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
+}
 
 fn request(kind: u16, header: &[u8], attributes: &[(u16, Vec<u8>)]) -> io::Result<()> {
     let mut body = header.to_vec();
@@ -21,7 +26,7 @@ fn request(kind: u16, header: &[u8], attributes: &[(u16, Vec<u8>)]) -> io::Resul
     let len = 16 + body.len() as u32;
     let message =
         [&len.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body];
-    let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let socket = open_netlink()?;
     rustix::io::write(&socket, &message.concat())?;
     let mut reply = [0; 20];
     rustix::io::read(&socket, &mut reply)?;

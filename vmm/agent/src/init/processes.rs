@@ -6,6 +6,8 @@ use std::path::Path;
 
 use ringlet_agent::protocol::Process;
 
+use crate::cgroups;
+
 /// These two limits keep the list within one message.
 const MAX_PROCESSES: usize = 16_384;
 const MAX_COMMAND_LEN: usize = 256;
@@ -18,9 +20,15 @@ fn describe(directory: &Path) -> Option<Process> {
     Some(Process { id, user: directory.metadata().ok()?.uid(), command })
 }
 
-pub fn list() -> Vec<Process> {
+/// Lists every process, or those in a `cgroup`.
+pub fn list(cgroup: Option<&Path>) -> Vec<Process> {
+    let is_wanted = |process: &Process| match cgroup {
+        Some(cgroup) => cgroups::of_process(process.id).is_ok_and(|own| own.starts_with(cgroup)),
+        None => true,
+    };
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| describe(&entry.path())).take(MAX_PROCESSES).collect()
+    let processes = entries.filter_map(|entry| describe(&entry.path()));
+    processes.filter(is_wanted).take(MAX_PROCESSES).collect()
 }
 
 /// Whether the thread has a pending signal that it doesn't block.

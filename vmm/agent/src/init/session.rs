@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use ringlet_agent::confinement::Confinement;
+use ringlet_agent::confinement::{Additions, Confinement};
 use ringlet_agent::protocol::{self, Attached, Exec, Message, SpawnError, Spawned, Stream, Wiring};
 use ringlet_agent::relay::{Relay, Sender};
 use rustix::pty::{self, OpenptFlags};
@@ -52,7 +52,7 @@ impl Status {
 /// Returns the agent's ends of the streams, and the result of [`Reaper::spawn`].
 fn spawn(
     exec: &Exec,
-    confinement: Option<&Confinement>,
+    confinement: Option<(&Confinement, Additions)>,
     reaper: &Reaper,
 ) -> Result<(AgentEnds, (i32, mpsc::Receiver<i32>)), SpawnError> {
     let mut command = match confinement {
@@ -60,8 +60,8 @@ fn spawn(
         None => launch::plain_command(exec),
     };
     let ends = connect_stdio(exec, &mut command).map_err(errno).map_err(SpawnError::Resources)?;
-    if let Some(confinement) = confinement {
-        return Ok((ends, launch::spawn(command, exec, confinement, reaper)?));
+    if let Some((confinement, additions)) = confinement {
+        return Ok((ends, launch::spawn(command, exec, confinement, additions, reaper)?));
     }
     // The errno of a failed spawn doesn't say whether the directory or the program is at fault.
     let directory = fs::metadata(Path::new(&exec.directory).join("."));
@@ -72,7 +72,7 @@ fn spawn(
 /// Returns an error only when the connection is unusable, so the caller can't report it to the host.
 pub fn serve(
     exec: Exec,
-    confinement: Option<&Confinement>,
+    confinement: Option<(&Confinement, Additions)>,
     is_kept: bool,
     connection: File,
     reaper: &Reaper,

@@ -1,7 +1,7 @@
-//! Listening sockets whose connections lead to the host.
+//! Sockets whose traffic leads to the host.
 
-use std::fs::{self, Permissions};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpListener, TcpStream};
+use std::fs::{self, File, Permissions};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -9,10 +9,14 @@ use std::path::Path;
 use std::time::Duration;
 use std::{io, thread};
 
+use ringlet_agent::protocol::{self, Endpoint};
+use ringlet_agent::relay::sockets::{
+    MAX_DATAGRAM, join_datagrams, join_streams, receive_datagram, send_datagram,
+};
 use rustix::net::sockopt::set_tcp_nodelay;
-use rustix::net::{SocketFlags, accept_with};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, accept_with, socket_with};
 
-use crate::sys;
+use crate::{network, sys};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -63,18 +67,58 @@ fn relay(client: OwnedFd, target: Target) -> io::Result<()> {
             host
         }
     };
-    // The methods in use work on any stream socket.
-    let [client, host] = [client, host].map(UnixStream::from);
-    thread::scope(|scope| {
-        thread::Builder::new().spawn_scoped(scope, || copy(&client, &host))?;
-        copy(&host, &client);
-        Ok(())
-    })
+    join_streams(&client.into(), &host.into())
 }
 
-/// Ends only this direction, since a client may close its side and then wait for the reply.
-fn copy(mut from: &UnixStream, mut to: &UnixStream) {
-    let _ = io::copy(&mut from, &mut to);
-    let _ = to.shutdown(Shutdown::Write);
-    let _ = from.shutdown(Shutdown::Read);
+/// Makes a socket that is bound or connected to the `endpoint`.
+fn open(endpoint: Endpoint, is_server: bool) -> io::Result<OwnedFd> {
+    let (address, kind) = match endpoint {
+        Endpoint::Tcp(address) => (address, SocketType::STREAM),
+        Endpoint::Udp(address) => (address, SocketType::DGRAM),
+        _ => return network::open_netlink(),
+    };
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+    if is_server {
+        rustix::net::bind(&socket, &address)?;
+    } else {
+        rustix::net::connect(&socket, &address)?;
+    }
+    Ok(socket)
+}
+
+/// Serves [`Request::Connect`](ringlet_agent::protocol::Request::Connect).
+pub fn connect(endpoint: Endpoint, host: File) -> io::Result<()> {
+    let socket = open(endpoint, false);
+    protocol::send(&host, &socket.as_ref().map(drop).map_err(io::Error::to_string))?;
+    let [host, socket] = [host.into(), socket?].map(UnixStream::from);
+    if let Endpoint::Tcp(_) = endpoint {
+        set_tcp_nodelay(&socket, true)?;
+        return join_streams(&host, &socket);
+    }
+    join_datagrams(&host, &socket)
+}
+
+/// Listens at the `endpoint`, and leads its clients to the host's vsock `port`.
+pub fn forward(endpoint: Endpoint, port: u32) -> io::Result<()> {
+    let socket = open(endpoint, true)?;
+    if let Endpoint::Tcp(_) = endpoint {
+        rustix::net::listen(&socket, libc::SOMAXCONN)?;
+        return serve(socket, Target::Vsock(port));
+    }
+    let socket: &UdpSocket = Box::leak(Box::new(socket.into()));
+    let receive = move || {
+        let mut buffer = vec![0; MAX_DATAGRAM];
+        while let Ok((len, client)) = socket.recv_from(&mut buffer) {
+            let question = buffer[..len].to_vec();
+            let ask = move || {
+                let host = sys::connect_to_host(port)?.into();
+                send_datagram(&host, &question)?;
+                socket.send_to(&receive_datagram(&host)?, client)
+            };
+            // Without a thread the datagram is lost, as any may be.
+            let _ = thread::Builder::new().spawn(ask);
+        }
+    };
+    thread::Builder::new().spawn(receive).map(drop)
 }

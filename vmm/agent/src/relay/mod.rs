@@ -3,6 +3,7 @@
 //! Each stream has a thread at either end, and its own flow-control window. So the thread that reads
 //! the connection never blocks on a file, and a stalled stream delays neither other streams nor signals.
 
+pub mod sockets;
 #[cfg(test)]
 mod tests;
 

@@ -8,7 +8,6 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use ringlet::Command;
 
 use super::environment::{self, Variable, parse_variable};
-use crate::timeout;
 
 #[derive(clap::Args)]
 pub struct CommandFlags {
@@ -26,7 +25,7 @@ pub struct CommandFlags {
     #[arg(long, short, value_name = "USER[:GROUP]")]
     pub user: Option<String>,
     /// Kill the command after this many seconds; s, m, h or d may follow the number
-    #[arg(long, value_name = "TIME", value_parser = timeout::parse)]
+    #[arg(long, value_name = "TIME", value_parser = ringlet_sys::units::duration)]
     timeout: Option<Duration>,
     /// Give the command a pseudo-terminal even if standard output is no terminal
     #[arg(long, short)]

@@ -1,7 +1,11 @@
-//! The subdirectories of the staging directory, and where the guest finds them.
+//! The subdirectories of a staging directory and of a pod's directory, and where the guest finds them.
 
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use super::fd;
 use crate::containers::spec::Spec;
 use crate::{Owners, Root, Share, VmBuilder};
 
@@ -14,15 +18,42 @@ pub fn share_name(is_read_only: bool) -> &'static str {
     if is_read_only { READ_ONLY } else { WRITABLE }
 }
 
-/// The path of the container's root in the guest.
-pub fn guest_root(spec: &Spec) -> PathBuf {
+/// The path of the container's root in its staging directory.
+pub fn staged_root(spec: &Spec) -> PathBuf {
     Path::new("/").join(share_name(spec.root.readonly)).join("root")
 }
 
-/// Gives the VM its root and its two shares. With `map_ids`, the shares apply the ID mappings of `spec`.
-pub fn add_shares(mut vm: VmBuilder, staging: &Path, spec: &Spec, map_ids: bool) -> VmBuilder {
+/// Where the guest finds a path of the staging directory of the container `name`: `/rw/3` is `/rw/NAME/3`.
+pub fn guest_path(staged: &Path, name: &str) -> PathBuf {
+    let mut parts = staged.iter();
+    let share = PathBuf::from_iter(parts.by_ref().take(2));
+    share.join(name).join(parts.as_path())
+}
+
+pub fn guest_root(spec: &Spec, name: &str) -> PathBuf {
+    guest_path(&staged_root(spec), name)
+}
+
+/// Gives the VM its root and its two shares, in the `pod`'s directory. The caller must have its own mount
+/// namespace. With `map_ids`, the shares apply the ID mappings of `spec`.
+pub fn add_shares(
+    mut vm: VmBuilder,
+    pod: &Path,
+    spec: &Spec,
+    map_ids: bool,
+) -> io::Result<VmBuilder> {
+    for name in [EMPTY, WRITABLE, READ_ONLY] {
+        fs::create_dir(pod.join(name))?;
+        fs::set_permissions(pod.join(name), Permissions::from_mode(0o755))?;
+    }
+    // The guest may write in what is mounted there, but not in the state directory itself.
+    let writable = fd::resolve(pod, WRITABLE.as_ref(), None)?;
+    let mount = fd::bind_fd(&writable.fd, false)?;
+    fd::make_read_only(&mount, false)?;
+    fd::attach(mount, &writable)?;
+
     for name in [WRITABLE, READ_ONLY] {
-        let mut share = Share::new(staging.join(name), Path::new("/").join(name))
+        let mut share = Share::new(pod.join(name), Path::new("/").join(name))
             .read_only(name == READ_ONLY)
             .owners(Owners::Real);
         if map_ids {
@@ -36,5 +67,5 @@ pub fn add_shares(mut vm: VmBuilder, staging: &Path, spec: &Spec, map_ids: bool)
         vm = vm.share(share);
     }
     // A container's files are all on the shares, so the root needs no disk.
-    vm.root(Root::Directory(staging.join(EMPTY))).disk_size(0)
+    Ok(vm.root(Root::Directory(pod.join(EMPTY))).disk_size(0))
 }

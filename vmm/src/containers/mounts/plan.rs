@@ -5,9 +5,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{StatVfsMountFlags, major, minor, statfs, statvfs};
+use rustix::fs::{StatVfsMountFlags, major, minor, statvfs};
 
 use super::options::{MountOptions, NO_PROPAGATION_TO_HOST};
+use super::volumes::SharedTmpfs;
 use crate::containers::error::warn_ignored;
 use crate::containers::spec::{Mount, Spec};
 
@@ -20,6 +21,8 @@ pub(super) enum Source {
     Host { path: PathBuf, is_recursive: bool },
     /// A file system that the guest's kernel creates.
     Guest { fs_type: String, name: PathBuf },
+    /// A tmpfs in the guest that the pod's containers share, with a path in it.
+    SharedTmpfs(PathBuf),
     /// The guest's own device at this path.
     GuestDevice(&'static str),
     /// A device, socket or FIFO of the host, which a VM can't use. The container gets a socket with no
@@ -67,17 +70,9 @@ fn plan_mount(mount: &Mount) -> Result<PlannedMount> {
 
 fn bind_source(mount: &Mount, target: &Path, options: &mut MountOptions) -> Result<Source> {
     let path = &mount.source;
-    // Engines bind a private tmpfs at /dev/shm. Shared memory belongs in the guest's RAM instead.
-    if target == Path::new("/dev/shm")
-        && let file_system = statfs(path)?
-        && file_system.f_type == libc::TMPFS_MAGIC
-    {
-        options.for_guest.push("mode=1777".into());
-        let size = file_system.f_blocks * file_system.f_bsize as u64;
-        if size > 0 {
-            options.for_guest.push(format!("size={size}"));
-        }
-        return Ok(Source::Guest { fs_type: "tmpfs".into(), name: "shm".into() });
+    if let Some(tmpfs) = SharedTmpfs::find(path, target)? {
+        options.for_guest.extend(tmpfs.options);
+        return Ok(Source::SharedTmpfs(tmpfs.source));
     }
     let metadata = path.metadata()?;
     if !metadata.is_dir() && !metadata.is_file() {

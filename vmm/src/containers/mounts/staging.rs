@@ -3,6 +3,7 @@
 //! The guest's kernel is untrusted and could look beneath its own mounts. So masks and read-only paths
 //! are applied three times: in the guest, to the shares on the host, and in the view.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -12,18 +13,30 @@ use rustix::fs::{CWD, FileType, Gid, Mode, Uid, mknodat};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use super::fd::{self, Create, Resolved};
-use super::layout::{EMPTY, READ_ONLY, VIEW, WRITABLE, guest_root, share_name};
+use super::layout::{EMPTY, READ_ONLY, VIEW, WRITABLE, share_name, staged_root};
+use super::options::MountOptions;
 use super::plan::{PlannedMount, Source};
 use super::view::{self, Placeholder};
-use crate::Container;
+use super::volumes::{self, Volume};
 use crate::containers::spec::{IdMapping, Spec};
 use crate::containers::sys;
 
 /// What the agent mounts.
-struct GuestMount {
-    fs_type: String,
-    source: PathBuf,
-    options: Vec<String>,
+pub struct GuestMount {
+    pub target: PathBuf,
+    pub source: GuestSource,
+    pub options: Vec<String>,
+}
+
+pub enum GuestSource {
+    /// A new file system, or a bind mount of the guest's own file.
+    Own {
+        fs_type: String,
+        name: PathBuf,
+    },
+    SharedTmpfs(PathBuf),
+    /// A path of the staging directory, and the volume that may take its place.
+    Staged(PathBuf, Option<Volume>),
 }
 
 /// The container's root, one of its mounts, or a mask.
@@ -31,12 +44,15 @@ struct GuestMount {
 struct StagedMount {
     /// The path in the container, without symlinks.
     target: PathBuf,
-    /// If the host provides the files, their path in the guest, such as `/rw/3`. They have the same path
-    /// within the staging directory.
+    /// If the host provides the files, their path in the staging directory, such as `/rw/3`.
     shared_path: Option<PathBuf>,
     /// `None` for the root and for masks.
     guest_mount: Option<GuestMount>,
     placeholder: Option<Placeholder>,
+    /// Whether the host hides or protects something in the mount, for this container alone.
+    is_restricted: Cell<bool>,
+    /// An emptyDir has only what the pod has written, so the host keeps nothing in it from the VM.
+    is_empty_dir: bool,
 }
 
 struct Staging<'a> {
@@ -50,15 +66,14 @@ struct Staging<'a> {
     last_number: usize,
 }
 
-/// Builds the staging directory at `path`, and adds the guest's mounts to `container`. The caller must
+/// Builds the staging directory at `path`, and returns the guest's mounts. The caller must
 /// have its own mount namespace. `map_ids` says whether the shares apply the ID mappings of `spec`.
 pub fn stage(
     path: &Path,
     spec: &Spec,
-    mounts: &[PlannedMount],
+    mounts: Vec<PlannedMount>,
     map_ids: bool,
-    mut container: Container,
-) -> Result<Container> {
+) -> Result<Vec<GuestMount>> {
     let host_id_of_root = |mappings: &[IdMapping]| {
         let mapping = mappings.iter().find(|mapping| mapping.container_id == 0)?;
         (map_ids && mapping.host_id != u32::MAX).then_some(mapping.host_id)
@@ -72,16 +87,19 @@ pub fn stage(
         last_number: 0,
     };
     let umask = rustix::process::umask(Mode::empty());
-    let built = staging.build(spec, mounts);
+    let built = staging.build(spec, &mounts);
     rustix::process::umask(umask);
     built?;
 
-    for StagedMount { target, guest_mount, .. } in staging.mounts {
-        if let Some(GuestMount { fs_type, source, options }) = guest_mount {
-            container = container.mount(fs_type, source, target, options);
+    let mut guest_mounts = Vec::new();
+    for StagedMount { guest_mount, is_restricted, is_empty_dir, .. } in staging.mounts {
+        let Some(mut mount) = guest_mount else { continue };
+        if let GuestSource::Staged(_, volume) = &mut mount.source {
+            volume.take_if(|_| is_restricted.get() && !is_empty_dir);
         }
+        guest_mounts.push(mount);
     }
-    Ok(container)
+    Ok(guest_mounts)
 }
 
 /// Returns a detached bind mount of a path on the host.
@@ -92,6 +110,19 @@ fn bind_source(path: &Path, is_recursive: bool, is_private: bool) -> Result<Owne
         io::Result::Ok(mount)
     };
     bind().with_context(|| format!("can't mount {}", path.display()))
+}
+
+/// Returns `None` for a file.
+fn find_volume(path: &Path, is_recursive: bool, options: &MountOptions) -> Result<Option<Volume>> {
+    let metadata = path.metadata()?;
+    if !metadata.is_dir() {
+        return Ok(None);
+    }
+    let mut volume = Volume::new(&metadata, is_recursive, options.is_private);
+    if !options.is_read_only() || volumes::is_empty_dir(path) {
+        volume.writable_mount = Some(bind_source(path, is_recursive, options.is_private)?);
+    }
+    Ok(Some(volume))
 }
 
 /// Binds a path onto itself, read-only. The root of a tree is a mount already, and is changed in place.
@@ -113,7 +144,8 @@ impl Staging<'_> {
         for mount in mounts {
             sources.push(match &mount.source {
                 Source::Host { path, is_recursive } => {
-                    Some(bind_source(path, *is_recursive, mount.options.is_private)?)
+                    let bound = bind_source(path, *is_recursive, mount.options.is_private)?;
+                    Some((bound, find_volume(path, *is_recursive, &mount.options)?))
                 }
                 _ => None,
             });
@@ -124,7 +156,7 @@ impl Staging<'_> {
         for name in [EMPTY, VIEW, WRITABLE, READ_ONLY] {
             self.create(name.as_ref(), true)?;
         }
-        self.add_root(&root, guest_root(spec))?;
+        self.add_root(&root, staged_root(spec))?;
         for (mount, source) in mounts.iter().zip(sources) {
             self.add_mount(mount, source)
                 .with_context(|| format!("can't mount anything at {}", mount.target.display()))?;
@@ -168,11 +200,13 @@ impl Staging<'_> {
         }
     }
 
-    /// Finds the shared file behind a path of the container. Returns `None` if the guest provides the path.
+    /// Finds the shared file behind a path of the container, in order to restrict it. Returns `None` if the
+    /// guest provides the path.
     fn find_in_shares(&self, path: &Path) -> io::Result<Option<Resolved>> {
         for mount in self.mounts.iter().rev() {
             if let Ok(rest) = path.strip_prefix(&mount.target) {
                 let Some(shared_path) = &mount.shared_path else { break };
+                mount.is_restricted.set(true);
                 return fd::resolve(&self.host_path(shared_path), rest, None).map(Some);
             }
         }
@@ -228,17 +262,21 @@ impl Staging<'_> {
         let is_in_volume = self.mounts[1..].iter().any(|outer| target.starts_with(&outer.target));
         let is_restriction = match mount.source {
             Source::Host { .. } => mount.options.is_read_only(),
-            Source::Guest { .. } => false,
+            Source::Guest { .. } | Source::SharedTmpfs(_) => false,
             Source::GuestDevice(_) | Source::Unsupported => true,
         };
         (is_in_volume || is_restriction) && !mount.options.has("tmpcopyup")
     }
 
-    /// `host_mount` is the detached bind mount of a [`Source::Host`].
-    fn add_mount(&mut self, mount: &PlannedMount, host_mount: Option<OwnedFd>) -> Result<()> {
+    /// `host_mount` is the detached bind mount of a [`Source::Host`], with its volume.
+    fn add_mount(
+        &mut self,
+        mount: &PlannedMount,
+        host_mount: Option<(OwnedFd, Option<Volume>)>,
+    ) -> Result<()> {
         let is_directory = match &mount.source {
             Source::Host { path, .. } => path.is_dir(),
-            Source::Guest { .. } => true,
+            Source::Guest { .. } | Source::SharedTmpfs(_) => true,
             Source::GuestDevice(_) | Source::Unsupported => false,
         };
         let target = self.create_in_view(&mount.target, is_directory)?;
@@ -249,8 +287,8 @@ impl Staging<'_> {
 
         let mut staged = StagedMount { target: target.path.clone(), ..Default::default() };
         let mut options = mount.options.for_guest.clone();
-        let (fs_type, source) = match (&mount.source, host_mount) {
-            (_, Some(host_mount)) => {
+        let source = match (&mount.source, host_mount) {
+            (Source::Host { path, .. }, Some((host_mount, volume))) => {
                 let is_read_only = mount.options.is_read_only();
                 if is_read_only {
                     fd::make_read_only(&host_mount, true)?;
@@ -259,7 +297,8 @@ impl Staging<'_> {
                 fd::attach(&host_mount, &self.create(&shared_path, is_directory)?)?;
                 view::bind(&host_mount, &target)?;
                 staged.shared_path = Some(shared_path.clone());
-                ("bind", shared_path)
+                staged.is_empty_dir = volumes::is_empty_dir(path);
+                GuestSource::Staged(shared_path, volume)
             }
             (Source::Guest { fs_type, name }, _) => {
                 // As in runc, a tmpfs has the mode of the directory beneath it.
@@ -267,21 +306,25 @@ impl Staging<'_> {
                     options.insert(0, format!("mode={:o}", target.mode & 0o7777));
                 }
                 staged.placeholder = Some(Placeholder::mount(fs_type, &target)?);
-                (&**fs_type, name.clone())
+                GuestSource::Own { fs_type: fs_type.clone(), name: name.clone() }
+            }
+            (Source::SharedTmpfs(name), _) => {
+                staged.placeholder = Some(Placeholder::mount("tmpfs", &target)?);
+                GuestSource::SharedTmpfs(name.clone())
             }
             (Source::GuestDevice(path), _) => {
                 self.overmount(&target)?;
-                ("bind", path.into())
+                GuestSource::Own { fs_type: "bind".into(), name: path.into() }
             }
             _ => {
                 let socket = self.unused_path(READ_ONLY);
                 let mode = Mode::from_raw_mode(0o666);
                 mknodat(CWD, self.host_path(&socket), FileType::Socket, mode, 0)?;
                 self.overmount(&target)?;
-                ("bind", socket)
+                GuestSource::Staged(socket, None)
             }
         };
-        staged.guest_mount = Some(GuestMount { fs_type: fs_type.into(), source, options });
+        staged.guest_mount = Some(GuestMount { target: target.path, source, options });
         self.mounts.push(staged);
         Ok(())
     }

@@ -2,6 +2,7 @@
 //!
 //! These types have no other fields, which is how [`reader`] finds the settings that would be dropped.
 
+mod devices;
 mod process;
 mod reader;
 mod resources;
@@ -11,9 +12,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+pub use devices::Device;
 pub use process::{ConsoleSize, Process, User};
-use resources::Resources;
-pub use resources::SWAP_LIMIT_FILE;
+pub use resources::{Resources, SWAP_LIMIT_FILE};
 use serde::{Deserialize, Serialize};
 
 use super::hooks::Hooks;
@@ -64,6 +65,7 @@ pub struct Linux {
     pub uid_mappings: Vec<IdMapping>,
     pub gid_mappings: Vec<IdMapping>,
     pub cgroups_path: String,
+    pub devices: Vec<Device>,
     pub resources: Resources,
     pub seccomp: seccomp::Profile,
     pub sysctl: BTreeMap<String, String>,
@@ -79,7 +81,7 @@ pub struct Namespace {
     path: PathBuf,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
 pub struct IdMapping {
     #[serde(rename = "containerID")]
     pub container_id: u32,
@@ -124,13 +126,24 @@ impl Spec {
         !self.linux.uid_mappings.is_empty()
     }
 
+    pub fn id_mappings(&self) -> [Vec<IdMapping>; 2] {
+        [self.linux.uid_mappings.clone(), self.linux.gid_mappings.clone()]
+    }
+
+    /// The ID of the first container of this container's pod, if the engine has pods.
+    pub fn sandbox_id(&self) -> Option<&str> {
+        let keys = ["io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID"];
+        let id = keys.iter().find_map(|&key| self.annotations.get(key))?;
+        id.chars().all(|letter| letter.is_ascii_alphanumeric()).then_some(id)
+    }
+
     /// `linux.readonlyPaths`, followed by `/` if the root is read-only.
     pub fn read_only_paths(&self) -> impl Iterator<Item = &Path> {
         let root = self.root.readonly.then_some(Path::new("/"));
         self.linux.readonly_paths.iter().map(PathBuf::as_path).chain(root)
     }
 
-    /// Whether this is a Kubernetes pod's pause container, which only keeps the pod's namespaces alive.
+    /// Whether this is a pod's pause container, which only keeps the pod's namespaces alive.
     pub fn is_pod_sandbox(&self) -> bool {
         let keys = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
         keys.iter().any(|&key| self.annotations.get(key).is_some_and(|kind| kind == "sandbox"))

@@ -26,7 +26,7 @@ pub struct Process {
     pub capabilities: Option<CapabilityNames>,
     pub rlimits: Vec<Rlimit>,
     pub no_new_privileges: bool,
-    /// Applies on the host, not in the guest.
+    /// Applies on the host and in the guest.
     pub oom_score_adj: Option<i32>,
 }
 
@@ -136,6 +136,9 @@ impl Process {
         }
         for rlimit in &self.rlimits {
             command.rlimit(rlimit.resource()?, rlimit.soft, rlimit.hard);
+        }
+        if let Some(score) = self.oom_score_adj.filter(|&score| score != 0) {
+            command.oom_score_adj(score);
         }
         let capabilities = self.capabilities.clone().unwrap_or_default().to_sets()?;
         command.capabilities(capabilities).no_new_privileges(self.no_new_privileges);

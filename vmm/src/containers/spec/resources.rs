@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::reader;
 use crate::Container;
 
 const DEFAULT_PERIOD: u64 = 100_000;
@@ -106,6 +107,10 @@ impl Cpu {
         positive(self.quota).map(|quota| quota.div_ceil(self.period()))
     }
 
+    pub fn weight(&self) -> u64 {
+        (self.shares.saturating_mul(100) / DEFAULT_SHARES).clamp(1, 10_000)
+    }
+
     pub fn has_default_shares(&self) -> bool {
         matches!(self.shares, 0 | DEFAULT_SHARES)
     }
@@ -137,6 +142,10 @@ impl DeviceRule {
         (self.major.and_then(to_u32), self.minor.and_then(to_u32))
     }
 
+    fn names_a_disk(&self) -> bool {
+        self.r#type == "b" && matches!(self.numbers(), (Some(_), Some(_)))
+    }
+
     fn allows_everything(&self) -> bool {
         let has_every_access = "rwm".chars().all(|letter| self.access().contains(letter));
         let has_every_device = matches!(&*self.r#type, "" | "a") && self.numbers() == (None, None);
@@ -150,30 +159,59 @@ impl Resources {
         positive(unified.unwrap_or(self.memory.limit))
     }
 
-    /// Adds the limits and device rules that the guest enforces.
-    pub fn add_guest_limits(&self, mut container: Container) -> Result<Container> {
-        let Self { memory, cpu, pids, devices, unified, .. } = self;
-        if let Some(quota) = positive(cpu.quota) {
-            container = container.limit("cpu.max", format!("{quota} {}", cpu.period()));
+    /// Reads the JSON of `update`. It has only the limits that change, and -1 lifts one.
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        reader::parse(json, "linux.resources")
+    }
+
+    /// The limits that the guest enforces, as cgroup v2 files and their values.
+    pub fn guest_limits(&self) -> Result<Vec<(String, String)>> {
+        let Self { memory, cpu, pids, unified, .. } = self;
+        let value_of = |limit: i64| positive(limit).map_or("max".into(), |limit| limit.to_string());
+        let mut limits = Vec::new();
+        if cpu.quota != 0 {
+            // Without a period, the cgroup keeps the one that it has.
+            let period = if cpu.period > 0 { format!(" {}", cpu.period) } else { String::new() };
+            limits.push(("cpu.max".into(), value_of(cpu.quota) + &period));
         }
-        for (file, limit) in [
-            ("memory.max", memory.limit),
-            ("memory.low", memory.reservation),
-            ("pids.max", pids.limit),
-            ("cpu.max.burst", cpu.burst),
-        ] {
-            if limit > 0 {
-                container = container.limit(file, limit.to_string());
+        if cpu.shares != 0 {
+            limits.push(("cpu.weight".into(), cpu.weight().to_string()));
+        }
+        for (file, limit) in [("memory.max", memory.limit), ("pids.max", pids.limit)] {
+            if limit != 0 {
+                limits.push((file.into(), value_of(limit)));
+            }
+        }
+        for (file, limit) in [("memory.low", memory.reservation), ("cpu.max.burst", cpu.burst)] {
+            if limit != 0 {
+                limits.push((file.into(), limit.max(0).to_string()));
             }
         }
         for (file, value) in unified {
             ensure!(!file.contains('/'), "linux.resources.unified names files, unlike {file:?}");
-            if is_for_guest(file) {
-                container = container.limit(file, value);
+            if is_for_guest(file) || file == "cpu.weight" {
+                limits.push((file.clone(), value.clone()));
             }
         }
+        Ok(limits)
+    }
+
+    /// The access to a block device that the last rule with its numbers allows, such as `rw`.
+    pub fn access_to_disk(&self, major: u32, minor: u32) -> Option<&str> {
+        let is_for_disk =
+            |rule: &&DeviceRule| rule.r#type == "b" && rule.numbers() == (Some(major), Some(minor));
+        self.devices.iter().rfind(is_for_disk).filter(|rule| rule.allow).map(DeviceRule::access)
+    }
+
+    /// Adds the limits and device rules that the guest enforces.
+    pub fn add_guest_limits(&self, mut container: Container) -> Result<Container> {
+        for (file, value) in self.guest_limits()? {
+            container = container.limit(file, value);
+        }
+        let devices = &self.devices;
         if devices.last().is_some_and(|rule| !rule.allows_everything()) {
-            for rule in devices {
+            // The numbers of the host's block devices mean other devices in the guest.
+            for rule in devices.iter().filter(|rule| !rule.names_a_disk()) {
                 container = rule.add_to(container)?;
             }
             // As in runc, mknod is always allowed. The rules decide whether the node can be opened.
@@ -187,8 +225,7 @@ impl Resources {
         let Self { memory, cpu, block_io, unified, .. } = self;
         let mut limits = Vec::<(&str, String)>::new();
         if !cpu.has_default_shares() {
-            let weight = (cpu.shares.saturating_mul(100) / DEFAULT_SHARES).clamp(1, 10_000);
-            limits.push(("cpu.weight", weight.to_string()));
+            limits.push(("cpu.weight", cpu.weight().to_string()));
         }
         if cpu.idle != 0 {
             limits.push(("cpu.idle", cpu.idle.to_string()));

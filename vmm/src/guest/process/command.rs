@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use ringlet_agent::confinement::Confinement;
+use ringlet_agent::confinement::{Additions, Confinement};
 use ringlet_agent::protocol::{Account, Exec, Request, Stream, Wiring};
 
 use super::{Observer, Stdio};
@@ -27,6 +27,7 @@ pub struct Command {
     pub(crate) terminal: Option<(u16, u16)>,
     pub(crate) observer: Option<Observer>,
     pub(super) confinement: Confinement,
+    pub(crate) additions: Additions,
     /// `USER[:GROUP]`, which the agent must look up first.
     pub(crate) user_name: Option<String>,
     /// Whether `HOME` is still the default, which a [`user_name`](Self::user_name) replaces.
@@ -48,6 +49,7 @@ impl Command {
             terminal: None,
             observer: None,
             confinement: Confinement::default(),
+            additions: Additions::default(),
             user_name: None,
             has_default_home: true,
             creates_directory: false,
@@ -158,7 +160,7 @@ impl Command {
     }
 
     pub(crate) fn is_confined(&self) -> bool {
-        self.confinement != Confinement::default()
+        self.confinement != Confinement::default() || self.additions != Additions::default()
     }
 
     /// This command, for the `account` that its [`user_name`](Self::user_name) stands for.

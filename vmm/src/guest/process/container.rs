@@ -3,23 +3,31 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use ringlet_agent::confinement::{self, DeviceRule, Membership, Mount, Restrictions, Seccomp};
+use ringlet_agent::confinement::{
+    self, Additions, DeviceRule, Membership, Mount, Namespace, Node, NodeDevice, Restrictions,
+    SHARED_SOURCE, Seccomp,
+};
+use ringlet_agent::protocol;
+use serde::{Deserialize, Serialize};
 
 use super::Command;
+use crate::outcome::printable;
 
 /// A root directory of the guest, with namespaces and a cgroup of its own. It has the guest's network.
 ///
-/// A container lasts as long as its [first command](Command::in_new_container).
-#[derive(Clone, Debug)]
+/// A container lasts as long as its [first command](Command::in_new_container). Its serialized form is for
+/// another process of the same program, and may change with any release.
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[must_use]
-pub struct Container(confinement::Container, Restrictions);
+pub struct Container(confinement::Container, Restrictions, Additions);
 
 impl Container {
     /// A container with nothing mounted. Other commands [join](Command::in_container) it by its `name`.
     pub fn new(name: impl Into<String>, root: impl AsRef<Path>) -> Self {
         let name = name.into();
         let root = root.as_ref().into();
-        Self(confinement::Container { name, root, ..Default::default() }, Restrictions::default())
+        let container = confinement::Container { name, root, ..Default::default() };
+        Self(container, Restrictions::default(), Additions::default())
     }
 
     /// The container's host name.
@@ -43,6 +51,57 @@ impl Container {
             (fs_type.into(), source.as_ref().into(), target.as_ref().into());
         let options = options.into_iter().map(Into::into).collect();
         self.0.mounts.push(Mount { fs_type, source, target, options });
+        self
+    }
+
+    /// Like [`mount`](Self::mount), but all containers that name this `source` get the same file system,
+    /// with the same sockets and FIFOs. It lasts as long as the VM.
+    ///
+    /// A `tmpfs` is made at its first use. Its source is any name, which a path within it may follow.
+    pub fn shared_mount(
+        self,
+        fs_type: impl Into<String>,
+        source: impl AsRef<OsStr>,
+        target: impl AsRef<Path>,
+        options: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        let options = options.into_iter().map(Into::into).chain([SHARED_SOURCE.to_owned()]);
+        self.mount(fs_type, source, target, options)
+    }
+
+    /// Takes a namespace from the running container `other`, instead of a new one.
+    pub fn share_namespace(mut self, kind: Namespace, other: impl Into<String>) -> Self {
+        self.2.shared_namespaces.push((kind, other.into()));
+        self
+    }
+
+    /// Makes a node for the guest's character device with these major and minor numbers. The `owner` is
+    /// a user and a group. The [rules](Self::device_rule) decide whether the node can be opened.
+    pub fn character_device(
+        self,
+        path: impl AsRef<Path>,
+        (major, minor): (u32, u32),
+        mode: u32,
+        owner: (u32, u32),
+    ) -> Self {
+        self.node(path.as_ref(), NodeDevice::Character(major, minor), mode, owner)
+    }
+
+    /// Makes a node for the disk with this [serial](crate::Disk::serial), and allows its use. The first
+    /// command waits up to a minute for a disk that has just been added.
+    pub fn disk(
+        self,
+        path: impl AsRef<Path>,
+        serial: impl Into<String>,
+        is_writable: bool,
+        mode: u32,
+        owner: (u32, u32),
+    ) -> Self {
+        self.node(path.as_ref(), NodeDevice::Disk(serial.into(), is_writable), mode, owner)
+    }
+
+    fn node(mut self, path: &Path, device: NodeDevice, mode: u32, owner: (u32, u32)) -> Self {
+        self.2.nodes.push(Node { path: path.into(), device, mode, owner });
         self
     }
 
@@ -126,11 +185,19 @@ pub struct Process {
     pub command: String,
 }
 
+impl Process {
+    pub(crate) fn new(protocol::Process { id, user, command }: protocol::Process) -> Self {
+        let command = String::from_utf8_lossy(&command).replace(['\0', '\n'], " ");
+        Self { id, user, command: printable(command.trim_end()) }
+    }
+}
+
 impl Command {
     /// Makes the command process 1 of a new container, in which its program and working directory
     /// are then looked for. Without a `HOME`, it gets that of its user there.
     pub fn in_new_container(&mut self, container: Container) -> &mut Self {
-        let Container(container, restrictions) = container;
+        let Container(container, restrictions, additions) = container;
+        self.additions = Additions { oom_score_adj: self.additions.oom_score_adj, ..additions };
         self.confinement.container = Some(if restrictions == Restrictions::default() {
             Membership::First(container)
         } else {
@@ -156,6 +223,12 @@ impl Command {
     /// The supplementary groups.
     pub fn groups(&mut self, gids: impl IntoIterator<Item = u32>) -> &mut Self {
         self.confinement.groups = gids.into_iter().collect();
+        self
+    }
+
+    /// How readily the guest's OOM killer chooses the command, from -1000 to 1000.
+    pub fn oom_score_adj(&mut self, score: i32) -> &mut Self {
+        self.additions.oom_score_adj = Some(score);
         self
     }
 

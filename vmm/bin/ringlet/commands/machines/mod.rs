@@ -14,7 +14,6 @@ use ringlet::machines::{Machine, Store};
 use ringlet_program::log::Log;
 
 use super::{emulate, for_each};
-use crate::timeout;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -36,7 +35,7 @@ pub enum Action {
     Stop {
         /// How long a command gets to exit before it is killed
         #[arg(long, short, alias = "time", value_name = "TIME", default_value = "10")]
-        #[arg(value_parser = timeout::parse)]
+        #[arg(value_parser = ringlet_sys::units::duration)]
         timeout: Duration,
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
