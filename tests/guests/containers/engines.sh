@@ -76,6 +76,8 @@ exhaust_memory() {
 }
 
 use_terminal() {
+    # The terminal has a name in the container.
+    test "$(readlink /proc/self/fd/0)" -ef /dev/stdin
     echo ready
     read -r line
     # Docker sets the size only after the process has started.

@@ -9,7 +9,7 @@ describe_network() {
         $IP $family route show table all | grep -vE 'table local|fe80::/64'
         $IP $family rule
     done
-    $IP neighbour show nud permanent
+    $IP neighbour show nud permanent | sort
 }
 
 # In the container.

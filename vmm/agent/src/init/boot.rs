@@ -14,7 +14,7 @@ use rustix::system::uname;
 
 use crate::error::Context;
 use crate::mounts::{mount, mount_new};
-use crate::{host_files, modules, mounts, network, overlays, sockets, transport};
+use crate::{host_files, modules, mounts, network, overlays, sockets, terminals, transport};
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -97,7 +97,7 @@ pub fn enter_root(setup: &Setup) -> io::Result<()> {
     chroot(".")?;
 
     mount_kernel_file_systems()?;
-    mount_new("devpts", "gid=5,mode=620,ptmxmode=666", "/dev/pts")?;
+    mount_new("devpts", terminals::DEVPTS_OPTIONS, "/dev/pts")?;
     mount_new("tmpfs", "size=90%", "/dev/shm")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use ringlet_agent::confinement::{Container, DeviceRule, Namespace, Node};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
@@ -12,12 +12,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroups::{self, write_file};
 use crate::error::Context;
-use crate::{devices, mounts, sys};
+use crate::{devices, mounts, sys, terminals};
 
 /// What PID 1 has chosen or looked up for a new container.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Placement {
-    pub cgroup: PathBuf,
+    /// Names the cgroup and the devpts.
+    pub number: u64,
     /// Each namespace to share, with a process that is in it.
     pub namespaces: Vec<(Namespace, i32)>,
     /// Each node, with its device number.
@@ -45,11 +46,12 @@ fn enter_namespaces(shared: &[(Namespace, i32)]) -> io::Result<()> {
 /// The caller must be in the container's PID namespace. The working directory `cwd` is created if missing.
 pub fn create(
     container: &Container,
-    Placement { cgroup, namespaces, nodes }: &Placement,
+    Placement { number, namespaces, nodes }: &Placement,
     rules: &[DeviceRule],
     cwd: &Path,
 ) -> io::Result<()> {
     container.mounts.iter().try_for_each(mounts::prepare_shared_source)?;
+    let cgroup = &cgroups::path_of(*number);
     cgroups::create(cgroup, &container.limits)?;
     cgroups::enter(cgroup)?;
     // If the kernel can't filter devices, fall back to `nodev` mounts, which are stricter than any rules.
@@ -65,8 +67,9 @@ pub fn create(
     }
 
     // Sources are paths in the guest's root, so open them before pivot_root. Targets are resolved after it.
-    let pending: Vec<_> =
-        container.mounts.iter().map(mounts::prepare).collect::<io::Result<_>>()?;
+    let terminals = terminals::path_of(*number);
+    let pending = container.mounts.iter().map(|mount| mounts::prepare(mount, &terminals));
+    let pending: Vec<_> = pending.collect::<io::Result<_>>()?;
     let masks = container.masked_paths.iter().map(|path| Ok((path, mounts::null_device()?)));
     let masks: Vec<_> = masks.collect::<io::Result<_>>()?;
     let root = Path::new(&container.root);

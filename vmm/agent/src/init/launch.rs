@@ -19,7 +19,7 @@ use rustix::thread::{self, ThreadNameSpaceType, UnshareFlags};
 use crate::container::Placement;
 use crate::error::{Context, errno};
 use crate::reaper::Reaper;
-use crate::{accounts, cgroups, container, devices, privileges, registry, sys};
+use crate::{accounts, cgroups, container, devices, privileges, registry, sys, terminals};
 
 /// The launcher's first argument. The second is the fd of its socket to PID 1.
 pub const FLAG: &str = "--launch";
@@ -42,16 +42,13 @@ pub fn plain_command(exec: &Exec) -> Command {
     command
 }
 
-pub fn launcher() -> Command {
-    Command::new("/proc/self/exe")
-}
-
-/// Spawns the [`launcher`], and waits until it has executed the command. Returns as [`Reaper::spawn`] does.
+/// Spawns the launcher, and waits until it has executed the command. `connect_stdio` gets the launcher and
+/// the number of its container. Returns as [`Reaper::spawn`] does.
 pub fn spawn(
-    mut launcher: Command,
     exec: &Exec,
     confinement: &Confinement,
     additions: Additions,
+    connect_stdio: &mut dyn FnMut(&mut Command, Option<u64>) -> Result<(), SpawnError>,
     reaper: &Reaper,
 ) -> Result<(i32, mpsc::Receiver<i32>), SpawnError> {
     let mut placement = Placement::default();
@@ -68,15 +65,23 @@ pub fn spawn(
             return Err(SpawnError::Confinement(format!("the container {name:?} runs already")));
         }
         for (kind, other) in &additions.shared_namespaces {
-            placement.namespaces.push((*kind, find(other)?.0));
+            placement.namespaces.push((*kind, find(other)?.init_pid));
         }
-        placement.cgroup = registry::next_cgroup();
+        placement.number = registry::next_number();
+        terminals::create(placement.number).map_err(confinement_error)?;
     }
     let (init_pid, restrictions) = match &confinement.container {
-        Some(Membership::Later(name)) => find(name).map(|(pid, rules)| (Some(pid), rules))?,
+        Some(Membership::Later(name)) => {
+            let container = find(name)?;
+            placement.number = container.number;
+            (Some(container.init_pid), container.restrictions)
+        }
         Some(Membership::FirstRestricted(_, restrictions)) => (None, restrictions.clone()),
         Some(Membership::First(_)) | None => (None, Restrictions::default()),
     };
+    let number = placement.number;
+    let mut launcher = Command::new("/proc/self/exe");
+    connect_stdio(&mut launcher, confinement.container.is_some().then_some(number))?;
     let shared_pids = placement.namespaces.iter().find(|(kind, _)| *kind == Namespace::Pid);
     let shared_pids = shared_pids.map(|(_, pid)| *pid);
     let (socket, launcher_socket) =
@@ -101,7 +106,9 @@ pub fn spawn(
     });
     let (pid, status) = started.context("start a process").map_err(confinement_error)?;
     if let Some(container) = new_container {
-        registry::add(&container.name, pid, &restrictions, &placement.cgroup, reaper);
+        let name = container.name.clone();
+        let restrictions = restrictions.clone();
+        registry::add(registry::Entry { name, number, init_pid: pid, restrictions }, reaper);
     }
     if let Some(score) = additions.oom_score_adj {
         // This fails only if the launcher has died, which shows below.
@@ -116,7 +123,9 @@ pub fn spawn(
         return Err(error);
     }
     match shared_pids {
-        Some(_) => Ok((pid, kill_at_exit(placement.cgroup, status).map_err(confinement_error)?)),
+        Some(_) => {
+            Ok((pid, kill_at_exit(cgroups::path_of(number), status).map_err(confinement_error)?))
+        }
         None => Ok((pid, status)),
     }
 }
@@ -155,6 +164,7 @@ fn confine_and_exec(
         (_, Some(pid)) => container::join(pid),
         _ => Ok(()),
     }
+    .and_then(|()| terminals::reopen_stdio())
     .map_err(confinement_error)?;
     std::env::set_current_dir(&exec.directory).map_err(errno).map_err(SpawnError::Directory)?;
     let mut command = plain_command(exec);

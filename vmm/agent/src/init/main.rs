@@ -20,6 +20,7 @@ mod session;
 mod shares;
 mod sockets;
 mod sys;
+mod terminals;
 mod transport;
 
 use std::fs::{self, File};

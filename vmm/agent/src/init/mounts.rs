@@ -15,6 +15,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, Ope
 
 use crate::devices;
 use crate::error::Context;
+use crate::terminals::DEVPTS_OPTIONS;
 
 /// Each flag, with the option that sets it and the one that clears it.
 const FLAGS: [(MountFlags, &str, &str); 12] = [
@@ -38,8 +39,6 @@ const IMPLIED: [&str; 5] = ["bind", "rbind", "private", "rprivate", "defaults"];
 /// Where the tmpfs mounts are that containers share.
 const SHARED_TMPFS: &str = "/run/shared";
 const UNBINDABLE: &str = "unbindable";
-/// The options that devpts got at boot. A remount must repeat them, or they are reset.
-const DEVPTS_OPTIONS: &str = "gid=5,mode=620,ptmxmode=666";
 
 /// A mount whose source has been opened, so that it can be finished after pivot_root.
 pub struct PendingMount<'a> {
@@ -146,7 +145,8 @@ fn clone_shared_tmpfs(source: &Path) -> io::Result<OwnedFd> {
     Ok(mount::open_tree(file, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
 }
 
-pub fn prepare(mount: &Mount) -> io::Result<PendingMount<'_>> {
+/// `terminals` is the container's devpts.
+pub fn prepare<'a>(mount: &'a Mount, terminals: &Path) -> io::Result<PendingMount<'a>> {
     if mount.fs_type == "tmpfs" && has_shared_source(mount) {
         let tree = clone_shared_tmpfs(mount.source.as_ref());
         let tree = tree.context(format_args!("find {}", mount.source.display()))?;
@@ -154,8 +154,7 @@ pub fn prepare(mount: &Mount) -> io::Result<PendingMount<'_>> {
     }
     let source = match &*mount.fs_type {
         "bind" => Some(Path::new(&mount.source)),
-        // The agent allocates commands' ptys from the guest's devpts, so containers must share that.
-        "devpts" => Some("/dev/pts".as_ref()),
+        "devpts" => Some(terminals),
         _ => None,
     };
     let open = |path: &Path| clone_tree(path).context(format_args!("find {}", path.display()));
@@ -199,6 +198,7 @@ impl PendingMount<'_> {
         make_mount_point(target, is_directory)?;
         attach(tree, target)?;
         if self.mount.fs_type == "devpts" {
+            // A remount resets the options that it doesn't repeat.
             let options = format!("{DEVPTS_OPTIONS},{data}");
             mount::mount_remount(target, MountFlags::empty(), options.trim_end_matches(','))?;
         } else if !data.is_empty() && self.mount.fs_type == "bind" {

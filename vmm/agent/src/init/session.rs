@@ -16,7 +16,7 @@ use rustix::termios::{self, OptionalActions, OutputModes, Winsize};
 
 use crate::error::errno;
 use crate::reaper::Reaper;
-use crate::{launch, sys};
+use crate::{launch, sys, terminals};
 
 /// The command whose streams stay open when its connection breaks. The connection that relays them
 /// holds the lock.
@@ -55,14 +55,19 @@ fn spawn(
     confinement: Option<(&Confinement, Additions)>,
     reaper: &Reaper,
 ) -> Result<(AgentEnds, (i32, mpsc::Receiver<i32>)), SpawnError> {
-    let mut command = match confinement {
-        Some(_) => launch::launcher(),
-        None => launch::plain_command(exec),
+    let mut ends = AgentEnds::default();
+    let mut connect = |command: &mut Command, container| {
+        ends = connect_stdio(exec, command, container)
+            .map_err(errno)
+            .map_err(SpawnError::Resources)?;
+        Ok(())
     };
-    let ends = connect_stdio(exec, &mut command).map_err(errno).map_err(SpawnError::Resources)?;
     if let Some((confinement, additions)) = confinement {
-        return Ok((ends, launch::spawn(command, exec, confinement, additions, reaper)?));
+        let started = launch::spawn(exec, confinement, additions, &mut connect, reaper)?;
+        return Ok((ends, started));
     }
+    let mut command = launch::plain_command(exec);
+    connect(&mut command, None)?;
     // The errno of a failed spawn doesn't say whether the directory or the program is at fault.
     let directory = fs::metadata(Path::new(&exec.directory).join("."));
     directory.map_err(errno).map_err(SpawnError::Directory)?;
@@ -147,9 +152,13 @@ fn resize(terminal: &OwnedFd, ws_row: u16, ws_col: u16) -> io::Result<()> {
 }
 
 /// Returns the pty's master and slave.
-fn open_pty(exec: &Exec, (rows, columns): (u16, u16)) -> io::Result<(OwnedFd, OwnedFd)> {
+fn open_pty(
+    exec: &Exec,
+    container: Option<u64>,
+    (rows, columns): (u16, u16),
+) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = pty::openpt(flags)?;
+    let master = terminals::open_master(container)?;
     pty::unlockpt(&master)?;
     let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
     resize(&master, rows, columns)?;
@@ -163,8 +172,12 @@ fn open_pty(exec: &Exec, (rows, columns): (u16, u16)) -> io::Result<(OwnedFd, Ow
     Ok((master, slave))
 }
 
-fn connect_stdio(exec: &Exec, command: &mut Command) -> io::Result<AgentEnds> {
-    let terminal = exec.terminal.map(|size| open_pty(exec, size)).transpose()?;
+fn connect_stdio(
+    exec: &Exec,
+    command: &mut Command,
+    container: Option<u64>,
+) -> io::Result<AgentEnds> {
+    let terminal = exec.terminal.map(|size| open_pty(exec, container, size)).transpose()?;
     let mut ends = AgentEnds::default();
     let mut stdio: [Option<OwnedFd>; 3] = Default::default();
     for stream in [Stream::Stdin, Stream::Stdout, Stream::Stderr] {
