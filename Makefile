@@ -1,11 +1,12 @@
 # Each target installs the Debian packages that it needs. None of them is a kernel.
 RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
-TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd dosfstools dpdk-dev e2fsprogs erofs-utils \
+TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd \
+	containernetworking-plugins dosfstools dpdk-dev e2fsprogs erofs-utils \
 	fio git iperf3 iproute2 iptables libacl1-dev libc6-i386 libcap-ng-dev libseccomp-dev netavark openssl perl podman procps \
 	skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
 HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
-BENCH_PACKAGES := busybox-static dpdk-dev e2fsprogs iproute2
+BENCH_PACKAGES := busybox-static containerd containernetworking-plugins dpdk-dev e2fsprogs iproute2
 # Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.
 TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
 
@@ -21,7 +22,7 @@ LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 # Every tracked file that ends in .sh or whose first line names a shell.
 SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))
 
-GUEST_BENCHES := images io memory packets scale shares snapshots start timers vsock
+GUEST_BENCHES := images io memory packets pods scale shares snapshots start timers vsock
 
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
 ALL_PARTS := quick matrix exotic hosts long soak fuzz

@@ -68,6 +68,7 @@ fn scenarios() -> Vec<Scenario> {
     let scenarios: [&[Scenario]; _] = [
         containers::engines::SCENARIOS,
         containers::groups::SCENARIOS,
+        containers::cri::SCENARIOS,
         soak::SCENARIOS,
         passthrough::SCENARIOS,
         vhost::SCENARIOS,

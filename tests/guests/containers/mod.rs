@@ -1,6 +1,7 @@
 //! `ringlet-oci` on its own, driven as engines drive it.
 
 mod bundle;
+pub mod cri;
 pub mod engines;
 pub mod groups;
 mod isolation;

@@ -1,0 +1,98 @@
+//! What is measured on a host, under one runtime.
+
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
+use std::{fs, thread};
+
+use ringlet_bench_support::host::{Host, report};
+use ringlet_bench_support::machine::SETTLE_TIME;
+use ringlet_bench_support::meter::free_mib;
+use ringlet_bench_support::report::median;
+use ringlet_test_cri::{Container, Handler, Node, Pod, Setup, wait_for};
+use serde::{Deserialize, Serialize};
+
+pub const SHIM: Option<&str> = option_env!("CARGO_BIN_EXE_containerd-shim-ringlet-v2");
+
+/// The containers in a pod, and how many such pods run side by side. Several pods even out what
+/// containerd's own heap does meanwhile.
+pub const SIZES: [(i64, usize); 3] = [(1, 5), (2, 3), (20, 1)];
+/// How long pods are idle before their memory counts.
+const IDLE_TIME: Duration = Duration::from_secs(10);
+const MS_PER_DAY: f64 = 86_400_000.0;
+
+#[derive(Deserialize, Serialize)]
+pub struct Job {
+    pub is_ringlet: bool,
+}
+
+/// What one pod of some size costs.
+#[derive(Deserialize, Serialize)]
+pub struct Cost {
+    /// From `RunPodSandbox` to the last container's first output.
+    pub pod_ms: f64,
+    /// From `CreateContainer` to the first output, as the median of the pod's containers.
+    pub container_ms: f64,
+    /// The fall in the host's free memory.
+    pub mib: f64,
+}
+
+/// Reports a [`Cost`] for each of the [`SIZES`].
+pub fn measure(job: Job, host: &Host) {
+    let handler = if job.is_ringlet { Handler::Ringlet } else { Handler::Runc };
+    let node = Node::start(&Setup {
+        host_kernel: &ringlet::kernel::distribution().unwrap(),
+        guest_kernel: Path::new("kernel"),
+        shim: SHIM.filter(|_| job.is_ringlet).map(Path::new),
+        script: "echo ready; exec sleep 1d",
+        image_programs: &[],
+    });
+    // The first pod makes the bridge and loads modules.
+    start_pod(handler, 1).0.remove();
+    for &(containers, count) in &SIZES[host.reported..] {
+        node.assert_nothing_is_left();
+        thread::sleep(IDLE_TIME);
+        let before = free_mib();
+        let pods = Vec::from_iter((0..count).map(|_| start_pod(handler, containers)));
+        thread::sleep(IDLE_TIME);
+        report(&Cost {
+            mib: (before - free_mib()) / count as f64,
+            pod_ms: median(pods.iter().map(|(_, pod_ms, _)| *pod_ms)).unwrap(),
+            container_ms: median(pods.iter().map(|(_, _, container_ms)| *container_ms)).unwrap(),
+        });
+        for (pod, ..) in pods {
+            pod.remove();
+        }
+    }
+}
+
+/// Starts the containers one after the other, as the kubelet does. Returns the pod, and its two times.
+fn start_pod(handler: Handler, containers: i64) -> (Pod, f64, f64) {
+    let mut pod = Pod::new(handler, "pod", containers);
+    let configs =
+        Vec::from_iter((0..containers).map(|index| pod.container(&format!("app{index}"), "")));
+    thread::sleep(SETTLE_TIME);
+    let pod_start = now();
+    pod.run();
+    let started = Vec::from_iter(configs.into_iter().map(|config| (now(), pod.start(config))));
+    let since = |start: f64, container| (first_output(container) - start).rem_euclid(MS_PER_DAY);
+    let to_each_output = started.iter().map(|(_, container)| since(pod_start, container));
+    let pod_ms = to_each_output.fold(0.0, f64::max);
+    let container_ms = median(started.iter().map(|(start, container)| since(*start, container)));
+    (pod, pod_ms, container_ms.unwrap())
+}
+
+/// The milliseconds since midnight, UTC.
+fn now() -> f64 {
+    UNIX_EPOCH.elapsed().unwrap().as_secs_f64() * 1e3 % MS_PER_DAY
+}
+
+/// When containerd logged the first line, on the scale of [`now`].
+fn first_output(container: &Container) -> f64 {
+    let line = wait_for(|| match fs::read_to_string(&container.log).unwrap() {
+        log if log.ends_with(" stdout F ready\n") => Ok(log),
+        log => Err(format!("the log has {log:?}")),
+    });
+    // It begins like 2026-01-31T22:08:28.123456789Z.
+    let time = line.split(['T', 'Z']).nth(1).unwrap();
+    time.split(':').fold(0.0, |sum, part| sum * 60.0 + part.parse::<f64>().unwrap()) * 1e3
+}
