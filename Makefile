@@ -25,7 +25,7 @@ SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | s
 GUEST_BENCHES := images io memory packets pods scale shares snapshots start timers vsock
 
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
-ALL_PARTS := quick matrix exotic hosts long soak fuzz
+ALL_PARTS := quick matrix exotic hosts cluster long soak fuzz
 PARTS := $(ALL_PARTS)
 SOAK_SECONDS := 600
 FUZZ_SECONDS := 10
@@ -79,6 +79,9 @@ endif
 ifneq ($(filter exotic,$(PARTS)),)
 	@.ci/install-packages libdevmapper1.02.1 libslirp0
 	tests/fetch-engines '$(TARGET_DIR)/peers/engines'
+endif
+ifneq ($(filter cluster,$(PARTS)),)
+	tests/fetch-kubernetes '$(TARGET_DIR)/peers/kubernetes'
 endif
 
 # docs/openapi.json and the help of the key=value flags, from the types in vmm/src/config.

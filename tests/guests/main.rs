@@ -10,6 +10,7 @@ mod allow_list;
 mod api;
 mod balloon;
 mod clocks;
+mod cluster;
 mod complete;
 mod containers;
 mod daemons;
@@ -119,6 +120,7 @@ fn scenarios() -> Vec<Scenario> {
         hosts::SCENARIOS,
         hosts::distributions::SCENARIOS,
         hosts::intel::SCENARIOS,
+        cluster::SCENARIOS,
     ];
     scenarios.concat()
 }

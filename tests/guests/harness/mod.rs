@@ -16,6 +16,7 @@ mod worker;
 use std::process::ExitCode;
 
 use scenario::{Case, Scenario};
+pub use worker::QEMU_10;
 
 /// Takes the role that `args` ask for.
 pub fn main(scenarios: &[Scenario], args: &[&str]) -> ExitCode {

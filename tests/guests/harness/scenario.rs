@@ -43,6 +43,8 @@ pub enum Part {
     Exotic,
     /// Other CPUs, host kernels and distributions, and the packages.
     Hosts,
+    /// A Kubernetes cluster.
+    Cluster,
     /// Scenarios again, with many more rounds or modes.
     Long,
     /// Every device under load, for `RINGLET_TEST_SOAK_SECONDS`.
@@ -50,8 +52,15 @@ pub enum Part {
 }
 
 impl Part {
-    pub const ALL: [Self; 6] =
-        [Self::Quick, Self::Matrix, Self::Exotic, Self::Hosts, Self::Long, Self::Soak];
+    pub const ALL: [Self; 7] = [
+        Self::Quick,
+        Self::Matrix,
+        Self::Exotic,
+        Self::Hosts,
+        Self::Cluster,
+        Self::Long,
+        Self::Soak,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -59,6 +68,7 @@ impl Part {
             Self::Matrix => "matrix",
             Self::Exotic => "exotic",
             Self::Hosts => "hosts",
+            Self::Cluster => "cluster",
             Self::Long => "long",
             Self::Soak => "soak",
         }

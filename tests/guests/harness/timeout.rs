@@ -11,6 +11,8 @@ pub fn of(case: &Case) -> Duration {
     match case.part {
         Part::Soak => NORMAL + crate::soak::duration(),
         Part::Hosts => 5 * NORMAL,
+        // One case may have to wait for the other.
+        Part::Cluster => 15 * NORMAL,
         _ if case.long => 5 * NORMAL,
         _ => NORMAL,
     }

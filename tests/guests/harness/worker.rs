@@ -24,7 +24,7 @@ const SH: Script = Script::new(include_str!("worker.sh"));
 
 /// Where `tests/fetch-qemu` puts QEMU 10. Debian 12's own can't run CPUs in parallel, and now and then
 /// makes a guest sleep through an interrupt. See docs/emulation.md.
-const QEMU_10: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/qemu/bin");
+pub const QEMU_10: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/qemu/bin");
 
 pub const RINGLET: &str = env!("CARGO_BIN_EXE_ringlet");
 const PROGRAMS: [&str; 6] = [
