@@ -3,8 +3,8 @@ RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
 KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
 TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd \
 	containernetworking-plugins dosfstools dpdk-dev e2fsprogs erofs-utils \
-	fio git iperf3 iproute2 iptables libacl1-dev libc6-i386 libcap-ng-dev libseccomp-dev netavark openssl perl podman procps \
-	skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
+	fio git iperf3 iproute2 iptables libacl1-dev libc6-i386 libcap-ng-dev libdevmapper1.02.1 libseccomp-dev libslirp0 \
+	netavark openssl perl podman procps skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
 HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
 BENCH_PACKAGES := busybox-static containerd containernetworking-plugins dpdk-dev e2fsprogs iproute2
 # Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.
@@ -72,13 +72,10 @@ test-tools:
 	tests/fetch-kernel-tools '$(KERNEL_TOOLS)'
 	tests/fetch-qemu '$(TARGET_DIR)/peers/qemu'
 	tests/fetch-registry '$(TARGET_DIR)/peers/registry'
+	tests/fetch-engines '$(TARGET_DIR)/peers/engines'
 ifneq ($(filter hosts,$(PARTS)),)
 	@.ci/install-packages $(HOSTS_PACKAGES)
 	tests/fetch-old-kernel '$(TARGET_DIR)/peers/linux-6.1'
-endif
-ifneq ($(filter exotic,$(PARTS)),)
-	@.ci/install-packages libdevmapper1.02.1 libslirp0
-	tests/fetch-engines '$(TARGET_DIR)/peers/engines'
 endif
 ifneq ($(filter cluster,$(PARTS)),)
 	tests/fetch-kubernetes '$(TARGET_DIR)/peers/kubernetes'

@@ -11,7 +11,7 @@ use ringlet_bench_support::report::median;
 use ringlet_test_cri::{Container, Handler, Node, Pod, Setup, wait_for};
 use serde::{Deserialize, Serialize};
 
-pub const SHIM: Option<&str> = option_env!("CARGO_BIN_EXE_containerd-shim-ringlet-v2");
+const SHIM: &str = env!("CARGO_BIN_EXE_containerd-shim-ringlet-v2");
 
 /// The containers in a pod, and how many such pods run side by side. Several pods even out what
 /// containerd's own heap does meanwhile.
@@ -42,7 +42,7 @@ pub fn measure(job: Job, host: &Host) {
     let node = Node::start(&Setup {
         host_kernel: &ringlet::kernel::distribution().unwrap(),
         guest_kernel: Path::new("kernel"),
-        shim: SHIM.filter(|_| job.is_ringlet).map(Path::new),
+        shim: Path::new(SHIM),
         script: "echo ready; exec sleep 1d",
         image_programs: &[],
     });

@@ -5,7 +5,7 @@ mod host;
 
 use std::time::Duration;
 
-use host::{Cost, Job, SHIM, SIZES};
+use host::{Cost, Job, SIZES};
 use ringlet_bench_support::files::{make_tiny_initramfs, scratch};
 use ringlet_bench_support::hosts::Hosts;
 use ringlet_bench_support::report::{cells, table};
@@ -58,13 +58,7 @@ fn main() {
     if let Some(program) = ringlet_test_cri::missing_program() {
         return leave_out(&format!("`{program}` is not installed"));
     }
-    let mut names =
-        Vec::from_iter(["ringlet", "runc"].into_iter().filter(|name| hosts.wants(name)));
-    let mut notes = "";
-    if SHIM.is_none() {
-        names.retain(|name| *name != "ringlet");
-        notes = "\n- Left out ringlet: `containerd-shim-ringlet-v2` was not built\n";
-    }
+    let names = Vec::from_iter(["ringlet", "runc"].into_iter().filter(|name| hosts.wants(name)));
     let jobs = Vec::from_iter(names.iter().map(|name| Job { is_ringlet: *name == "ringlet" }));
 
     let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
@@ -74,7 +68,7 @@ fn main() {
         figures(hosts.run(job, [&kernel, &initramfs], Duration::from_secs(600)))
     });
     let row = |index: usize| cells(&Vec::from_iter(columns.iter().map(|column| column[index])));
-    let text = table(&names, ROWS.iter().zip((0..ROWS.len()).map(row))) + notes;
+    let text = table(&names, ROWS.iter().zip((0..ROWS.len()).map(row)));
     if let [ours, runc] = &columns[..] {
         hosts.save_ratios("pods", &ratios(ours, runc));
     }

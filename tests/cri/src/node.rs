@@ -13,17 +13,7 @@ use rustix::thread::UnshareFlags;
 use crate::messages::{ImageSpec, ImageStatusRequest, ImageStatusResponse};
 use crate::{grpc, wait_for};
 
-const CONTAINERD_CONFIG: &str = r#"version = 2
-
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
-runtime_type = "io.containerd.runc.v2"
-options = { SystemdCgroup = true }
-
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.ringlet]
-runtime_type = "io.containerd.ringlet.v2"
-privileged_without_host_devices = true
-pod_annotations = ["ringlet.*"]
-"#;
+const CONTAINERD_CONFIG: &str = include_str!("../../../docs/kubernetes/containerd.toml");
 
 const PROGRAMS: [&str; 9] = [
     "/bin/busybox",
@@ -74,8 +64,8 @@ pub struct Setup<'a> {
     pub host_kernel: &'a Path,
     /// The kernel of Ringlet's pods.
     pub guest_kernel: &'a Path,
-    /// Ringlet's shim. Only runc works without it.
-    pub shim: Option<&'a Path>,
+    /// Ringlet's shim.
+    pub shim: &'a Path,
     /// The image's `/test.sh`, which each container runs.
     pub script: &'a str,
     /// Programs that the image has besides BusyBox.
@@ -142,7 +132,7 @@ fn enter_new_root(setup: &Setup) {
     // SAFETY: Only unsharing the table of fds could invalidate anything that Rust owns.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }.unwrap();
     fs::create_dir("node").unwrap();
-    shell("make_root node", PROGRAMS.iter().map(Path::new).chain(setup.shim));
+    shell("make_root node", PROGRAMS.iter().map(Path::new).chain([setup.shim]));
     fs::copy(setup.guest_kernel, format!("node{KERNEL}")).unwrap();
 
     env::set_current_dir("node/root").unwrap();

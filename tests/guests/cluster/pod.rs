@@ -13,12 +13,12 @@ const POD: &str = "single";
 pub fn check(runtime: Runtime) {
     runtime.apply(include_str!("pod.yaml"));
     wait_until("the pod is ready", || is_ready(&get("pod single")));
-    _ = std::panic::catch_unwind(check_logs);
-    _ = std::panic::catch_unwind(check_exec);
-    _ = std::panic::catch_unwind(check_volumes);
-    _ = std::panic::catch_unwind(check_port_forward);
-    _ = std::panic::catch_unwind(check_probes);
-    _ = std::panic::catch_unwind(check_ephemeral_container);
+    check_logs();
+    check_exec();
+    check_volumes();
+    check_port_forward();
+    check_probes();
+    check_ephemeral_container();
 
     for status in get("pod single")["status"]["containerStatuses"].as_array().unwrap() {
         assert_eq!(status["restartCount"], 0, "{status:#}");

@@ -76,14 +76,16 @@ impl Engine {
     }
 }
 
-/// Prepares the host, and writes the manual's text for the file `settings` to that file.
-fn prepare_host(guest: &Guest, settings: &str) {
+fn prepare_host(guest: &Guest) {
     make_root(SH);
     in_memory(RINGLET_OCI);
     in_memory(guest.kernel.to_str().unwrap());
     enable_modules();
     host(&SH.call(&format!("prepare_host '{}'", guest.kernel.display())));
+}
 
+/// Writes the manual's text for the file `settings` to that file.
+fn follow_manual(settings: &str) {
     let (_, rest) = MANUAL.split_once(&format!("`{settings}`")).unwrap();
     let code_block = rest.split("```").nth(1).unwrap();
     let (_language, text) = code_block.split_once('\n').unwrap();
@@ -169,7 +171,8 @@ pub(super) fn assert_nothing_is_left() {
 }
 
 pub(super) fn prepare_podman(guest: &Guest) {
-    prepare_host(guest, "/etc/containers/containers.conf");
+    prepare_host(guest);
+    follow_manual("/etc/containers/containers.conf");
     host(&SH.call("configure_podman_without_systemd"));
 }
 
@@ -212,7 +215,8 @@ fn rootless_podman_runs_containers(guest: &Guest) {
 /// Returns dockerd and containerd.
 pub(super) fn start_docker(guest: &Guest) -> [Daemon; 2] {
     copy_unpacked(&["bin/docker", "sbin/dockerd", "sbin/docker-proxy"]);
-    prepare_host(guest, "/etc/docker/daemon.json");
+    prepare_host(guest);
+    follow_manual("/etc/docker/daemon.json");
     host("install docker-proxy /usr/local/bin");
     let containerd = start_containerd(&[]);
     let mut dockerd = Command::new("./dockerd");
@@ -323,14 +327,12 @@ fn check_top(engine: Engine) {
 
 fn containerd_runs_containers(guest: &Guest) {
     let ctr = Engine::Containerd;
-    prepare_host(guest, "/etc/containerd/config.toml");
+    prepare_host(guest);
     host(&SH.call("make_image_archive; make_pod_network"));
     fs::copy(SHIM, "/usr/local/bin/containerd-shim-ringlet-v2").unwrap();
     let _containerd =
         start_containerd(&[("RINGLET_OCI_KERNEL", "/usr/local/share/ringlet/vmlinux")]);
     ctr.command("image import image.tar").ok();
-    let plugin = ctr.command("plugins list id==cri").ok();
-    assert!(plugin.trim_end().ends_with(" ok"), "Kubernetes needs this plugin: {plugin}");
     check_containerd(RUNC, "--runc-binary /usr/sbin/runc");
     check_containerd(RINGLET, "--runc-binary /usr/local/bin/ringlet-oci");
     check_containerd("shim", "--runtime io.containerd.ringlet.v2");

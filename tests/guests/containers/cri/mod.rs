@@ -64,7 +64,7 @@ crate::scenarios! {
     }
 }
 
-const SHIM: Option<&str> = option_env!("CARGO_BIN_EXE_containerd-shim-ringlet-v2");
+const SHIM: &str = env!("CARGO_BIN_EXE_containerd-shim-ringlet-v2");
 /// The exit code of the script's `idle` after SIGTERM.
 const STOPPED: i32 = 9;
 
@@ -92,12 +92,11 @@ impl Plan {
             Ok(name) => panic!("there is no handler {name}"),
             Err(_) => self.handlers,
         };
-        assert!(SHIM.is_some() || handlers == [Handler::Runc], "Ringlet's shim wasn't built");
         let common = Script::new(include_str!("mod.sh"));
         let mut node = Node::start(&Setup {
             host_kernel: &ringlet::kernel::distribution().unwrap(),
             guest_kernel: &guest.kernel,
-            shim: SHIM.map(Path::new),
+            shim: Path::new(SHIM),
             script: &common.call(&format!("{}\n\"$@\"", self.script)),
             image_programs: self.image_programs,
         });
