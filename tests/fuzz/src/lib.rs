@@ -42,6 +42,8 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("module_index", modules::index),
     ("net", requests::net),
     ("oci", oci::configuration),
+    ("oci_netlink", oci::netlink_replies),
+    ("oci_stats", oci::stats),
     ("options", config::options),
     ("packed_ring", rings::memory::<PackedRing>),
     ("pci", bus::accesses),

@@ -311,8 +311,10 @@ fn check_top(engine: Engine) {
     let table = engine.command("top server").ok();
     let init = table.lines().nth(1).unwrap_or_default();
     assert!(init.contains("sh -e /test.sh serve"), "{table}");
-    // Docker shows the host's PIDs.
-    if engine != Engine::Docker {
+    if engine == Engine::Docker {
+        assert!(table.contains("nc -ll -p 80"), "{table}");
+    } else {
+        // Docker shows the host's PIDs, and podman the container's.
         let columns = Vec::from_iter(init.split_whitespace());
         let user = columns[0];
         let pid = columns[1];

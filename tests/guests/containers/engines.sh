@@ -62,8 +62,10 @@ probe_pod() {
 }
 
 announce_and_idle() {
+    trap exit TERM
+    sleep 999 &
     echo ready
-    exec sleep 999
+    wait
 }
 
 report_limits() {
@@ -153,8 +155,8 @@ prepare_host() {
 # What podman would otherwise leave to systemd.
 configure_podman_without_systemd() {
     mkdir /etc/containers/containers.conf.d
-    printf '%s\n' '[engine]' "events_logger = 'file'" '[containers]' "log_driver = 'k8s-file'" \
-        > /etc/containers/containers.conf.d/test.conf
+    printf '%s\n' '[engine]' "cgroup_manager = 'cgroupfs'" "events_logger = 'file'" \
+        '[containers]' "log_driver = 'k8s-file'" > /etc/containers/containers.conf.d/test.conf
 }
 
 prepare_rootless_user() {
@@ -187,7 +189,7 @@ make_pod_network() {
     ip address add 10.9.0.1/24 dev veth0
     ip address add 10.8.0.1/32 dev lo
     ip -n pod address add 10.9.0.2/24 dev eth0
-    ip -n pod link set eth0 up
+    for link in lo eth0; do ip -n pod link set $link up; done
     ip -n pod route add default via 10.9.0.1
 }
 

@@ -115,7 +115,8 @@ fn check_pod(podman: Engine, runtime: &str) {
     let run = |flags: &str, function| {
         podman.script(&format!("--runtime {runtime} run --pod group {flags} image"), function)
     };
-    let infra = "--infra-image image --infra-command /pause";
+    // With cgroupfs, podman 4.3 denies all devices in a cgroup that it makes for a pod, even /dev/null.
+    let infra = "--infra-image image --infra-command /pause --share-parent=false";
     command(&format!("pod create --name group -p 127.0.0.1:8080:80 {infra}")).ok();
     run("-d --name server -v $PWD/volume:/v", "serve_in_pod").ok();
     wait_until_ready(podman, "server");

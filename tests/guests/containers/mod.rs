@@ -150,7 +150,8 @@ fn each_operation_works_in_its_state_and_hooks_run(guest: &Guest) {
     for operation in ["start", "delete", "resume"] {
         bundle.oci(&format!("{operation} box")).fails(1, &["is running"]);
     }
-    assert_eq!(bundle.oci("ps --format json box").ok(), format!("[{}]\n", read("pid")));
+    let pids: Vec<u32> = serde_json::from_str(&bundle.oci("ps --format json box").ok()).unwrap();
+    assert_eq!(pids[0].to_string(), read("pid"));
     assert!(bundle.oci("ps box").ok().contains("sh -e /test.sh wait_for_sigterm"));
     check_exec(&bundle);
 

@@ -68,6 +68,7 @@ fn options(namespace: &str) -> RuntimeOptions {
     options.root = Some(Path::new(STATE_DIRECTORY).join(namespace));
     options.kernel = env::var_os("RINGLET_OCI_KERNEL").map(Into::into);
     options.one_cgroup_per_vm = true;
+    options.start_checks_program = true;
     options.monitor_setup = ringlet_program::raise_fd_limit;
     // A container's standard error is where its user looks.
     options.report_error = |error| {

@@ -18,10 +18,7 @@ fn print(text: &str) -> io::Result<()> {
 
 fn list_processes(runtime: &Runtime, id: &str, format: PsFormat) -> Result<String> {
     match format {
-        PsFormat::Json => match runtime.state(id)?.pid {
-            0 => Ok("[]".into()),
-            pid => Ok(format!("[{pid}]")),
-        },
+        PsFormat::Json => Ok(serde_json::to_string(&runtime.proxies(id)?)?),
         PsFormat::Table => {
             let mut table = String::from("UID      PID     CMD");
             for GuestProcess { uid, pid, command, .. } in runtime.processes(id)? {

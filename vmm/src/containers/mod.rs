@@ -9,7 +9,7 @@
 //! - A container that joins no other's network namespace starts a *pod*: a sandboxed process that runs the
 //!   VM, and one that keeps the guest's network like the namespace's.
 //!
-//! All are forked without an exec, so `create`, `run` and `exec` return an error in a process that
+//! All are forked without an exec, so `create`, `run`, `exec` and `proxies` return an error in a process that
 //! has more than one thread. Only the forked processes ever exit.
 
 // This module uses the rest of the crate through its public re-exports alone, as another crate would.

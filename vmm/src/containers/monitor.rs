@@ -158,13 +158,18 @@ impl Monitor<'_> {
     ) -> Result<u8> {
         let (copying, copied) = mpsc::channel();
         let started = self.start(prepared, proxy, copying);
-        starter.reply(started.as_ref().map(drop));
+        match &started {
+            Ok(Err((_, message))) if self.runtime.start_checks_program => {
+                starter.reply::<()>(Err(&anyhow!(message.clone())))
+            }
+            other => starter.reply(other.as_ref().map(drop)),
+        }
         drop(starter);
         let status = match started {
             Ok(Ok(mut init)) => {
                 init.receive().unwrap_or(Ok(KILLED)).map_err(|text: String| anyhow!(text))
             }
-            // That doesn't fail `start`, since engines tell "not found" from "not executable" by the status.
+            // Docker and podman tell "not found" from "not executable" by the status.
             Ok(Err((status, message))) => {
                 (self.runtime.report_error)(Error::new(anyhow!(message)));
                 Ok(status)

@@ -19,6 +19,8 @@ pub struct RuntimeOptions {
     /// Whether a container that joins a VM uses that VM's cgroup on the host, instead of getting its own.
     /// The kubelet would take an own cgroup's statistics for the container's.
     pub one_cgroup_per_vm: bool,
+    /// Whether `start` fails if the program can't be executed. The container's status is 126 or 127 in any case.
+    pub start_checks_program: bool,
     /// Runs first in each monitor process, for example to raise its file descriptor limit.
     pub monitor_setup: fn(),
     /// Gets the error that ends a monitor or proxy process. The default logs it through `tracing`.
@@ -33,6 +35,7 @@ impl Default for RuntimeOptions {
             sandbox: true,
             systemd_cgroup: false,
             one_cgroup_per_vm: false,
+            start_checks_program: false,
             monitor_setup: || (),
             report_error: |error| tracing::error!("{error:#}"),
         }

@@ -16,7 +16,7 @@ use super::spec::{Resources, Spec};
 use super::state::{GuestProcess, State, Status, unique_name};
 use super::stats::Stats;
 use super::store::{self, Container, Record, Store};
-use super::{console, exec, hooks, mounts, network};
+use super::{console, exec, hooks, mounts, network, proxy};
 
 /// The statuses of a container that is in its pod.
 const LIVE: [Status; 3] = [Status::Running, Status::Paused, Status::Created];
@@ -74,9 +74,29 @@ impl Runtime {
         self.with_container(id, |container| Ok(container.state()))
     }
 
-    /// Lists a running container's processes.
+    /// Lists a running container's processes. The init process comes first.
     pub fn processes(&self, id: &str) -> Result<Vec<GuestProcess>, Error> {
         self.with_container(id, |container| container.request(&LIVE[..2], Request::Processes))
+    }
+
+    /// The host PID of a proxy for each of a container's processes, up to 1,000 after the init process.
+    /// Those others are forked for this call, and exit after ten seconds.
+    ///
+    /// Like [`exec`](Self::exec), this needs a process with one thread, which can't start another afterwards.
+    pub fn proxies(&self, id: &str) -> Result<Vec<i32>, Error> {
+        self.with_container(id, |container| {
+            let mut pids = Vec::from_iter(Some(container.state().pid).filter(|&pid| pid != 0));
+            if LIVE[..2].contains(&container.status()) {
+                let processes: Vec<_> = container.request(&LIVE, Request::Processes)?;
+                let others = processes.get(1..).unwrap_or_default();
+                pids.extend(proxy::spawn_brief(
+                    &container.record,
+                    others,
+                    self.options.report_error,
+                )?);
+            }
+            Ok(pids)
+        })
     }
 
     /// What a container uses. A container that has yet to start uses nothing.

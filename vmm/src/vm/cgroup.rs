@@ -46,7 +46,7 @@ impl Cgroup<'_> {
         Ok([first].into_iter().chain(std::iter::from_fn(next)))
     }
 
-    /// The container's processes.
+    /// The container's processes, beginning with its first command.
     pub fn processes(&self) -> Result<Vec<Process>> {
         let request = Request::ListProcessesOf(self.container.clone());
         let list: Vec<protocol::Process> = self.vm.connect_to_agent()?.ask_to(&request)?;

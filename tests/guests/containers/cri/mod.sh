@@ -20,7 +20,10 @@ serve_echo() {
 
 # ask_echo_server ADDRESS
 ask_echo_server() {
-    echo hello | nc "$1" 80
+    # Debian 12's passt loses a server's FIN that comes right after its data, if the client has sent its own.
+    { echo hello; await -s /tmp/answer; } | nc "$1" 80 > /tmp/answer
+    cat /tmp/answer
+    rm /tmp/answer
 }
 
 # write FILE WORD

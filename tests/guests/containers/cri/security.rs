@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use ringlet_test_cri::messages::Int64Value;
+use ringlet_test_cri::messages::{Device, Int64Value};
 use ringlet_test_cri::volumes::writable;
 use ringlet_test_cri::{Handler, Node, Pod};
 
@@ -58,6 +58,10 @@ fn check_privileged(_: &mut Node, handler: Handler) {
     pod.run();
     let mut config = pod.container("privileged", "report_everything");
     config.linux.security_context.privileged = true;
+    // With the manual's settings, Ringlet's containers have only the devices that they ask for.
+    let [container_path, host_path, permissions] =
+        ["/dev/kmsg", "/dev/kmsg", "r"].map(String::from);
+    config.devices.push(Device { container_path, host_path, permissions });
     let privileged = run_to_end(&pod, config);
     assert_ne!(u64::from_str_radix(&privileged["CapEff"], 16).unwrap() & CAP_SYS_ADMIN, 0);
     privileged.assert(&[

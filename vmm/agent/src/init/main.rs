@@ -84,10 +84,7 @@ fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
                 return session::serve(exec, confinement, is_kept, connection, reaper);
             }
             Request::Amend(more) => additions = more,
-            Request::ListProcessesOf(name) => {
-                let list = |cgroup: PathBuf| processes::list(Some(&cgroup));
-                answer(&connection, registry::cgroup_of(&name).map(list))?
-            }
+            Request::ListProcessesOf(name) => answer(&connection, registry::processes_of(&name))?,
             Request::ReadCgroup(name, files) => {
                 let read = |cgroup: PathBuf| {
                     let text = |file| fs::read_to_string(cgroup.join(file)).unwrap_or_default();

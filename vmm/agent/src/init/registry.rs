@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use ringlet_agent::confinement::Restrictions;
+use ringlet_agent::protocol::Process;
 
 use crate::reaper::Reaper;
-use crate::{cgroups, terminals};
+use crate::{cgroups, processes, terminals};
 
 /// How many ended containers keep their cgroups, where the host reads why they ended.
 const MAX_ENDED: usize = 16;
@@ -65,4 +66,14 @@ pub fn find_running(name: &str, reaper: &Reaper) -> io::Result<Entry> {
 /// The cgroup of a container that runs, or has ended not long ago.
 pub fn cgroup_of(name: &str) -> io::Result<PathBuf> {
     Ok(cgroups::path_of(find(name, |_| true)?.number))
+}
+
+/// The init process comes first.
+pub fn processes_of(name: &str) -> io::Result<Vec<Process>> {
+    let container = find(name, |_| true)?;
+    let mut list = processes::list(Some(&cgroups::path_of(container.number)));
+    if let Some(init) = list.iter().position(|process| process.id as i32 == container.init_pid) {
+        list[..=init].rotate_right(1);
+    }
+    Ok(list)
 }

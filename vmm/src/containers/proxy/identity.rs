@@ -26,6 +26,11 @@ impl<'a> Identity<'a> {
         Self { process, engine_is_root: geteuid().is_root() }
     }
 
+    /// The identity of another process under the same engine.
+    pub fn of(self, process: &Process) -> Identity<'_> {
+        Identity { process, engine_is_root: self.engine_is_root }
+    }
+
     /// Replaces the name, the command line and the environment, and closes the host's files, the log
     /// included. This needs the host's /proc, so it comes before the change of root.
     pub fn hide_host_state(&self, kept_fds: &[RawFd]) -> Result<()> {
