@@ -53,7 +53,7 @@ spare_the_cpu() {
 }
 
 join_network() {
-    modprobe -a virtio_net br_netfilter
+    modprobe -a virtio_net br_netfilter nf_conntrack
     echo 1 > /proc/sys/net/ipv4/ip_forward
     ip link set lo up
     ip link set eth0 up
