@@ -13,9 +13,11 @@ use serde::{Deserialize, Serialize};
 
 const SHIM: &str = env!("CARGO_BIN_EXE_containerd-shim-ringlet-v2");
 
-/// The containers in a pod, and how many such pods run side by side. Several pods even out what
+/// The containers of each pod that is timed.
+pub const TIMED: [i64; 5] = [1, 1, 1, 2, 20];
+/// The containers in a pod, and how many such pods are weighed side by side. Several pods even out what
 /// containerd's own heap does meanwhile.
-pub const SIZES: [(i64, usize); 3] = [(1, 5), (2, 3), (20, 1)];
+const WEIGHED: [(i64, usize); 3] = [(1, 5), (2, 3), (20, 1)];
 /// How long pods are idle before their memory counts.
 const IDLE_TIME: Duration = Duration::from_secs(10);
 const MS_PER_DAY: f64 = 86_400_000.0;
@@ -25,48 +27,49 @@ pub struct Job {
     pub is_ringlet: bool,
 }
 
-/// What one pod of some size costs.
+/// How long a pod takes to start.
 #[derive(Deserialize, Serialize)]
-pub struct Cost {
+pub struct Times {
     /// From `RunPodSandbox` to the last container's first output.
     pub pod_ms: f64,
     /// From `CreateContainer` to the first output, as the median of the pod's containers.
     pub container_ms: f64,
-    /// The fall in the host's free memory.
-    pub mib: f64,
 }
 
-/// Reports a [`Cost`] for each of the [`SIZES`].
+/// Reports [`Times`] for each of [`TIMED`] if the host counts instructions. Any other host reports what
+/// a pod of each size takes of its free memory, in MiB.
 pub fn measure(job: Job, host: &Host) {
     let handler = if job.is_ringlet { Handler::Ringlet } else { Handler::Runc };
     let node = Node::start(&Setup {
-        host_kernel: &ringlet::kernel::distribution().unwrap(),
+        host_kernel: None,
         guest_kernel: Path::new("kernel"),
         shim: Path::new(SHIM),
         script: "echo ready; exec sleep 1d",
         image_programs: &[],
     });
-    // The first pod makes the bridge and loads modules.
+    // The first pod makes the bridge.
     start_pod(handler, 1).0.remove();
-    for &(containers, count) in &SIZES[host.reported..] {
+    if host.counts_instructions {
+        for &containers in &TIMED[host.reported..] {
+            let (pod, times) = start_pod(handler, containers);
+            report(&times);
+            pod.remove();
+        }
+        return;
+    }
+    for &(containers, count) in &WEIGHED[host.reported..] {
         node.assert_nothing_is_left();
         thread::sleep(IDLE_TIME);
         let before = free_mib();
-        let pods = Vec::from_iter((0..count).map(|_| start_pod(handler, containers)));
+        let pods = Vec::from_iter((0..count).map(|_| start_pod(handler, containers).0));
         thread::sleep(IDLE_TIME);
-        report(&Cost {
-            mib: (before - free_mib()) / count as f64,
-            pod_ms: median(pods.iter().map(|(_, pod_ms, _)| *pod_ms)).unwrap(),
-            container_ms: median(pods.iter().map(|(_, _, container_ms)| *container_ms)).unwrap(),
-        });
-        for (pod, ..) in pods {
-            pod.remove();
-        }
+        report(&((before - free_mib()) / count as f64));
+        pods.into_iter().for_each(Pod::remove);
     }
 }
 
-/// Starts the containers one after the other, as the kubelet does. Returns the pod, and its two times.
-fn start_pod(handler: Handler, containers: i64) -> (Pod, f64, f64) {
+/// Starts the containers one after the other, as the kubelet does.
+fn start_pod(handler: Handler, containers: i64) -> (Pod, Times) {
     let mut pod = Pod::new(handler, "pod", containers);
     let configs =
         Vec::from_iter((0..containers).map(|index| pod.container(&format!("app{index}"), "")));
@@ -78,7 +81,7 @@ fn start_pod(handler: Handler, containers: i64) -> (Pod, f64, f64) {
     let to_each_output = started.iter().map(|(_, container)| since(pod_start, container));
     let pod_ms = to_each_output.fold(0.0, f64::max);
     let container_ms = median(started.iter().map(|(start, container)| since(*start, container)));
-    (pod, pod_ms, container_ms.unwrap())
+    (pod, Times { pod_ms, container_ms: container_ms.unwrap() })
 }
 
 /// The milliseconds since midnight, UTC.

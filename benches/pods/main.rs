@@ -5,12 +5,13 @@ mod host;
 
 use std::time::Duration;
 
-use host::{Cost, Job, SIZES};
+use host::{Job, TIMED, Times};
 use ringlet_bench_support::files::{make_tiny_initramfs, scratch};
 use ringlet_bench_support::hosts::Hosts;
-use ringlet_bench_support::report::{cells, table};
+use ringlet_bench_support::report::{cells, median, table};
 use ringlet_benches::{Goal, Ratio};
 
+const TIMEOUT: Duration = Duration::from_secs(300);
 const ROWS: [&str; 7] = [
     "From `RunPodSandbox` to the first output, ms",
     "Each further container, ms",
@@ -22,9 +23,10 @@ const ROWS: [&str; 7] = [
 ];
 
 /// A figure for each of the [`ROWS`].
-fn figures(costs: Vec<Cost>) -> Vec<f64> {
-    let [one, two, twenty] = &costs[..] else { panic!("expected a cost for each of {SIZES:?}") };
-    vec![one.pod_ms, twenty.container_ms, one.mib, two.pod_ms, twenty.pod_ms, two.mib, twenty.mib]
+fn figures(times: Vec<Times>, mib: Vec<f64>) -> Vec<f64> {
+    let [singles @ .., two, twenty] = &times[..] else { panic!("expected times for {TIMED:?}") };
+    let one_ms = median(singles.iter().map(|times| times.pod_ms)).unwrap();
+    vec![one_ms, twenty.container_ms, mib[0], two.pod_ms, twenty.pod_ms, mib[1], mib[2]]
 }
 
 fn ratio(work: &str, peer: &str, value: f64, limit: f64) -> Ratio {
@@ -64,8 +66,13 @@ fn main() {
     let kernel = ringlet_kernel::build(None, |_| {}).unwrap();
     let scratch = scratch();
     let initramfs = make_tiny_initramfs(scratch.path());
+    let hosts = hosts.clone().with_kernel(ringlet_kernel::build_node(|_| {}).unwrap());
+    // Memory needs no count of instructions, which makes a host slower.
+    let mut untimed = hosts.clone();
+    untimed.counts_instructions = false;
     let columns = hosts.medians(&jobs, |job| {
-        figures(hosts.run(job, [&kernel, &initramfs], Duration::from_secs(600)))
+        let files = [&*kernel, &*initramfs];
+        figures(hosts.run(job, files, TIMEOUT), untimed.run(job, files, TIMEOUT))
     });
     let row = |index: usize| cells(&Vec::from_iter(columns.iter().map(|column| column[index])));
     let text = table(&names, ROWS.iter().zip((0..ROWS.len()).map(row)));

@@ -16,7 +16,8 @@ pub use cache::directory as cache_directory;
 pub use distribution::{distribution, distribution_at_hand, distribution_packages};
 pub use modules::{Modules, index as module_index, modules, read_module};
 pub use recipe::{
-    MARKER_SECTION, Progress, build, build_baseline, build_host, build_unpatched, built, built_host,
+    MARKER_SECTION, Progress, build, build_baseline, build_host, build_node, build_unpatched,
+    built, built_host,
 };
 
 /// Why a kernel could not be found or built.

@@ -67,6 +67,11 @@ impl Hosts {
         self
     }
 
+    /// Has emulated hosts boot this kernel.
+    pub fn with_kernel(self, kernel: PathBuf) -> Self {
+        Self { kernel: Some(kernel), ..self }
+    }
+
     /// Saves ratios for the last table of `make bench`.
     pub fn save_ratios(&self, name: &str, ratios: &[Ratio]) {
         report::save_ratios(

@@ -59,6 +59,10 @@ const HOST: Recipe = Recipe {
     target: "vmlinux",
     patches: include!(concat!(env!("OUT_DIR"), "/host_patches.rs")),
 };
+const NODE: Recipe = Recipe {
+    config: concat!(include_str!("../../host/config"), include_str!("../../host/node.config")),
+    ..HOST
+};
 
 /// What a build is doing.
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +97,11 @@ pub fn build(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> Resul
 /// Like [`build`], for the kernel of an emulated host. Its vhost devices have packed rings.
 pub fn build_host(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
     HOST.build_in_cache(source, &mut progress)
+}
+
+/// Like [`build_host`], for benchmarks whose host runs containers.
+pub fn build_node(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
+    NODE.build_in_cache(None, &mut progress)
 }
 
 /// Like [`build`], without the patches, for benchmarks that need a stock guest.

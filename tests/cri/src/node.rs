@@ -60,8 +60,8 @@ impl Handler {
 
 /// What a node is made from, besides Debian's programs.
 pub struct Setup<'a> {
-    /// The distribution's kernel that the host runs, whose modules are beside it.
-    pub host_kernel: &'a Path,
+    /// The distribution's kernel that the host runs, whose modules are beside it. Other kernels have none.
+    pub host_kernel: Option<&'a Path>,
     /// The kernel of Ringlet's pods.
     pub guest_kernel: &'a Path,
     /// Ringlet's shim.
@@ -127,7 +127,9 @@ impl Node {
 }
 
 fn enter_new_root(setup: &Setup) {
-    shell("load_modules", [setup.host_kernel.ancestors().nth(2).unwrap()]);
+    if let Some(kernel) = setup.host_kernel {
+        shell("load_modules", [kernel.ancestors().nth(2).unwrap()]);
+    }
     #[allow(unsafe_code)]
     // SAFETY: Only unsharing the table of fds could invalidate anything that Rust owns.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }.unwrap();

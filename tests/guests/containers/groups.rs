@@ -1,6 +1,9 @@
 //! Containers that work together under Docker and podman, and what these engines report of a container.
 //! Outside `make test`, the same steps run under runc first, as the reference.
 
+use std::net::UdpSocket;
+use std::thread;
+
 use ringlet_test_driver::daemon::eventually;
 
 use super::bundle::read;
@@ -62,16 +65,27 @@ fn check_later_network(run: &str) {
 fn check_outside_names(run: &str) {
     let docker = Engine::Docker;
     host("ip address replace 10.8.0.53/32 dev lo");
-    let mut server = piped("busybox");
-    std::fs::write("names", "outside.test 10.1.2.3\n").unwrap();
-    let mut server = server.args(["dnsd", "-i", "10.8.0.53", "-c", "names"]).spawn().unwrap();
-    read_until(server.stderr.as_mut().unwrap(), "\n");
-    let mut look_up =
-        docker.script(&format!("{run} --rm --dns 10.8.0.53 image"), "look_up_outside");
-    let output = look_up.feed(b"");
-    server.kill().unwrap();
-    server.wait().unwrap();
+    let server = UdpSocket::bind("10.8.0.53:53").unwrap();
+    let output = thread::scope(|scope| {
+        scope.spawn(|| serve_names(&server));
+        let mut look_up =
+            docker.script(&format!("{run} --rm --dns 10.8.0.53 image"), "look_up_outside");
+        let output = look_up.feed(b"");
+        server.send_to(b"", server.local_addr().unwrap()).unwrap();
+        output
+    });
     assert!(text(&output.stdout).contains("10.1.2.3"), "{output:?}");
+}
+
+/// Gives every name the address 10.1.2.3, until an empty datagram comes.
+fn serve_names(socket: &UdpSocket) {
+    let mut query = [0; 512];
+    while let (len @ 1.., client) = socket.recv_from(&mut query).unwrap() {
+        let flags_and_counts = [0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0];
+        let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 10, 1, 2, 3];
+        let reply = [&query[..2], &flags_and_counts, &query[12..len], &record].concat();
+        socket.send_to(&reply, client).unwrap();
+    }
 }
 
 fn check_limits(engine: Engine, runtime: &str) {
@@ -88,7 +102,10 @@ fn check_limits(engine: Engine, runtime: &str) {
     engine.command("rm --force limited").ok();
 
     engine.script(&format!("{run} --name greedy image"), "exhaust_memory").fails(137, &[]);
-    assert_eq!(engine.command("inspect --format {{.State.OOMKilled}} greedy").ok(), "true\n");
+    // Debian 12's podman misses an OOM kill under runc, so that is no reference.
+    if (engine, runtime) != (Engine::Podman, RUNC) {
+        assert_eq!(engine.command("inspect --format {{.State.OOMKilled}} greedy").ok(), "true\n");
+    }
     engine.command("rm greedy").ok();
 }
 

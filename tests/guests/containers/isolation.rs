@@ -39,6 +39,8 @@ const MOUNTS: &[(&str, &str)] = &[
     ("follow_symlink", ELOOP),
     ("submount_flags", "nosuid,nodev"),
     ("propagation", "unbindable"),
+    ("root_propagation", "unbindable"),
+    ("order", "/dev /dev/pts"),
     ("copied_up", "seed"),
     ("copied_up_mode", "750"),
     ("exceed_tmpfs", "No space left on device"),
@@ -115,6 +117,7 @@ fn configure(spec: &mut Value) {
     let linux = &mut spec["linux"];
     linux["namespaces"].as_array_mut().unwrap().push(json!({ "type": "cgroup" }));
     linux["cgroupsPath"] = "/box".into();
+    linux["rootfsPropagation"] = "unbindable".into();
     linux["maskedPaths"] = json!(["/private", "/srv/key", "/data/masked", "/absent"]);
     linux["readonlyPaths"] = json!(["/data/kept", "/absent"]);
     linux["resources"] = json!({
@@ -222,7 +225,7 @@ pub fn check_refusals(bundle: &Bundle) {
     let range = json!([{ "containerID": 0, "hostID": 1, "size": 1 }]);
     for (field, value, message) in [
         ("mounts", bind("rnoexe"), "no option \"rnoexe\""),
-        ("mounts", bind("size=1k"), "no option \"size=1k\""),
+        ("mounts", bind("readonly"), "no option \"readonly\""),
         ("mounts", bind("ridmap"), "can't honour the option ridmap"),
         ("mounts", json!([{ "type": "tmpfs", "destination": "/tmp/.." }]), "the container's root"),
         (
@@ -235,8 +238,13 @@ pub fn check_refusals(bundle: &Bundle) {
         ("process.execCPUAffinity", json!({ "final": "0" }), "process.execCPUAffinity"),
         ("process.user.uid", json!(u32::MAX), "process.user"),
         ("linux.intelRdt", json!({ "closID": "small" }), "linux.intelRdt"),
-        ("linux.rootfsPropagation", json!("unbindable"), "linux.rootfsPropagation"),
+        ("linux.rootfsPropagation", json!("public"), "linux.rootfsPropagation"),
         ("linux.namespaces", json!([{ "type": "user" }]), "needs linux.uidMappings"),
+        (
+            "linux.namespaces",
+            json!([{ "type": "ipc", "path": "/proc/self/ns/uts" }]),
+            "can't join the ipc namespace",
+        ),
         ("linux.resources.memory.kernel", json!(1), "linux.resources.memory.kernel"),
         ("linux.resources.network.classID", json!(1), "linux.resources.network"),
         ("linux.resources.blockIO.weight", json!(10), "needs io.weight"),

@@ -50,6 +50,8 @@ probe_mounts() {
     ls /tools/below > /dev/null
     report submount_flags "$(grep ' /tools/below ' /proc/mounts | grep -o nosuid,nodev)"
     report propagation "$(grep ' /alone ' /proc/self/mountinfo | grep -o unbindable)"
+    report root_propagation "$(awk '$5 == "/" { print $7 }' /proc/self/mountinfo)"
+    report order "$(awk '$5 ~ /^.dev(.pts)?$/ { print $5 }' /proc/self/mountinfo | xargs)"
     outcome copied_up cat /seeded/deep/file
     outcome copied_up_mode stat -c %a /seeded
     outcome exceed_tmpfs fallocate -l 2000000 /seeded/big

@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -15,12 +15,22 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space}
 use super::error::warn_ignored;
 use super::pod::Pod;
 use super::spec::Spec;
-use super::sys::unshare;
+use super::sys::{namespace_type, unshare};
 use crate::{Container, Namespace};
 
 /// The namespace types of `config.json`. The user namespace is last, since root loses the privilege to
 /// join the others by joining it.
 pub const TYPES: [&str; 7] = ["pid", "cgroup", "ipc", "uts", "network", "mount", "user"];
+/// The flag of each of the [`TYPES`].
+const FLAGS: [UnshareFlags; 7] = [
+    UnshareFlags::NEWPID,
+    UnshareFlags::NEWCGROUP,
+    UnshareFlags::NEWIPC,
+    UnshareFlags::NEWUTS,
+    UnshareFlags::NEWNET,
+    UnshareFlags::NEWNS,
+    UnshareFlags::NEWUSER,
+];
 
 /// The namespaces that a pod's containers can share, by type.
 const SHAREABLE: [(&str, Namespace); 3] =
@@ -83,6 +93,23 @@ pub fn check(spec: &Spec) -> Result<()> {
         spec.linux.uid_mappings.is_empty() == spec.linux.gid_mappings.is_empty(),
         "give both linux.uidMappings and gidMappings"
     );
+    Ok(())
+}
+
+/// Fails if a namespace's path leads to anything but a namespace of its type.
+pub fn check_paths(spec: &Spec) -> Result<()> {
+    for (kind, flag) in TYPES.into_iter().zip(FLAGS) {
+        let Some(path) = spec.namespace(kind).and_then(|namespace| namespace.path()) else {
+            continue;
+        };
+        let check = || {
+            // Opening a FIFO must not block.
+            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+            ensure!(namespace_type(file).is_ok_and(|found| found == flag), "it is something else");
+            Ok(())
+        };
+        check().with_context(|| format!("can't join the {kind} namespace {}", path.display()))?;
+    }
     Ok(())
 }
 

@@ -45,6 +45,7 @@ impl Plan {
         let mounts = mounts::plan(spec)?;
         let map_ids = should_map_ids(spec)?;
         namespaces::check(spec)?;
+        namespaces::check_paths(spec)?;
         let network = NetworkMode::of(spec)?;
         if let NetworkMode::Host = network {
             let reason = "a VM can only connect outwards, through passt";
@@ -72,6 +73,7 @@ fn guest_container(spec: &Spec, name: &str) -> Result<Container> {
     for path in spec.read_only_paths() {
         container = container.read_only(path);
     }
+    container = mounts::set_root_propagation(spec, container)?;
     let filter = spec.linux.seccomp.compile().context("can't enforce linux.seccomp")?;
     if let Some((program, flags)) = filter {
         container = container.seccomp(program, flags);

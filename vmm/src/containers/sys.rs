@@ -38,6 +38,13 @@ pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
 }
 
+/// The `CLONE_NEW*` flag of the namespace that `file` leads to.
+pub fn namespace_type(file: impl AsFd) -> io::Result<UnshareFlags> {
+    // SAFETY: this request takes no argument.
+    let flag = unsafe { libc::ioctl(file.as_fd().as_raw_fd(), libc::NS_GET_NSTYPE) };
+    check(flag.into()).map(|()| UnshareFlags::from_bits_retain(flag as u32))
+}
+
 /// Sets `MOUNT_ATTR_*` flags on the mount at `root`, and its `MS_*` propagation type unless that is 0.
 pub fn mount_setattr(
     root: impl AsFd,

@@ -24,7 +24,7 @@ use parking_lot::{Mutex, RwLock};
 use pmem::PmemMemslot;
 pub use pmem::{PMEM_CHECK_INTERVAL, PmemRange};
 pub use protection::{OnWrite, PageProtection, ProtectedWrite, WriteProtection};
-pub use ram::{Overlay, allocate};
+pub use ram::{Overlay, allocate, allow_huge_pages};
 use ram_memslots::RamMemslots;
 use ringlet_bus::hypervisor::{MappedBar, SharedMemory};
 use ringlet_bus::pci::PciBus;

@@ -9,12 +9,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use ringlet_sys::HUGE_PAGE_SIZE;
+use ringlet_sys::{HUGE_PAGE_SIZE, PAGE_SIZE};
 use ringlet_virtqueue::{Memory, Owner};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use vm_memory::mmap::MmapRegionBuilder;
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vm_memory::{
+    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap, MmapRegion,
+};
 
 use crate::arch::layout;
 use crate::config::{HugePages, MemoryConfig};
@@ -155,6 +157,28 @@ fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
     });
     let mapping = GuestMemoryMmap::from_regions(regions.collect()).map_err(io::Error::other)?;
     Ok(Memory::with_owner(mapping, reservation))
+}
+
+/// Lets the host use transparent huge pages wherever that wastes little: in each 2 MiB of RAM that is
+/// untouched, or mostly touched.
+pub fn allow_huge_pages(memory: &Memory) -> io::Result<()> {
+    const HUGE: usize = HUGE_PAGE_SIZE as usize;
+    let mut states = vec![0; HUGE / PAGE_SIZE as usize];
+    for region in memory.mapping().iter() {
+        for index in 0..region.size() / HUGE {
+            let start = region.as_ptr().wrapping_add(index * HUGE).cast();
+            // SAFETY: the range is mapped, and `states` has a byte for each of its pages.
+            if unsafe { libc::mincore(start, HUGE, states.as_mut_ptr()) } != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            let touched = states.iter().filter(|&state| state & 1 != 0).count();
+            if touched == 0 || touched >= states.len() * 7 / 8 {
+                // SAFETY: this advice changes no contents. A host without THP refuses it, harmlessly.
+                let _ = unsafe { madvise(start, HUGE, Advice::LinuxHugepage) };
+            }
+        }
+    }
+    Ok(())
 }
 
 fn create_memfd(size: u64, huge: bool) -> io::Result<Arc<File>> {

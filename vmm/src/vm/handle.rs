@@ -18,7 +18,7 @@ use super::supervisor::{Reply, Request, SharedState};
 use super::thread_scope::ThreadScope;
 use super::vsock::VsockConnector;
 use crate::config::Balloon;
-use crate::error::{Error, Result, invalid};
+use crate::error::{Context, Error, Result, invalid};
 use crate::exit::Exit;
 use crate::guest::{Control, ModuleServer};
 use crate::kvm::Counters;
@@ -89,6 +89,15 @@ impl Vm {
             balloon.size = bytes;
         }
         Ok(())
+    }
+
+    /// Turns transparent huge pages on for a VM that started with [`HugePages::Off`](crate::HugePages::Off),
+    /// except in the RAM that the guest has touched thinly so far. This lasts until a reboot.
+    ///
+    /// A boot touches many huge pages in part. So a VM that calls this once it is up takes less memory,
+    /// at the cost of a slower boot, and its workload still gets huge pages.
+    pub fn allow_huge_pages(&self) -> Result<()> {
+        crate::memory::allow_huge_pages(&self.ask(Request::Memory)?).context("allow huge pages")
     }
 
     /// The bytes that the guest has in its [`Balloon`] now, as the guest reports it.

@@ -13,6 +13,7 @@ use ringlet_devices::vsock::Connector;
 use ringlet_state::snapshot::{DevicePlacement, Placement};
 use ringlet_sys::threads::catch_panic;
 use ringlet_sys::warn_limited;
+use ringlet_virtqueue::Memory;
 
 use super::events::{Event, EventBroadcaster};
 use super::machine::{InitialState, Machine, VmResources};
@@ -49,6 +50,7 @@ pub enum Request {
     PressPowerButton,
     SetPaused(bool, Reply<()>),
     Counters(Reply<Result<Counters>>),
+    Memory(Reply<Memory>),
     ProtectPage(u64, PageProtection, Reply<Result<()>>),
     /// The writer comes back with guest memory written.
     Save(Box<Writer>, Purpose, Reply<io::Result<(Box<Writer>, SavedVm)>>),
@@ -186,6 +188,7 @@ impl Supervisor {
                 Request::Counters(reply) => {
                     let _ = reply.send(machine.counters(&self.resources.devices));
                 }
+                Request::Memory(reply) => drop(reply.send(machine.memory.memory().clone())),
                 Request::ProtectPage(page, protection, reply) => {
                     let _ = reply.send(self.protect_page(&machine, page, protection)?);
                 }

@@ -139,8 +139,8 @@ pub const FILES: Group = Group {
 pub const PROCESS: Group = Group {
     common: calls![
         SYS_bind SYS_faccessat SYS_faccessat2 SYS_getcwd SYS_getegid SYS_geteuid SYS_getsockname
-        SYS_io_uring_register SYS_kill SYS_listen SYS_newfstatat SYS_pipe2 SYS_rt_sigtimedwait
-        SYS_wait4;
+        SYS_io_uring_register SYS_kill SYS_listen SYS_mincore SYS_newfstatat SYS_pipe2
+        SYS_rt_sigtimedwait SYS_wait4;
         ioctl(SIOCGIFFLAGS as u16),
         ioctl(SIOCGIFMTU as u16),
         ioctl(SIOCSIFFLAGS as u16),

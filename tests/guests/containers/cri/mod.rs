@@ -94,7 +94,7 @@ impl Plan {
         };
         let common = Script::new(include_str!("mod.sh"));
         let mut node = Node::start(&Setup {
-            host_kernel: &ringlet::kernel::distribution().unwrap(),
+            host_kernel: Some(&ringlet::kernel::distribution().unwrap()),
             guest_kernel: &guest.kernel,
             shim: Path::new(SHIM),
             script: &common.call(&format!("{}\n\"$@\"", self.script)),

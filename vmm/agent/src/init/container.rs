@@ -77,6 +77,7 @@ pub fn create(
     if forbid_devices {
         mounts::add_flag("/".as_ref(), MountFlags::NODEV).context("forbid devices")?;
     }
+    let (changes, pending): (Vec<_>, _) = pending.into_iter().partition(|mount| mount.is_change());
     for mount in pending {
         mount.finish(forbid_devices)?;
     }
@@ -91,7 +92,8 @@ pub fn create(
     for path in &container.read_only_paths {
         mounts::make_read_only(path.as_ref())?;
     }
-    Ok(())
+    // Last, since no part of an unbindable mount can be made read-only.
+    changes.into_iter().try_for_each(|change| change.finish(forbid_devices))
 }
 
 fn pivot_root(root: &Path) -> io::Result<()> {

@@ -11,7 +11,9 @@ use std::path::Path;
 use ringlet_agent::confinement::{Mount, SHARED_SOURCE};
 use ringlet_agent::protocol;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, mknodat, openat2};
-use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{
+    self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
 
 use crate::devices;
 use crate::error::Context;
@@ -169,6 +171,11 @@ impl PendingMount<'_> {
             .context(format_args!("mount {fs_type} at {}", target.display()))
     }
 
+    /// Whether this only changes a propagation type.
+    pub fn is_change(&self) -> bool {
+        self.mount.fs_type == "none"
+    }
+
     fn has(&self, wanted: &str) -> bool {
         self.mount.options.iter().any(|option| option == wanted)
     }
@@ -178,6 +185,10 @@ impl PendingMount<'_> {
         let nodev = if forbid_devices { MountFlags::NODEV } else { MountFlags::empty() };
         match &self.tree {
             Some(tree) => self.attach_at(tree, target, flags, nodev, &data)?,
+            None if self.is_change() && self.has("shared") => {
+                mount::mount_change(target, MountPropagationFlags::SHARED)?
+            }
+            None if self.is_change() => {}
             None => self.mount_new(target, flags, nodev, &data)?,
         }
         if self.has(UNBINDABLE) {
@@ -197,6 +208,11 @@ impl PendingMount<'_> {
         let is_directory = tree.metadata()?.is_dir();
         make_mount_point(target, is_directory)?;
         attach(tree, target)?;
+        // Linux lists mounts in the order of their creation, and programs take that for the order of
+        // mounting. Only an attached mount can be cloned.
+        let newest = clone_tree(target)?;
+        mount::unmount(target, UnmountFlags::DETACH)?;
+        attach(newest, target)?;
         if self.mount.fs_type == "devpts" {
             // A remount resets the options that it doesn't repeat.
             let options = format!("{DEVPTS_OPTIONS},{data}");

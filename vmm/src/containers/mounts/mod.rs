@@ -18,7 +18,7 @@ mod volumes;
 
 pub use layout::{add_shares, guest_root};
 pub use options::{MountOptions, supported_options};
-pub use plan::{PlannedMount, plan};
+pub use plan::{PlannedMount, plan, set_root_propagation};
 pub use publish::{publish, remove_mount_points, withdraw};
 pub use staging::stage;
 pub use view::enter_view;

@@ -67,6 +67,9 @@ impl MountOptions {
                 }
                 word => match word.strip_prefix('r').filter(|flag| is_in(MOUNT_FLAGS, flag)) {
                     Some(flag) => recursive_flags.push(flag.into()),
+                    None if is_bind && name != word => parsed
+                        .ignored
+                        .push((option.clone(), "a bind mount makes no new file system")),
                     None if is_bind => bail!(
                         "a bind mount has no option {option:?}; `ringlet-oci features` lists them"
                     ),

@@ -9,6 +9,7 @@ use rustix::fs::{StatVfsMountFlags, major, minor, statvfs};
 
 use super::options::{MountOptions, NO_PROPAGATION_TO_HOST};
 use super::volumes::SharedTmpfs;
+use crate::Container;
 use crate::containers::error::warn_ignored;
 use crate::containers::spec::{Mount, Spec};
 
@@ -40,17 +41,28 @@ pub struct PlannedMount {
 pub fn plan(spec: &Spec) -> Result<Vec<PlannedMount>> {
     let root = &spec.root.path;
     ensure!(root.is_dir(), "root.path must be a directory, unlike {}", root.display());
-    match &*spec.linux.rootfs_propagation {
-        "" | "private" | "rprivate" | "slave" | "rslave" => {}
-        "shared" | "rshared" => warn_ignored("linux.rootfsPropagation", NO_PROPAGATION_TO_HOST),
-        other => bail!("ringlet-oci can't make linux.rootfsPropagation {other:?}; leave it out"),
-    }
     let plan_with_context = |mount: &Mount| {
         plan_mount(mount).with_context(|| {
             format!("can't mount {} at {}", mount.source.display(), mount.destination.display())
         })
     };
     spec.mounts.iter().map(plan_with_context).collect()
+}
+
+/// Gives the `container`'s root its propagation type. In the guest, a root is private by default.
+pub fn set_root_propagation(spec: &Spec, container: Container) -> Result<Container> {
+    let option = match &*spec.linux.rootfs_propagation {
+        "" | "private" | "rprivate" | "slave" | "rslave" => return Ok(container),
+        "shared" | "rshared" => {
+            warn_ignored("linux.rootfsPropagation outside the VM", NO_PROPAGATION_TO_HOST);
+            "shared"
+        }
+        "unbindable" | "runbindable" => "unbindable",
+        other => bail!(
+            "linux.rootfsPropagation is private, slave, shared or unbindable, unlike {other:?}"
+        ),
+    };
+    Ok(container.mount("none", "", "/", [option]))
 }
 
 fn plan_mount(mount: &Mount) -> Result<PlannedMount> {

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::mem;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -38,6 +39,14 @@ impl Server {
         client.reply(started.as_ref());
         if started.is_err() {
             child.kill();
+        }
+        // The first container is the sandbox, and the second has the workload.
+        if is_init
+            && self.inits.fetch_add(1, Relaxed) == 1
+            && self.boot.lock().has_small_pages
+            && let Err(error) = self.vm().and_then(|vm| Ok(vm.allow_huge_pages()?))
+        {
+            tracing::warn!("{error:#}");
         }
         let status = child.wait().map(exit_status::from_wait_status);
         drop(watching);

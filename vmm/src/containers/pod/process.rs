@@ -19,7 +19,7 @@ use crate::containers::exit_status::RUNTIME_FAILURE;
 use crate::containers::fork::ChildProcess;
 use crate::containers::spec::Spec;
 use crate::containers::{mounts, network, sys};
-use crate::{Balloon, Network, Vm, VmBuilder, Vsock};
+use crate::{Balloon, HugePages, Network, Vm, VmBuilder, Vsock};
 
 /// What the first container decides for the pod.
 pub struct Settings<'a> {
@@ -38,6 +38,8 @@ pub struct Settings<'a> {
 pub struct Boot {
     vm: VmBuilder,
     sandbox: bool,
+    /// A node has many idle pods, which take less memory if they boot without huge pages.
+    pub has_small_pages: bool,
     /// Leads to the network process.
     network: Option<Channel>,
     /// The paths of the DNS sockets go through this fd.
@@ -96,6 +98,10 @@ impl Boot {
             .vsock(vsock)
             .hotplug(true)
             .sandbox(settings.sandbox);
+        let has_small_pages = settings.spec.is_pod_sandbox();
+        if has_small_pages {
+            vm = vm.huge_pages(HugePages::Off);
+        }
         if let Some(kernel) = &settings.kernel {
             vm = vm.kernel(kernel);
         }
@@ -107,7 +113,7 @@ impl Boot {
         } else {
             vm = vm.network(Network::user());
         }
-        Ok(Self { vm, sandbox: settings.sandbox, network, _directory: directory })
+        Ok(Self { vm, sandbox: settings.sandbox, has_small_pages, network, _directory: directory })
     }
 
     /// Sandboxes this process, which must have no other thread yet, and boots the VM.

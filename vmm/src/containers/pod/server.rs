@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{process, thread};
@@ -37,6 +38,8 @@ pub struct Server {
     pub(super) ready: OnceLock<Result<(), String>>,
     vm: RwLock<Option<Vm>>,
     pub(super) members: Mutex<Members>,
+    /// How many containers have started.
+    pub(super) inits: AtomicU64,
     /// Whether each disk is writable, by serial.
     pub(super) disks: Mutex<BTreeMap<String, bool>>,
 }
@@ -50,6 +53,7 @@ pub fn serve(listener: UnixListener, first: Channel, boot: Boot, size: Size) -> 
         ready: OnceLock::new(),
         vm: RwLock::new(None),
         members: Mutex::default(),
+        inits: AtomicU64::new(0),
         disks: Mutex::default(),
     }));
     // Each container's name, and the connection that closes if its monitor dies.

@@ -40,6 +40,7 @@ impl Container {
     ///
     /// The type `bind` takes a file or directory of the guest. A mount at `/dev` gets the usual
     /// devices, and a `tmpfs` with the option `tmpcopyup` gets the files that it covers.
+    /// The type `none` with the option `shared` or `unbindable` changes the propagation of the target.
     pub fn mount(
         mut self,
         fs_type: impl Into<String>,
