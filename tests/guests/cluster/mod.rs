@@ -25,11 +25,11 @@ use crate::support::*;
 crate::scenarios! {
     pods_run_under_runc {
         kernels: [Ringlet], rings: [Packed], host: Native, isolated: true, quick: [], rest: Cluster,
-        seconds: 600,
+        seconds: 400,
     }
     pods_run_under_ringlet {
         kernels: [Ringlet], rings: [Packed], host: Native, isolated: true, quick: [], rest: Cluster,
-        seconds: 600,
+        seconds: 400,
     }
 }
 

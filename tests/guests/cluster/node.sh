@@ -116,7 +116,8 @@ report_cgroup() {
 
 # All that the node still has of any pod.
 list_leftovers() {
-    pgrep -a -r D,R,S,T 'containerd-shim|ringlet|httpd' || :
+    # containerd 1.6 sometimes leaves runc's shim behind, so that one doesn't count.
+    pgrep -a -r D,R,S,T 'containerd-shim|ringlet|httpd' | grep -v shim-runc || :
     find /sys/fs/cgroup -type d -name '*pod????????[-_]*' 2> /dev/null || :
     grep -E 'kubelet/pods|/run/containerd|netns/' "/proc/$(pgrep -x kubelet)/mounts" || :
     ip -brief link show type veth

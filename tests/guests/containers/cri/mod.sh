@@ -21,6 +21,7 @@ serve_echo() {
 # ask_echo_server ADDRESS
 ask_echo_server() {
     # Debian 12's passt loses a server's FIN that comes right after its data, if the client has sent its own.
+    # shellcheck disable=SC2094 # The input lasts until the answer has come.
     { echo hello; await -s /tmp/answer; } | nc "$1" 80 > /tmp/answer
     cat /tmp/answer
     rm /tmp/answer

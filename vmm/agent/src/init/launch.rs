@@ -42,13 +42,15 @@ pub fn plain_command(exec: &Exec) -> Command {
     command
 }
 
-/// Spawns the launcher, and waits until it has executed the command. `connect_stdio` gets the launcher and
-/// the number of its container. Returns as [`Reaper::spawn`] does.
+/// Gets the launcher, and the number of its container.
+type ConnectStdio<'a> = dyn FnMut(&mut Command, Option<u64>) -> Result<(), SpawnError> + 'a;
+
+/// Spawns the launcher, and waits until it has executed the command. Returns as [`Reaper::spawn`] does.
 pub fn spawn(
     exec: &Exec,
     confinement: &Confinement,
     additions: Additions,
-    connect_stdio: &mut dyn FnMut(&mut Command, Option<u64>) -> Result<(), SpawnError>,
+    connect_stdio: &mut ConnectStdio,
     reaper: &Reaper,
 ) -> Result<(i32, mpsc::Receiver<i32>), SpawnError> {
     let mut placement = Placement::default();

@@ -32,8 +32,8 @@ pub fn spawn_brief(
     namespaces.join_pid_namespace()?;
 
     let mut spawn = |GuestProcess { uid, command, .. }: &GuestProcess| {
-        let mut process = Process::default();
-        process.args = command.split(' ').map(String::from).collect();
+        let args = command.split(' ').map(String::from).collect();
+        let mut process = Process { args, ..Process::default() };
         process.user.uid = *uid;
         process.user.gid = container.process.user.gid;
         let identity = engine.of(&process);
