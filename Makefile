@@ -4,8 +4,9 @@ KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
 TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd \
 	containernetworking-plugins dosfstools dpdk-dev e2fsprogs erofs-utils \
 	fio git iperf3 iproute2 iptables libacl1-dev libc6-i386 libcap-ng-dev libdevmapper1.02.1 libseccomp-dev libslirp0 \
-	netavark openssl perl podman procps skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
+	netavark openssl perl podman procps qemu-utils skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
 HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
+CLOUD_PACKAGES := acpica-tools dosfstools dpkg-dev fdisk g++ mmdebstrap mtools nasm openssh-client qemu-utils uuid-dev
 BENCH_PACKAGES := busybox-static containerd containernetworking-plugins dpdk-dev e2fsprogs iproute2
 # Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.
 TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
@@ -22,7 +23,7 @@ LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 # Every tracked file that ends in .sh or whose first line names a shell.
 SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))
 
-GUEST_BENCHES := images io memory packets pods scale shares snapshots start timers vsock
+GUEST_BENCHES := cloud images io memory packets pods scale shares snapshots start timers vsock
 
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
 ALL_PARTS := quick matrix exotic hosts cluster long soak fuzz
@@ -73,8 +74,14 @@ test-tools:
 	tests/fetch-qemu '$(TARGET_DIR)/peers/qemu'
 	tests/fetch-registry '$(TARGET_DIR)/peers/registry'
 	tests/fetch-engines '$(TARGET_DIR)/peers/engines'
+ifneq ($(filter exotic,$(PARTS)),)
+	@.ci/install-packages dbus-user-session
+	tests/fetch-docker '$(TARGET_DIR)/peers/docker'
+endif
 ifneq ($(filter hosts,$(PARTS)),)
-	@.ci/install-packages $(HOSTS_PACKAGES)
+	@.ci/install-packages $(HOSTS_PACKAGES) $(CLOUD_PACKAGES)
+	tests/build-firmware '$(TARGET_DIR)/peers/firmware'
+	tests/make-cloud-image '$(TARGET_DIR)/peers/cloud'
 	tests/fetch-old-kernel '$(TARGET_DIR)/peers/linux-6.1'
 endif
 ifneq ($(filter cluster,$(PARTS)),)
@@ -98,7 +105,9 @@ lint:
 
 # Every figure of docs/performance.md. BENCH_FLAGS=--hardware has guests use this machine's KVM.
 bench:
-	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(BENCH_PACKAGES)
+	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(BENCH_PACKAGES) $(CLOUD_PACKAGES)
+	tests/build-firmware '$(TARGET_DIR)/peers/firmware'
+	tests/make-cloud-image '$(TARGET_DIR)/peers/cloud'
 	cargo bench --locked --no-fail-fast $(addprefix --bench ,$(GUEST_BENCHES)) -- $(BENCH_FLAGS)
 	cargo bench --locked
 

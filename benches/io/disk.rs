@@ -7,7 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use io_uring::{IoUring, opcode, types};
-use ringlet_bench_support::machine::{DISK, Machine};
+use ringlet_bench_support::files::shell;
+use ringlet_bench_support::machine::{DISK, Image, Machine};
 
 use crate::Timer;
 
@@ -116,7 +117,12 @@ pub fn measure(machine: Machine) {
     for offset in (0..IMAGE_SIZE).step_by(PAGE) {
         image[offset..][..8].copy_from_slice(&offset.to_le_bytes());
     }
-    fs::write(DISK, image).unwrap();
+    fs::write("raw", image).unwrap();
+    shell(&match machine.image {
+        Image::Qcow2 => format!("qemu-img convert -O qcow2 raw {DISK}"),
+        Image::Overlay => format!("qemu-img create -q -f qcow2 -F raw -b raw {DISK}"),
+        Image::Raw => format!("mv raw {DISK}"),
+    });
     let mut guest = machine.boot();
     let mut timer = Timer::new(&guest);
     for job in JOBS {

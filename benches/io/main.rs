@@ -10,7 +10,7 @@ use std::time::Duration;
 use ringlet_bench_support::files::{make_initramfs, scratch};
 use ringlet_bench_support::host::{self, Host};
 use ringlet_bench_support::hosts::Hosts;
-use ringlet_bench_support::machine::{Engine, Machine};
+use ringlet_bench_support::machine::{Engine, Image, Machine};
 use ringlet_bench_support::meter::Meter;
 use ringlet_bench_support::report::{against_best, left_out, table};
 use ringlet_bench_support::vmm::{Guest, Vmm};
@@ -30,6 +30,9 @@ const DISKS: [(&str, Vmm, Engine); 5] = [
     ("Cloud Hypervisor", Vmm::CloudHypervisor, Engine::Default),
     ("Cloud Hypervisor without io_uring", Vmm::CloudHypervisor, Engine::Blocking),
 ];
+
+/// Firecracker has no qcow2.
+const QCOW2_DISKS: [(&str, Vmm, Engine); 3] = [DISKS[0], DISKS[3], DISKS[4]];
 
 /// Collects a rate, and the exits for each unit of that rate, for each kind of work.
 struct Timer {
@@ -73,7 +76,7 @@ struct Device {
     target: f64,
 }
 
-const DEVICES: [Device; 2] = [
+const DEVICES: [Device; 4] = [
     Device {
         name: "Network",
         work: &network::WORK,
@@ -86,6 +89,20 @@ const DEVICES: [Device; 2] = [
         work: &disk::WORK,
         contenders: &DISKS,
         attach: |machine, engine| Machine { disk: Some(engine), ..machine },
+        target: 1.2,
+    },
+    Device {
+        name: "qcow2",
+        work: &disk::WORK,
+        contenders: &QCOW2_DISKS,
+        attach: |machine, engine| Machine { disk: Some(engine), image: Image::Qcow2, ..machine },
+        target: 1.2,
+    },
+    Device {
+        name: "qcow2 over a backing file",
+        work: &disk::WORK,
+        contenders: &QCOW2_DISKS,
+        attach: |machine, engine| Machine { disk: Some(engine), image: Image::Overlay, ..machine },
         target: 1.2,
     },
 ];
@@ -112,7 +129,8 @@ impl Device {
         let lines = self.work.iter().enumerate().map(|(index, work)| {
             let rates: Vec<_> =
                 names.iter().zip(&figures).map(|(name, row)| (*name, row[2 * index])).collect();
-            ratios.extend(against_best(work, &rates, Goal::AtLeast(self.target)));
+            let label = format!("{}: {work}", self.name);
+            ratios.extend(against_best(&label, &rates, Goal::AtLeast(self.target)));
             let cell =
                 |row: &Vec<f64>| format!("{:.1} ({:.0})", row[2 * index], row[2 * index + 1]);
             (work, figures.iter().map(cell).collect::<Vec<_>>())

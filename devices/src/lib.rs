@@ -8,12 +8,14 @@ pub mod balloon;
 pub mod block;
 pub mod console;
 pub mod fs;
+pub mod mem;
 pub mod net;
 pub mod pmem;
 pub mod rng;
 pub mod vsock;
 
 pub mod image;
+pub mod rate_limit;
 pub mod regions;
 pub mod roles;
 mod runtime;

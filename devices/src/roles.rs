@@ -12,6 +12,9 @@ use crate::runtime::DEFAULT_POLL;
 /// from opening files.
 pub const STORAGE: Role = Role::with_paths(&[&BASIC, &THREADS, &FILE_IO, &IO_URING], Vec::new());
 
+/// Serves a console.
+pub const CONSOLE: Role = Role::new(&[&BASIC, &TERMINAL_SIZE]);
+
 /// Moves network frames, or starts the workers that do.
 pub const NETWORK: Role = Role::new(&[&BASIC, &THREADS, &TAP, &MESSAGES]);
 

@@ -159,14 +159,14 @@ fn each_takes_an_inherited_socket_that_listens_or_is_connected() {
 #[test]
 fn bad_input_is_refused_with_its_remedy() {
     let host = Host::new();
-    fs::write(host.path("it's.qcow2"), b"QFI\xfb\0\0\0\x03").unwrap();
+    fs::write(host.path("it's.img"), b"QFI\xfb\0\0\0\x03").unwrap();
     let convert =
-        format!(r"qemu-img convert -f qcow2 -O raw '{}'\''s.qcow2'", host.path("it").display());
+        format!(r"qemu-img convert -f qcow2 -O raw '{}'\''s.img'", host.path("it").display());
     for (program, flags, words) in [
         (BLK, "--blk-file missing", "can't use missing: No such file"),
-        (BLK, "--blk-file it's.qcow2", &*convert),
+        (BLK, "--blk-file it's.img", &*convert),
         (BLK, "--blk-file disk --serial 123456789012345678901", "at most 20 bytes"),
-        (BLK, "--blk-file disk --journal it's.qcow2", "it is no journal"),
+        (BLK, "--blk-file disk --journal it's.img", "it is no journal"),
         (BLK, "--blk-file disk --num-queues 0", "1..=256"),
         (FS, "--shared-dir disk", "can't share disk: Not a directory"),
         (FS, "--shared-dir shared --cache sometimes", "never, auto, always"),
@@ -178,12 +178,12 @@ fn bad_input_is_refused_with_its_remedy() {
         (VSOCK, "--uds-path uds --guest-cid 2", "2 is not in 3.."),
     ] {
         host.refuses(program, &format!("--socket-path socket {flags}"), words);
-        assert_eq!(file_names(&host), ["disk", "it's.qcow2", "shared"]);
+        assert_eq!(file_names(&host), ["disk", "it's.img", "shared"]);
     }
 
-    let _daemon = host.start(BLK, "--blk-file it's.qcow2 --image-type raw --num-queues 2");
+    let _daemon = host.start(BLK, "--blk-file it's.img --image-type raw --num-queues 2");
     assert_eq!(host.connect(Kind::Block { queues: 2 }).0.describe(Layout::Packed).config[0], 1);
-    host.refuses(BLK, "--socket-path other --blk-file it's.qcow2", "it is in use");
+    host.refuses(BLK, "--socket-path other --blk-file it's.img", "it is in use");
     let greedy = Remote::connect(&host.path("socket"), Kind::Block { queues: 3 }, drop);
     assert!(greedy.err().unwrap().to_string().contains("too few queues"));
 }

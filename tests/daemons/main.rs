@@ -5,6 +5,7 @@ mod dpdk;
 mod faults;
 mod fs;
 mod lifecycle;
+mod qcow2;
 mod sandbox;
 
 use std::fs::File;

@@ -19,6 +19,9 @@ crate::scenarios! {
     fds_replace_paths_and_devices_are_hotplugged {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 10,
     }
+    permanent_disks_share_a_pci_device {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+    }
     an_initramfs_may_be_an_fd { kernels: [Ringlet], rings: [Packed], host: Any }
     tasks_on_one_thread_run_vms_and_hear_their_events {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10,
@@ -105,6 +108,20 @@ fn fds_replace_paths_and_devices_are_hotplugged(guest: &Guest) {
         matches!(&refusal, Some(Error::Config(message)) if message.contains("without hotplug")),
         "{refusal:?}"
     );
+}
+
+fn permanent_disks_share_a_pci_device(guest: &Guest) {
+    let vm = guest.builder().hotplug(true).start().unwrap();
+    let plugged = ["one", "two"].map(|name| {
+        host(&format!("echo {name} > {name}; truncate -s 1M {name}"));
+        vm.add_permanent_disk(Disk::new(name).read_only(true)).unwrap()
+    });
+    assert_eq!(plugged[1].bdf, plugged[0].bdf.replace(".0", ".1"));
+    assert!(matches!(vm.remove_device(&plugged[0].id), Err(Error::Config(_))));
+    sh(&vm, "until test -e /dev/vda -a -e /dev/vdb; do sleep 0.1; done");
+    vm.snapshot("saved").unwrap();
+    let restored = ringlet::VmBuilder::from_snapshot("saved").unwrap().start().unwrap();
+    assert_eq!(sh(&restored, "head -q -n 1 /dev/vda /dev/vdb | sort"), "one\ntwo\n");
 }
 
 fn an_initramfs_may_be_an_fd(guest: &Guest) {

@@ -17,6 +17,7 @@ mod daemons;
 mod disks;
 mod embedding;
 mod emulate;
+mod firmware;
 mod fs;
 mod harness;
 mod hosts;
@@ -32,6 +33,7 @@ mod panics;
 mod passthrough;
 mod pmem;
 mod protection;
+mod resizing;
 mod run;
 mod run_flags;
 mod sandbox;
@@ -42,6 +44,7 @@ mod support;
 mod terminal;
 mod vhost;
 mod vm;
+mod vm_flags;
 mod vsock;
 
 use std::env;
@@ -89,6 +92,9 @@ fn scenarios() -> Vec<Scenario> {
         run_flags::SCENARIOS,
         terminal::SCENARIOS,
         vm::SCENARIOS,
+        vm_flags::SCENARIOS,
+        resizing::SCENARIOS,
+        firmware::SCENARIOS,
         vsock::SCENARIOS,
         pmem::SCENARIOS,
         balloon::SCENARIOS,

@@ -51,8 +51,9 @@ pub mod vfio;
 mod vm;
 
 pub use config::{
-    AllowRule, Balloon, Cache, Console, Device, Disk, HugePages, Latency, Network, Owners,
-    Passthrough, Pmem, Reclaim, Ring, Root, Share, Transport, Vsock,
+    AllowRule, Balloon, Cache, Console, CoreScheduling, Device, Disk, HugePages, Latency, Network,
+    Owners, Passthrough, Platform, Pmem, RateLimit, Reclaim, Ring, Root, Share, TokenBucket,
+    Transport, Vsock,
 };
 pub use emulator::{EmulatedHost, Emulator};
 pub use error::{Error, Result};
@@ -62,7 +63,7 @@ pub use kvm::Counters;
 pub use kvm::teardown::defer_teardown;
 pub use memory::{OnWrite, PageProtection, ProtectedWrite};
 pub use ringlet_agent::confinement::Namespace;
-pub use ringlet_agent::protocol::Endpoint;
+pub use ringlet_agent::protocol::{Endpoint, ProcFiles};
 pub use vm::{
     AsyncChild, AsyncVm, Cgroup, Event, Events, MemoryStatistics, Plugged, PreparedVm, Vm,
     VmBuilder, VsockConnector, VsockListener, VsockStream,

@@ -32,6 +32,17 @@ pub enum Engine {
     VhostNet,
 }
 
+/// What a disk's image is.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub enum Image {
+    /// The disk itself.
+    Raw,
+    /// qcow2, with all clusters allocated.
+    Qcow2,
+    /// An empty qcow2 image over a raw backing file.
+    Overlay,
+}
+
 /// A guest with one vCPU, under a VMM that has its default sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[allow(missing_docs, reason = "the other fields are whether the guest has that device")]
@@ -42,6 +53,7 @@ pub struct Machine {
     pub pci: bool,
     pub entropy: bool,
     pub disk: Option<Engine>,
+    pub image: Image,
     pub network: Option<Engine>,
     pub vsock: bool,
     /// Whether the VMM listens at `api`, and is ready to save a sparse snapshot.
@@ -57,6 +69,7 @@ impl Machine {
             pci: false,
             entropy: false,
             disk: None,
+            image: Image::Raw,
             network: None,
             vsock: false,
             api: false,
@@ -112,7 +125,12 @@ impl Machine {
             self.memory_mib
         );
         if let Some(engine) = self.disk {
-            flags += &format!(" --disk path={DISK},image_type=raw");
+            let format = match self.image {
+                Image::Raw => "raw",
+                Image::Qcow2 => "qcow2",
+                Image::Overlay => "qcow2,backing_files=on",
+            };
+            flags += &format!(" --disk path={DISK},image_type={format}");
             if engine == Engine::Blocking {
                 flags += ",_disable_io_uring=on,_disable_aio=on";
             }

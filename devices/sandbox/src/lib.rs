@@ -18,6 +18,7 @@ use std::thread::JoinHandle;
 pub use paths::{Access, Rule, has_landlock};
 use ringlet_sys::{resource_exhaustion, threads};
 pub use role::Role;
+pub use seccomp::only_log_system_calls;
 
 static IS_PROCESS_CONFINED: AtomicBool = AtomicBool::new(false);
 

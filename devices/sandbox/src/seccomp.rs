@@ -6,10 +6,11 @@
 //! share the two return instructions.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, ENOSYS,
-    SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO,
+    SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_LOG,
 };
 use seccompiler::sock_filter as Instruction;
 
@@ -24,6 +25,18 @@ const ALLOW: Instruction = statement(BPF_RET, SECCOMP_RET_ALLOW);
 /// ENOSYS makes libc fall back to an older call, such as from `clone3` to `clone`, whose flags a
 /// filter can check.
 const DENY: Instruction = statement(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS as u32);
+const LOG: Instruction = statement(BPF_RET, SECCOMP_RET_LOG);
+
+static ONLY_LOGS: AtomicBool = AtomicBool::new(false);
+
+/// Makes all later filters of this process allow what they would deny, and have the kernel log it.
+pub fn only_log_system_calls() {
+    ONLY_LOGS.store(true, Relaxed);
+}
+
+fn denial() -> Instruction {
+    if ONLY_LOGS.load(Relaxed) { LOG } else { DENY }
+}
 
 /// Holds if `arguments[index] & mask == value`.
 #[derive(Clone, Copy, PartialEq)]
@@ -146,7 +159,7 @@ fn compile(groups: &[&Group]) -> Vec<Instruction> {
 }
 
 fn assemble(spans: &[Span]) -> Vec<Instruction> {
-    let mut assembler = Assembler { reversed: vec![DENY, ALLOW] };
+    let mut assembler = Assembler { reversed: vec![denial(), ALLOW] };
     let start = assembler.search(spans);
     // The load falls through, and a search among one span has no instruction of its own.
     assembler.prepend(statement(BPF_JMP | BPF_JA, assembler.distance(start) as u32));

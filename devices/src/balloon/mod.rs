@@ -13,6 +13,7 @@ use std::time::Duration;
 use handler::BalloonHandler;
 use parking_lot::Mutex;
 pub use ram::Reclaim;
+pub(crate) use ram::{ExpectedContents, Ram};
 use statistics::Queries;
 pub use statistics::Statistics;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;

@@ -24,7 +24,7 @@ pub enum Reclaim {
 
 /// What the guest expects to find in a page when it next uses it.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum ExpectedContents {
+pub(crate) enum ExpectedContents {
     Anything,
     Zeroes,
     /// A poison value other than zero, so the page can't be released.
@@ -33,9 +33,9 @@ pub(super) enum ExpectedContents {
 
 /// Guest RAM only. pmem and DAX windows are left out, so a guest can't evict a mapped file's pages
 /// through the balloon.
-pub(super) struct Ram {
-    pub(super) memory: Memory,
-    pub(super) reclaim: Reclaim,
+pub(crate) struct Ram {
+    pub(crate) memory: Memory,
+    pub(crate) reclaim: Reclaim,
 }
 
 impl Ram {
@@ -54,7 +54,7 @@ impl Ram {
 
     /// Releases the whole pages in `ranges` and empties it, with one system call for each
     /// contiguous run. Pinned memory is not released.
-    pub(super) fn release(&self, ranges: &mut Vec<Range<u64>>, expected: ExpectedContents) {
+    pub(crate) fn release(&self, ranges: &mut Vec<Range<u64>>, expected: ExpectedContents) {
         merge(ranges);
         for range in ranges.drain(..) {
             for region in self.memory.mapping().iter() {

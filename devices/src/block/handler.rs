@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Once};
+use std::time::Instant;
 
 use ringlet_state::{decode as decode_state, encode};
 use ringlet_virtqueue::{Chain, Ring};
@@ -14,6 +15,7 @@ use super::request::{
 };
 use super::uring::Uring;
 use crate::image::{Comparison, changed_since_snapshot};
+use crate::rate_limit::Throttle;
 use crate::runtime::{Fault, Handler, Poller, Pool, Queue, Traffic};
 
 /// Requests that are submitted or published together. A larger batch would leave the driver idle for
@@ -23,6 +25,7 @@ const BATCH: usize = 16;
 pub(super) struct QueueHandler {
     disk: Arc<Disk>,
     traffic: Arc<Traffic>,
+    throttle: Option<Throttle>,
     write_through: bool,
     /// Whether this handler's saved state is the image's fingerprint.
     saves_fingerprint: bool,
@@ -40,17 +43,18 @@ struct Engines {
     batch: VecDeque<Chain>,
     spare_chains: Vec<Chain>,
     /// Whether the last round stopped popping because the io_uring was full.
-    is_throttled: bool,
+    waits_for_room: bool,
 }
 
 impl QueueHandler {
     pub(super) fn new(
         disk: Arc<Disk>,
         traffic: Arc<Traffic>,
+        throttle: Option<Throttle>,
         write_through: bool,
         saves_fingerprint: bool,
     ) -> Self {
-        Self { disk, traffic, write_through, saves_fingerprint, engines: None }
+        Self { disk, traffic, throttle, write_through, saves_fingerprint, engines: None }
     }
 }
 
@@ -82,7 +86,7 @@ impl Engines {
     /// Passes a read or a write to io_uring, or else to the pool.
     fn transfer_later(&mut self, request: Request, poller: &Poller) {
         static NOTICE: Once = Once::new();
-        if !std::mem::replace(&mut self.has_tried_uring, true) {
+        if request.extent.is_some() && !std::mem::replace(&mut self.has_tried_uring, true) {
             match Uring::new(self.disk.clone())
                 .and_then(|uring| poller.wake_on(&uring).map(|()| uring))
             {
@@ -114,8 +118,8 @@ impl Engines {
         if let Some(uring) = &mut self.uring {
             uring.submit(completions)?;
             uring.collect(|request, is_complete| {
+                self.disk.mark_dirty(&request);
                 if is_complete {
-                    self.disk.mark_dirty(&request);
                     set_success(&request.chain);
                     complete(request);
                 } else {
@@ -136,7 +140,6 @@ impl Handler<1> for QueueHandler {
             let outcome = disk
                 .execute(request, write_through)
                 .inspect_err(|error| disk.report_if_full(error));
-            disk.mark_dirty(request);
             request.has_failed = outcome.is_err();
             match outcome {
                 Ok(()) => set_success(&request.chain),
@@ -152,7 +155,7 @@ impl Handler<1> for QueueHandler {
             pool,
             batch: VecDeque::new(),
             spare_chains: Vec::new(),
-            is_throttled: false,
+            waits_for_room: false,
         });
         Ok(())
     }
@@ -164,11 +167,15 @@ impl Handler<1> for QueueHandler {
     ) -> Result<(), Fault> {
         let engines = self.engines.as_mut().expect("the handler is started");
         loop {
-            let room = engines.uring.as_ref().map_or(BATCH, Uring::room).min(BATCH);
+            let mut room = engines.uring.as_ref().map_or(BATCH, Uring::room).min(BATCH);
+            engines.waits_for_room = room == 0;
+            if let Some(throttle) = &mut self.throttle {
+                room = room.min(usize::from(!throttle.must_wait()));
+            }
             let popped = engines.pop_batch(queue, room);
             let count = engines.batch.len();
             while let Some(chain) = engines.batch.pop_front() {
-                let operation = match decode(&chain, &self.disk.image) {
+                let operation = match decode(&chain, &self.disk) {
                     Ok(operation) => operation,
                     Err(error) => {
                         set_failure(&chain, &self.disk.image, &error);
@@ -177,21 +184,30 @@ impl Handler<1> for QueueHandler {
                         continue;
                     }
                 };
-                let is_plain_transfer = match operation {
-                    Operation::Read { .. } => {
-                        self.traffic.to_guest.add(1, read_buffers(&chain).len());
-                        true
+                let (len, plain_transfer) = match operation {
+                    Operation::Read { offset } => {
+                        let len = read_buffers(&chain).len();
+                        self.traffic.to_guest.add(1, len);
+                        (len, Some((offset, false)))
                     }
-                    Operation::Write { .. } => {
-                        self.traffic.from_guest.add(1, write_data(&chain).len());
-                        !self.write_through
+                    Operation::Write { offset } => {
+                        let len = write_data(&chain).len();
+                        self.traffic.from_guest.add(1, len);
+                        (len, (!self.write_through).then_some((offset, true)))
                     }
-                    _ => false,
+                    _ => (0, None),
                 };
-                let request = Request { chain, operation, has_failed: false };
-                if !is_plain_transfer {
+                if let Some(throttle) = &mut self.throttle
+                    && !matches!(operation, Operation::Flush | Operation::Serial)
+                {
+                    throttle.charge(len);
+                }
+                let locate = |(offset, is_write)| self.disk.format.locate(offset, len, is_write);
+                let extent = plain_transfer.and_then(locate);
+                let request = Request { chain, operation, extent, has_failed: false };
+                if plain_transfer.is_none() {
                     engines.pool.push(request);
-                } else if engines.inline.execute(&request, &self.disk.image, count > 1) {
+                } else if engines.inline.execute(&request, &self.disk, count > 1) {
                     self.disk.mark_dirty(&request);
                     set_success(&request.chain);
                     queue.complete(&request.chain, request.chain.writable().len());
@@ -202,7 +218,6 @@ impl Handler<1> for QueueHandler {
             }
             popped?;
             engines.advance(queue, 0)?;
-            engines.is_throttled = room == 0;
             if count < room || room == 0 {
                 return Ok(());
             }
@@ -214,8 +229,12 @@ impl Handler<1> for QueueHandler {
         self.engines.as_mut().is_some_and(|engines| {
             engines.pool.has_done()
                 || engines.uring.as_mut().is_some_and(Uring::has_work)
-                || engines.is_throttled && !engines.is_full()
+                || engines.waits_for_room && !engines.is_full()
         })
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.throttle.as_ref()?.resume_at
     }
 
     fn finish<R: Ring>(&mut self, [queue]: &mut [Queue<R>; 1]) {

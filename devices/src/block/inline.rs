@@ -6,8 +6,9 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use super::disk::Disk;
+use super::format::Extent;
 use super::request::{Operation, Request, read_buffers, write_data};
-use crate::image::Image;
 
 /// A call that takes longer than this, plus a nanosecond for each byte, has waited for storage.
 const SLOW_CALL: Duration = Duration::from_micros(250);
@@ -27,16 +28,20 @@ impl Inline {
         Self { has_nowait_reads: None, backoff_end: Instant::now() }
     }
 
-    /// Returns whether the request is complete. Otherwise another engine must do all of it, and
+    /// Takes a read or a write, and returns whether it is complete. Otherwise another engine must do all of it, and
     /// report any error.
     #[inline]
-    pub(super) fn execute(&mut self, request: &Request, image: &Image, is_in_batch: bool) -> bool {
-        let file = &image.file;
-        match request.operation {
-            _ if image.options.direct => false,
+    pub(super) fn execute(&mut self, request: &Request, disk: &Disk, is_in_batch: bool) -> bool {
+        let file = &disk.image.file;
+        match (request.operation, &request.extent) {
+            _ if disk.image.options.direct => false,
             // io_uring serves these without a thread too, and takes one system call for the batch.
-            Operation::Read { .. } if is_in_batch && self.has_nowait_reads == Some(true) => false,
-            Operation::Read { offset } => {
+            (Operation::Read { .. }, Some(_))
+                if is_in_batch && self.has_nowait_reads == Some(true) =>
+            {
+                false
+            }
+            (Operation::Read { .. }, &Some(Extent { offset, .. })) => {
                 let buffers = read_buffers(&request.chain);
                 if self.has_nowait_reads != Some(false) {
                     let result = buffers.read_cached_at(file, offset);
@@ -50,11 +55,14 @@ impl Inline {
                 }
                 self.unless_slow(buffers.len(), || buffers.read_at(file, offset))
             }
-            Operation::Write { offset } => {
+            (_, &Some(Extent { offset, .. })) => {
                 let data = write_data(&request.chain);
                 self.unless_slow(data.len(), || data.write_at(file, offset))
             }
-            _ => false,
+            (_, None) => {
+                let len = request.chain.readable().len() + request.chain.writable().len();
+                self.unless_slow(len, || disk.execute(request, false).map(|()| len))
+            }
         }
     }
 

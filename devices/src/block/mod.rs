@@ -1,20 +1,27 @@
 //! The block device (virtio 1.2, section 5.2).
 //!
 //! Reads and writes go to io_uring. A thread pool handles the rarer cases: other request types,
-//! transfers that io_uring completed only in part, and every request on a host that forbids
-//! io_uring.
+//! transfers that io_uring completed only in part or that are not one range of the image, and every
+//! request on a host that forbids io_uring.
 
 mod disk;
+mod format;
 mod handler;
 mod inline;
+mod qcow2;
+mod raw;
 mod request;
 mod uring;
 
 use std::io;
 use std::sync::Arc;
 
-use disk::Disk;
+pub use disk::Disk;
+pub use format::DiskFormat;
+use format::Format;
 use handler::QueueHandler;
+use qcow2::Qcow2;
+use raw::Raw;
 use ringlet_state::encode;
 use ringlet_state::image::Fingerprint;
 use serde_bytes::ByteBuf;
@@ -23,22 +30,30 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::image::{Image, PAGE_SIZE, SECTOR_SIZE};
+use crate::rate_limit::{RateLimiter, Throttle};
 use crate::roles;
-use crate::runtime::{Activation, Counts, Device, Traffic, Worker};
+use crate::runtime::{Activation, Counts, Device, LiveConfig, Notify, Traffic, Worker};
 
 /// The longest serial number, in bytes.
 pub const MAX_SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
-/// The size of each virtqueue.
+/// The default size of each virtqueue.
 pub const QUEUE_SIZE: u16 = 256;
 /// The size of the configuration space.
 pub const CONFIG_SIZE: usize = size_of::<Config>();
 /// The offset of `num_queues` in the configuration space.
 pub const CONFIG_QUEUES: usize = std::mem::offset_of!(Config, queues);
+/// The offset of `seg_max` in the configuration space.
+pub const CONFIG_SEG_MAX: usize = std::mem::offset_of!(Config, seg_max);
 
 /// With its header and status, a request then fits the 128 descriptors of QEMU's default ring.
 const MAX_SEGMENTS: u32 = 126;
 /// The most that one request discards or zeroes: 1 GiB.
 const MAX_RANGE_SECTORS: u32 = 1 << 21;
+
+/// The most data segments that a request on a virtqueue of this size can have.
+pub fn max_segments(queue_size: u16) -> u32 {
+    u32::from(queue_size).saturating_sub(2)
+}
 
 #[derive(FromZeros, Immutable, IntoBytes)]
 #[repr(C, packed)]
@@ -65,11 +80,23 @@ pub struct Options {
     pub queues: u16,
     /// What the guest reads as the serial number: at most [`MAX_SERIAL_LEN`] bytes.
     pub serial: String,
+    /// The size of each virtqueue.
+    pub queue_size: u16,
+    /// The image's format.
+    pub format: DiskFormat,
+    /// The budget of all virtqueues together.
+    pub limiter: Option<Arc<RateLimiter>>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { queues: 1, serial: String::new() }
+        Self {
+            queues: 1,
+            serial: String::new(),
+            queue_size: QUEUE_SIZE,
+            format: DiskFormat::Raw,
+            limiter: None,
+        }
     }
 }
 
@@ -82,16 +109,18 @@ pub struct FlushHistory {
     pub on_failure: Box<dyn Fn() + Send + Sync>,
 }
 
-/// A disk backed by a raw [`Image`].
+/// A disk backed by an [`Image`].
 pub struct Block {
     disk: Arc<Disk>,
     queues: u16,
+    queue_size: u16,
+    limiter: Option<Arc<RateLimiter>>,
     traffic: Vec<Arc<Traffic>>,
     saves_fingerprint: bool,
 }
 
 impl Block {
-    /// A disk of the image's size, rounded up to whole blocks.
+    /// The disk in `image`, with its size rounded up to whole blocks.
     pub fn new(image: Image, options: Options) -> io::Result<Self> {
         Self::with_history(image, options, None)
     }
@@ -112,9 +141,14 @@ impl Block {
         self
     }
 
+    /// The disk, for resizing it later.
+    pub fn disk(&self) -> Arc<Disk> {
+        self.disk.clone()
+    }
+
     fn with_history(
         image: Image,
-        Options { queues, serial }: Options,
+        Options { queues, serial, queue_size, format, limiter }: Options,
         history: Option<FlushHistory>,
     ) -> io::Result<Self> {
         if serial.len() > MAX_SERIAL_LEN {
@@ -125,8 +159,33 @@ impl Block {
         let mut padded = [0; MAX_SERIAL_LEN];
         padded[..serial.len()].copy_from_slice(serial.as_bytes());
         let traffic = Traffic::for_workers(queues.into());
-        let disk = Arc::new(Disk::new(image, padded, history));
-        Ok(Self { disk, queues, traffic, saves_fingerprint: false })
+        let image = Arc::new(image);
+        let file = Raw(image.clone());
+        let format: Box<dyn Format> = match format {
+            DiskFormat::Raw => Box::new(file),
+            DiskFormat::Qcow2 { backing_directory } => {
+                let mut qcow2 = Qcow2::open(file, backing_directory.as_deref())?;
+                // Only a daemon that can be restarted has a history.
+                qcow2.commits_at_once = history.is_some();
+                Box::new(qcow2)
+            }
+        };
+        let disk = Arc::new(Disk::new(image, format, padded, history));
+        Ok(Self { disk, queues, queue_size, limiter, traffic, saves_fingerprint: false })
+    }
+}
+
+impl LiveConfig for Block {
+    fn read(&self) -> Vec<u8> {
+        self.config()
+    }
+
+    fn reset(&self, notify: Notify) {
+        *self.disk.notify.lock() = Some(notify);
+    }
+
+    fn may_change_at_restore(&self) -> bool {
+        false
     }
 }
 
@@ -146,13 +205,13 @@ impl Device for Block {
     }
 
     fn queue_sizes(&self) -> Vec<u16> {
-        vec![QUEUE_SIZE; self.queues.into()]
+        vec![self.queue_size; self.queues.into()]
     }
 
     fn config(&self) -> Vec<u8> {
         let config = Config {
-            capacity: self.disk.image.sectors(),
-            seg_max: MAX_SEGMENTS,
+            capacity: self.disk.sectors(),
+            seg_max: MAX_SEGMENTS.min(max_segments(self.queue_size)),
             block_size: self.disk.image.block_size,
             queues: self.queues,
             max_discard_sectors: MAX_RANGE_SECTORS,
@@ -164,6 +223,10 @@ impl Device for Block {
             ..Config::new_zeroed()
         };
         config.as_bytes().to_vec()
+    }
+
+    fn live_config(&self) -> Option<&dyn LiveConfig> {
+        Some(self)
     }
 
     fn image(&self) -> Option<&Image> {
@@ -182,6 +245,7 @@ impl Device for Block {
             let handler = QueueHandler::new(
                 self.disk.clone(),
                 traffic.clone(),
+                Throttle::new(&self.limiter),
                 write_through,
                 saves_fingerprint,
             );

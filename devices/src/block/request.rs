@@ -9,6 +9,8 @@ use virtio_bindings::virtio_blk::*;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::MAX_RANGE_SECTORS;
+use super::disk::Disk;
+use super::format::Extent;
 use crate::image::{Image, SECTOR_SIZE};
 
 #[derive(FromBytes, IntoBytes)]
@@ -41,6 +43,8 @@ pub(super) enum Operation {
 pub(super) struct Request {
     pub(super) chain: Chain,
     pub(super) operation: Operation,
+    /// Set for a read or a write that an engine can make by itself.
+    pub(super) extent: Option<Extent>,
     pub(super) has_failed: bool,
 }
 
@@ -76,47 +80,47 @@ fn set_status(chain: &Chain, status: u32) {
 }
 
 #[inline]
-pub(super) fn decode(chain: &Chain, image: &Image) -> io::Result<Operation> {
+pub(super) fn decode(chain: &Chain, disk: &Disk) -> io::Result<Operation> {
     let mut rest = chain.readable();
     let Header { kind, sector, .. } =
         rest.take().ok_or_else(|| io::Error::other("its header is incomplete"))?;
     match kind {
         VIRTIO_BLK_T_IN => Ok(Operation::Read {
-            offset: byte_offset(image, sector, read_buffers(chain).len() as u64)?,
+            offset: byte_offset(disk, sector, read_buffers(chain).len() as u64)?,
         }),
         VIRTIO_BLK_T_FLUSH => Ok(Operation::Flush),
         VIRTIO_BLK_T_GET_ID => Ok(Operation::Serial),
         VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
-            if image.options.read_only =>
+            if disk.image.options.read_only =>
         {
             Err(io::ErrorKind::ReadOnlyFilesystem.into())
         }
         VIRTIO_BLK_T_OUT => {
-            Ok(Operation::Write { offset: byte_offset(image, sector, rest.len() as u64)? })
+            Ok(Operation::Write { offset: byte_offset(disk, sector, rest.len() as u64)? })
         }
-        VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => decode_range(kind, rest, image),
+        VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => decode_range(kind, rest, disk),
         _ => Err(io::ErrorKind::Unsupported.into()),
     }
 }
 
 /// Checks that `len` bytes at `sector` are whole sectors of the disk, and returns their offset.
 #[inline]
-fn byte_offset(image: &Image, sector: u64, len: u64) -> io::Result<u64> {
+fn byte_offset(disk: &Disk, sector: u64, len: u64) -> io::Result<u64> {
     let unit = u64::from(SECTOR_SIZE);
     let end = sector.checked_add(len / unit);
-    if !len.is_multiple_of(unit) || end.is_none_or(|end| end > image.sectors()) {
+    if !len.is_multiple_of(unit) || end.is_none_or(|end| end > disk.sectors()) {
         return Err(io::Error::other("its range is not whole sectors of the disk"));
     }
     Ok(sector * unit)
 }
 
-fn decode_range(kind: u32, mut rest: Readable, image: &Image) -> io::Result<Operation> {
+fn decode_range(kind: u32, mut rest: Readable, disk: &Disk) -> io::Result<Operation> {
     let range =
         rest.take::<Range>().filter(|range| rest.is_empty() && range.sectors <= MAX_RANGE_SECTORS);
     let Range { sector, sectors, flags } =
         range.ok_or_else(|| io::Error::other("it must have one range of at most 1 GiB"))?;
     let len = u64::from(sectors) * u64::from(SECTOR_SIZE);
-    let offset = byte_offset(image, sector, len)?;
+    let offset = byte_offset(disk, sector, len)?;
     match (kind, flags) {
         (VIRTIO_BLK_T_DISCARD, 0) => Ok(Operation::Discard { offset, len }),
         (VIRTIO_BLK_T_WRITE_ZEROES, 0 | VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP) => {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use io_uring::{IoUring, opcode, types};
 
 use super::disk::Disk;
+use super::format::Extent;
 use super::request::{Operation, Request, read_buffers, write_data};
 
 /// The most requests in flight.
@@ -48,13 +49,11 @@ impl Uring {
         self.free.len() == DEPTH
     }
 
-    /// Queues a read or a write for the next [`submit`](Self::submit). Returns the request if it is
-    /// of another type, or if the ring is full.
+    /// Queues a read or a write for the next [`submit`](Self::submit). Returns the request if it has
+    /// no extent, or if the ring is full.
     #[inline]
     pub(super) fn push(&mut self, request: Request) -> Option<Request> {
-        let (Operation::Read { offset } | Operation::Write { offset }) = request.operation else {
-            return Some(request);
-        };
+        let Some(Extent { offset, .. }) = request.extent else { return Some(request) };
         let Some(index) = self.free.pop() else { return Some(request) };
         let InFlight { request: held, vectors, len } = &mut self.in_flight[index];
         let to_integers =

@@ -1,5 +1,7 @@
 //! The console device with one port (virtio 1.2, section 5.3).
 
+mod size;
+
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -9,21 +11,31 @@ use ringlet_state::{decode, encode};
 use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{Chain, Ring, features};
 use rustix::event::PollFlags;
+pub use size::TerminalSize;
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 
-use crate::runtime::{Activation, Device, Fault, Handler, Poller, Queue, Worker};
+use crate::roles;
+use crate::runtime::{Activation, Device, Fault, Handler, LiveConfig, Poller, Queue, Worker};
+
+const VIRTIO_CONSOLE_F_SIZE: u64 = 1;
 
 /// Connects the guest's `hvc0` to host files, which may be in blocking mode and shared with other
 /// processes.
 pub struct Console {
     input: Option<Arc<File>>,
     output: Option<Arc<File>>,
+    size: Option<Arc<TerminalSize>>,
 }
 
 impl Console {
     /// Without `input` the guest reads nothing, and without `output` its writes are dropped.
     pub fn new(input: Option<Arc<File>>, output: Option<Arc<File>>) -> Self {
-        Self { input, output }
+        Self { input, output, size: None }
+    }
+
+    /// Tells the guest the terminal's size. It is read again whenever the console is used.
+    pub fn with_size(self, size: Option<Arc<TerminalSize>>) -> Self {
+        Self { size, ..self }
     }
 }
 
@@ -33,27 +45,41 @@ impl Device for Console {
     }
 
     fn features(&self) -> u64 {
-        features::IN_ORDER
+        features::IN_ORDER | if self.size.is_some() { VIRTIO_CONSOLE_F_SIZE } else { 0 }
     }
 
     fn queue_sizes(&self) -> Vec<u16> {
         vec![64, 64]
     }
 
-    fn workers(&self, _: &Activation) -> Vec<Worker> {
+    fn config(&self) -> Vec<u8> {
+        self.size.as_deref().map(LiveConfig::read).unwrap_or_default()
+    }
+
+    fn live_config(&self) -> Option<&dyn LiveConfig> {
+        Some(self.size.as_deref()?)
+    }
+
+    fn workers(&self, activation: &Activation) -> Vec<Worker> {
+        let size = self.size.clone().filter(|_| activation.features & VIRTIO_CONSOLE_F_SIZE != 0);
+        if let Some(size) = &size {
+            size.start();
+        }
         let port = Port {
             input: self.input.clone(),
             output: self.output.clone(),
+            size,
             chain: Chain::default(),
             sent: 0,
         };
-        vec![Worker::new("virtio-console", [0, 1], port)]
+        vec![Worker::new("virtio-console", [0, 1], port).in_role(roles::CONSOLE)]
     }
 }
 
 struct Port {
     input: Option<Arc<File>>,
     output: Option<Arc<File>>,
+    size: Option<Arc<TerminalSize>>,
     chain: Chain,
     /// How much of the oldest transmit request has been written.
     sent: usize,
@@ -111,6 +137,9 @@ impl Handler<2> for Port {
         [receive, transmit]: &mut [Queue<R>; 2],
         poller: &Poller,
     ) -> Result<(), Fault> {
+        if let Some(size) = &self.size {
+            size.refresh();
+        }
         self.transmit(transmit, poller)?;
         self.receive(receive, poller)
     }

@@ -70,10 +70,12 @@ pub fn regions(window: Option<u64>, table: Option<u64>) -> Vec<Region> {
     window.into_iter().chain(table).collect()
 }
 
-/// The virtqueue sizes: the high-priority queue's, and then those of the request queues, which have
-/// enough descriptors for a write of 1 MiB.
-pub fn queue_sizes(request_queues: u16) -> Vec<u16> {
-    [vec![256], vec![1024; request_queues.into()]].concat()
+/// The default size of a request queue, which has enough descriptors for a write of 1 MiB.
+pub const QUEUE_SIZE: u16 = 1024;
+
+/// The virtqueue sizes: the high-priority queue's, and then those of the request queues.
+pub fn queue_sizes(request_queues: u16, size: u16) -> Vec<u16> {
+    [vec![256], vec![size; request_queues.into()]].concat()
 }
 
 /// The configuration space. The tag has 1 to [`MAX_TAG_LEN`] bytes.
@@ -138,7 +140,7 @@ impl Device for Fs {
     }
 
     fn queue_sizes(&self) -> Vec<u16> {
-        queue_sizes(self.options.queues)
+        queue_sizes(self.options.queues, self.options.queue_size)
     }
 
     fn config(&self) -> Vec<u8> {

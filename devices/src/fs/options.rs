@@ -91,6 +91,8 @@ pub struct Options {
     pub groups: IdMap,
     /// The number of request queues, each with a thread.
     pub queues: u16,
+    /// The size of each request queue.
+    pub queue_size: u16,
     /// Where `/proc/self/fd` is, which differs in a sandbox that has no `/proc`.
     pub fd_directory: &'static str,
     /// The mount table, for a sandbox that has no `/proc`. Otherwise the device opens it.
@@ -114,6 +116,7 @@ impl Default for Options {
             users: IdMap::default(),
             groups: IdMap::default(),
             queues: 1,
+            queue_size: super::QUEUE_SIZE,
             fd_directory: "/proc/self/fd",
             mount_table: None,
             agent: None,

@@ -1,11 +1,13 @@
-//! A raw disk image, locked against conflicting use.
+//! A disk image, locked against conflicting use.
 #![allow(unsafe_code)]
 
 use std::fs::{File, Metadata};
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_getfl, fcntl_setfl, statx};
 
@@ -33,6 +35,13 @@ pub enum ImageError {
         .0.conversion(.1)
     )]
     NotRaw(Format, String),
+    /// The image has qcow2's signature, but was not said to be qcow2.
+    #[error(
+        "it is a qcow2 file. For a disk, give image_type=qcow2 (--image-type qcow2 to the daemon, qcow2 \
+         in the library), or a name that ends in .qcow2. For anything else, convert it with `{0}`. If it \
+         is raw and only looks like qcow2, as a guest can make it, give image_type=raw"
+    )]
+    UndeclaredQcow2(String),
     /// The file system doesn't support `O_DIRECT`.
     #[error("its file system has no direct I/O; use it without")]
     NoDirect,
@@ -60,6 +69,9 @@ pub struct ImageOptions {
     pub direct: bool,
     /// Treat the image as raw, without checking for other formats.
     pub raw: bool,
+    /// Lock only the bytes that the image has now. Some network file systems enforce a lock on a whole
+    /// file against all other programs.
+    pub locks_byte_range: bool,
 }
 
 /// An open, locked image. A read-only image may have many users, and a writable image only one.
@@ -68,7 +80,7 @@ pub struct Image {
     pub(crate) file: File,
     /// For messages.
     pub(crate) path: PathBuf,
-    pub(crate) len: u64,
+    len: AtomicU64,
     /// The logical block size, which is larger than a sector only if direct I/O requires it.
     pub(crate) block_size: u32,
     pub(crate) options: ImageOptions,
@@ -97,12 +109,13 @@ impl Image {
         if !kind.is_file() && !kind.is_block_device() {
             return Err(ImageError::NotAnImage);
         }
-        lock(&file, options.read_only)?;
+        let locked_len = if options.locks_byte_range { file.seek(SeekFrom::End(0))? } else { 0 };
+        lock(&file, options.read_only, locked_len)?;
         let flags = if options.direct { OFlags::DIRECT } else { OFlags::empty() };
         fcntl_setfl(&file, flags).map_err(|_| ImageError::NoDirect)?;
         let block_size = if options.direct { direct_io_alignment(&file)? } else { SECTOR_SIZE };
         let image = Self {
-            len: file.seek(SeekFrom::End(0))?,
+            len: file.seek(SeekFrom::End(0))?.into(),
             at_open: file.metadata()?,
             file,
             path: path.into(),
@@ -134,10 +147,14 @@ impl Image {
 
     /// Fails if the image has the signature of a format other than raw.
     pub fn check_format(&self) -> Result<(), ImageError> {
-        let Some(format) = Format::of(&self.file, self.len)? else { return Ok(()) };
+        let Some(format) = Format::of(&self.file, self.size())? else { return Ok(()) };
         // The suggested command can't mistake an absolute path for an option or a protocol prefix.
         let path = std::path::absolute(&self.path)?.display().to_string();
-        Err(ImageError::NotRaw(format, format!("'{}'", path.replace('\'', r"'\''"))))
+        let quoted = format!("'{}'", path.replace('\'', r"'\''"));
+        Err(match format.name {
+            "qcow2" => ImageError::UndeclaredQcow2(format.conversion(&quoted)),
+            _ => ImageError::NotRaw(format, quoted),
+        })
     }
 
     /// The path with which the image was opened.
@@ -150,14 +167,32 @@ impl Image {
         &self.at_open
     }
 
-    /// The image's length in bytes when it was opened.
+    /// The image's length in bytes, as it was opened or has been grown.
+    #[inline]
     pub fn size(&self) -> u64 {
-        self.len
+        self.len.load(Relaxed)
     }
 
-    /// The image's length in sectors, rounded up to whole blocks.
-    pub(crate) fn sectors(&self) -> u64 {
-        self.len.next_multiple_of(self.block_size.into()) / u64::from(SECTOR_SIZE)
+    /// Lengthens the image with a hole, unless another program has lengthened it already.
+    pub(crate) fn grow(&self, len: u64) -> io::Result<()> {
+        if (&self.file).seek(SeekFrom::End(0))? < len {
+            if !self.at_open.is_file() {
+                let why = "its block device is too small; grow that first";
+                return Err(io::Error::new(io::ErrorKind::StorageFull, why));
+            }
+            self.file.set_len(len)?;
+        }
+        self.len.fetch_max(len, Relaxed);
+        Ok(())
+    }
+
+    /// A serial number that tells this image from the host's others. It is the one that Cloud Hypervisor
+    /// gives, so a guest that comes from there keeps its names in `/dev/disk/by-id`.
+    pub fn default_serial(&self) -> String {
+        let file = &self.at_open;
+        let mut serial = format!("{}{}{}", file.dev(), file.rdev(), file.ino());
+        serial.truncate(crate::block::MAX_SERIAL_LEN);
+        serial
     }
 
     /// The open file.
@@ -173,18 +208,41 @@ fn direct_io_alignment(file: &File) -> io::Result<u32> {
     })
 }
 
-/// Takes an open file description (OFD) lock, the kind that QEMU and Cloud Hypervisor also take.
-fn lock(file: &File, shared: bool) -> Result<(), ImageError> {
-    let whole_file = libc::flock {
-        l_type: if shared { libc::F_RDLCK } else { libc::F_WRLCK } as _,
+/// Takes an open file description (OFD) lock, the kind that QEMU and Cloud Hypervisor also take. A `len`
+/// of 0 means the whole file.
+fn lock(file: &File, shared: bool, len: u64) -> Result<(), ImageError> {
+    // QEMU read-locks one byte for each thing that it does with an image, and one for each that it
+    // forbids. So a reader that locked the whole file would forbid QEMU to read.
+    const QEMU_WRITES: i64 = 101;
+    const QEMU_FORBIDS_CHANGES: Range<i64> = 201..204;
+    if !shared {
+        return lock_request(file, libc::F_OFD_SETLK, libc::F_WRLCK, 0..len as i64).map(drop);
+    }
+    lock_request(file, libc::F_OFD_SETLK, libc::F_RDLCK, QEMU_FORBIDS_CHANGES)?;
+    let other = lock_request(file, libc::F_OFD_GETLK, libc::F_WRLCK, QEMU_WRITES..QEMU_WRITES + 1)?;
+    // A lock from the file's start is that of another program's reader.
+    if i32::from(other.l_type) != libc::F_UNLCK && other.l_start != 0 {
+        return Err(ImageError::InUse);
+    }
+    Ok(())
+}
+
+fn lock_request(
+    file: &File,
+    command: i32,
+    kind: i32,
+    bytes: Range<i64>,
+) -> Result<libc::flock, ImageError> {
+    let mut range = libc::flock {
+        l_type: kind as _,
         l_whence: libc::SEEK_SET as _,
-        l_start: 0,
-        l_len: 0,
+        l_start: bytes.start,
+        l_len: bytes.end - bytes.start,
         l_pid: 0,
     };
-    // SAFETY: F_OFD_SETLK only reads the `flock`, which outlives the call.
-    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &whole_file) } == 0 {
-        return Ok(());
+    // SAFETY: both commands access only the `flock`, which outlives the call.
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut range) } == 0 {
+        return Ok(range);
     }
     match io::Error::last_os_error() {
         error if error.kind() == io::ErrorKind::WouldBlock => Err(ImageError::InUse),

@@ -41,7 +41,8 @@ fn time_to_settle(stamp: &Stamp) -> Duration {
 /// written since.
 #[derive(Debug, Default)]
 pub(crate) struct Tracker {
-    /// A dirty bitmap with one bit for each chunk. It exists from the first digest on.
+    /// A dirty bitmap with one bit for each chunk. It exists from the first digest on, and doesn't
+    /// grow with the image.
     written: OnceLock<Box<[AtomicU64]>>,
     scan: Mutex<Option<Scan>>,
     /// The fingerprint that a restore has verified.
@@ -63,11 +64,12 @@ impl Tracker {
     pub(crate) fn note_write(&self, offset: u64, len: u64) {
         let Some(written) = self.written.get() else { return };
         for index in offset / CHUNK..(offset + len).div_ceil(CHUNK) {
-            written[index as usize / 64].fetch_or(1 << (index % 64), SeqCst);
+            let Some(word) = written.get(index as usize / 64) else { break };
+            word.fetch_or(1 << (index % 64), SeqCst);
         }
     }
 
-    /// The indices of the chunks that were written to since the last call.
+    /// The indices of the chunks that were written to since the last call, or that the bitmap lacks.
     fn take_written(&self, image_len: u64) -> Vec<u64> {
         let words = image_len.div_ceil(64 * CHUNK);
         let written = self.written.get_or_init(|| (0..words).map(|_| 0.into()).collect());
@@ -79,6 +81,7 @@ impl Tracker {
                 bits &= bits - 1;
             }
         }
+        indices.extend(64 * written.len() as u64..image_len.div_ceil(CHUNK));
         indices
     }
 }
@@ -167,7 +170,7 @@ impl Image {
         // Take the scan out, so that after an error the next call scans everything. The dirty bits
         // that are cleared below are then not needed.
         let last_scan = kept_scan.take();
-        let written = self.tracker.take_written(self.len);
+        let written = self.tracker.take_written(self.size());
         let stamp = self.stamp()?;
         if let Some(Fingerprint { stamp: known, digest: Some(digest) }) =
             self.tracker.restored.get()

@@ -1,4 +1,4 @@
-//! Raw image files, which back the block and pmem devices.
+//! Image files, which back the block and pmem devices.
 
 mod copy;
 mod file;

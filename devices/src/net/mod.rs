@@ -15,6 +15,7 @@ mod sink;
 mod stream;
 mod tap;
 mod tap_batch;
+mod tap_interface;
 mod wire;
 
 use std::sync::Arc;
@@ -30,14 +31,16 @@ use ringlet_virtqueue::features;
 pub use sink::{Counters, Sink};
 pub use stream::Stream;
 pub use tap::Tap;
+pub use tap_interface::{TapInterface, keep_address_sockets};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
 pub use wire::Wire;
 
+use crate::rate_limit::{RateLimiter, Throttle};
 use crate::roles;
 use crate::runtime::{Activation, Counts, Device, Traffic, Worker};
 
-/// The size of each virtqueue.
+/// The default size of each virtqueue.
 pub const QUEUE_SIZE: u16 = 256;
 /// The smallest MTU that virtio allows.
 pub const MIN_MTU: u16 = 68;
@@ -61,6 +64,8 @@ pub struct Net {
     offloads: u64,
     traffic: Vec<Arc<Traffic>>,
     mtu: Option<u16>,
+    /// For the frames that the guest receives, and for those that it transmits.
+    limiters: [Option<Arc<RateLimiter>>; 2],
 }
 
 impl Net {
@@ -70,7 +75,12 @@ impl Net {
         let traffic = Traffic::for_workers(links.len());
         let offloads = links.first().map_or(0, Link::offloads);
         let links = links.into_iter().map(|link| Arc::new(Mutex::new(link)) as _).collect();
-        Self { links, offloads, traffic, mtu }
+        Self { links, offloads, traffic, mtu, limiters: [None, None] }
+    }
+
+    /// Limits the frames that the guest receives, and those that it transmits.
+    pub fn with_limiters(self, limiters: [Option<Arc<RateLimiter>>; 2]) -> Self {
+        Self { limiters, ..self }
     }
 }
 
@@ -94,7 +104,9 @@ impl Device for Net {
 
     fn workers(&self, &Activation { features, .. }: &Activation) -> Vec<Worker> {
         let worker = |(index, link): (usize, &Arc<Mutex<dyn Link>>)| {
-            let pair = Pair::new(link.clone(), self.traffic[index].clone(), features, self.mtu);
+            let throttles = self.limiters.each_ref().map(Throttle::new);
+            let traffic = self.traffic[index].clone();
+            let pair = Pair::new(link.clone(), traffic, throttles, features, self.mtu);
             Worker::new("virtio-net", [2 * index, 2 * index + 1], pair).in_role(roles::NETWORK)
         };
         self.links.iter().enumerate().map(worker).collect()

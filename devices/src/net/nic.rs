@@ -29,11 +29,14 @@ pub struct Nic {
     pub mtu: Option<u16>,
     /// Features that the guest isn't offered.
     pub withheld: u64,
+    /// The size of each receive and transmit virtqueue.
+    pub queue_size: u16,
 }
 
 impl GuestDevice for Nic {
     fn describe(&self, ring: Layout) -> Description {
         let Description { id, features, mut queue_sizes, .. } = self.data_path.describe(ring);
+        queue_sizes.fill(self.queue_size);
         let pairs = (queue_sizes.len() / 2) as u16;
         let mut features = features & !(MULTIQUEUE | self.withheld) | 1 << VIRTIO_NET_F_MAC;
         features |= u64::from(self.mtu.is_some()) << VIRTIO_NET_F_MTU;

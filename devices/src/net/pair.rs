@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 use ringlet_sys::warn_limited;
@@ -12,6 +13,7 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 use super::link::SEND_BATCH;
 use super::receive_buffers::ReceiveBuffers;
 use super::{Header, LINK_HEADER, Link, MAX_FRAME};
+use crate::rate_limit::Throttle;
 use crate::runtime::{Fault, Handler, Poller, Queue, Traffic};
 
 /// The most frames to receive in one round, so that a flood can't stop the guest from transmitting.
@@ -28,6 +30,8 @@ pub(super) struct Pair {
     /// reset.
     link: Option<ArcMutexGuard<RawMutex, dyn Link>>,
     traffic: Arc<Traffic>,
+    receive_throttle: Option<Throttle>,
+    transmit_throttle: Option<Throttle>,
     features: u64,
     longest_plain_frame: usize,
     receive_buffers: ReceiveBuffers,
@@ -74,6 +78,7 @@ impl Pair {
     pub(super) fn new(
         shared: Arc<Mutex<dyn Link>>,
         traffic: Arc<Traffic>,
+        [receive_throttle, transmit_throttle]: [Option<Throttle>; 2],
         features: u64,
         mtu: Option<u16>,
     ) -> Self {
@@ -81,6 +86,8 @@ impl Pair {
             shared,
             link: None,
             traffic,
+            receive_throttle,
+            transmit_throttle,
             features,
             longest_plain_frame: mtu.map_or(MAX_FRAME, |mtu| LINK_HEADER + usize::from(mtu)),
             receive_buffers: ReceiveBuffers::new(features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0),
@@ -96,9 +103,12 @@ impl Pair {
         let link = self.link.as_mut().expect(STARTED);
         self.waits_to_send = !link.can_send();
         let mut sent = 0;
-        while !self.waits_to_send {
+        let batch_len = if self.transmit_throttle.is_some() { 1 } else { SEND_BATCH };
+        while !self.transmit_throttle.as_mut().is_some_and(Throttle::must_wait)
+            && !self.waits_to_send
+        {
             let mut count = 0;
-            while count < SEND_BATCH && queue.pop(&mut self.batch[count])? {
+            while count < batch_len && queue.pop(&mut self.batch[count])? {
                 self.batch[count].readable().skip(Header::SIZE).prefetch();
                 count += 1;
             }
@@ -122,11 +132,14 @@ impl Pair {
                 bytes += payload_len(chain);
                 queue.complete(chain, 0);
             }
+            if let (Some(throttle), 1) = (&mut self.transmit_throttle, taken) {
+                throttle.charge(bytes);
+            }
             self.traffic.from_guest.add(taken - lost_frames, bytes - lost_bytes);
             queue.publish()?;
             self.waits_to_send = taken < count;
             sent += taken;
-            if count < SEND_BATCH {
+            if count < batch_len {
                 break;
             }
         }
@@ -143,6 +156,10 @@ impl Pair {
         let link = self.link.as_mut().expect(STARTED);
         self.waits_to_receive = true;
         for _ in 0..RECEIVE_BUDGET {
+            if self.receive_throttle.as_mut().is_some_and(Throttle::must_wait) {
+                self.waits_to_receive = false;
+                break;
+            }
             if !link.can_receive() && !self.receive_buffers.has_pending() {
                 break;
             }
@@ -159,6 +176,9 @@ impl Pair {
                 Some(header) if len <= longest => {
                     self.unanswered_frames = 0;
                     self.traffic.to_guest.add(1, len);
+                    if let Some(throttle) = &mut self.receive_throttle {
+                        throttle.charge(len);
+                    }
                     self.receive_buffers.accept(queue, header, len);
                     continue;
                 }
@@ -196,6 +216,11 @@ impl Handler<2> for Pair {
         let link = self.link.as_ref().expect(STARTED);
         self.waits_to_send && link.can_send()
             || self.waits_to_receive && (link.can_receive() || self.receive_buffers.has_pending())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let throttles = self.receive_throttle.iter().chain(&self.transmit_throttle);
+        throttles.filter_map(|throttle| throttle.resume_at).min()
     }
 
     fn expects_stream(&self) -> bool {

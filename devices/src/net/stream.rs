@@ -29,6 +29,17 @@ pub struct Stream {
     filter: EgressFilter,
 }
 
+/// Gives a DHCP client's frame the guest's address in place of 0.0.0.0. Debian 12's passt would otherwise
+/// forward published ports to 0.0.0.0, until the guest next sends something. It verifies no checksum.
+fn fill_in_source(frame: &mut [u8]) {
+    const IPV4: &[u8] = &[8, 0];
+    if frame.get(12..14) == Some(IPV4)
+        && let Some(source @ [0, 0, 0, 0]) = frame.get_mut(26..30)
+    {
+        source.copy_from_slice(&super::firewall::GUEST.v4.octets());
+    }
+}
+
 impl Stream {
     /// Makes `stream` non-blocking.
     pub fn new(stream: OwnedFd) -> io::Result<Self> {
@@ -126,6 +137,7 @@ impl Link for Stream {
             self.output.extend((frame.len() as u32).to_be_bytes());
             self.output.resize(PREFIX + frame.len(), 0);
             frame.copy_to(&mut self.output[PREFIX..]);
+            fill_in_source(&mut self.output[PREFIX..]);
             if !self.filter.allows(&self.output[PREFIX..]) {
                 self.output.clear();
             }

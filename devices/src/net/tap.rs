@@ -9,47 +9,16 @@ use ringlet_virtqueue::{Chain, Readable};
 use rustix::event::epoll::EventFlags;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use virtio_bindings::virtio_net::*;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::FromZeros;
 
 use super::tap_batch::BatchWriter;
+use super::tap_interface::{Ifreq, TapInterface, checked, with_advice};
 use super::{Header, Link, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, ReceiveSpace};
 use crate::runtime::Poller;
 
 /// Fewer frames cost less with a `writev` each.
 const MIN_BATCH: usize = 4;
-
-/// `struct ifreq`, with the one integer that the ioctls here use. Flags are in its low 16 bits.
-#[derive(Clone, Copy, FromBytes, IntoBytes)]
-#[repr(C, align(8))]
-struct Ifreq {
-    name: [u8; libc::IFNAMSIZ],
-    value: c_int,
-    _rest: [u8; 20],
-}
-
-const _: () = assert!(size_of::<Ifreq>() == size_of::<libc::ifreq>());
-
-impl Ifreq {
-    fn send(mut self, fd: impl AsFd, code: libc::Ioctl, value: c_int) -> Result<Self, Errno> {
-        self.value = value;
-        // SAFETY: each ioctl that is used here accesses at most one `ifreq`, and follows no pointer
-        // in it.
-        checked(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), code, &raw mut self) }).map(|()| self)
-    }
-}
-
-fn checked(result: c_int) -> Result<(), Errno> {
-    match result {
-        ..0 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
-        _ => Ok(()),
-    }
-}
-
-fn with_advice(errno: Errno, advice: &str) -> io::Error {
-    io::Error::new(errno.kind(), format!("{errno}; {advice}"))
-}
 
 /// One queue of a tap, opened with `IFF_VNET_HDR`.
 pub struct Tap {
@@ -67,15 +36,11 @@ impl Tap {
     /// The offloads that a tap supports, as feature bits.
     pub const OFFLOADS: u64 = OFFLOAD_CHECKSUM | OFFLOAD_TCP | OFFLOAD_UDP;
 
-    /// Opens `count` queues of the tap `name`, creating the tap if it doesn't exist. Sets its MTU
-    /// and brings it up.
-    pub fn open(name: &str, count: usize, mtu: Option<u16>) -> io::Result<Vec<Self>> {
-        let mut request = Ifreq::new_zeroed();
-        if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(['\0', '%']) {
-            return Err(io::Error::other("the name of an interface has 1 to 15 bytes, and no %"));
-        }
-        request.name[..name.len()].copy_from_slice(name.as_bytes());
-        let open = || {
+    /// Opens `count` queues of a tap, creating the tap if it doesn't exist. Sets the host's end up, and fills
+    /// in its name if that was empty.
+    pub fn open(interface: &mut TapInterface, count: usize) -> io::Result<Vec<Self>> {
+        let mut request = Ifreq::for_tap(&interface.name)?;
+        let mut open = || {
             let fd =
                 rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
                     .map_err(|errno| {
@@ -92,7 +57,10 @@ impl Tap {
                 outcome => outcome,
             };
             match attached {
-                Ok(_) => Ok(fd),
+                Ok(reply) => {
+                    request = reply;
+                    Ok(fd)
+                }
                 Err(errno @ Errno::BUSY) => Err(with_advice(errno, "stop the tap's other user")),
                 Err(errno) => {
                     let multiqueue = if count > 1 { " multi_queue" } else { "" };
@@ -105,7 +73,8 @@ impl Tap {
             }
         };
         let taps = Self::adopt((0..count).map(|_| open()).collect::<io::Result<_>>()?)?;
-        configure(request, mtu)?;
+        interface.name = request.name();
+        interface.configure(request)?;
         Ok(taps)
     }
 
@@ -168,26 +137,6 @@ impl Tap {
         }
         Ok(())
     }
-}
-
-/// Sets the MTU and brings the tap up, each only if needed, so that a tap that is ready takes no
-/// privilege.
-fn configure(request: Ifreq, mtu: Option<u16>) -> io::Result<()> {
-    let socket = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    let send =
-        |code, value| request.send(&socket, code as libc::Ioctl, value).map(|reply| reply.value);
-    if let Some(mtu) = mtu.map(c_int::from)
-        && send(libc::SIOCGIFMTU, 0)? != mtu
-    {
-        let advice = format!("set its MTU, of at most 65521, with `ip link set NAME mtu {mtu}`");
-        send(libc::SIOCSIFMTU, mtu).map_err(|errno| with_advice(errno, &advice))?;
-    }
-    let flags = send(libc::SIOCGIFFLAGS, 0)?;
-    if flags & libc::IFF_UP == 0 {
-        send(libc::SIOCSIFFLAGS, flags | libc::IFF_UP)
-            .map_err(|errno| with_advice(errno, "bring it up with `ip link set NAME up`"))?;
-    }
-    Ok(())
 }
 
 impl AsFd for Tap {

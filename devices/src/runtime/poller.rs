@@ -15,6 +15,8 @@ use rustix::io::{Errno, retry_on_intr};
 const WAKE: u64 = u64::MAX;
 
 const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+/// `epoll_wait` takes no more than 24 days. A worker that wakes early just sleeps again.
+const MAX_WAIT: Duration = Duration::from_secs(3600);
 
 /// Wakes a worker when its handler's fds become ready. Closing an fd ends its watch.
 pub struct Poller {
@@ -82,9 +84,10 @@ impl Poller {
     pub(crate) fn wait<'a>(
         &self,
         events: &'a mut [MaybeUninit<Event>],
-        sleep: bool,
+        timeout: Option<Duration>,
     ) -> io::Result<&'a [Event]> {
-        match epoll::wait(&self.epoll, events, (!sleep).then_some(&NO_WAIT)) {
+        let timeout = timeout.map(|time| Timespec::try_from(time.min(MAX_WAIT)).unwrap_or(NO_WAIT));
+        match epoll::wait(&self.epoll, events, timeout.as_ref()) {
             Ok((events, _)) => Ok(events),
             Err(Errno::INTR) => Ok(&[]),
             Err(error) => Err(error.into()),

@@ -106,11 +106,16 @@ pub trait LiveConfig {
     fn read(&self) -> Vec<u8>;
 
     /// Handles a write by the driver, whose offset and length are unchecked.
-    fn write(&self, offset: usize, data: &[u8]);
+    fn write(&self, _offset: usize, _data: &[u8]) {}
 
     /// Clears what the driver wrote. From now on, the device calls `notify` when it changes a
     /// field.
     fn reset(&self, notify: Notify);
+
+    /// Whether a restore may change the fields, and then tells the driver. Otherwise it refuses a change.
+    fn may_change_at_restore(&self) -> bool {
+        true
+    }
 }
 
 /// Any device that a transport can attach to a guest: a local [`Device`], a vhost-user daemon or

@@ -46,6 +46,11 @@ pub trait Handler<const N: usize>: Send + 'static {
         false
     }
 
+    /// When the worker must run a round, even if nothing wakes it.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
     /// Runs before the worker stops. It must complete or unpop every request that is in flight.
     fn finish<R: Ring>(&mut self, _queues: &mut [Queue<R>; N]) {}
 
@@ -196,7 +201,9 @@ fn dispatch<const N: usize>(
     sleep: bool,
 ) -> io::Result<bool> {
     let mut events = [MaybeUninit::uninit(); 64];
-    let events = poller.wait(&mut events, sleep)?;
+    let until_deadline = || Some(handler.deadline()?.saturating_duration_since(Instant::now()));
+    let timeout = if sleep { until_deadline() } else { Some(Duration::ZERO) };
+    let events = poller.wait(&mut events, timeout)?;
     for event in events {
         if let Ok(token) = event.data.u64().try_into() {
             handler.on_event(token, event.flags);

@@ -34,3 +34,6 @@ pub type HandlerStates = Vec<ByteBuf>;
 
 /// The state of the console's handler: how many bytes of the oldest transmit request it has written.
 pub type ConsoleState = usize;
+
+/// The start and the end of each plugged range of a memory device, in guest physical addresses.
+pub type MemState = Vec<[u64; 2]>;

@@ -10,7 +10,7 @@ use arbitrary::{Arbitrary, Result, Unstructured};
 use ringlet_devices::image::{Image, ImageOptions};
 use ringlet_devices::net::{EgressFilter, Net, Nic, Stream, Wire};
 use ringlet_devices::vsock::packet::{HOST_CID, Header};
-use ringlet_devices::{GuestDevice, balloon, block, console, pmem, rng, vsock};
+use ringlet_devices::{GuestDevice, balloon, block, console, mem, pmem, rng, vsock};
 use ringlet_state::device::DeviceState;
 use ringlet_state::{decode, encode};
 use ringlet_test_driver::Driver;
@@ -151,6 +151,83 @@ pub fn block(input: &mut Unstructured) -> Result<()> {
     Ok(())
 }
 
+/// A small valid image, with some bytes overwritten. The header is in cluster 0, the refcount table in
+/// 1, its block in 2, the L1 table in 3, an L2 table in 4, and data in 5.
+fn damaged_qcow2(changes: &[(u16, u8)]) -> Vec<u8> {
+    const CLUSTER: u64 = 512;
+    const EXCLUSIVE: u64 = 1 << 63;
+    let mut image = vec![0; 6 * CLUSTER as usize];
+    for (offset, value) in [
+        (0, u64::from_be_bytes(*b"QFI\xfb\0\0\0\x03")),
+        (16, CLUSTER.ilog2().into()),
+        (24, 1 << 16),
+        (32, 2),
+        (40, 3 * CLUSTER),
+        (48, CLUSTER),
+        (56, 1 << 32),
+        (96, 4 << 32 | 104),
+        (CLUSTER, 2 * CLUSTER),
+        (2 * CLUSTER, 0x0001_0001_0001_0001),
+        (2 * CLUSTER + 8, 0x0001_0001_0000_0000),
+        (3 * CLUSTER, EXCLUSIVE | (4 * CLUSTER)),
+        (4 * CLUSTER, EXCLUSIVE | (5 * CLUSTER)),
+    ] {
+        image[offset as usize..][..8].copy_from_slice(&value.to_be_bytes());
+    }
+    for &(at, byte) in changes {
+        // Only the start of each cluster matters.
+        let [cluster, within] = at.to_be_bytes().map(usize::from);
+        image[cluster % 6 * CLUSTER as usize + within % 128] = byte;
+    }
+    image
+}
+
+pub fn qcow2(input: &mut Unstructured) -> Result<()> {
+    let directory = crate::scratch();
+    let path = directory.path().join("image");
+    let changes: Vec<_> = input.arbitrary_iter()?.take(6).collect::<Result<_>>()?;
+    std::fs::write(&path, damaged_qcow2(&changes)).unwrap();
+    let image = Image::open(&path, ImageOptions { raw: true, ..Default::default() }).unwrap();
+    let format = block::DiskFormat::qcow2(&path, false);
+    let device = match block::Block::new(image, block::Options { format, ..Default::default() }) {
+        Ok(device) => device,
+        Err(error) if changes.is_empty() => panic!("{error}"),
+        Err(_) => return Ok(()),
+    };
+    // Make a read, a write, a flush, a discard or a zeroing near the disk's start.
+    let shape = |_, bytes: &[u8]| match *bytes {
+        [kind, sector, count, ..] => {
+            let kind = [0, 1, 4, 11, 13][usize::from(kind) % 5];
+            let header = ringlet_test_driver::block::header(kind, sector.into());
+            let range = u128::from(sector) | u128::from(count) << 64;
+            match kind {
+                1 => [&header[..], &vec![count; 512 * usize::from(count % 4)]].concat(),
+                11 | 13 => [header, range.to_le_bytes()].concat(),
+                _ => header.into(),
+            }
+        }
+        _ => bytes.into(),
+    };
+    drive_and_check(&device, input, shape, |_| {})
+}
+
+/// The region lies outside the driver's memory, so that no request can release the rings.
+pub fn mem(input: &mut Unstructured) -> Result<()> {
+    const START: u64 = 1 << 32;
+    let device = mem::Mem::new(START..2 * START);
+    // Make a request for a few blocks near the region's start.
+    let shape = |_, bytes: &[u8]| match *bytes {
+        [kind, block, count] => {
+            let address = START + u64::from(block) * mem::BLOCK_SIZE;
+            [kind.into(), address, count.into()].map(u64::to_le_bytes).concat()
+        }
+        _ => bytes.into(),
+    };
+    let resize =
+        |bytes: &[u8]| device.request(bytes.len() as u64 * mem::BLOCK_SIZE, START + (1 << 28));
+    drive_and_check(&device, input, shape, resize)
+}
+
 /// The balloon may release the pages that hold its own rings, so completions can't be checked.
 pub fn balloon(input: &mut Unstructured) -> Result<()> {
     let options =
@@ -172,7 +249,7 @@ pub fn net(input: &mut Unstructured) -> Result<()> {
         true => Box::new(Net::new(vec![Stream::new(device_end.into()).unwrap()], mtu)),
         false => Box::new(Net::new(Wire::pair().unwrap().into(), mtu)),
     };
-    let nic = Nic { data_path, mac: [2; 6], mtu, withheld: 0 };
+    let nic = Nic { data_path, mac: [2; 6], mtu, withheld: 0, queue_size: 256 };
     drive_and_check(&nic, input, unchanged, |bytes| drop(host_end.write(bytes)))
 }
 

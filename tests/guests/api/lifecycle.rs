@@ -3,8 +3,7 @@
 //! `RINGLET_TEST_CLIENT` may name a client to use instead of `ringlet ctl`, such as `ch-remote`.
 
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 use std::{env, fs};
 
@@ -47,7 +46,7 @@ fn request(guest: &Guest, verb: &str) -> Value {
 pub fn start_empty(guest: &Guest, flags: &str) -> Session {
     let ring = if guest.ring == Ring::Split { "--ring split" } else { "" };
     let vmm = Session::start(guest.ringlet(&format!("vm --api-socket api {ring} {flags}")));
-    eventually("the API listens", || Path::new("api").exists());
+    eventually("the API listens", || UnixStream::connect("api").is_ok());
     vmm
 }
 

@@ -75,7 +75,7 @@ fn ctl_controls_a_vm(guest: &Guest) {
     assert_eq!(vm.expect("pressed\n"), "");
 
     for (verb, words) in [
-        ("resize --cpus 3 --balloon 0", "the number of vCPUs is fixed"),
+        ("resize --cpus 3 --balloon 0", "a max above boot"),
         ("resize --memory 1G", "resize the balloon instead"),
         ("resize --balloon 256M", "leaves nothing"),
         ("protect-page --address 0x10000000 --map 1", "not in the guest's RAM"),
@@ -89,7 +89,8 @@ fn ctl_controls_a_vm(guest: &Guest) {
     raw_request(resize, &with_body(r#"{"balloon": 0}"#), 400, "unknown field `balloon`");
     raw_request(resize, "Content-Length: 2000000\r\n\r\n", 413, "at most 1 MiB");
     raw_request("GET /api/v1/vm.pause", "\r\n", 400, "takes PUT");
-    raw_request("PUT /api/v1/vm.nmi", "\r\n", 404, "vmm.ping, ");
+    raw_request("PUT /api/v1/vm.nap", "\r\n", 404, "vmm.ping, ");
+    raw_request("PUT /api/v1/vm.add-vdpa", "\r\n", 404, "has no vDPA");
     guest.boot("vm --api-socket api").fails(1, &["the API's socket", "in use"]);
 
     // Before a reset, Linux writes the BIOS's warm-reset flag at 0x472.

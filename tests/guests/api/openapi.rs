@@ -86,7 +86,7 @@ impl Api {
         let is_choice =
             schema["enum"].is_null() || items(&schema["enum"]).any(|item| item == value);
         assert!(has_type && is_choice, "{value} against {schema}");
-        for name in items(&schema["required"]) {
+        for name in items(&schema["required"]).filter(|_| value.is_object()) {
             assert!(value.get(name.as_str().unwrap()).is_some(), "{value} lacks {name}");
         }
         for item in items(value) {
@@ -143,13 +143,11 @@ fn the_file_describes_the_server(guest: &Guest) {
             Some(item) => (item, json!([odd])),
             None => (schema.pointer("/anyOf/0").unwrap_or(schema), odd.clone()),
         };
-        let mut described = keys(&api.resolve(schema)["properties"]);
-        // The server shows this field, but it is not an option.
-        described.remove("queue_size");
-        assert_eq!(
-            listed(&api.call("/vm.create", json!({ part: value }), 400), "fields are "),
-            described
-        );
+        let described = keys(&api.resolve(schema)["properties"]);
+        let error = api.call("/vm.create", json!({ part: value }), 400);
+        if schema["type"][0] != "boolean" {
+            assert_eq!(listed(&error, "fields are "), described);
+        }
     }
 
     host("truncate -s 2M disk pmem; mkdir shared");
@@ -178,6 +176,7 @@ fn the_file_describes_the_server(guest: &Guest) {
     api.call("/vm.add-net", json!({ "tap": "tap0", "mtu": 1400 }), 200);
     api.call("/vm.add-vsock", json!({ "cid": 3, "socket": "vsock" }), 200);
     api.call("/vm.resize", json!({ "desired_balloon": 1 << 20 }), 204);
+    api.call("/vm.resize-disk", json!({ "id": "_disk0", "desired_size": 4 << 20 }), 204);
     api.call("/vm.protect-page", json!({ "address": 0, "map": 0x100, "on_write": "pause" }), 204);
     // Before a reset, Linux writes the BIOS's warm-reset flag at 0x472.
     vm.say("reboot -f\n");

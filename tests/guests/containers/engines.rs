@@ -23,6 +23,9 @@ crate::scenarios! {
     docker_runs_containers {
         kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 150,
     }
+    docker_runs_containers_through_the_shim {
+        kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 100,
+    }
     containerd_runs_containers {
         kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 120,
     }
@@ -32,6 +35,8 @@ const SH: Script = Script::new(include_str!("engines.sh"));
 const MANUAL: &str = include_str!("../../../docs/containers.md");
 /// Where `tests/fetch-engines` unpacks the Debian packages that are not installed.
 const UNPACKED: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/engines");
+/// Where `tests/fetch-docker` unpacks a Docker that can use any shim.
+const NEWER_DOCKER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/docker");
 
 pub(super) const RUNC: &str = "runc";
 pub(super) const RINGLET: &str = "ringlet-oci";
@@ -54,6 +59,7 @@ impl Engine {
             Self::Podman => "podman",
             Self::RootlessPodman => {
                 "setpriv --reuid=1000 --regid=1000 --clear-groups env -i HOME=/var/lib/tester \
+                DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/1000/bus \
                 XDG_RUNTIME_DIR=/run/user/1000 PATH=/usr/local/bin:/usr/bin:/usr/sbin \
                 podman --log-level error"
             }
@@ -84,9 +90,10 @@ fn prepare_host(guest: &Guest) {
     host(&SH.call(&format!("prepare_host '{}'", guest.kernel.display())));
 }
 
-/// Writes the manual's text for the file `settings` to that file.
-fn follow_manual(settings: &str) {
-    let (_, rest) = MANUAL.split_once(&format!("`{settings}`")).unwrap();
+/// Writes the manual's text for the file `settings` to that file. It comes after the words `section`.
+fn follow_manual(section: &str, settings: &str) {
+    let (_, rest) = MANUAL.split_once(section).unwrap();
+    let (_, rest) = rest.split_once(&format!("`{settings}`")).unwrap();
     let code_block = rest.split("```").nth(1).unwrap();
     let (_language, text) = code_block.split_once('\n').unwrap();
     fs::create_dir_all(Path::new(settings).parent().unwrap()).unwrap();
@@ -172,7 +179,7 @@ pub(super) fn assert_nothing_is_left() {
 
 pub(super) fn prepare_podman(guest: &Guest) {
     prepare_host(guest);
-    follow_manual("/etc/containers/containers.conf");
+    follow_manual("## podman", "/etc/containers/containers.conf");
     host(&SH.call("configure_podman_without_systemd"));
 }
 
@@ -196,6 +203,18 @@ fn podman_runs_containers(guest: &Guest) {
     assert_nothing_is_left();
 }
 
+/// As on a desktop, the user's own systemd makes the cgroups. Returns that systemd.
+pub(super) fn prepare_rootless_podman_with_systemd(guest: &Guest) -> Daemon {
+    copy_unpacked(&["bin/newuidmap", "bin/newgidmap", "bin/slirp4netns"]);
+    prepare_podman(guest);
+    host(&SH.call("prepare_rootless_user"));
+    let mut systemd = Command::new("sh");
+    systemd.args(["-ec", &SH.call("run_user_systemd")]);
+    let systemd = Daemon::start(systemd, "/run/user/1000/bus");
+    import_image(Engine::RootlessPodman);
+    systemd
+}
+
 pub(super) fn prepare_rootless_podman(guest: &Guest) {
     copy_unpacked(&["bin/newuidmap", "bin/newgidmap", "bin/slirp4netns"]);
     prepare_podman(guest);
@@ -216,9 +235,12 @@ fn rootless_podman_runs_containers(guest: &Guest) {
 pub(super) fn start_docker(guest: &Guest) -> [Daemon; 2] {
     copy_unpacked(&["bin/docker", "sbin/dockerd", "sbin/docker-proxy"]);
     prepare_host(guest);
-    follow_manual("/etc/docker/daemon.json");
+    follow_manual("### Older versions", "/etc/docker/daemon.json");
+    start_dockerd(start_containerd(&[]))
+}
+
+fn start_dockerd(containerd: Daemon) -> [Daemon; 2] {
     host("install docker-proxy /usr/local/bin");
-    let containerd = start_containerd(&[]);
     let mut dockerd = Command::new("./dockerd");
     dockerd.args(["--log-level", "warn", "--containerd", CONTAINERD_SOCKET]);
     let dockerd = Daemon::start(dockerd, "/run/docker.sock");
@@ -233,6 +255,45 @@ fn docker_runs_containers(guest: &Guest) {
         check_server(Engine::Docker, runtime);
     }
     assert_nothing_is_left();
+}
+
+fn docker_runs_containers_through_the_shim(guest: &Guest) {
+    let docker = Engine::Docker;
+    for program in ["bin/docker", "sbin/dockerd", "sbin/docker-proxy"] {
+        in_memory(&format!("{NEWER_DOCKER}/usr/{program}"));
+    }
+    prepare_host(guest);
+    follow_manual("## Docker", "/etc/docker/daemon.json");
+    let _daemons = start_dockerd(start_containerd_with_shim());
+    for runtime in [RUNC, "ringlet"] {
+        check_restricted_run(docker, runtime);
+        check_server(docker, runtime);
+        super::groups::check_limits(docker, runtime);
+        check_stats(runtime);
+    }
+    assert_nothing_is_left();
+}
+
+/// The VM itself takes tens of MiB, and has many threads.
+fn check_stats(runtime: &str) {
+    let docker = Engine::Docker;
+    let flags = "--network none --memory 64m --memory-swap -1";
+    docker
+        .script(&format!("run --runtime {runtime} -d --name user {flags} image"), "use_memory")
+        .ok();
+    eventually("the container is ready", || docker.command("logs user").ok() == "ready\n");
+    let line = docker.command("stats --no-stream --format {{.PIDs}}/{{.MemUsage}} user").ok();
+    let [processes, used, limit] = Vec::from_iter(line.split('/').map(str::trim))[..] else {
+        panic!("{line}");
+    };
+    let used: f64 = used.trim_end_matches("MiB").parse().unwrap();
+    assert!((processes, limit) == ("2", "64MiB") && (20.0..26.0).contains(&used), "{line}");
+    docker.command("rm --force user").ok();
+}
+
+fn start_containerd_with_shim() -> Daemon {
+    fs::copy(SHIM, "/usr/local/bin/containerd-shim-ringlet-v2").unwrap();
+    start_containerd(&[("RINGLET_OCI_KERNEL", "/usr/local/share/ringlet/vmlinux")])
 }
 
 fn check_restricted_run(engine: Engine, runtime: &str) {
@@ -311,9 +372,9 @@ fn check_top(engine: Engine) {
     let table = engine.command("top server").ok();
     let init = table.lines().nth(1).unwrap_or_default();
     assert!(init.contains("sh -e /test.sh serve"), "{table}");
-    if engine == Engine::Docker {
-        assert!(table.contains("nc -ll -p 80"), "{table}");
-    } else {
+    let child = table.lines().find(|line| line.contains("nc -ll -p 80")).expect(&table);
+    if engine != Engine::Docker {
+        assert_eq!(child.split_whitespace().nth(2), Some("1"), "the parent, in {table}");
         // Docker shows the host's PIDs, and podman the container's.
         let columns = Vec::from_iter(init.split_whitespace());
         let user = columns[0];
@@ -331,9 +392,7 @@ fn containerd_runs_containers(guest: &Guest) {
     let ctr = Engine::Containerd;
     prepare_host(guest);
     host(&SH.call("make_image_archive; make_pod_network"));
-    fs::copy(SHIM, "/usr/local/bin/containerd-shim-ringlet-v2").unwrap();
-    let _containerd =
-        start_containerd(&[("RINGLET_OCI_KERNEL", "/usr/local/share/ringlet/vmlinux")]);
+    let _containerd = start_containerd_with_shim();
     ctr.command("image import image.tar").ok();
     check_containerd(RUNC, "--runc-binary /usr/sbin/runc");
     check_containerd(RINGLET, "--runc-binary /usr/local/bin/ringlet-oci");

@@ -68,6 +68,11 @@ announce_and_idle() {
     wait
 }
 
+use_memory() {
+    dd if=/dev/zero of=/dev/shm/data bs=1M count=20 status=none
+    announce_and_idle
+}
+
 report_limits() {
     for file in memory.max cpu.max; do capture $file cat /sys/fs/cgroup/$file; done
     report shm "$(df -k /dev/shm | awk 'NR == 2 { print $2 }')"
@@ -167,10 +172,29 @@ prepare_rootless_user() {
     install slirp4netns /usr/local/bin
     install -d -o 1000 -g 1000 /var/lib/tester /run/user/1000
     ./modprobe tun
-    chmod 666 /dev/kvm /dev/net/tun
+    chmod 666 /dev/fuse /dev/kvm /dev/net/tun
     chmod 755 ..
     chown 1000:1000 . volume
     mount --make-rshared /
+}
+
+# Does what the system's systemd would do for a user who logs in, and leaves cgroups to the user's.
+run_user_systemd() {
+    sed -i s/cgroupfs/systemd/ /etc/containers/containers.conf.d/test.conf
+    mkdir -p /run/systemd/system
+    cgroup=/sys/fs/cgroup
+    for level in user.slice user-1000.slice user@1000.service; do
+        echo +cpu +memory +pids > $cgroup/cgroup.subtree_control
+        cgroup=$cgroup/$level
+        mkdir $cgroup
+    done
+    # The test's own commands stand for those in a desktop's terminal.
+    mkdir $cgroup/terminal
+    chown -R 1000:1000 $cgroup
+    echo $PPID > $cgroup/terminal/cgroup.procs
+    echo $$ > $cgroup/cgroup.procs
+    exec setpriv --reuid=1000 --regid=1000 --clear-groups env -i HOME=/var/lib/tester \
+        XDG_RUNTIME_DIR=/run/user/1000 /lib/systemd/systemd --user --unit dbus.socket
 }
 
 # Makes image.tar, as `docker save` would.

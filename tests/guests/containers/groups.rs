@@ -20,7 +20,13 @@ crate::scenarios! {
     rootless_podman_runs_pods {
         kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 200,
     }
+    rootless_podman_has_limits_through_systemd {
+        kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 150,
+    }
 }
+
+/// With cgroupfs, podman 4.3 denies all devices in a cgroup that it makes for a pod, even /dev/null.
+const FOR_CGROUPFS: &str = "--share-parent=false";
 
 fn wait_until_ready(engine: Engine, name: &str) {
     eventually("the server runs", || engine.command(&format!("logs {name}")).ok() == "ready\n");
@@ -88,7 +94,7 @@ fn serve_names(socket: &UdpSocket) {
     }
 }
 
-fn check_limits(engine: Engine, runtime: &str) {
+pub(super) fn check_limits(engine: Engine, runtime: &str) {
     let run = format!("run --runtime {runtime} --network none --memory 64m --memory-swap -1");
     engine
         .script(&format!("{run} -d --name limited --shm-size 5m image"), "announce_and_idle")
@@ -113,7 +119,7 @@ fn podman_runs_pods(guest: &Guest) {
     prepare_podman(guest);
     import_image(Engine::Podman);
     for runtime in [RUNC, RINGLET] {
-        check_pod(Engine::Podman, runtime);
+        check_pod(Engine::Podman, runtime, FOR_CGROUPFS);
         check_limits(Engine::Podman, runtime);
     }
     assert_nothing_is_left();
@@ -122,18 +128,28 @@ fn podman_runs_pods(guest: &Guest) {
 fn rootless_podman_runs_pods(guest: &Guest) {
     prepare_rootless_podman(guest);
     for runtime in [RUNC, RINGLET] {
-        check_pod(Engine::RootlessPodman, runtime);
+        check_pod(Engine::RootlessPodman, runtime, FOR_CGROUPFS);
     }
     assert_nothing_is_left();
 }
 
-fn check_pod(podman: Engine, runtime: &str) {
+fn rootless_podman_has_limits_through_systemd(guest: &Guest) {
+    let podman = Engine::RootlessPodman;
+    let _systemd = prepare_rootless_podman_with_systemd(guest);
+    assert_eq!(podman.command("info --format {{.Host.CgroupManager}}").ok(), "systemd\n");
+    for runtime in [RUNC, RINGLET] {
+        check_limits(podman, runtime);
+        check_pod(podman, runtime, "");
+    }
+    assert_nothing_is_left();
+}
+
+fn check_pod(podman: Engine, runtime: &str, pod_flags: &str) {
     let command = |line: &str| podman.command(&format!("--runtime {runtime} {line}"));
     let run = |flags: &str, function| {
         podman.script(&format!("--runtime {runtime} run --pod group {flags} image"), function)
     };
-    // With cgroupfs, podman 4.3 denies all devices in a cgroup that it makes for a pod, even /dev/null.
-    let infra = "--infra-image image --infra-command /pause --share-parent=false";
+    let infra = format!("--infra-image image --infra-command /pause {pod_flags}");
     command(&format!("pod create --name group -p 127.0.0.1:8080:80 {infra}")).ok();
     run("-d --name server -v $PWD/volume:/v", "serve_in_pod").ok();
     wait_until_ready(podman, "server");

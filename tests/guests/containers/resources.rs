@@ -55,7 +55,15 @@ fn check(bundle: &Bundle) {
     lifted.assert(&[("memory.max", "50331648"), ("pids.max", "max")]);
     assert!(lifted["cpu.max"].starts_with("max "), "{lifted:?}");
     if !bundle.is_runc() {
-        bundle.oci("update --memory 4g box").fails(1, &["can't grow", "ringlet.memory-mib"]);
+        let size = || bundle.oci("exec box").args(script_args("report_vm_size")).values();
+        assert_eq!(
+            size().number("cpus"),
+            std::thread::available_parallelism().unwrap().get() as u64
+        );
+        bundle.oci("update --memory 600m --cpu-quota 50000 box").ok();
+        assert!(size().number("mib") > 600);
+        bundle.oci("update --memory 48m box").ok();
+        eventually("the VM has shrunk", || size().number("mib") < 300);
     }
 
     let mut events = bundle.oci("events --interval 200ms box").spawn().unwrap();

@@ -13,3 +13,8 @@ report_limits() {
 exhaust_memory() {
     exec dd if=/dev/zero of=/dev/null bs=100M count=1
 }
+
+report_vm_size() {
+    capture cpus grep -c ^processor /proc/cpuinfo
+    report mib "$(awk '/MemTotal/ { print int($2 / 1024) }' /proc/meminfo)"
+}

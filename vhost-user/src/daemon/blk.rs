@@ -7,17 +7,18 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use ringlet_devices::block::{self, Block, FlushHistory};
+use ringlet_devices::block::{self, Block, DiskFormat, FlushHistory};
 use ringlet_devices::image::{Image, ImageError, ImageOptions};
 
 use crate::backend::{Backend, JournalFile};
+use crate::daemon::rate_limit::RateLimitFlags;
 use crate::daemon::{self, Server};
 
 /// How long to wait for the image's lock. A killed daemon holds the lock until the kernel has
 /// finished its last writes.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Serves a raw disk image to a VMM over vhost-user.
+/// Serves a raw or qcow2 disk image to a VMM over vhost-user.
 #[derive(clap::Parser)]
 #[command(name = "ringlet-vhost-blk")]
 struct Arguments {
@@ -32,10 +33,15 @@ struct Arguments {
     /// Bypass the host's page cache
     #[arg(long)]
     direct: bool,
-    /// Treat the image as raw even if it looks like qcow2, VHD or another format
-    #[arg(long, value_name = "raw", value_parser = ["raw"], hide_possible_values = true)]
+    /// The image's format [default: qcow2 if its name ends in .qcow2, else raw unless it looks like another]
+    #[arg(long, value_name = "raw|qcow2", value_parser = ["raw", "qcow2"], hide_possible_values = true)]
     image_type: Option<String>,
-    /// The serial number, of at most 20 bytes
+    /// Open the backing files that a qcow2 image names
+    #[arg(long)]
+    backing_files: bool,
+    #[command(flatten)]
+    rate_limit: RateLimitFlags,
+    /// The serial number, of at most 20 bytes [default: one from the image's device and inode]
     #[arg(long, value_name = "TEXT")]
     serial: Option<String>,
     /// The most queues that the VMM may use; each one in use has a thread
@@ -52,7 +58,9 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
     let journal = arguments.journal.or(endpoint.journal_path());
     let follows_crash = journal.as_ref().is_some_and(|path| path.exists());
 
-    let options = ImageOptions { read_only, direct, raw: true };
+    let is_qcow2 =
+        image_type.as_ref().map_or(DiskFormat::is_named_qcow2(&blk_file), |name| name == "qcow2");
+    let options = ImageOptions { read_only, direct, raw: true, ..Default::default() };
     let unusable = || format!("can't use {}", blk_file.display());
     let deadline = Instant::now() + LOCK_TIMEOUT;
     let image = loop {
@@ -68,15 +76,26 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
     // Check the format only on the first start. After a restart the guest must get its disk back,
     // even if it has written something that looks like a qcow2 header.
     if !journal.as_ref().is_some_and(|journal| journal.is_of_image(image.metadata_at_open())) {
-        if image_type.is_none() {
+        if image_type.is_none() && !is_qcow2 {
             image.check_format().with_context(unusable)?;
         }
         if let Some(journal) = &journal {
             journal.set_image(image.metadata_at_open());
         }
     }
-    let options = block::Options { queues, serial: arguments.serial.unwrap_or_default() };
-    let device = Block::for_daemon(image, options, journal.clone().map(flush_history))?;
+    let options = block::Options {
+        queues,
+        serial: arguments.serial.unwrap_or_else(|| image.default_serial()),
+        format: if is_qcow2 {
+            DiskFormat::qcow2(&blk_file, arguments.backing_files)
+        } else {
+            DiskFormat::Raw
+        },
+        limiter: arguments.rate_limit.limiter(),
+        ..Default::default()
+    };
+    let device = Block::for_daemon(image, options, journal.clone().map(flush_history));
+    let device = device.with_context(unusable)?;
     server.serve([(endpoint, Backend { journal, ..daemon.backend(device, None)? })])
 }
 

@@ -6,6 +6,7 @@ mod endpoint;
 pub mod fs;
 mod fs_sandbox;
 pub mod net;
+mod rate_limit;
 pub mod vsock;
 
 use std::io::{self, Write};

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use ringlet_devices::net::{Counters, Link, MIN_MTU, Net, Sink, Tap, Wire};
+use ringlet_devices::net::{Counters, Link, MIN_MTU, Net, Sink, Tap, TapInterface, Wire};
 use ringlet_sys::inherited_fd;
 
 use crate::backend::Backend;
+use crate::daemon::rate_limit::RateLimitFlags;
 use crate::daemon::{self, Endpoint, Server};
 
 /// Carries a guest's network frames, for a VMM over vhost-user.
@@ -27,6 +28,8 @@ struct Arguments {
     /// Drop larger packets for the guest, and give a named tap this MTU
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u16).range(i64::from(MIN_MTU)..))]
     mtu: Option<u16>,
+    #[command(flatten)]
+    rate_limit: RateLimitFlags,
     /// Where to record requests in flight, for a restart [default: SOCKET.journal]
     #[arg(long, value_name = "PATH")]
     journal: Option<PathBuf>,
@@ -36,7 +39,7 @@ struct Arguments {
 #[group(required = true, multiple = false)]
 struct LinkFlags {
     /// Use this tap interface, creating it if it doesn't exist
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     tap: Option<String>,
     /// Use these inherited tap file descriptors, one for each queue pair
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
@@ -55,7 +58,9 @@ struct LinkFlags {
 impl Arguments {
     fn service(&self, endpoint: Endpoint, links: Vec<impl Link>) -> Result<(Endpoint, Backend)> {
         let journal = self.journal.clone().or(endpoint.journal_path());
-        Ok((endpoint, self.daemon.backend(Net::new(links, self.mtu), journal.as_deref())?))
+        let limiters = [self.rate_limit.limiter(), self.rate_limit.limiter()];
+        let device = Net::new(links, self.mtu).with_limiters(limiters);
+        Ok((endpoint, self.daemon.backend(device, journal.as_deref())?))
     }
 }
 
@@ -65,7 +70,9 @@ fn run(mut arguments: Arguments, server: &Server) -> Result<()> {
     let endpoint = arguments.daemon.endpoint()?;
     let pairs = 0..arguments.queue_pairs;
     if let Some(name) = tap {
-        let taps = Tap::open(name, pairs.len(), arguments.mtu);
+        let mut interface =
+            TapInterface { name: name.clone(), mtu: arguments.mtu, ..Default::default() };
+        let taps = Tap::open(&mut interface, pairs.len());
         let taps = taps.with_context(|| format!("can't use the tap {name:?}"))?;
         server.serve([arguments.service(endpoint, taps)?])
     } else if let Some(path) = wire {

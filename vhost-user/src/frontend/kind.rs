@@ -75,7 +75,12 @@ impl Kind {
             }
             Self::Fs { tag, queues } => {
                 self.check_queues(daemon, *queues, 0)?;
-                (VIRTIO_ID_FS, 0, fs::queue_sizes(*queues), fs::config(tag, *queues)?)
+                (
+                    VIRTIO_ID_FS,
+                    0,
+                    fs::queue_sizes(*queues, fs::QUEUE_SIZE),
+                    fs::config(tag, *queues)?,
+                )
             }
             Self::Vsock => {
                 let config = daemon.config(size_of::<u64>())?;
@@ -84,6 +89,20 @@ impl Kind {
         };
         let features = daemon.features & (allowed_features | features::ALL);
         Ok(Description { id, features, queue_sizes, config, regions: self.regions(daemon)? })
+    }
+
+    /// Gives the request queues of a disk or a share another size.
+    pub(super) fn resize_queues(&self, description: &mut Description, size: u16) {
+        match *self {
+            Self::Block { .. } => {
+                description.queue_sizes.fill(size);
+                let field = description.config[block::CONFIG_SEG_MAX..].first_chunk_mut();
+                let field = field.expect("the configuration space is whole");
+                *field = u32::from_le_bytes(*field).min(block::max_segments(size)).to_le_bytes();
+            }
+            Self::Fs { queues, .. } => description.queue_sizes = fs::queue_sizes(queues, size),
+            Self::Net { .. } | Self::Vsock => {}
+        }
     }
 
     fn regions(&self, daemon: &mut Connection) -> io::Result<Vec<Region>> {

@@ -41,6 +41,7 @@ pub struct Remote {
     monitor: Option<JoinHandle<()>>,
     /// The fingerprint of a disk that the VMM served itself when the snapshot was taken.
     expected_image: Mutex<Option<Fingerprint>>,
+    queue_size: Option<u16>,
 }
 
 struct Shared {
@@ -104,7 +105,18 @@ impl Remote {
         let watched = shared.clone();
         let watch = move || watched.monitor().unwrap_or_else(on_loss);
         let monitor = sandbox::spawn("vhost-user", roles::SOCKETS, watch)?;
-        Ok(Self { shared, monitor: Some(monitor), expected_image: Mutex::default() })
+        Ok(Self {
+            shared,
+            monitor: Some(monitor),
+            expected_image: Mutex::default(),
+            queue_size: None,
+        })
+    }
+
+    /// Gives the request queues of a disk or a share another size than the default.
+    pub fn with_queue_size(mut self, size: u16, default: u16) -> Self {
+        self.queue_size = (size != default).then_some(size);
+        self
     }
 }
 
@@ -274,7 +286,10 @@ impl State {
 
 impl GuestDevice for Remote {
     fn describe(&self, ring: Layout) -> Description {
-        let description = self.shared.description.clone();
+        let mut description = self.shared.description.clone();
+        if let Some(size) = self.queue_size {
+            self.shared.kind.resize_queues(&mut description, size);
+        }
         let withheld = features::PACKED & !ring.offered_features();
         Description { features: description.features & !withheld, ..description }
     }

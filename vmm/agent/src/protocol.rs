@@ -6,6 +6,7 @@
 //! A snapshot has its agent in it, so the host may talk to the agent of any earlier release. What
 //! is sent after the boot may therefore only gain variants, at the end, with a new [`VERSION`].
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::confinement::{Additions, Confinement, Membership};
 
 /// The version of this protocol. A snapshot records the version of its agent.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// Where the initramfs has the [`Setup`].
 pub const SETUP_PATH: &str = "/setup";
@@ -238,6 +239,12 @@ pub enum Request {
     Connect(Endpoint),
     /// Listen at the endpoint, relay each client to this vsock port, and reply with an [`Answer`].
     Forward(Endpoint, u32),
+    /// Give the parameter `MODULE.NAME` or `sysctl.NAME` this value, and reply with an [`Answer`].
+    SetKernelParameter(String, String),
+    /// Reply with an [`Answer`] that has the [`ProcFiles`] of this container's PID namespace.
+    ReadProc(String),
+    /// Put every present CPU online, and reply with an [`Answer`] that has how many are.
+    OnlineCpus,
 }
 
 /// A reply, or what has gone wrong.
@@ -286,6 +293,7 @@ impl Request {
             | Self::Pack(_)
             | Self::PackChanges(_)
             | Self::Unpack(..) => 4,
+            Self::SetKernelParameter(..) | Self::ReadProc(_) | Self::OnlineCpus => 6,
             _ => 5,
         }
     }
@@ -309,6 +317,20 @@ pub struct Process {
     pub user: u32,
     /// Each argument ends in a NUL.
     pub command: Vec<u8>,
+}
+
+/// What `ps` reads in a container's `/proc`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcFiles {
+    /// When the guest booted, in seconds since 1970.
+    pub boot_time: u64,
+    /// The texts of each process's [`NAMES`](Self::NAMES), by its PID in the container.
+    pub processes: BTreeMap<u32, [String; 3]>,
+}
+
+impl ProcFiles {
+    /// The files of each process.
+    pub const NAMES: [&str; 3] = ["stat", "status", "cmdline"];
 }
 
 /// An acknowledgement.

@@ -46,6 +46,10 @@ pub enum Job {
         process_file: PathBuf,
         handover: Handover,
     },
+    /// Replies with a PID for each of the container's processes.
+    Proxies {
+        id: String,
+    },
     /// Also unmounts the root. A missing container is no error.
     Delete {
         id: String,
@@ -91,6 +95,14 @@ impl Helper {
 
     /// The shim's reaper waits for the helper.
     pub fn run(&self, job: &Job, stdio: Option<[Stdio; 3]>) -> Result<()> {
+        self.ask(job, stdio).map(drop)
+    }
+
+    pub fn proxies(&self, id: String) -> Result<Vec<i32>> {
+        self.ask(&Job::Proxies { id }, None)
+    }
+
+    fn ask(&self, job: &Job, stdio: Option<[Stdio; 3]>) -> Result<Vec<i32>> {
         let (replies, reply_writer) = io::pipe()?;
         let log = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0)?;
         let [stdin, stdout, stderr] = stdio.unwrap_or_else(|| [(); 3].map(|()| Stdio::null()));
@@ -108,7 +120,7 @@ impl Helper {
         // The processes that the helper leaves behind keep the pipe open.
         let mut line = String::new();
         BufReader::new(replies).read_line(&mut line)?;
-        let reply: Result<(), String> = serde_json::from_str(&line).context("a helper has died")?;
+        let reply: Result<_, String> = serde_json::from_str(&line).context("a helper has died")?;
         reply.map_err(|message| anyhow!(message))
     }
 }
@@ -123,7 +135,7 @@ impl From<Handover> for ProcessOptions {
     }
 }
 
-fn carry_out(namespace: &str, job: Job) -> Result<()> {
+fn carry_out(namespace: &str, job: Job) -> Result<Vec<i32>> {
     let mut options = options(namespace);
     if let Job::Create { bundle, .. } = &job {
         // The CRI plugin gives systemd's form, slice:prefix:name, if the kubelet uses that driver.
@@ -140,6 +152,7 @@ fn carry_out(namespace: &str, job: Job) -> Result<()> {
             exec.process_file = Some(process_file);
             runtime.exec(&id, &exec, &handover.into())?;
         }
+        Job::Proxies { id } => return Ok(runtime.proxies(&id)?),
         Job::Delete { id, bundle } => {
             runtime.delete(&id, true)?;
             // A root may have several mounts, or none.
@@ -152,7 +165,7 @@ fn carry_out(namespace: &str, job: Job) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(Vec::new())
 }
 
 /// The helper's main function.

@@ -191,16 +191,11 @@ impl containerd_shim::Task for Service {
     }
 
     fn pids(&self, _: &TtrpcContext, request: api::PidsRequest) -> Result<api::PidsResponse> {
-        let task = self.task(&request.id)?;
-        let mut all = vec![task.init.clone()];
-        all.extend(task.execs.lock().values().map(|(process, _)| process.clone()));
-        all.retain(|process| process.pid.get().is_some() && process.exit.get().is_none());
-        let describe =
-            |process: &Arc<Process>| ProcessInfo { pid: process.pid(), ..Default::default() };
-        Ok(api::PidsResponse {
-            processes: all.iter().map(describe).collect(),
-            ..Default::default()
-        })
+        self.task(&request.id)?;
+        let pids = self.helper.proxies(request.id).map_err(failure)?;
+        let describe = |pid: i32| ProcessInfo { pid: pid as u32, ..Default::default() };
+        let processes = pids.into_iter().map(describe).collect();
+        Ok(api::PidsResponse { processes, ..Default::default() })
     }
 
     fn pause(&self, _: &TtrpcContext, request: api::PauseRequest) -> Result<Empty> {

@@ -8,7 +8,9 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
 /// Formats an event as `ringlet: MESSAGE`, with a line ending that suits the terminal's mode.
-pub struct PlainLine;
+pub struct PlainLine {
+    pub is_on_stderr: bool,
+}
 
 impl<S, N> FormatEvent<S, N> for PlainLine
 where
@@ -23,6 +25,6 @@ where
     ) -> fmt::Result {
         line.write_str("ringlet: ")?;
         context.format_fields(line.by_ref(), event)?;
-        line.write_str(if crate::terminal::is_raw() { "\r\n" } else { "\n" })
+        line.write_str(if self.is_on_stderr && crate::terminal::is_raw() { "\r\n" } else { "\n" })
     }
 }

@@ -67,22 +67,29 @@ fn main() -> ExitCode {
             let _ = error.print();
             return own_failure.into();
         }
-        Err(error) => error.exit(),
+        Err(mut error) => {
+            if subcommand == "vm" || subcommand == "ctl" {
+                vm::add_advice(&mut error);
+            }
+            error.exit()
+        }
     };
     let log = match &arguments.command {
         Command::Run(arguments) => arguments.process.log,
         Command::Machines(action) => action.log(),
-        Command::Vm(arguments) => arguments.log,
         _ => Log::default(),
     };
-    log.start(log::PlainLine);
+    // `vm` may log to a file, and so starts its log itself.
+    if !matches!(arguments.command, Command::Vm(_)) {
+        log.start(log::PlainLine { is_on_stderr: true });
+    }
     ringlet_program::handle_faults("ringlet", own_failure, terminal::restore);
 
     let result = match arguments.command {
         Command::Run(arguments) => run::run(*arguments),
         Command::Machines(action) => machines::run(action),
         Command::Image(action) => image::run(action),
-        Command::Vm(arguments) => vm::run(*arguments),
+        Command::Vm(arguments) => arguments.start_log().and_then(|()| vm::run(*arguments)),
         Command::Ctl(arguments) => ctl::run(arguments),
         Command::Emulate(arguments) => emulate::run(arguments),
         Command::Kernel(action) => kernel::run(action),

@@ -14,6 +14,8 @@ pub enum GuestRequest {
     Panic,
     /// Remove the PCI devices that the guest has [ejected](crate::pci::Hotplug::take_ejected).
     Eject,
+    /// Stop the vCPUs that the guest has ejected.
+    EjectCpu,
 }
 
 /// A device on a [`Bus`]. Any vCPU thread may call it, with any offset in its range and any length.

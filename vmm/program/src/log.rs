@@ -1,16 +1,18 @@
 //! The log on standard error, as text or as JSON.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use clap::ValueEnum;
 use rustix::io::Errno;
 use tracing::Level;
-use tracing_subscriber::fmt::FormatEvent;
 use tracing_subscriber::fmt::format::DefaultFields;
+use tracing_subscriber::fmt::{FormatEvent, MakeWriter};
 use tracing_subscriber::registry::Registry;
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
+static IS_IN_FILE: AtomicBool = AtomicBool::new(false);
 
 /// The format of each log line.
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -54,9 +56,32 @@ impl Log {
         ]
     }
 
+    /// The same log, with everything in it.
+    pub fn verbose(self) -> Self {
+        Self { log_level: LogLevel::Debug, ..self }
+    }
+
     /// Sends all events of `tracing` to standard error from now on.
     pub fn start(self, text: impl FormatEvent<Registry, DefaultFields> + Send + Sync + 'static) {
-        let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
+        self.start_with(io::stderr, text);
+    }
+
+    /// Like [`start`](Self::start), for a file. A [failure](fail) also goes to standard error.
+    pub fn start_in(
+        self,
+        file: File,
+        text: impl FormatEvent<Registry, DefaultFields> + Send + Sync + 'static,
+    ) {
+        IS_IN_FILE.store(true, Relaxed);
+        self.start_with(file, text);
+    }
+
+    fn start_with(
+        self,
+        writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+        text: impl FormatEvent<Registry, DefaultFields> + Send + Sync + 'static,
+    ) {
+        let log = tracing_subscriber::fmt().with_writer(writer).log_internal_errors(false);
         let log = log.with_max_level(match self.log_level {
             LogLevel::Error => Level::ERROR,
             LogLevel::Warn => Level::WARN,
@@ -90,9 +115,11 @@ pub fn explain(error: &anyhow::Error) -> String {
 /// Prints the error with which `program` is about to exit.
 pub fn fail(program: &str, error: &anyhow::Error) {
     let text = explain(error);
-    if IS_JSON.load(Relaxed) {
+    let (is_json, is_in_file) = (IS_JSON.load(Relaxed), IS_IN_FILE.load(Relaxed));
+    if is_json || is_in_file {
         tracing::error!("{text}");
-    } else {
+    }
+    if !is_json || is_in_file {
         let _ = writeln!(io::stderr(), "{program}: {text}");
     }
 }

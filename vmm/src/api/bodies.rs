@@ -91,20 +91,32 @@ pub(super) struct Snapshot {
     pub with_disks: bool,
 }
 
-/// A request to resize the balloon.
+/// A request to resize a VM. What is left out stays as it is.
 #[derive(Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub(super) struct Resize {
-    /// The number of vCPUs, which can't change.
+    /// The number of vCPUs, up to max_vcpus.
     #[serde(rename = "desired_vcpus")]
-    pub vcpus: Option<u64>,
-    /// The bytes of guest RAM, which can't change.
+    pub vcpus: Option<u32>,
+    /// The bytes of guest RAM, from its size to that plus its hotplug_size.
     #[serde(rename = "desired_ram")]
     pub ram: Option<u64>,
     /// The balloon's new size in bytes.
     #[serde(rename = "desired_balloon")]
     pub balloon: Option<u64>,
+}
+
+/// A request to grow a disk.
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub(super) struct ResizeDisk {
+    #[serde(rename = "id")]
+    pub id: String,
+    /// The disk's new size in bytes.
+    #[serde(rename = "desired_size")]
+    pub size: u64,
 }
 
 /// A request to remove a device.

@@ -76,7 +76,12 @@ impl Client {
                 if let Connection::TapFds(tap_fds) = network.connection() {
                     fds = tap_fds;
                 }
-                (Route::AddNet, json::write(network))
+                let mut body = json::write(network);
+                if network.is_user() {
+                    // The server refuses this by name. It would take no backend at all for a new tap.
+                    body["user"] = true.into();
+                }
+                (Route::AddNet, body)
             }
             // This device's path may be a PCI address, so it stays as it is.
             Device::Passthrough(device) => {

@@ -8,13 +8,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::bodies::{
-    Ping, Plugged, ProtectedPage, ProtectedWrite, RemoveDevice, Resize, Restore, Snapshot,
+    Ping, Plugged, ProtectedPage, ProtectedWrite, RemoveDevice, Resize, ResizeDisk, Restore,
+    Snapshot,
 };
 use super::metrics;
 use super::routes::Route;
 use super::vmm::{Vmm, VmmError};
 use crate::config::{Device, Disk, Network, Passthrough, Pmem, Share, Vsock};
-use crate::error::{Error, Result, invalid};
+use crate::error::{Error, Result};
 use crate::options::json;
 use crate::vm::{Vm, VmBuilder};
 
@@ -37,6 +38,27 @@ pub(super) fn handle(
     body: &[u8],
     fds: Vec<OwnedFd>,
 ) -> Result<Reply, VmmError> {
+    let [before, after] = events_around(route);
+    before.inspect(|event| vmm.report("vm", event));
+    let reply = serve(vmm, route, body, fds)?;
+    after.inspect(|event| vmm.report("vm", event));
+    Ok(reply)
+}
+
+/// What the event monitor gets before a request, and after its success. The VM reports the rest itself.
+fn events_around(route: Route) -> [Option<&'static str>; 2] {
+    match route {
+        Route::Pause => [Some("pausing"), None],
+        Route::Resume => [Some("resuming"), None],
+        Route::Reboot => [Some("rebooting"), None],
+        Route::Resize => [Some("resizing"), None],
+        Route::Snapshot => [Some("snapshotting"), Some("snapshotted")],
+        Route::Delete => [None, Some("deleted")],
+        _ => [None, None],
+    }
+}
+
+fn serve(vmm: &Vmm, route: Route, body: &[u8], fds: Vec<OwnedFd>) -> Result<Reply, VmmError> {
     match route {
         Route::Ping => return Ok(Reply::json(ping())),
         Route::Info => return Ok(Reply::json(vmm.info()?)),
@@ -85,6 +107,10 @@ pub(super) fn handle(
                 .map_err(|error| unlike(r#"{"source_url": "file:///DIR"}"#, error))?;
             vmm.restore(request.source.path(), request.resume != Some(true))?;
         }
+        Route::ResizeDisk => {
+            let request: ResizeDisk = parse(body, r#"{"id": "_disk0", "desired_size": 1048576}"#)?;
+            vmm.running()?.vm.resize_disk(&request.id, request.size)?;
+        }
         Route::Resize => {
             resize(&vmm.running()?.vm, parse(body, r#"{"desired_balloon": 1048576}"#)?)?;
         }
@@ -123,12 +149,15 @@ fn add_device<T: DeserializeOwned + Into<Device>>(
 }
 
 fn resize(vm: &Vm, request: Resize) -> Result<()> {
-    let config = vm.config();
-    if request.vcpus.is_some_and(|count| count != u64::from(config.cpus.count)) {
-        invalid!("the number of vCPUs is fixed; start another VM with --cpus");
+    // A size that is refused must not leave the vCPUs changed.
+    if let Some(size) = request.ram {
+        vm.config().memory.resize(size)?;
     }
-    if request.ram.is_some_and(|size| size != config.memory.size) {
-        invalid!("the size of memory is fixed; resize the balloon instead");
+    if let Some(count) = request.vcpus {
+        vm.resize_cpus(count)?;
+    }
+    if let Some(size) = request.ram {
+        vm.resize_memory(size)?;
     }
     if let Some(size) = request.balloon {
         vm.resize_balloon(size)?;

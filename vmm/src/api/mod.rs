@@ -16,6 +16,7 @@
 
 mod bodies;
 mod client;
+mod event_monitor;
 mod handlers;
 mod metrics;
 #[cfg(test)]
@@ -27,6 +28,7 @@ mod vmm;
 
 pub use bodies::{Restore, SnapshotUrl};
 pub use client::{Client, ClientError};
+pub use event_monitor::EventMonitor;
 pub use routes::Route;
 pub use server::Server;
 pub use vmm::{Hooks, Vmm};

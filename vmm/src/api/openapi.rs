@@ -5,7 +5,8 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use super::bodies::{
-    Info, Ping, Plugged, ProtectedPage, ProtectedWrite, RemoveDevice, Resize, Restore, Snapshot,
+    Info, Ping, Plugged, ProtectedPage, ProtectedWrite, RemoveDevice, Resize, ResizeDisk, Restore,
+    Snapshot,
 };
 use super::routes::{ROOT, Route};
 use crate::config::{Disk, Network, Passthrough, Pmem, Share, VmConfig, Vsock};
@@ -46,6 +47,7 @@ fn bodies(route: Route) -> (Option<Content>, Option<Content>) {
         Route::Snapshot => (Some(json::<Snapshot>), None),
         Route::Restore => (Some(json::<Restore>), None),
         Route::Resize => (Some(json::<Resize>), None),
+        Route::ResizeDisk => (Some(json::<ResizeDisk>), None),
         Route::RemoveDevice => (Some(json::<RemoveDevice>), None),
         Route::ProtectPage => (Some(json::<ProtectedPage>), None),
         Route::AddDisk => (Some(json::<Disk>), Some(json::<Plugged>)),

@@ -64,8 +64,10 @@ routes! {
     Snapshot = PUT "vm.snapshot",
     /// Restore a snapshot.
     Restore = PUT "vm.restore",
-    /// Resize the balloon.
+    /// Change the number of vCPUs, the size of memory, or that of the balloon.
     Resize = PUT "vm.resize",
+    /// Grow a disk.
+    ResizeDisk = PUT "vm.resize-disk",
     /// Add a disk.
     AddDisk = PUT "vm.add-disk",
     /// Add a shared directory.

@@ -15,6 +15,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use hyper_util::server::graceful::GracefulShutdown;
+use ringlet_devices::net::keep_address_sockets;
 use ringlet_devices::roles;
 use ringlet_sandbox::{Access, Rule, syscalls};
 use ringlet_sys::socket_file::SocketFile;
@@ -38,7 +39,8 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// What the devices that requests add may open, besides the paths in those requests.
-const DEVICE_FILES: [(&str, Access); 6] = [
+const DEVICE_FILES: [(&str, Access); 7] = [
+    ("/dev/ptmx", Access::Write),
     ("/dev/urandom", Access::Read),
     ("/dev/net/tun", Access::Write),
     ("/dev/vhost-net", Access::Write),
@@ -79,6 +81,7 @@ impl Server {
         readable: &[&Path],
         writable: &[&Path],
     ) -> Result<()> {
+        keep_address_sockets();
         let mut rules = match vm {
             Some(vm) => vm.rules(),
             None => crate::host::rules().into(),
@@ -93,6 +96,7 @@ impl Server {
     /// Like [`confine_process`](Self::confine_process), but only for system calls, so that requests
     /// can name any path. The threads that serve the guest still can't open other paths.
     pub fn confine_system_calls(&self) -> Result<()> {
+        keep_address_sockets();
         roles::confine_process(syscalls::ALL, None).context("confine the process")
     }
 
@@ -178,6 +182,11 @@ impl From<VmmError> for HttpError {
 fn find_route(method: &Method, path: &str) -> Result<Route, HttpError> {
     let name = path.strip_prefix(ROOT);
     let Some(&route) = Route::ALL.iter().find(|route| name == Some(route.name())) else {
+        let verb = name.and_then(|name| name.strip_prefix("vm."));
+        if let Some(reason) = verb.and_then(crate::options::missing_feature) {
+            let cause = format!("there is no route {path}, since {reason}");
+            return Err(HttpError::new(StatusCode::NOT_FOUND, cause));
+        }
         let names: Vec<_> = Route::ALL.iter().map(|route| route.name()).collect();
         let cause =
             format!("there is no route {path}; those under {ROOT} are {}", names.join(", "));
@@ -195,7 +204,7 @@ async fn dispatch(
     request: Request<Incoming>,
     fds: &ReceivedFds,
 ) -> Result<Reply, HttpError> {
-    let route = find_route(request.method(), request.uri().path())?;
+    let route = find_route(request.method(), request.uri().path());
     if request.body().size_hint().lower() > MAX_LEN as u64 {
         return Err(HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, "a body has at most 1 MiB"));
     }
@@ -205,6 +214,8 @@ async fn dispatch(
             format!("can't read a body of up to 1 MiB: {error}"),
         )
     })?;
+    // Only now, since a client that is still sending would get EPIPE instead of the answer.
+    let route = route?;
     let fds = std::mem::take(&mut *fds.lock());
     let task = move || handlers::handle(&vmm, route, &body.to_bytes(), fds);
     match spawn_blocking("api-request", task).map_err(VmmError::Vm)?.await {

@@ -19,6 +19,7 @@ use parking_lot::{Condvar, Mutex};
 use serde_json::Value;
 
 use super::bodies::{Info, VmState};
+use super::event_monitor::EventMonitor;
 use crate::config::{Console, Device, VmConfig};
 use crate::error::{Context, Error, Result};
 use crate::exit::Exit;
@@ -36,6 +37,11 @@ pub trait Hooks: Send + Sync {
     /// in raw mode. The returned guard is dropped when the VMM gives that VM up.
     fn claim_stdio(&self) -> io::Result<Box<dyn Send>> {
         Ok(Box::new(()))
+    }
+
+    /// Where the VMM reports its events. It asks once.
+    fn event_monitor(&self) -> Option<Arc<EventMonitor>> {
+        None
     }
 }
 
@@ -63,7 +69,6 @@ pub(super) struct Running {
     pub vm: Vm,
     /// For `vm.info` once the VM has ended. As a `VmConfig`, this would keep the VM's fds open.
     config_at_start: Value,
-    ram_size: u64,
     has_serial_on_stdio: bool,
 }
 
@@ -113,6 +118,7 @@ impl State {
 /// when its VM ends in any other way, or on request.
 pub struct Vmm {
     hooks: Box<dyn Hooks>,
+    monitor: Option<Arc<EventMonitor>>,
     state: Mutex<State>,
     state_changed: Condvar,
 }
@@ -127,7 +133,27 @@ impl Default for Vmm {
 impl Vmm {
     /// A VMM that has no VM yet.
     pub fn new(hooks: impl Hooks + 'static) -> Self {
-        Self { hooks: Box::new(hooks), state: State::Empty.into(), state_changed: Condvar::new() }
+        let vmm = Self {
+            monitor: hooks.event_monitor(),
+            hooks: Box::new(hooks),
+            state: State::Empty.into(),
+            state_changed: Condvar::new(),
+        };
+        vmm.report("vmm", "starting");
+        vmm
+    }
+
+    pub(super) fn report(&self, source: &str, event: &str) {
+        if let Some(monitor) = &self.monitor {
+            monitor.report(source, event, Value::Null);
+        }
+    }
+
+    /// See [`Vm::refresh_console_size`].
+    pub fn refresh_console_size(&self) {
+        if let Ok(running) = self.running() {
+            running.vm.refresh_console_size();
+        }
     }
 
     /// A VMM that starts with this VM, which is `paused` or runs at once.
@@ -159,6 +185,12 @@ impl Vmm {
     /// [`Exit::Stopped`] after a [`close`](Self::close). Any other end is an error, with the end of
     /// the kernel's log unless the serial port has shown that already.
     pub fn wait(&self) -> Result<Exit> {
+        let result = self.wait_for_end();
+        self.report("vmm", "shutdown");
+        result
+    }
+
+    fn wait_for_end(&self) -> Result<Exit> {
         let Some(running) = self.wait_until_closed() else { return Ok(Exit::Stopped) };
         match running.vm.wait()? {
             exit @ (Exit::PowerOff | Exit::Stopped) => Ok(exit),
@@ -191,14 +223,20 @@ impl Vmm {
     fn start(&self, state: &mut State, prepared: PreparedVm, paused: bool) -> Result<()> {
         let config = &prepared.config;
         let config_at_start = write_config(config.clone());
-        let ram_size = config.memory.size;
         let has_serial_on_stdio = config.serial == Console::Stdio;
         let mut stdio_guard = None;
         if has_serial_on_stdio || config.console == Console::Stdio {
             stdio_guard = Some(self.hooks.claim_stdio().context("use the terminal")?);
         }
+        let [before, after] =
+            if prepared.is_restore() { ["restoring", "restored"] } else { ["booting", "booted"] };
+        self.report("vm", before);
         let vm = if paused { prepared.start_paused()? } else { prepared.start()? };
-        let running = Arc::new(Running { vm, config_at_start, ram_size, has_serial_on_stdio });
+        self.report("vm", after);
+        if let Some(monitor) = self.monitor.clone() {
+            vm.shared.events.observe(Box::new(move |event| monitor.report_vm(event)));
+        }
+        let running = Arc::new(Running { vm, config_at_start, has_serial_on_stdio });
         *state = State::Running { running, _stdio_guard: stdio_guard };
         self.state_changed.notify_all();
         Ok(())
@@ -207,7 +245,7 @@ impl Vmm {
     pub(super) fn create(&self, builder: VmBuilder) -> Result<(), VmmError> {
         let mut state = self.state.lock();
         state.check_empty()?;
-        if builder.config.payload.kernel.is_none() {
+        if builder.config.payload.kernel.is_none() && builder.config.payload.firmware.is_none() {
             let message = "payload.kernel is missing; `ringlet kernel path` prints one";
             return Err(Error::Config(message.into()).into());
         }
@@ -284,7 +322,7 @@ impl Vmm {
                 return Ok(Info {
                     config: write_config(VmConfig::clone(config)),
                     state: VmState::Created,
-                    memory_actual_size: config.memory.size,
+                    memory_actual_size: config.memory.requested_size(),
                 });
             }
             state => state.running()?,
@@ -297,7 +335,7 @@ impl Vmm {
             Ok(None) => (config, VmState::Running),
             _ => (running.config_at_start.clone(), VmState::Shutdown),
         };
-        let memory_actual_size = running.ram_size.saturating_sub(vm.balloon_size().unwrap_or(0));
+        let memory_actual_size = vm.memory_size().saturating_sub(vm.balloon_size().unwrap_or(0));
         Ok(Info { config, state, memory_actual_size })
     }
 }

@@ -79,7 +79,7 @@ impl Balloon {
             invalid!("shared memory, which daemons need too, can't be reclaimed lazily; use eager");
         }
         config.check_balloon_can_take(self.size)?;
-        Self::check_size(self.size, config.memory.size)
+        Self::check_size(self.size, config.memory.requested_size())
     }
 
     pub(crate) fn check_size(size: u64, ram_size: u64) -> Result<()> {

@@ -1,11 +1,13 @@
 //! Validation: everything that can be found wrong with a config without opening a file.
 
-use ringlet_bus::pci::MAX_DEVICES;
+use ringlet_bus::pci::{MAX_DEVICES, MAX_FUNCTIONS};
 
 use super::{Console, Disk, Pmem, Source, Transport, VmConfig};
 use crate::error::{Result, invalid};
 
 const MAX_QUEUES: usize = 64;
+/// With fewer descriptors, Linux can't send a frame with all of its fragments.
+const QUEUE_SIZES: std::ops::RangeInclusive<u16> = 32..=1024;
 
 /// The key of an option, and whether the option is given.
 type Key = (&'static str, bool);
@@ -13,6 +15,13 @@ type Key = (&'static str, bool);
 pub(super) fn check_queues(device: &str, queues: usize) -> Result<()> {
     if !(1..=MAX_QUEUES).contains(&queues) {
         invalid!("{device} has 1 to {MAX_QUEUES} queues, not {queues}");
+    }
+    Ok(())
+}
+
+pub(super) fn check_queue_size(size: u16) -> Result<()> {
+    if !size.is_power_of_two() || !QUEUE_SIZES.contains(&size) {
+        invalid!("queue_size is a power of two from 32 to 1024, unlike {size}");
     }
     Ok(())
 }
@@ -57,11 +66,25 @@ impl VmConfig {
         }
         self.memory.check()?;
         self.check_device_count()?;
+        self.check_payload()?;
+        self.check_rate_limits()?;
+        if let Some(platform) = &self.platform {
+            platform.system_info()?;
+        }
+        if self.memory.hotplug_region().is_some() && !self.passthrough.is_empty() {
+            invalid!("a device that is passed through pins all memory; leave out hotplug_size");
+        }
+        if matches!(self.serial, Console::Socket(_)) && self.serial == self.console {
+            invalid!("the serial port and the console each need a socket of their own");
+        }
         if let Some(disk) = self.scratch_disk() {
             disk.check()?;
         }
         if self.transport() == Transport::Mmio && !self.passthrough.is_empty() {
             invalid!("a device of the host needs a PCI bus; use the transport pci");
+        }
+        if self.permanent_disks().next().is_some() {
+            self.check_hotplug()?;
         }
         self.disks.iter().try_for_each(Disk::check)?;
         self.pmem.iter().try_for_each(Pmem::check)?;
@@ -81,9 +104,15 @@ impl VmConfig {
         self.guest.check(mount_points.collect(), has_agent)
     }
 
-    /// The devices that a user lists.
+    pub(crate) fn permanent_disks(&self) -> impl Iterator<Item = &Disk> {
+        self.disks.iter().filter(|disk| disk.is_permanent)
+    }
+
+    /// The devices that a user lists. Permanent disks count as the PCI devices that they fill.
     pub(super) fn listed_device_count(&self) -> usize {
-        self.disks.len()
+        let permanent = self.permanent_disks().count();
+        (self.disks.len() - permanent)
+            + permanent.div_ceil(MAX_FUNCTIONS)
             + self.pmem.len()
             + self.shares.len()
             + self.networks.len()
@@ -103,6 +132,7 @@ impl VmConfig {
             has_vsock,
             has_console,
             self.balloon.is_some(),
+            self.memory.hotplug_region().is_some(),
         ];
         self.listed_device_count() + others.into_iter().filter(|&is_present| is_present).count()
     }

@@ -21,6 +21,11 @@ pub enum Console {
     Stdio,
     /// Output replaces the contents of this file.
     File(PathBuf),
+    /// A new pseudo-terminal, at [`Vm::serial_pty`](crate::Vm::serial_pty) or
+    /// [`Vm::console_pty`](crate::Vm::console_pty). The last 1 MiB of output waits for a reader.
+    Pty,
+    /// A Unix socket to create, for one client at a time. The last 1 MiB of output waits for a client.
+    Socket(PathBuf),
 }
 
 // Cloud Hypervisor's form of the enum.
@@ -30,9 +35,12 @@ pub enum Console {
 struct ConsoleFields {
     #[serde(rename = "mode")]
     mode: Mode,
-    /// The output file, for the mode File.
+    /// The output file, for the mode File. With the mode Pty, vm.info has the terminal's path here.
     #[serde(rename = "file", skip_serializing_if = "Option::is_none")]
     file: Option<Source>,
+    /// The socket to create, for the mode Socket.
+    #[serde(rename = "socket", skip_serializing_if = "Option::is_none")]
+    socket: Option<Source>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -46,16 +54,23 @@ enum Mode {
     Tty,
     #[serde(rename = "File")]
     File,
+    #[serde(rename = "Pty")]
+    Pty,
+    #[serde(rename = "Socket")]
+    Socket,
 }
 
 impl From<Console> for ConsoleFields {
     fn from(console: Console) -> Self {
-        match console {
-            Console::Off => Self { mode: Mode::Off, file: None },
-            Console::Null => Self { mode: Mode::Null, file: None },
-            Console::Stdio => Self { mode: Mode::Tty, file: None },
-            Console::File(path) => Self { mode: Mode::File, file: Some(Source::from_path(path)) },
-        }
+        let (mode, file, socket) = match console {
+            Console::Off => (Mode::Off, None, None),
+            Console::Null => (Mode::Null, None, None),
+            Console::Stdio => (Mode::Tty, None, None),
+            Console::File(path) => (Mode::File, Some(Source::from_path(path)), None),
+            Console::Pty => (Mode::Pty, None, None),
+            Console::Socket(path) => (Mode::Socket, None, Some(Source::from_path(path))),
+        };
+        Self { mode, file, socket }
     }
 }
 
@@ -67,6 +82,10 @@ impl TryFrom<ConsoleFields> for Console {
             Mode::Off => Self::Off,
             Mode::Null => Self::Null,
             Mode::Tty => Self::Stdio,
+            Mode::Pty => Self::Pty,
+            Mode::Socket => {
+                Self::Socket(fields.socket.ok_or("`socket=` is missing")?.to_path_buf())
+            }
             Mode::File => Self::File(fields.file.ok_or("`file=` is missing")?.to_path_buf()),
         })
     }

@@ -9,7 +9,8 @@ use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::formats::{Nanoseconds, describe_format};
-use crate::arch::MAX_VCPUS;
+use super::topology::TopologyFormat;
+use crate::arch::{MAX_VCPUS, Topology};
 use crate::error::{Context, Result, invalid};
 
 const MAX_HALT_POLLING: Duration = Duration::from_secs(1);
@@ -29,6 +30,23 @@ pub enum Latency {
     Low,
 }
 
+/// What may run on the sibling hyperthreads of a vCPU, and so spy on it or be spied on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(inline))]
+#[non_exhaustive]
+pub enum CoreScheduling {
+    /// Anything.
+    #[default]
+    #[serde(rename = "Off")]
+    Off,
+    /// Only the vCPUs of this VM.
+    #[serde(rename = "Vm")]
+    Vm,
+    /// Nothing.
+    #[serde(rename = "Vcpu")]
+    Vcpu,
+}
+
 /// The host CPUs of each pinned vCPU.
 type Pins = BTreeMap<u32, Vec<usize>>;
 
@@ -40,9 +58,22 @@ pub(crate) struct CpuConfig {
     /// The number of vCPUs, from 1 to 254.
     #[serde(rename = "boot_vcpus")]
     pub count: u32,
-    /// Must equal boot_vcpus.
+    /// The most vCPUs that a resize can give the guest. By default, the number is fixed.
     #[serde(rename = "max_vcpus")]
     pub max_count: Option<u32>,
+    /// How all possible vCPUs are grouped. By default, each is a core of one package.
+    #[serde(rename = "topology", with = "TopologyFormat")]
+    pub topology: Option<Topology>,
+    /// The most bits in a guest physical address, from 36. By default the host's.
+    #[serde(rename = "max_phys_bits")]
+    pub max_address_bits: Option<u8>,
+    /// What may share a host core with a vCPU: anything, this VM's vCPUs, or nothing.
+    #[serde(rename = "core_scheduling")]
+    pub core_scheduling: CoreScheduling,
+    /// Whether the machine has a CPU hotplug controller. It keeps that once all vCPUs are plugged.
+    #[serde(rename = "_hotplug")]
+    #[cfg_attr(test, schemars(skip))]
+    pub has_hotplug: bool,
     /// The host CPUs that each vCPU may run on.
     #[serde(rename = "affinity", with = "Affinity")]
     pub affinity: Pins,
@@ -59,6 +90,10 @@ impl Default for CpuConfig {
         Self {
             count: 1,
             max_count: None,
+            topology: None,
+            max_address_bits: None,
+            core_scheduling: CoreScheduling::Off,
+            has_hotplug: false,
             affinity: Pins::new(),
             halt_polling: None,
             latency: Latency::default(),
@@ -67,9 +102,37 @@ impl Default for CpuConfig {
 }
 
 impl CpuConfig {
+    /// The number of vCPUs that are present or can be added.
+    pub(crate) fn max(&self) -> u32 {
+        self.max_count.unwrap_or(self.count)
+    }
+
+    /// Only for a checked config.
+    pub(crate) fn topology(&self) -> Topology {
+        self.topology.unwrap_or(Topology::flat(self.max() as u8))
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         if !(1..=MAX_VCPUS).contains(&self.count) {
             invalid!("a VM has 1 to {MAX_VCPUS} vCPUs, not {}", self.count);
+        }
+        let max = self.max();
+        if !(self.count..=MAX_VCPUS).contains(&max) {
+            invalid!(
+                "the most vCPUs are from {}, as at the boot, to {MAX_VCPUS}, not {max}",
+                self.count
+            );
+        }
+        if let Some(topology) = self.topology {
+            if topology.count() != max {
+                invalid!("the topology has {} vCPUs, and the VM up to {max}", topology.count());
+            }
+            if !topology.fits() {
+                invalid!("the topology needs more than 255 APIC ids; use powers of two in it");
+            }
+        }
+        if let Some(bits @ ..36) = self.max_address_bits {
+            invalid!("max_phys_bits is at least 36, not {bits}");
         }
         if let Some(limit) = self.halt_polling
             && limit > MAX_HALT_POLLING
@@ -80,7 +143,7 @@ impl CpuConfig {
             self.check_affinity(&available_host_cpus()?)?;
         }
         if self.latency == Latency::Low
-            && let Some(vcpu) = (0..self.count).find(|vcpu| !self.affinity.contains_key(vcpu))
+            && let Some(vcpu) = (0..max).find(|vcpu| !self.affinity.contains_key(vcpu))
         {
             invalid!("low latency needs every vCPU pinned; give vCPU {vcpu} an affinity");
         }
@@ -90,8 +153,8 @@ impl CpuConfig {
     fn check_affinity(&self, available: &CpuSet) -> Result<()> {
         let is_available = |&cpu: &usize| cpu < CpuSet::MAX_CPU && available.is_set(cpu);
         for (&vcpu, host_cpus) in &self.affinity {
-            if vcpu >= self.count {
-                invalid!("there is no vCPU {vcpu} to pin; they go from 0 to {}", self.count - 1);
+            if vcpu >= self.max() {
+                invalid!("there is no vCPU {vcpu} to pin; they go from 0 to {}", self.max() - 1);
             }
             if host_cpus.is_empty() {
                 invalid!("vCPU {vcpu} is pinned to nothing; name a CPU of the host");

@@ -194,12 +194,17 @@ impl VmConfig {
             Some("vsock") if self.has_agent() => {
                 invalid!("commands travel over vsock, so {id:?} stays")
             }
-            Some(_) => Ok(()),
-            None => {
-                let known = self.ids_mut().map(|(_, id)| id.clone()).collect();
-                Err(Error::NoDevice { id: id.into(), known })
+            Some("disk") if self.permanent_disks().any(|disk| disk.id == id) => {
+                invalid!("{id:?} was added as a permanent disk, so it stays")
             }
+            Some(_) => Ok(()),
+            None => Err(self.no_device(id)),
         }
+    }
+
+    pub(crate) fn no_device(&mut self, id: &str) -> Error {
+        let known = self.ids_mut().map(|(_, id)| id.clone()).collect();
+        Error::NoDevice { id: id.into(), known }
     }
 
     pub(crate) fn remove(&mut self, id: &str) {

@@ -20,7 +20,9 @@ mod memory;
 mod network;
 mod passthrough;
 mod payload;
+mod platform;
 mod pmem;
+mod rate_limit;
 mod restore;
 mod rng;
 mod scratch;
@@ -28,15 +30,17 @@ mod share;
 mod source;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod vsock;
 
 pub use balloon::{Balloon, Reclaim};
 pub use console::Console;
 pub(crate) use cpus::CpuConfig;
-pub use cpus::Latency;
+pub use cpus::{CoreScheduling, Latency};
 pub(crate) use device::Backend;
 pub use device::Device;
 pub use disk::Disk;
+pub(crate) use disk::{ImageFormat, LockGranularity};
 #[cfg(feature = "api")]
 pub(crate) use formats::NOT_A_SCALAR;
 pub(crate) use guest::{GuestConfig, Tmpfs};
@@ -47,7 +51,10 @@ pub use network::{AllowRule, Network};
 pub use passthrough::Passthrough;
 pub(crate) use payload::PayloadConfig;
 pub use payload::Root;
+pub use platform::Platform;
 pub use pmem::Pmem;
+pub(crate) use rate_limit::RateLimitGroup;
+pub use rate_limit::{RateLimit, TokenBucket};
 pub(crate) use rng::RngConfig;
 pub(crate) use scratch::ScratchDisk;
 use serde::{Deserialize, Serialize};
@@ -120,6 +127,20 @@ pub(crate) struct VmConfig {
     /// The virtio console, hvc0.
     #[serde(rename = "console")]
     pub console: Console,
+    #[serde(rename = "rate_limit_groups")]
+    pub rate_limit_groups: Vec<RateLimitGroup>,
+    #[serde(rename = "platform")]
+    pub platform: Option<Platform>,
+    /// Give the guest a watchdog timer, which resets it unless it is fed.
+    #[serde(rename = "watchdog")]
+    pub watchdog: bool,
+    /// Whether the virtio console tells the guest its size.
+    #[serde(rename = "_console_size")]
+    #[cfg_attr(test, schemars(skip))]
+    pub has_console_size: bool,
+    /// The pseudo-terminals of the serial port and of the virtio console, once they exist.
+    #[serde(skip)]
+    pub pty_paths: [Option<std::path::PathBuf>; 2],
     /// If set, Ringlet's agent is the guest's init, and runs commands in this root.
     #[serde(rename = "_root")]
     #[cfg_attr(test, schemars(skip))]
@@ -177,6 +198,11 @@ impl VmConfig {
             rng: RngConfig::default(),
             serial: Console::Null,
             console: Console::Stdio,
+            rate_limit_groups: Vec::new(),
+            platform: None,
+            watchdog: false,
+            has_console_size: false,
+            pty_paths: [None, None],
             root: None,
             scratch: None,
             guest: GuestConfig::default(),

@@ -10,9 +10,9 @@ use ringlet_devices::net::firewall::Policy;
 use ringlet_devices::net::{MIN_MTU, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP, QUEUE_SIZE};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::Source;
-use super::check::{check_queues, check_vhost_user_keys};
+use super::check::{check_queue_size, check_queues, check_vhost_user_keys};
 use super::formats::{describe_format, parse_scalar};
+use super::{RateLimit, Source};
 use crate::error::{Result, invalid};
 use crate::passt;
 
@@ -25,7 +25,7 @@ type Prefix = (IpAddr, u8);
 #[serde(rename = "Net", default = "Network::defaults")]
 #[must_use]
 pub struct Network {
-    /// A tap interface, which is created if need be, and brought up.
+    /// A tap interface, which is created if need be, and brought up. By default a new one, such as vmtap0.
     #[serde(rename = "tap")]
     pub(crate) tap: Option<String>,
     /// Instead of a name, an open fd of the tap for each queue pair. The API takes them by SCM_RIGHTS.
@@ -34,16 +34,30 @@ pub struct Network {
     /// The card's MAC address. By default a random, locally administered one.
     #[serde(rename = "mac", with = "Mac")]
     pub(crate) mac: Option<[u8; 6]>,
+    /// An IP address for the host's end of a tap that is given by name.
+    #[serde(rename = "ip", with = "Ip")]
+    host_address: Option<IpAddr>,
+    /// The netmask of that address. By default 24 bits, or 64 for IPv6.
+    #[serde(rename = "mask", with = "Ip")]
+    host_mask: Option<IpAddr>,
+    /// The MAC address of the host's end.
+    #[serde(rename = "host_mac", with = "Mac")]
+    pub(crate) host_mac: Option<[u8; 6]>,
     /// The MTU of the guest's interface, and of a tap that is given by name.
     #[serde(rename = "mtu")]
     pub(crate) mtu: Option<u16>,
     /// Receive and transmit queues together: an even number up to 64. By default 2, or 2 for each fd.
     #[serde(rename = "num_queues", with = "QueuePairs")]
     pub(crate) pairs: Option<u16>,
-    /// The size of each virtqueue, which is fixed.
-    #[serde(rename = "queue_size", skip_deserializing)]
-    #[cfg_attr(test, schemars(!skip_deserializing))]
-    queue_size: u16,
+    /// The size of each virtqueue: a power of two from 32 to 1024.
+    #[serde(rename = "queue_size")]
+    pub(crate) queue_size: u16,
+    /// A limit on each direction.
+    #[serde(rename = "rate_limiter_config")]
+    pub(crate) rate_limit: Option<RateLimit>,
+    /// The id of a group whose limit the card shares, instead of having its own. Ringlet's own.
+    #[serde(rename = "rate_limit_group")]
+    pub(crate) rate_limit_group: Option<String>,
     /// Have the host kernel's vhost-net move the tap's frames. Ringlet's own.
     #[serde(rename = "vhost")]
     pub(crate) vhost: bool,
@@ -105,6 +119,11 @@ impl Network {
             tap: None,
             fd_numbers: Vec::new(),
             mac: None,
+            host_address: None,
+            host_mask: None,
+            host_mac: None,
+            rate_limit: None,
+            rate_limit_group: None,
             mtu: None,
             pairs: None,
             queue_size: QUEUE_SIZE,
@@ -135,7 +154,8 @@ impl Network {
         Self { is_user: true, mtu: Some(passt::MAX_MTU), ..Self::defaults() }
     }
 
-    /// The tap interface `name`, which is created if need be, and brought up.
+    /// The tap interface `name`, which is created if need be, and brought up. An empty name makes a new
+    /// tap, such as `vmtap0`.
     pub fn tap(name: impl Into<String>) -> Self {
         Self { tap: Some(name.into()), ..Self::defaults() }
     }
@@ -204,6 +224,26 @@ impl Network {
         Self { mtu: Some(mtu), ..self }
     }
 
+    /// Gives the host's end of a tap that is given by name this address and netmask.
+    pub fn host_address(self, address: IpAddr, mask: IpAddr) -> Self {
+        Self { host_address: Some(address), host_mask: Some(mask), ..self }
+    }
+
+    /// The size of each virtqueue: a power of two from 32 to 1024, by default 256.
+    pub fn queue_size(self, size: u16) -> Self {
+        Self { queue_size: size, ..self }
+    }
+
+    /// Limits each direction.
+    pub fn rate_limit(self, limit: RateLimit) -> Self {
+        Self { rate_limit: Some(limit), ..self }
+    }
+
+    /// Shares the limit of a [group](crate::VmBuilder::rate_limit_group) with its other cards.
+    pub fn rate_limit_group(self, id: impl Into<String>) -> Self {
+        Self { rate_limit_group: Some(id.into()), ..self }
+    }
+
     /// The number of pairs of a receive and a transmit queue, from 1 to 32.
     pub fn queue_pairs(self, pairs: u16) -> Self {
         Self { pairs: Some(pairs), ..self }
@@ -234,6 +274,38 @@ impl Network {
     pub(crate) fn with_tap_fds(mut self, fds: Vec<OwnedFd>) -> Self {
         self.pairs.get_or_insert(fds.len().try_into().unwrap_or(u16::MAX));
         Self { tap_fds: fds.into(), ..self }
+    }
+
+    /// Makes this a [`user`](Self::user) network.
+    pub(crate) fn into_user(self) -> Self {
+        Self { is_user: true, mtu: self.mtu.or(Some(passt::MAX_MTU)), ..self }
+    }
+
+    /// Gives a card for which a user has named no backend a new tap.
+    pub(crate) fn default_to_new_tap(&mut self) {
+        if !self.is_user && !self.vhost_user && self.socket.is_none() && self.tap_fds.is_empty() {
+            self.tap.get_or_insert_default();
+        }
+    }
+
+    /// The address of the host's end, with the length of its prefix.
+    pub(crate) fn host_prefix(&self) -> Result<Option<Prefix>> {
+        let (address, mask) = match (self.host_address, self.host_mask) {
+            (None, None) => return Ok(None),
+            (None, Some(_)) => invalid!("`mask=` goes with `ip=`"),
+            (Some(address), None) => {
+                return Ok(Some((address, if address.is_ipv4() { 24 } else { 64 })));
+            }
+            (Some(address), Some(mask)) => (address, mask),
+        };
+        let bits = match mask {
+            IpAddr::V4(mask) => u128::from(mask.to_bits()) << 96,
+            IpAddr::V6(mask) => mask.to_bits(),
+        };
+        if address.is_ipv4() != mask.is_ipv4() || bits.leading_ones() != bits.count_ones() {
+            invalid!("{mask} is no netmask for {address}; one for IPv4 is like 255.255.255.0");
+        }
+        Ok(Some((address, bits.leading_ones() as u8)))
     }
 
     pub(crate) fn connection(&self) -> Connection<'_> {
@@ -283,6 +355,9 @@ impl Network {
     /// Fails unless the keys name exactly one backend.
     pub(crate) fn check_backend(&self) -> Result<()> {
         if self.is_user {
+            if self.tap.is_some() || self.socket.is_some() || !self.tap_fds.is_empty() {
+                invalid!("a user network has no tap and no socket");
+            }
             return Ok(());
         }
         let local = [("tap", self.tap.is_some()), ("fd", !self.tap_fds.is_empty())];
@@ -294,6 +369,10 @@ impl Network {
         let pairs = usize::from(self.pair_count());
         check_queues("a network card", 2 * pairs)?;
         self.check_backend()?;
+        check_queue_size(self.queue_size)?;
+        if (self.host_prefix()?.is_some() || self.host_mac.is_some()) && self.tap.is_none() {
+            invalid!("`ip=`, `mask=` and `host_mac=` are only for a tap that Ringlet opens itself");
+        }
         let max_mtu = if self.is_user { passt::MAX_MTU } else { u16::MAX };
         if let Some(mtu) = self.mtu
             && !(MIN_MTU..=max_mtu).contains(&mtu)
@@ -358,6 +437,22 @@ impl Network {
             invalid!("the guest's port {port} leads to the host, and so can't be published");
         }
         Ok(())
+    }
+}
+
+/// An optional IP address, as text in snapshots too.
+struct Ip;
+describe_format!(Ip, "ADDRESS", { "type": "string" });
+
+impl Ip {
+    fn serialize<S: Serializer>(address: &Option<IpAddr>, out: S) -> Result<S::Ok, S::Error> {
+        address.map(|address| address.to_string()).serialize(out)
+    }
+
+    fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<IpAddr>, D::Error> {
+        parse_scalar(input, |text| {
+            text.parse().map(Some).map_err(|_| format!("`{text}` is not an address like 10.0.0.1"))
+        })
     }
 }
 

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::Source;
 use super::formats::AnyPath;
+use super::{Source, Transport, VmConfig};
+use crate::error::{Result, invalid};
 
 /// What the guest boots.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema), schemars(extend("required" = ["kernel"])))]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename = "Payload", default)]
 pub(crate) struct PayloadConfig {
     /// A vmlinux or bzImage.
@@ -21,6 +22,32 @@ pub(crate) struct PayloadConfig {
     /// The kernel's command line.
     #[serde(rename = "cmdline")]
     pub command_line: String,
+    /// Instead of a kernel, firmware with a PVH entry point that boots a disk, such as CLOUDHV.fd.
+    #[serde(rename = "firmware")]
+    pub firmware: Option<Source>,
+    /// Whether the machine has the devices that firmware needs. Firmware may also come as the kernel.
+    #[serde(rename = "_is_firmware")]
+    #[cfg_attr(test, schemars(skip))]
+    pub is_firmware: bool,
+}
+
+impl VmConfig {
+    pub(super) fn check_payload(&self) -> Result<()> {
+        let PayloadConfig { kernel, initramfs, command_line, firmware, .. } = &self.payload;
+        if firmware.is_none() {
+            return Ok(());
+        }
+        if kernel.is_some() || initramfs.is_some() || !command_line.is_empty() || self.has_agent() {
+            invalid!(
+                "firmware finds the kernel, the initramfs and the command line on a disk; give \
+                 either those, or firmware"
+            );
+        }
+        if self.transport() == Transport::Mmio {
+            invalid!("firmware finds its disks on a PCI bus; use the transport pci");
+        }
+        Ok(())
+    }
 }
 
 /// The root file system in which commands run. The guest's changes to it go to a

@@ -1,6 +1,6 @@
 //! The config in a snapshot: what a restored VM inherits from it, and what it may change.
 
-use super::{Connection, Console, Disk, Network, Pmem, Share, Source, VmConfig};
+use super::{Connection, Console, Disk, ImageFormat, Network, Pmem, Share, Source, VmConfig};
 use crate::arch::layout::MIB;
 use crate::error::{Result, invalid};
 
@@ -137,11 +137,18 @@ impl VmConfig {
     }
 
     /// In words, the parts of the machine that a restore can't change.
-    fn fixed_parts(&self) -> [String; 13] {
+    fn fixed_parts(&self) -> [String; 20] {
         let optional =
             |is_present: bool, part| format!("{} {part}", if is_present { "a" } else { "no" });
         [
             format!("{} vCPUs", self.cpus.count),
+            format!("at most {} vCPUs", self.cpus.max().max(self.cpus.count)),
+            format!("the topology {:?}", self.cpus.topology),
+            format!("a hotplug_size of {} MiB", self.memory.hotplug_size.unwrap_or(0) / MIB),
+            format!("a hotplugged_size of {} MiB", self.memory.hotplugged_size.unwrap_or(0) / MIB),
+            optional(self.watchdog, "watchdog"),
+            optional(self.payload.firmware.is_some(), "firmware"),
+            optional(self.platform.is_some(), "platform"),
             format!("{} MiB of memory", self.memory.size as f64 / MIB as f64),
             format!("{:?} rings", self.ring).to_lowercase(),
             format!("the transport {:?}", self.transport()).to_lowercase(),
@@ -168,6 +175,15 @@ impl VmConfig {
             }
         }
         let saved_macs: Vec<_> = saved.networks.iter().map(|network| network.mac).collect();
+        // An earlier release saved a max_vcpus that a flag had overtaken.
+        self.cpus.max_count.take_if(|max| *max < self.cpus.count);
+        // A disk stays what the guest knows it as, whatever its new path is called.
+        for (disk, saved) in self.disks.iter_mut().zip(&saved.disks) {
+            if !disk.vhost_user {
+                disk.serial = disk.serial.take().or(saved.serial.clone());
+                disk.format = disk.format.or(saved.format.filter(|&it| it == ImageFormat::Qcow2));
+            }
+        }
         inherit_list(&mut self.disks, saved.disks)?;
         inherit_list(&mut self.pmem, saved.pmem)?;
         inherit_list(&mut self.shares, saved.shares)?;

@@ -4,11 +4,11 @@ use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use ringlet_devices::fs::{DEFAULT_WINDOW, IdRange, MAX_TAG_LEN, Pattern, queue_sizes};
+use ringlet_devices::fs::{DEFAULT_WINDOW, IdRange, MAX_TAG_LEN, Pattern, QUEUE_SIZE};
 use ringlet_sys::units;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::check::check_queues;
+use super::check::{check_queue_size, check_queues};
 use super::formats::{Seconds, describe_format, parse_scalar};
 use super::{Backend, Source};
 use crate::error::{Error, Result, invalid};
@@ -66,16 +66,15 @@ pub struct Share {
     /// The directory, to serve it in process. Ringlet's own.
     #[serde(rename = "path")]
     pub(crate) path: Option<Source>,
-    /// Instead of a path, a vhost-user daemon's socket. Then only tag, num_queues and id apply.
+    /// Instead of a path, a vhost-user daemon's socket. Then only tag, id and those of queues apply.
     #[serde(rename = "socket")]
     pub(crate) socket: Option<Source>,
     /// The number of request queues, from 1 to 64.
     #[serde(rename = "num_queues")]
     pub(crate) queues: u16,
-    /// The size of each request queue, which is fixed.
-    #[serde(rename = "queue_size", skip_deserializing)]
-    #[cfg_attr(test, schemars(!skip_deserializing))]
-    queue_size: u16,
+    /// The size of each request queue: a power of two from 32 to 1024.
+    #[serde(rename = "queue_size")]
+    pub(crate) queue_size: u16,
     /// Refuse every change. Ringlet's own.
     #[serde(rename = "readonly")]
     pub(crate) read_only: bool,
@@ -131,7 +130,7 @@ impl Share {
             path: None,
             socket: None,
             queues: 1,
-            queue_size: queue_sizes(1)[1],
+            queue_size: QUEUE_SIZE,
             read_only: false,
             hidden: Vec::new(),
             window: None,
@@ -284,6 +283,7 @@ impl Share {
 
     /// `earlier` are the VM's shares before this one.
     pub(super) fn check(&self, earlier: &[Self], has_agent: bool) -> Result<()> {
+        check_queue_size(self.queue_size)?;
         check_queues("a share", self.queues.into())?;
         if let Backend::VhostUser(_) = self.backend()? {
             self.check_no_server_options()?;

@@ -104,6 +104,7 @@ impl VmConfig {
             .chain(self.shares.iter_mut().flat_map(|share| &mut share.path))
             .chain(self.pmem.iter_mut().map(|pmem| &mut pmem.path))
             .chain(&mut self.payload.kernel)
+            .chain(&mut self.payload.firmware)
             .chain(&mut self.payload.initramfs)
             .chain([&mut self.rng.source]);
         for source in sources {

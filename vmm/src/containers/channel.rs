@@ -13,8 +13,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The most file descriptors that one message can have.
-pub const MAX_FDS: usize = 35;
+/// The most file descriptors that Linux lets one message have.
+pub const MAX_FDS: usize = 253;
 
 pub struct Channel(BufReader<FdReader>);
 

@@ -26,6 +26,8 @@ use super::store::Store;
 use super::{console, devices, hooks, mounts, namespaces, threads};
 use crate::Container;
 
+const MANAGER_ANNOTATION: &str = "io.container.manager";
+
 pub struct Monitor<'a> {
     pub store: &'a Store,
     pub id: &'a str,
@@ -68,7 +70,7 @@ impl Monitor<'_> {
         drop(creator);
 
         let status = match self.wait_for_start(&mut proxy.channel)? {
-            Continue(starter) => self.run_container(prepared, starter, &proxy.channel),
+            Continue(starter) => self.run_container(prepared, starter, &proxy),
             Break(signal) => {
                 self.pod.leave(self.name, false).map(|_| exit_status::from_signal(signal))
             }
@@ -154,7 +156,7 @@ impl Monitor<'_> {
         &mut self,
         prepared: Prepared,
         starter: Channel,
-        proxy: &Channel,
+        proxy: &InitProxy,
     ) -> Result<u8> {
         let (copying, copied) = mpsc::channel();
         let started = self.start(prepared, proxy, copying);
@@ -194,17 +196,21 @@ impl Monitor<'_> {
     fn start(
         &mut self,
         Prepared { container, disks }: Prepared,
-        proxy: &Channel,
+        proxy: &InitProxy,
         copying: mpsc::Sender<()>,
     ) -> Result<Result<Channel, CannotExecute>> {
         let signals = SignalCatcher::new()?;
-        raise_proxy_signals(proxy.try_clone()?)?;
+        raise_proxy_signals(proxy.channel.try_clone()?)?;
         refuse_second_starts(self.listener.try_clone()?)?;
         if let Some(mut errors) = self.pod_errors.take() {
             threads::spawn("pod-errors", move || {
                 let _ = io::copy(&mut errors, &mut io::stderr());
                 drop(copying);
             })?;
+        }
+
+        if self.spec.annotations.get(MANAGER_ANNOTATION).is_some_and(|name| name == "libpod") {
+            self.show_processes(proxy.pid);
         }
 
         let (disks, files): (Vec<_>, Vec<_>) = disks.into_iter().unzip();
@@ -224,6 +230,15 @@ impl Monitor<'_> {
         send(libc::SIGWINCH);
         signals.forward(send)?;
         Ok(Ok(init))
+    }
+
+    /// podman reads the proxy's /proc, where other engines ask the runtime for a list.
+    fn show_processes(&self, proxy_pid: i32) {
+        let pod = self.pod.clone();
+        let request = Request::ProcFiles(self.name.into());
+        if let Err(error) = mounts::serve_proc(proxy_pid, move || pod.request(&request)) {
+            tracing::warn!("`podman top` will list only the init process: {error:#}");
+        }
     }
 
     fn has_had_oom_kill(&self) -> bool {

@@ -126,12 +126,8 @@ impl Runtime {
             cpus.map(|list| pod::parse_cpu_list(list, &mut CpuSet::new())).transpose()?;
             check_host_limits(&resources, *is_first)?;
             let limits = resources.guest_limits()?;
-            let memory_limit = resources.memory_limit();
-            container.request::<()>(&LIVE, |name| Request::Update {
-                name,
-                limits,
-                memory_limit,
-            })?;
+            let demand = pod::Demand::new(&resources);
+            container.request::<()>(&LIVE, |name| Request::Update { name, limits, demand })?;
             if cpus.is_some() {
                 pod.set_cpus(name, cpus)?;
             }
@@ -205,8 +201,8 @@ impl Runtime {
         let (mut container, listener) = self.store.add(id, record)?;
 
         let create = || {
-            let memory_limit = spec.linux.resources.memory_limit();
-            let join = &Request::Join { name: name.clone(), id: id.into(), memory_limit };
+            let demand = pod::Demand::new(&spec.linux.resources);
+            let join = &Request::Join { name: name.clone(), id: id.into(), demand };
             let mut search = Search::new(&self.store.root, &spec, &plan.network, join)?;
             let membership = search.membership.take();
             container.record.pod = search.pod.clone();

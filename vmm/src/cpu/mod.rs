@@ -1,6 +1,7 @@
 //! The vCPU threads.
 
 mod affinity;
+mod core_scheduling;
 mod kick;
 mod run_control;
 mod vcpu;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use core_scheduling::Cookies;
 use kick::CpuTimeTimer;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use ringlet_sandbox as sandbox;
@@ -18,6 +20,7 @@ use vcpu::VcpuContext;
 pub use vcpu::{Vcpu, VcpuEvent, VcpuEventSink};
 
 use crate::arch::Buses;
+use crate::config::CoreScheduling;
 use crate::error::{Context, Result};
 use crate::exit::Exit;
 use crate::memory::{MemoryManager, PMEM_CHECK_INTERVAL};
@@ -38,9 +41,15 @@ pub struct CpuManager {
 
 impl CpuManager {
     /// The manager starts paused, and without vCPUs.
-    pub fn new(buses: Buses, memory: Arc<MemoryManager>, events: VcpuEventSink) -> Self {
+    pub fn new(
+        buses: Buses,
+        memory: Arc<MemoryManager>,
+        events: VcpuEventSink,
+        core_scheduling: CoreScheduling,
+    ) -> Self {
+        let cookies = Cookies::new(core_scheduling);
         let run_control = Arc::<RunControl>::default();
-        let context = Arc::new(VcpuContext { buses, memory, run_control, events });
+        let context = Arc::new(VcpuContext { buses, memory, run_control, events, cookies });
         let manager = Self { context, threads: Vec::new(), vcpus: Vec::new() };
         manager.pause();
         manager
@@ -58,6 +67,29 @@ impl CpuManager {
             }
         });
         self.threads.push(thread.context("start a vCPU's thread")?);
+        Ok(())
+    }
+
+    /// How many vCPUs there are, present or not.
+    pub fn count(&self) -> u8 {
+        self.vcpus.len() as u8
+    }
+
+    /// Stops a vCPU until it is [plugged](Self::plug).
+    pub fn unplug(&self, index: u8) {
+        if self.context.run_control.set_present(index, false) {
+            kick::kick(&self.threads[usize::from(index)]);
+        }
+    }
+
+    /// Lets an unplugged vCPU run again, once the guest starts it.
+    pub fn plug(&self, index: u8) -> io::Result<()> {
+        if !self.context.run_control.is_present(index) {
+            let blocked = || io::Error::other("it is still held up in a device");
+            let vcpu = self.vcpus[usize::from(index)].try_lock_for(BLOCKED_VCPU_TIMEOUT);
+            vcpu.ok_or_else(blocked)?.iter().try_for_each(|vcpu| vcpu.arch.await_init())?;
+            self.context.run_control.set_present(index, true);
+        }
         Ok(())
     }
 
@@ -115,8 +147,10 @@ fn run(
     }
     kick::set_signal_mask(&shared.lock().as_ref().expect(PRESENT).arch.fd)
         .context("set a vCPU's signal mask")?;
+    context.cookies.tag_this_thread().context("turn on core scheduling")?;
+    let index = shared.lock().as_ref().expect(PRESENT).index;
     let mut pmem_timer = None;
-    while let Some(permit) = context.run_control.permit() {
+    while let Some(permit) = context.run_control.permit(index) {
         if pmem_timer.is_none() && context.memory.has_pmem() {
             let timer = CpuTimeTimer::start(PMEM_CHECK_INTERVAL);
             pmem_timer = Some(timer.context("start a vCPU's timer")?);

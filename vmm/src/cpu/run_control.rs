@@ -1,5 +1,6 @@
 //! Pauses, resumes and stops vCPUs. Each vCPU takes a permit before each `KVM_RUN`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
@@ -19,6 +20,8 @@ struct State {
     running: usize,
     holds: usize,
     pauses: u64,
+    /// The vCPUs that are not plugged.
+    absent: BTreeSet<u8>,
 }
 
 /// A pause waits only for the vCPUs that are in `KVM_RUN`. A vCPU that is blocked in a device, such
@@ -45,11 +48,24 @@ impl RunControl {
         Hold(self.clone())
     }
 
-    /// Waits until a pause is over. Returns `None` if the vCPU must stop.
-    pub fn permit(&self) -> Option<RunPermit<'_>> {
+    /// An absent vCPU gets no further permit. Returns whether this is a change.
+    pub fn set_present(&self, vcpu: u8, is_present: bool) -> bool {
+        let absent = &mut self.state.lock().absent;
+        self.changed.notify_all();
+        if is_present { absent.remove(&vcpu) } else { absent.insert(vcpu) }
+    }
+
+    pub fn is_present(&self, vcpu: u8) -> bool {
+        !self.state.lock().absent.contains(&vcpu)
+    }
+
+    /// Waits until `vcpu` is present and no pause lasts. Returns `None` if it must stop.
+    pub fn permit(&self, vcpu: u8) -> Option<RunPermit<'_>> {
         let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| {
-            state.command == Command::Pause || state.command == Command::Run && state.holds > 0
+        self.changed.wait_while(&mut state, |state| match state.command {
+            Command::Run => state.holds > 0 || state.absent.contains(&vcpu),
+            Command::Pause => true,
+            Command::Stop => false,
         });
         (state.command == Command::Run).then(|| {
             state.running += 1;
@@ -111,7 +127,7 @@ mod tests {
         thread::scope(|scope| {
             for _ in 0..3 {
                 scope.spawn(|| {
-                    while let Some(_permit) = control.permit() {
+                    while let Some(_permit) = control.permit(0) {
                         thread::yield_now();
                         steps.fetch_add(1, SeqCst);
                     }

@@ -8,6 +8,7 @@ use kvm_ioctls::VcpuExit;
 use ringlet_bus::GuestRequest;
 use ringlet_state::vcpu::PendingWrite;
 
+use super::core_scheduling::Cookies;
 use super::kick;
 use super::run_control::{Hold, RunControl, RunPermit};
 use crate::arch::{self, ArchVcpu, Buses};
@@ -22,6 +23,8 @@ pub enum VcpuEvent {
     ProtectedWrite(ProtectedWrite, Hold),
     /// The guest has ejected some PCI devices.
     Ejected,
+    /// The guest has ejected a vCPU.
+    EjectedCpu,
 }
 
 pub type VcpuEventSink = Arc<dyn Fn(VcpuEvent) + Send + Sync>;
@@ -32,6 +35,7 @@ pub struct VcpuContext {
     pub memory: Arc<MemoryManager>,
     pub run_control: Arc<RunControl>,
     pub events: VcpuEventSink,
+    pub cookies: Cookies,
 }
 
 /// The guest physical address and the data of a write that has paused the VM.
@@ -46,6 +50,10 @@ impl VcpuContext {
             GuestRequest::Panic => Some(Exit::Panic),
             GuestRequest::Eject => {
                 (self.events)(VcpuEvent::Ejected);
+                None
+            }
+            GuestRequest::EjectCpu => {
+                (self.events)(VcpuEvent::EjectedCpu);
                 None
             }
         }
@@ -130,7 +138,12 @@ impl Vcpu {
         self.is_mid_instruction = exit.is_ok();
         let is_first_run = !std::mem::replace(&mut self.has_run, true);
         match exit {
-            Ok(VcpuExit::IoOut(port, data)) => return Ok(context.pio_write(port, data)),
+            Ok(VcpuExit::IoOut(port, data)) => {
+                return Ok(match context.pio_write(port, data) {
+                    Some(Exit::Panic) if self.arch.has_shut_down() => Some(Exit::Reset),
+                    exit => exit,
+                });
+            }
             Ok(VcpuExit::IoIn(port, data)) => context.buses.pio.read(port.into(), data),
             Ok(VcpuExit::MmioWrite(address, data)) => {
                 return Ok(context.mmio_write(self.index, address, data, &mut self.held_write));

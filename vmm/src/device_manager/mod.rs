@@ -16,9 +16,12 @@ use exhaustion::FatalOnExhaustion;
 pub use exhaustion::{FatalErrorSink, check_threads_available};
 use hypervisor::KvmHypervisor;
 use mmio::MmioDevices;
-pub use open::{DeviceEvent, DeviceEventSink, DeviceOpener, reset_scratch_disk, temporary_file};
+pub use open::{
+    DeviceEvent, DeviceEventSink, DeviceOpener, RateLimiters, reset_scratch_disk, temporary_file,
+};
 use ringlet_bus::mmio::VirtioMmio;
 use ringlet_bus::pci::{PciBus, VirtioPci};
+use ringlet_devices::block;
 use ringlet_devices::image::Image;
 use ringlet_devices::{DEFAULT_POLL, GuestDevice};
 use ringlet_state::{machine as saved, pci, virtio};
@@ -47,6 +50,10 @@ pub struct OpenDevice {
     pub backend: Backend,
     pub pmem: Option<PmemRange>,
     pub passt: Option<Passt>,
+    /// For a resize, if it is a user's disk that this process serves.
+    pub disk: Option<Arc<block::Disk>>,
+    /// Whether it is one function of a PCI device that may have more.
+    pub is_multifunction: bool,
 }
 
 impl OpenDevice {
@@ -82,6 +89,7 @@ pub struct DeviceManager {
     activation_thread: Option<Arc<ActivationThread>>,
     vfio: VfioDevices,
     ring: Layout,
+    has_firmware: bool,
     on_fatal_error: FatalErrorSink,
 }
 
@@ -110,8 +118,15 @@ impl DeviceManager {
             hypervisor: Arc::new(KvmHypervisor { vm, memory, irq_routing }),
             vfio: VfioDevices::default(),
             ring,
+            has_firmware: false,
             on_fatal_error,
         })
+    }
+
+    /// Makes the PCI bus one that firmware can use. Call this before attaching devices.
+    pub fn expect_firmware(&mut self) {
+        self.pci = Arc::new(PciBus::for_firmware());
+        self.has_firmware = true;
     }
 
     pub fn pci(&self) -> &Arc<PciBus> {
@@ -151,7 +166,8 @@ impl DeviceManager {
     pub fn attach(&mut self, slot: u8, device: &OpenDevice) -> Result<()> {
         match &device.backend {
             Backend::Virtio(virtio) => {
-                self.attach_virtio(slot, virtio.clone()).context("create a virtio device")?;
+                self.attach_virtio(slot, virtio.clone(), device.is_multifunction)
+                    .context("create a virtio device")?;
                 if let Some(range) = &device.pmem {
                     let added = self.hypervisor.memory.add_pmem(slot, range);
                     added.inspect_err(|_| self.pci.remove(slot))?;
@@ -165,7 +181,12 @@ impl DeviceManager {
         Ok(())
     }
 
-    fn attach_virtio(&mut self, slot: u8, mut device: Arc<dyn GuestDevice>) -> io::Result<()> {
+    fn attach_virtio(
+        &mut self,
+        slot: u8,
+        mut device: Arc<dyn GuestDevice>,
+        is_multifunction: bool,
+    ) -> io::Result<()> {
         if let Some(thread) = &self.activation_thread {
             device = thread.wrap(device);
         }
@@ -175,8 +196,14 @@ impl DeviceManager {
         let memory = hypervisor.memory.memory();
         match self.transport {
             Transport::Pci => {
-                self.pci
-                    .insert(slot, VirtioPci::new(device, self.ring, memory, hypervisor.clone())?);
+                let mut function = VirtioPci::new(device, self.ring, memory, hypervisor.clone())?;
+                if is_multifunction {
+                    function.set_multifunction();
+                }
+                if self.has_firmware {
+                    function.keep_registers_below_4_gib();
+                }
+                self.pci.insert(slot, function);
             }
             Transport::Mmio => {
                 let (registers, gsi) = layout::virtio_mmio(slot);

@@ -108,7 +108,7 @@ pub enum Error {
     Paused,
 
     /// The VM has no device `id` that could be removed. `known` lists the removable devices.
-    #[error("there is no device {id:?} to remove; the VM has {known:?}")]
+    #[error("there is no device {id:?}; the VM has {known:?}")]
     #[non_exhaustive]
     NoDevice { id: String, known: Vec<String> },
 

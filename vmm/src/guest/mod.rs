@@ -30,6 +30,7 @@ pub const DISK_DRIVER: &str = "virtio_blk";
 pub const PMEM_DRIVERS: [&str; 2] = ["nd_pmem", "virtio_pmem"];
 /// A kernel without pmem can still take other devices by hotplug.
 pub const HOTPLUG_DRIVERS: [&str; 4] = [DISK_DRIVER, NETWORK_DRIVER, "nd_pmem?", "virtio_pmem?"];
+pub const MEM_DRIVER: &str = "virtio_mem?";
 pub const MMIO_DRIVER: &str = "virtio_mmio";
 pub const NETWORK_DRIVER: &str = "virtio_net";
 

@@ -6,7 +6,7 @@ use rangemap::RangeSet;
 use ringlet_state::snapshot::Placement;
 
 use crate::arch::MAX_ADDRESS_BITS;
-use crate::arch::layout::{self, GIB};
+use crate::arch::layout::GIB;
 use crate::error::{Result, invalid};
 
 /// Linux spends a byte of RAM on `struct page`s for this many bytes of pmem.
@@ -18,6 +18,8 @@ const MAX_HOTPLUG_RESERVE: u64 = 64 * GIB;
 pub struct PmemAllocator<'a> {
     pub placement: &'a Placement,
     pub ram_size: u64,
+    /// The first address for pmem.
+    pub start: u64,
 }
 
 impl PmemAllocator<'_> {
@@ -40,12 +42,12 @@ impl PmemAllocator<'_> {
         }
         let used = self.allocated().map(|range| range.end).max();
         let reserve = MAX_HOTPLUG_RESERVE.min(self.ram_size / 2 * PMEM_PER_RAM);
-        used.unwrap_or(layout::pmem_start(self.ram_size)) + if hotplug { reserve } else { 0 }
+        used.unwrap_or(self.start) + if hotplug { reserve } else { 0 }
     }
 
     /// The address that the guest knows for the device `id`, or else the lowest that is free.
     pub fn address_for(&self, id: &str, size: u64) -> Result<u64> {
-        let space = layout::pmem_start(self.ram_size)..self.placement.pmem_end.unwrap_or(u64::MAX);
+        let space = self.start..self.placement.pmem_end.unwrap_or(u64::MAX);
         if let Some(device) = self.placement.devices.get(id)
             && let Some(Range { start, .. }) = device.pmem
             && space.contains(&start)

@@ -31,7 +31,7 @@ use ringlet_bus::pci::PciBus;
 use ringlet_devices::regions::Region;
 use ringlet_virtqueue::Memory;
 use shared_memory::SharedMemoryMemslots;
-use vm_memory::{GuestAddress, GuestMemoryBackend};
+use vm_memory::GuestMemoryBackend;
 
 use crate::arch::layout;
 use crate::error::{Context, Result, invalid};
@@ -80,7 +80,18 @@ impl MemoryManager {
     }
 
     pub fn is_ram(&self, address: u64) -> bool {
-        self.memory().mapping().address_in_range(GuestAddress(address))
+        self.memory().usable_ranges().any(|range| range.contains(&address))
+    }
+
+    /// Lets vCPUs and devices use virtio-mem's region up to `end`.
+    pub fn grow_ram(&self, end: u64) -> io::Result<()> {
+        let added = self.memory().usable_end()..end;
+        if !added.is_empty() {
+            ram::make_accessible(self.memory(), &added)?;
+            self.ram.lock().add(added)?;
+            self.memory().set_usable_end(end);
+        }
+        Ok(())
     }
 
     pub fn protection(&self) -> &WriteProtection {

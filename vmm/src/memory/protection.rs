@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use ringlet_state::machine as saved;
 use ringlet_sys::PAGE_SIZE;
 use ringlet_virtqueue::Memory;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::{Bytes, GuestAddress};
 
 use crate::error::{Result, invalid};
 
@@ -99,10 +99,9 @@ impl WriteProtection {
     }
 
     pub fn check(&self, memory: &Memory, page: u64, map: u32) -> Result<()> {
-        if !memory.mapping().address_in_range(GuestAddress(page)) {
-            let ranges = memory.mapping().iter();
+        if !memory.usable_ranges().any(|ram| ram.contains(&page)) {
             let ranges =
-                ranges.map(|ram| format!("{:#x}-{:#x}", ram.start_addr().0, ram.last_addr().0));
+                memory.usable_ranges().map(|ram| format!("{:#x}-{:#x}", ram.start, ram.end - 1));
             let ranges = ranges.collect::<Vec<_>>().join(" and ");
             invalid!("{page:#x} is not in the guest's RAM; give a physical address in {ranges}");
         }

@@ -12,10 +12,13 @@ use rangemap::RangeSet;
 use ringlet_sys::{HUGE_PAGE_SIZE, PAGE_SIZE};
 use ringlet_virtqueue::{Memory, Owner};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap, mmap_anonymous, mprotect,
+};
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{
-    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap, MmapRegion,
+    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+    GuestRegionMmap, MmapRegion,
 };
 
 use crate::arch::layout;
@@ -122,9 +125,18 @@ pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
 }
 
 fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
-    let size = config.size as usize;
+    let hotplug_region = config.hotplug_region();
+    let size =
+        hotplug_region.as_ref().map_or(config.size, |region| layout::offset_in_ram(region.end));
+    let size = size as usize;
+    // The host accounts only for what is accessible, and most of virtio-mem's region never will be.
+    let access = if hotplug_region.is_some() { ProtFlags::empty() } else { ACCESS };
+    let accounting = if config.reserve { 0 } else { libc::MAP_NORESERVE };
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | accounting;
+    let region =
+        MmapRegion::build(None, size + HUGE_PAGE_SIZE as usize, access.bits() as i32, flags);
     let reservation = Reservation {
-        region: MmapRegion::new(size + HUGE_PAGE_SIZE as usize).map_err(io::Error::other)?,
+        region: region.map_err(io::Error::other)?,
         advice: match config.huge_pages() {
             HugePages::Off => Advice::LinuxNoHugepage,
             HugePages::Transparent | HugePages::Reserved => Advice::LinuxHugepage,
@@ -134,29 +146,52 @@ fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
     let base = reservation.base();
 
     let reserved = config.huge_pages() == HugePages::Reserved;
-    let file = config.is_file_backed().then(|| create_memfd(config.size, reserved)).transpose()?;
+    let file = config.is_file_backed().then(|| create_memfd(size as u64, reserved)).transpose()?;
     if let Some(file) = &file {
         // SAFETY: this replaces a part of the reservation, which nothing uses yet.
-        unsafe { mmap(base.cast(), size, ACCESS, MapFlags::SHARED | MapFlags::FIXED, file, 0) }?;
+        unsafe { mmap(base.cast(), size, access, MapFlags::SHARED | MapFlags::FIXED, file, 0) }?;
     }
     reservation.advise(&(base.addr()..base.addr() + size));
     for overlay in overlays {
         reservation.overlay(overlay)?;
     }
 
-    let regions = layout::ram(config.size).map(|range| {
+    let regions = layout::ram(config.size).chain(hotplug_region).map(|range| {
         let offset = layout::offset_in_ram(range.start);
         let mut builder = MmapRegionBuilder::new((range.end - range.start) as usize);
         if let Some(file) = &file {
             builder = builder.with_file_offset(FileOffset::from_arc(file.clone(), offset));
         }
-        // SAFETY: the ranges add up to `size`, and the `Memory` below owns the reservation.
+        // SAFETY: the ranges lie within `size`, and the `Memory` below owns the reservation.
         let region = unsafe { builder.with_raw_mmap_pointer(base.add(offset as usize)) }.build();
         let region = region.expect("the pointer is aligned");
         GuestRegionMmap::new(region, GuestAddress(range.start)).expect("the size was checked")
     });
     let mapping = GuestMemoryMmap::from_regions(regions.collect()).map_err(io::Error::other)?;
-    Ok(Memory::with_owner(mapping, reservation))
+    let memory = Memory::with_owner(mapping, reservation);
+    if let Some(end) = config.usable_end() {
+        config.usable_ranges().try_for_each(|range| make_accessible(&memory, &range))?;
+        memory.set_usable_end(end);
+    }
+    for (is_wanted, advice, len) in [
+        (config.mergeable, Advice::LinuxMergeable, size),
+        (config.prefault, Advice::LinuxPopulateWrite, config.size as usize),
+    ] {
+        if is_wanted {
+            // SAFETY: the range is the start of the reservation, and this advice changes no contents.
+            unsafe { madvise(base.cast(), len, advice) }?;
+        }
+    }
+    Ok(memory)
+}
+
+/// Lets this process read and write a part of one region of RAM.
+pub(super) fn make_accessible(memory: &Memory, addresses: &Range<u64>) -> io::Result<()> {
+    let len = (addresses.end - addresses.start) as usize;
+    let part = memory.mapping().get_slice(GuestAddress(addresses.start), len);
+    let start = part.map_err(io::Error::other)?.ptr_guard_mut().as_ptr().cast();
+    // SAFETY: this only allows more, in guest memory.
+    Ok(unsafe { mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE) }?)
 }
 
 /// Lets the host use transparent huge pages wherever that wastes little: in each 2 MiB of RAM that is
@@ -165,6 +200,12 @@ pub fn allow_huge_pages(memory: &Memory) -> io::Result<()> {
     const HUGE: usize = HUGE_PAGE_SIZE as usize;
     let mut states = vec![0; HUGE / PAGE_SIZE as usize];
     for region in memory.mapping().iter() {
+        if region.start_addr().0 >= memory.usable_end() {
+            // SAFETY: this advice changes no contents. A host without THP refuses it, harmlessly.
+            let _ =
+                unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
+            continue;
+        }
         for index in 0..region.size() / HUGE {
             let start = region.as_ptr().wrapping_add(index * HUGE).cast();
             // SAFETY: the range is mapped, and `states` has a byte for each of its pages.

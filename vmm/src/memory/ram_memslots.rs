@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ringlet_sys::PAGE_SIZE;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::memslots::{HostRange, MemslotId, Memslots};
 
@@ -21,6 +21,8 @@ struct Segment {
 
 pub struct RamMemslots {
     memslots: Arc<Memslots>,
+    /// Each growth is a range of its own, so that it leaves the other memslots alone.
+    ranges: Vec<Range<u64>>,
     segments: BTreeMap<Segment, MemslotId>,
 }
 
@@ -40,15 +42,23 @@ fn split(ram: Range<u64>, trapped: &BTreeSet<u64>) -> Vec<Segment> {
 
 impl RamMemslots {
     pub fn new(memslots: Arc<Memslots>) -> io::Result<Self> {
-        let mut ram = Self { memslots, segments: BTreeMap::new() };
+        let ranges = memslots.memory().usable_ranges().collect();
+        let mut ram = Self { memslots, ranges, segments: BTreeMap::new() };
         ram.trap_writes(&BTreeSet::new())?;
         Ok(ram)
     }
 
+    /// Gives the guest a further range of RAM. The vCPUs may run meanwhile.
+    pub fn add(&mut self, range: Range<u64>) -> io::Result<()> {
+        let segment = Segment { gpa: range.start, size: range.end - range.start, read_only: false };
+        self.segments.insert(segment, self.create(segment)?);
+        self.ranges.push(range);
+        Ok(())
+    }
+
     /// No vCPU may run meanwhile, since KVM can split a memslot only by deleting it first.
     pub fn trap_writes(&mut self, pages: &BTreeSet<u64>) -> io::Result<()> {
-        let regions = self.memslots.memory().mapping().iter();
-        let ranges = regions.map(|region| region.start_addr().0..region.last_addr().0 + 1);
+        let ranges = self.ranges.iter().cloned();
         let wanted: BTreeSet<_> = ranges.flat_map(|range| split(range, pages)).collect();
         let existing: BTreeSet<_> = self.segments.keys().copied().collect();
         for segment in existing.difference(&wanted) {

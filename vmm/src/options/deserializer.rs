@@ -30,7 +30,7 @@ impl Syntax {
         match (self, field) {
             _ if is_snapshot_only(field) => None,
             (Self::Json, _) => Some(field),
-            (Self::Mount, "tag" | "path" | "socket" | "num_queues" | "id") => None,
+            (Self::Mount, "tag" | "path" | "socket" | "num_queues" | "queue_size" | "id") => None,
             (Self::Mount, "readonly") => Some("ro"),
             (Self::Flag | Self::Mount, _) => cloud_hypervisor::flag_key(object, field),
         }
@@ -136,12 +136,11 @@ impl Deserializer {
     fn into_entries(mut self, object: &str, fields: &[&'static str]) -> Result<Vec<Entry>> {
         let keys: Vec<_> = fields.iter().flat_map(|field| self.syntax.key(object, field)).collect();
         let mut given = match self.value {
-            Value::Object(given) if self.syntax == Syntax::Json => {
-                supported_fields(given, object, &keys)?
-            }
+            // A flag has an object only where its keys were folded into one.
+            Value::Object(given) => supported_fields(given, object, &keys)?,
             Value::String(text) if self.syntax != Syntax::Json => {
-                let pairs = key_value::split(&text, &keys)?;
-                pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
+                let keys = cloud_hypervisor::with_flat_keys(&keys);
+                cloud_hypervisor::fold(key_value::split(&text, object, &keys)?)
             }
             _ => return Err(de::Error::custom(r#"this must be an object, as in {"name": ...}"#)),
         };
@@ -168,10 +167,8 @@ fn supported_fields(
 ) -> Result<Map<String, Value>> {
     given.retain(|key, value| !cloud_hypervisor::is_ignorable(object, key, value));
     if let Some(key) = given.keys().find(|key| !keys.contains(&key.as_str())) {
-        let is_known = cloud_hypervisor::is_unsupported_field(object, key);
-        let when = if is_known { " with this value" } else { "" };
-        let keys = keys.join(", ");
-        return Err(format!("`{key}` is not supported{when}; the fields are {keys}").into());
+        let refusal = cloud_hypervisor::not_supported(object, key);
+        return Err(format!("{refusal}; the fields are {}", keys.join(", ")).into());
     }
     Ok(given)
 }

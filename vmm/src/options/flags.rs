@@ -2,7 +2,6 @@
 //!
 //! A test generates the files in `help/` from the config's types, so a start builds no help text.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -13,12 +12,13 @@ use serde_json::Value;
 use super::deserializer::{Syntax, from_flag};
 use super::mounts::{parse_mount, parse_tmpfs, parse_volume};
 use super::parse;
+use super::user_network::UserNetworkFlags;
 use crate::config::{
-    AllowRule, Balloon, Console, CpuConfig, Disk, GuestConfig, HugePages, Latency, MemoryConfig,
-    Network, Passthrough, Pmem, Ring, RngConfig, Root, Share, Tmpfs, Transport, Vsock,
-    VsockForward,
+    Balloon, Console, CpuConfig, Disk, GuestConfig, HugePages, Latency, MemoryConfig, Network,
+    Passthrough, Platform, Pmem, RateLimitGroup, Ring, RngConfig, Root, Share, Tmpfs, Transport,
+    Vsock, VsockForward,
 };
-use crate::error::{Result, invalid};
+use crate::error::Result;
 use crate::vm::VmBuilder;
 
 /// A summary, and below it the generated list of the flag's keys.
@@ -36,6 +36,9 @@ pub struct VmFlags {
     /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
     #[arg(long, value_name = "PATH")]
     kernel: Option<PathBuf>,
+    /// Instead of a kernel, firmware that boots a disk, such as EDK2's CLOUDHV.fd
+    #[arg(long, value_name = "PATH")]
+    firmware: Option<PathBuf>,
     /// The initial RAM file system
     #[arg(long, value_name = "PATH")]
     initramfs: Option<PathBuf>,
@@ -62,8 +65,26 @@ pub struct VmFlags {
     #[arg(long, value_name = "OPTIONS", num_args = 1..)]
     #[arg(help = help!("Shared directories, over virtio-fs", "fs.txt"))]
     fs: Vec<Share>,
-    #[arg(long, value_name = "OPTIONS", num_args = 1.., help = help!("Network cards", "net.txt"))]
+    #[arg(long, value_name = "OPTIONS", num_args = 1..)]
+    #[arg(help = help!(
+        "Network cards; with `user` as the first option, through passt, which needs no privilege",
+        "net.txt"
+    ))]
     net: Vec<Network>,
+    #[command(flatten)]
+    user_network: UserNetworkFlags,
+    #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = parse::<RateLimitGroup>)]
+    #[arg(help = help!("Rate limits that several disks or networks share", "rate-limit-group.txt"))]
+    rate_limit_group: Vec<RateLimitGroup>,
+    #[arg(long, value_name = "OPTIONS", value_parser = parse::<Platform>)]
+    #[arg(help = help!("What the guest reads about its machine in SMBIOS", "platform.txt"))]
+    platform: Option<Platform>,
+    /// Give the guest a watchdog timer, which resets it unless it is fed
+    #[arg(long)]
+    watchdog: bool,
+    /// Give the guest a pvpanic device, as every guest has anyway
+    #[arg(long)]
+    pvpanic: bool,
     #[arg(long, value_name = "OPTIONS", help = help!("The vsock device", "vsock.txt"))]
     vsock: Option<Vsock>,
     #[arg(long, value_name = "OPTIONS", num_args = 1.., value_parser = parse_forward)]
@@ -76,10 +97,10 @@ pub struct VmFlags {
     #[arg(value_parser = parse_rng_or_off, help = help!("The entropy device", "rng.txt"))]
     rng: Option<RngConfig>,
     /// The serial port, ttyS0 [default: null]
-    #[arg(long, value_name = "off|null|tty|file=PATH")]
+    #[arg(long, value_name = "off|null|tty|pty|file=PATH|socket=PATH")]
     serial: Option<Console>,
     /// The virtio console, hvc0 [default: tty]
-    #[arg(long, value_name = "off|null|tty|file=PATH")]
+    #[arg(long, value_name = "off|null|tty|pty|file=PATH|socket=PATH")]
     console: Option<Console>,
     /// The virtqueue layout [default: packed]
     #[arg(long, value_enum, value_name = "packed|split", hide_possible_values = true)]
@@ -90,10 +111,11 @@ pub struct VmFlags {
 }
 
 impl VmFlags {
-    /// Whether there is a kernel, an initramfs or a command line. With none of them, the default
+    /// Whether there is firmware, a kernel, an initramfs or a command line. With none of them, the default
     /// kernel would find no root, and could only panic.
     pub fn has_payload(&self) -> bool {
-        self.kernel.is_some() || self.initramfs.is_some() || self.cmdline.is_some()
+        [&self.firmware, &self.kernel, &self.initramfs].into_iter().any(Option::is_some)
+            || self.cmdline.is_some()
     }
 
     /// Adds the devices to `builder`, and replaces those of its other values that are given.
@@ -103,6 +125,9 @@ impl VmFlags {
         }
         if let Some(initramfs) = self.initramfs {
             builder = builder.own_init(Some(initramfs));
+        }
+        if let Some(firmware) = self.firmware {
+            builder = builder.firmware(firmware);
         }
         let config = &mut builder.config;
         if let Some(text) = self.cpus {
@@ -129,7 +154,17 @@ impl VmFlags {
         config.disks.extend(self.disk);
         config.pmem.extend(self.pmem);
         config.shares.extend(self.fs);
-        config.networks.extend(self.net);
+        let mut networks = self.net;
+        match networks.iter_mut().find(|network| network.is_user()) {
+            Some(user) => {
+                *user = self.user_network.apply(Some(user.clone())).expect("it was given")
+            }
+            None => networks.extend(self.user_network.apply(None)),
+        }
+        config.networks.extend(networks);
+        config.rate_limit_groups.extend(self.rate_limit_group);
+        config.platform = self.platform.or(config.platform.take());
+        config.watchdog |= self.watchdog;
         config.passthrough.extend(self.device);
         config.balloon = self.balloon.or(config.balloon);
         if self.vsock.is_some() || !self.vsock_forward.is_empty() {
@@ -184,15 +219,8 @@ pub struct RunFlags {
     /// Give the guest a network, through passt; it needs no privilege
     #[arg(long)]
     net: bool,
-    /// Forward a port of the host, on 127.0.0.1 by default, to the guest; implies --net
-    #[arg(long, short, value_name = "[ADDRESS:]HOST:GUEST[/udp]", value_parser = parse_published_port)]
-    publish: Vec<PublishedPort>,
-    /// Give the guest a network on which it can reach and look up only these, such as *.example.com:443
-    #[arg(long, value_name = "HOST|CIDR[:PORT]", value_delimiter = ',')]
-    allow: Vec<AllowRule>,
-    /// Let the guest reach this port of the host's loopback, at its own localhost
-    #[arg(long, value_name = "PORT", value_delimiter = ',')]
-    host_port: Vec<u16>,
+    #[command(flatten)]
+    user_network: UserNetworkFlags,
     /// A vmlinux or bzImage [default: Ringlet's if built, else a distribution's]
     #[arg(long, value_name = "PATH")]
     kernel: Option<PathBuf>,
@@ -209,13 +237,6 @@ pub struct RunFlags {
     /// Skip the boot, by restoring a cached snapshot that the first such run makes
     #[arg(long)]
     warm: bool,
-}
-
-#[derive(Clone, Debug)]
-struct PublishedPort {
-    host: SocketAddrV4,
-    guest_port: u16,
-    is_udp: bool,
 }
 
 /// Under its own name, clap would take this type for a flag that may be left out.
@@ -240,22 +261,7 @@ impl RunFlags {
     }
 
     fn network(&self) -> Option<Network> {
-        let is_open = self.net || !self.publish.is_empty();
-        if !is_open && self.allow.is_empty() && self.host_port.is_empty() {
-            return None;
-        }
-        let mut network = Network::user();
-        if !is_open || !self.allow.is_empty() {
-            network = network.allow_only(self.allow.iter().cloned());
-        }
-        for &PublishedPort { host, guest_port, is_udp } in &self.publish {
-            let publish = if is_udp { Network::publish_udp } else { Network::publish };
-            network = publish(network, host, guest_port);
-        }
-        for &port in &self.host_port {
-            network = network.host_port(port);
-        }
-        Some(network)
+        self.user_network.apply(self.net.then(Network::user))
     }
 
     /// A builder for the VM that the flags ask for.
@@ -324,21 +330,4 @@ fn parse_balloon_or_off(text: &str) -> Result<BalloonOrOff> {
         return Ok(None);
     }
     update(&Balloon::new().free_page_reporting(true), text).map(Some)
-}
-
-fn parse_published_port(text: &str) -> Result<PublishedPort> {
-    let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
-    let is_udp = protocol.eq_ignore_ascii_case("udp");
-    if (is_udp || protocol.eq_ignore_ascii_case("tcp"))
-        && let Some((host, guest)) = ports.rsplit_once(':')
-        && let Ok(guest_port) = guest.parse()
-    {
-        let on_loopback = host.parse().map(|port| SocketAddrV4::new(Ipv4Addr::LOCALHOST, port));
-        if let Ok(host) = on_loopback.or(host.parse()) {
-            return Ok(PublishedPort { host, guest_port, is_udp });
-        }
-    }
-    invalid!(
-        "write two ports, as in 8080:80 or 5353:53/udp, or 0.0.0.0:8080:80 with an IPv4 address"
-    )
 }

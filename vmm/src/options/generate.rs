@@ -8,11 +8,11 @@ use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::cloud_hypervisor::flag_value;
+use super::cloud_hypervisor::{RATE_LIMIT_KEYS, flag_value};
 use super::deserializer::{Syntax, from_flag};
 use crate::config::{
-    Balloon, CpuConfig, Disk, MemoryConfig, Network, Passthrough, Pmem, RngConfig, Share, Vsock,
-    VsockForward,
+    Balloon, CpuConfig, Disk, MemoryConfig, Network, Passthrough, Platform, Pmem, RateLimitGroup,
+    RngConfig, Share, TokenBucket, Vsock, VsockForward,
 };
 
 /// The width of a key with its value, and that of a description. clap indents both by 10.
@@ -62,7 +62,8 @@ fn placeholder(key: &str, schema: &Value) -> String {
         None if has_type("array") => "N|[N,...]".into(),
         None if choices.is_empty() => "TEXT".into(),
         None => {
-            let enumeration = key[..1].to_uppercase() + &key[1..];
+            let capitalize = |word: &str| word[..1].to_uppercase() + &word[1..];
+            let enumeration: String = key.split('_').map(capitalize).collect();
             let spell = |choice: &str| flag_value(&enumeration, String::leak(choice.into()));
             choices.into_iter().map(spell).collect::<Vec<_>>().join("|")
         }
@@ -97,14 +98,25 @@ fn wrap<'a>(words: impl Iterator<Item = &'a str>) -> Vec<String> {
 fn help<T: DeserializeOwned + JsonSchema>(syntax: Syntax) -> String {
     let schema = SchemaSettings::draft2020_12().into_generator().into_root_schema_for::<T>();
     let fields = schema.get("properties").unwrap().as_object().unwrap();
+    let bucket = schemars::schema_for!(TokenBucket);
     let mut lines = Vec::new();
     for key in accepted_keys::<T>(syntax) {
         let has_key = |field: &str| {
             syntax.key(&T::schema_name(), String::leak(field.into())) == Some(key.as_str())
         };
-        let (_, field) = fields.iter().find(|(field, _)| has_key(field)).unwrap();
+        let in_bucket = RATE_LIMIT_KEYS.iter().find(|[flat, ..]| *flat == key);
+        let field = match in_bucket {
+            Some([_, _, field]) => &bucket.get("properties").unwrap()[field],
+            None => fields.iter().find(|(field, _)| has_key(field)).unwrap().1,
+        };
+        let tokens = if key.starts_with("bw_") { "bytes" } else { "operations" };
         let description = field["description"].as_str().expect("each option has a doc comment");
-        let default = default_value(field).map(|value| format!("[default: {value}]"));
+        let description = description.replace("tokens", tokens);
+        let spell = |value: String| match placeholder(&key, field).contains('|') {
+            true => value.to_lowercase(),
+            false => value,
+        };
+        let default = default_value(field).map(|value| format!("[default: {}]", spell(value)));
         let words = description.trim_end_matches(OWN_FIELD).split_whitespace();
 
         let mut left = format!("{key}={}", placeholder(&key, field));
@@ -129,6 +141,8 @@ fn generated_help_is_current() {
         ("memory", help::<MemoryConfig>(Syntax::Flag)),
         ("net", help::<Network>(Syntax::Flag)),
         ("pmem", help::<Pmem>(Syntax::Flag)),
+        ("platform", help::<Platform>(Syntax::Flag)),
+        ("rate-limit-group", help::<RateLimitGroup>(Syntax::Flag)),
         ("rng", help::<RngConfig>(Syntax::Flag)),
         ("share", help::<Share>(Syntax::Mount)),
         ("vsock", help::<Vsock>(Syntax::Flag)),

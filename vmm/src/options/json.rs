@@ -52,7 +52,10 @@ pub(crate) fn read_device<T: DeserializeOwned + Into<Device>>(
     match &mut device {
         Device::Disk(disk) => drop(disk.backend()?),
         Device::Share(share) => drop((share.backend()?, share.target()?)),
-        Device::Network(network) if tap_fds.is_empty() => check_network_without_fds(network)?,
+        Device::Network(network) if tap_fds.is_empty() => {
+            network.default_to_new_tap();
+            check_network_without_fds(network)?;
+        }
         Device::Network(network) => {
             *network = network.clone().with_tap_fds(tap_fds);
             network.check_backend()?;
@@ -74,10 +77,10 @@ fn check_network_without_fds(network: &Network) -> Result<()> {
 }
 
 fn read_config(json: Value) -> Result<VmConfig> {
-    let config: VmConfig = read(json)?;
-    if config.cpus.max_count.is_some_and(|max| max != config.cpus.count) {
-        invalid!("cpus: the number of vCPUs is fixed; make max_vcpus equal to boot_vcpus");
-    }
+    let mut config: VmConfig = read(json)?;
+    // Such a maximum only says that the number is fixed, also once a flag has changed that number.
+    config.cpus.max_count.take_if(|max| *max == config.cpus.count);
+    config.networks.iter_mut().for_each(Network::default_to_new_tap);
     check_each("disks", &config.disks, |disk| disk.backend().map(drop))?;
     check_each("fs", &config.shares, |share| share.backend().and(share.target()).map(drop))?;
     check_each("net", &config.networks, check_network_without_fds)?;
@@ -118,7 +121,7 @@ pub(crate) fn write(config: &impl Serialize) -> Value {
 
 /// Writes a config as `vm.info` shows it, with the values that other fields imply filled in.
 pub(crate) fn write_config(mut config: VmConfig) -> Value {
-    config.cpus.max_count = Some(config.cpus.count);
+    config.cpus.max_count = Some(config.cpus.max());
     config.memory.shared = Some(config.has_shared_memory());
     config.memory.set_huge_pages(config.memory.huge_pages());
     for network in &mut config.networks {
@@ -131,7 +134,13 @@ pub(crate) fn write_config(mut config: VmConfig) -> Value {
     {
         vsock.cid = Some(vsock.guest_cid());
     }
-    write(&config)
+    let mut json = write(&config);
+    for (key, path) in ["serial", "console"].into_iter().zip(config.pty_paths) {
+        if let Some(path) = path {
+            json[key]["file"] = path.to_string_lossy().into();
+        }
+    }
+    json
 }
 
 impl VmBuilder {

@@ -21,18 +21,20 @@ mod key_value;
 mod mounts;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "cli")]
+mod user_network;
 
 use std::str::FromStr;
 
+pub use cloud_hypervisor::missing_feature;
 use deserializer::Syntax;
 #[cfg(feature = "cli")]
 pub use flags::{RunFlags, VmFlags};
 pub use json::read_json;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::{Console, Disk, Network, Passthrough, Pmem, Share, Source, Vsock};
-use crate::error::{Error, Result};
+use crate::config::{Console, Disk, Network, Passthrough, Pmem, Share, Vsock};
+use crate::error::{Error, Result, invalid};
 
 /// Reads a list such as `path=a.raw,readonly=on` into a struct, with the syntax and the errors of
 /// Ringlet's flags. Double quotes keep commas in a value. Unknown and repeated keys are refused.
@@ -78,12 +80,16 @@ impl FromStr for Network {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let mut network: Self = parse(text)?;
+        let mut network: Self = match text.split_once(',').unwrap_or((text, "")) {
+            ("user", keys) => parse::<Self>(keys)?.into_user(),
+            _ => parse(text)?,
+        };
         if !network.fd_numbers.is_empty() {
             let fds = network.fd_numbers.iter().map(|&number| ringlet_sys::inherited_fd(number));
             let fds = fds.collect::<Result<_, _>>();
             network = network.with_tap_fds(fds.map_err(|why| Error::Config(format!("fd: {why}")))?);
         }
+        network.default_to_new_tap();
         network.check_backend()?;
         Ok(network)
     }
@@ -109,23 +115,24 @@ impl FromStr for Passthrough {
     }
 }
 
-/// Takes the value of `ringlet vm --serial`: `off`, `null`, `tty` or `file=PATH`.
+/// Takes the value of `ringlet vm --serial`: `off`, `null`, `tty`, `pty`, `file=PATH` or
+/// `socket=PATH`.
 impl FromStr for Console {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct File {
-            file: Source,
-        }
         match text {
             "off" => Ok(Self::Off),
             "null" => Ok(Self::Null),
             "tty" => Ok(Self::Stdio),
+            "pty" => Ok(Self::Pty),
             _ => {
-                // This only makes the error list all four choices.
-                key_value::split(text, &["off", "null", "tty", "file"]).map_err(Error::Config)?;
-                Ok(Self::File(parse::<File>(text)?.file.to_path_buf()))
+                let choices = ["off", "null", "tty", "pty", "file", "socket"];
+                match key_value::split(text, "Console", &choices).map_err(Error::Config)?[..] {
+                    [("file", path)] => Ok(Self::File(path.into())),
+                    [("socket", path)] => Ok(Self::Socket(path.into())),
+                    _ => invalid!("give one of off, null, tty, pty, file=PATH and socket=PATH"),
+                }
             }
         }
     }

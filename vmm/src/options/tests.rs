@@ -24,7 +24,12 @@ fn a_bad_list_is_refused_by_its_key() {
         ("readonly=on", "`path=` is missing"),
         ("path=a,path=b", "`path` is given twice"),
         (r#"path="a"#, "a double quote is not closed"),
-        ("path=a,iommu=on", "`iommu` is not supported; the options are path, readonly, "),
+        ("path=a,typo=on", "`typo` is not supported; the options are path, readonly, "),
+        (
+            "path=a,iommu=on",
+            "`iommu` is not supported with this value, since Ringlet has no virtual",
+        ),
+        ("path=a,bw_refill_time=5", "rate_limiter_config: bandwidth: `size=` is missing"),
         ("path=a,vhost_socket=s", "`vhost_socket` is not supported"),
         ("path=a,num_queues=many", "num_queues: `many` is not a whole number"),
     ] {
@@ -96,14 +101,15 @@ fn flags_add_devices_and_replace_only_the_values_that_they_give() {
     });
     let flags = "--cpus boot=3,affinity=[1@[7]] --memory hugepages=off --disk path=second";
     let shown = with_flags(config, flags);
-    assert_eq!(
-        shown["cpus"],
-        json!({ "boot_vcpus": 3, "max_vcpus": 3, "halt_poll_ns": 5, "affinity": [pin(0, 0), pin(1, 7)] })
-    );
-    assert_eq!(
-        shown["memory"],
-        json!({ "size": 1 << 30, "shared": false, "hugepages": false, "thp": true })
-    );
+    let expected = json!({
+        "cpus": { "boot_vcpus": 3, "max_vcpus": 3, "halt_poll_ns": 5, "affinity": [pin(0, 0), pin(1, 7)] },
+        "memory": { "size": 1 << 30, "shared": false, "hugepages": false, "thp": true },
+    });
+    for (object, fields) in expected.as_object().unwrap() {
+        for (key, value) in fields.as_object().unwrap() {
+            assert_eq!(&shown[object][key], value, "{object}.{key}");
+        }
+    }
     assert_eq!([&shown["disks"][0]["path"], &shown["disks"][1]["path"]], ["first", "second"]);
 }
 

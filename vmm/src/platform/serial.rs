@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use ringlet_bus::{BusDevice, GuestRequest};
+use ringlet_devices::console::TerminalSize;
 use ringlet_sandbox::{self as sandbox, Role};
 use ringlet_state::machine as saved;
 use ringlet_sys::event::{self, EventFd};
@@ -24,6 +25,8 @@ use crate::outcome::Outcome;
 pub struct ConsoleFiles {
     pub input: Option<Arc<File>>,
     pub output: Option<Arc<File>>,
+    /// Only a virtio console has a size.
+    pub size: Option<Arc<TerminalSize>>,
 }
 
 /// Signals an eventfd, either as the UART's interrupt or when its receive FIFO has emptied.

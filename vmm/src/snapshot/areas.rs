@@ -40,8 +40,8 @@ pub struct Area<'a> {
 
 /// All areas, in address order.
 pub fn areas<'a>(memory: &'a Memory, pmem: &'a [PmemRange]) -> Vec<Area<'a>> {
-    let ram = memory.mapping().iter().map(|region| Area {
-        addresses: region.start_addr().0..region.start_addr().0 + region.len(),
+    let ram = memory.mapping().iter().zip(memory.usable_ranges()).map(|(region, addresses)| Area {
+        addresses,
         host_start: region.as_ptr().expose_provenance(),
         kind: region.file_offset().map_or(Kind::PrivateRam(memory), Kind::SharedRam),
     });

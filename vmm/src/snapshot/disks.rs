@@ -73,7 +73,7 @@ impl Snapshot {
         }
         let copy = tempfile::tempfile_in(&self.directory).or_else(|_| tempfile::tempfile())?;
         self.extract(image, &copy)?;
-        let options = ImageOptions { read_only: true, raw: true, direct: false };
+        let options = ImageOptions { read_only: true, raw: true, ..Default::default() };
         let [given, stored] = [File::open(&**path)?, copy].map(|file| {
             let image = Image::adopt(file, path, options)?;
             io::Result::Ok((image.size(), image.read_digest()?))

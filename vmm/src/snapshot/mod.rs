@@ -26,7 +26,7 @@ use ringlet_virtqueue::Memory;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use crate::arch::{self, layout};
+use crate::arch;
 use crate::config::{MemoryConfig, VmConfig};
 use crate::error::{Error, Result};
 use crate::memory::{self, PmemRange};
@@ -156,7 +156,7 @@ impl Snapshot {
 impl<V> Snapshot<V> {
     /// Allocates and fills guest RAM, and puts back what the guest wrote to `pmem` that discards writes.
     pub fn memory(&self, config: &MemoryConfig, pmem: &[PmemRange]) -> Result<Memory> {
-        let mappable = layout::ram(config.size).filter(|_| !config.is_file_backed());
+        let mappable = config.usable_ranges().filter(|_| !config.is_file_backed());
         let overlays = self.chain.overlays(mappable);
         let memory = memory::allocate(config, &overlays)?;
         let filled = self.chain.fill(&areas(&memory, pmem), &overlays);

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use super::handle::Vm;
 use super::prepare::PreparedVm;
+use crate::arch::Topology;
 use crate::config::{
-    Balloon, Console, Disk, HugePages, Latency, Network, Passthrough, Pmem, Ring, Root,
-    ScratchDisk, Share, Source, Tmpfs, Transport, VmConfig, Vsock,
+    Balloon, Console, CoreScheduling, Disk, HugePages, Latency, Network, Passthrough, Platform,
+    Pmem, RateLimit, RateLimitGroup, Ring, Root, ScratchDisk, Share, Source, Tmpfs, Transport,
+    VmConfig, Vsock,
 };
 use crate::error::{Error, Result, chain};
 use crate::snapshot::Snapshot;
@@ -73,6 +75,24 @@ impl VmBuilder {
         self
     }
 
+    /// Lets the number of vCPUs be [changed](Vm::resize_cpus), up to `count`.
+    pub fn max_cpus(mut self, count: u32) -> Self {
+        self.config.cpus.max_count = Some(count);
+        self
+    }
+
+    /// Groups all possible vCPUs: so many threads in a core, cores in a die, and dies in a package.
+    pub fn topology(mut self, threads: u8, cores: u8, dies: u8, packages: u8) -> Self {
+        self.config.cpus.topology = Some(Topology { threads, cores, dies, packages });
+        self
+    }
+
+    /// What may share a host core with a vCPU.
+    pub fn core_scheduling(mut self, mode: CoreScheduling) -> Self {
+        self.config.cpus.core_scheduling = mode;
+        self
+    }
+
     /// Pins a vCPU to these CPUs of the host. vCPUs and CPUs are numbered from 0.
     pub fn pin(mut self, vcpu: u32, host_cpus: impl IntoIterator<Item = usize>) -> Self {
         self.config.cpus.affinity.insert(vcpu, host_cpus.into_iter().collect());
@@ -96,6 +116,13 @@ impl VmBuilder {
     /// only when the guest first touches it.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.config.memory.size = bytes;
+        self
+    }
+
+    /// Lets up to `bytes` be [added](Vm::resize_memory) to guest RAM through virtio-mem, and taken
+    /// away again. This is a multiple of 128 MiB.
+    pub fn hotplug_memory(mut self, bytes: u64) -> Self {
+        self.config.memory.hotplug_size = Some(bytes);
         self
     }
 
@@ -136,6 +163,33 @@ impl VmBuilder {
     /// Like [`kernel`](Self::kernel), for an open file.
     pub fn kernel_fd(mut self, file: impl Into<OwnedFd>) -> Self {
         self.config.payload.kernel = Some(Source::from_fd(file));
+        self
+    }
+
+    /// Boots a disk through firmware with a PVH entry point, such as EDK2's `CLOUDHV.fd`. The guest
+    /// then has [its own init](Self::own_init).
+    pub fn firmware(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.root = None;
+        self.config.payload.firmware = Some(Source::from_path(path));
+        self
+    }
+
+    /// What the guest reads about its machine in SMBIOS.
+    pub fn platform(mut self, platform: Platform) -> Self {
+        self.config.platform = Some(platform);
+        self
+    }
+
+    /// Gives the guest a watchdog timer. Once the guest has started that, it must feed it or be reset.
+    pub fn watchdog(mut self, watchdog: bool) -> Self {
+        self.config.watchdog = watchdog;
+        self
+    }
+
+    /// Defines a limit that devices join by its `id`. Its disks share one budget, and its networks
+    /// one for each direction.
+    pub fn rate_limit_group(mut self, id: impl Into<String>, limit: RateLimit) -> Self {
+        self.config.rate_limit_groups.push(RateLimitGroup { id: id.into(), limit });
         self
     }
 

@@ -1,6 +1,6 @@
 //! The cgroup of a container in the guest.
 
-use ringlet_agent::protocol::{self, Answer, Request};
+use ringlet_agent::protocol::{self, Answer, ProcFiles, Request};
 
 use super::handle::Vm;
 use crate::error::Result;
@@ -51,5 +51,10 @@ impl Cgroup<'_> {
         let request = Request::ListProcessesOf(self.container.clone());
         let list: Vec<protocol::Process> = self.vm.connect_to_agent()?.ask_to(&request)?;
         Ok(list.into_iter().map(Process::new).collect())
+    }
+
+    /// What `ps` would read in the running container, for up to 1,000 processes.
+    pub fn proc_files(&self) -> Result<ProcFiles> {
+        self.vm.connect_to_agent()?.ask_to(&Request::ReadProc(self.container.clone()))
     }
 }

@@ -21,6 +21,10 @@ pub enum Event {
     Resumed,
     /// The guest is booting again.
     Rebooted,
+    /// The guest was asked to have another number of vCPUs, or another size of memory.
+    Resized,
+    /// The guest has not fed its watchdog in time, and is being reset.
+    WatchdogExpired,
     /// The device with this id was added.
     DeviceAdded(String),
     /// The device with this id was removed, at the host's request or by the guest itself.
@@ -65,9 +69,22 @@ pub(crate) struct EventBroadcaster(Mutex<Subscribers>);
 struct Subscribers {
     all: Vec<mpsc::Sender<Event>>,
     last: Option<Event>,
+    observer: Option<Observer>,
 }
 
+type Observer = Box<dyn Fn(&Event) + Send>;
+
 impl EventBroadcaster {
+    /// Calls `observer` for each event, before anyone else learns of it. It must not block.
+    #[cfg(feature = "api")]
+    pub(crate) fn observe(&self, observer: Observer) {
+        let mut subscribers = self.0.lock();
+        match &subscribers.last {
+            Some(event) => observer(event),
+            None => subscribers.observer = Some(observer),
+        }
+    }
+
     /// A subscriber that comes after the VM's end still gets the last event.
     pub(crate) fn subscribe(&self) -> Events {
         let (sender, receiver) = mpsc::channel(BACKLOG);
@@ -87,8 +104,11 @@ impl EventBroadcaster {
     /// Logs the event, runs `announce`, and only then tells the subscribers.
     pub(crate) fn send_after(&self, event: Event, announce: impl FnOnce()) {
         tracing::debug!(?event, "the VM has changed");
-        announce();
         let mut subscribers = self.0.lock();
+        if let Some(observer) = &subscribers.observer {
+            observer(&event);
+        }
+        announce();
         let is_last = matches!(event, Event::Ended(_) | Event::Failed);
         for subscriber in &subscribers.all {
             // The last two places are kept for `Missed` and for the last event.
@@ -99,7 +119,7 @@ impl EventBroadcaster {
             };
         }
         if is_last {
-            *subscribers = Subscribers { all: Vec::new(), last: Some(event) };
+            *subscribers = Subscribers { last: Some(event), ..Default::default() };
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The handle of a running VM.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_devices::balloon;
+use ringlet_devices::console::TerminalSize;
+use ringlet_devices::mem::Mem;
 use ringlet_sys::sigxfsz;
 
 use super::builder::VmBuilder;
@@ -18,6 +20,7 @@ use super::supervisor::{Reply, Request, SharedState};
 use super::thread_scope::ThreadScope;
 use super::vsock::VsockConnector;
 use crate::config::Balloon;
+use crate::device_manager::RateLimiters;
 use crate::error::{Context, Error, Result, invalid};
 use crate::exit::Exit;
 use crate::guest::{Control, ModuleServer};
@@ -39,7 +42,11 @@ pub struct Vm {
     pub(super) threads: ThreadScope,
     pub(super) supervisor: Option<JoinHandle<()>>,
     pub(super) balloon: Option<balloon::Balloon>,
+    /// Without what `mem` adds.
     pub(super) ram_size: u64,
+    pub(super) mem: Option<Mem>,
+    pub(super) console_size: Option<Arc<TerminalSize>>,
+    pub(super) rate_limiters: RateLimiters,
     /// `None` for a guest with its own init.
     pub(super) agent: Option<Agent>,
     pub(super) protection: Arc<WriteProtection>,
@@ -73,6 +80,23 @@ impl Vm {
         self.shared.config.lock().clone()
     }
 
+    /// The pseudo-terminal of a serial port that is a [`Console::Pty`](crate::Console::Pty).
+    pub fn serial_pty(&self) -> Option<PathBuf> {
+        self.shared.config.lock().pty_paths[0].clone()
+    }
+
+    /// Like [`serial_pty`](Self::serial_pty), for the virtio console.
+    pub fn console_pty(&self) -> Option<PathBuf> {
+        self.shared.config.lock().pty_paths[1].clone()
+    }
+
+    /// Tells the guest the size of the terminal that its virtio console writes to. Call this on SIGWINCH.
+    pub fn refresh_console_size(&self) {
+        if let Some(size) = &self.console_size {
+            size.refresh();
+        }
+    }
+
     fn balloon(&self) -> Result<&balloon::Balloon> {
         self.balloon.as_ref().ok_or_else(|| Error::Config("this VM has no balloon".into()))
     }
@@ -80,7 +104,8 @@ impl Vm {
     /// Asks the guest to give up this many bytes in all, through its [`Balloon`]. This doesn't wait,
     /// and the guest may give less.
     pub fn resize_balloon(&self, bytes: u64) -> Result<()> {
-        Balloon::check_size(bytes, self.ram_size)?;
+        let requested = self.shared.config.lock().memory.requested_size();
+        Balloon::check_size(bytes, requested.max(self.ram_size))?;
         let balloon = self.balloon()?;
         let mut config = self.shared.config.lock();
         config.check_balloon_can_take(bytes)?;
@@ -98,6 +123,14 @@ impl Vm {
     /// at the cost of a slower boot, and its workload still gets huge pages.
     pub fn allow_huge_pages(&self) -> Result<()> {
         crate::memory::allow_huge_pages(&self.ask(Request::Memory)?).context("allow huge pages")
+    }
+
+    /// Changes a parameter of the guest's running kernel. `name` is as on the command line, such as
+    /// `page_reporting.page_reporting_order` or `sysctl.vm.swappiness`.
+    pub fn set_kernel_parameter(&self, name: &str, value: &str) -> Result<()> {
+        let request =
+            ringlet_agent::protocol::Request::SetKernelParameter(name.into(), value.into());
+        self.connect_to_agent()?.ask_to(&request)
     }
 
     /// The bytes that the guest has in its [`Balloon`] now, as the guest reports it.

@@ -3,9 +3,11 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use ringlet_bus::pci::device_and_function;
+
 use super::handle::Vm;
 use super::supervisor::{NewDevice, Request, device_event_sink};
-use crate::config::Device;
+use crate::config::{Device, Disk};
 use crate::device_manager::{DeviceOpener, check_threads_available};
 use crate::error::{Error, Result};
 
@@ -38,6 +40,7 @@ impl Vm {
         let placement = self.shared.placement.lock().clone();
         let mut opener =
             DeviceOpener::new(&config, placement, device_event_sink(self.requests.clone()));
+        opener.rate_limiters = self.rate_limiters.clone();
         self.threads.enter(|| opener.add_any(&mut device_config))?;
         let (slot, device) = opener.devices.pop_first().expect("one was added");
         check_threads_available(&device)?;
@@ -45,8 +48,14 @@ impl Vm {
         let placement = opener.placement.devices[&id].clone();
         let new = NewDevice { config: device_config, device, placement, vsock: opener.vsock };
         self.ask(|reply| Request::AddDevice(Box::new(new), reply))??;
-        let bdf = format!("0000:00:{slot:02x}.0");
-        Ok(Plugged { id, bdf })
+        let (device, function) = device_and_function(slot);
+        Ok(Plugged { id, bdf: format!("0000:00:{device:02x}.{function}") })
+    }
+
+    /// Like [`add_device`](Self::add_device), for a disk that can't be removed. Eight such disks take
+    /// the room of one other device, since they are functions of one PCI device.
+    pub fn add_permanent_disk(&self, disk: Disk) -> Result<Plugged> {
+        self.add_device(Disk { is_permanent: true, ..disk })
     }
 
     /// Asks the guest to eject the device `id`, and returns once the device's files are closed. The guest

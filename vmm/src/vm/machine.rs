@@ -4,10 +4,13 @@ use std::io;
 use std::sync::Arc;
 
 use kvm_ioctls::Kvm;
+use ringlet_devices::mem::Mem;
 use ringlet_state::machine as saved;
 use ringlet_virtqueue::{Layout, Memory};
 
-use crate::arch::{self, Buses, Entry, HostCpu, PlatformDevices, StateReader, layout};
+use crate::arch::{
+    self, Buses, Cmos, Entry, HostCpu, PlatformDevices, StateReader, Topology, layout,
+};
 use crate::config::{CpuConfig, Latency, Transport};
 use crate::cpu::{CpuManager, Vcpu, VcpuEvent, VcpuEventSink};
 use crate::device_manager::{DeviceManager, OpenDevices};
@@ -15,11 +18,12 @@ use crate::error::{Context, Error, Result};
 use crate::kvm::{Counters, IrqRouting, KvmStats, KvmVm};
 use crate::memory::{MemoryManager, WriteProtection};
 use crate::outcome::Outcome;
-use crate::platform::{ConsoleFiles, Ged, PvPanic, Serial, vmgenid};
+use crate::platform::{ConsoleFiles, CpuHotplug, Ged, PvPanic, Relay, Serial, Watchdog, vmgenid};
 use crate::snapshot::Snapshot;
 
 /// What each [`Machine`] of a VM is built from. It outlives a reboot.
 pub struct VmResources {
+    /// How many vCPUs the guest should have now.
     pub cpus: u8,
     pub cpu_config: CpuConfig,
     pub transport: Transport,
@@ -29,6 +33,12 @@ pub struct VmResources {
     pub pmem_end: u64,
     pub serial: ConsoleFiles,
     pub protection: Arc<WriteProtection>,
+    pub mem: Option<Mem>,
+    pub has_watchdog: bool,
+    /// If the guest boots through firmware, the size of RAM that this is told.
+    pub firmware_ram_size: Option<u64>,
+    /// They are dropped after the devices, and so get the last output.
+    pub _relays: Vec<Relay>,
 }
 
 /// Filled guest memory, and the state that the vCPUs start in.
@@ -49,6 +59,9 @@ pub struct Machine {
     cpus: CpuManager,
     pub devices: DeviceManager,
     power_button: Ged,
+    cpu_hotplug: Option<(Arc<CpuHotplug>, Ged)>,
+    pub watchdog: Option<Arc<Watchdog>>,
+    cmos: Option<Arc<Cmos>>,
     stats: KvmStats,
     pub memory: Arc<MemoryManager>,
     vm: Arc<KvmVm>,
@@ -68,14 +81,16 @@ impl Machine {
             Start::Restore(snapshot) => Some(snapshot),
         };
         vmgenid::renew(&initial.memory).context("choose the VM's generation ID")?;
-        let host_cpu = HostCpu::new(kvm).context("ask KVM for its processor features")?;
+        let cpu_config = &resources.cpu_config;
+        let host_cpu = HostCpu::new(kvm, cpu_config.max_address_bits)
+            .context("ask KVM for its processor features")?;
         let vm = Arc::new(KvmVm::new(kvm, initial.memory.clone()).context("create a KVM VM")?);
         let protection = resources.protection.clone();
         let memory = Arc::new(MemoryManager::new(vm.clone(), protection, host_cpu.max_gpa())?);
         set_idle_behavior(&vm, &resources.cpu_config)?;
         let irq_routing = Arc::new(IrqRouting::new(vm.clone()).context("route interrupts")?);
         // A restored device interrupts at once, so the vCPUs' interrupt controllers come first.
-        let vcpus = create_vcpus(&vm, &host_cpu, resources.cpus, &initial.start)?;
+        let vcpus = create_vcpus(&vm, &host_cpu, cpu_config.topology(), &initial.start)?;
         let stats = KvmStats::open(&vm.fd, vcpus.iter().map(|vcpu| &vcpu.arch.fd));
         let stats = stats.context("open KVM's statistics")?;
 
@@ -103,6 +118,9 @@ impl Machine {
             !resources.cpu_config.affinity.is_empty(),
             on_fatal_error,
         )?;
+        if resources.firmware_ram_size.is_some() {
+            devices.expect_firmware();
+        }
         for (&slot, device) in &resources.devices {
             devices.attach(slot, device)?;
         }
@@ -112,19 +130,46 @@ impl Machine {
             devices.place_mmio_regions(resources.pmem_end)?;
         }
 
+        let saved = snapshot.map(|snapshot| &snapshot.vm.machine);
+        let mut cpu_hotplug = None;
+        if cpu_config.has_hotplug {
+            let state = saved.and_then(|saved| saved.cpu_hotplug.clone());
+            let ged =
+                Ged::new(&irq_routing, layout::CPU_HOTPLUG_GSI).context("connect an interrupt")?;
+            cpu_hotplug = Some((Arc::new(CpuHotplug::new(resources.cpus, state)), ged));
+        }
+        let watchdog = (resources.has_watchdog)
+            .then(|| Arc::new(Watchdog::new(saved.and_then(|saved| saved.watchdog))));
+        let cmos = (resources.firmware_ram_size)
+            .map(|size| Arc::new(Cmos::new(size, saved.and_then(|saved| saved.cmos))));
         let platform = PlatformDevices {
+            cpu_hotplug: cpu_hotplug.as_ref().map(|(controller, _)| controller.clone() as _),
+            watchdog: watchdog.clone().map(|watchdog| watchdog as _),
+            cmos: cmos.clone(),
             serial: serial.bus_device(),
             pvpanic: Arc::new(PvPanic),
             virtio: devices.virtio_bus(),
         };
         let buses = Buses::new(platform, memory.memory(), resources.pmem_end);
-        let mut cpus = CpuManager::new(buses, memory.clone(), events);
+        let mut cpus = CpuManager::new(buses, memory.clone(), events, cpu_config.core_scheduling);
         for vcpu in vcpus {
             let host_cpus = resources.cpu_config.affinity.get(&vcpu.index.into()).cloned();
             cpus.add(vcpu, host_cpus)?;
         }
 
-        let machine = Self { serial, cpus, devices, power_button, stats, memory, vm };
+        let machine = Self {
+            serial,
+            cpus,
+            devices,
+            power_button,
+            cpu_hotplug,
+            watchdog,
+            cmos,
+            stats,
+            memory,
+            vm,
+        };
+        machine.stop_absent_cpus();
         if let Some(snapshot) = snapshot {
             let restored = machine.restore_devices(&snapshot.vm.machine, &irq_routing);
             restored.map_err(Error::restoring(&snapshot.directory))?;
@@ -161,6 +206,9 @@ impl Machine {
                     .map(|vcpu| reader.vcpu(&vcpu.arch, vcpu.writes_to_save()))
                     .collect::<io::Result<_>>()?,
                 protected_pages: self.memory.protection().save(),
+                cpu_hotplug: self.cpu_hotplug.as_ref().map(|(controller, _)| controller.save()),
+                watchdog: self.watchdog.as_deref().map(Watchdog::save),
+                cmos: self.cmos.as_deref().map(Cmos::save),
             };
             Ok((state, while_suspended()?))
         });
@@ -175,6 +223,39 @@ impl Machine {
             self.memory.expect_pmem_writes();
             self.cpus.resume();
         }
+    }
+
+    pub fn has_cpu_hotplug(&self) -> bool {
+        self.cpu_hotplug.is_some()
+    }
+
+    pub fn stop_absent_cpus(&self) {
+        if let Some((controller, _)) = &self.cpu_hotplug {
+            let absent = (1..self.cpus.count()).filter(|&index| !controller.is_present(index));
+            absent.for_each(|index| self.cpus.unplug(index));
+        }
+    }
+
+    /// Plugs the first `count` vCPUs, and asks the guest to eject the others.
+    pub fn resize_cpus(&self, count: u8) -> io::Result<()> {
+        if let Some((controller, ged)) = &self.cpu_hotplug {
+            (0..count).try_for_each(|index| self.cpus.plug(index))?;
+            controller.resize(count);
+            ged.raise_irq();
+        }
+        Ok(())
+    }
+
+    /// Whether a hotplug controller has an event that the guest has not read.
+    pub fn has_hotplug_events(&self) -> bool {
+        self.devices.pci().hotplug().has_pending_events()
+            || self.cpu_hotplug.iter().any(|(controller, _)| controller.has_pending_events())
+    }
+
+    /// Has the guest read its hotplug controllers.
+    pub fn raise_hotplug_irqs(&self) {
+        self.devices.raise_ged_irq();
+        self.cpu_hotplug.iter().for_each(|(_, ged)| ged.raise_irq());
     }
 
     pub fn press_power_button(&self) {
@@ -206,10 +287,17 @@ fn set_idle_behavior(vm: &KvmVm, config: &CpuConfig) -> Result<()> {
     Ok(())
 }
 
-fn create_vcpus(vm: &KvmVm, host_cpu: &HostCpu, count: u8, start: &Start) -> Result<Vec<Vcpu>> {
+fn create_vcpus(
+    vm: &KvmVm,
+    host_cpu: &HostCpu,
+    topology: Topology,
+    start: &Start,
+) -> Result<Vec<Vcpu>> {
+    let count = topology.count() as u8;
     match start {
         Start::Boot(entry) => {
-            let vcpus = host_cpu.create_vcpus(&vm.fd, count, entry).context("create the vCPUs")?;
+            let vcpus =
+                host_cpu.create_vcpus(&vm.fd, topology, entry).context("create the vCPUs")?;
             Ok((0..count)
                 .zip(vcpus)
                 .map(|(index, vcpu)| Vcpu::new(index, vcpu, Vec::new()))
@@ -217,7 +305,7 @@ fn create_vcpus(vm: &KvmVm, host_cpu: &HostCpu, count: u8, start: &Start) -> Res
         }
         Start::Restore(snapshot) => {
             let state = &snapshot.vm.machine;
-            let vcpus = arch::restore_vcpus(&vm.fd, host_cpu, count, state)
+            let vcpus = arch::restore_vcpus(&vm.fd, host_cpu, topology, state)
                 .map_err(Error::restoring(&snapshot.directory))?;
             let vcpus = (0..count).zip(vcpus).zip(&state.vcpus);
             Ok(vcpus

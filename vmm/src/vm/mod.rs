@@ -14,6 +14,7 @@ mod hotplug;
 mod machine;
 mod payload;
 mod prepare;
+mod resize;
 mod start;
 mod statistics;
 mod supervisor;

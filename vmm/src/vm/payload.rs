@@ -6,11 +6,16 @@ use ringlet_kernel::Modules;
 use ringlet_virtqueue::Memory;
 
 use super::machine::{InitialState, Start};
-use crate::arch::{self, BootImages, DeviceLayout, InitramfsImage, Kernel, PciLayout};
-use crate::config::{MemoryConfig, Source, Transport, VmConfig};
+use crate::arch::{
+    self, Board, BootImages, DeviceLayout, InitramfsImage, Kernel, PciLayout, SystemInfo,
+};
+use crate::config::{MemoryConfig, Platform, Source, Transport, VmConfig};
 use crate::error::{Error, Result};
 use crate::guest::AgentSetup;
 use crate::memory;
+
+/// Added memory goes online at once, and as far as is safe in a zone from which it can be taken again.
+const MEM_PARAMETERS: &str = "memhp_default_state=online memory_hotplug.online_policy=auto-movable";
 
 enum Initramfs {
     None,
@@ -25,7 +30,9 @@ pub struct Payload {
     pub modules: Option<Modules>,
     initramfs: Initramfs,
     command_line: String,
-    devices: DeviceLayout,
+    board: Board,
+    smbios: Option<SystemInfo>,
+    ram_size: u64,
     opened: Option<BootImages>,
 }
 
@@ -35,9 +42,12 @@ impl Payload {
         kernel: Source,
         agent: Option<(AgentSetup, Vec<&'static str>)>,
         pmem_end: u64,
-    ) -> Self {
+    ) -> Result<Self> {
         let modules = agent.as_ref().and_then(|_| Modules::of(&kernel));
         let mut command_line = config.payload.command_line.clone();
+        if config.memory.hotplug_region().is_some() && !config.payload.is_firmware {
+            command_line = format!("{MEM_PARAMETERS} {command_line}");
+        }
         let initramfs = match (&config.payload.initramfs, agent) {
             (_, Some((setup, drivers))) => {
                 command_line = format!("{} {command_line}", arch::AGENT_KERNEL_PARAMETERS);
@@ -53,7 +63,17 @@ impl Payload {
             }
             Transport::Mmio => DeviceLayout::Mmio { last_slot: config.device_count() as u8 },
         };
-        Self { kernel, modules, initramfs, command_line, devices, opened: None }
+        let board = Board {
+            devices,
+            topology: config.cpus.topology(),
+            has_cpu_hotplug: config.cpus.has_hotplug,
+            has_watchdog: config.watchdog,
+            has_firmware: config.payload.is_firmware,
+        };
+        let platform = config.platform.clone().or(board.has_firmware.then(Platform::default));
+        let smbios = platform.map(|platform| platform.system_info()).transpose()?;
+        let ram_size = config.memory.size;
+        Ok(Self { kernel, modules, initramfs, command_line, board, smbios, ram_size, opened: None })
     }
 
     /// The files that a boot would still have to open.
@@ -69,7 +89,7 @@ impl Payload {
     /// Allocates guest RAM, and loads the images into it.
     pub fn load(&mut self, config: &MemoryConfig, cpus: u8) -> Result<InitialState> {
         let images = self.images()?;
-        images.check(config.size, cpus)?;
+        images.check(cpus)?;
         let memory = memory::allocate(config, &[])?;
         let entry = images.load(memory.mapping(), cpus)?;
         Ok(InitialState { memory, start: Start::Boot(entry) })
@@ -106,7 +126,9 @@ impl Payload {
             kernel,
             initramfs,
             command_line: self.command_line.clone(),
-            devices: self.devices,
+            board: self.board,
+            smbios: self.smbios.clone(),
+            ram_size: self.ram_size,
         })
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use ringlet_devices::balloon::Balloon;
+use ringlet_devices::console::TerminalSize;
 use ringlet_devices::roles;
 use ringlet_devices::vsock::Connector;
 use ringlet_sandbox::{Access, Rule, syscalls};
@@ -21,8 +22,8 @@ use super::vsock::VsockConnector;
 use super::warm::CacheEntry;
 use crate::arch::Kernel;
 use crate::config::{Console, Ring, Source, Transport, VmConfig};
-use crate::device_manager::{DeviceOpener, pmem_ranges, reset_scratch_disk};
-use crate::error::{Context, Result, invalid};
+use crate::device_manager::{DeviceOpener, RateLimiters, pmem_ranges, reset_scratch_disk};
+use crate::error::{Context, Error, Result, invalid};
 use crate::passt::Passt;
 use crate::{guest, host, kernel};
 
@@ -38,6 +39,8 @@ pub struct PreparedVm {
     pub(super) warm_cache: Option<CacheEntry>,
     pub(super) vsock: Option<Connector>,
     pub(super) balloon: Option<Balloon>,
+    pub(super) console_size: Option<Arc<TerminalSize>>,
+    pub(super) rate_limiters: RateLimiters,
     /// Console files keep their contents until the start is certain.
     pub(super) files_to_truncate: Vec<Arc<File>>,
     /// The paths that the devices will open or remove later.
@@ -50,11 +53,37 @@ pub struct PreparedVm {
 
 /// Fills in the default kernel, which may take a download.
 fn choose_kernel(config: &mut VmConfig) -> Result<Source> {
-    if let Some(kernel) = &config.payload.kernel {
+    if let Some(kernel) = config.payload.firmware.as_ref().or(config.payload.kernel.as_ref()) {
         return Ok(kernel.clone());
     }
     let path = kernel::built().map_or_else(kernel::distribution, Ok)?;
     Ok(config.payload.kernel.insert(Source::from_path(path)).clone())
+}
+
+/// Checks the kernel or the firmware, and decides what depends on it.
+fn inspect_payload(config: &mut VmConfig) -> Result<()> {
+    if let Some(path) = &config.payload.firmware {
+        let unusable = Error::unusable("the firmware", path);
+        let image = Kernel::new(path, Ok(path.open().map_err(&unusable)?));
+        if !image.is_ok_and(|image| image.is_firmware()) {
+            return Err(unusable(std::io::Error::other(
+                "it is no ELF file with a PVH entry point; give EDK2's CLOUDHV.fd, or hypervisor-fw",
+            )));
+        }
+        config.payload.is_firmware = true;
+        return Ok(());
+    }
+    let path = config.payload.kernel.take().or_else(|| kernel::built().map(Source::from_path));
+    let kernel = path.as_ref().map(|path| Kernel::new(path, path.open())).transpose()?;
+    config.payload.kernel = path;
+    // Another kernel may have no driver for virtio-mmio.
+    let prefers_mmio = config.suits_mmio() && kernel.as_ref().is_some_and(Kernel::is_ringlets);
+    config.transport.get_or_insert(if prefers_mmio { Transport::Mmio } else { Transport::Pci });
+    config.payload.is_firmware = kernel.is_some_and(|kernel| kernel.is_firmware())
+        && config.transport() == Transport::Pci
+        && config.payload.initramfs.is_none()
+        && !config.has_agent();
+    Ok(())
 }
 
 /// Opens every device but the consoles, in the order of their slots. Returns the balloon.
@@ -63,10 +92,11 @@ fn open_devices(
     config: &mut VmConfig,
     origin: &Origin,
 ) -> Result<Option<Balloon>> {
-    // A saved guest used its images as raw ones, whatever it has written to their first sectors.
+    // A saved guest used its pmem images as raw ones, whatever it has written to their first sectors.
     let was_raw = matches!(origin, Origin::Snapshot(_));
-    for disk in &config.disks {
-        opener.add_disk(&disk.clone().force_raw(disk.raw || was_raw))?;
+    opener.is_restore = was_raw;
+    for disk in &mut config.disks {
+        opener.add_disk(disk)?;
     }
     for pmem in &config.pmem {
         opener.add_pmem(&pmem.clone().force_raw(pmem.raw || was_raw))?;
@@ -149,19 +179,9 @@ impl PreparedVm {
         config.check()?;
         // A bad kernel is reported before any device is opened.
         if snapshot.is_none() {
-            config.payload.kernel =
-                config.payload.kernel.or_else(|| kernel::built().map(Source::from_path));
-            let kernel =
-                config.payload.kernel.as_ref().map(|kernel| Kernel::new(kernel, kernel.open()));
-            let kernel = kernel.transpose()?;
-            // Another kernel may have no driver for virtio-mmio.
-            let prefers_mmio =
-                config.suits_mmio() && kernel.is_some_and(|kernel| kernel.is_ringlets());
-            config.transport.get_or_insert(if prefers_mmio {
-                Transport::Mmio
-            } else {
-                Transport::Pci
-            });
+            inspect_payload(&mut config)?;
+            config.has_console_size = true;
+            config.cpus.has_hotplug |= config.cpus.max() > config.cpus.count;
         }
         let mut warm_cache = None;
         if is_warm_start {
@@ -184,6 +204,7 @@ impl PreparedVm {
             opener.restored_images = saved.restore_images(&config)?;
         }
         let balloon = open_devices(&mut opener, &mut config, origin)?;
+        let mem = opener.add_mem(&config.memory)?;
         if let Some(saved) = &snapshot
             && let Err(error) = saved.check_images(&opener.devices)
         {
@@ -202,7 +223,7 @@ impl PreparedVm {
             opener.drivers.push(guest::CONSOLE_DRIVER);
         }
         let agent = opener.agent_setup.take().map(|setup| (setup, opener.drivers.clone()));
-        let mut payload = Payload::new(&config, kernel, agent, pmem_end);
+        let mut payload = Payload::new(&config, kernel, agent, pmem_end)?;
         let initial = match snapshot {
             Some(saved) => InitialState {
                 memory: saved.memory(&config.memory, &pmem_ranges(&opener.devices))?,
@@ -212,7 +233,7 @@ impl PreparedVm {
         };
 
         // Last, so that a VM which is refused creates no console file.
-        let serial = opener.add_consoles(&config)?;
+        let serial = opener.add_consoles(&mut config)?;
         config.make_paths_absolute();
         let ring = match config.ring {
             Ring::Packed => Layout::Packed,
@@ -231,6 +252,10 @@ impl PreparedVm {
                 protection: Arc::default(),
                 pmem_end,
                 serial,
+                mem,
+                has_watchdog: config.watchdog,
+                firmware_ram_size: config.payload.is_firmware.then_some(config.memory.size),
+                _relays: opener.relays,
             },
             config,
             payload,
@@ -238,6 +263,8 @@ impl PreparedVm {
             warm_cache,
             vsock: opener.vsock,
             balloon,
+            console_size: opener.console_size,
+            rate_limiters: opener.rate_limiters,
             files_to_truncate: if is_restore { Vec::new() } else { opener.console_files },
             rules: opener.rules,
             requests,
@@ -249,6 +276,11 @@ impl PreparedVm {
     /// Like [`Vm::vsock`](crate::Vm::vsock), for listeners that must be there before the guest starts.
     pub fn vsock(&self) -> Result<VsockConnector> {
         VsockConnector::of(self.vsock.as_ref())
+    }
+
+    #[cfg(feature = "api")]
+    pub(crate) fn is_restore(&self) -> bool {
+        matches!(self.initial.start, Start::Restore(_))
     }
 
     pub(crate) fn passt(&self) -> Option<&Passt> {
@@ -284,6 +316,6 @@ impl PreparedVm {
 
     /// The size of guest RAM in bytes.
     pub fn memory_size(&self) -> u64 {
-        self.config.memory.size
+        self.config.memory.requested_size()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use ringlet_agent::protocol;
@@ -34,6 +35,7 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
     let has_agent = config.has_agent();
     let memory_config = config.memory.clone();
     let cpus = resources.cpus;
+    let mem = resources.mem.clone();
     let protection = resources.protection.clone();
     let shared = Arc::new(SharedState {
         config: Mutex::new(config),
@@ -60,6 +62,7 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
         eject_waiters: BTreeMap::new(),
         needs_working_set,
         share_requests: None,
+        next_tick: Instant::now(),
         threads: threads.clone(),
     };
     let machine = match (supervisor.create_machine(&initial), &warm_cache) {
@@ -101,6 +104,9 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
         supervisor: Some(thread.context("start the VM's thread")?),
         balloon: prepared.balloon,
         ram_size: memory_config.size,
+        mem,
+        console_size: prepared.console_size,
+        rate_limiters: prepared.rate_limiters,
         agent: has_agent.then_some(Agent { version: agent_version, control: None }),
         protection,
         module_server: None,

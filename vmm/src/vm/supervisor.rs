@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvm_ioctls::Kvm;
 use parking_lot::Mutex;
@@ -20,6 +20,7 @@ use super::machine::{InitialState, Machine, VmResources};
 use super::payload::Payload;
 use super::thread_scope::ThreadScope;
 use super::warm;
+use crate::arch::layout::watchdog;
 use crate::config::{Device, VmConfig};
 use crate::cpu::VcpuEvent;
 use crate::device_manager::{DeviceEvent, DeviceEventSink, OpenDevice, pmem_ranges};
@@ -57,6 +58,11 @@ pub enum Request {
     AddDevice(Box<NewDevice>, Reply<Result<()>>),
     /// The reply comes once the guest has ejected the device with this id.
     RemoveDevice(String, Reply<Result<()>>),
+    ResizeCpus(u32, Reply<Result<bool>>),
+    ResizeMemory(u64, Reply<Result<()>>),
+    ResizeDisk(String, u64, Reply<Result<()>>),
+    /// From the supervisor's own timer.
+    WatchdogExpired,
 }
 
 /// Forwards the events of devices to the supervisor.
@@ -111,6 +117,8 @@ pub struct Supervisor {
     /// Started on first use. It is dropped after the devices, whose end interrupts its wait.
     pub share_requests: Option<ShareRequests>,
     pub threads: ThreadScope,
+    /// When the watchdog counts down next.
+    pub next_tick: Instant,
 }
 
 impl Supervisor {
@@ -139,11 +147,20 @@ impl Supervisor {
         protection.close();
     }
 
-    fn next_request(&self, machine: &Machine) -> Request {
-        while machine.devices.pci().hotplug().has_pending_events() {
+    fn next_request(&mut self, machine: &Machine) -> Request {
+        while machine.has_hotplug_events() || machine.watchdog.is_some() {
+            if let Some(watchdog) = &machine.watchdog
+                && Instant::now() >= self.next_tick
+            {
+                self.next_tick = Instant::now() + watchdog::TICK;
+                if !self.shared.paused.load(SeqCst) && watchdog.tick() {
+                    return Request::WatchdogExpired;
+                }
+            }
             match self.inbox.recv_timeout(HOTPLUG_RETRY_INTERVAL) {
                 Ok(request) => return request,
-                Err(_) => machine.devices.raise_ged_irq(),
+                Err(_) if machine.has_hotplug_events() => machine.raise_hotplug_irqs(),
+                Err(_) => {}
             }
         }
         self.inbox.recv().unwrap_or(Request::Stop)
@@ -166,6 +183,7 @@ impl Supervisor {
                         }
                         self.resources.protection.record(write);
                     }
+                    VcpuEvent::EjectedCpu => machine.stop_absent_cpus(),
                     VcpuEvent::Ejected => {
                         for slot in machine.devices.pci().hotplug().take_ejected() {
                             self.handle_eject(&machine, slot);
@@ -174,6 +192,23 @@ impl Supervisor {
                 },
                 Request::Device(DeviceEvent::Failed(error)) => return Err(error),
                 Request::Device(DeviceEvent::AskAgent(request)) => self.ask_agent(request),
+                Request::WatchdogExpired => {
+                    tracing::warn!("the guest has not fed its watchdog, and is reset");
+                    self.shared.events.send(Event::WatchdogExpired);
+                    if self.agent_version.is_some() {
+                        break Exit::Reset;
+                    }
+                    machine = self.reboot(machine)?;
+                }
+                Request::ResizeCpus(count, reply) => {
+                    drop(reply.send(self.resize_cpus(&machine, count)))
+                }
+                Request::ResizeMemory(bytes, reply) => {
+                    drop(reply.send(self.resize_memory(&machine, bytes)))
+                }
+                Request::ResizeDisk(id, bytes, reply) => {
+                    drop(reply.send(self.resize_disk(&id, bytes)))
+                }
                 Request::Stop => break Exit::Stopped,
                 Request::Reboot(reply) => {
                     machine = self.reboot(machine)?;

@@ -38,6 +38,7 @@ pub const ALL: &[&Group] = &[
     &FILE_IO,
     &IO_URING,
     &TAP,
+    &TERMINAL_SIZE,
     &MESSAGES,
     &UNIX_SOCKETS,
     &INOTIFY,
@@ -78,6 +79,7 @@ pub const VCPU: Group = Group {
     common: calls![
         SYS_fstatfs SYS_pread64 SYS_pwrite64 SYS_rt_sigtimedwait SYS_sched_setaffinity
         SYS_timer_create SYS_timer_delete SYS_timer_settime;
+        Call::If(SYS_prctl, 0, !0, PR_SCHED_CORE as u32),
         ioctl(0x3b6e), // VFIO_DEVICE_SET_IRQS
         ioctl(0xae46), // KVM_SET_USER_MEMORY_REGION
         ioctl(0xae6a), // KVM_SET_GSI_ROUTING
@@ -91,7 +93,7 @@ pub const VCPU: Group = Group {
 
 /// Reading, writing and syncing open files, and timerfds.
 pub const FILE_IO: Group = Group::new(calls![
-    SYS_fallocate SYS_fdatasync SYS_fsync SYS_pread64 SYS_preadv SYS_preadv2 SYS_pwrite64
+    SYS_fallocate SYS_fdatasync SYS_fsync SYS_ftruncate SYS_pread64 SYS_preadv SYS_preadv2 SYS_pwrite64
     SYS_pwritev SYS_pwritev2 SYS_timerfd_create SYS_timerfd_settime
 ]);
 
@@ -105,6 +107,9 @@ pub const TAP: Group = Group::new(calls![
     ioctl(TUNSETQUEUE as u16),
     ioctl(0xaf30), // VHOST_NET_SET_BACKEND
 ]);
+
+/// Reading a terminal's size.
+pub const TERMINAL_SIZE: Group = Group::new(&[ioctl(TIOCGWINSZ as u16)]);
 
 /// Vectored I/O and fd passing on connected sockets.
 pub const MESSAGES: Group = Group::new(calls![SYS_recvmsg SYS_sendmsg]);
@@ -141,9 +146,16 @@ pub const PROCESS: Group = Group {
         SYS_bind SYS_faccessat SYS_faccessat2 SYS_getcwd SYS_getegid SYS_geteuid SYS_getsockname
         SYS_io_uring_register SYS_kill SYS_listen SYS_mincore SYS_newfstatat SYS_pipe2
         SYS_rt_sigtimedwait SYS_wait4;
+        ioctl(SIOCGIFADDR as u16),
         ioctl(SIOCGIFFLAGS as u16),
+        ioctl(SIOCGIFHWADDR as u16),
+        ioctl(SIOCGIFINDEX as u16),
+        ioctl(SIOCGIFNETMASK as u16),
         ioctl(SIOCGIFMTU as u16),
+        ioctl(SIOCSIFADDR as u16),
         ioctl(SIOCSIFFLAGS as u16),
+        ioctl(SIOCSIFHWADDR as u16),
+        ioctl(SIOCSIFNETMASK as u16),
         ioctl(SIOCSIFMTU as u16),
         ioctl(TUNGETIFF as u16),
         ioctl(TUNGETSNDBUF as u16),
@@ -154,7 +166,9 @@ pub const PROCESS: Group = Group {
         ioctl(TCSETS as u16),
         ioctl(TCSETS2 as u16),
         ioctl(TIOCGPGRP as u16),
-        ioctl(TIOCGWINSZ as u16),
+        ioctl(TIOCGPTN as u16),
+        ioctl(TIOCGPTPEER as u16),
+        ioctl(TIOCSPTLCK as u16),
     ],
     arch: arch::PROCESS,
 };

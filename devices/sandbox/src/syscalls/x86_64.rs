@@ -11,6 +11,7 @@ pub(super) const BASIC: &[Call] = calls![SYS_epoll_wait SYS_poll];
 
 pub(super) const VCPU: &[Call] = &[
     ioctl(0xae81), // KVM_GET_REGS
+    ioctl(0xae88), // KVM_GET_MSRS
     ioctl(0xaead), // KVM_KVMCLOCK_CTRL
 ];
 

@@ -4,7 +4,8 @@
 pub(crate) mod shadow;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
@@ -50,6 +51,7 @@ struct Shared {
     /// Device memory that buffers may lie in, each with its guest address.
     devices: RwLock<Vec<(u64, Arc<dyn DeviceMemory>)>>,
     is_incomplete: AtomicBool,
+    usable_end: AtomicU64,
     pins: RwLock<usize>,
     #[cfg(loom)]
     shadow: shadow::Shadow,
@@ -94,6 +96,7 @@ impl Memory {
             owner: Box::new(owner),
             devices: RwLock::default(),
             is_incomplete: false.into(),
+            usable_end: u64::MAX.into(),
             pins: RwLock::default(),
             #[cfg(loom)]
             shadow: Default::default(),
@@ -109,6 +112,27 @@ impl Memory {
     /// The owner that was passed to [`with_owner`](Self::with_owner).
     pub fn owner(&self) -> &dyn Owner {
         &*self.0.owner
+    }
+
+    /// Keeps rings and buffers out of the mapping from this guest physical address on. Once a device has
+    /// started, the address may only rise.
+    pub fn set_usable_end(&self, address: u64) {
+        self.0.usable_end.store(address, Ordering::Release);
+    }
+
+    /// See [`set_usable_end`](Self::set_usable_end).
+    #[inline]
+    pub fn usable_end(&self) -> u64 {
+        self.0.usable_end.load(Ordering::Acquire)
+    }
+
+    /// The guest physical addresses of each region, up to the [usable end](Self::set_usable_end).
+    pub fn usable_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let end = self.usable_end();
+        let regions = self.0.regions.iter();
+        let ranges =
+            regions.map(move |region| region.guest_start..end.min(region.guest_start + region.len));
+        ranges.filter(|range| !range.is_empty())
     }
 
     /// Makes `device` known at a guest address, or unknown with `None`. Buffers may lie in device
@@ -166,7 +190,10 @@ impl Memory {
     #[inline]
     pub(crate) fn region_of(&self, address: u64) -> Option<Region> {
         let mut regions = self.0.regions.iter();
-        regions.find(|region| address.wrapping_sub(region.guest_start) < region.len).copied()
+        let region =
+            regions.find(|region| address.wrapping_sub(region.guest_start) < region.len)?;
+        let end = self.usable_end();
+        (address < end).then(|| Region { len: region.len.min(end - region.guest_start), ..*region })
     }
 
     /// The host address of a range that lies in one region.

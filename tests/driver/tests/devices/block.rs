@@ -30,7 +30,7 @@ fn image(contents: &[u8]) -> NamedTempFile {
 
 fn disk(contents: &[u8], read_only: bool) -> (NamedTempFile, Block) {
     let file = image(contents);
-    let options = Options { queues: 2, serial: "number one".into() };
+    let options = Options { queues: 2, serial: "number one".into(), ..Default::default() };
     let block = Block::new(open(&file, read_only).unwrap(), options).unwrap();
     (file, block)
 }

@@ -45,7 +45,6 @@ fn other_formats_are_refused_by_name_unless_they_are_said_to_be_raw() {
     let odd = MIB + 300;
     let cases: &[(&str, u64, u64, &[u8])] = &[
         ("qcow", MIB, 0, b"QFI\xfb\0\0\0\x01"),
-        ("qcow2", 4, 0, b"QFI\xfb"),
         ("QED", MIB, 0, b"QED\0"),
         ("VHDX", 8, 0, b"vhdxfile"),
         ("VHD", MIB, 0, b"conectix"),

@@ -174,7 +174,13 @@ fn a_stream_may_be_split_anywhere_and_may_end() {
 fn the_control_queue_turns_pairs_on_and_off() {
     for_each_ring(|ring| {
         let data_path = Box::new(echo(2, None));
-        let nic = Nic { data_path, mac: [2, 3, 4, 5, 6, 7], mtu: Some(0x1234), withheld: 0 };
+        let nic = Nic {
+            data_path,
+            mac: [2, 3, 4, 5, 6, 7],
+            mtu: Some(0x1234),
+            withheld: 0,
+            queue_size: 256,
+        };
         assert_eq!(nic.describe(Layout::Packed).config, [2, 3, 4, 5, 6, 7, 0, 0, 2, 0, 0x34, 0x12]);
         let mut driver = Driver::start(&nic, ring);
         let set_pairs =

@@ -21,7 +21,7 @@ pub fn updates_reach_config_maps(guest: &Guest) {
 }
 
 pub fn a_block_volume_is_a_disk(guest: &Guest) {
-    PLAN.run(guest, &[check_block_volume]);
+    PLAN.run(guest, &[check_block_volume, check_forty_block_volumes]);
 }
 
 fn check_sub_paths(_: &mut Node, handler: Handler) {
@@ -133,4 +133,19 @@ fn check_block_volume(_: &mut Node, handler: Handler) {
         attached if attached.contains(&device) => Err(format!("{device} is still in use")),
         _ => Ok(()),
     });
+}
+
+/// More than a PCI bus has slots.
+fn check_forty_block_volumes(_: &mut Node, handler: Handler) {
+    let names = Vec::from_iter((10..50).map(|number| format!("volume{number}")));
+    let attach = "echo $name > $name; truncate -s 1M $name; losetup -f; losetup -f $name";
+    let devices = host(&format!("for name in {}; do {attach}; done", names.join(" ")));
+    let pod = run_pod(handler, 1);
+    let mut config = pod.container("reader", "read_block_volumes");
+    for (name, device) in names.iter().zip(devices.lines()) {
+        config.devices.push(pod.volumes.block(name, device, &format!("/dev/{name}")));
+    }
+    run_to_end(&pod, config).assert(&[("names", &names.join("\n"))]);
+    pod.remove();
+    host(&format!("for device in {}; do losetup -d $device; done", devices.replace('\n', " ")));
 }

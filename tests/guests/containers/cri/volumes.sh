@@ -44,3 +44,7 @@ use_block_volume() {
     capture first_line head -n 1 /dev/xvda
     echo written | dd of=/dev/xvda bs=4096 seek=1 conv=notrunc,fsync status=none
 }
+
+read_block_volumes() {
+    capture names head -q -n 1 /dev/volume*
+}

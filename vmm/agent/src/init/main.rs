@@ -4,6 +4,7 @@ mod accounts;
 mod boot;
 mod cgroups;
 mod container;
+mod cpus;
 mod devices;
 mod error;
 mod host_files;
@@ -105,6 +106,21 @@ fn serve_requests(connection: File, reaper: &Reaper) -> io::Result<()> {
             Request::Connect(endpoint) => return sockets::connect(endpoint, connection),
             Request::Forward(endpoint, port) => {
                 answer(&connection, sockets::forward(endpoint, port))?
+            }
+            Request::OnlineCpus => answer(&connection, cpus::online_all())?,
+            Request::SetKernelParameter(name, value) => {
+                let file = match name.strip_prefix("sysctl.") {
+                    Some(name) => format!("/proc/sys/{}", name.replace('.', "/")),
+                    None => format!("/sys/module/{}", name.replacen('.', "/parameters/", 1)),
+                };
+                answer(&connection, cgroups::write_file(file.as_ref(), &value))?
+            }
+            Request::ReadProc(name) => {
+                let container = registry::find_running(&name, reaper);
+                answer(
+                    &connection,
+                    container.and_then(|entry| processes::read_proc(entry.init_pid)),
+                )?
             }
             Request::KeepCommand => is_kept = true,
             Request::Attach => return session::attach(connection, reaper),

@@ -102,18 +102,27 @@ enum Verb {
         #[arg(value_parser = options::parse::<Restore>)]
         options: Restore,
     },
-    /// Change how much memory the guest gives up
+    /// Change the number of vCPUs, the size of memory, or that of the balloon
     #[command(arg_required_else_help = true)]
     Resize {
         /// The balloon's new size
         #[arg(long, value_name = "SIZE", value_parser = units::size)]
         balloon: Option<u64>,
-        /// The number of vCPUs, which Ringlet can't change
+        /// The number of vCPUs, up to the VM's max
         #[arg(long, value_name = "N")]
-        cpus: Option<u64>,
-        /// The size of guest RAM, which Ringlet can't change
+        cpus: Option<u32>,
+        /// The size of guest RAM, from its size to that plus its hotplug_size
         #[arg(long, value_name = "SIZE", value_parser = units::size)]
         memory: Option<u64>,
+    },
+    /// Grow a disk, and its image
+    ResizeDisk {
+        /// The disk's id
+        #[arg(long, value_name = "ID")]
+        disk: String,
+        /// Its new size
+        #[arg(long, value_name = "SIZE", value_parser = units::size)]
+        size: u64,
     },
     /// Protect 128-byte parts of a page from the guest's writes
     ProtectPage {
@@ -195,6 +204,9 @@ pub fn run(Arguments { api_socket, verb }: Arguments) -> Result<u8> {
             send(Route::Snapshot, body)?
         }
         Verb::Restore { options } => send(Route::Restore, to_value(options)?)?,
+        Verb::ResizeDisk { disk, size } => {
+            send(Route::ResizeDisk, json!({ "id": disk, "desired_size": size }))?
+        }
         Verb::Resize { balloon, cpus, memory } => {
             let body =
                 json!({ "desired_balloon": balloon, "desired_vcpus": cpus, "desired_ram": memory });

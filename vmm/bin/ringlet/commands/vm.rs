@@ -1,11 +1,14 @@
 //! `ringlet vm`, with the flags of Cloud Hypervisor.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail};
-use ringlet::api::{Hooks, Restore, Server, Vmm};
+use clap::error::{ContextKind, ContextValue};
+use ringlet::api::{EventMonitor, Hooks, Restore, Server, Vmm};
 use ringlet::options::{self, VmFlags};
 use ringlet::{Exit, PreparedVm, VmBuilder};
 use ringlet_program::log::Log;
@@ -16,6 +19,7 @@ use signal_hook::iterator::Signals;
 
 use super::read_config;
 use crate::foreground::TERMINATION_SIGNALS;
+use crate::log::PlainLine;
 use crate::terminal::RawMode;
 use crate::{cgroup, status};
 
@@ -43,8 +47,84 @@ pub struct Arguments {
     /// Leave this process's system calls and paths unrestricted
     #[arg(long, conflicts_with = "landlock_rules")]
     no_sandbox: bool,
+    /// Let API requests use only the paths of --landlock-rules, even if there are none
+    #[arg(long, conflicts_with = "no_sandbox")]
+    landlock: bool,
+    /// What a forbidden system call does: it fails, it is only logged, or none is forbidden
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value = "true",
+        conflicts_with = "no_sandbox"
+    )]
+    #[arg(value_name = "true|log|false", hide_possible_values = true)]
+    seccomp: Seccomp,
+    /// path=PATH or fd=N, which gets a JSON object for each event, such as a boot or a pause
+    #[arg(long, value_name = "OPTIONS", value_parser = options::parse::<MonitorFile>)]
+    event_monitor: Option<MonitorFile>,
+    /// Short for --log-level debug
+    #[arg(short, action = clap::ArgAction::Count)]
+    verbose: u8,
+    /// Log to this file, and not to standard error
+    #[arg(long, value_name = "PATH")]
+    log_file: Option<PathBuf>,
     #[command(flatten)]
-    pub log: Log,
+    log: Log,
+}
+
+impl Arguments {
+    pub fn start_log(&self) -> Result<()> {
+        let log = if self.verbose > 0 { self.log.verbose() } else { self.log };
+        match &self.log_file {
+            Some(path) => {
+                let file = File::create(path);
+                let file = file.with_context(|| format!("can't create {}", path.display()))?;
+                log.start_in(file, PlainLine { is_on_stderr: false });
+            }
+            None => log.start(PlainLine { is_on_stderr: true }),
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Seccomp {
+    #[value(alias = "errno")]
+    True,
+    Log,
+    False,
+}
+
+#[derive(Clone, Deserialize)]
+struct MonitorFile {
+    path: Option<PathBuf>,
+    fd: Option<RawFd>,
+}
+
+impl MonitorFile {
+    fn open(&self) -> Result<Arc<EventMonitor>> {
+        let file = match (&self.path, self.fd) {
+            (Some(path), None) => {
+                File::create(path).with_context(|| format!("can't create {}", path.display()))?
+            }
+            (None, Some(fd)) => ringlet_sys::inherited_fd(fd).map_err(anyhow::Error::msg)?.into(),
+            _ => bail!("--event-monitor takes either path= or fd="),
+        };
+        Ok(Arc::new(EventMonitor::new(file)?))
+    }
+}
+
+/// Says why a flag or a verb of Cloud Hypervisor's is missing.
+pub fn add_advice(error: &mut clap::Error) {
+    let word = error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
+    let Some(ContextValue::String(word)) = word else { return };
+    let name = word.trim_start_matches('-').split('=').next().unwrap_or_default();
+    if let Some(reason) = options::missing_feature(name) {
+        error.remove(ContextKind::SuggestedArg);
+        error.remove(ContextKind::SuggestedSubcommand);
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![reason.into()]));
+    }
 }
 
 /// Takes `PATH`, or Cloud Hypervisor's `path=PATH`.
@@ -79,9 +159,6 @@ fn parse_landlock_rule(text: &str) -> Result<LandlockRule> {
     if let Err(error) = rule.path.metadata() {
         bail!("can't find {}: {error}", rule.path.display());
     }
-    if !ringlet_sandbox::has_landlock() {
-        bail!("this host has no Landlock; see `ringlet doctor`");
-    }
     Ok(rule)
 }
 
@@ -89,6 +166,7 @@ fn parse_landlock_rule(text: &str) -> Result<LandlockRule> {
 struct CommandLine {
     flags: VmFlags,
     sandbox: bool,
+    monitor: Option<Arc<EventMonitor>>,
 }
 
 impl Hooks for CommandLine {
@@ -99,11 +177,23 @@ impl Hooks for CommandLine {
     fn claim_stdio(&self) -> io::Result<Box<dyn Send>> {
         Ok(Box::new(RawMode::enter()?))
     }
+
+    fn event_monitor(&self) -> Option<Arc<EventMonitor>> {
+        self.monitor.clone()
+    }
 }
 
 pub fn run(mut arguments: Arguments) -> Result<u8> {
     ringlet_program::raise_fd_limit();
-    let sandbox = !arguments.no_sandbox;
+    let monitor = arguments.event_monitor.as_ref().map(MonitorFile::open).transpose()?;
+    let limits_paths = arguments.landlock || !arguments.landlock_rules.is_empty();
+    if limits_paths && !ringlet_sandbox::has_landlock() {
+        bail!("this host has no Landlock; see `ringlet doctor`");
+    }
+    let sandbox = !arguments.no_sandbox && (arguments.seccomp != Seccomp::False || limits_paths);
+    if arguments.seccomp != Seccomp::True {
+        ringlet_sandbox::only_log_system_calls();
+    }
     let mut prepared = None;
     if let Some(builder) = initial_vm(&arguments)? {
         // This VM takes the flags along, since they may hold fds that must close with their device.
@@ -118,12 +208,13 @@ pub fn run(mut arguments: Arguments) -> Result<u8> {
             "KVM is not usable: {reason}. To do without, use `ringlet emulate -- ringlet vm ...`"
         );
     }
-    let signals = Signals::new(TERMINATION_SIGNALS).context("can't catch signals")?;
+    let signals = Signals::new(TERMINATION_SIGNALS.iter().chain(&[libc::SIGWINCH]))
+        .context("can't catch signals")?;
     if sandbox {
-        confine(prepared.as_ref(), server.as_ref(), &arguments.landlock_rules)?;
+        confine(prepared.as_ref(), server.as_ref(), &arguments.landlock_rules, limits_paths)?;
     }
 
-    let hooks = CommandLine { flags: arguments.vm, sandbox };
+    let hooks = CommandLine { flags: arguments.vm, sandbox, monitor };
     let paused = arguments.restore.is_some_and(|restore| restore.resume == Some(false));
     let vmm = Arc::new(match prepared {
         Some(vm) => Vmm::with_vm(hooks, vm, paused)?,
@@ -157,6 +248,7 @@ fn confine(
     vm: Option<&PreparedVm>,
     server: Option<&Server>,
     rules: &[LandlockRule],
+    limits_paths: bool,
 ) -> ringlet::Result<()> {
     let paths_with = |access| -> Vec<&Path> {
         rules.iter().filter(|rule| rule.access == access).map(|rule| &*rule.path).collect()
@@ -164,14 +256,15 @@ fn confine(
     let readable = paths_with(Access::Read);
     let writable = paths_with(Access::Write);
     match (server, vm) {
-        (Some(server), _) if rules.is_empty() => server.confine_system_calls(),
+        (Some(server), _) if !limits_paths => server.confine_system_calls(),
         (Some(server), _) => server.confine_process(vm, &readable, &writable),
         (None, Some(vm)) => vm.confine_process(&readable, &writable),
         (None, None) => unreachable!("a process without the API starts with a VM"),
     }
 }
 
-/// SIGPWR presses the power button, and any other signal closes the VMM. The returned cell gets the
+/// SIGPWR presses the power button, SIGWINCH resizes the console, and any other signal closes the VMM.
+/// The returned cell gets the
 /// first signal that did so.
 fn handle_signals(mut signals: Signals, vmm: Arc<Vmm>) -> Result<Arc<OnceLock<i32>>> {
     let stopped_by = Arc::new(OnceLock::new());
@@ -180,6 +273,8 @@ fn handle_signals(mut signals: Signals, vmm: Arc<Vmm>) -> Result<Arc<OnceLock<i3
         for signal in &mut signals {
             if signal == libc::SIGPWR {
                 vmm.press_power_button();
+            } else if signal == libc::SIGWINCH {
+                vmm.refresh_console_size();
             } else {
                 let _ = first_signal.set(signal);
                 vmm.close();

@@ -10,6 +10,7 @@ const VENDOR: usize = 0x00;
 pub const COMMAND: usize = 0x04;
 const STATUS: usize = 0x06;
 const REVISION_AND_CLASS: usize = 0x08;
+const HEADER_TYPE: usize = 0x0e;
 pub const BAR0: usize = 0x10;
 const SUBSYSTEM_VENDOR: usize = 0x2c;
 const CAPABILITIES_POINTER: usize = 0x34;
@@ -18,6 +19,7 @@ const FIRST_CAPABILITY: usize = 0x40;
 const COMMAND_MEMORY: u8 = 1 << 1;
 const COMMAND_BUS_MASTER: u8 = 1 << 2;
 const STATUS_CAPABILITIES: u8 = 1 << 4;
+const MULTIFUNCTION: u8 = 1 << 7;
 const BAR_IO: u8 = 0b1;
 const BAR_64_BIT: u8 = 0b100;
 const BAR_PREFETCHABLE: u8 = 0b1000;
@@ -34,6 +36,11 @@ impl Bar {
     /// A 64-bit BAR for registers.
     pub fn non_prefetchable(size: u64) -> Self {
         Self { size, flags: BAR_64_BIT }
+    }
+
+    /// A 32-bit BAR for registers.
+    pub fn below_4_gib(size: u64) -> Self {
+        Self { size, flags: 0 }
     }
 
     /// A 64-bit BAR for plain memory.
@@ -96,7 +103,14 @@ impl ConfigSpace {
         space
     }
 
+    pub(super) fn set_multifunction(&mut self) {
+        self.bytes[HEADER_TYPE] |= MULTIFUNCTION;
+    }
+
     pub(super) fn add_bar(&mut self, index: usize, bar: Bar) {
+        if let Some(replaced) = self.bars[index] {
+            self.set_writable(BAR0 + 4 * index, &[0; 8][..replaced.register_len()]);
+        }
         self.bars[index] = Some(bar);
         let address_mask = bar.size.wrapping_neg().to_le_bytes();
         self.set_writable(BAR0 + 4 * index, &address_mask[..bar.register_len()]);

@@ -20,6 +20,12 @@ impl HostBridge {
         let identity = Identity { vendor: 0x1b36, device: 0x0008, class: 0x06_00_00, revision: 0 };
         Self(ConfigSpace::new(&identity))
     }
+
+    /// Has the ids by which firmware for Cloud Hypervisor recognizes its machine.
+    pub fn for_firmware() -> Self {
+        let identity = Identity { vendor: 0x8086, device: 0x0d57, class: 0x06_00_00, revision: 0 };
+        Self(ConfigSpace::new(&identity))
+    }
 }
 
 impl PciFunction for HostBridge {
@@ -36,11 +42,11 @@ impl ConfigIo {
     fn target(&self, port: u64, len: usize) -> Option<(&Slot, usize)> {
         let byte = port.checked_sub(CONFIG_DATA)? as usize;
         let address = self.0.config_address.load(Relaxed);
-        // Only bus 0 and function 0 exist, and AMD's extended register bits must be clear.
-        if address & 0xffff_0700 != CONFIG_ENABLE || byte + len > 4 {
+        // Only bus 0 exists, and AMD's extended register bits must be clear.
+        if address & 0xffff_0000 != CONFIG_ENABLE || byte + len > 4 {
             return None;
         }
-        let slot = self.0.slots.get(address as usize >> 11 & 0x1f)?;
+        let slot = self.0.slot_of_devfn((address >> 8) as u8)?;
         Some((slot, (address & 0xfc) as usize + byte))
     }
 }
@@ -69,11 +75,11 @@ pub struct Ecam(pub Arc<PciBus>);
 
 impl Ecam {
     fn target(&self, offset: u64, len: usize) -> Option<(&Slot, usize)> {
-        let is_function_0 = offset & 0x7000 == 0;
-        if !is_function_0 || offset as usize % 4 + len > 4 {
+        let devfn = u8::try_from(offset >> 12).ok()?;
+        if offset as usize % 4 + len > 4 {
             return None;
         }
-        Some((self.0.slots.get(offset as usize >> 15)?, offset as usize & 0xfff))
+        Some((self.0.slot_of_devfn(devfn)?, offset as usize & 0xfff))
     }
 }
 

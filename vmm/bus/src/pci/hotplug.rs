@@ -19,7 +19,8 @@ pub struct Hotplug {
 impl Hotplug {
     /// Records that `slot` has a new device. The caller raises the interrupt.
     pub fn report_added(&self, slot: u8) {
-        self.added.fetch_or(1 << slot, SeqCst);
+        let (device, _) = super::device_and_function(slot);
+        self.added.fetch_or(1 << device, SeqCst);
     }
 
     /// Asks the guest to eject the device in `slot`. The caller raises the interrupt.

@@ -1,4 +1,7 @@
-//! One PCI bus, with a single function in each slot.
+//! One PCI bus.
+//!
+//! A slot's number is its PCI device number. Slots from 32 up stand for the further functions of
+//! those devices; see [`device_and_function`].
 
 mod config_space;
 mod host_bridge;
@@ -11,8 +14,8 @@ mod virtio;
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, OnceLock};
 
 pub use config_space::ConfigSpace;
 use config_space::NUM_BARS;
@@ -26,6 +29,19 @@ pub use virtio::VirtioPci;
 
 /// A bus has 32 slots, and the host bridge takes the first.
 pub const MAX_DEVICES: usize = 31;
+/// How many functions a multifunction device can have.
+pub const MAX_FUNCTIONS: usize = 8;
+const DEVICE_NUMBERS: u8 = MAX_DEVICES as u8 + 1;
+
+/// The PCI device number and the function number of a slot.
+pub fn device_and_function(slot: u8) -> (u8, u8) {
+    (slot % DEVICE_NUMBERS, slot / DEVICE_NUMBERS)
+}
+
+/// The slot of each function of the device with this number.
+pub fn slots_of_device(device: u8) -> impl Iterator<Item = u8> {
+    (device..=u8::MAX).step_by(DEVICE_NUMBERS.into())
+}
 
 /// A PCI function. Offsets and lengths come from the guest, and may be anything.
 pub trait PciFunction: Send {
@@ -103,7 +119,10 @@ impl Slot {
 
 /// Bus 0. The guest reaches it through [`ConfigIo`], [`Ecam`] and [`BarWindow`]s.
 pub struct PciBus {
+    /// Function 0 of each device.
     slots: [Slot; MAX_DEVICES + 1],
+    /// The other functions, which few VMs have.
+    further_slots: OnceLock<Vec<Slot>>,
     /// The `CONFIG_ADDRESS` register of [`ConfigIo`].
     config_address: AtomicU32,
     hotplug: Arc<Hotplug>,
@@ -114,6 +133,7 @@ impl Default for PciBus {
     fn default() -> Self {
         let bus = Self {
             slots: Default::default(),
+            further_slots: OnceLock::new(),
             config_address: AtomicU32::default(),
             hotplug: Default::default(),
         };
@@ -123,31 +143,58 @@ impl Default for PciBus {
 }
 
 impl PciBus {
+    /// A bus whose host bridge is the one that firmware expects.
+    pub fn for_firmware() -> Self {
+        let bus = Self::default();
+        bus.insert(0, HostBridge::for_firmware());
+        bus
+    }
+
     /// The bus's ACPI hotplug controller.
     pub fn hotplug(&self) -> &Arc<Hotplug> {
         &self.hotplug
     }
 
+    fn all_slots(&self) -> impl Iterator<Item = &Slot> + Clone {
+        self.slots.iter().chain(self.further_slots.get().into_iter().flatten())
+    }
+
+    fn slot(&self, number: u8) -> Option<&Slot> {
+        self.all_slots().nth(number.into())
+    }
+
+    /// The slot that a configuration address names with these eight bits.
+    fn slot_of_devfn(&self, devfn: u8) -> Option<&Slot> {
+        self.slot(devfn.rotate_right(3))
+    }
+
     /// Puts `function` in `slot`, without telling the guest.
     pub fn insert(&self, slot: u8, function: impl PciFunction + 'static) {
-        *self.slots[usize::from(slot)].function.lock() = Some(Box::new(function));
+        if slot >= DEVICE_NUMBERS {
+            let empty = || (DEVICE_NUMBERS..=u8::MAX).map(|_| Slot::default()).collect();
+            self.further_slots.get_or_init(empty);
+        }
+        let slot = self.slot(slot).expect("every number has a slot now");
+        *slot.function.lock() = Some(Box::new(function));
     }
 
     /// Empties the slot with this number.
     pub fn remove(&self, number: u8) {
-        let slot = &self.slots[usize::from(number)];
+        let Some(slot) = self.slot(number) else { return };
         let function = slot.function.lock().take();
         *slot.bars.write() = Default::default();
         if let Some(mut function) = function {
             function.unplug();
         }
-        self.hotplug.clear_events(number);
+        if number < DEVICE_NUMBERS {
+            self.hotplug.clear_events(number);
+        }
     }
 
     /// Gives every BAR an address, as firmware would: 64-bit prefetchable ones from `high` upwards,
     /// and the others from `low`. Returns the end of each group.
     pub fn assign_bars(&self, mut low: u64, mut high: u64) -> [u64; 2] {
-        for slot in &self.slots {
+        for slot in self.all_slots() {
             slot.with_function(|function| function.config_space().assign_bars(&mut low, &mut high));
         }
         [low, high]
@@ -155,13 +202,13 @@ impl PciBus {
 
     /// See [`PciFunction::queue_counts`].
     pub fn queue_counts(&self, slot: u8) -> Vec<(usize, Counts)> {
-        let slot = &self.slots[usize::from(slot)];
-        slot.with_function(|function| function.queue_counts()).unwrap_or_default()
+        let counts = |slot: &Slot| slot.with_function(|function| function.queue_counts());
+        self.slot(slot).and_then(counts).unwrap_or_default()
     }
 
     /// The slot and the BAR that `address` lies in, and the offset in that BAR.
     fn find_bar(&self, address: u64) -> Option<(&Slot, usize, u64)> {
-        for slot in &self.slots {
+        for slot in self.all_slots() {
             for (bar, range) in slot.bars.read().iter().enumerate() {
                 if let Some(range) = range
                     && range.contains(&address)

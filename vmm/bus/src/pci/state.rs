@@ -15,7 +15,7 @@ fn suspend_function(function: &mut dyn PciFunction) -> io::Result<saved::Functio
 impl PciBus {
     /// Stops every device, and returns the state. Call [`resume`](Self::resume) even after an error.
     pub fn suspend(&self) -> io::Result<saved::Bus> {
-        let functions = self.slots.iter().filter_map(|slot| slot.with_function(suspend_function));
+        let functions = self.all_slots().filter_map(|slot| slot.with_function(suspend_function));
         Ok(saved::Bus {
             config_address: self.config_address.load(Relaxed),
             functions: functions.collect::<io::Result<_>>()?,
@@ -25,14 +25,14 @@ impl PciBus {
 
     /// Restarts the devices.
     pub fn resume(&self) {
-        for slot in &self.slots {
+        for slot in self.all_slots() {
             slot.with_function(|function| function.resume());
         }
     }
 
     /// Gives a saved state to a bus that has the same devices in the same slots.
     pub fn restore(&self, state: &saved::Bus) -> io::Result<()> {
-        let occupied = self.slots.iter().filter(|slot| slot.function.lock().is_some());
+        let occupied = self.all_slots().filter(|slot| slot.function.lock().is_some());
         if occupied.clone().count() != state.functions.len() {
             return Err(malformed("it has other devices than it lists"));
         }

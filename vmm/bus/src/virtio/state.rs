@@ -66,14 +66,19 @@ impl Virtio {
         ))
     }
 
+    fn may_config_change(&self) -> bool {
+        self.device.live_config().is_some_and(|config| config.may_change_at_restore())
+    }
+
     /// Whether the device still has all that the saved driver relies on.
     fn is_compatible(&self, saved: &saved::Virtio) -> bool {
         let is_running = saved.device.is_some();
         let lacks_features = is_running && saved.driver_features & !self.offer.features != 0;
-        let has_same_config = match self.device.live_config() {
-            Some(_) => saved.device_config.len() <= self.offer.config.len(),
+        let has_same_config = if self.may_config_change() {
+            saved.device_config.len() <= self.offer.config.len()
+        } else {
             // The fields that a later release appends are beyond what the driver reads.
-            None => self.offer.config.starts_with(&saved.device_config),
+            self.offer.config.starts_with(&saved.device_config)
         };
         !lacks_features && has_same_config && saved.queues.len() == self.offer.queue_sizes.len()
     }
@@ -111,7 +116,7 @@ impl Virtio {
     /// Shows a configuration change, if the device is one whose configuration may have changed
     /// since the snapshot. A driver with a single interrupt learns of that in no other way.
     pub fn show_possible_config_change(&self) {
-        self.state.flags.config_changed.fetch_or(self.device.live_config().is_some(), SeqCst);
+        self.state.flags.config_changed.fetch_or(self.may_config_change(), SeqCst);
     }
 
     /// Starts the device where it stopped, if it was running.
@@ -121,7 +126,7 @@ impl Virtio {
         self.state.active = Some(active.map_err(io::Error::other)?);
         // An interrupt may have been in flight, and a spurious one for a queue does no harm. A spurious
         // configuration interrupt crashes the console driver of Linux 6.1.
-        if saved.config_changed || self.device.live_config().is_some() {
+        if saved.config_changed || self.may_config_change() {
             event::signal(&self.interrupts.config)?;
         }
         let queues = self.state.queues.iter().zip(&self.interrupts.queues);

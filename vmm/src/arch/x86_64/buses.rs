@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ringlet_bus::mmio::VirtioMmio;
 use ringlet_bus::pci::{BarWindow, ConfigIo, Ecam, PciBus};
 use ringlet_bus::{Bus, BusDevice};
 use ringlet_virtqueue::Memory;
 
+use super::clocks::{Cmos, PmTimer};
 use super::layout::*;
 use super::power::{AcpiReset, AcpiSleep, I8042};
 
@@ -16,6 +18,10 @@ use super::power::{AcpiReset, AcpiSleep, I8042};
 pub struct PlatformDevices {
     pub serial: Arc<dyn BusDevice>,
     pub pvpanic: Arc<dyn BusDevice>,
+    pub cpu_hotplug: Option<Arc<dyn BusDevice>>,
+    pub watchdog: Option<Arc<dyn BusDevice>>,
+    /// Only a machine with firmware has this clock.
+    pub cmos: Option<Arc<Cmos>>,
     pub virtio: VirtioBus,
 }
 
@@ -42,13 +48,24 @@ fn port(number: u16) -> Range<u64> {
 
 impl Buses {
     pub fn new(devices: PlatformDevices, memory: &Memory, pmem_end: u64) -> Self {
-        let PlatformDevices { serial, pvpanic, virtio } = devices;
+        let PlatformDevices { serial, pvpanic, cpu_hotplug, watchdog, cmos, virtio } = devices;
         let mut pio = Bus::default();
         pio.register(widen(SERIAL_PORTS), serial);
         pio.register(port(PVPANIC_PORT), pvpanic);
         pio.register(port(SLEEP_PORT), Arc::new(AcpiSleep));
-        pio.register(port(RESET_PORT), Arc::new(AcpiReset(memory.clone())));
-        pio.register(port(I8042_COMMAND_PORT), Arc::new(I8042(memory.clone())));
+        // A kernel that firmware has loaded lacks Ringlet's parameters, so its warm reset is no panic.
+        let reset_flag = cmos.is_none().then(|| memory.clone());
+        pio.register(port(RESET_PORT), Arc::new(AcpiReset(reset_flag.clone())));
+        pio.register(port(I8042_COMMAND_PORT), Arc::new(I8042(reset_flag)));
+        if let Some(cmos) = cmos {
+            pio.register(widen(CMOS_PORTS), cmos);
+            pio.register(widen(PM_TIMER_PORTS), Arc::new(PmTimer(Instant::now())));
+        }
+        for (ports, device) in [(CPU_HOTPLUG_PORTS, cpu_hotplug), (WATCHDOG_PORTS, watchdog)] {
+            if let Some(device) = device {
+                pio.register(widen(ports), device);
+            }
+        }
 
         let mut buses = Self { pio, mmio: Bus::default() };
         match virtio {

@@ -23,6 +23,9 @@ pub const VMGENID: u64 = 0xd_fff0;
 pub const ACPI: u64 = 0xe_0000;
 /// At the start of the largest area that Linux scans for the MP table, so that the scan ends at once.
 pub const MP_TABLE: u64 = 0xf_0000;
+/// Where EDK2 looks for SMBIOS. A machine that has those tables has the MP table behind them.
+pub const SMBIOS: u64 = 0xf_0000;
+pub const MP_TABLE_AFTER_SMBIOS: u64 = 0xf_8000;
 
 /// The 32-bit MMIO hole. RAM that would lie here continues at 4 GiB.
 const MMIO_HOLE: Range<u64> = 0xc000_0000..1 << 32;
@@ -39,19 +42,43 @@ pub const KVM_IDENTITY_MAP: u64 = 0xfffb_c000;
 pub const KVM_TSS: usize = 0xfffb_d000;
 
 pub const I8042_COMMAND_PORT: u16 = 0x64;
+pub const CMOS_PORTS: Range<u16> = 0x70..0x72;
 pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub const PVPANIC_PORT: u16 = 0x505;
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
+/// EDK2 has this port built in.
+pub const PM_TIMER_PORTS: Range<u16> = 0x608..0x60c;
 pub const HOTPLUG_PORTS: Range<u16> = 0x610..0x61c;
+pub const CPU_HOTPLUG_PORTS: Range<u16> = 0x620..0x643;
+pub const WATCHDOG_PORTS: Range<u16> = 0x650..0x65c;
 pub const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
 
+pub const CPU_HOTPLUG_GSI: u32 = 3;
 pub const SERIAL_GSI: u32 = 4;
 pub const POWER_BUTTON_GSI: u32 = 5;
 pub const VMGENID_GSI: u32 = 6;
 pub const HOTPLUG_GSI: u32 = 7;
 /// The I/O APIC's other pins, except for 8, which KVM takes for an RTC's.
 const VIRTIO_MMIO_GSIS: Range<u32> = 9..24;
+
+/// The byte-wide registers of the CPU hotplug controller, after a bitmap of the vCPUs that are present.
+pub mod cpu_hotplug {
+    pub const NEXT_ADDED: u64 = 32;
+    pub const NEXT_TO_EJECT: u64 = 33;
+    pub const EJECT: u64 = 34;
+    /// What the first two read as when there is no further event. No vCPU has this index.
+    pub const NO_CPU: u8 = 0xff;
+}
+
+/// The registers of the watchdog. A write to any of them starts the countdown anew.
+pub mod watchdog {
+    pub const IS_RUNNING: u64 = 0;
+    pub const TIMEOUT: u64 = 4;
+    pub const REMAINING: u64 = 8;
+    /// The unit of the last two.
+    pub const TICK: std::time::Duration = std::time::Duration::from_secs(1);
+}
 
 /// The registers and the GSI of the virtio-mmio device in `slot`. Past 15 devices, GSIs are shared.
 pub fn virtio_mmio(slot: u8) -> (Range<u64>, u32) {
@@ -73,8 +100,8 @@ pub fn offset_in_ram(address: u64) -> u64 {
     if address < MMIO_HOLE.end { address } else { address - (MMIO_HOLE.end - MMIO_HOLE.start) }
 }
 
-/// Where pmem begins: above RAM and the MMIO hole.
-pub fn pmem_start(ram_size: u64) -> u64 {
+/// The first address above the initial RAM and the MMIO hole. virtio-mem's region and pmem follow.
+pub fn above_ram(ram_size: u64) -> u64 {
     let end_of_ram = ram(ram_size).last().map_or(0, |range| range.end);
     end_of_ram.max(MMIO_HOLE.end).next_multiple_of(GIB)
 }

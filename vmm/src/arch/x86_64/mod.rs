@@ -1,8 +1,9 @@
-//! x86-64: a hardware-reduced ACPI platform with local APICs and an I/O APIC, and no PIC, PIT or RTC.
+//! x86-64: a hardware-reduced ACPI platform with local APICs and an I/O APIC, and no PIC or PIT.
 
 mod acpi;
 mod boot;
 mod buses;
+mod clocks;
 mod cpuid;
 pub mod emulator;
 mod irqchip;
@@ -10,17 +11,22 @@ pub mod layout;
 mod mptable;
 mod msr;
 mod power;
+mod smbios;
 mod state;
+mod topology;
 mod vcpu;
 
-pub use acpi::{DeviceLayout, PciLayout};
+pub use acpi::{Board, DeviceLayout, PciLayout};
 pub use boot::{BootImages, Entry, InitramfsImage, Kernel};
 pub use buses::{Buses, PlatformDevices, VirtioBus};
+pub use clocks::Cmos;
 pub use cpuid::has_virtualization;
 pub use irqchip::{FIRST_MSI_GSI, create_irqchip, irqchip_routes};
 use kvm_ioctls::Cap;
 pub use power::shutdown_exit;
+pub use smbios::SystemInfo;
 pub use state::{StateReader, restore_vcpus};
+pub use topology::Topology;
 pub use vcpu::{ArchVcpu, HostCpu, disable_idle_exits};
 
 /// The architecture's tag in snapshots.

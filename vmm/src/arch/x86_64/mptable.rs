@@ -3,7 +3,7 @@
 //! A guest with ACPI doesn't need them. But Linux scans for them anyway, and a scan that finds
 //! nothing takes millions of instructions.
 
-use super::layout::{IO_APIC, LOCAL_APIC, MP_TABLE, SERIAL_GSI};
+use super::layout::{IO_APIC, LOCAL_APIC, SERIAL_GSI};
 
 const REVISION: u8 = 4;
 const POINTER_LEN: u32 = 16;
@@ -20,14 +20,14 @@ const LOCAL_APIC_VERSION: u8 = 0x14;
 const IO_APIC_VERSION: u8 = 0x11;
 
 /// Sets the byte at `offset` so that all bytes add up to zero.
-fn with_checksum(mut bytes: Vec<u8>, offset: usize) -> Vec<u8> {
+pub fn with_checksum(mut bytes: Vec<u8>, offset: usize) -> Vec<u8> {
     bytes[offset] = bytes.iter().fold(0, |sum: u8, byte| sum.wrapping_sub(*byte));
     bytes
 }
 
-/// The floating pointer and then the table, to be placed at [`MP_TABLE`].
-pub fn tables(cpus: u8) -> Vec<u8> {
-    let processors = (0..cpus).map(|id| {
+/// The floating pointer and then the table, to be placed at `address`.
+pub fn tables(address: u64, apic_ids: impl Iterator<Item = u8>) -> Vec<u8> {
+    let processors = apic_ids.map(|id| {
         let flags = if id == 0 { ENABLED | BOOTSTRAP_PROCESSOR } else { ENABLED };
         [&[PROCESSOR, id, LOCAL_APIC_VERSION, flags][..], &[0; 16]].concat()
     });
@@ -50,7 +50,7 @@ pub fn tables(cpus: u8) -> Vec<u8> {
         &[0; 4],
         &entries,
     ];
-    let address = (MP_TABLE as u32 + POINTER_LEN).to_le_bytes();
+    let address = (address as u32 + POINTER_LEN).to_le_bytes();
     let pointer = [&b"_MP_"[..], &address, &[1, REVISION], &[0; 6]];
     [with_checksum(pointer.concat(), 10), with_checksum(table.concat(), 7)].concat()
 }
@@ -61,7 +61,7 @@ mod tests {
 
     #[test]
     fn each_part_has_its_length_and_adds_up_to_zero() {
-        let bytes = tables(3);
+        let bytes = tables(0, 0..3);
         let (pointer, table) = bytes.split_at(POINTER_LEN as usize);
         assert_eq!((table.len(), &table[4..6]), (128, &[128, 0][..]));
         assert_eq!(table[HEADER_LEN..][..4], [0, 0, 0x14, 3]);

@@ -10,6 +10,8 @@ use crate::error::IoctlContext;
 
 pub const TSC: u32 = 0x10;
 pub const PERF_CAPABILITIES: u32 = 0x345;
+pub const KVM_WALL_CLOCK: u32 = 0x4b56_4d00;
+pub const KVM_SYSTEM_TIME: u32 = 0x4b56_4d01;
 const MISC_ENABLE: u32 = 0x1a0;
 const MISC_ENABLE_FAST_STRINGS: u64 = 1;
 const MTRR_DEF_TYPE: u32 = 0x2ff;

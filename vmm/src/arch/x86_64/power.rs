@@ -2,7 +2,8 @@
 //!
 //! pvpanic needs its driver, which distributions ship as a module. So Ringlet also has Linux reset
 //! after a panic, asking for a warm reset only then, and reads the BIOS's warm-reset flag at each
-//! reset. That works in any kernel, at any stage of its boot.
+//! reset. That works in any kernel, at any stage of its boot. A guest may also choose a warm reset for
+//! its ordinary reboots, which [`ArchVcpu::has_shut_down`](super::ArchVcpu::has_shut_down) tells apart.
 
 use ringlet_bus::{BusDevice, GuestRequest};
 use ringlet_virtqueue::Memory;
@@ -28,8 +29,12 @@ fn reset_flag(memory: &Memory) -> u16 {
     memory.mapping().read_obj(GuestAddress(RESET_FLAG)).unwrap_or(NO_RESET)
 }
 
-fn reset_or_panic(memory: &Memory) -> GuestRequest {
-    if reset_flag(memory) == WARM_RESET { GuestRequest::Panic } else { GuestRequest::Reset }
+/// Without `memory`, the flag is ignored.
+fn reset_or_panic(memory: &Option<Memory>) -> GuestRequest {
+    match memory.as_ref().map(reset_flag) {
+        Some(WARM_RESET) => GuestRequest::Panic,
+        _ => GuestRequest::Reset,
+    }
 }
 
 /// The meaning of `KVM_EXIT_SHUTDOWN`. A triple fault is a crash, unless Linux caused it to reset.
@@ -61,7 +66,7 @@ impl BusDevice for AcpiSleep {
 }
 
 /// ACPI's reset register.
-pub struct AcpiReset(pub Memory);
+pub struct AcpiReset(pub Option<Memory>);
 
 impl BusDevice for AcpiReset {
     fn write(&self, _offset: u64, data: &[u8]) -> Option<GuestRequest> {
@@ -70,7 +75,7 @@ impl BusDevice for AcpiReset {
 }
 
 /// As much of a keyboard controller as a guest without ACPI needs in order to reset.
-pub struct I8042(pub Memory);
+pub struct I8042(pub Option<Memory>);
 
 impl BusDevice for I8042 {
     fn read(&self, _offset: u64, data: &mut [u8]) {

@@ -6,7 +6,7 @@ use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 use super::boot::{self, Entry};
-use super::{cpuid, msr};
+use super::{Topology, cpuid, msr};
 use crate::error::IoctlContext;
 
 /// What KVM can offer a guest on this host.
@@ -15,8 +15,12 @@ pub struct HostCpu {
 }
 
 impl HostCpu {
-    pub fn new(kvm: &Kvm) -> io::Result<Self> {
-        Ok(Self { supported_cpuid: cpuid::supported(kvm)? })
+    pub fn new(kvm: &Kvm, max_address_bits: Option<u8>) -> io::Result<Self> {
+        let mut supported_cpuid = cpuid::supported(kvm)?;
+        if let Some(bits) = max_address_bits {
+            cpuid::limit_address_bits(&mut supported_cpuid, bits);
+        }
+        Ok(Self { supported_cpuid })
     }
 
     /// The first guest physical address that a vCPU can't reach.
@@ -25,11 +29,16 @@ impl HostCpu {
     }
 
     /// Creates vCPUs for a boot. vCPU 0 starts at `entry`, and the others wait for its SIPI.
-    pub fn create_vcpus(&self, vm: &VmFd, count: u8, entry: &Entry) -> io::Result<Vec<ArchVcpu>> {
+    pub fn create_vcpus(
+        &self,
+        vm: &VmFd,
+        topology: Topology,
+        entry: &Entry,
+    ) -> io::Result<Vec<ArchVcpu>> {
         let mut vcpus = Vec::new();
-        for index in 0..count {
-            let cpuid = cpuid::for_vcpu(&self.supported_cpuid, index, count);
-            let vcpu = ArchVcpu::new(vm, index, cpuid)?;
+        for index in 0..topology.count() as u8 {
+            let cpuid = cpuid::for_vcpu(&self.supported_cpuid, index, topology);
+            let vcpu = ArchVcpu::new(vm, topology.apic_id(index), cpuid)?;
             msr::set_boot_msrs(&vcpu.fd)?;
             if index == 0 {
                 boot::set_boot_regs(&vcpu.fd, entry)?;
@@ -48,8 +57,8 @@ pub struct ArchVcpu {
 }
 
 impl ArchVcpu {
-    pub(super) fn new(vm: &VmFd, index: u8, cpuid: CpuId) -> io::Result<Self> {
-        let fd = vm.create_vcpu(index.into()).ioctl("KVM_CREATE_VCPU")?;
+    pub(super) fn new(vm: &VmFd, apic_id: u8, cpuid: CpuId) -> io::Result<Self> {
+        let fd = vm.create_vcpu(apic_id.into()).ioctl("KVM_CREATE_VCPU")?;
         fd.set_cpuid2(&cpuid).ioctl("KVM_SET_CPUID2")?;
         Ok(Self { fd, cpuid })
     }
@@ -57,6 +66,22 @@ impl ArchVcpu {
     /// For error messages. It is 0 if KVM won't say.
     pub fn instruction_pointer(&self) -> u64 {
         self.fd.get_regs().map_or(0, |regs| regs.rip)
+    }
+
+    /// Whether the guest has used kvmclock and then stopped it. Linux does that on its way to an
+    /// orderly reboot, and not after a panic. After a triple fault this says nothing, since KVM may have reset
+    /// the vCPU.
+    pub fn has_shut_down(&self) -> bool {
+        let values = msr::get_all(&self.fd, &[msr::KVM_WALL_CLOCK, msr::KVM_SYSTEM_TIME]);
+        matches!(values.as_deref(), Ok([(_, 1..), (_, 0)]))
+    }
+
+    /// Makes a vCPU that is being plugged wait for an INIT, whatever was sent to it while it was absent.
+    pub fn await_init(&self) -> io::Result<()> {
+        // This makes KVM use up a pending INIT or SIPI.
+        self.fd.get_mp_state().ioctl("KVM_GET_MP_STATE")?;
+        let state = kvm_mp_state { mp_state: KVM_MP_STATE_UNINITIALIZED };
+        self.fd.set_mp_state(state).ioctl("KVM_SET_MP_STATE")
     }
 
     /// Tells the guest that it was paused, so that its watchdogs don't report a lockup.

@@ -20,7 +20,7 @@ use crate::containers::sys;
 
 /// The guest writes these files, so the host must never execute them, load them as libraries or open
 /// them as devices.
-const UNTRUSTED: u64 = MOUNT_ATTR_NOEXEC | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID;
+pub const UNTRUSTED: u64 = MOUNT_ATTR_NOEXEC | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID;
 /// The name of an unreadable file. Engines show the name in their error message.
 const MARKER: &str = "files-here-are-only-in-the-VM.use-exec-and-tar";
 

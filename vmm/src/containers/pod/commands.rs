@@ -44,7 +44,7 @@ impl Server {
         if is_init
             && self.inits.fetch_add(1, Relaxed) == 1
             && self.boot.lock().has_small_pages
-            && let Err(error) = self.vm().and_then(|vm| Ok(vm.allow_huge_pages()?))
+            && let Err(error) = self.turn_to_huge_pages()
         {
             tracing::warn!("{error:#}");
         }
@@ -70,6 +70,9 @@ impl Server {
         let mut next_fd = || fds.next().context("the command's files didn't arrive");
         let [stdin, stdout, stderr] = [next_fd()?, next_fd()?, next_fd()?];
         self.wait_until_ready()?;
+        if container.is_some() {
+            self.fit()?;
+        }
         for disk in disks {
             let context = || format!("can't give the VM the block device {}", disk.serial);
             self.add_disk(&disk, next_fd()?).with_context(context)?;
@@ -109,7 +112,7 @@ impl Server {
             return Ok(());
         }
         let disk = Disk::from_fd(fd).serial(serial).read_only(!is_writable);
-        self.vm()?.add_device(disk.direct(true).force_raw(true))?;
+        self.vm()?.add_permanent_disk(disk.direct(true).force_raw(true))?;
         disks.insert(serial.clone(), *is_writable);
         Ok(())
     }

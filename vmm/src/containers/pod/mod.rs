@@ -11,8 +11,9 @@ mod process;
 mod requests;
 mod server;
 mod size;
+mod small_pages;
 
 pub use directory::{Pod, Search};
 pub use process::{Settings, spawn};
 pub use requests::{CannotExecute, DNS_PORTS, Launch, Nic, Request, SharedDisk};
-pub use size::{CPUS_ANNOTATION, MEMORY_ANNOTATION, Size, parse_cpu_list};
+pub use size::{CPUS_ANNOTATION, Demand, MEMORY_ANNOTATION, Size, parse_cpu_list};

@@ -11,15 +11,15 @@ use rustix::thread::UnshareFlags;
 
 use super::directory::Pod;
 use super::requests::{DNS_PORTS, Nic};
-use super::server;
 use super::size::Size;
+use super::{server, small_pages};
 use crate::containers::channel::Channel;
 use crate::containers::error::ErrorReporter;
 use crate::containers::exit_status::RUNTIME_FAILURE;
 use crate::containers::fork::ChildProcess;
 use crate::containers::spec::Spec;
 use crate::containers::{mounts, network, sys};
-use crate::{Balloon, HugePages, Network, Vm, VmBuilder, Vsock};
+use crate::{Balloon, Network, Vm, VmBuilder, Vsock};
 
 /// What the first container decides for the pod.
 pub struct Settings<'a> {
@@ -76,7 +76,7 @@ pub fn spawn(
         let boot = set_up();
         parent.reply(boot.as_ref().map(drop));
         let Ok(boot) = boot else { return Ok(RUNTIME_FAILURE) };
-        server::serve(listener, parent, boot, settings.size)
+        server::serve(listener, parent, boot, settings.size.clone())
     })?;
     process.channel.receive_reply::<()>()?;
     pod.announce(process.pid.as_raw_pid(), settings.spec, settings.has_own_network)?;
@@ -91,16 +91,16 @@ impl Boot {
         for (port, name) in DNS_PORTS {
             vsock = vsock.forward_to_host(port, Pod::short_path(&directory, name));
         }
-        let mut vm = Vm::builder()
-            .cpus(settings.size.cpus)
-            .memory(settings.size.memory)
+        let mut vm = settings
+            .size
+            .configure(Vm::builder())
             .balloon(Balloon::new().free_page_reporting(true))
             .vsock(vsock)
             .hotplug(true)
             .sandbox(settings.sandbox);
         let has_small_pages = settings.spec.is_pod_sandbox();
         if has_small_pages {
-            vm = vm.huge_pages(HugePages::Off);
+            vm = small_pages::boot_with(vm);
         }
         if let Some(kernel) = &settings.kernel {
             vm = vm.kernel(kernel);

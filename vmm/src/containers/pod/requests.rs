@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Demand;
 use crate::containers::spec::Process;
 use crate::{Container, Endpoint};
 
@@ -11,11 +12,12 @@ pub const DNS_PORTS: [(u32, &str); 2] = [(52, "dns-tcp"), (53, "dns-udp")];
 /// Each request has its own connection, and gets a reply. Most begin with the container's name in the pod.
 #[derive(Deserialize, Serialize)]
 pub enum Request {
-    /// Adds a container with this ID and memory limit, until it leaves or the connection closes.
+    /// Adds a container with this ID, until it leaves or the connection closes.
     Join {
         name: String,
         id: String,
-        memory_limit: Option<u64>,
+        #[serde(default)]
+        demand: Demand,
     },
     /// Kills and removes a container. The reply is the ID of one that remains. If none does, the pod ends,
     /// and unless `is_forced` the guest first writes its data back.
@@ -34,12 +36,14 @@ pub enum Request {
     },
     Freeze(String, bool),
     Processes(String),
+    ProcFiles(String),
     Stats(String),
     /// Writes to files of the container's cgroup in the guest.
     Update {
         name: String,
         limits: Vec<(String, String)>,
-        memory_limit: Option<u64>,
+        #[serde(default)]
+        demand: Demand,
     },
     /// After the reply, sends the number of OOM kills whenever it has grown, until the container ends.
     WatchOomKills(String),

@@ -18,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::members::Members;
 use super::process::Boot;
 use super::requests::Request;
-use super::size::Size;
+use super::size::{Demand, Resizer, Size};
 use crate::containers::channel::Channel;
 use crate::containers::state::GuestProcess;
 use crate::containers::stats::Stats;
@@ -31,6 +31,7 @@ const EXIT_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Server {
     size: Size,
+    pub(super) resizer: Mutex<Resizer>,
     pub(super) boot: Mutex<Boot>,
     /// Set at the first launch: whether the VM has started.
     pub(super) started: OnceLock<Result<(), String>>,
@@ -47,6 +48,7 @@ pub struct Server {
 /// Serves until the last container has left, and then exits. The `first` client is about to join.
 pub fn serve(listener: UnixListener, first: Channel, boot: Boot, size: Size) -> Result<u8> {
     let server: &Server = Box::leak(Box::new(Server {
+        resizer: Mutex::new(Resizer::new(size.clone())),
         size,
         boot: Mutex::new(boot),
         started: OnceLock::new(),
@@ -90,7 +92,7 @@ impl Server {
     /// Returns the name and the connection of a container that has joined.
     fn accept(&'static self, mut client: Channel) -> Option<(String, Channel)> {
         let request = client.receive()?;
-        let Request::Join { name, id, memory_limit } = request else {
+        let Request::Join { name, id, demand } = request else {
             if let Request::Launch(..) = request {
                 self.started.get_or_init(|| self.start());
             }
@@ -102,10 +104,12 @@ impl Server {
         if members.is_closing {
             return None;
         }
-        let checked = self.size.check_memory_limit(memory_limit);
+        let checked = self.size.check(demand);
         client.reply(checked.as_ref());
         checked.ok()?;
         members.add(name.clone(), id);
+        drop(members);
+        self.resizer.lock().update(&name, demand);
         Some((name, client))
     }
 
@@ -113,6 +117,23 @@ impl Server {
         let vm = self.boot.lock().start().map_err(|error| format!("{error:#}"))?;
         *self.vm.write() = Some(vm);
         Ok(())
+    }
+
+    /// Gives the VM the size that its containers need now.
+    pub(super) fn fit(&self) -> Result<()> {
+        let Ok(vm) = self.vm() else { return Ok(()) };
+        self.resizer.lock().fit(&vm)
+    }
+
+    /// The VM grows before a limit rises, and shrinks only once a limit has fallen.
+    fn update_and_fit(&self, name: &str, limits: Vec<(String, String)>, new: Demand) -> Result<()> {
+        self.size.check(new)?;
+        let larger = self.resizer.lock().demand(name).max(new);
+        self.resizer.lock().update(name, larger);
+        self.fit()?;
+        self.update(name, limits)?;
+        self.resizer.lock().update(name, new);
+        self.fit()
     }
 
     fn dispatch(&'static self, request: Request, client: Channel) {
@@ -144,6 +165,10 @@ impl Server {
             Request::Launch(name, launch) => return self.launch(&name, *launch, client),
             Request::WatchOomKills(name) => return self.watch_oom_kills(&name, client),
             Request::Processes(name) => return client.reply(self.processes(&name).as_ref()),
+            Request::ProcFiles(name) => {
+                let files = self.vm().and_then(|vm| Ok(vm.cgroup(name).proc_files()?));
+                return client.reply(files.as_ref());
+            }
             Request::Stats(name) => return client.reply(self.stats(&name).as_ref()),
             Request::Connect(endpoint) => match self.connect(endpoint, &client) {
                 Ok(()) => return,
@@ -151,9 +176,7 @@ impl Server {
             },
             Request::Signal { name, number, to_group } => self.signal(name, number, to_group),
             Request::Freeze(name, is_frozen) => self.freeze(&name, is_frozen),
-            Request::Update { name, limits, memory_limit } => {
-                self.size.check_memory_limit(memory_limit).and_then(|()| self.update(&name, limits))
-            }
+            Request::Update { name, limits, demand } => self.update_and_fit(&name, limits, demand),
             Request::AddNic(nic) => {
                 self.vm().and_then(|vm| Ok(_ = vm.add_device(nic.to_network())?))
             }
@@ -183,6 +206,10 @@ impl Server {
         }
         if let Some(client) = client {
             client.reply(Ok(Some(remaining)));
+        }
+        self.resizer.lock().remove(name);
+        if let Err(error) = self.fit() {
+            tracing::warn!("{error:#}");
         }
     }
 

@@ -107,6 +107,10 @@ impl Cpu {
         positive(self.quota).map(|quota| quota.div_ceil(self.period()))
     }
 
+    pub fn lifts_quota(&self) -> bool {
+        self.quota < 0
+    }
+
     pub fn weight(&self) -> u64 {
         (self.shares.saturating_mul(100) / DEFAULT_SHARES).clamp(1, 10_000)
     }

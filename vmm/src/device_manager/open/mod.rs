@@ -3,16 +3,19 @@
 mod consoles;
 mod network;
 mod pmem;
+mod rate_limiters;
 mod scratch;
 mod storage;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use ringlet_bus::pci::MAX_DEVICES;
+use ringlet_bus::pci::{MAX_DEVICES, device_and_function, slots_of_device};
+use ringlet_devices::console::TerminalSize;
 use ringlet_devices::fs::AgentRequest;
+use ringlet_devices::mem::Mem;
 use ringlet_devices::rng::Rng;
 use ringlet_devices::vsock::{Connector, Forward};
 use ringlet_devices::{GuestDevice, balloon};
@@ -21,11 +24,13 @@ use ringlet_state::snapshot::{DevicePlacement, Placement};
 use ringlet_vfio::Location;
 use ringlet_vhost_user::frontend::{Kind, Remote};
 
+pub use self::rate_limiters::RateLimiters;
 pub use self::scratch::{reset_scratch_disk, temporary_file};
 use super::{Backend, OpenDevice, OpenDevices};
-use crate::config::{Balloon, Device, Passthrough, Reclaim, VmConfig};
+use crate::config::{Balloon, Device, MemoryConfig, Passthrough, Reclaim, VmConfig};
 use crate::error::{Context, Error, Result, invalid};
 use crate::guest::{self, AgentSetup};
+use crate::platform::Relay;
 
 /// What an open device leaves to the supervisor.
 pub enum DeviceEvent {
@@ -44,6 +49,13 @@ pub struct DeviceOpener {
     pub placement: Placement,
     /// The output files of the serial port and the console.
     pub console_files: Vec<Arc<File>>,
+    /// The threads behind consoles on pseudo-terminals and sockets.
+    pub relays: Vec<Relay>,
+    /// The virtio console's size.
+    pub console_size: Option<Arc<TerminalSize>>,
+    pub rate_limiters: RateLimiters,
+    /// A saved guest knows its disks already, so they get no default format or serial number.
+    pub is_restore: bool,
     /// The vsock device, if it is in this process.
     pub vsock: Option<Connector>,
     /// What the agent must do with the devices, if the guest has an agent.
@@ -58,9 +70,12 @@ pub struct DeviceOpener {
     pub restored_images: BTreeMap<String, File>,
     /// How many disks the guest will find before the next.
     disk_count: usize,
+    /// The ids of the disks that can't be removed, and so can share a PCI device.
+    permanent_disks: BTreeSet<String>,
     /// The host's sockets that are shared. The vsock device serves them, and so must be added later.
     shared_sockets: Vec<Forward>,
     ram_size: u64,
+    pmem_start: u64,
     has_agent: bool,
     events: DeviceEventSink,
 }
@@ -71,6 +86,10 @@ impl DeviceOpener {
             devices: OpenDevices::new(),
             placement,
             console_files: Vec::new(),
+            relays: Vec::new(),
+            console_size: None,
+            rate_limiters: RateLimiters::new(config),
+            is_restore: false,
             vsock: None,
             agent_setup: None,
             drivers: Vec::new(),
@@ -78,8 +97,10 @@ impl DeviceOpener {
             is_warm_start: false,
             restored_images: BTreeMap::new(),
             disk_count: 0,
+            permanent_disks: config.permanent_disks().map(|disk| disk.id.clone()).collect(),
             shared_sockets: Vec::new(),
             ram_size: config.memory.size,
+            pmem_start: config.memory.pmem_start(),
             has_agent: config.has_agent(),
             events,
         }
@@ -89,19 +110,36 @@ impl DeviceOpener {
         self.assign_slot(id, Backend::Virtio(Arc::new(device)))
     }
 
-    /// Puts a device in the slot that the guest knows for it, or else in the first free one.
+    /// The slot that the guest knows for a device, or else the first free one.
+    fn find_slot(&self, id: &str) -> Option<u8> {
+        let placed = &self.placement.devices;
+        let is_permanent = self.permanent_disks.contains(id);
+        if let Some(&DevicePlacement { slot, .. }) = placed.get(id) {
+            let (device, function) = device_and_function(slot);
+            let is_valid = device != 0 && (function == 0 || is_permanent);
+            return (is_valid && !self.devices.contains_key(&slot)).then_some(slot);
+        }
+        let siblings = self.permanent_disks.iter().filter(|_| is_permanent);
+        let shared = siblings.filter_map(|id| placed.get(id)).flat_map(|sibling| {
+            let (device, _) = device_and_function(sibling.slot);
+            slots_of_device(device)
+        });
+        let is_free = |slot: &u8| placed.values().all(|other| other.slot != *slot);
+        shared.chain(1..=MAX_DEVICES as u8).find(is_free)
+    }
+
     fn assign_slot(&mut self, id: &str, backend: Backend) -> Result<&mut OpenDevice> {
-        let placed = &mut self.placement.devices;
-        let mut slots = 1..=MAX_DEVICES as u8;
-        let slot = match placed.get(id) {
-            Some(known) => {
-                slots.find(|slot| *slot == known.slot && !self.devices.contains_key(slot))
-            }
-            None => slots.find(|&slot| placed.values().all(|other| other.slot != slot)),
+        let Some(slot) = self.find_slot(id) else { invalid!("the VM has no slot for {id:?}") };
+        self.placement.devices.entry(id.into()).or_insert(DevicePlacement { slot, pmem: None });
+        let is_multifunction = self.permanent_disks.contains(id);
+        let device = OpenDevice {
+            id: id.into(),
+            backend,
+            pmem: None,
+            passt: None,
+            disk: None,
+            is_multifunction,
         };
-        let Some(slot) = slot else { invalid!("the VM has no slot for {id:?}") };
-        placed.entry(id.into()).or_insert(DevicePlacement { slot, pmem: None });
-        let device = OpenDevice { id: id.into(), backend, pmem: None, passt: None };
         Ok(self.devices.entry(slot).or_insert(device))
     }
 
@@ -138,6 +176,18 @@ impl DeviceOpener {
             move |source| events(DeviceEvent::Failed(Error::DaemonLost { socket: path, source }));
         Remote::connect(socket, kind, on_loss)
             .map_err(Error::unusable("a vhost-user socket", socket))
+    }
+
+    /// Adds the virtio-mem device, if memory can be added at all.
+    pub fn add_mem(&mut self, config: &MemoryConfig) -> Result<Option<Mem>> {
+        let Some((region, usable_end)) = config.hotplug_region().zip(config.usable_end()) else {
+            return Ok(None);
+        };
+        let mem = Mem::new(region);
+        mem.request(config.hotplugged_size.unwrap_or(0), usable_end);
+        self.add("__mem", mem.clone())?;
+        self.drivers.push(guest::MEM_DRIVER);
+        Ok(Some(mem))
     }
 
     pub fn add_balloon(&mut self, config: &Balloon) -> Result<balloon::Balloon> {

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use ringlet_devices::net::{Net, Nic, Stream, Tap};
+use ringlet_devices::net::{Net, Nic, Stream, Tap, TapInterface};
 use ringlet_devices::vsock::Forward;
 use ringlet_devices::vsock::packet::SocketType;
 use ringlet_devices::{GuestDevice, vsock};
@@ -40,23 +40,33 @@ fn vsock_options(config: &Vsock) -> vsock::Options {
 }
 
 impl DeviceOpener {
-    /// A network without a MAC address gets a random one, which is written to its config.
+    /// A network without a MAC address gets a random one, which is written to its config. So is the
+    /// name of a new tap.
     pub fn add_network(&mut self, network: &mut Network) -> Result<()> {
         let mac = network.mac.map_or_else(random_mac, Ok)?;
         let mtu = network.mtu;
         network.mac = Some(mac);
+        let limiters = self.rate_limiters.for_network(network);
+        let mut tap_name = None;
         let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| -> Result<Box<dyn GuestDevice>> {
             let taps = taps.map_err(|source| Error::Tap { tap: tap.into(), source })?;
             Ok(if network.vhost {
                 Box::new(vhost_kernel::Net::open(taps).context("use the kernel's vhost-net")?)
             } else {
-                Box::new(Net::new(taps, mtu))
+                Box::new(Net::new(taps, mtu).with_limiters(limiters.clone()))
             })
         };
         let mut passt = None;
         let data_path: Box<dyn GuestDevice> = match network.connection() {
             Connection::Tap(name) => {
-                on_taps(Tap::open(name, network.pair_count().into(), mtu), name)?
+                let address = network.host_prefix()?;
+                let mut tap =
+                    TapInterface { name: name.into(), mtu, mac: network.host_mac, address };
+                let queues = Tap::open(&mut tap, network.pair_count().into());
+                let device =
+                    on_taps(queues, if tap.name.is_empty() { "a new tap" } else { &tap.name })?;
+                tap_name = Some(tap.name);
+                device
             }
             Connection::TapFds(queues) => {
                 let copies: io::Result<_> = queues.iter().map(OwnedFd::try_clone).collect();
@@ -80,11 +90,14 @@ impl DeviceOpener {
                     }
                 };
                 let stream = Stream::new(stream).context("connect to passt")?;
-                Box::new(Net::new(vec![stream.with_filter(passt::egress_filter())], mtu))
+                let links = vec![stream.with_filter(passt::egress_filter())];
+                Box::new(Net::new(links, mtu).with_limiters(limiters))
             }
         };
         let withheld = network.withheld_features();
-        self.add(&network.id, Nic { data_path, mac, mtu, withheld })?.passt = passt;
+        network.tap = tap_name;
+        let queue_size = network.queue_size;
+        self.add(&network.id, Nic { data_path, mac, mtu, withheld, queue_size })?.passt = passt;
         self.drivers.push(guest::NETWORK_DRIVER);
         if let Some(setup) = &mut self.agent_setup {
             setup.add_network(network);

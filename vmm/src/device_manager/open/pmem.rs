@@ -20,7 +20,8 @@ impl DeviceOpener {
         const ROLE: &str = "pmem";
         let Pmem { path, size, raw, .. } = pmem;
         let writes = pmem.writes();
-        let options = ImageOptions { read_only: writes != Writes::Kept, direct: false, raw: *raw };
+        let options =
+            ImageOptions { read_only: writes != Writes::Kept, raw: *raw, ..Default::default() };
         let restored = self.restored_image(&pmem.id, options);
         let image = restored.unwrap_or_else(|| open_image(ROLE, path, options))?;
         let is_known = self.placement.devices.contains_key(&pmem.id);
@@ -39,7 +40,11 @@ impl DeviceOpener {
     }
 
     pub fn pmem_allocator(&self) -> PmemAllocator<'_> {
-        PmemAllocator { placement: &self.placement, ram_size: self.ram_size }
+        PmemAllocator {
+            placement: &self.placement,
+            ram_size: self.ram_size,
+            start: self.pmem_start,
+        }
     }
 
     pub(super) fn add_mapped_image(

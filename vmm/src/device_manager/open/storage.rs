@@ -5,7 +5,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use ringlet_devices::block::{self, Block};
+use ringlet_devices::block::{self, Block, DiskFormat};
 use ringlet_devices::fs::{self, Access, Filter, Fs, IdMap};
 use ringlet_devices::image::{Image, ImageOptions};
 use ringlet_devices::pmem::{MappedImage, Writes};
@@ -14,7 +14,10 @@ use ringlet_vhost_user::frontend::Kind;
 use rustix::process::{getegid, geteuid};
 
 use super::{DeviceEvent, DeviceOpener};
-use crate::config::{Backend, Cache, Disk, Owners, Root, Share, Source, Target, VmConfig};
+use crate::config::{
+    Backend, Cache, Disk, ImageFormat, LockGranularity, Owners, Root, Share, Source, Target,
+    VmConfig,
+};
 use crate::error::{Error, Result, invalid};
 use crate::guest::{self, AgentSetup};
 use crate::{host, kernel};
@@ -68,6 +71,7 @@ fn fs_options(share: &Share) -> io::Result<fs::Options> {
         users,
         groups,
         queues: share.queues,
+        queue_size: share.queue_size,
         ..Default::default()
     })
 }
@@ -79,32 +83,62 @@ fn kernel_has_pmem(config: &VmConfig) -> bool {
 }
 
 impl DeviceOpener {
-    pub fn add_disk(&mut self, disk: &Disk) -> Result<()> {
-        const ROLE: &str = "a disk";
+    /// A new disk's format and serial number are written to its config.
+    pub fn add_disk(&mut self, disk: &mut Disk) -> Result<()> {
+        if !self.is_restore {
+            disk.choose_format();
+        }
+        if disk.is_permanent {
+            self.permanent_disks.insert(disk.id.clone());
+        }
         match disk.backend()? {
             Backend::VhostUser(socket) => {
-                self.add(&disk.id, self.connect(socket, Kind::Block { queues: disk.queues })?)?;
+                let remote = self.connect(socket, Kind::Block { queues: disk.queues })?;
+                self.add(&disk.id, remote.with_queue_size(disk.queue_size, block::QUEUE_SIZE))?;
             }
-            Backend::InProcess(path) => {
-                let options =
-                    ImageOptions { read_only: disk.read_only, direct: disk.direct, raw: disk.raw };
-                let restored = self.restored_image(&disk.id, options);
-                let image = restored.unwrap_or_else(|| open_image(ROLE, path, options))?;
-                let serial = disk.serial.clone().unwrap_or_default();
-                let block = Block::new(image, block::Options { queues: disk.queues, serial });
-                self.add(&disk.id, block.map_err(Error::unusable(ROLE, path))?)?;
-            }
+            Backend::InProcess(path) => disk.serial = self.add_local_disk(disk, path)?,
         }
         self.drivers.push(guest::DISK_DRIVER);
         self.disk_count += 1;
         Ok(())
     }
 
+    /// Returns the disk's serial number.
+    fn add_local_disk(&mut self, disk: &Disk, path: &Source) -> Result<Option<String>> {
+        const ROLE: &str = "a disk";
+        let options = ImageOptions {
+            read_only: disk.read_only,
+            direct: disk.direct,
+            // A saved guest may have written anything to its raw image's first sectors.
+            raw: disk.format.is_some() || self.is_restore,
+            locks_byte_range: disk.lock_granularity == LockGranularity::ByteRange,
+        };
+        let restored = self.restored_image(&disk.id, options);
+        let image = restored.unwrap_or_else(|| open_image(ROLE, path, options))?;
+        let serial = disk.serial.clone().or((!self.is_restore).then(|| image.default_serial()));
+        let options = block::Options {
+            queues: disk.queues,
+            queue_size: disk.queue_size,
+            serial: serial.clone().unwrap_or_default(),
+            format: match disk.format {
+                Some(ImageFormat::Qcow2) => DiskFormat::qcow2(path, disk.backing_files),
+                Some(ImageFormat::Raw) | None => DiskFormat::Raw,
+            },
+            limiter: self.rate_limiters.for_disk(disk),
+        };
+        let block = Block::new(image, options).map_err(Error::unusable(ROLE, path))?;
+        let resizable = block.disk();
+        self.add(&disk.id, block)?.disk = Some(resizable);
+        Ok(serial)
+    }
+
     pub fn add_share(&mut self, share: &Share) -> Result<()> {
         match (share.backend()?, share.target()?) {
             (Backend::VhostUser(socket), Target::Tag(tag)) => {
                 let kind = Kind::Fs { tag: tag.into(), queues: share.queues };
-                self.add(&share.id, self.connect(socket, kind)?).map(drop)
+                let remote = self.connect(socket, kind)?;
+                self.add(&share.id, remote.with_queue_size(share.queue_size, fs::QUEUE_SIZE))
+                    .map(drop)
             }
             (Backend::InProcess(path), Target::Tag(tag)) => {
                 self.serve(share, tag, path, Filter::hiding(share.patterns()?))

@@ -92,6 +92,19 @@ impl VirtioPci {
         })
     }
 
+    /// Makes the guest look for further functions of this PCI device.
+    pub fn set_multifunction(&mut self) {
+        self.space.set_multifunction();
+        self.base_space.set_multifunction();
+    }
+
+    /// Makes the BAR of the registers a 32-bit one. Firmware would move a 64-bit one out of the window.
+    pub fn keep_registers_below_4_gib(&mut self) {
+        for space in [&mut self.space, &mut self.base_space] {
+            space.add_bar(REGISTER_BAR, Bar::below_4_gib(REGISTER_BAR_SIZE.into()));
+        }
+    }
+
     /// Brings irqfds, ioeventfds and memslots in line with the configuration space.
     fn apply_config(&mut self) {
         self.msix.update_control(&self.space);

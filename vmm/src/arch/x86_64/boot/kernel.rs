@@ -1,4 +1,4 @@
-//! Recognizes a vmlinux or a bzImage by its contents, and loads it.
+//! Recognizes a vmlinux, a bzImage or firmware by its contents, and loads it.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -61,7 +61,12 @@ fn inspect(file: &File, len: u64) -> std::result::Result<(Format, u64), &'static
     if let Some(header) =
         read::<Elf64_Ehdr>(file, 0).filter(|header| header.e_ident.starts_with(b"\x7fELF"))
     {
-        if (header.e_type, header.e_machine) != (elf::ET_EXEC, elf::EM_X86_64) {
+        // EDK2 is a 64-bit ELF file that names the processor of its entry point.
+        let is_x86 = [elf::EM_X86_64, elf::EM_386].contains(&header.e_machine);
+        if header.e_type != elf::ET_EXEC
+            || !is_x86
+            || header.e_ident[elf::EI_CLASS] != elf::ELFCLASS64
+        {
             return Err(NOT_A_KERNEL);
         }
         let mut end = 0;
@@ -117,6 +122,11 @@ impl Kernel {
     /// Whether this is Ringlet's kernel, which has every driver that Ringlet's machines need.
     pub fn is_ringlets(&self) -> bool {
         self.section(ringlet_kernel::MARKER_SECTION).is_some()
+    }
+
+    /// Whether this runs at its physical addresses, as firmware does and Linux doesn't.
+    pub fn is_firmware(&self) -> bool {
+        matches!(self.format, Format::Elf { upper_half: false })
     }
 
     fn unusable(&self, why: &'static str) -> Error {

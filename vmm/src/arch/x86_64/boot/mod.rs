@@ -1,4 +1,4 @@
-//! Direct kernel boot: fills guest RAM with the kernel, the initramfs and the firmware tables.
+//! Fills guest RAM with the kernel or firmware, the initramfs and the firmware tables.
 //! None of this needs KVM.
 
 mod kaslr;
@@ -12,13 +12,11 @@ use std::io::{self, Seek};
 pub use kernel::{Entry, Kernel};
 pub(super) use regs::set_boot_regs;
 use ringlet_sys::{HUGE_PAGE_SIZE, PAGE_SIZE};
-use vm_memory::{
-    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestMemoryResult,
-};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, GuestMemoryResult};
 
-use super::layout::{ACPI, COMMAND_LINE, MIB, MP_TABLE, RESET_FLAG};
+use super::layout::{ACPI, COMMAND_LINE, MIB, MP_TABLE, MP_TABLE_AFTER_SMBIOS, RESET_FLAG, SMBIOS};
 use super::power::{NO_RESET, PANIC_PARAMETERS};
-use super::{acpi, mptable};
+use super::{acpi, mptable, smbios};
 use crate::error::{Context, Result, invalid};
 
 /// The longest command line that Linux reads on x86, with the final NUL.
@@ -64,11 +62,10 @@ pub struct BootImages {
     pub kernel: Kernel,
     pub initramfs: Option<InitramfsImage>,
     pub command_line: String,
-    pub devices: acpi::DeviceLayout,
-}
-
-fn ram_size(ram: &GuestMemoryMmap) -> u64 {
-    ram.iter().map(GuestMemoryRegion::len).sum()
+    pub board: acpi::Board,
+    pub smbios: Option<smbios::SystemInfo>,
+    /// Without what virtio-mem adds.
+    pub ram_size: u64,
 }
 
 /// An initramfs that fits in the rest of the kernel's last huge page costs the host no memory there.
@@ -83,19 +80,19 @@ fn initramfs_start(kernel_end: u64, len: u64, ram_size: u64) -> u64 {
 
 impl BootImages {
     /// Checks that a guest of this size can boot the images.
-    pub fn check(&self, ram_size: u64, cpus: u8) -> Result<()> {
+    pub fn check(&self, cpus: u8) -> Result<()> {
         if let excess @ 1.. = self.full_command_line().len().saturating_sub(COMMAND_LINE_SIZE) {
             invalid!("the kernel command line is too long for Linux; shorten it by {excess} bytes");
         }
         if self.command_line.contains('\0') {
             invalid!("the kernel command line has a NUL byte in it");
         }
-        self.check_fit(self.initramfs_len()?, ram_size, cpus)
+        self.check_fit(self.initramfs_len()?, self.ram_size, cpus)
     }
 
     /// Loads the images into zeroed RAM, and returns the kernel's entry.
     pub fn load(&self, ram: &GuestMemoryMmap, cpus: u8) -> Result<Entry> {
-        let ram_size = ram_size(ram);
+        let ram_size = self.ram_size;
         // The file may have grown since it was checked, as before a reboot.
         let initramfs_len = self.initramfs_len()?;
         self.check_fit(initramfs_len, ram_size, cpus)?;
@@ -106,8 +103,14 @@ impl BootImages {
         }
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
-            ram.write_slice(&acpi::tables(cpus, self.devices), GuestAddress(ACPI))?;
-            ram.write_slice(&mptable::tables(cpus), GuestAddress(MP_TABLE))?;
+            ram.write_slice(&acpi::tables(cpus, &self.board), GuestAddress(ACPI))?;
+            let mut mp_table = MP_TABLE;
+            if let Some(info) = &self.smbios {
+                ram.write_slice(&smbios::tables(info), GuestAddress(SMBIOS))?;
+                mp_table = MP_TABLE_AFTER_SMBIOS;
+            }
+            let apic_ids = (0..cpus).map(|index| self.board.topology.apic_id(index));
+            ram.write_slice(&mptable::tables(mp_table, apic_ids), GuestAddress(mp_table))?;
             ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
             regs::write_tables(ram)?;
             params::write(ram, ram_size, &entry, initramfs_start..initramfs_start + initramfs_len)
@@ -119,7 +122,7 @@ impl BootImages {
     /// Like [`load`](Self::load), for RAM that a guest has used. A reboot keeps the same RAM,
     /// because vhost-user backends have it mapped.
     pub fn reload(&self, ram: &GuestMemoryMmap, cpus: u8) -> Result<Entry> {
-        self.check(ram_size(ram), cpus)?;
+        self.check(cpus)?;
         let zeroes = vec![0; MIB as usize];
         for start in (0..self.kernel.end).step_by(zeroes.len()) {
             ram.write_slice(&zeroes, GuestAddress(start)).expect("the kernel fits");
@@ -129,8 +132,12 @@ impl BootImages {
 
     /// Ringlet's parameters come first, so that the user's override them.
     fn full_command_line(&self) -> String {
+        if self.board.has_firmware {
+            return format!("{}\0", self.command_line);
+        }
         // Linux would otherwise look for a PCI bus in 256 places.
-        let pci = if matches!(self.devices, acpi::DeviceLayout::Pci(_)) { "" } else { " pci=off" };
+        let pci =
+            if matches!(self.board.devices, acpi::DeviceLayout::Pci(_)) { "" } else { " pci=off" };
         format!("{PANIC_PARAMETERS}{pci} {}\0", self.command_line)
     }
 

@@ -1,4 +1,4 @@
-//! A guest's CPUID. The topology is one package, with a core of one thread for each vCPU.
+//! A guest's CPUID.
 
 mod allow_list;
 mod compatibility;
@@ -15,6 +15,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::Kvm;
 
+use super::Topology;
 use crate::error::IoctlContext;
 
 // Bits of leaf 1.
@@ -25,6 +26,11 @@ const HYPERVISOR: u32 = 1 << 31;
 const HTT: u32 = 1 << 28;
 /// A bit of leaf 0x8000_0001.
 const SVM: u32 = 1 << 2;
+
+// The kinds of level in the topology leaves.
+const SMT_LEVEL: u32 = 1;
+const CORE_LEVEL: u32 = 2;
+const DIE_LEVEL: u32 = 5;
 
 /// Whether the host's CPU shows VMX or SVM.
 pub fn has_virtualization() -> bool {
@@ -53,6 +59,14 @@ pub fn address_bits(entries: &[kvm_cpuid_entry2]) -> u32 {
     sizes.map_or(36, |entry| entry.eax & 0xff)
 }
 
+pub fn limit_address_bits(entries: &mut [kvm_cpuid_entry2], most: u8) {
+    for entry in entries.iter_mut().filter(|entry| entry.function == leaf::ADDRESS_SIZES) {
+        // The third byte, if it is set, is a further limit for nested paging.
+        let [physical, linear, mapped, rest] = entry.eax.to_le_bytes();
+        entry.eax = u32::from_le_bytes([physical.min(most), linear, mapped.min(most), rest]);
+    }
+}
+
 /// Whether the guest can read IA32_PERF_CAPABILITIES.
 pub fn has_perf_capabilities(entries: &[kvm_cpuid_entry2]) -> bool {
     leaf::find(entries, leaf::FEATURES, 0).ecx & PDCM != 0
@@ -68,24 +82,39 @@ pub fn has_only_allowed_xsave_state(entries: &[kvm_cpuid_entry2]) -> bool {
     })
 }
 
-/// The CPUID of the vCPU `index`, one of `cpus`.
-pub fn for_vcpu(supported: &[kvm_cpuid_entry2], index: u8, cpus: u8) -> CpuId {
-    let id = u32::from(index);
-    let count = u32::from(cpus);
-    let id_space = count.next_power_of_two();
+/// The CPUID of the vCPU `index`.
+pub fn for_vcpu(supported: &[kvm_cpuid_entry2], index: u8, topology: Topology) -> CpuId {
+    let id = u32::from(topology.apic_id(index));
+    let [core_shift, die_shift, package_shift] = topology.shifts();
+    let threads = u32::from(topology.threads);
+    let per_die = threads * u32::from(topology.cores);
+    let per_package = per_die * u32::from(topology.dies);
+    let id_space: u32 = 1 << package_shift;
     let mut entries = Vec::new();
     for mut entry in allow_list::filter(supported) {
         match entry.function {
             leaf::FEATURES => entry.ebx = entry.ebx & 0xffff | id_space.min(255) << 16 | id << 24,
             leaf::CACHES | leaf::AMD_CACHES if entry.eax & 0x1f != 0 => {
-                // All cores share the L3 cache. The other caches are per core.
-                let sharers = if entry.eax >> 5 & 7 == 3 { id_space } else { 1 };
-                let cores = if entry.function == leaf::CACHES { id_space.min(64) } else { 1 };
+                // The cores of a die share the L3 cache. The other caches are per core.
+                let sharers: u32 =
+                    1 << if entry.eax >> 5 & 7 == 3 { die_shift } else { core_shift };
+                let cores = if entry.function == leaf::CACHES {
+                    (id_space >> core_shift).min(64)
+                } else {
+                    1
+                };
                 entry.eax = entry.eax & 0x3fff | (sharers - 1) << 14 | (cores - 1) << 26;
             }
             leaf::TOPOLOGY | leaf::TOPOLOGY_V2 => {
-                // The SMT level, the core level, and the terminator.
-                let levels = [(0, 1, 1), (id_space.ilog2(), count, 2), (0, 0, 0)];
+                let mut levels = vec![(core_shift, threads, SMT_LEVEL)];
+                if entry.function == leaf::TOPOLOGY_V2 && topology.dies > 1 {
+                    levels.push((die_shift, per_die, CORE_LEVEL));
+                    levels.push((package_shift, per_package, DIE_LEVEL));
+                } else {
+                    levels.push((package_shift, per_package, CORE_LEVEL));
+                }
+                // The terminator.
+                levels.push((0, 0, 0));
                 let levels =
                     (0..).zip(levels).map(|(level, (shift, count, kind))| kvm_cpuid_entry2 {
                         index: level,
@@ -99,8 +128,13 @@ pub fn for_vcpu(supported: &[kvm_cpuid_entry2], index: u8, cpus: u8) -> CpuId {
                 entries.extend(levels.filter(|_| entry.index == 0));
                 continue;
             }
-            leaf::ADDRESS_SIZES => entry.ecx = (count - 1) | id_space.ilog2() << 12,
-            leaf::AMD_TOPOLOGY => (entry.eax, entry.ebx, entry.ecx) = (id, id, 0),
+            leaf::ADDRESS_SIZES => entry.ecx = (per_package - 1) | package_shift << 12,
+            leaf::AMD_TOPOLOGY => {
+                entry.eax = id;
+                entry.ebx = (id % id_space) >> core_shift | (threads - 1) << 8;
+                // AMD calls a die a node, and has three bits for their number.
+                entry.ecx = (u32::from(index) / per_die) | u32::from(topology.dies.min(8) - 1) << 8;
+            }
             function if leaf::BRAND.contains(&function) => {
                 let host = __cpuid(function);
                 (entry.eax, entry.ebx, entry.ecx, entry.edx) =

@@ -35,7 +35,7 @@ fn host(name: &str) -> Vec<kvm_cpuid_entry2> {
 }
 
 fn guest_on(host: &[kvm_cpuid_entry2]) -> Vec<kvm_cpuid_entry2> {
-    for_vcpu(host, 0, 2).as_slice().to_vec()
+    for_vcpu(host, 0, Topology::flat(2)).as_slice().to_vec()
 }
 
 fn has(

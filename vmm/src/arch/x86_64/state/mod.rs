@@ -14,7 +14,7 @@ use serde_bytes::ByteBuf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::vcpu::{ArchVcpu, HostCpu};
-use super::{cpuid, msr};
+use super::{Topology, cpuid, msr};
 use crate::error::IoctlContext;
 
 fn to_bytes(value: &(impl IntoBytes + Immutable)) -> ByteBuf {
@@ -92,13 +92,14 @@ fn saved_cpuid(vcpu: &saved::Vcpu) -> io::Result<Vec<kvm_cpuid_entry2>> {
     vcpu.cpuid.iter().map(|entry| from_bytes(entry)).collect()
 }
 
-/// Creates `count` vCPUs in their saved state, and restores the clocks and the I/O APIC.
+/// Creates all vCPUs in their saved state, and restores the clocks and the I/O APIC.
 pub fn restore_vcpus(
     vm: &VmFd,
     host: &HostCpu,
-    count: u8,
+    topology: Topology,
     state: &Machine,
 ) -> io::Result<Vec<ArchVcpu>> {
+    let count = topology.count() as u8;
     if state.vcpus.len() != usize::from(count) {
         return Err(malformed("vCPUs are missing"));
     }
@@ -106,7 +107,7 @@ pub fn restore_vcpus(
     let mut vcpus = Vec::new();
     for (index, saved) in (0..count).zip(&state.vcpus) {
         let cpuid = CpuId::from_entries(&saved_cpuid(saved)?).map_err(io::Error::other)?;
-        vcpus.push(ArchVcpu::new(vm, index, cpuid)?);
+        vcpus.push(ArchVcpu::new(vm, topology.apic_id(index), cpuid)?);
     }
     // The clocks come first, since the LAPIC timer's deadline is a TSC value.
     let fds: Vec<_> = vcpus.iter().map(|vcpu| &vcpu.fd).collect();

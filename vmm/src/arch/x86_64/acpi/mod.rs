@@ -1,5 +1,8 @@
 //! The ACPI tables of a hardware-reduced platform.
 
+mod cpus;
+mod wdat;
+
 use std::ops::Range;
 
 use acpi_tables::aml::{self, AddressSpace, AddressSpaceCacheable, Device, EISAName, Name};
@@ -9,8 +12,10 @@ use acpi_tables::madt::{self, IoApic, LocalInterruptController, MADT, ProcessorL
 use acpi_tables::{Aml, AmlSink, mcfg::MCFG, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
 use ringlet_bus::pci::MAX_DEVICES;
 
+use super::clocks::CENTURY;
 use super::layout::*;
 use super::power::{RESET_VALUE, SLEEP_TYPE_OFF};
+use super::topology::Topology;
 
 const OEM: [u8; 6] = *b"RNGLET";
 const OEM_TABLE: [u8; 8] = *b"RINGLET ";
@@ -21,6 +26,18 @@ const NO_CMOS_CLOCK: u16 = 1 << 5;
 const NOTIFY_CHANGE: u8 = 0x80;
 const NOTIFY_DEVICE_CHECK: u8 = 1;
 const NOTIFY_EJECT: u8 = 3;
+
+/// The parts in which machines differ, as far as the firmware tables show them.
+#[derive(Clone, Copy)]
+pub struct Board {
+    pub devices: DeviceLayout,
+    /// It counts the vCPUs that may be added later.
+    pub topology: Topology,
+    pub has_cpu_hotplug: bool,
+    pub has_watchdog: bool,
+    /// Whether the guest boots through firmware, and so has a CMOS clock.
+    pub has_firmware: bool,
+}
 
 /// Where the firmware tables tell the guest to find its virtio devices.
 #[derive(Clone, Copy)]
@@ -42,8 +59,8 @@ pub struct PciLayout {
     pub has_ecam: bool,
 }
 
-/// All tables, to be placed at [`ACPI`]. The RSDP comes first.
-pub fn tables(cpus: u8, devices: DeviceLayout) -> Vec<u8> {
+/// All tables, to be placed at [`ACPI`]. The RSDP comes first. The first `cpus` vCPUs are present.
+pub fn tables(cpus: u8, board: &Board) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -51,11 +68,14 @@ pub fn tables(cpus: u8, devices: DeviceLayout) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(devices));
+    let dsdt = append(&dsdt(board));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
-    xsdt.add_entry(append(&fadt(dsdt).finalize()));
-    xsdt.add_entry(append(&madt(cpus)));
-    if let DeviceLayout::Pci(PciLayout { has_ecam: true, .. }) = devices {
+    xsdt.add_entry(append(&fadt(dsdt, board).finalize()));
+    xsdt.add_entry(append(&madt(cpus, board.topology)));
+    if board.has_watchdog {
+        xsdt.add_entry(append(&wdat::table()));
+    }
+    if let DeviceLayout::Pci(PciLayout { has_ecam: true, .. }) = board.devices {
         let mut mcfg = MCFG::new(OEM, OEM_TABLE, 1);
         mcfg.add_ecam(PCI_ECAM.start, 0, 0, 0);
         xsdt.add_entry(append(&mcfg));
@@ -66,7 +86,7 @@ pub fn tables(cpus: u8, devices: DeviceLayout) -> Vec<u8> {
     bytes
 }
 
-fn fadt(dsdt: u64) -> FADTBuilder {
+fn fadt(dsdt: u64, board: &Board) -> FADTBuilder {
     let port = |port: u16| {
         GAS::new(gas::AddressSpace::SystemIo, 8, 0, gas::AccessSize::ByteAccess, port.into())
     };
@@ -77,15 +97,22 @@ fn fadt(dsdt: u64) -> FADTBuilder {
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
     fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    if board.has_firmware {
+        (fadt.iapc_boot_arch, fadt.century) = (NO_VGA.into(), CENTURY);
+    }
     (fadt.reset_reg, fadt.reset_value) = (port(RESET_PORT), RESET_VALUE);
     (fadt.sleep_control_reg, fadt.sleep_status_reg) = (port(SLEEP_PORT), port(SLEEP_PORT));
     fadt
 }
 
-fn madt(cpus: u8) -> MADT {
+fn madt(cpus: u8, topology: Topology) -> MADT {
     let mut madt = MADT::new(OEM, OEM_TABLE, 1, LocalInterruptController::Address(LOCAL_APIC));
-    for cpu in 0..cpus {
-        madt.add_structure(ProcessorLocalApic::new(cpu, cpu, madt::EnabledStatus::Enabled));
+    for cpu in 0..topology.count() as u8 {
+        let status = match cpu < cpus {
+            true => madt::EnabledStatus::Enabled,
+            false => madt::EnabledStatus::DisabledOnlineCapable,
+        };
+        madt.add_structure(ProcessorLocalApic::new(cpu, topology.apic_id(cpu), status));
     }
     madt.add_structure(IoApic::new(0, IO_APIC, 0));
     madt
@@ -146,13 +173,20 @@ fn mmio_device(slot: u8) -> Vec<u8> {
     device(&path, &"LNRO0005", vec![&window_32(registers), &shared_irq], None)
 }
 
-fn dsdt(devices: DeviceLayout) -> Sdt {
+fn dsdt(board: &Board) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
-    let mut body = match devices {
+    let mut body = match board.devices {
         DeviceLayout::Pci(pci) => pci_devices(pci),
         DeviceLayout::Mmio { last_slot } => (1..=last_slot).flat_map(mmio_device).collect(),
     };
 
+    if board.has_cpu_hotplug {
+        cpus::Cpus(board.topology).to_aml_bytes(&mut body);
+    }
+    if board.has_firmware {
+        let registers = ports(CMOS_PORTS.start, CMOS_PORTS.len());
+        body.extend(device("_SB_.RTC0", &EISAName::new("PNP0B00"), vec![&registers], None));
+    }
     let serial_ports = ports(SERIAL_PORTS.start, SERIAL_PORTS.len());
     let serial_id = EISAName::new("PNP0501");
     body.extend(device("_SB_.COM1", &serial_id, vec![&serial_ports, &irq(SERIAL_GSI)], None));
