@@ -23,7 +23,7 @@ LOOM := RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR='$(TARGET_DIR)/loom'
 # Every tracked file that ends in .sh or whose first line names a shell.
 SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | sed -n 's/:1:.*//p'))
 
-GUEST_BENCHES := cloud images io memory packets pods scale shares snapshots start timers vsock
+GUEST_BENCHES := cloud images io memory migration packets pods scale shares snapshots start timers vsock
 
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
 ALL_PARTS := quick matrix exotic hosts cluster long soak fuzz

@@ -6,6 +6,7 @@ use std::net::UdpSocket;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -16,6 +17,7 @@ use ringlet_bench_support::machine::SETTLE_TIME;
 use ringlet_bench_support::report::{against_best, cells, left_out, table};
 use ringlet_bench_support::vmm::{Guest, Vmm};
 use ringlet_benches::Goal;
+use ringlet_test_driver::daemon::Daemon;
 use serde::{Deserialize, Serialize};
 
 const INIT: &str = include_str!("cloud.sh");
@@ -27,6 +29,8 @@ enum Work {
     Firmware,
     Resize,
     Limits,
+    /// Only Ringlet's daemons have limits.
+    DaemonLimits,
 }
 
 impl Work {
@@ -34,7 +38,7 @@ impl Work {
         match self {
             Self::Firmware => &["From the start to a login prompt, ms"],
             Self::Resize => &["Adding a vCPU, ms", "Adding 1 GiB, ms"],
-            Self::Limits => {
+            Self::Limits | Self::DaemonLimits => {
                 &["A disk's bytes, % of the limit", "Its requests", "A network's frames"]
             }
         }
@@ -95,14 +99,41 @@ fn guest_limits() {
     thread::park();
 }
 
-fn shares_of_limits(subcommand: &str) -> Vec<f64> {
-    shell("truncate -s 1M one two");
-    let flags = "--kernel kernel --initramfs initramfs --serial tty --console off \
-        --disk path=one,image_type=raw,bw_size=655360,bw_refill_time=100 \
-        path=two,image_type=raw,ops_size=20,ops_refill_time=100 \
-        --net ip=10.9.0.1,mask=255.255.255.0,ops_size=20,ops_refill_time=100 --cmdline";
-    let mut guest = Guest::start(&format!("{subcommand} {flags}"), &[PARAMETERS]);
+fn shares_of_limits(subcommand: &str, devices: &str) -> Vec<f64> {
+    let flags = "--kernel kernel --initramfs initramfs --serial tty --console off --cmdline";
+    let mut guest = Guest::start(&format!("{subcommand} {devices} {flags}"), &[PARAMETERS]);
     serde_json::from_str(&guest.expect(", ")).unwrap()
+}
+
+fn shares_of_own_limits(subcommand: &str) -> Vec<f64> {
+    shell("truncate -s 1M one two");
+    let devices = "--disk path=one,image_type=raw,bw_size=655360,bw_refill_time=100 \
+        path=two,image_type=raw,ops_size=20,ops_refill_time=100 \
+        --net ip=10.9.0.1,mask=255.255.255.0,ops_size=20,ops_refill_time=100";
+    shares_of_limits(subcommand, devices)
+}
+
+fn shares_of_daemons_limits() -> Vec<f64> {
+    const OPERATIONS: &str = "--ops-size 20 --ops-refill-time 100";
+    shell(
+        "truncate -s 1M one two; ip tuntap add tap0 mode tap; ip address add 10.9.0.1/24 dev tap0; ip link set tap0 up",
+    );
+    let blk = in_memory(env!("CARGO_BIN_EXE_ringlet-vhost-blk").as_ref(), "blk");
+    let net = in_memory(env!("CARGO_BIN_EXE_ringlet-vhost-net").as_ref(), "net");
+    let _daemons = [
+        (&blk, "a", "--blk-file one --bw-size 655360 --bw-refill-time 100".into()),
+        (&blk, "b", format!("--blk-file two {OPERATIONS}")),
+        (&net, "c", format!("--tap tap0 {OPERATIONS}")),
+    ]
+    .map(|(program, socket, flags)| {
+        let mut command = Command::new(program);
+        command.args(["--socket-path", socket]).args(flags.split(' '));
+        Daemon::start(command, socket)
+    });
+    shares_of_limits(
+        "vm",
+        "--disk vhost_user=on,socket=a vhost_user=on,socket=b --net vhost_user=on,socket=c",
+    )
 }
 
 fn milliseconds(work: impl FnOnce()) -> f64 {
@@ -152,7 +183,8 @@ fn measure((vmm, work): (Vmm, Work), _: &Host) {
     host::report(&match work {
         Work::Firmware => time_to_login(subcommand),
         Work::Resize => times_to_resize(subcommand),
-        Work::Limits => shares_of_limits(subcommand),
+        Work::Limits => shares_of_own_limits(subcommand),
+        Work::DaemonLimits => shares_of_daemons_limits(),
     });
 }
 
@@ -170,11 +202,12 @@ fn main() {
     let initramfs = make_initramfs(scratch.path(), INIT, &[]);
     let mut text = String::new();
     let mut ratios = Vec::new();
-    for work in [Work::Firmware, Work::Resize, Work::Limits] {
+    for work in [Work::Firmware, Work::Resize, Work::Limits, Work::DaemonLimits] {
         let mut vmms = Vec::new();
         for vmm in [Vmm::Ringlet, Vmm::CloudHypervisor] {
             match vmm.program() {
                 _ if !hosts.wants(&format!("{work:?}: {vmm}")) => {}
+                _ if vmm != Vmm::Ringlet && matches!(work, Work::DaemonLimits) => {}
                 Ok(_) => vmms.push(vmm),
                 Err(program) => text += &left_out(vmm, program),
             }
@@ -182,13 +215,14 @@ fn main() {
         let figures = hosts.medians(&vmms, |&vmm| {
             hosts.run((vmm, work), [&kernel, &initramfs], Duration::from_secs(900)).pop().unwrap()
         });
-        let columns_with_times = work.columns().iter().filter(|_| !matches!(work, Work::Limits));
+        let columns_with_times =
+            work.columns().iter().filter(|_| matches!(work, Work::Firmware | Work::Resize));
         for (index, column) in columns_with_times.enumerate() {
             let times = Vec::from_iter(vmms.iter().zip(figures.iter().map(|row| row[index])));
             ratios.extend(against_best(column, &times, Goal::AtMost(1.0)));
         }
         let rows = vmms.iter().zip(figures.iter().map(|row| cells(row)));
-        text += &format!("\n{}", table(work.columns(), rows));
+        text += &format!("\n## {work:?}\n\n{}", table(work.columns(), rows));
     }
     hosts.publish("cloud", "Firmware, resizing and rate limits", &text);
     hosts.save_ratios("cloud", &ratios);

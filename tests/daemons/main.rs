@@ -5,6 +5,7 @@ mod dpdk;
 mod faults;
 mod fs;
 mod lifecycle;
+mod protocol;
 mod qcow2;
 mod sandbox;
 

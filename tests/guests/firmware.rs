@@ -3,6 +3,8 @@
 use std::process::Command;
 use std::time::SystemTime;
 
+use crate::api::ctl;
+use crate::migration::migrate;
 use crate::own_init::Session;
 use crate::support::*;
 
@@ -29,7 +31,7 @@ fn a_cloud_image_takes_its_seed_reboots_and_is_reached_over_ssh(guest: &Guest) {
         "qemu-img create -q -f qcow2 -F qcow2 -b {PEERS}/../cloud/debian.qcow2 disk.qcow2"
     ));
     let mut vm = Session::start(guest.ringlet(&format!(
-        "vm --firmware {PEERS}/../firmware/CLOUDHV.fd --serial tty --console off
+        "vm --api-socket api --firmware {PEERS}/../firmware/CLOUDHV.fd --serial tty --console off
         --disk path=disk.qcow2,backing_files=on path=seed --memory size=512M
         --net tap=,mac=02:00:00:00:00:02,ip=10.9.0.1,mask=255.255.255.0"
     )));
@@ -40,6 +42,20 @@ fn a_cloud_image_takes_its_seed_reboots_and_is_reached_over_ssh(guest: &Guest) {
     first.assert(&[("hostname", "seeded"), ("init", "systemd"), ("efi", "yes")]);
     first.assert(&[("vendor", "Ringlet")]);
     assert!((before..=now()).contains(&first.number("rtc")), "{first:?}");
+
+    // The reboot then shows that a restored machine still has its firmware and its clocks.
+    let vm = migrate(guest, vm, "", "local=on");
+    for verb in ["pause", "snapshot saved", "shutdown-vmm"] {
+        ctl(guest, verb);
+    }
+    assert!(vm.0.wait_with_output().unwrap().status.success());
+    let mut vm = Session::start(guest.ringlet("vm --restore source_url=saved"));
+    let before = now();
+    let restored = ssh(&SH.call("report_system")).values();
+    assert!(
+        restored["boot"] == first["boot"] && (before..=now()).contains(&restored.number("rtc")),
+        "{restored:?}"
+    );
 
     // The reboot may cut the connection, so the status says nothing.
     ssh("echo warm > /sys/kernel/reboot/mode; systemctl reboot").feed(b"");

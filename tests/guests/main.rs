@@ -26,6 +26,7 @@ mod library;
 mod limits;
 mod machines;
 mod manual;
+mod migration;
 mod mmio;
 mod network;
 mod own_init;
@@ -60,6 +61,7 @@ fn main() -> ExitCode {
         [balloon::CHURN] => balloon::churn(),
         [clocks::WATCH] => clocks::watch(),
         [fs::programs::FLAG, name] => fs::programs::main(name),
+        [migration::verifier::FLAG, ref paths @ ..] => migration::verifier::main(paths),
         [passthrough::drivers::FLAG, name] => passthrough::drivers::main(name),
         [protection::WRITER] => protection::writer(),
         [vsock::programs::FLAG, name] => vsock::programs::main(name),
@@ -107,6 +109,12 @@ fn scenarios() -> Vec<Scenario> {
         snapshots::format::SCENARIOS,
         snapshots::images::SCENARIOS,
         snapshots::release::SCENARIOS,
+        migration::SCENARIOS,
+        migration::failures::SCENARIOS,
+        migration::library::SCENARIOS,
+        migration::qemu::SCENARIOS,
+        migration::stream::SCENARIOS,
+        migration::two_hosts::SCENARIOS,
         api::SCENARIOS,
         api::lifecycle::SCENARIOS,
         api::openapi::SCENARIOS,

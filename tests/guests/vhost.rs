@@ -13,13 +13,14 @@ use rustix::process::Signal;
 use socket2::{Socket, Type};
 
 use crate::api::ctl;
+use crate::migration::migrate;
 use crate::network::{make_tap, received_by_tap};
 use crate::own_init::*;
 use crate::support::*;
 use crate::vsock::programs::listen;
 
 crate::scenarios! {
-    ringlet_uses_packed_rings_across_snapshots {
+    ringlet_uses_packed_rings_across_snapshots_and_migrations {
         kernels: [Ringlet], rings: [Packed], host: PatchedKernel, seconds: 50,
     }
     qemu_uses_packed_rings_across_stops {
@@ -126,13 +127,23 @@ fn use_ringlet(guest: &Guest, ring: Ring) {
     echoes.streams[1] = echoes.listeners[1].accept().unwrap().0;
     echoes.check(0, || {});
 
+    for options in ["local=off", "local=on"] {
+        // TCP connections survive a migration.
+        echoes.streams.truncate(1);
+        let mut sender = Some(vm);
+        echoes.check(1, || sender = sender.take().map(|vm| migrate(guest, vm, "", options)));
+        vm = sender.unwrap();
+        echoes.streams.push(echoes.listeners[1].accept().unwrap().0);
+    }
+    echoes.check(0, || {});
+
     ctl(guest, "reboot");
     echoes.accept(&mut vm, ring);
     echoes.check(0, || {});
     end(vm);
 }
 
-fn ringlet_uses_packed_rings_across_snapshots(guest: &Guest) {
+fn ringlet_uses_packed_rings_across_snapshots_and_migrations(guest: &Guest) {
     use_ringlet(guest, Ring::Packed);
 }
 

@@ -12,7 +12,8 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use serde_json::Value;
 
 use crate::api::ctl;
-use crate::daemons::{BLK, ours};
+use crate::daemons::{BLK, NET, ours};
+use crate::network::make_tap;
 use crate::own_init::*;
 use crate::support::*;
 use crate::terminal::Terminal;
@@ -26,6 +27,9 @@ crate::scenarios! {
     }
     rate_limits_slow_disks_daemons_and_networks {
         kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true, seconds: 12,
+    }
+    the_rarer_flags_take_effect {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, quick: [], rest: Exotic,
     }
     a_guest_with_its_own_init_gets_a_user_network {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
@@ -131,14 +135,44 @@ fn consoles_are_on_a_pty_and_a_socket_and_follow_a_resize(guest: &Guest) {
 
 /// A slow machine only takes longer, so only lower bounds are checked. A benchmark has the accuracy.
 fn rate_limits_slow_disks_daemons_and_networks(guest: &Guest) {
-    host("truncate -s 1M one two three");
+    host("truncate -s 1M one two three four");
     let _daemon = ours(BLK, "blk", "--blk-file three --ops-size 1 --ops-refill-time 100");
+    make_tap("");
+    let _net = ours(NET, "net", "--tap tap0 --ops-size 1 --ops-refill-time 100");
+    // The last disk's burst is all that it can ever read, so without it the guest would hang.
     let flags = "--rate-limit-group bw_size=100K,bw_refill_time=100
         --disk path=one,rate_limit_group=group0 path=two,rate_limit_group=group0
-        vhost_user=on,socket=blk --net ip=10.9.0.1,ops_size=1,ops_refill_time=100";
+        vhost_user=on,socket=blk path=four,ops_size=1,ops_refill_time=3600000,ops_one_time_burst=100
+        --net ip=10.8.0.1,ops_size=1,ops_refill_time=100 vhost_user=on,socket=net";
     let times = vm(guest, flags, "", &SH.call("report_limited_times")).values();
-    for name in ["group", "daemon", "network"] {
+    for name in ["group", "daemon", "network", "network_daemon"] {
         assert!(times.number(name) >= 175, "{times:?}");
+    }
+}
+
+fn the_rarer_flags_take_effect(guest: &Guest) {
+    // `nr` in these flags means that the host doesn't account for a mapping, and `mg` that it may merge it.
+    for (memory, wanted, unwanted) in
+        [("mergeable=on,reserve=on", " mg ", " nr "), ("reserve=off", " nr ", " mg ")]
+    {
+        let flags = format!("--seccomp log --event-monitor fd=3 --memory size=130M,{memory}");
+        let command = vm(guest, &flags, "", OBEY);
+        let mut vm =
+            Session::start(wrapped(&["sh", "-c", r#"exec "$@" 3> events"#, "sh"], &command));
+        vm.expect("ready\n");
+        let pid = vm.0.id();
+        let ram =
+            host(&format!("grep -A 30 '^Size: *133120 kB' /proc/{pid}/smaps | grep -m 1 VmFlags"));
+        assert!(ram.contains(wanted) && !ram.contains(unwanted), "{ram}");
+        // The filters are there, but let even a network socket through.
+        assert_eq!(
+            host(&format!("grep -h ^Seccomp: /proc/{pid}/task/*/status | sort -u")),
+            "Seccomp:\t2\n"
+        );
+        assert!(crate::sandbox::attempts(pid).iter().all(|(_, errors)| errors[0] == 0));
+        vm.say("poweroff -f\n");
+        vm.finish();
+        assert_eq!(events(), "vmm.starting vm.booting vm.booted vm.shutdown vmm.shutdown");
     }
 }
 

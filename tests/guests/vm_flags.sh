@@ -42,7 +42,10 @@ read_both_disks() {
 report_limited_times() {
     report_time group read_both_disks
     report_time daemon dd if=/dev/vdc of=/dev/null bs=4k count=22 iflag=direct
-    ip address add 10.9.0.2/24 dev eth0
-    ip link set eth0 up
-    report_time network ping -A -c 22 10.9.0.1
+    dd if=/dev/vdd of=/dev/null bs=4k count=50 iflag=direct status=none
+    ip address add 10.8.0.2/24 dev eth0
+    ip address add 10.9.0.2/24 dev eth1
+    for card in eth0 eth1; do ip link set $card up; done
+    report_time network ping -A -c 22 10.8.0.1
+    report_time network_daemon ping -A -c 22 10.9.0.1
 }

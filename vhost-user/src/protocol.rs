@@ -6,6 +6,9 @@ use vhost::vhost_user::VhostUserVirtioFeatures;
 
 pub(crate) const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
+/// `VHOST_F_LOG_ALL`: the backend marks its writes in the dirty log.
+pub(crate) const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
+
 /// How long either side waits for the other's reply.
 pub(crate) const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -16,6 +16,8 @@ pub enum Exit {
     TripleFault,
     /// The host stopped the VM.
     Stopped,
+    /// The guest has [migrated](crate::Vm::migrate), and runs in another process now.
+    Migrated,
 }
 
 impl fmt::Display for Exit {
@@ -26,6 +28,7 @@ impl fmt::Display for Exit {
             Self::Panic => "the guest's kernel panicked",
             Self::TripleFault => "the guest crashed with a triple fault",
             Self::Stopped => "the VM was stopped",
+            Self::Migrated => "the guest has migrated",
         })
     }
 }

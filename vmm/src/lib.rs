@@ -39,6 +39,7 @@ pub mod kernel;
 mod kvm;
 pub mod machines;
 mod memory;
+mod migration;
 #[cfg(feature = "api")]
 pub mod options;
 mod outcome;
@@ -62,6 +63,7 @@ pub use guest::{Capabilities, Child, Command, Container, Process, Remote, Stdio}
 pub use kvm::Counters;
 pub use kvm::teardown::defer_teardown;
 pub use memory::{OnWrite, PageProtection, ProtectedWrite};
+pub use migration::{Migration, MigrationListener, MigrationProgress, MigrationTls};
 pub use ringlet_agent::confinement::Namespace;
 pub use ringlet_agent::protocol::{Endpoint, ProcFiles};
 pub use vm::{

@@ -36,6 +36,8 @@ pub struct Hosts {
     pub quick: bool,
     /// The kernel of an emulated host, instead of a distribution's kernel.
     kernel: Option<PathBuf>,
+    /// The memory of an emulated host, instead of the default.
+    memory: Option<&'static str>,
     filters: Vec<String>,
 }
 
@@ -54,6 +56,7 @@ impl Hosts {
             counts_instructions: !hardware,
             quick: has("--quick"),
             kernel: None,
+            memory: None,
             filters,
         }
     }
@@ -70,6 +73,11 @@ impl Hosts {
     /// Has emulated hosts boot this kernel.
     pub fn with_kernel(self, kernel: PathBuf) -> Self {
         Self { kernel: Some(kernel), ..self }
+    }
+
+    /// Gives emulated hosts this much memory, such as `10G`.
+    pub fn with_memory(self, size: &'static str) -> Self {
+        Self { memory: Some(size), ..self }
     }
 
     /// Saves ratios for the last table of `make bench`.
@@ -174,6 +182,9 @@ impl Hosts {
         command.env("TMPDIR", ".");
         if let Some(kernel) = &self.kernel {
             command.arg("--kernel").arg(kernel);
+        }
+        if let Some(size) = self.memory {
+            command.args(["--memory", size]);
         }
         if self.counts_instructions {
             command.arg("--instruction-time");

@@ -24,6 +24,7 @@ static IS_PROCESS_CONFINED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_ON: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread's filter allows no more than [`Role::ALL_GROUPS`].
     static IS_CONFINED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -86,7 +87,7 @@ fn confine_thread(role: &Role) -> io::Result<Vec<Arc<OwnedFd>>> {
         None => Vec::new(),
     };
     seccomp::restrict(role.groups)?;
-    IS_CONFINED.set(true);
+    IS_CONFINED.set(role.is_within_widest());
     Ok(rule_fds)
 }
 

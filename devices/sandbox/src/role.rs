@@ -27,6 +27,11 @@ impl Role {
         Self { groups, paths: Some(rules) }
     }
 
+    /// Whether the role allows no system call that [`ALL_GROUPS`](Self::ALL_GROUPS) forbids.
+    pub(crate) fn is_within_widest(&self) -> bool {
+        self.groups.iter().all(|group| syscalls::ALL.contains(group))
+    }
+
     /// Whether the role forbids nothing that another role allows.
     pub(crate) fn is_widest(&self) -> bool {
         self.paths.is_none() && syscalls::ALL.iter().all(|group| self.groups.contains(group))

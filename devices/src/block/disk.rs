@@ -109,12 +109,13 @@ impl Disk {
         }
     }
 
-    pub(super) fn flush(&self) -> io::Result<()> {
+    /// Makes all completed writes durable.
+    pub fn flush(&self) -> io::Result<()> {
         let mut failed = self.flush_failed.lock();
         if *failed {
             return Err(io::Error::other("an earlier flush lost data"));
         }
-        if self.image.options.read_only {
+        if self.image.options.read_only || self.image.is_released() {
             return Ok(());
         }
         self.format.flush(&mut || {
@@ -127,6 +128,19 @@ impl Disk {
                 record();
             }
             outcome
+        })
+    }
+
+    pub(super) fn release(&self) -> io::Result<()> {
+        self.flush()?;
+        self.image.release()
+    }
+
+    pub(super) fn acquire(&self) -> io::Result<()> {
+        self.image.acquire(|| {
+            self.format.reload()?;
+            self.sectors.store(sectors_of(self.format.size(), &self.image), Relaxed);
+            Ok(())
         })
     }
 

@@ -68,6 +68,11 @@ pub(super) trait Format: Send + Sync {
         sync()
     }
 
+    /// Reads the image's metadata again, which another process may have changed. Nothing is unsaved.
+    fn reload(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Whether some change would end with this process.
     fn has_unsaved_changes(&self) -> bool {
         false

@@ -252,7 +252,8 @@ impl Handler<1> for QueueHandler {
     /// that the guest has seen complete.
     fn save(&mut self) -> io::Result<Vec<u8>> {
         self.disk.flush()?;
-        if !self.saves_fingerprint {
+        // The guest is moving, and not being saved, so nothing else can write to the image meanwhile.
+        if !self.saves_fingerprint || self.disk.image.is_released() {
             return Ok(Vec::new());
         }
         Ok(encode(&self.disk.image.fingerprint(true)?))

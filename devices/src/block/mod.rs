@@ -237,6 +237,14 @@ impl Device for Block {
         Traffic::sum(&self.traffic, ["read_ops", "read_bytes", "write_ops", "write_bytes"])
     }
 
+    fn release(&self) -> io::Result<()> {
+        self.disk.release()
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        self.disk.acquire()
+    }
+
     fn workers(&self, &Activation { features, .. }: &Activation) -> Vec<Worker> {
         // A driver that has not negotiated FLUSH assumes that every completed write is durable.
         let write_through = features & 1 << VIRTIO_BLK_F_FLUSH == 0;

@@ -63,6 +63,8 @@ pub(super) struct Locks {
     exclusions: Mutex<HashMap<u64, OwnedFd>>,
     interrupted: Mutex<VecDeque<u64>>,
     unlocks: AtomicU64,
+    /// The guest's locks, while they are released for another server to take.
+    released: Mutex<Option<state::Locks>>,
 }
 
 /// Sets or tests an OFD lock, and returns the `flock` structure as the kernel has left it.
@@ -171,6 +173,9 @@ impl Locks {
     }
 
     pub(super) fn save(&self, files: &Slab<Arc<OpenFile>>) -> state::Locks {
+        if let Some(released) = &*self.released.lock() {
+            return released.clone();
+        }
         let mut held = Vec::new();
         let mut handles = HashMap::new();
         for (handle, file) in files {
@@ -196,6 +201,27 @@ impl Locks {
 }
 
 impl Server {
+    /// Gives up all locks on the host, but remembers them. No request may be in flight.
+    pub(super) fn release_locks(&self) {
+        let files = self.files.read();
+        let saved = self.locks.save(&files);
+        *self.locks.released.lock() = Some(saved);
+        self.locks.clear();
+        for (_, file) in &*files {
+            if file.flock.swap(libc::F_UNLCK, Relaxed) != libc::F_UNLCK {
+                let _ = flock(&file.fd, FlockOperation::Unlock);
+            }
+        }
+    }
+
+    /// Undoes [`release_locks`](Self::release_locks).
+    pub(super) fn acquire_locks(&self) -> io::Result<()> {
+        let Some(saved) = self.locks.released.lock().clone() else { return Ok(()) };
+        self.load_locks(saved)?;
+        *self.locks.released.lock() = None;
+        Ok(())
+    }
+
     /// Takes the saved locks again, or fails: a guest that ran on without a lock could corrupt the
     /// file.
     pub(super) fn load_locks(&self, saved: state::Locks) -> io::Result<()> {
@@ -207,11 +233,14 @@ impl Server {
             let owner = owner.unwrap_or(0);
             match self.set_lock(&LkIn { fh, owner, lk, lk_flags, ..Default::default() }) {
                 Err(Errno::AGAIN) => {
-                    return Err(io::Error::other(format!(
-                        "the guest holds a lock on the shared file {:?}, which another has now; \
+                    return Err(io::Error::new(
+                        io::ErrorKind::ResourceBusy,
+                        format!(
+                            "the guest holds a lock on the shared file {:?}, which another has now; \
                          stop that, or give this VM a copy of the directory",
-                        self.nodes.lock().name_of(node)
-                    )));
+                            self.nodes.lock().name_of(node)
+                        ),
+                    ));
                 }
                 Err(error) if node != LOST_NODE => return Err(error.into()),
                 _ => {}

@@ -39,7 +39,7 @@ mod xattrs;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub use agent::{Agent, AgentRequest};
 pub use filter::{Filter, Pattern};
@@ -49,6 +49,7 @@ pub use options::{
     Access, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, MountTable, Options, Owners, check_window,
     open_mount_table,
 };
+use parking_lot::Mutex;
 pub use protocol::{TABLE_REGION, WINDOW_REGION};
 use requests::RequestHandler;
 use ringlet_sandbox::{self as sandbox, Rule};
@@ -93,6 +94,8 @@ pub struct Fs {
     root: Root,
     options: Options,
     rules: Vec<Rule>,
+    /// That of the current activation.
+    server: Mutex<Weak<Server>>,
 }
 
 impl Fs {
@@ -116,7 +119,7 @@ impl Fs {
                 shown.chain([whole(sandbox::Access::List)]).collect()
             }
         };
-        Ok(Self { config, root, options, rules })
+        Ok(Self { config, root, options, rules, server: Mutex::default() })
     }
 
     /// Serves one FUSE mount whose messages come on `socket`, until the peer closes the socket.
@@ -152,10 +155,19 @@ impl Device for Fs {
         regions(self.options.window_size(), has_table.then_some(versions::SIZE))
     }
 
+    fn release(&self) -> io::Result<()> {
+        self.server.lock().upgrade().map_or(Ok(()), |server| server.hand_over())
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        self.server.lock().upgrade().map_or(Ok(()), |server| server.acquire_locks())
+    }
+
     fn workers(&self, activation: &Activation) -> Vec<Worker> {
         let root = self.root.clone();
         let options = self.options.clone();
         let server = Arc::new(Server::new(root, options, activation.mapper.clone()));
+        *self.server.lock() = Arc::downgrade(&server);
         let handler = |is_first| RequestHandler::new(server.clone(), is_first);
         // The first worker also serves queue 0, the high-priority queue.
         let mut workers = vec![Worker::new("virtio-fs", [0, 1], handler(true))];

@@ -21,7 +21,7 @@ use rustix::path::DecInt;
 
 use super::files::OpenFile;
 use super::host_events::HostEvents;
-use super::nodes;
+use super::nodes::{self, FsKind};
 use super::options::Access;
 use super::protocol::ROOT_ID;
 use super::server::Server;
@@ -78,6 +78,18 @@ impl Server {
                 .map(|(&file, &record)| (file.into(), record.into()))
                 .collect(),
         })
+    }
+
+    /// Lets a server on this or another host take the mount over.
+    pub(super) fn hand_over(&self) -> io::Result<()> {
+        // Another host sees only what has reached the file server, and that includes stores to DAX
+        // mappings.
+        let is_remote = self.nodes.lock().get(ROOT_ID)?.fs_kind == FsKind::Remote;
+        if is_remote && self.is_dirty.load(Relaxed) {
+            fs::syncfs(self.open_node(ROOT_ID, OFlags::RDONLY)?)?;
+        }
+        self.release_locks();
+        Ok(())
     }
 
     fn save_if_unlinked(&self, node: u64, budget: &mut u64) -> io::Result<Option<UnlinkedFile>> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_getfl, fcntl_setfl, statx};
 
@@ -72,6 +72,8 @@ pub struct ImageOptions {
     /// Lock only the bytes that the image has now. Some network file systems enforce a lock on a whole
     /// file against all other programs.
     pub locks_byte_range: bool,
+    /// Leave a writable image unlocked until [`Image::acquire`], since its guest still runs elsewhere.
+    pub starts_released: bool,
 }
 
 /// An open, locked image. A read-only image may have many users, and a writable image only one.
@@ -87,6 +89,7 @@ pub struct Image {
     pub(crate) tracker: Tracker,
     at_open: Metadata,
     is_temporary: bool,
+    is_released: AtomicBool,
 }
 
 impl Image {
@@ -109,8 +112,10 @@ impl Image {
         if !kind.is_file() && !kind.is_block_device() {
             return Err(ImageError::NotAnImage);
         }
-        let locked_len = if options.locks_byte_range { file.seek(SeekFrom::End(0))? } else { 0 };
-        lock(&file, options.read_only, locked_len)?;
+        let is_released = options.starts_released && !options.read_only;
+        if !is_released {
+            lock(&file, options)?;
+        }
         let flags = if options.direct { OFlags::DIRECT } else { OFlags::empty() };
         fcntl_setfl(&file, flags).map_err(|_| ImageError::NoDirect)?;
         let block_size = if options.direct { direct_io_alignment(&file)? } else { SECTOR_SIZE };
@@ -123,11 +128,38 @@ impl Image {
             options,
             tracker: Tracker::default(),
             is_temporary: false,
+            is_released: is_released.into(),
         };
         if !options.raw {
             image.check_format()?;
         }
         Ok(image)
+    }
+
+    /// Unlocks a writable image, for the process that its guest moves to.
+    pub fn release(&self) -> io::Result<()> {
+        if !self.is_read_only() {
+            lock_request(&self.file, libc::F_OFD_SETLK, libc::F_UNLCK, 0..0)?;
+            self.is_released.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Whether another process may be writing to the image.
+    pub fn is_released(&self) -> bool {
+        self.is_released.load(Relaxed)
+    }
+
+    /// Locks a released image again, and calls `reload` to drop whatever was known of its contents.
+    pub fn acquire(&self, reload: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        if self.is_released() {
+            lock(&self.file, self.options)?;
+            self.len.store((&self.file).seek(SeekFrom::End(0))?, Relaxed);
+            self.tracker.forget_scan();
+            reload()?;
+            self.is_released.store(false, Relaxed);
+        }
+        Ok(())
     }
 
     /// Marks an image that ends with this process, and so is never worth a flush.
@@ -208,14 +240,15 @@ fn direct_io_alignment(file: &File) -> io::Result<u32> {
     })
 }
 
-/// Takes an open file description (OFD) lock, the kind that QEMU and Cloud Hypervisor also take. A `len`
-/// of 0 means the whole file.
-fn lock(file: &File, shared: bool, len: u64) -> Result<(), ImageError> {
+/// Takes an open file description (OFD) lock, the kind that QEMU and Cloud Hypervisor also take.
+fn lock(mut file: &File, options: ImageOptions) -> Result<(), ImageError> {
     // QEMU read-locks one byte for each thing that it does with an image, and one for each that it
     // forbids. So a reader that locked the whole file would forbid QEMU to read.
     const QEMU_WRITES: i64 = 101;
     const QEMU_FORBIDS_CHANGES: Range<i64> = 201..204;
-    if !shared {
+    if !options.read_only {
+        // A length of 0 means the whole file.
+        let len = if options.locks_byte_range { file.seek(SeekFrom::End(0))? } else { 0 };
         return lock_request(file, libc::F_OFD_SETLK, libc::F_WRLCK, 0..len as i64).map(drop);
     }
     lock_request(file, libc::F_OFD_SETLK, libc::F_RDLCK, QEMU_FORBIDS_CHANGES)?;

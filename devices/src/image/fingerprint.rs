@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -67,6 +68,10 @@ impl Tracker {
             let Some(word) = written.get(index as usize / 64) else { break };
             word.fetch_or(1 << (index % 64), SeqCst);
         }
+    }
+
+    pub(super) fn forget_scan(&self) {
+        *self.scan.lock() = None;
     }
 
     /// The indices of the chunks that were written to since the last call, or that the bitmap lacks.
@@ -154,6 +159,14 @@ fn digest_of(chunks: &BTreeMap<u64, u128>) -> Digest {
 impl Image {
     pub(crate) fn stamp(&self) -> io::Result<Option<Stamp>> {
         Ok(Stamp::of(&self.file.metadata()?))
+    }
+
+    /// The parts of the image that a disk has written to since the last call. The first call only begins
+    /// to keep track.
+    pub fn take_written(&self) -> Vec<Range<u64>> {
+        self.tracker.forget_scan();
+        let chunks = self.tracker.take_written(self.size()).into_iter();
+        chunks.map(|index| index * CHUNK..self.size().min((index + 1) * CHUNK)).collect()
     }
 
     /// Computes the digest by reading the whole image.

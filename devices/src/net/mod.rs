@@ -4,6 +4,7 @@
 //! adds the parts that stay in the VMM even when a daemon runs the data path: the MAC address and
 //! the control queue.
 
+mod discard;
 mod egress;
 pub mod firewall;
 mod header;
@@ -20,17 +21,18 @@ mod wire;
 
 use std::sync::Arc;
 
+pub use discard::Discard;
 pub use egress::{EgressFilter, MAX_USER_MTU};
 pub use header::{Header, OFFLOAD_CHECKSUM, OFFLOAD_TCP, OFFLOAD_UDP};
 pub use link::Link;
-pub use nic::Nic;
+pub use nic::{Announcement, Nic};
 use pair::Pair;
 use parking_lot::Mutex;
 pub use receive_buffers::ReceiveSpace;
 use ringlet_virtqueue::features;
 pub use sink::{Counters, Sink};
 pub use stream::Stream;
-pub use tap::Tap;
+pub use tap::{Tap, send_rarp};
 pub use tap_interface::{TapInterface, keep_address_sockets};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use ringlet_state::device::DeviceState;
@@ -11,13 +12,14 @@ use virtio_bindings::virtio_net::*;
 
 use crate::roles;
 use crate::runtime::{
-    Activation, Active, Counts, Description, Device, Fault, GuestDevice, Handler, Poller, Queue,
-    Worker,
+    Activation, Active, Counts, Description, Device, Fault, GuestDevice, Handler, LiveConfig,
+    Notify, Poller, Queue, Worker,
 };
 
 const CONTROL_QUEUE_SIZE: u16 = 64;
 const MULTIQUEUE: u64 = 1 << VIRTIO_NET_F_MQ;
 const CONTROL: u64 = 1 << VIRTIO_NET_F_CTRL_VQ;
+const ANNOUNCE: u64 = 1 << VIRTIO_NET_F_GUEST_ANNOUNCE | 1 << VIRTIO_NET_F_STATUS;
 
 /// A complete network device, around the data path of a [`Net`](super::Net), a daemon or vhost-net.
 pub struct Nic {
@@ -31,6 +33,46 @@ pub struct Nic {
     pub withheld: u64,
     /// The size of each receive and transmit virtqueue.
     pub queue_size: u16,
+    /// Present if the guest is offered `VIRTIO_NET_F_GUEST_ANNOUNCE`, which takes a control queue.
+    pub announcement: Option<Arc<Announcement>>,
+}
+
+/// A request that the guest announce itself to its network.
+#[derive(Default)]
+pub struct Announcement {
+    is_pending: AtomicBool,
+    notify: Mutex<Option<Notify>>,
+}
+
+impl Nic {
+    fn config(&self, pairs: u16) -> Vec<u8> {
+        let status = match &self.announcement {
+            Some(announcement) if announcement.is_pending.load(Relaxed) => {
+                VIRTIO_NET_S_LINK_UP | VIRTIO_NET_S_ANNOUNCE
+            }
+            Some(_) => VIRTIO_NET_S_LINK_UP,
+            None => 0,
+        };
+        let fields = [status as u16, pairs, self.mtu.unwrap_or(0)];
+        [&self.mac, fields.map(u16::to_le_bytes).as_flattened()].concat()
+    }
+}
+
+impl LiveConfig for Nic {
+    fn read(&self) -> Vec<u8> {
+        self.describe(Layout::Split).config
+    }
+
+    fn reset(&self, notify: Notify) {
+        if let Some(announcement) = &self.announcement {
+            announcement.is_pending.store(false, Relaxed);
+            *announcement.notify.lock() = Some(notify);
+        }
+    }
+
+    fn may_change_at_restore(&self) -> bool {
+        false
+    }
 }
 
 impl GuestDevice for Nic {
@@ -42,13 +84,35 @@ impl GuestDevice for Nic {
         features |= u64::from(self.mtu.is_some()) << VIRTIO_NET_F_MTU;
         if pairs > 1 {
             features |= MULTIQUEUE | CONTROL;
+        }
+        if self.announcement.is_some() {
+            features |= ANNOUNCE | CONTROL;
+        }
+        if features & CONTROL != 0 {
             queue_sizes.push(CONTROL_QUEUE_SIZE);
         }
-        let status = 0;
-        let mtu = self.mtu.unwrap_or(0);
-        let config =
-            [&self.mac, [status, pairs, mtu].map(u16::to_le_bytes).as_flattened()].concat();
-        Description { id, features, queue_sizes, config, regions: Vec::new() }
+        Description { id, features, queue_sizes, config: self.config(pairs), regions: Vec::new() }
+    }
+
+    fn live_config(&self) -> Option<&dyn LiveConfig> {
+        self.announcement.is_some().then_some(self)
+    }
+
+    fn release(&self) -> io::Result<()> {
+        self.data_path.release()
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        self.data_path.acquire()
+    }
+
+    fn announce(&self) {
+        if let Some(announcement) = &self.announcement
+            && let Some(notify) = &*announcement.notify.lock()
+        {
+            announcement.is_pending.store(true, Relaxed);
+            notify();
+        }
     }
 
     fn counts(&self) -> Counts {
@@ -73,7 +137,8 @@ impl GuestDevice for Nic {
             return Ok(active);
         }
         let data_path = Arc::new(Mutex::new(DataPath { active, in_use }));
-        let control_queue = ControlQueue { data_path, pairs };
+        let control_queue =
+            ControlQueue { data_path, pairs, announcement: self.announcement.clone() };
         Ok(Box::new(ActiveNic { control: control_queue.activate(control)?, control_queue }))
     }
 }
@@ -104,6 +169,8 @@ impl Active for ActiveNic {
         // Suspend the control queue first, since its last round may still change how many
         // virtqueues are in use.
         let control = self.control.suspend()?;
+        // A restore expects the configuration space of a new device.
+        self.control_queue.end_announcement();
         let data_path = &mut *self.control_queue.data_path.lock();
         let mut state = data_path.active.suspend()?;
         state.positions.extend(control.positions);
@@ -114,6 +181,11 @@ impl Active for ActiveNic {
         self.control_queue.data_path.lock().active.resume()?;
         self.control.resume()
     }
+
+    fn follow_dirty_log(&mut self) -> Result<(), Fault> {
+        self.control.follow_dirty_log()?;
+        self.control_queue.data_path.lock().active.follow_dirty_log()
+    }
 }
 
 /// The control queue, run as a device of its own so that it gets a worker.
@@ -121,9 +193,16 @@ impl Active for ActiveNic {
 struct ControlQueue {
     data_path: Arc<Mutex<DataPath>>,
     pairs: usize,
+    announcement: Option<Arc<Announcement>>,
 }
 
 impl ControlQueue {
+    fn end_announcement(&self) {
+        if let Some(announcement) = &self.announcement {
+            announcement.is_pending.store(false, Relaxed);
+        }
+    }
+
     fn execute(&self, mut command: Readable) -> Result<u32, Fault> {
         let kind = command.take::<[u8; 2]>().map(|bytes| bytes.map(u32::from));
         match (kind, command.take::<u16>().map(usize::from)) {
@@ -131,6 +210,10 @@ impl ControlQueue {
                 if (1..=self.pairs).contains(&pairs) =>
             {
                 self.data_path.lock().use_queues(2 * pairs).map(|()| VIRTIO_NET_OK)
+            }
+            (Some([VIRTIO_NET_CTRL_ANNOUNCE, VIRTIO_NET_CTRL_ANNOUNCE_ACK]), _) => {
+                self.end_announcement();
+                Ok(VIRTIO_NET_OK)
             }
             _ => Ok(VIRTIO_NET_ERR),
         }

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, c_int};
 use ringlet_virtqueue::{Chain, Readable};
@@ -22,7 +23,7 @@ const MIN_BATCH: usize = 4;
 
 /// One queue of a tap, opened with `IFF_VNET_HDR`.
 pub struct Tap {
-    fd: OwnedFd,
+    fd: Arc<OwnedFd>,
     /// The host spreads frames over all attached queues of a multiqueue tap, so a queue is attached
     /// only while it is served.
     is_multiqueue: bool,
@@ -98,7 +99,7 @@ impl Tap {
             let batch_writer =
                 (send_buffer == c_int::MAX).then(BatchWriter::new).and_then(Result::ok);
             let mut tap = Self {
-                fd,
+                fd: fd.into(),
                 is_multiqueue: multiqueue,
                 readable: false,
                 writable: true,
@@ -108,6 +109,11 @@ impl Tap {
             Ok(tap)
         };
         fds.into_iter().map(adopt).collect()
+    }
+
+    /// The queue's fd, which another process can [adopt](Self::adopt).
+    pub fn shared_fd(&self) -> Arc<OwnedFd> {
+        self.fd.clone()
     }
 
     /// Attaches this queue, and enables the offloads that a driver with `features` can receive.
@@ -137,6 +143,18 @@ impl Tap {
         }
         Ok(())
     }
+}
+
+/// Broadcasts a RARP request from `mac` through a tap's queue, from which switches learn where that address
+/// is. Unlike a gratuitous ARP, it needs no IP address.
+pub fn send_rarp(tap: impl AsFd, mac: [u8; 6]) -> io::Result<()> {
+    const MIN_FRAME: usize = 60;
+    /// The EtherType; Ethernet and IPv4, with the lengths of their addresses; and "request reverse".
+    const RARP_REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 8, 0, 6, 4, 0, 3];
+    let header = [0; Header::SIZE];
+    let mut frame = [&header[..], &[0xff; 6], &mac, &RARP_REQUEST, &mac, &[0; 4], &mac].concat();
+    frame.resize(Header::SIZE + MIN_FRAME, 0);
+    Ok(rustix::io::write(tap, &frame).map(drop)?)
 }
 
 impl AsFd for Tap {

@@ -43,6 +43,18 @@ pub trait Device: Send + Sync {
         Counts::new()
     }
 
+    /// Lets another process take over what the device has locked, after making all writes durable.
+    /// The device must be suspended or inactive.
+    fn release(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Undoes [`release`](Self::release), if that was called. Fails with `ResourceBusy` while another
+    /// process has the locks.
+    fn acquire(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Creates the workers for one activation.
     fn workers(&self, activation: &Activation) -> Vec<Worker>;
 }

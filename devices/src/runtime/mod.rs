@@ -11,6 +11,7 @@ mod queue;
 mod running;
 mod transport;
 mod worker;
+mod write_log;
 
 pub(crate) use counters::Traffic;
 pub use counters::{Counts, QueueCounts};

@@ -8,6 +8,7 @@ use ringlet_sys::event;
 use ringlet_sys::event::EventFd;
 use ringlet_virtqueue::{Chain, Memory, Position, Recorder, Ring};
 
+use super::write_log::WriteLog;
 use crate::runtime::{Fault, QueueCounts, QueueSetup};
 
 /// A virtqueue during a round of [`Handler::process`](super::Handler::process).
@@ -18,6 +19,8 @@ use crate::runtime::{Fault, QueueCounts, QueueSetup};
 pub struct Queue<R> {
     ring: R,
     recorder: Option<Recorder>,
+    /// Present during a live migration.
+    write_log: Option<Box<WriteLog>>,
     interrupt: Arc<EventFd>,
     size: u16,
     /// Pops left in this round, so that a busy queue can't starve the others.
@@ -56,6 +59,7 @@ impl<R: Ring> Queue<R> {
         Ok(Self {
             ring,
             recorder,
+            write_log: WriteLog::new(memory, config, features),
             interrupt: interrupt.clone(),
             size: config.size,
             budget: config.size,
@@ -134,6 +138,9 @@ impl<R: Ring> Queue<R> {
         debug_assert!(written <= chain.writable().len());
         self.uncounted.0 += 1;
         self.uncounted.1 += chain.readable().len() + written;
+        if let Some(write_log) = &mut self.write_log {
+            write_log.complete(chain, written);
+        }
         match &mut self.recorder {
             Some(recorder) => recorder.complete(&mut self.ring, chain.ticket(), written as u32),
             None => self.ring.complete(chain.ticket(), written as u32),
@@ -152,6 +159,9 @@ impl<R: Ring> Queue<R> {
     pub fn publish(&mut self) -> io::Result<()> {
         let (requests, bytes) = std::mem::take(&mut self.uncounted);
         self.counts.requests.add(requests, bytes);
+        if let Some(write_log) = &mut self.write_log {
+            write_log.mark_buffers();
+        }
         let interrupt = match &mut self.recorder {
             Some(recorder) => recorder.publish(&mut self.ring),
             None => self.ring.publish(),
@@ -189,6 +199,9 @@ impl<R: Ring> Queue<R> {
     /// Enables kicks, as the next user of the ring expects, and returns the ring's position.
     pub(crate) fn detach(mut self) -> Position {
         let _ = self.ring.enable_kicks();
+        if let Some(write_log) = &self.write_log {
+            write_log.mark_ring();
+        }
         self.ring.position()
     }
 }

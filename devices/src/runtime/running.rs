@@ -64,7 +64,8 @@ impl Thread {
 }
 
 impl Running {
-    /// Checks the driver's virtqueues, and starts each worker that has at least one.
+    /// Checks the driver's virtqueues, and starts each worker that has at least one, unless the
+    /// activation starts suspended.
     pub fn start(device: &dyn Device, mut activation: Activation) -> Result<Self, Fault> {
         let workers = device.workers(&activation);
         if let Some(saved) = activation.saved.take()
@@ -77,7 +78,9 @@ impl Running {
         }
         let workers = workers.into_iter().map(|worker| (worker, None)).collect();
         let mut running = Self { workers, activation, has_panicked: false };
-        running.resume()?;
+        if !running.activation.starts_suspended {
+            running.resume()?;
+        }
         Ok(running)
     }
 

@@ -79,6 +79,8 @@ pub struct Activation {
     /// The state to restore, if the device was saved while active. Set it with
     /// [`after`](Self::after).
     pub saved: Option<DeviceState>,
+    /// Whether the device only loads that state, and waits for [`Active::resume`].
+    pub starts_suspended: bool,
 }
 
 impl Activation {
@@ -142,6 +144,19 @@ pub trait GuestDevice: Send + Sync {
         Counts::new()
     }
 
+    /// See [`Device::release`].
+    fn release(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// See [`Device::acquire`].
+    fn acquire(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Asks the guest to tell its network where it is now, if this is a network card.
+    fn announce(&self) {}
+
     /// Starts the device. Dropping the result resets the device.
     fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault>;
 }
@@ -157,6 +172,10 @@ pub trait Active: Send {
 
     /// Continues after [`suspend`](Self::suspend).
     fn resume(&mut self) -> Result<(), Fault>;
+
+    /// From its return on, the running device marks its writes in the [log](Memory::dirty_log) that its
+    /// memory has now, if any.
+    fn follow_dirty_log(&mut self) -> Result<(), Fault>;
 }
 
 impl<D: Device> GuestDevice for D {
@@ -180,6 +199,14 @@ impl<D: Device> GuestDevice for D {
 
     fn counts(&self) -> Counts {
         Device::counts(self)
+    }
+
+    fn release(&self) -> io::Result<()> {
+        Device::release(self)
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        Device::acquire(self)
     }
 
     fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {
@@ -219,5 +246,11 @@ impl Active for Local {
 
     fn resume(&mut self) -> Result<(), Fault> {
         self.running.resume().inspect_err(|fault| self.running.report(fault))
+    }
+
+    /// A worker looks for the log only when it starts, so that the data path needn't.
+    fn follow_dirty_log(&mut self) -> Result<(), Fault> {
+        self.running.suspend();
+        self.resume()
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use ringlet_sys::socket_file::{self, SocketFile};
+use ringlet_sys::socket_file::{self, Inherited, SocketFile};
 use rustix::net::{self, SocketFlags, accept_with};
 use tokio::sync::mpsc;
 
@@ -33,7 +33,7 @@ impl Service {
 
 /// A socket at which the device listens.
 pub(super) struct HostListener {
-    pub(super) socket: SocketFile,
+    pub(super) socket: Arc<SocketFile>,
     /// The guest port and socket type to forward to, or `None` if each client sends a `CONNECT`
     /// line.
     target: Option<(u32, SocketType)>,
@@ -55,13 +55,15 @@ fn plain_endpoint(socket: OwnedFd, socket_type: SocketType) -> Box<dyn Endpoint>
 }
 
 impl HostListener {
-    fn open(path: &Path, target: Option<(u32, SocketType)>) -> Result<Self, Error> {
+    fn open(
+        path: &Path,
+        target: Option<(u32, SocketType)>,
+        inherited: &Inherited,
+    ) -> Result<Self, Error> {
         let socket_type =
             unix_type(target.map_or(SocketType::Stream, |(_, socket_type)| socket_type));
-        Ok(Self {
-            socket: SocketFile::bind_as(path, socket_type).map_err(Error::at(path))?,
-            target,
-        })
+        let socket = inherited.or_bind(path, |path| SocketFile::bind_as(path, socket_type));
+        Ok(Self { socket: socket.map_err(Error::at(path))?, target })
     }
 
     /// The next client, or `WouldBlock`.
@@ -93,16 +95,24 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 }
 
 impl Host {
-    pub(super) fn new(socket: Option<PathBuf>, list: Vec<Forward>) -> Result<Self, Error> {
+    pub(super) fn new(
+        socket: Option<PathBuf>,
+        list: Vec<Forward>,
+        inherited: &Inherited,
+    ) -> Result<Self, Error> {
         let mut listeners = Vec::new();
         let mut forwards = HashMap::new();
         if let Some(path) = &socket {
-            listeners.push(HostListener::open(path, None)?);
+            listeners.push(HostListener::open(path, None, inherited)?);
         }
         for forward in list {
             match forward {
                 Forward::ToGuest { path, port, socket_type } => {
-                    listeners.push(HostListener::open(&path, Some((port, socket_type)))?);
+                    listeners.push(HostListener::open(
+                        &path,
+                        Some((port, socket_type)),
+                        inherited,
+                    )?);
                 }
                 Forward::ToHost { port, path } => {
                     socket_file::address(&path).map_err(Error::at(&path))?;

@@ -27,6 +27,7 @@ use muxer::Muxer;
 use packet::SocketType;
 pub use pipe::Pipe;
 use ringlet_sandbox::Rule;
+use ringlet_sys::socket_file::{Inherited, SocketFile};
 use ringlet_virtqueue::features;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
@@ -75,6 +76,8 @@ pub struct Options {
     pub socket: Option<PathBuf>,
     /// Sockets that are tied to one port each.
     pub forwards: Vec<Forward>,
+    /// Listeners to use in place of new ones.
+    pub inherited: Inherited,
     /// All are on by default.
     pub optimizations: Optimizations,
 }
@@ -118,8 +121,17 @@ pub struct Vsock {
 impl Vsock {
     /// A device that listens as `options` say, and is also reachable through its [`Connector`].
     pub fn new(guest_cid: u32, options: Options) -> Result<Self, Error> {
-        let Options { socket, forwards, optimizations } = options;
-        Ok(Self { guest_cid, host: Arc::new(Host::new(socket, forwards)?), optimizations })
+        let Options { socket, forwards, inherited, optimizations } = options;
+        Ok(Self {
+            guest_cid,
+            host: Arc::new(Host::new(socket, forwards, &inherited)?),
+            optimizations,
+        })
+    }
+
+    /// The sockets at which the device listens.
+    pub fn sockets(&self) -> impl Iterator<Item = Arc<SocketFile>> {
+        self.host.listeners.iter().map(|listener| listener.socket.clone())
     }
 
     /// A handle for making connections from inside this process.

@@ -138,7 +138,7 @@ pub struct Handle {
 }
 
 /// The state of file locking.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Locks {
     /// The locks that the guest holds.
     #[serde(rename = "held")]
@@ -149,7 +149,7 @@ pub struct Locks {
 }
 
 /// A POSIX lock or a `flock`.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Lock {
     /// The file handle through which the lock was taken.
     #[serde(rename = "handle")]

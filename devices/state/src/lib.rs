@@ -1,4 +1,4 @@
-//! The schema of everything that Ringlet saves: snapshots, and the state that a daemon hands over.
+//! The schema of everything that Ringlet saves: snapshots, migrations, and the state that a daemon hands over.
 //!
 //! The types here are plain data. Every field and variant names its key with `#[serde(rename)]`, so
 //! renaming a Rust item changes no file. A key must keep its name and meaning once it is released.
@@ -9,6 +9,7 @@ pub mod format1;
 pub mod fs;
 pub mod image;
 pub mod machine;
+pub mod migration;
 pub mod pci;
 pub mod snapshot;
 pub mod vcpu;

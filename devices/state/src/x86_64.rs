@@ -62,3 +62,14 @@ pub struct Clock {
     #[serde(rename = "saved_at")]
     pub saved_at: u64,
 }
+
+/// What a guest needs of its host's processor.
+#[derive(Deserialize, Serialize)]
+pub struct Processor {
+    /// The first vCPU's `kvm_cpuid_entry2`s.
+    #[serde(rename = "cpuid")]
+    pub cpuid: Vec<ByteBuf>,
+    /// The TSC's frequency.
+    #[serde(rename = "tsc_khz")]
+    pub tsc_khz: u32,
+}

@@ -6,6 +6,7 @@ mod exhaustion;
 mod inherited;
 pub mod inotify;
 mod log_throttle;
+mod retry;
 pub mod signal;
 pub mod sigxfsz;
 pub mod socket_file;
@@ -16,6 +17,7 @@ pub use data_directory::data_directory;
 pub use exhaustion::resource_exhaustion;
 pub use inherited::{inherited_fd, keep_fds_from_children};
 pub use log_throttle::LogThrottle;
+pub use retry::retry_while_busy;
 
 /// The host's base page size, in bytes.
 #[cfg(target_arch = "x86_64")]

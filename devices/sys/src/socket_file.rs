@@ -4,6 +4,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -36,9 +38,39 @@ pub fn await_listener<T>(mut connect: impl FnMut() -> io::Result<T>) -> io::Resu
 pub struct SocketFile {
     listener: UnixListener,
     path: PathBuf,
+    owns_file: AtomicBool,
+}
+
+/// Listeners that another process has handed over, by their absolute paths.
+#[derive(Clone, Debug, Default)]
+pub struct Inherited(pub Vec<Arc<SocketFile>>);
+
+impl Inherited {
+    /// The listener for `path`, or else a new one from `bind`.
+    pub fn or_bind(
+        &self,
+        path: &Path,
+        bind: impl FnOnce(&Path) -> io::Result<SocketFile>,
+    ) -> io::Result<Arc<SocketFile>> {
+        let absolute = std::path::absolute(path)?;
+        match self.0.iter().find(|socket| socket.path == absolute) {
+            Some(socket) => Ok(socket.clone()),
+            None => bind(path).map(Arc::new),
+        }
+    }
 }
 
 impl SocketFile {
+    /// Wraps another process's listener, whose file is still [that process's](Self::set_owns_file).
+    pub fn inherit(listener: OwnedFd, path: PathBuf) -> Self {
+        Self { listener: listener.into(), path, owns_file: false.into() }
+    }
+
+    /// Sets whether a drop removes the file.
+    pub fn set_owns_file(&self, owns_file: bool) {
+        self.owns_file.store(owns_file, Relaxed);
+    }
+
     /// Listens at `path`, replacing a stale socket. A socket with a listener gives `AddrInUse`, and
     /// any other file `AlreadyExists`.
     pub fn bind(path: &Path) -> io::Result<Self> {
@@ -73,7 +105,7 @@ impl SocketFile {
         }
         let absolute = std::path::absolute(path)?;
         net::bind(&listener, &address)?;
-        let socket = Self { listener: listener.into(), path: absolute };
+        let socket = Self { listener: listener.into(), path: absolute, owns_file: true.into() };
         // Linux caps the backlog at `net.core.somaxconn`.
         net::listen(&socket.listener, i32::MAX)?;
         Ok(socket)
@@ -92,7 +124,9 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if self.owns_file.load(Relaxed) {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 

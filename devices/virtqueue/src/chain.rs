@@ -1,5 +1,6 @@
 //! A descriptor chain, translated to the host addresses of its buffers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::buffers::{Readable, Segment, Span, Writable};
@@ -88,6 +89,14 @@ impl Chain {
     pub fn writable(&self) -> Writable<'_> {
         let segments = &self.segments[self.readable_segments..];
         Writable(Span::new(segments, self.ticket.writable_len as usize, self.has_device_memory))
+    }
+
+    /// The guest physical addresses of the device-writable buffers.
+    pub fn writable_addresses(&self) -> impl Iterator<Item = Range<u64>> {
+        self.segments[self.readable_segments..].iter().filter_map(|segment| {
+            let start = self.memory.as_ref()?.guest_address(segment.host)?;
+            Some(start..start + segment.len as u64)
+        })
     }
 
     /// Empties the chain. It stays empty unless the builder finishes.

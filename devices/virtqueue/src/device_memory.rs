@@ -49,15 +49,16 @@ pub fn try_read(source: usize, target: &mut [u8]) -> bool {
     unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == target.len() as isize }
 }
 
-/// Copies `source` to `target`, up to the first page that is unmapped or read-only.
+/// Copies `source` to `target`, up to the first page that is unmapped or read-only, and returns
+/// whether that was all of it.
 ///
 /// # Safety
 ///
 /// No reference may point to the bytes at `target`.
-pub(crate) unsafe fn try_write(source: &[u8], target: *mut u8) {
+pub unsafe fn try_write(source: &[u8], target: *mut u8) -> bool {
     let from = iovec(source.as_ptr(), source.len());
     let to = iovec(target, source.len());
     // SAFETY: the caller guarantees that nothing refers to the target, and the kernel checks that
     // it is mapped.
-    unsafe { libc::process_vm_writev(libc::getpid(), &from, 1, &to, 1, 0) };
+    unsafe { libc::process_vm_writev(libc::getpid(), &from, 1, &to, 1, 0) == source.len() as isize }
 }

@@ -1,5 +1,8 @@
 //! What the packed and the split layout have in common.
 
+use std::ops::Range;
+
+use crate::area::DESCRIPTOR_SIZE;
 use crate::chain::{Chain, Ticket};
 use crate::error::Error;
 use crate::features;
@@ -45,6 +48,23 @@ pub struct RingConfig {
     pub driver_area: u64,
     /// The guest address of the device area: the used ring, or the device's event suppression.
     pub device_area: u64,
+}
+
+impl RingConfig {
+    /// The guest physical addresses of the descriptor area, the driver area and the device area.
+    pub fn areas(&self, layout: Layout) -> [Range<u64>; 3] {
+        let size = u64::from(self.size);
+        let (driver_len, device_len) = match layout {
+            Layout::Packed => (4, 4),
+            Layout::Split => (6 + 2 * size, 6 + 8 * size),
+        };
+        [
+            (self.descriptors, size * DESCRIPTOR_SIZE as u64),
+            (self.driver_area, driver_len),
+            (self.device_area, device_len),
+        ]
+        .map(|(start, len)| start..start.saturating_add(len))
+    }
 }
 
 /// How far a device has got in a ring.

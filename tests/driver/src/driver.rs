@@ -102,6 +102,7 @@ impl Driver {
             poll: *DEFAULT_POLL,
             on_fault: Arc::new(move |_| event::signal(&on_fault).unwrap()),
             saved: None,
+            starts_suspended: false,
         };
         Self {
             active: Some(device.activate(activation.clone()).unwrap()),

@@ -10,6 +10,7 @@ mod fuse;
 mod images;
 mod kernel;
 mod layers;
+mod migration;
 mod modules;
 mod oci;
 mod requests;
@@ -39,6 +40,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("json", config::json),
     ("kernel", kernel::relocations),
     ("mem", requests::mem),
+    ("migration", migration::stream),
     ("mmio", bus::mmio_accesses),
     ("module_index", modules::index),
     ("net", requests::net),

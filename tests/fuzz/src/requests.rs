@@ -249,7 +249,14 @@ pub fn net(input: &mut Unstructured) -> Result<()> {
         true => Box::new(Net::new(vec![Stream::new(device_end.into()).unwrap()], mtu)),
         false => Box::new(Net::new(Wire::pair().unwrap().into(), mtu)),
     };
-    let nic = Nic { data_path, mac: [2; 6], mtu, withheld: 0, queue_size: 256 };
+    let nic = Nic {
+        data_path,
+        mac: [2; 6],
+        mtu,
+        withheld: 0,
+        queue_size: 256,
+        announcement: Some(Default::default()),
+    };
     drive_and_check(&nic, input, unchanged, |bytes| drop(host_end.write(bytes)))
 }
 

@@ -1,13 +1,16 @@
 //! Checks a real server's requests and responses against `docs/openapi.json`.
 
 use std::collections::BTreeSet;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::{fs, thread};
 
 use ringlet_test_driver::daemon::eventually;
 use serde_json::{Value, json};
 
 use super::lifecycle::{start_empty, vm_config};
+use crate::migration::Receiver;
 use crate::network::make_tap;
+use crate::own_init::Session;
 use crate::support::*;
 
 crate::scenarios! {
@@ -200,7 +203,36 @@ fn the_file_describes_the_server(guest: &Guest) {
     assert_eq!(api.call("/vm.info", nothing(), 200)["config"], config);
     api.call("/vm.delete", nothing(), 204);
     api.call("/vm.restore", json!({ "source_url": "file://saved", "resume": true }), 204);
+    let vm = migrate_away_and_back(guest, &mut api, vm);
     api.call("/vmm.shutdown", nothing(), 204);
     assert_eq!(api.seen, routes);
     vm.finish();
+}
+
+fn migrate_away_and_back(guest: &Guest, api: &mut Api, vm: Session) -> Session {
+    let silent_receiver = UnixListener::bind("silent").unwrap();
+    let mut request =
+        guest.ringlet("ctl --api-socket api send-migration unix:silent").spawn().unwrap();
+    let _connection = silent_receiver.accept().unwrap();
+    api.call("/vm.migration-progress", Value::Null, 200);
+    api.call("/vm.cancel-migration", Value::Null, 204);
+    assert!(!request.wait().unwrap().success());
+
+    let _away = Receiver::start(guest, "", "unix:link");
+    let body = json!({
+        "destination_url": "unix:link", "local": true, "downtime_ms": 300, "timeout_s": 3600,
+        "timeout_strategy": "Cancel", "tls_dir": null,
+    });
+    api.call("/vm.send-migration", body, 204);
+    vm.finish_with_log();
+    let vm = start_empty(guest, "");
+    let mut request = guest.ringlet("ctl --api-socket api0 send-migration unix:back,local=on");
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            eventually("the receiver listens", || fs::exists("back").unwrap());
+            request.ok()
+        });
+        api.call("/vm.receive-migration", json!({ "receiver_url": "unix:back" }), 204);
+    });
+    vm
 }

@@ -156,6 +156,9 @@ fn a_stock_driver_works_nvme_and_mistakes_get_a_remedy(guest: &Guest) {
     guest.ringlet(&format!("vfio info {NVME}")).fails(1, &["its IOMMU group is in use"]);
     let words = ["0000:00:09.0 is passed through", "remove it first"];
     guest.ringlet("ctl --api-socket api snapshot file://saved").fails(1, &words);
+    guest
+        .ringlet("ctl --api-socket api send-migration unix:link")
+        .fails(1, &["can't migrate; remove it"]);
     assert!(fs::read_dir("saved").into_iter().flatten().next().is_none());
 
     ctl(guest, "reboot");

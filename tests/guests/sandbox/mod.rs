@@ -28,7 +28,7 @@ crate::scenarios! {
 
 /// Has each thread of a process try to open a socket, to run a program and to read `secret`.
 /// Returns each thread's name, with the errno of each call.
-fn attempts(process: u32) -> Vec<(String, [i32; 3])> {
+pub fn attempts(process: u32) -> Vec<(String, [i32; 3])> {
     let secret = std::path::absolute("secret").unwrap();
     let mut attempts = Vec::new();
     for task in fs::read_dir(format!("/proc/{process}/task")).unwrap() {
@@ -55,9 +55,14 @@ fn attempts(process: u32) -> Vec<(String, [i32; 3])> {
 fn assert_confined(process: u32, expected_threads: &[&str]) {
     let attempts = attempts(process);
     for (name, errors) in &attempts {
+        // The threads of an API need sockets for migrations. None of them serves the guest.
+        let has_api = expected_threads.contains(&"api-wait");
+        let is_of_api =
+            has_api && ["ringlet", "signals", "api-wait", "api-request"].contains(&name.trim());
         // A daemon in its own root doesn't even see the file.
         assert!(
-            matches!(errors, [ENOSYS, ENOSYS, ENOSYS | EACCES | libc::ENOENT]),
+            matches!(errors, [_, ENOSYS, ENOSYS | EACCES | libc::ENOENT])
+                && errors[0] == if is_of_api { 0 } else { ENOSYS },
             "{name}: {errors:?}"
         );
     }

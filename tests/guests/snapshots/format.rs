@@ -28,10 +28,10 @@ crate::scenarios! {
 }
 
 const SH: Script = Script::new(include_str!("format.sh"));
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
+pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
 
 /// The part of a CBOR value at `path`, which has map keys and array indices separated by dots.
-fn field<'a>(mut value: &'a mut Value, path: &str) -> &'a mut Value {
+pub fn field<'a>(mut value: &'a mut Value, path: &str) -> &'a mut Value {
     for name in path.split('.') {
         value = match value {
             Value::Array(items) => &mut items[name.parse::<usize>().unwrap()],
@@ -150,10 +150,12 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
 /// other respects, an emulated host's CPU is the same everywhere.
 pub fn unpack_fixture(archive: &str, name: &str) {
     host(&format!("tar -xf {FIXTURES}/{archive}.tar.xz"));
+    rewrite(name, |state| *field(state, "vm.machine.clock.tsc_khz") = host_tsc_khz().into());
+}
+
+pub fn host_tsc_khz() -> u32 {
     let vm = kvm_ioctls::Kvm::new().unwrap().create_vm().unwrap();
-    let vcpu = vm.create_vcpu(0).unwrap();
-    let khz = vcpu.get_tsc_khz().unwrap();
-    rewrite(name, |state| *field(state, "vm.machine.clock.tsc_khz") = khz.into());
+    vm.create_vcpu(0).unwrap().get_tsc_khz().unwrap()
 }
 
 fn version_1_still_runs(guest: &Guest) {
@@ -169,6 +171,8 @@ fn version_1_still_runs(guest: &Guest) {
     let output = guest.ringlet(&format!("vm {flags}")).feed(b".!");
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("registers 1\n", ""));
 
+    check_resizable_fixture(guest);
+
     unpack_fixture("disks-4", "disks");
     let clone = Session::start(guest.ringlet("vm --api-socket api --restore source_url=disks"));
     ctl(guest, "shutdown");
@@ -183,6 +187,31 @@ fn version_1_still_runs(guest: &Guest) {
         host("wc -c < new-disk; cat new-disk new-pmem | tr -d '\\0'"),
         "8388608\nfirst\nlast\npmem\n"
     );
+}
+
+/// Its guest has all that can be resized, a watchdog, and a card that can announce itself.
+fn check_resizable_fixture(guest: &Guest) {
+    unpack_fixture("resizable-4", "resizable");
+    let flags = "--api-socket api --restore source_url=resizable --disk path=resizable/disk.qcow2";
+    let mut vm = Session::start(guest.ringlet(&format!("vm {flags}")));
+    vm.say(".");
+    assert_eq!(vm.expect("\n"), "registers 1");
+    ctl(guest, "resize-disk --disk _disk0 --size 16M");
+    ctl(guest, "snapshot again");
+    let machine = |name| rewrite(name, |state| field(state, "vm.machine").clone());
+    for part in ["cpu_hotplug", "watchdog"] {
+        let [saved, again] =
+            ["resizable", "again"].map(|name| field(&mut machine(name), part).clone());
+        assert!(saved.is_map() && is_subset(&saved, &again), "{saved:?} became {again:?}");
+    }
+    let config = &ctl(guest, "info")["config"];
+    assert_eq!(
+        [&config["cpus"]["boot_vcpus"], &config["memory"]["hotplugged_size"]],
+        [2, 128 << 20]
+    );
+    vm.say("!");
+    vm.finish();
+    assert!(host("qemu-img info resizable/disk.qcow2").contains("virtual size: 16 MiB"));
 }
 
 /// Makes KVM ioctls of a restore fail, one at a time, and checks that the error names the ioctl.

@@ -38,7 +38,7 @@ use vmm_sys_util::epoll::EventSet;
 use vring::Vring;
 
 use crate::protocol::{
-    PROTOCOL_FEATURES, REGION_ADDRESS, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS,
+    LOG_ALL, PROTOCOL_FEATURES, REGION_ADDRESS, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS,
 };
 
 /// The largest ring that a frontend may ask for.
@@ -73,7 +73,7 @@ impl Backend {
         let (listener, inner) = relay::private_connection()?;
         daemon.start(&mut listener.into()).map_err(failed)?;
 
-        let relayed = relay::run(&connection, inner, stop);
+        let relayed = relay::run(&connection, inner, stop, &session);
         match daemon.wait() {
             Ok(()) | Err(Error::HandleRequest(ProtocolError::Disconnected)) => relayed?,
             Err(error) => return Err(failed(error)),
@@ -108,8 +108,10 @@ impl VhostUserBackend for Handler {
     }
 
     fn features(&self) -> u64 {
-        let mut features =
-            self.backend.device.features() | Layout::Packed.offered_features() | PROTOCOL_FEATURES;
+        let mut features = self.backend.device.features()
+            | Layout::Packed.offered_features()
+            | PROTOCOL_FEATURES
+            | LOG_ALL;
         if self.backend.journal.is_some() {
             features |= RESUMES_FROM_JOURNAL;
         }
@@ -124,8 +126,12 @@ impl VhostUserBackend for Handler {
     }
 
     fn protocol_features(&self) -> Protocol {
-        let mut features =
-            Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE | Protocol::DEVICE_STATE;
+        let mut features = Protocol::MQ
+            | Protocol::REPLY_ACK
+            | Protocol::RESET_DEVICE
+            | Protocol::DEVICE_STATE
+            | Protocol::LOG_SHMFD
+            | Protocol::CONFIGURE_MEM_SLOTS;
         // The VMM provides the other devices' configuration spaces, and QEMU warns if their backend
         // offers CONFIG.
         let has_config = matches!(self.backend.device.id(), VIRTIO_ID_BLOCK | VIRTIO_ID_VSOCK);

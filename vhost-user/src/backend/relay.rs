@@ -8,12 +8,16 @@
 //!   before SET_FEATURES, as QEMU's virtio-net does. The relay sends a SET_FEATURES first.
 //! - `BackendReqHandler` reads a message's body with a single `recvmsg`, and fails if it is short.
 //!   The relay forwards only whole messages.
+//! - The crate keeps the dirty log to itself, so the relay answers SET_LOG_BASE.
+//! - It cuts a packed ring's base to 16 bits, so the relay completes the reply to GET_VRING_BASE.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
+use parking_lot::Mutex;
+use ringlet_virtqueue::DirtyLog;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
@@ -22,11 +26,13 @@ use rustix::net::{
 };
 use vhost::vhost_user::message::{FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE};
 
+use super::session::Session;
 use crate::protocol::PROTOCOL_FEATURES;
 
 /// A header has the request code, the flags and the length of the body.
 const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
+const REPLY: u32 = 1 << 2;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES));
 
 /// Returns a listener at an autobound abstract address, and a stream that is its only pending
@@ -51,6 +57,36 @@ struct Message {
 }
 
 impl Message {
+    fn new(request: FrontendReq, flags: u32, body: u64) -> Self {
+        let header = [request as u32, VERSION | flags, size_of::<u64>() as u32];
+        let bytes = [header.map(u32::to_le_bytes).as_flattened(), &body.to_le_bytes()].concat();
+        Self { bytes, fds: Vec::new() }
+    }
+
+    fn is(&self, request: FrontendReq) -> bool {
+        self.bytes.starts_with(&(request as u32).to_le_bytes())
+    }
+
+    /// Maps the log of a SET_LOG_BASE.
+    fn into_dirty_log(mut self) -> io::Result<DirtyLog> {
+        match (self.bytes[HEADER_LEN..].as_chunks(), self.fds.pop()) {
+            ((&[size, offset], []), Some(fd)) => {
+                DirtyLog::map(fd.into(), u64::from_le_bytes(offset), u64::from_le_bytes(size))
+            }
+            _ => Err(io::Error::other("its dirty log is not in shared memory")),
+        }
+    }
+
+    /// Gives the reply to GET_VRING_BASE its used index. That equals the available index, since a
+    /// virtqueue stops with no request in flight.
+    fn add_used_index(&mut self) {
+        if let [_, _, _, _, low, high, used @ ..] = &mut self.bytes[HEADER_LEN..]
+            && let Some(used) = used.first_chunk_mut()
+        {
+            *used = [*low, *high];
+        }
+    }
+
     fn missing_len(&self) -> usize {
         let body = self.bytes.get(HEADER_LEN - 4..).and_then(|rest| rest.first_chunk());
         HEADER_LEN + body.map_or(0, |&len| u32::from_le_bytes(len) as usize) - self.bytes.len()
@@ -94,10 +130,14 @@ impl Message {
 }
 
 /// Relays until either side closes or `stop` becomes readable.
-pub(super) fn run(frontend: &UnixStream, inner: UnixStream, stop: BorrowedFd) -> io::Result<()> {
-    let header = [FrontendReq::SET_FEATURES as u32, VERSION, 8].map(u32::to_le_bytes);
-    let bytes = [header.as_flattened(), &PROTOCOL_FEATURES.to_le_bytes()].concat();
-    Message { bytes, fds: Vec::new() }.send(&inner, SendFlags::empty())?;
+pub(super) fn run(
+    frontend: &UnixStream,
+    inner: UnixStream,
+    stop: BorrowedFd,
+    session: &Mutex<Session>,
+) -> io::Result<()> {
+    Message::new(FrontendReq::SET_FEATURES, 0, PROTOCOL_FEATURES)
+        .send(&inner, SendFlags::empty())?;
 
     // Replies are sent without blocking, so a frontend that doesn't read them is disconnected and
     // can't delay a stop.
@@ -120,7 +160,20 @@ pub(super) fn run(frontend: &UnixStream, inner: UnixStream, stop: BorrowedFd) ->
         if !message.read_more(from)? {
             return Ok(());
         }
-        if message.missing_len() == 0 && !std::mem::take(message).send(to, flags)? {
+        if message.missing_len() > 0 {
+            continue;
+        }
+        let mut message = std::mem::take(message);
+        if has_reply && message.is(FrontendReq::GET_VRING_BASE) && session.lock().is_packed() {
+            message.add_used_index();
+        }
+        let is_open = if !has_reply && message.is(FrontendReq::SET_LOG_BASE) {
+            session.lock().set_dirty_log(message.into_dirty_log()?);
+            Message::new(FrontendReq::SET_LOG_BASE, REPLY, 0).send(frontend, SendFlags::DONTWAIT)?
+        } else {
+            message.send(to, flags)?
+        };
+        if !is_open {
             return Ok(());
         }
     }

@@ -10,12 +10,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringlet_devices::{Activation, Fault, QueueSetup, Running};
+use ringlet_devices::net::Discard;
+use ringlet_devices::{Activation, Device, Fault, QueueSetup, Running};
 use ringlet_state::device::DeviceState;
 use ringlet_sys::event::{self, EventFd};
-use ringlet_virtqueue::{Memory, Position, RingConfig, features};
+use ringlet_sys::{retry_while_busy, warn_limited};
+use ringlet_virtqueue::{DirtyLog, Memory, Position, RingConfig, features};
 use rustix::io::ioctl_fionbio;
 use vhost::vhost_user::Backend as FrontendChannel;
 use virtio_bindings::virtio_ids::{VIRTIO_ID_FS, VIRTIO_ID_NET};
@@ -23,7 +26,10 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRe
 
 use super::Backend;
 use super::regions::RemoteRegions;
-use crate::protocol::{PROTOCOL_FEATURES, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS};
+use crate::protocol::{LOG_ALL, PROTOCOL_FEATURES, RESUMES_FROM_JOURNAL, TAKES_REGION_ADDRESS};
+
+/// How long to wait for the daemon that a guest has come from to release its locks.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
 pub(super) struct VringState {
@@ -43,13 +49,19 @@ pub(super) struct VringState {
 
 pub(super) struct Session {
     running: Option<Running>,
+    /// Serves a network device's transmit virtqueues while they are disabled.
+    discarding: Option<Running>,
     backend: Backend,
     connection: UnixStream,
     features: u64,
     memory: Option<Memory>,
+    /// It is used while the features have `LOG_ALL`.
+    dirty_log: Option<Arc<DirtyLog>>,
     regions: Option<Arc<RemoteRegions>>,
     rings: Vec<VringState>,
     error_events: Arc<Mutex<Vec<Option<OwnedFd>>>>,
+    /// Whether the device has loaded a state, and has served no virtqueue since.
+    is_only_loaded: bool,
     /// Why the backend closed the connection, if it did.
     pub(super) failure: Option<io::Error>,
 }
@@ -59,13 +71,16 @@ impl Session {
         let queues = backend.device.queue_sizes().len();
         Self {
             running: None,
+            discarding: None,
             backend,
             connection,
             features: 0,
             memory: None,
+            dirty_log: None,
             regions: None,
             rings: vec![VringState::default(); queues],
             error_events: Arc::new(Mutex::new((0..queues).map(|_| None).collect())),
+            is_only_loaded: false,
             failure: None,
         }
     }
@@ -74,10 +89,25 @@ impl Session {
         // QEMU sends SET_FEATURES again for each queue pair of a network device.
         if features != self.features {
             self.change_all(|session| {
+                if (features ^ session.features) & !LOG_ALL != 0 {
+                    session.running = None;
+                    session.discarding = None;
+                }
                 session.features = features;
-                session.running = None;
             });
         }
+    }
+
+    pub(super) fn is_packed(&self) -> bool {
+        self.features & features::PACKED != 0
+    }
+
+    fn is_logging(&self) -> bool {
+        self.features & LOG_ALL != 0
+    }
+
+    pub(super) fn set_dirty_log(&mut self, log: DirtyLog) {
+        self.change_all(|session| session.dirty_log = Some(log.into()));
     }
 
     pub(super) fn set_memory(&mut self, mapping: GuestMemoryMmap) -> io::Result<()> {
@@ -99,7 +129,7 @@ impl Session {
             regions.add_to(&memory);
         }
         self.change_all(|session| {
-            if let Some(running) = &mut session.running {
+            for running in session.running.iter_mut().chain(&mut session.discarding) {
                 running.set_memory(memory.clone());
             }
             session.memory = Some(memory);
@@ -178,6 +208,11 @@ impl Session {
         if was_started && let Some(journal) = &self.backend.journal {
             journal.of_queue(index).clear();
         }
+        // A frontend that stops a device while it logs is about to finish a migration.
+        let is_stopped = self.rings.iter().all(|ring| ring.kick.is_none());
+        if was_started && is_stopped && self.is_logging() {
+            self.release();
+        }
     }
 
     pub(super) fn change_ring(&mut self, index: usize, change: impl FnOnce(&mut VringState)) {
@@ -191,12 +226,16 @@ impl Session {
     /// Stops the virtqueues in `rings`, applies `change`, and restarts them.
     fn change(&mut self, rings: Range<usize>, change: impl FnOnce(&mut Self)) {
         for index in rings.clone() {
-            let setup = self.running.as_mut().and_then(|running| running.remove_queue(index));
+            let mut servers = self.running.iter_mut().chain(&mut self.discarding);
+            let setup = servers.find_map(|running| running.remove_queue(index));
             if let Some(position) = setup.and_then(|setup| setup.position) {
                 self.rings[index].base = position.next_available;
             }
         }
         change(self);
+        if let Some(memory) = &self.memory {
+            memory.set_dirty_log(self.dirty_log.clone().filter(|_| self.is_logging()));
+        }
         for index in rings {
             if let Err(fault) = self.start_ring(index) {
                 self.fail(format!("queue {index} can't start: {fault}"));
@@ -219,37 +258,62 @@ impl Session {
             ring.stopped = false;
         }
         self.running = None;
-        let running =
-            self.start_device(&memory, Some(DeviceState { contents, ..Default::default() }));
+        self.acquire()?;
+        self.is_only_loaded = true;
+        let saved = DeviceState { contents, ..Default::default() };
+        let running = self.start_device(&*self.backend.device, &memory, Some(saved));
         self.running = Some(running.map_err(io::Error::other)?);
         Ok(())
     }
 
-    /// Starts the device with no virtqueues yet.
-    fn start_device(&self, memory: &Memory, saved: Option<DeviceState>) -> Result<Running, Fault> {
+    fn release(&self) {
+        if let Err(error) = self.backend.device.release() {
+            warn_limited!("can't hand the device over to another daemon: {error}");
+        }
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        retry_while_busy(LOCK_TIMEOUT, || self.backend.device.acquire())
+    }
+
+    /// Starts a device with no virtqueues yet.
+    fn start_device(
+        &self,
+        device: &dyn Device,
+        memory: &Memory,
+        saved: Option<DeviceState>,
+    ) -> Result<Running, Fault> {
         let events = self.error_events.clone();
         let signal = |event: &OwnedFd| drop(event::signal(event));
         let activation = Activation {
             memory: memory.clone(),
             features: self.features
-                & !(PROTOCOL_FEATURES | RESUMES_FROM_JOURNAL | TAKES_REGION_ADDRESS),
+                & !(PROTOCOL_FEATURES | LOG_ALL | RESUMES_FROM_JOURNAL | TAKES_REGION_ADDRESS),
             queues: Vec::new(),
             mapper: self.regions.clone().map(|regions| regions as _),
             poll: self.backend.poll,
             on_fault: Arc::new(move |_| events.lock().iter().flatten().for_each(signal)),
             saved,
+            starts_suspended: false,
         };
-        Running::start(&*self.backend.device, activation)
+        Running::start(device, activation)
     }
 
-    /// Starts a virtqueue if it is enabled and has a kick fd, and guest memory is mapped.
+    /// Starts a virtqueue if it has a kick fd, and its part of guest memory is mapped.
     fn start_ring(&mut self, index: usize) -> Result<(), Fault> {
         let VringState { config, kick, call, enabled, base, given_base, has_been_stopped, .. } =
             self.rings[index].clone();
-        if !enabled || self.failure.is_some() {
+        let is_transmit = self.backend.device.id() == VIRTIO_ID_NET && index % 2 == 1;
+        if !(enabled || is_transmit) || self.failure.is_some() {
             return Ok(());
         }
         let (Some(memory), Some(kick)) = (&self.memory, kick) else { return Ok(()) };
+        // A frontend resizes a region by removing it and adding it again.
+        if self.running.is_some()
+            && !memory.mapping().address_in_range(GuestAddress(config.descriptors))
+        {
+            return Ok(());
+        }
         if self.features & features::VERSION_1 == 0 {
             return Err(Fault::Driver("the driver is a legacy one, from before virtio 1.0"));
         }
@@ -267,14 +331,31 @@ impl Session {
             journal.required = is_relied_on && !has_been_stopped;
             journal.frontend_index = may_discard.then_some(given_base);
         }
-        let running = match &mut self.running {
-            Some(running) => running,
-            None => self.running.insert(self.start_device(memory, None)?),
+        self.acquire()?;
+        self.is_only_loaded = false;
+        let running = match (enabled, &mut self.running, &mut self.discarding) {
+            (true, Some(running), _) | (false, _, Some(running)) => running,
+            (true, None, _) => {
+                self.running.insert(self.start_device(&*self.backend.device, memory, None)?)
+            }
+            (false, _, None) => {
+                let device = Discard { queues: self.rings.len() };
+                self.discarding.insert(self.start_device(&device, memory, None)?)
+            }
         };
         running.add_queue(index, setup)?;
         // The previous daemon may have died between publishing a completion and sending its
         // interrupt.
         Ok(event::signal(interrupt)?)
+    }
+}
+
+/// A guest that was loaded but never ran here goes on at the daemon that it was to come from.
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.is_only_loaded {
+            self.release();
+        }
     }
 }
 

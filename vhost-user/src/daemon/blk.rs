@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ringlet_devices::block::{self, Block, DiskFormat, FlushHistory};
-use ringlet_devices::image::{Image, ImageError, ImageOptions};
+use ringlet_devices::image::{Image, ImageOptions};
+use ringlet_sys::retry_while_busy;
 
 use crate::backend::{Backend, JournalFile};
 use crate::daemon::rate_limit::RateLimitFlags;
@@ -39,6 +39,9 @@ struct Arguments {
     /// Open the backing files that a qcow2 image names
     #[arg(long)]
     backing_files: bool,
+    /// Lock the image only when the guest arrives, since it is yet to migrate from another daemon
+    #[arg(long)]
+    incoming: bool,
     #[command(flatten)]
     rate_limit: RateLimitFlags,
     /// The serial number, of at most 20 bytes [default: one from the image's device and inode]
@@ -60,17 +63,17 @@ fn run(arguments: Arguments, server: &Server) -> Result<()> {
 
     let is_qcow2 =
         image_type.as_ref().map_or(DiskFormat::is_named_qcow2(&blk_file), |name| name == "qcow2");
-    let options = ImageOptions { read_only, direct, raw: true, ..Default::default() };
-    let unusable = || format!("can't use {}", blk_file.display());
-    let deadline = Instant::now() + LOCK_TIMEOUT;
-    let image = loop {
-        match Image::open(&blk_file, options) {
-            Err(ImageError::InUse) if follows_crash && Instant::now() < deadline => {
-                thread::sleep(Duration::from_millis(5));
-            }
-            image => break image.with_context(unusable)?,
-        }
+    let options = ImageOptions {
+        read_only,
+        direct,
+        raw: true,
+        starts_released: arguments.incoming,
+        ..Default::default()
     };
+    let unusable = || format!("can't use {}", blk_file.display());
+    let timeout = if follows_crash { LOCK_TIMEOUT } else { Duration::ZERO };
+    let image = retry_while_busy(timeout, || Ok(Image::open(&blk_file, options)?));
+    let image = image.with_context(unusable)?;
     let queues = arguments.num_queues;
     let journal = journal.map(|path| daemon::open_journal(&path, queues.into())).transpose()?;
     // Check the format only on the first start. After a restart the guest must get its disk back,

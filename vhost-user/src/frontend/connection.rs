@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -11,23 +12,25 @@ use std::time::{Duration, Instant};
 use ringlet_devices::fs::WINDOW_REGION;
 use ringlet_devices::{Activation, QueueSetup};
 use ringlet_sys::event::{self, EventFd};
-use ringlet_virtqueue::{Layout, Position, features};
+use ringlet_virtqueue::{Layout, Position, RingConfig, features};
 use vhost::vhost_user::message::{
     VhostTransferStateDirection as Direction, VhostTransferStatePhase as Phase,
     VhostUserConfigFlags,
 };
 use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol};
-use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+use vhost::{VhostBackend, VhostUserDirtyLogRegion, VhostUserMemoryRegionInfo, VringConfigData};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::RETRY_INTERVAL;
 use super::channel::Channel;
 use crate::protocol::{
-    MAX_STATE, PROTOCOL_FEATURES, REGION_ADDRESS, REPLY_TIMEOUT, TAKES_REGION_ADDRESS,
+    LOG_ALL, MAX_STATE, PROTOCOL_FEATURES, REGION_ADDRESS, REPLY_TIMEOUT, TAKES_REGION_ADDRESS,
 };
 
 /// Descriptor 0, with the wrap counter set.
 const START_OF_PACKED_RING: u16 = 1 << 15;
+/// `VHOST_VRING_F_LOG`: the daemon marks its writes to the used ring in the dirty log.
+const LOG_USED_RING: u32 = 1;
 /// The protocol features that shared memory regions need. Without REPLY_ACK, a guest could use a
 /// mapping before it exists.
 const REGIONS: Protocol = Protocol::SHMEM.union(Protocol::BACKEND_REQ).union(Protocol::REPLY_ACK);
@@ -38,6 +41,8 @@ pub(super) struct Connection {
     pub(super) features: u64,
     protocol: Protocol,
     channel: Option<Channel>,
+    /// What was last sent with SET_FEATURES, without `LOG_ALL`.
+    accepted: u64,
 }
 
 impl Connection {
@@ -46,23 +51,34 @@ impl Connection {
     pub(super) fn open(path: &Path, queues: usize) -> io::Result<Self> {
         let socket = ringlet_sys::socket_file::connect(path)?;
         socket.set_nonblocking(false)?;
-        let frontend = Frontend::from_stream(socket.try_clone()?, queues as u64);
-        let mut connection = Self {
-            frontend,
+        let mut connection = Self::new(socket, queues)?;
+        connection.exchange(|daemon| daemon.set_owner())?;
+        connection.negotiate()?;
+        Ok(connection)
+    }
+
+    /// Wraps a connected socket, and sends nothing.
+    pub(super) fn new(socket: UnixStream, queues: usize) -> io::Result<Self> {
+        Ok(Self {
+            frontend: Frontend::from_stream(socket.try_clone()?, queues as u64),
             socket: socket.into(),
             features: 0,
             protocol: Protocol::empty(),
             channel: None,
-        };
-        (connection.features, connection.protocol) = connection.exchange(|daemon| {
-            daemon.set_owner()?;
+            accepted: 0,
+        })
+    }
+
+    pub(super) fn negotiate(&mut self) -> io::Result<()> {
+        (self.features, self.protocol) = self.exchange(|daemon| {
             let features = daemon.get_features()?;
             let mut protocol = Protocol::empty();
             if features & PROTOCOL_FEATURES != 0 {
                 let known = Protocol::MQ
                     | Protocol::CONFIG
                     | Protocol::RESET_DEVICE
-                    | Protocol::DEVICE_STATE;
+                    | Protocol::DEVICE_STATE
+                    | Protocol::LOG_SHMFD;
                 let offered = daemon.get_protocol_features()?;
                 protocol = offered & known;
                 protocol.set(REGIONS, offered.contains(REGIONS));
@@ -73,10 +89,10 @@ impl Connection {
             }
             Ok((features, protocol))
         })?;
-        if connection.features & features::VERSION_1 == 0 {
+        if self.features & features::VERSION_1 == 0 {
             return Err(io::Error::other("it is a legacy device; use one of virtio 1.0 or later"));
         }
-        Ok(connection)
+        Ok(())
     }
 
     /// Runs an exchange of messages. If it fails or times out, the socket is shut down.
@@ -171,10 +187,50 @@ impl Connection {
         let memory = activation.memory.mapping();
         let extra_features = extra_features | self.share_regions(activation)?;
         let features = activation.features | extra_features | self.features & PROTOCOL_FEATURES;
+        self.accepted = features;
         self.exchange(|daemon| {
             daemon.set_features(features)?;
             let regions = memory.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
             daemon.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?).map(drop)
+        })?;
+        if activation.memory.dirty_log().is_some() {
+            self.send_dirty_log(activation)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn logs_writes(&self) -> bool {
+        self.features & LOG_ALL != 0 && self.protocol.contains(Protocol::LOG_SHMFD)
+    }
+
+    /// Turns logging on or off, according to whether the memory has a dirty log.
+    fn send_dirty_log(&mut self, activation: &Activation) -> io::Result<()> {
+        let accepted = self.accepted;
+        let Some(log) = activation.memory.dirty_log() else {
+            return self.exchange(|daemon| daemon.set_features(accepted));
+        };
+        let file = log.region().file_offset().expect("a dirty log is a file");
+        let region = VhostUserDirtyLogRegion {
+            mmap_size: log.region().size() as u64,
+            mmap_offset: file.start(),
+            mmap_handle: file.file().as_raw_fd(),
+        };
+        self.exchange(|daemon| {
+            daemon.set_log_base(0, Some(region))?;
+            daemon.set_features(accepted | LOG_ALL)
+        })
+    }
+
+    /// Like [`send_dirty_log`](Self::send_dirty_log), for virtqueues that are running.
+    pub(super) fn follow_dirty_log(&mut self, activation: &Activation) -> io::Result<()> {
+        self.send_dirty_log(activation)?;
+        self.exchange(|daemon| {
+            for (index, setup) in queues(activation) {
+                daemon.set_vring_addr(index, &ring_addresses(activation, &setup.ring)?)?;
+            }
+            // The reply to this message shows that the daemon has handled all earlier ones.
+            daemon.get_features().map(drop)
         })
     }
 
@@ -186,29 +242,21 @@ impl Connection {
         in_use: usize,
         fault: &EventFd,
     ) -> io::Result<()> {
-        let memory = activation.memory.mapping();
+        let can_disable = self.features & PROTOCOL_FEATURES != 0;
         self.exchange(|daemon| {
             for (index, setup @ QueueSetup { ring, kick, interrupt, .. }) in queues(activation) {
-                let host = |address| {
-                    let pointer = memory.get_host_address(GuestAddress(address));
-                    pointer
-                        .map(|pointer| pointer as u64)
-                        .map_err(|_| vhost::Error::InvalidGuestMemory)
-                };
                 let base = (setup.position.map(|position| position.next_available))
                     .or_else(|| used_index(activation, setup))
                     .unwrap_or(START_OF_PACKED_RING);
-                let addresses = VringConfigData {
-                    desc_table_addr: host(ring.descriptors)?,
-                    avail_ring_addr: host(ring.driver_area)?,
-                    used_ring_addr: host(ring.device_area)?,
-                    ..Default::default()
-                };
                 daemon.set_vring_num(index, ring.size)?;
                 daemon.set_vring_base(index, base)?;
-                daemon.set_vring_addr(index, &addresses)?;
+                daemon.set_vring_addr(index, &ring_addresses(activation, ring)?)?;
                 daemon.set_vring_err(index, fault)?;
                 daemon.set_vring_call(index, interrupt)?;
+                // A network daemon drops the frames of a ring that starts disabled.
+                if can_disable && index < in_use {
+                    daemon.set_vring_enable(index, true)?;
+                }
                 daemon.set_vring_kick(index, kick)?;
             }
             Ok(())
@@ -321,6 +369,22 @@ impl Connection {
         self.channel = None;
         outcome
     }
+}
+
+fn ring_addresses(activation: &Activation, ring: &RingConfig) -> vhost::Result<VringConfigData> {
+    let host = |address| {
+        let pointer = activation.memory.mapping().get_host_address(GuestAddress(address));
+        pointer.map(|pointer| pointer as u64).map_err(|_| vhost::Error::InvalidGuestMemory)
+    };
+    let is_logging = activation.memory.dirty_log().is_some();
+    Ok(VringConfigData {
+        desc_table_addr: host(ring.descriptors)?,
+        avail_ring_addr: host(ring.driver_area)?,
+        used_ring_addr: host(ring.device_area)?,
+        flags: if is_logging { LOG_USED_RING } else { 0 },
+        log_addr: is_logging.then_some(ring.device_area),
+        ..Default::default()
+    })
 }
 
 fn unless_declined<T>(reply: vhost::Result<T>) -> vhost::Result<Option<T>> {

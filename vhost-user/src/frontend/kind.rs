@@ -1,9 +1,11 @@
 //! What the frontend must know about each device type.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use ringlet_devices::regions::Region;
 use ringlet_devices::{Description, block, fs, net, vsock};
+use ringlet_state::migration as saved;
 use ringlet_virtqueue::features;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::*;
@@ -61,34 +63,48 @@ impl Kind {
     }
 
     pub(super) fn describe(&self, daemon: &mut Connection) -> io::Result<Description> {
-        let (id, allowed_features, queue_sizes, config) = match self {
+        let mut regions = BTreeMap::new();
+        let config = match self {
             Self::Block { queues } => {
                 self.check_queues(daemon, *queues, 1 << VIRTIO_BLK_F_MQ)?;
-                let mut config = daemon.config(block::CONFIG_SIZE)?;
-                config[block::CONFIG_QUEUES..][..2].copy_from_slice(&queues.to_le_bytes());
-                (VIRTIO_ID_BLOCK, BLOCK_FEATURES, vec![block::QUEUE_SIZE; self.queues()], config)
+                daemon.config(block::CONFIG_SIZE)?
             }
             Self::Net { pairs } => {
                 self.check_queues(daemon, *pairs, 1 << VIRTIO_NET_F_MQ)?;
-                let sizes = vec![net::QUEUE_SIZE; self.queues()];
-                (VIRTIO_ID_NET, net::DATA_PATH_FEATURES, sizes, Vec::new())
+                Vec::new()
+            }
+            Self::Fs { queues, .. } => {
+                self.check_queues(daemon, *queues, 0)?;
+                regions.extend((0..=u8::MAX).zip(daemon.region_sizes()?));
+                Vec::new()
+            }
+            Self::Vsock => daemon.config(size_of::<u64>())?,
+        };
+        self.describe_from(saved::Daemon { features: daemon.features, config, regions })
+    }
+
+    /// Describes the device of a daemon that has given these answers, to this process or to another.
+    pub(super) fn describe_from(&self, daemon: saved::Daemon) -> io::Result<Description> {
+        let mut config = daemon.config;
+        let mut regions = Vec::new();
+        let (id, allowed_features, queue_sizes) = match self {
+            Self::Block { queues } => {
+                config.resize(block::CONFIG_SIZE, 0);
+                config[block::CONFIG_QUEUES..][..2].copy_from_slice(&queues.to_le_bytes());
+                (VIRTIO_ID_BLOCK, BLOCK_FEATURES, vec![block::QUEUE_SIZE; self.queues()])
+            }
+            Self::Net { .. } => {
+                (VIRTIO_ID_NET, net::DATA_PATH_FEATURES, vec![net::QUEUE_SIZE; self.queues()])
             }
             Self::Fs { tag, queues } => {
-                self.check_queues(daemon, *queues, 0)?;
-                (
-                    VIRTIO_ID_FS,
-                    0,
-                    fs::queue_sizes(*queues, fs::QUEUE_SIZE),
-                    fs::config(tag, *queues)?,
-                )
+                config = fs::config(tag, *queues)?;
+                regions = fs_regions(&daemon.regions)?;
+                (VIRTIO_ID_FS, 0, fs::queue_sizes(*queues, fs::QUEUE_SIZE))
             }
-            Self::Vsock => {
-                let config = daemon.config(size_of::<u64>())?;
-                (VIRTIO_ID_VSOCK, vsock::FEATURES, vsock::QUEUE_SIZES.into(), config)
-            }
+            Self::Vsock => (VIRTIO_ID_VSOCK, vsock::FEATURES, vsock::QUEUE_SIZES.into()),
         };
         let features = daemon.features & (allowed_features | features::ALL);
-        Ok(Description { id, features, queue_sizes, config, regions: self.regions(daemon)? })
+        Ok(Description { id, features, queue_sizes, config, regions })
     }
 
     /// Gives the request queues of a disk or a share another size.
@@ -105,20 +121,6 @@ impl Kind {
         }
     }
 
-    fn regions(&self, daemon: &mut Connection) -> io::Result<Vec<Region>> {
-        let Self::Fs { .. } = self else { return Ok(Vec::new()) };
-        let sizes = daemon.region_sizes()?;
-        let [window, table] = [fs::WINDOW_REGION, fs::TABLE_REGION]
-            .map(|id| Some(sizes[usize::from(id)]).filter(|&size| size > 0));
-        if let Some(size) = window {
-            fs::check_window(size).map_err(io::Error::other)?;
-        }
-        if table.is_some_and(|size| !size.is_power_of_two() || !TABLE_SIZES.contains(&size)) {
-            return Err(io::Error::other("its version table has a size that no guest could use"));
-        }
-        Ok(fs::regions(window, table))
-    }
-
     /// Checks that the daemon supports the `requested` number of request queues or queue pairs.
     /// More than one also needs `feature`.
     fn check_queues(
@@ -132,4 +134,17 @@ impl Kind {
         }
         Ok(())
     }
+}
+
+/// The regions of a file daemon, given their sizes by id.
+fn fs_regions(sizes: &BTreeMap<u8, u64>) -> io::Result<Vec<Region>> {
+    let [window, table] = [fs::WINDOW_REGION, fs::TABLE_REGION]
+        .map(|id| sizes.get(&id).copied().filter(|&size| size > 0));
+    if let Some(size) = window {
+        fs::check_window(size).map_err(io::Error::other)?;
+    }
+    if table.is_some_and(|size| !size.is_power_of_two() || !TABLE_SIZES.contains(&size)) {
+        return Err(io::Error::other("its version table has a size that no guest could use"));
+    }
+    Ok(fs::regions(window, table))
 }

@@ -3,6 +3,7 @@
 
 mod channel;
 mod connection;
+mod handover;
 mod kind;
 
 use std::io;
@@ -12,6 +13,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use connection::Connection;
+pub use handover::Daemon;
 pub use kind::Kind;
 use parking_lot::Mutex;
 use ringlet_devices::roles;
@@ -54,6 +56,7 @@ struct Shared {
     closing: Arc<EventFd>,
 }
 
+#[derive(Default)]
 struct State {
     /// `None` while the daemon is disconnected.
     connection: Option<Connection>,
@@ -62,6 +65,12 @@ struct State {
     /// Set if the daemon has timed out. It may still access the virtqueues at any time, so no other
     /// daemon can take them over.
     hung: Option<io::Error>,
+    /// Whether another process is about to get the connection.
+    is_lent: bool,
+    /// Whether the connection has come from another process, and this one has yet to use it.
+    is_inherited: bool,
+    /// Whether another process may be using the connection, so that this one must not.
+    is_released: bool,
 }
 
 struct ActiveQueues {
@@ -94,11 +103,22 @@ impl Remote {
             }
             outcome => outcome?,
         };
+        let description = kind.describe(&mut connection)?;
+        Self::new(path, kind, description, connection, on_loss)
+    }
+
+    fn new(
+        path: &Path,
+        kind: Kind,
+        description: Description,
+        connection: Connection,
+        on_loss: impl FnOnce(io::Error) + Send + 'static,
+    ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             path: std::path::absolute(path)?,
-            description: kind.describe(&mut connection)?,
+            description,
             kind,
-            state: Mutex::new(State { connection: Some(connection), session: None, hung: None }),
+            state: Mutex::new(State { connection: Some(connection), ..Default::default() }),
             fault: event::new()?,
             closing: event::new()?,
         });
@@ -235,7 +255,15 @@ impl Shared {
     }
 }
 
+fn away() -> io::Error {
+    io::Error::other("it is away; try again once it is back")
+}
+
 impl State {
+    fn connection(&self) -> io::Result<&Connection> {
+        self.connection.as_ref().ok_or_else(away)
+    }
+
     /// Drops the connection. Returns the feature bits that a restarted daemon needs in order to
     /// resume, or an error if none can.
     fn disconnect(&mut self, kind: &Kind) -> io::Result<u64> {
@@ -243,6 +271,7 @@ impl State {
             .connection
             .take()
             .map_or(0, |connection| connection.features & RESUMES_FROM_JOURNAL);
+        self.is_lent = false;
         if let Some(error) = self.hung.take() {
             return Err(error);
         }
@@ -273,8 +302,9 @@ impl State {
         &mut self,
         task: impl FnOnce(&mut Connection, &mut ActiveQueues) -> io::Result<T>,
     ) -> io::Result<T> {
-        let (Some(connection), Some(active)) = (&mut self.connection, &mut self.session) else {
-            return Err(io::Error::other("it is away; try again once it is back"));
+        let connection = self.connection.as_mut().filter(|_| !self.is_released);
+        let (Some(connection), Some(active)) = (connection, &mut self.session) else {
+            return Err(away());
         };
         task(connection, active).inspect_err(|error| {
             if error.kind() == io::ErrorKind::TimedOut {
@@ -298,6 +328,15 @@ impl GuestDevice for Remote {
         *self.expected_image.lock() = Some(*fingerprint);
     }
 
+    fn release(&self) -> io::Result<()> {
+        self.shared.state.lock().is_released = true;
+        Ok(())
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        self.shared.acquire().map_err(|error| self.shared.with_context(error))
+    }
+
     fn activate(&self, mut activation: Activation) -> Result<Box<dyn Active>, Fault> {
         let Activation { memory, features, queues, .. } = &mut activation;
         queues.truncate(self.shared.kind.queues());
@@ -315,16 +354,23 @@ impl GuestDevice for Remote {
         }
         let session = Session(shared.clone());
         let mut state = shared.state.lock();
-        state.session = Some(ActiveQueues { activation, in_use: usize::MAX, is_suspended: false });
+        let is_suspended = activation.starts_suspended;
+        let active = ActiveQueues { activation, in_use: usize::MAX, is_suspended };
+        if state.is_inherited {
+            state.session.insert(active).activation.saved = saved;
+            return Ok(Box::new(session));
+        }
+        state.session = Some(active);
         let outcome = state.send(|daemon, active| {
             daemon.send_features_and_memory(&active.activation, 0)?;
             if let Some(saved) = &saved {
                 shared.load(daemon, &saved.contents)?;
             }
-            active.start(daemon, &shared.fault)
+            if is_suspended { Ok(()) } else { active.start(daemon, &shared.fault) }
         });
         // A restore fails if the daemon is disconnected. A fresh activation just waits for the
         // daemon to restart.
+        drop(state);
         match outcome {
             Err(error) if saved.is_some() => Err(shared.with_context(error).into()),
             _ => Ok(Box::new(session)),
@@ -345,20 +391,27 @@ impl Active for Session {
         if let Some(active) = &mut state.session {
             active.in_use = count;
         }
-        state.try_send(|daemon, active| daemon.enable(&active.activation, count));
+        state.try_send(|daemon, active| {
+            if active.is_suspended { Ok(()) } else { daemon.enable(&active.activation, count) }
+        });
         Ok(())
     }
 
     fn suspend(&mut self) -> io::Result<DeviceState> {
-        let saved = self.0.state.lock().send(|daemon, active| {
-            if self.0.kind.has_state() {
+        let mut state = self.0.state.lock();
+        let wants_contents = !state.is_lent || self.0.has_regions();
+        let saved = state.send(|daemon, active| {
+            if wants_contents && self.0.kind.has_state() {
                 check_transfer(daemon)?;
             }
             active.is_suspended = true;
             daemon.suspend(&mut active.activation)?;
             let timeout = self.0.transfer_timeout();
-            let contents =
-                if daemon.transfers_state() { daemon.save(timeout)? } else { Vec::new() };
+            let contents = if wants_contents && daemon.transfers_state() {
+                daemon.save(timeout)?
+            } else {
+                Vec::new()
+            };
             let positions = active.activation.queues.iter().map(|setup| setup.as_ref()?.position);
             Ok(DeviceState::new(positions, contents))
         });
@@ -371,6 +424,12 @@ impl Active for Session {
             state.try_send(|daemon, active| active.start(daemon, &self.0.fault));
         }
         Ok(())
+    }
+
+    fn follow_dirty_log(&mut self) -> Result<(), Fault> {
+        let mut state = self.0.state.lock();
+        let sent = state.send(|daemon, active| daemon.follow_dirty_log(&active.activation));
+        Ok(sent.map_err(|error| self.0.with_context(error))?)
     }
 }
 

@@ -49,7 +49,8 @@ impl GuestDevice for Net {
             features,
             in_use: 0,
             running: 0,
-            _memory: memory,
+            is_suspended: activation.starts_suspended,
+            memory,
         };
         for ((vhost, _), first) in self.0.iter().zip((0..activation.queues.len()).step_by(2)) {
             let rings = vhost::rings(&activation, first)?;
@@ -70,7 +71,8 @@ struct Session {
     in_use: usize,
     /// How many pairs are running: `in_use`, or 0 while suspended.
     running: usize,
-    _memory: Memory,
+    is_suspended: bool,
+    memory: Memory,
 }
 
 impl Session {
@@ -95,6 +97,10 @@ impl Active for Session {
     fn use_queues(&mut self, count: usize) -> Result<(), Fault> {
         let count = self.rings.len().min(count / 2);
         let before = std::mem::replace(&mut self.in_use, count);
+        // During a migration, the taps may be another process's.
+        if self.is_suspended {
+            return Ok(());
+        }
         for (_, tap) in self.pairs.iter().take(count).skip(before) {
             tap.attach(self.features)?;
         }
@@ -106,6 +112,7 @@ impl Active for Session {
     }
 
     fn suspend(&mut self) -> io::Result<DeviceState> {
+        self.is_suspended = true;
         self.run(0)?;
         let mut positions = Vec::new();
         for (vhost, _) in &self.pairs[..self.rings.len()] {
@@ -115,7 +122,20 @@ impl Active for Session {
     }
 
     fn resume(&mut self) -> Result<(), Fault> {
+        self.is_suspended = false;
+        // After a migration, failed or not, the queues may be attached or detached.
+        for (_, tap) in self.pairs.iter().take(self.in_use).skip(self.running) {
+            tap.detach();
+            tap.attach(self.features)?;
+        }
         Ok(self.run(self.in_use)?)
+    }
+
+    fn follow_dirty_log(&mut self) -> Result<(), Fault> {
+        for ((vhost, _), rings) in self.pairs.iter().zip(&self.rings) {
+            vhost.follow_dirty_log(&self.memory, self.features, rings)?;
+        }
+        Ok(())
     }
 }
 

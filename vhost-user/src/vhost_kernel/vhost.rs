@@ -4,18 +4,25 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ringlet_devices::{Activation, Fault, QueueSetup};
 use ringlet_sys::event;
-use ringlet_virtqueue::{Layout, Memory, PackedRing, Position, Ring, SplitRing, features};
+use ringlet_virtqueue::{
+    DirtyLog, Layout, Memory, PackedRing, Position, Ring, RingConfig, SplitRing, features,
+};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use zerocopy::{FromBytes, IntoBytes};
+
+use crate::protocol::LOG_ALL;
 
 const VHOST: u32 = 0xaf;
 const GET_FEATURES: libc::Ioctl = libc::_IOR::<u64>(VHOST, 0x00);
 const SET_FEATURES: libc::Ioctl = libc::_IOW::<u64>(VHOST, 0x00);
 const SET_OWNER: libc::Ioctl = libc::_IO(VHOST, 0x01);
 const SET_MEM_TABLE: libc::Ioctl = libc::_IOW::<u64>(VHOST, 0x03);
+const SET_LOG_BASE: libc::Ioctl = libc::_IOW::<u64>(VHOST, 0x04);
 const SET_VRING_NUM: libc::Ioctl = libc::_IOW::<[u32; 2]>(VHOST, 0x10);
 const SET_VRING_ADDR: libc::Ioctl = libc::_IOW::<[u64; 5]>(VHOST, 0x11);
 const SET_VRING_BASE: libc::Ioctl = libc::_IOW::<[u32; 2]>(VHOST, 0x12);
@@ -26,6 +33,8 @@ const NET_SET_BACKEND: libc::Ioctl = libc::_IOW::<[u32; 2]>(VHOST, 0x30);
 const VSOCK_SET_GUEST_CID: libc::Ioctl = libc::_IOW::<u64>(VHOST, 0x60);
 const VSOCK_SET_RUNNING: libc::Ioctl = libc::_IOW::<u32>(VHOST, 0x61);
 
+/// `VHOST_VRING_F_LOG`: the kernel marks its writes to the ring in the dirty log.
+const LOG_RING: u64 = 1;
 const NO_FD: RawFd = -1;
 /// Receive and transmit.
 const RINGS: [u32; 2] = [0, 1];
@@ -33,6 +42,8 @@ const RINGS: [u32; 2] = [0, 1];
 pub(super) struct Vhost {
     file: File,
     features: u64,
+    /// Keeps the log mapped for as long as the kernel writes to it.
+    dirty_log: Mutex<Option<Arc<DirtyLog>>>,
 }
 
 /// The two virtqueues from index `first` on, which one vhost device serves.
@@ -53,7 +64,7 @@ impl Vhost {
             };
             io::Error::new(error.kind(), format!("/dev/{name}: {error}; {advice}"))
         })?;
-        let vhost = Self { file, features: 0 };
+        let vhost = Self { file, features: 0, dirty_log: Mutex::default() };
         vhost.ioctl(SET_OWNER, 0u64)?;
         Ok(Self { features: vhost.ioctl(GET_FEATURES, 0)?, ..vhost })
     }
@@ -90,7 +101,7 @@ impl Vhost {
         accepted: u64,
         rings: &[QueueSetup; 2],
     ) -> Result<(), Fault> {
-        self.ioctl(SET_FEATURES, accepted & self.features)?;
+        self.set_features(memory, accepted)?;
         // A `vhost_memory`: the count, then each region's guest address, size, host address and flags.
         let mut table = vec![memory.mapping().num_regions() as u64];
         for region in memory.mapping().iter() {
@@ -110,20 +121,53 @@ impl Vhost {
                     .next_available
                     .into(),
             };
-            let [descriptors, device, driver] =
-                [ring.descriptors, ring.device_area, ring.driver_area].map(|address| {
-                    memory
-                        .mapping()
-                        .get_host_address(GuestAddress(address))
-                        .expect("it was checked")
-                        .addr() as u64
-                });
             self.ioctl(SET_VRING_NUM, [index, ring.size.into()])?;
-            self.ioctl(SET_VRING_ADDR, [index.into(), descriptors, device, driver, 0])?;
+            self.set_ring_addresses(memory, index, ring)?;
             self.ioctl(SET_VRING_BASE, [index, base])?;
             self.ioctl(SET_VRING_CALL, [index, interrupt.as_raw_fd() as u32])?;
             self.ioctl(SET_VRING_KICK, [index, kick.as_raw_fd() as u32])?;
         }
+        Ok(())
+    }
+
+    /// Also turns logging on or off, according to whether the memory has a dirty log.
+    fn set_features(&self, memory: &Memory, accepted: u64) -> io::Result<()> {
+        let log = memory.dirty_log();
+        let mut features = accepted & self.features;
+        let mut kept_log = self.dirty_log.lock();
+        if let Some(log) = &log {
+            self.ioctl(SET_LOG_BASE, log.region().as_ptr().addr() as u64)?;
+            *kept_log = Some(log.clone());
+            features |= LOG_ALL;
+        }
+        self.ioctl(SET_FEATURES, features).map(drop)
+    }
+
+    /// The ring must have been checked.
+    fn set_ring_addresses(&self, memory: &Memory, index: u32, ring: &RingConfig) -> io::Result<()> {
+        let [descriptors, device, driver] = [ring.descriptors, ring.device_area, ring.driver_area]
+            .map(|address| {
+                let host = memory.mapping().get_host_address(GuestAddress(address));
+                host.expect("it was checked").addr() as u64
+            });
+        let flags = if memory.dirty_log().is_some() { LOG_RING } else { 0 };
+        let index_and_flags = u64::from(index) | flags << 32;
+        let addresses = [index_and_flags, descriptors, device, driver, ring.device_area];
+        self.ioctl(SET_VRING_ADDR, addresses).map(drop)
+    }
+
+    /// See [`Active::follow_dirty_log`](ringlet_devices::Active::follow_dirty_log).
+    pub fn follow_dirty_log(
+        &self,
+        memory: &Memory,
+        accepted: u64,
+        rings: &[QueueSetup; 2],
+    ) -> io::Result<()> {
+        self.set_features(memory, accepted)?;
+        for (index, setup) in (0..).zip(rings) {
+            self.set_ring_addresses(memory, index, &setup.ring)?;
+        }
+        *self.dirty_log.lock() = memory.dirty_log();
         Ok(())
     }
 

@@ -1,7 +1,9 @@
 //! vhost-vsock, which connects a guest to the host's `AF_VSOCK` sockets.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ringlet_devices::vsock::{FEATURES, QUEUE_SIZES};
 use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, QueueSetup};
@@ -15,11 +17,14 @@ use super::vhost::{self, Vhost};
 /// The index of the event queue, which the kernel leaves to the VMM.
 const EVENT_QUEUE: usize = 2;
 const TRANSPORT_RESET: u32 = 0;
+/// A device can't be without a CID, so one that is released takes a free one from these.
+const SPARE_CIDS: Range<u32> = u32::MAX - 4096..u32::MAX;
 
 /// A vsock device that the host's kernel serves.
 pub struct Vsock {
     vhost: Arc<Vhost>,
     cid: u32,
+    is_released: AtomicBool,
 }
 
 impl Vsock {
@@ -32,7 +37,7 @@ impl Vsock {
             }
             _ => error,
         })?;
-        Ok(Self { vhost: vhost.into(), cid })
+        Ok(Self { vhost: vhost.into(), cid, is_released: false.into() })
     }
 }
 
@@ -62,21 +67,33 @@ impl GuestDevice for Vsock {
         }
     }
 
+    fn release(&self) -> io::Result<()> {
+        let mut attempts = SPARE_CIDS.map(|cid| self.vhost.set_guest_cid(cid));
+        let is_in_use = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+        let result = attempts.find(|result| !result.as_ref().is_err_and(is_in_use));
+        result.unwrap_or(Err(io::ErrorKind::AddrInUse.into()))?;
+        self.is_released.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        if self.is_released.load(Relaxed) {
+            let claimed = self.vhost.set_guest_cid(self.cid);
+            claimed.map_err(|error| io::Error::new(io::ErrorKind::ResourceBusy, error))?;
+            self.is_released.store(false, Relaxed);
+        }
+        Ok(())
+    }
+
     fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {
         let rings = vhost::rings(&activation, 0)?;
         let mut session =
             Session { vhost: self.vhost.clone(), rings, event_position: None, activation };
         let activation = &session.activation;
         self.vhost.prepare(&activation.memory, activation.features, &session.rings)?;
-        if let (Some(_), Some(Some(queue))) =
-            (&activation.saved, activation.queues.get(EVENT_QUEUE))
-        {
-            session.event_position = Some(match Layout::negotiated(activation.features) {
-                Layout::Packed => report_reset::<PackedRing>(activation, queue)?,
-                Layout::Split => report_reset::<SplitRing>(activation, queue)?,
-            });
+        if !activation.starts_suspended {
+            session.resume()?;
         }
-        session.resume()?;
         Ok(Box::new(session))
     }
 }
@@ -100,8 +117,21 @@ impl Active for Session {
     }
 
     fn resume(&mut self) -> Result<(), Fault> {
+        let is_restored = self.activation.saved.take().is_some();
+        let activation = &self.activation;
+        if is_restored && let Some(Some(queue)) = activation.queues.get(EVENT_QUEUE) {
+            self.event_position = Some(match Layout::negotiated(activation.features) {
+                Layout::Packed => report_reset::<PackedRing>(activation, queue)?,
+                Layout::Split => report_reset::<SplitRing>(activation, queue)?,
+            });
+        }
         self.vhost.set_running(true)?;
         Ok(Vhost::kick(&self.rings)?)
+    }
+
+    fn follow_dirty_log(&mut self) -> Result<(), Fault> {
+        let Activation { memory, features, .. } = &self.activation;
+        Ok(self.vhost.follow_dirty_log(memory, *features, &self.rings)?)
     }
 }
 

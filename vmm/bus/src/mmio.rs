@@ -91,6 +91,11 @@ impl VirtioMmio {
         self.registers.lock().virtio.resume();
     }
 
+    /// Has the device mark its writes in the dirty log that guest memory has now, if any.
+    pub fn follow_dirty_log(&self) -> io::Result<()> {
+        self.registers.lock().virtio.follow_dirty_log()
+    }
+
     /// Takes on a saved state, and places the regions that the guest knows. The device stays
     /// stopped until [`restart`](Self::restart), since its requests may point into other devices'
     /// regions.

@@ -48,6 +48,10 @@ impl EventMonitor {
                 self.report("guest", "panic", Value::Null);
                 report("shutdown");
             }
+            Event::Ended(Exit::Migrated) => {
+                report("migration-finished");
+                report("shutdown");
+            }
             Event::Ended(_) | Event::Failed => report("shutdown"),
             Event::Missed => {}
         }

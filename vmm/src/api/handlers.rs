@@ -12,6 +12,7 @@ use super::bodies::{
     Snapshot,
 };
 use super::metrics;
+use super::migration::MigrationProgress;
 use super::routes::Route;
 use super::vmm::{Vmm, VmmError};
 use crate::config::{Device, Disk, Network, Passthrough, Pmem, Share, Vsock};
@@ -53,6 +54,10 @@ fn events_around(route: Route) -> [Option<&'static str>; 2] {
         Route::Reboot => [Some("rebooting"), None],
         Route::Resize => [Some("resizing"), None],
         Route::Snapshot => [Some("snapshotting"), Some("snapshotted")],
+        Route::SendMigration => [Some("migration-started"), None],
+        Route::ReceiveMigration => {
+            [Some("migration-receive-started"), Some("migration-receive-finished")]
+        }
         Route::Delete => [None, Some("deleted")],
         _ => [None, None],
     }
@@ -68,6 +73,10 @@ fn serve(vmm: &Vmm, route: Route, body: &[u8], fds: Vec<OwnedFd>) -> Result<Repl
         }
         Route::ProtectedPages => return Ok(Reply::json(protected_pages(&vmm.running()?.vm))),
         Route::TakeWrites => return Ok(Reply::json(take_writes(&vmm.running()?.vm)?)),
+        Route::MigrationProgress => {
+            let progress = vmm.running()?.vm.migration_progress().ok_or(VmmError::NotMigrating)?;
+            return Ok(Reply::json(MigrationProgress::from(progress)));
+        }
         Route::AddDisk => return add_device::<Disk>(vmm, body, fds),
         Route::AddFs => return add_device::<Share>(vmm, body, fds),
         Route::AddPmem => return add_device::<Pmem>(vmm, body, fds),
@@ -103,10 +112,16 @@ fn serve(vmm: &Vmm, route: Route, body: &[u8], fds: Vec<OwnedFd>) -> Result<Repl
             }
         }
         Route::Restore => {
-            let request: Restore = (json::parse(body).and_then(json::read))
-                .map_err(|error| unlike(r#"{"source_url": "file:///DIR"}"#, error))?;
+            let request: Restore = read(body, r#"{"source_url": "file:///DIR"}"#)?;
             vmm.restore(request.source.path(), request.resume != Some(true))?;
         }
+        Route::SendMigration => {
+            vmm.send_migration(read(body, r#"{"destination_url": "unix:/PATH"}"#)?)?
+        }
+        Route::ReceiveMigration => {
+            vmm.receive_migration(read(body, r#"{"receiver_url": "unix:/PATH"}"#)?)?
+        }
+        Route::CancelMigration => vmm.cancel_migration()?,
         Route::ResizeDisk => {
             let request: ResizeDisk = parse(body, r#"{"id": "_disk0", "desired_size": 1048576}"#)?;
             vmm.running()?.vm.resize_disk(&request.id, request.size)?;
@@ -121,6 +136,11 @@ fn serve(vmm: &Vmm, route: Route, body: &[u8], fds: Vec<OwnedFd>) -> Result<Repl
 fn parse<T: DeserializeOwned>(body: &[u8], example: &str) -> Result<T> {
     serde_json::from_slice(json::strip_byte_order_mark(body))
         .map_err(|error| unlike(example, error))
+}
+
+/// Like [`parse`], for a body in which Cloud Hypervisor's clients send fields that Ringlet lacks.
+fn read<T: DeserializeOwned>(body: &[u8], example: &str) -> Result<T> {
+    json::parse(body).and_then(json::read).map_err(|error| unlike(example, error))
 }
 
 fn unlike(example: &str, cause: impl std::fmt::Display) -> Error {

@@ -19,6 +19,7 @@ mod client;
 mod event_monitor;
 mod handlers;
 mod metrics;
+mod migration;
 #[cfg(test)]
 mod openapi;
 mod routes;
@@ -29,6 +30,7 @@ mod vmm;
 pub use bodies::{Restore, SnapshotUrl};
 pub use client::{Client, ClientError};
 pub use event_monitor::EventMonitor;
+pub use migration::{MigrationProgress, ReceiveMigration, SendMigration};
 pub use routes::Route;
 pub use server::Server;
 pub use vmm::{Hooks, Vmm};

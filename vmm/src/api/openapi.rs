@@ -8,6 +8,7 @@ use super::bodies::{
     Info, Ping, Plugged, ProtectedPage, ProtectedWrite, RemoveDevice, Resize, ResizeDisk, Restore,
     Snapshot,
 };
+use super::migration::{MigrationProgress, ReceiveMigration, SendMigration};
 use super::routes::{ROOT, Route};
 use crate::config::{Disk, Network, Passthrough, Pmem, Share, VmConfig, Vsock};
 use crate::kvm::Counters;
@@ -46,6 +47,9 @@ fn bodies(route: Route) -> (Option<Content>, Option<Content>) {
         Route::Create => (Some(json::<VmConfig>), None),
         Route::Snapshot => (Some(json::<Snapshot>), None),
         Route::Restore => (Some(json::<Restore>), None),
+        Route::SendMigration => (Some(json::<SendMigration>), None),
+        Route::ReceiveMigration => (Some(json::<ReceiveMigration>), None),
+        Route::MigrationProgress => (None, Some(json::<MigrationProgress>)),
         Route::Resize => (Some(json::<Resize>), None),
         Route::ResizeDisk => (Some(json::<ResizeDisk>), None),
         Route::RemoveDevice => (Some(json::<RemoveDevice>), None),
@@ -62,6 +66,7 @@ fn bodies(route: Route) -> (Option<Content>, Option<Content>) {
         | Route::Reboot
         | Route::Delete
         | Route::PowerButton
+        | Route::CancelMigration
         | Route::Pause
         | Route::Resume => (None, None),
     }

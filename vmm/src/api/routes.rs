@@ -64,6 +64,14 @@ routes! {
     Snapshot = PUT "vm.snapshot",
     /// Restore a snapshot.
     Restore = PUT "vm.restore",
+    /// Move the running guest to another process, and end this one.
+    SendMigration = PUT "vm.send-migration",
+    /// Wait for a guest from another process, and run it.
+    ReceiveMigration = PUT "vm.receive-migration",
+    /// Get how far the sending of a migration has got.
+    MigrationProgress = GET "vm.migration-progress",
+    /// Make the migration that this process is sending or receiving fail.
+    CancelMigration = PUT "vm.cancel-migration",
     /// Change the number of vCPUs, the size of memory, or that of the balloon.
     Resize = PUT "vm.resize",
     /// Grow a disk.

@@ -90,14 +90,15 @@ impl Server {
         rules.push(Rule::to_remove(&self.path));
         rules.extend(readable.iter().map(|path| Rule::new(path, Access::Read)));
         rules.extend(writable.iter().map(|path| Rule::new(path, Access::Write)));
-        roles::confine_process(syscalls::ALL, Some(&rules)).context("confine the process")
+        roles::confine_process(syscalls::ALL_AND_NETWORK, Some(&rules))
+            .context("confine the process")
     }
 
     /// Like [`confine_process`](Self::confine_process), but only for system calls, so that requests
     /// can name any path. The threads that serve the guest still can't open other paths.
     pub fn confine_system_calls(&self) -> Result<()> {
         keep_address_sockets();
-        roles::confine_process(syscalls::ALL, None).context("confine the process")
+        roles::confine_process(syscalls::ALL_AND_NETWORK, None).context("confine the process")
     }
 
     /// Serves requests on the calling thread until `vmm` closes. Each request's work runs on a thread
@@ -169,7 +170,9 @@ impl From<VmmError> for HttpError {
     fn from(error: VmmError) -> Self {
         let status = match &error {
             VmmError::NoVm | VmmError::Vm(Error::NoDevice { .. }) => StatusCode::NOT_FOUND,
-            VmmError::Vm(Error::Config(_) | Error::Paused) => StatusCode::BAD_REQUEST,
+            VmmError::Vm(Error::Config(_) | Error::Paused | Error::Migrating) => {
+                StatusCode::BAD_REQUEST
+            }
             VmmError::Vm(_) => StatusCode::INTERNAL_SERVER_ERROR,
             _wrong_state => StatusCode::BAD_REQUEST,
         };

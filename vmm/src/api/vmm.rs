@@ -6,7 +6,7 @@
 //!   │ ◄──────────           ◄──────    ▲     the guest ends, or `close` in any state
 //!   │      delete           shutdown   │
 //!   └──────────────────────────────────┘
-//!                 restore
+//!       restore, or receive a migration
 //! ```
 //!
 //! A transition that fails leaves the state as it was.
@@ -15,14 +15,16 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde_json::Value;
 
 use super::bodies::{Info, VmState};
 use super::event_monitor::EventMonitor;
+use super::migration::{ReceiveMigration, SendMigration};
 use crate::config::{Console, Device, VmConfig};
 use crate::error::{Context, Error, Result};
 use crate::exit::Exit;
+use crate::migration::{MigrationListener, MigrationProgress};
 use crate::options::json::write_config;
 use crate::vm::{Plugged, PreparedVm, Vm, VmBuilder};
 
@@ -43,6 +45,11 @@ pub trait Hooks: Send + Sync {
     fn event_monitor(&self) -> Option<Arc<EventMonitor>> {
         None
     }
+
+    /// Whether a migration over TCP needs TLS, unless its request turns that off.
+    fn needs_migration_tls(&self) -> bool {
+        true
+    }
 }
 
 struct NoHooks;
@@ -59,6 +66,10 @@ pub(super) enum VmmError {
     NotBooted,
     #[error("the VM has booted already; reboot it, or shut it down first")]
     Booted,
+    #[error("this process is receiving a migration; wait for the end of that, or cancel it")]
+    Receiving,
+    #[error("no migration is under way")]
+    NotMigrating,
     #[error("this process is ending; start another")]
     Closed,
     #[error(transparent)]
@@ -75,6 +86,7 @@ pub(super) struct Running {
 enum State {
     Empty,
     Created(Box<VmConfig>),
+    Receiving(Arc<MigrationListener>),
     Running {
         running: Arc<Running>,
         _stdio_guard: Option<Box<dyn Send>>,
@@ -88,6 +100,7 @@ impl State {
         match self {
             Self::Empty => Ok(()),
             Self::Created(_) | Self::Running { .. } => Err(VmmError::HasVm),
+            Self::Receiving(_) => Err(VmmError::Receiving),
             Self::Closed(_) => Err(VmmError::Closed),
         }
     }
@@ -96,6 +109,7 @@ impl State {
         match self {
             Self::Empty => Err(VmmError::NoVm),
             Self::Created(_) => Err(VmmError::NotBooted),
+            Self::Receiving(_) => Err(VmmError::Receiving),
             Self::Running { running, .. } | Self::Closed(Some(running)) => Ok(running.clone()),
             Self::Closed(None) => Err(VmmError::Closed),
         }
@@ -177,12 +191,15 @@ impl Vmm {
         if let Some(running) = &last {
             running.vm.stop();
         }
+        if let State::Receiving(listener) = &*state {
+            listener.cancel();
+        }
         *state = State::Closed(last);
         self.state_changed.notify_all();
     }
 
-    /// Waits until the VMM closes. Returns [`Exit::PowerOff`] if the guest powered off, and
-    /// [`Exit::Stopped`] after a [`close`](Self::close). Any other end is an error, with the end of
+    /// Waits until the VMM closes. Returns [`Exit::PowerOff`] if the guest powered off, [`Exit::Migrated`] if
+    /// it has moved, and [`Exit::Stopped`] after a [`close`](Self::close). Any other end is an error, with the end of
     /// the kernel's log unless the serial port has shown that already.
     pub fn wait(&self) -> Result<Exit> {
         let result = self.wait_for_end();
@@ -193,7 +210,7 @@ impl Vmm {
     fn wait_for_end(&self) -> Result<Exit> {
         let Some(running) = self.wait_until_closed() else { return Ok(Exit::Stopped) };
         match running.vm.wait()? {
-            exit @ (Exit::PowerOff | Exit::Stopped) => Ok(exit),
+            exit @ (Exit::PowerOff | Exit::Stopped | Exit::Migrated) => Ok(exit),
             exit if running.has_serial_on_stdio => {
                 Err(Error::GuestEnded { exit, log: String::new() })
             }
@@ -205,7 +222,7 @@ impl Vmm {
     pub(super) fn wait_until_closed(&self) -> Option<Arc<Running>> {
         loop {
             let mut state = self.state.lock();
-            while matches!(*state, State::Empty | State::Created(_)) {
+            while matches!(*state, State::Empty | State::Created(_) | State::Receiving(_)) {
                 self.state_changed.wait(&mut state);
             }
             let running = state.running().ok()?;
@@ -259,6 +276,52 @@ impl Vmm {
         state.check_empty()?;
         let prepared = self.hooks.configure(VmBuilder::from_snapshot(snapshot)?)?.prepare()?;
         Ok(self.start(&mut state, prepared, paused)?)
+    }
+
+    pub(super) fn send_migration(&self, request: SendMigration) -> Result<(), VmmError> {
+        let migration = request.migration(self.hooks.needs_migration_tls())?;
+        let result = self.running()?.vm.migrate(&migration);
+        let MigrationProgress { elapsed, sent_bytes, downtime, .. } =
+            result.inspect_err(|_| self.report("vm", "migration-failed"))?;
+        tracing::info!(
+            "migrated in {elapsed:.1?}, with {:.1?} of downtime and {} MiB sent",
+            downtime.unwrap_or_default(),
+            sent_bytes >> 20
+        );
+        Ok(())
+    }
+
+    pub(super) fn receive_migration(&self, request: ReceiveMigration) -> Result<(), VmmError> {
+        let mut state = self.state.lock();
+        state.check_empty()?;
+        let listener = Arc::new(request.listen(self.hooks.needs_migration_tls())?);
+        *state = State::Receiving(listener.clone());
+        // The wait has no end, so it goes without the lock.
+        let prepared = MutexGuard::unlocked(&mut state, || self.receive(&listener));
+        if !matches!(*state, State::Receiving(_)) {
+            return Err(VmmError::Closed);
+        }
+        *state = State::Empty;
+        let started = prepared.and_then(|prepared| self.start(&mut state, prepared, false));
+        Ok(started.inspect_err(|_| self.report("vm", "migration-receive-failed"))?)
+    }
+
+    fn receive(&self, listener: &MigrationListener) -> Result<PreparedVm> {
+        let offered = VmBuilder::from_migration(listener)?;
+        let origin = offered.origin.clone();
+        self.hooks.configure(offered).inspect_err(|error| origin.refuse(error))?.prepare()
+    }
+
+    pub(super) fn cancel_migration(&self) -> Result<(), VmmError> {
+        match &*self.state.lock() {
+            State::Receiving(listener) => listener.cancel(),
+            state => {
+                let vm = &state.running()?.vm;
+                vm.migration_progress().ok_or(VmmError::NotMigrating)?;
+                vm.cancel_migration();
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn boot(&self) -> Result<(), VmmError> {

@@ -98,6 +98,9 @@ pub struct Network {
     /// Each destination, with its gateway.
     #[serde(rename = "_routes")]
     pub(crate) routes: Vec<(Prefix, Option<IpAddr>)>,
+    /// Whether the guest can be asked to announce itself after a migration.
+    #[serde(rename = "_announces")]
+    pub(crate) announces: bool,
     /// Deserializing never fills this, so no JSON and no snapshot can name one of this process's fds.
     #[serde(skip)]
     tap_fds: Arc<[OwnedFd]>,
@@ -118,6 +121,7 @@ impl Network {
         Self {
             tap: None,
             fd_numbers: Vec::new(),
+            announces: false,
             mac: None,
             host_address: None,
             host_mask: None,

@@ -1,5 +1,8 @@
 //! The config in a snapshot: what a restored VM inherits from it, and what it may change.
 
+use std::io;
+use std::os::fd::OwnedFd;
+
 use super::{Connection, Console, Disk, ImageFormat, Network, Pmem, Share, Source, VmConfig};
 use crate::arch::layout::MIB;
 use crate::error::{Result, invalid};
@@ -120,6 +123,30 @@ impl VmConfig {
         disks.chain(self.pmem.iter().filter(|pmem| pmem.is_temporary).map(|pmem| &pmem.path))
     }
 
+    /// Whether the disk or pmem `id` is a temporary copy.
+    pub(crate) fn has_temporary_image(&self, id: &str) -> bool {
+        self.disks.iter().any(|disk| disk.id == id && disk.is_temporary)
+            || self.pmem.iter().any(|pmem| pmem.id == id && pmem.is_temporary)
+    }
+
+    /// Gives the device `id` a copy of the fd that a local migration has brought, if its sender had no path
+    /// or name for it either. A tap gets one call for each queue.
+    pub(crate) fn replace_lost_fd(&mut self, id: &str, fd: &OwnedFd) -> io::Result<()> {
+        let disks =
+            self.disks.iter_mut().filter(|disk| disk.id == id).flat_map(|disk| &mut disk.path);
+        let pmem = self.pmem.iter_mut().filter(|pmem| pmem.id == id).map(|pmem| &mut pmem.path);
+        for source in disks.chain(pmem).filter(|source| source.is_lost_fd()) {
+            *source = Source::from_fd(fd.try_clone()?);
+        }
+        for network in self.networks.iter_mut().filter(|network| network.id == id) {
+            if let Connection::TapFds(earlier) = network.connection() {
+                let fds = earlier.iter().chain([fd]).map(OwnedFd::try_clone);
+                *network = network.clone().with_tap_fds(fds.collect::<io::Result<_>>()?);
+            }
+        }
+        Ok(())
+    }
+
     /// The file that the disk or pmem `id` writes to, unless that is a temporary one.
     pub(crate) fn lasting_image(&self, id: &str) -> Option<&Source> {
         let disk = self.disks.iter().find(|disk| disk.id == id && !disk.is_temporary);
@@ -174,7 +201,10 @@ impl VmConfig {
                 );
             }
         }
-        let saved_macs: Vec<_> = saved.networks.iter().map(|network| network.mac).collect();
+        for (network, saved) in self.networks.iter_mut().zip(&saved.networks) {
+            network.mac = network.mac.or(saved.mac);
+            network.announces = saved.announces;
+        }
         // An earlier release saved a max_vcpus that a flag had overtaken.
         self.cpus.max_count.take_if(|max| *max < self.cpus.count);
         // A disk stays what the guest knows it as, whatever its new path is called.
@@ -188,9 +218,6 @@ impl VmConfig {
         inherit_list(&mut self.pmem, saved.pmem)?;
         inherit_list(&mut self.shares, saved.shares)?;
         inherit_list(&mut self.networks, saved.networks)?;
-        for (network, mac) in self.networks.iter_mut().zip(saved_macs) {
-            network.mac = network.mac.or(mac);
-        }
         if let (Some(given), Some(saved)) = (&mut self.vsock, saved.vsock) {
             inherit_id(&mut given.id, &saved.id)?;
         }

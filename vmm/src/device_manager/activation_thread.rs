@@ -98,6 +98,10 @@ impl Active for ProxyActive {
     fn resume(&mut self) -> Result<(), Fault> {
         self.active().resume()
     }
+
+    fn follow_dirty_log(&mut self) -> Result<(), Fault> {
+        self.active().follow_dirty_log()
+    }
 }
 
 impl Drop for ProxyActive {

@@ -42,6 +42,10 @@ impl MmioDevices {
         }
     }
 
+    pub fn follow_dirty_log(&self) -> io::Result<()> {
+        self.0.values().map(|device| device.follow_dirty_log()).fold(Ok(()), io::Result::and)
+    }
+
     pub fn restore(&self, states: &[saved::Mmio]) -> io::Result<()> {
         if self.0.len() != states.len() {
             return Err(malformed("it has other devices than it lists"));

@@ -2,6 +2,8 @@
 
 mod activation_thread;
 mod exhaustion;
+mod held;
+mod host_ends;
 mod hypervisor;
 mod mmio;
 mod open;
@@ -14,6 +16,8 @@ use std::sync::{Arc, LazyLock};
 use activation_thread::ActivationThread;
 use exhaustion::FatalOnExhaustion;
 pub use exhaustion::{FatalErrorSink, check_threads_available};
+use held::HeldAfterLoad;
+pub use host_ends::{HostEnds, Inheritance, lend_listener};
 use hypervisor::KvmHypervisor;
 use mmio::MmioDevices;
 pub use open::{
@@ -52,6 +56,7 @@ pub struct OpenDevice {
     pub passt: Option<Passt>,
     /// For a resize, if it is a user's disk that this process serves.
     pub disk: Option<Arc<block::Disk>>,
+    pub host_ends: HostEnds,
     /// Whether it is one function of a PCI device that may have more.
     pub is_multifunction: bool,
 }
@@ -64,6 +69,31 @@ impl OpenDevice {
             (None, Backend::Virtio(device)) => device.image(),
             (None, Backend::Vfio(_)) => None,
         }
+    }
+
+    /// The device, unless it is passed through.
+    pub fn virtio(&self) -> Option<&Arc<dyn GuestDevice>> {
+        match &self.backend {
+            Backend::Virtio(device) => Some(device),
+            Backend::Vfio(_) => None,
+        }
+    }
+
+    /// See [`ringlet_devices::Device::release`].
+    pub fn release(&self) -> io::Result<()> {
+        if let Some(pmem) = &self.pmem {
+            pmem.image.sync()?;
+            pmem.image.image().release()?;
+        }
+        self.virtio().map_or(Ok(()), |device| device.release())
+    }
+
+    /// See [`ringlet_devices::Device::acquire`].
+    pub fn acquire(&self) -> io::Result<()> {
+        if let Some(pmem) = &self.pmem {
+            pmem.image.image().acquire(|| Ok(()))?;
+        }
+        self.virtio().map_or(Ok(()), |device| device.acquire())
     }
 }
 
@@ -90,6 +120,7 @@ pub struct DeviceManager {
     vfio: VfioDevices,
     ring: Layout,
     has_firmware: bool,
+    holds_loaded_devices: bool,
     on_fatal_error: FatalErrorSink,
 }
 
@@ -119,6 +150,7 @@ impl DeviceManager {
             vfio: VfioDevices::default(),
             ring,
             has_firmware: false,
+            holds_loaded_devices: false,
             on_fatal_error,
         })
     }
@@ -127,6 +159,11 @@ impl DeviceManager {
     pub fn expect_firmware(&mut self) {
         self.pci = Arc::new(PciBus::for_firmware());
         self.has_firmware = true;
+    }
+
+    /// Makes a [`restore`](Self::restore) leave the devices suspended. Call this before attaching them.
+    pub fn expect_migration(&mut self) {
+        self.holds_loaded_devices = true;
     }
 
     pub fn pci(&self) -> &Arc<PciBus> {
@@ -154,6 +191,11 @@ impl DeviceManager {
     pub fn resume(&self) {
         self.pci.resume();
         self.mmio.resume();
+    }
+
+    /// Has every device mark its writes in the dirty log that guest memory has now, if any.
+    pub fn follow_dirty_log(&self) -> io::Result<()> {
+        self.pci.follow_dirty_log().and(self.mmio.follow_dirty_log())
     }
 
     pub fn restore(&self, state: &saved::Machine) -> io::Result<()> {
@@ -187,6 +229,9 @@ impl DeviceManager {
         mut device: Arc<dyn GuestDevice>,
         is_multifunction: bool,
     ) -> io::Result<()> {
+        if self.holds_loaded_devices {
+            device = Arc::new(HeldAfterLoad(device));
+        }
         if let Some(thread) = &self.activation_thread {
             device = thread.wrap(device);
         }

@@ -129,6 +129,28 @@ pub enum Error {
     #[non_exhaustive]
     Restore { directory: PathBuf, source: io::Error },
 
+    /// The migration to `destination` has failed, and the VM goes on here.
+    #[error("can't migrate to {destination}")]
+    #[non_exhaustive]
+    SendMigration { destination: String, source: io::Error },
+
+    /// The migration to `destination` has failed, and the VM is paused, since it may be running there.
+    #[error(
+        "the VM stays paused here, since it may be running at {destination}; if it is, stop this one, \
+         and otherwise resume it"
+    )]
+    #[non_exhaustive]
+    MigrationUnconfirmed { destination: String, source: io::Error },
+
+    /// No VM has arrived. Its sender still has it.
+    #[error("can't receive the VM")]
+    #[non_exhaustive]
+    ReceiveMigration { source: io::Error },
+
+    /// The call would change a VM that is migrating.
+    #[error("the VM is migrating; wait for the end of that, or cancel it")]
+    Migrating,
+
     /// A file could not be copied into or out of the guest. The `source` names it.
     #[error("can't copy")]
     #[non_exhaustive]
@@ -228,6 +250,10 @@ impl Error {
 
     pub(crate) fn passing_through(device: impl ToString) -> impl Fn(io::Error) -> Self {
         move |source| Self::Passthrough { device: device.to_string(), source }
+    }
+
+    pub(crate) fn receiving(source: io::Error) -> Self {
+        Self::ReceiveMigration { source }
     }
 
     pub(crate) fn restoring(directory: &Path) -> impl Fn(io::Error) -> Self {

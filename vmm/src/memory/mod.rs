@@ -19,17 +19,17 @@ use std::sync::Arc;
 
 pub use address::PmemAllocator;
 use dax_faults::DaxFaults;
-use memslots::Memslots;
+use memslots::{MemslotId, Memslots};
 use parking_lot::{Mutex, RwLock};
 use pmem::PmemMemslot;
 pub use pmem::{PMEM_CHECK_INTERVAL, PmemRange};
 pub use protection::{OnWrite, PageProtection, ProtectedWrite, WriteProtection};
-pub use ram::{Overlay, allocate, allow_huge_pages};
+pub use ram::{Overlay, adopt, allocate, allow_huge_pages};
 use ram_memslots::RamMemslots;
 use ringlet_bus::hypervisor::{MappedBar, SharedMemory};
 use ringlet_bus::pci::PciBus;
 use ringlet_devices::regions::Region;
-use ringlet_virtqueue::Memory;
+use ringlet_virtqueue::{DirtyLog, Memory};
 use shared_memory::SharedMemoryMemslots;
 use vm_memory::GuestMemoryBackend;
 
@@ -101,6 +101,23 @@ impl MemoryManager {
     /// Has KVM trap the writes to these RAM pages, and to no others. The vCPUs must be paused.
     pub fn trap_writes(&self, pages: &BTreeSet<u64>) -> io::Result<()> {
         self.ram.lock().trap_writes(pages)
+    }
+
+    /// Visits each memslot whose contents a migration must carry.
+    fn for_migrated(&self, visit: impl Fn(&MemslotId) -> io::Result<()>) -> io::Result<()> {
+        let ram = self.ram.lock();
+        let pmem = self.pmem.read();
+        ram.writable().chain(pmem.values().filter_map(PmemMemslot::if_private)).try_for_each(visit)
+    }
+
+    /// Has KVM log the vCPUs' writes, or stop. No memslot may change while it does.
+    pub fn set_logging(&self, is_on: bool) -> io::Result<()> {
+        self.for_migrated(|id| self.memslots.set_logging(id, is_on))
+    }
+
+    /// Moves what KVM has logged to `log`.
+    pub fn collect_dirty(&self, log: &DirtyLog) -> io::Result<()> {
+        self.for_migrated(|id| self.memslots.collect_dirty(id, log))
     }
 
     /// Gives every BAR on the bus an address, and checks that they all fit.

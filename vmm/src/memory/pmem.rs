@@ -54,6 +54,11 @@ impl PmemMemslot {
         }
     }
 
+    /// The memslot, if the guest's writes to it exist only in this process.
+    pub fn if_private(&self) -> Option<&MemslotId> {
+        (self.range.image.writes() == Writes::Discarded).then_some(&self.id)
+    }
+
     pub fn expect_writes(&self) {
         self.range.image.expect_writes();
     }

@@ -91,6 +91,9 @@ fn store(memory: &Memory, address: u64, data: &[u8], withheld: Range<usize>) {
         let _ =
             memory.mapping().write_slice(&data[start..end], GuestAddress(address + start as u64));
     }
+    if let Some(log) = memory.dirty_log() {
+        log.mark(address..address + data.len() as u64);
+    }
 }
 
 impl WriteProtection {

@@ -116,7 +116,7 @@ impl Owner for Reservation {
 
 /// Maps guest RAM. `overlays` must be empty for RAM [in a memfd](MemoryConfig::is_file_backed).
 pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
-    map(config, overlays).map_err(|source| match config.huge_pages() {
+    map(config, overlays, None).map_err(|source| match config.huge_pages() {
         HugePages::Reserved if source.kind() != io::ErrorKind::FileTooLarge => {
             Error::HugePages { pages: config.size / HUGE_PAGE_SIZE, source }
         }
@@ -124,7 +124,12 @@ pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
     })
 }
 
-fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
+/// Maps the guest RAM that another process has in a memfd.
+pub fn adopt(config: &MemoryConfig, memfd: File) -> io::Result<Memory> {
+    map(config, &[], Some(memfd))
+}
+
+fn map(config: &MemoryConfig, overlays: &[Overlay], memfd: Option<File>) -> io::Result<Memory> {
     let hotplug_region = config.hotplug_region();
     let size =
         hotplug_region.as_ref().map_or(config.size, |region| layout::offset_in_ram(region.end));
@@ -146,7 +151,13 @@ fn map(config: &MemoryConfig, overlays: &[Overlay]) -> io::Result<Memory> {
     let base = reservation.base();
 
     let reserved = config.huge_pages() == HugePages::Reserved;
-    let file = config.is_file_backed().then(|| create_memfd(size as u64, reserved)).transpose()?;
+    let file = match memfd {
+        Some(file) if file.metadata()?.len() != size as u64 => {
+            return Err(io::Error::other("its memory has the wrong size"));
+        }
+        Some(file) => Some(Arc::new(file)),
+        None => config.is_file_backed().then(|| create_memfd(size as u64, reserved)).transpose()?,
+    };
     if let Some(file) = &file {
         // SAFETY: this replaces a part of the reservation, which nothing uses yet.
         unsafe { mmap(base.cast(), size, access, MapFlags::SHARED | MapFlags::FIXED, file, 0) }?;

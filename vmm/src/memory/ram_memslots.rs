@@ -56,6 +56,10 @@ impl RamMemslots {
         Ok(())
     }
 
+    pub fn writable(&self) -> impl Iterator<Item = &MemslotId> {
+        self.segments.iter().filter(|(segment, _)| !segment.read_only).map(|(_, id)| id)
+    }
+
     /// No vCPU may run meanwhile, since KVM can split a memslot only by deleting it first.
     pub fn trap_writes(&mut self, pages: &BTreeSet<u64>) -> io::Result<()> {
         let ranges = self.ranges.iter().cloned();

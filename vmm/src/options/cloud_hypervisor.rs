@@ -59,6 +59,8 @@ pub(super) fn flag_value(enumeration: &str, json_value: &'static str) -> &'stati
         ("CoreScheduling", "Vcpu") => "vcpu",
         ("HotplugMethod", "VirtioMem") => "virtio-mem",
         ("HotplugMethod", "Acpi") => "acpi",
+        ("TimeoutStrategy", "Cancel") => "cancel",
+        ("TimeoutStrategy", "Ignore") => "ignore",
         ("LockGranularity", "Full") => "full",
         ("LockGranularity", "ByteRange") => "byte-range",
         _ => json_value,
@@ -74,6 +76,8 @@ pub(super) fn is_unsupported_field(object: &str, name: &str) -> bool {
              pci_segments preserved_fds pvmemcontrol pvpanic rtc sgx_epc tdx tpm user_devices vdpa"
         }
         "Restore" => "iommufd_fd memory_restore_mode net_fds prefault vfio_fds zone_updates",
+        "SendMigration" => "connections memory_mode preserve_source",
+        "ReceiveMigration" => "iommufd_fd memory_mode vfio_fds zone_updates",
         "Payload" => "fw_cfg_config host_data igvm",
         "Cpus" => "features kvm_hyperv nested profile",
         "Memory" => "zones",
@@ -129,9 +133,10 @@ fn harmless_values(name: &str) -> Vec<Value> {
         "iobase" => json!([0xe9]),
         "iommu_address_width" | "iommu_address_width_bits" => json!([64]),
         "memory_restore_mode" => json!(["Copy", "OnDemand"]),
+        "memory_mode" => json!(["Precopy"]),
         "mode" => json!(["Off"]),
         "nested" | "pvpanic" | "vfio_p2p_dma" => json!([true, false]),
-        "num_pci_segments" => json!([1]),
+        "connections" | "num_pci_segments" => json!([1]),
         "pci_segment" => json!([0]),
         "profile" => json!(["Host"]),
         "sparse" => json!([true]),
@@ -191,7 +196,9 @@ pub fn missing_feature(name: &str) -> Option<&'static str> {
             "the process is confined at its start, by --landlock and --landlock-rules"
         }
         "user" => "only the command line can start a user network",
-        "send_migration" | "receive_migration" => "Ringlet has no live migration",
+        "memory_mode" => "Ringlet has no post-copy, in which a broken link loses the guest",
+        "connections" => "Ringlet migrates over one connection",
+        "preserve_source" => "a migration leaves one VM; take a snapshot for a copy",
         _ => return None,
     })
 }

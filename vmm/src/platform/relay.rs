@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -38,7 +38,7 @@ pub struct Relay {
     thread: Option<JoinHandle<()>>,
     /// A master whose other end is closed only reports a hang-up.
     _terminal: Option<OwnedFd>,
-    _socket: Option<SocketFile>,
+    pub socket: Option<Arc<SocketFile>>,
 }
 
 /// A relay, and what its console needs.
@@ -69,10 +69,9 @@ impl Relay {
     }
 
     /// A new client takes the place of the last.
-    pub fn to_socket(path: &Path) -> io::Result<Relayed> {
-        let socket = SocketFile::bind_private(path)?;
+    pub fn to_socket(socket: Arc<SocketFile>) -> io::Result<Relayed> {
         let mut relayed = Self::start(None, Some(socket.listener().try_clone()?.into()), None)?;
-        relayed.relay._socket = Some(socket);
+        relayed.relay.socket = Some(socket);
         Ok(relayed)
     }
 
@@ -101,7 +100,7 @@ impl Relay {
         })?;
         let device = Some(Arc::new(File::from(OwnedFd::from(device))));
         Ok(Relayed {
-            relay: Self { stop, thread: Some(thread), _terminal: None, _socket: None },
+            relay: Self { stop, thread: Some(thread), _terminal: None, socket: None },
             files: ConsoleFiles { input: device.clone(), output: device, size },
             pty_path: None,
         })

@@ -1,4 +1,4 @@
-//! The guest memory that a snapshot must hold, because no image does: RAM, and pmem that discards
+//! The guest memory that a snapshot or a migration must carry, because no image does: RAM, and pmem that discards
 //! writes.
 #![allow(unsafe_code)]
 
@@ -11,11 +11,11 @@ use std::os::unix::fs::FileExt;
 use rangemap::RangeSet;
 use ringlet_devices::pmem::{MappedImage, Writes};
 use ringlet_sys::PAGE_SIZE;
-use ringlet_virtqueue::{DeviceMemory, Memory, try_read};
+use ringlet_virtqueue::{DeviceMemory, Memory, try_read, try_write};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
-use vm_memory::{FileOffset, GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::{FileOffset, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 use zerocopy::IntoBytes;
 
 use crate::memory::PmemRange;
@@ -56,6 +56,10 @@ pub fn areas<'a>(memory: &'a Memory, pmem: &'a [PmemRange]) -> Vec<Area<'a>> {
 
 pub fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
     one.start.max(other.start)..one.end.min(other.end)
+}
+
+fn cut_short() -> io::Error {
+    io::Error::other("a file behind the guest's memory has been cut short")
 }
 
 impl Area<'_> {
@@ -156,10 +160,41 @@ impl Area<'_> {
         Ok(pages)
     }
 
+    /// Whether another process can map the area.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.kind, Kind::SharedRam(_))
+    }
+
+    /// The bytes at `range`, unless they are in a file that might be cut short, which only system calls
+    /// can access safely.
+    pub fn slice(&self, range: &Range<u64>) -> Option<VolatileSlice<'_>> {
+        let start = std::ptr::with_exposed_provenance_mut(self.host_address(range));
+        // SAFETY: the range is in guest RAM, which the area borrows, and to which no reference is formed.
+        let slice = || unsafe { VolatileSlice::new(start, (range.end - range.start) as usize) };
+        self.starts_empty().then(slice)
+    }
+
+    /// Whether the page at `address` has what it has in a new VM. A running guest may be changing that.
+    pub fn is_empty_at(&self, address: u64) -> bool {
+        static ZEROES: [u8; PAGE_SIZE as usize] = [0; _];
+        self.slice(&(address..address + PAGE_SIZE)).is_some_and(|page| {
+            let page = page.ptr_guard();
+            // SAFETY: both are mapped for this length.
+            unsafe { libc::memcmp(page.as_ptr().cast(), ZEROES.as_ptr().cast(), ZEROES.len()) == 0 }
+        })
+    }
+
+    /// Copies `bytes` to `address`. No guest or device may run yet.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let target = self.host_address(&(address..address + bytes.len() as u64));
+        // SAFETY: the range is in guest memory, to which no reference is ever formed.
+        let is_written = unsafe { try_write(bytes, std::ptr::with_exposed_provenance_mut(target)) };
+        is_written.then_some(()).ok_or_else(cut_short)
+    }
+
     pub fn read(&self, address: u64, buffer: &mut [u8]) -> io::Result<()> {
         let source = self.host_address(&(address..address + buffer.len() as u64));
-        let lost = || io::Error::other("a file behind the guest's memory has been cut short");
-        try_read(source, buffer).then_some(()).ok_or_else(lost)
+        try_read(source, buffer).then_some(()).ok_or_else(cut_short)
     }
 
     /// Copies from `file` at `offset` to `range`. No guest or device may run yet.

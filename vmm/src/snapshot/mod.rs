@@ -4,9 +4,9 @@ mod areas;
 mod chain;
 mod disks;
 mod file;
+mod format1;
 mod image_times;
 pub mod images;
-mod migration;
 mod pages;
 #[cfg(test)]
 mod tests;
@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fmt, io};
 
-pub use areas::areas;
+pub use areas::{Area, areas, overlap};
 use chain::Chain;
 use file::Draft;
 use ringlet_state::snapshot::{self as saved, ArchTag, Id, Pages, Parent, Placement, StoredImage};
@@ -49,13 +49,13 @@ impl Decode for IgnoredAny {}
 impl Decode for SavedVm {
     fn decode(file: &file::Opened) -> io::Result<saved::Snapshot<Self>> {
         match file.format {
-            ..=2 => decode_state(&file.state).map(migration::from_format1),
+            ..=2 => decode_state(&file.state).map(format1::convert),
             3.. => decode_state(&file.state),
         }
     }
 }
 
-fn check_arch(saved: &str) -> io::Result<()> {
+pub fn check_arch(saved: &str) -> io::Result<()> {
     if saved != arch::NAME {
         return Err(io::Error::other(format!(
             "its guest is {}, and this host {}; restore it on a host like the one that saved it",

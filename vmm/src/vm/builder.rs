@@ -14,6 +14,7 @@ use crate::config::{
     VmConfig, Vsock,
 };
 use crate::error::{Error, Result, chain};
+use crate::migration::{Incoming, MigrationListener};
 use crate::snapshot::Snapshot;
 
 /// Configures a VM. Nothing is checked or opened until the VM is prepared or started.
@@ -35,6 +36,16 @@ pub(crate) enum Origin {
     /// From the warm-start cache if that has a snapshot, and otherwise by a boot that fills the cache.
     Warm,
     Snapshot(Arc<Snapshot>),
+    Migration(Arc<Incoming>),
+}
+
+impl Origin {
+    /// Tells the sender of a migration why its guest can't run here.
+    pub(crate) fn refuse(&self, error: &Error) {
+        if let Self::Migration(incoming) = self {
+            incoming.refuse(error);
+        }
+    }
 }
 
 impl VmBuilder {
@@ -59,11 +70,22 @@ impl VmBuilder {
         Ok(Self { config, origin: Origin::Snapshot(snapshot.into()) })
     }
 
+    /// Waits until a VM is [migrated](Vm::migrate) to `listener`, and returns a builder for it, which you
+    /// may change like [a snapshot's](Self::from_snapshot).
+    ///
+    /// [`prepare`](Self::prepare) then receives the guest's memory, and returns when the guest is stopped, so
+    /// start it at once. If either fails, or the builder is dropped, the guest stays with its sender.
+    pub fn from_migration(listener: &MigrationListener) -> Result<Self> {
+        let incoming = Incoming::accept(listener)?;
+        let config = incoming.offer.config.clone().without_device_lists();
+        Ok(Self { config, origin: Origin::Migration(incoming.into()) })
+    }
+
     /// Skips the boot, by restoring a snapshot from Ringlet's cache. The first start makes that
     /// snapshot, and so does the first after a change to the config, the kernel or the root. This
     /// has no effect on a VM [from a snapshot](Self::from_snapshot).
     pub fn warm(mut self, warm: bool) -> Self {
-        if !matches!(self.origin, Origin::Snapshot(_)) {
+        if matches!(self.origin, Origin::Boot | Origin::Warm) {
             self.origin = if warm { Origin::Warm } else { Origin::Boot };
         }
         self
@@ -338,6 +360,10 @@ impl VmBuilder {
     /// Does all that needs no KVM: checks the config, opens and locks the files, and loads the
     /// kernel.
     pub fn prepare(self) -> Result<PreparedVm> {
+        if let Origin::Migration(_) = self.origin {
+            return PreparedVm::new(self.config, self.origin.clone())
+                .inspect_err(|error| self.origin.refuse(error));
+        }
         // A VM needs nothing writable on the host, unless a disk size is asked for.
         let is_disk_optional = self.config.scratch_disk().is_some_and(|disk| disk.is_default);
         let without_disk = is_disk_optional.then(|| self.clone().disk_size(0));

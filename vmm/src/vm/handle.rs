@@ -104,6 +104,9 @@ impl Vm {
     /// Asks the guest to give up this many bytes in all, through its [`Balloon`]. This doesn't wait,
     /// and the guest may give less.
     pub fn resize_balloon(&self, bytes: u64) -> Result<()> {
+        if self.shared.migration.lock().is_some() {
+            return Err(Error::Migrating);
+        }
         let requested = self.shared.config.lock().memory.requested_size();
         Balloon::check_size(bytes, requested.max(self.ram_size))?;
         let balloon = self.balloon()?;
@@ -168,12 +171,12 @@ impl Vm {
     /// Devices still finish what the guest has asked of them. The guest's clocks keep running, so that it
     /// knows the time when it resumes.
     pub fn pause(&self) -> Result<()> {
-        self.ask(|reply| Request::SetPaused(true, reply))
+        self.ask(|reply| Request::SetPaused(true, reply))?
     }
 
     /// Resumes a paused VM. Resuming a running VM does nothing.
     pub fn resume(&self) -> Result<()> {
-        self.ask(|reply| Request::SetPaused(false, reply))
+        self.ask(|reply| Request::SetPaused(false, reply))?
     }
 
     /// Whether the VM is [paused](Self::pause). A VM that has ended is not.
@@ -292,7 +295,7 @@ impl Vm {
         if self.agent.is_some() {
             invalid!("a VM that takes commands boots only once; start another");
         }
-        self.ask(Request::Reboot)
+        self.ask(Request::Reboot)?
     }
 
     /// Presses the ACPI power button. What follows is up to the guest's own init.
@@ -302,6 +305,7 @@ impl Vm {
 
     /// Pulls the plug, without waiting. What the guest has not written out is lost.
     pub fn stop(&self) {
+        self.cancel_migration();
         let _ = self.requests.send(Request::Stop);
     }
 

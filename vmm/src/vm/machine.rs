@@ -6,7 +6,9 @@ use std::sync::Arc;
 use kvm_ioctls::Kvm;
 use ringlet_devices::mem::Mem;
 use ringlet_state::machine as saved;
-use ringlet_virtqueue::{Layout, Memory};
+use ringlet_state::migration::FinalState;
+use ringlet_state::x86_64::Processor;
+use ringlet_virtqueue::{DirtyLog, Layout, Memory};
 
 use crate::arch::{
     self, Buses, Cmos, Entry, HostCpu, PlatformDevices, StateReader, Topology, layout,
@@ -38,7 +40,7 @@ pub struct VmResources {
     /// If the guest boots through firmware, the size of RAM that this is told.
     pub firmware_ram_size: Option<u64>,
     /// They are dropped after the devices, and so get the last output.
-    pub _relays: Vec<Relay>,
+    pub relays: Vec<Relay>,
 }
 
 /// Filled guest memory, and the state that the vCPUs start in.
@@ -50,6 +52,27 @@ pub struct InitialState {
 pub enum Start {
     Boot(Entry),
     Restore(Arc<Snapshot>),
+    /// The devices stay suspended until the sender has committed.
+    Migration(Box<FinalState>),
+}
+
+impl Start {
+    /// The state of a guest that has run before.
+    fn saved(&self) -> Option<&saved::Machine> {
+        match self {
+            Self::Boot(_) => None,
+            Self::Restore(snapshot) => Some(&snapshot.vm.machine),
+            Self::Migration(state) => Some(&state.machine),
+        }
+    }
+
+    /// The error for a saved state that can't be used.
+    fn unusable(&self, source: io::Error) -> Error {
+        match self {
+            Self::Restore(snapshot) => Error::restoring(&snapshot.directory)(source),
+            _ => Error::receiving(source),
+        }
+    }
 }
 
 /// A running guest. Dropping it stops the guest.
@@ -76,11 +99,12 @@ impl Machine {
         outcome: &Arc<Outcome>,
         events: VcpuEventSink,
     ) -> Result<Self> {
-        let snapshot = match &initial.start {
-            Start::Boot(_) => None,
-            Start::Restore(snapshot) => Some(snapshot),
-        };
-        vmgenid::renew(&initial.memory).context("choose the VM's generation ID")?;
+        let saved = initial.start.saved();
+        // A guest that migrates is no clone, so it keeps its generation.
+        let is_migration = matches!(initial.start, Start::Migration(_));
+        if !is_migration {
+            vmgenid::renew(&initial.memory).context("choose the VM's generation ID")?;
+        }
         let cpu_config = &resources.cpu_config;
         let host_cpu = HostCpu::new(kvm, cpu_config.max_address_bits)
             .context("ask KVM for its processor features")?;
@@ -97,7 +121,7 @@ impl Machine {
         let serial_irqfd = irq_routing.pin_irqfd(layout::SERIAL_GSI);
         let serial = Serial::new(
             resources.serial.clone(),
-            snapshot.map(|snapshot| &snapshot.vm.machine.serial),
+            saved.map(|saved| &saved.serial),
             serial_irqfd.context("connect an interrupt")?,
             outcome.clone(),
         )
@@ -121,16 +145,18 @@ impl Machine {
         if resources.firmware_ram_size.is_some() {
             devices.expect_firmware();
         }
+        if is_migration {
+            devices.expect_migration();
+        }
         for (&slot, device) in &resources.devices {
             devices.attach(slot, device)?;
         }
         memory.assign_bars(devices.pci(), resources.pmem_end)?;
         // A snapshot has these addresses.
-        if snapshot.is_none() {
+        if saved.is_none() {
             devices.place_mmio_regions(resources.pmem_end)?;
         }
 
-        let saved = snapshot.map(|snapshot| &snapshot.vm.machine);
         let mut cpu_hotplug = None;
         if cpu_config.has_hotplug {
             let state = saved.and_then(|saved| saved.cpu_hotplug.clone());
@@ -170,19 +196,21 @@ impl Machine {
             vm,
         };
         machine.stop_absent_cpus();
-        if let Some(snapshot) = snapshot {
-            let restored = machine.restore_devices(&snapshot.vm.machine, &irq_routing);
-            restored.map_err(Error::restoring(&snapshot.directory))?;
+        if let Some(saved) = saved {
+            let mut restored = machine.restore_devices(saved);
+            if !is_migration {
+                restored = restored.and_then(|()| vmgenid::notify_guest(&irq_routing));
+            }
+            restored.map_err(|error| initial.start.unusable(error))?;
         }
         Ok(machine)
     }
 
-    fn restore_devices(&self, state: &saved::Machine, irq_routing: &IrqRouting) -> io::Result<()> {
+    fn restore_devices(&self, state: &saved::Machine) -> io::Result<()> {
         let pages = &state.protected_pages;
         self.memory.protection().restore(self.memory.memory(), pages).map_err(io::Error::other)?;
         self.memory.trap_writes(&pages.keys().copied().collect())?;
-        self.devices.restore(state)?;
-        vmgenid::notify_guest(irq_routing)
+        self.devices.restore(state)
     }
 
     /// Reads the state of a paused machine. The devices stay suspended until `while_suspended` has
@@ -192,28 +220,43 @@ impl Machine {
         kvm: &Kvm,
         while_suspended: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<(saved::Machine, T)> {
+        let result = self.suspend(kvm).and_then(|state| Ok((state, while_suspended()?)));
+        self.devices.resume();
+        result
+    }
+
+    /// Reads the state of a paused machine, and leaves its devices suspended, even after an error.
+    pub fn suspend(&self, kvm: &Kvm) -> io::Result<saved::Machine> {
         let reader = StateReader::new(kvm, &self.vm.fd)?;
         let vcpus = self.cpus.lock_for_snapshot()?;
         // Devices come first, so that their last interrupts have reached the interrupt controllers.
-        let result = self.devices.suspend().and_then(|(pci, mmio)| {
-            let state = saved::Machine {
-                pci,
-                mmio,
-                serial: self.serial.save(),
-                irqchip: reader.irqchip()?,
-                clock: reader.clock(&Vec::from_iter(vcpus.iter().map(|vcpu| &vcpu.arch.fd)))?,
-                vcpus: (vcpus.iter())
-                    .map(|vcpu| reader.vcpu(&vcpu.arch, vcpu.writes_to_save()))
-                    .collect::<io::Result<_>>()?,
-                protected_pages: self.memory.protection().save(),
-                cpu_hotplug: self.cpu_hotplug.as_ref().map(|(controller, _)| controller.save()),
-                watchdog: self.watchdog.as_deref().map(Watchdog::save),
-                cmos: self.cmos.as_deref().map(Cmos::save),
-            };
-            Ok((state, while_suspended()?))
-        });
-        self.devices.resume();
-        result
+        let (pci, mmio) = self.devices.suspend()?;
+        Ok(saved::Machine {
+            pci,
+            mmio,
+            serial: self.serial.save(),
+            irqchip: reader.irqchip()?,
+            clock: reader.clock(&Vec::from_iter(vcpus.iter().map(|vcpu| &vcpu.arch.fd)))?,
+            vcpus: (vcpus.iter())
+                .map(|vcpu| reader.vcpu(&vcpu.arch, vcpu.writes_to_save()))
+                .collect::<io::Result<_>>()?,
+            protected_pages: self.memory.protection().save(),
+            cpu_hotplug: self.cpu_hotplug.as_ref().map(|(controller, _)| controller.save()),
+            watchdog: self.watchdog.as_deref().map(Watchdog::save),
+            cmos: self.cmos.as_deref().map(Cmos::save),
+        })
+    }
+
+    /// What the paused guest needs of another host's processor.
+    pub fn processor(&self) -> io::Result<Processor> {
+        arch::processor_of(&self.cpus.lock_for_snapshot()?[0].arch)
+    }
+
+    /// Has vCPUs and devices mark their writes in `log`, or stop. The devices must not be suspended.
+    pub fn set_dirty_log(&self, log: Option<Arc<DirtyLog>>) -> io::Result<()> {
+        let of_vcpus = self.memory.set_logging(log.is_some());
+        self.memory.memory().set_dirty_log(log);
+        of_vcpus.and(self.devices.follow_dirty_log())
     }
 
     pub fn set_paused(&self, paused: bool) {
@@ -272,6 +315,7 @@ impl Machine {
     pub fn into_memory(self) -> Memory {
         drop((self.serial, self.cpus));
         self.memory.remove_all_pmem();
+        self.memory.memory().set_dirty_log(None);
         self.memory.memory().clone()
     }
 }
@@ -294,23 +338,15 @@ fn create_vcpus(
     start: &Start,
 ) -> Result<Vec<Vcpu>> {
     let count = topology.count() as u8;
-    match start {
-        Start::Boot(entry) => {
-            let vcpus =
-                host_cpu.create_vcpus(&vm.fd, topology, entry).context("create the vCPUs")?;
-            Ok((0..count)
-                .zip(vcpus)
-                .map(|(index, vcpu)| Vcpu::new(index, vcpu, Vec::new()))
-                .collect())
-        }
-        Start::Restore(snapshot) => {
-            let state = &snapshot.vm.machine;
-            let vcpus = arch::restore_vcpus(&vm.fd, host_cpu, topology, state)
-                .map_err(Error::restoring(&snapshot.directory))?;
-            let vcpus = (0..count).zip(vcpus).zip(&state.vcpus);
-            Ok(vcpus
-                .map(|((index, vcpu), saved)| Vcpu::new(index, vcpu, saved.pending_writes.clone()))
-                .collect())
-        }
+    if let Start::Boot(entry) = start {
+        let vcpus = host_cpu.create_vcpus(&vm.fd, topology, entry).context("create the vCPUs")?;
+        let vcpus = (0..count).zip(vcpus);
+        return Ok(vcpus.map(|(index, vcpu)| Vcpu::new(index, vcpu, Vec::new())).collect());
     }
+    let state = start.saved().expect("only a boot has no saved state");
+    let vcpus = arch::restore_vcpus(&vm.fd, host_cpu, topology, state);
+    let vcpus = (0..count).zip(vcpus.map_err(|error| start.unusable(error))?).zip(&state.vcpus);
+    Ok(vcpus
+        .map(|((index, vcpu), saved)| Vcpu::new(index, vcpu, saved.pending_writes.clone()))
+        .collect())
 }

@@ -12,6 +12,7 @@ mod events;
 mod handle;
 mod hotplug;
 mod machine;
+mod migrate;
 mod payload;
 mod prepare;
 mod resize;

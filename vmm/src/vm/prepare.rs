@@ -24,6 +24,7 @@ use crate::arch::Kernel;
 use crate::config::{Console, Ring, Source, Transport, VmConfig};
 use crate::device_manager::{DeviceOpener, RateLimiters, pmem_ranges, reset_scratch_disk};
 use crate::error::{Context, Error, Result, invalid};
+use crate::migration::Incoming;
 use crate::passt::Passt;
 use crate::{guest, host, kernel};
 
@@ -37,6 +38,8 @@ pub struct PreparedVm {
     pub(super) initial: InitialState,
     /// Where a warm start found its snapshot, or will save one.
     pub(super) warm_cache: Option<CacheEntry>,
+    /// The sender of a migration, which waits for the start.
+    pub(super) incoming: Option<Arc<Incoming>>,
     pub(super) vsock: Option<Connector>,
     pub(super) balloon: Option<Balloon>,
     pub(super) console_size: Option<Arc<TerminalSize>>,
@@ -93,13 +96,15 @@ fn open_devices(
     origin: &Origin,
 ) -> Result<Option<Balloon>> {
     // A saved guest used its pmem images as raw ones, whatever it has written to their first sectors.
-    let was_raw = matches!(origin, Origin::Snapshot(_));
+    let was_raw = matches!(origin, Origin::Snapshot(_) | Origin::Migration(_));
     opener.is_restore = was_raw;
     for disk in &mut config.disks {
         opener.add_disk(disk)?;
     }
     for pmem in &config.pmem {
-        opener.add_pmem(&pmem.clone().force_raw(pmem.raw || was_raw))?;
+        if !opener.has(&pmem.id) {
+            opener.add_pmem(&pmem.clone().force_raw(pmem.raw || was_raw))?;
+        }
     }
     if let Some(root) = &config.root {
         opener.add_root(root, config)?;
@@ -152,13 +157,18 @@ impl PreparedVm {
         // The disk would take the name, such as vda, under which the caller expects to find an added one.
         config.scratch.take_if(|disk| disk.is_default && config.hotplug);
         let mut snapshot = None;
-        if let Origin::Snapshot(saved) = origin {
-            config.inherit(saved.config())?;
-            snapshot = Some(saved.clone());
+        let mut incoming = None;
+        match origin {
+            Origin::Snapshot(saved) => config.inherit(snapshot.insert(saved.clone()).config())?,
+            Origin::Migration(offered) => {
+                config.inherit(incoming.insert(offered.clone()).offer.config.clone())?
+            }
+            Origin::Boot | Origin::Warm => {}
         }
+        let is_restore = snapshot.is_some() || incoming.is_some();
         for path in config.temporary_images().map(|path| path.display()) {
             // A boot after the API's shutdown must not fall back on the original's own image.
-            if snapshot.is_none() {
+            if !is_restore {
                 invalid!("this VM's copy of {path} has ended with it; restore its snapshot again");
             }
             tracing::info!(
@@ -178,7 +188,7 @@ impl PreparedVm {
         }
         config.check()?;
         // A bad kernel is reported before any device is opened.
-        if snapshot.is_none() {
+        if !is_restore {
             inspect_payload(&mut config)?;
             config.has_console_size = true;
             config.cpus.has_hotplug |= config.cpus.max() > config.cpus.count;
@@ -197,12 +207,18 @@ impl PreparedVm {
         }
         config.assign_ids()?;
 
-        let placement = snapshot.as_ref().map(|saved| saved.placement()).unwrap_or_default();
+        let placement = match (&snapshot, &incoming) {
+            (Some(saved), _) => saved.placement(),
+            (_, Some(incoming)) => incoming.offer.placement.clone(),
+            (None, None) => Placement::default(),
+        };
         let mut opener = DeviceOpener::new(&config, placement, device_event_sink(requests.clone()));
         opener.is_warm_start = is_warm_start;
         if let Some(saved) = &snapshot {
             opener.restored_images = saved.restore_images(&config)?;
         }
+        let received =
+            incoming.as_ref().map(|incoming| incoming.receive(&config, &mut opener)).transpose()?;
         let balloon = open_devices(&mut opener, &mut config, origin)?;
         let mem = opener.add_mem(&config.memory)?;
         if let Some(saved) = &snapshot
@@ -224,12 +240,15 @@ impl PreparedVm {
         }
         let agent = opener.agent_setup.take().map(|setup| (setup, opener.drivers.clone()));
         let mut payload = Payload::new(&config, kernel, agent, pmem_end)?;
-        let initial = match snapshot {
-            Some(saved) => InitialState {
+        let initial = match (snapshot, received) {
+            (_, Some((memory, state))) => {
+                InitialState { memory, start: Start::Migration(state.into()) }
+            }
+            (Some(saved), _) => InitialState {
                 memory: saved.memory(&config.memory, &pmem_ranges(&opener.devices))?,
                 start: Start::Restore(saved),
             },
-            None => payload.load(&config.memory, cpus)?,
+            (None, None) => payload.load(&config.memory, cpus)?,
         };
 
         // Last, so that a VM which is refused creates no console file.
@@ -239,8 +258,6 @@ impl PreparedVm {
             Ring::Packed => Layout::Packed,
             Ring::Split => Layout::Split,
         };
-        // On restore, append to the console files: they hold the output from before the snapshot.
-        let is_restore = matches!(origin, Origin::Snapshot(_));
         Ok(Self {
             placement: Placement { pmem_end: Some(pmem_end), ..opener.placement },
             resources: VmResources {
@@ -255,16 +272,18 @@ impl PreparedVm {
                 mem,
                 has_watchdog: config.watchdog,
                 firmware_ram_size: config.payload.is_firmware.then_some(config.memory.size),
-                _relays: opener.relays,
+                relays: opener.relays,
             },
             config,
             payload,
             initial,
             warm_cache,
+            incoming,
             vsock: opener.vsock,
             balloon,
             console_size: opener.console_size,
             rate_limiters: opener.rate_limiters,
+            // On restore, append to the console files: they hold the output from before the snapshot.
             files_to_truncate: if is_restore { Vec::new() } else { opener.console_files },
             rules: opener.rules,
             requests,
@@ -280,7 +299,7 @@ impl PreparedVm {
 
     #[cfg(feature = "api")]
     pub(crate) fn is_restore(&self) -> bool {
-        matches!(self.initial.start, Start::Restore(_))
+        !matches!(self.initial.start, Start::Boot(_))
     }
 
     pub(crate) fn passt(&self) -> Option<&Passt> {

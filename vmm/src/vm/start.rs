@@ -1,6 +1,6 @@
 //! Takes a prepared VM to KVM, and hands it to its supervisor thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,17 +20,23 @@ use crate::{kvm, roles};
 impl PreparedVm {
     /// Starts the VM. A VM that takes commands is ready for them on return.
     pub fn start(self) -> Result<Vm> {
-        self.threads.clone().enter(|| start(self, false))
+        self.start_or_refuse(false)
     }
 
     /// Like [`start`](Self::start), but the VM is [paused](Vm::pause) on return. The guest has not
     /// run at all, unless it had to boot in order to take commands.
     pub fn start_paused(self) -> Result<Vm> {
-        self.threads.clone().enter(|| start(self, true))
+        self.start_or_refuse(true)
+    }
+
+    fn start_or_refuse(self, stay_paused: bool) -> Result<Vm> {
+        let incoming = self.incoming.clone();
+        let result = self.threads.clone().enter(|| start(self, stay_paused));
+        result.inspect_err(|error| incoming.iter().for_each(|incoming| incoming.refuse(error)))
     }
 }
 
-fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
+fn start(prepared: PreparedVm, mut stay_paused: bool) -> Result<Vm> {
     let PreparedVm { resources, mut initial, warm_cache, config, threads, vsock, .. } = prepared;
     let has_agent = config.has_agent();
     let memory_config = config.memory.clone();
@@ -63,6 +69,10 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
         needs_working_set,
         share_requests: None,
         next_tick: Instant::now(),
+        departure: None,
+        is_released: false,
+        has_migrated: false,
+        announcements: VecDeque::new(),
         threads: threads.clone(),
     };
     let machine = match (supervisor.create_machine(&initial), &warm_cache) {
@@ -81,9 +91,17 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
         let _ = file.set_len(0);
     }
 
-    let (agent_version, boots) = match &initial.start {
-        Start::Boot(_) => (protocol::VERSION, true),
-        Start::Restore(snapshot) => (snapshot.vm.agent_version, false),
+    let boots = matches!(initial.start, Start::Boot(_));
+    let mut committed = None;
+    let agent_version = match (&initial.start, &prepared.incoming) {
+        (Start::Restore(snapshot), _) => snapshot.vm.agent_version,
+        (Start::Migration(state), Some(incoming)) => {
+            committed = Some(incoming.await_commit()?);
+            supervisor.take_over(&machine)?;
+            stay_paused |= state.is_paused;
+            incoming.offer.agent_version
+        }
+        _ => protocol::VERSION,
     };
     supervisor.agent_version = has_agent.then_some(agent_version);
     let control = match &vsock {
@@ -111,6 +129,9 @@ fn start(prepared: PreparedVm, stay_paused: bool) -> Result<Vm> {
         protection,
         module_server: None,
     };
+    if let Some(committed) = committed {
+        committed.finish();
+    }
     if let Some(connection) = control {
         let control = Control::wait_for_boot(connection, cpus, vm.shared.outcome.clone())?;
         vm.agent = Some(Agent { version: agent_version, control: Some(control) });

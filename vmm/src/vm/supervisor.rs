@@ -1,6 +1,6 @@
 //! The thread that owns a running VM: its machine, and the resources that outlive a reboot.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
@@ -17,6 +17,7 @@ use ringlet_virtqueue::Memory;
 
 use super::events::{Event, EventBroadcaster};
 use super::machine::{InitialState, Machine, VmResources};
+use super::migrate::Departure;
 use super::payload::Payload;
 use super::thread_scope::ThreadScope;
 use super::warm;
@@ -29,6 +30,7 @@ use crate::exit::Exit;
 use crate::guest::ShareRequests;
 use crate::kvm::{Counters, teardown};
 use crate::memory::PageProtection;
+use crate::migration::Status;
 use crate::outcome::Outcome;
 use crate::snapshot::images::{self, Purpose};
 use crate::snapshot::{SavedVm, Writer};
@@ -47,9 +49,9 @@ pub enum Request {
     },
     Device(DeviceEvent),
     Stop,
-    Reboot(Reply<()>),
+    Reboot(Reply<Result<()>>),
     PressPowerButton,
-    SetPaused(bool, Reply<()>),
+    SetPaused(bool, Reply<Result<()>>),
     Counters(Reply<Result<Counters>>),
     Memory(Reply<Memory>),
     ProtectPage(u64, PageProtection, Reply<Result<()>>),
@@ -61,8 +63,29 @@ pub enum Request {
     ResizeCpus(u32, Reply<Result<bool>>),
     ResizeMemory(u64, Reply<Result<()>>),
     ResizeDisk(String, u64, Reply<Result<()>>),
+    Migration(MigrationStep),
     /// From the supervisor's own timer.
     WatchdogExpired,
+}
+
+type MigrationStep = Box<dyn FnOnce(&mut Supervisor, &Machine) + Send>;
+
+impl Request {
+    /// Answers a request that would change a VM which is migrating, and returns any other.
+    fn refuse_change(self) -> Option<Self> {
+        match self {
+            Self::Reboot(reply)
+            | Self::ProtectPage(_, _, reply)
+            | Self::AddDevice(_, reply)
+            | Self::RemoveDevice(_, reply)
+            | Self::ResizeMemory(_, reply)
+            | Self::ResizeDisk(_, _, reply) => drop(reply.send(Err(Error::Migrating))),
+            Self::ResizeCpus(_, reply) => drop(reply.send(Err(Error::Migrating))),
+            Self::Save(_, _, reply) => drop(reply.send(Err(io::Error::other(Error::Migrating)))),
+            harmless => return Some(harmless),
+        }
+        None
+    }
 }
 
 /// Forwards the events of devices to the supervisor.
@@ -86,6 +109,8 @@ pub struct SharedState {
     pub placement: Mutex<Placement>,
     pub vsock: Mutex<Option<Connector>>,
     pub paused: AtomicBool,
+    /// Present during a migration, and after one that has succeeded.
+    pub migration: Mutex<Option<Arc<Status>>>,
     pub outcome: Arc<Outcome>,
     pub events: EventBroadcaster,
 }
@@ -119,6 +144,13 @@ pub struct Supervisor {
     pub threads: ThreadScope,
     /// When the watchdog counts down next.
     pub next_tick: Instant,
+    /// A reboot ends a migration by dropping this.
+    pub departure: Option<Departure>,
+    /// Whether the devices are suspended, and their files free for a migration's receiver.
+    pub is_released: bool,
+    pub has_migrated: bool,
+    /// When a guest that has arrived is yet to announce itself.
+    pub announcements: VecDeque<Instant>,
 }
 
 impl Supervisor {
@@ -148,6 +180,17 @@ impl Supervisor {
     }
 
     fn next_request(&mut self, machine: &Machine) -> Request {
+        while let Some(at) = self.announcements.front() {
+            if let Ok(request) =
+                self.inbox.recv_timeout(at.saturating_duration_since(Instant::now()))
+            {
+                return request;
+            }
+            self.announcements.pop_front();
+            if !self.is_released {
+                self.announce();
+            }
+        }
         while machine.has_hotplug_events() || machine.watchdog.is_some() {
             if let Some(watchdog) = &machine.watchdog
                 && Instant::now() >= self.next_tick
@@ -168,7 +211,10 @@ impl Supervisor {
 
     fn serve(mut self, mut machine: Machine) -> Result<Exit> {
         let exit = loop {
-            match self.next_request(&machine) {
+            let request = self.next_request(&machine);
+            let request = if self.is_migrating() { request.refuse_change() } else { Some(request) };
+            let Some(request) = request else { continue };
+            match request {
                 // Several vCPUs may report the same reset.
                 Request::Vcpu { reboots, .. } if reboots != self.reboots => {}
                 Request::Vcpu { event, .. } => match event {
@@ -209,16 +255,23 @@ impl Supervisor {
                 Request::ResizeDisk(id, bytes, reply) => {
                     drop(reply.send(self.resize_disk(&id, bytes)))
                 }
+                Request::Migration(step) => {
+                    step(&mut self, &machine);
+                    if self.has_migrated {
+                        break Exit::Migrated;
+                    }
+                }
                 Request::Stop => break Exit::Stopped,
                 Request::Reboot(reply) => {
                     machine = self.reboot(machine)?;
                     self.set_paused(&machine, false);
-                    let _ = reply.send(());
+                    let _ = reply.send(Ok(()));
                 }
                 Request::PressPowerButton => machine.press_power_button(),
                 Request::SetPaused(paused, reply) => {
-                    self.set_paused(&machine, paused);
-                    let _ = reply.send(());
+                    let result =
+                        if paused { Ok(()) } else { self.take_back(&machine, Duration::ZERO) };
+                    let _ = reply.send(result.map(|()| self.set_paused(&machine, paused)));
                 }
                 Request::Counters(reply) => {
                     let _ = reply.send(machine.counters(&self.resources.devices));
@@ -249,6 +302,7 @@ impl Supervisor {
     fn reboot(&mut self, machine: Machine) -> Result<Machine> {
         let memory = machine.into_memory();
         self.reboots += 1;
+        self.departure = None;
         self.resources.protection.clear();
         while let Some((&slot, _)) = self.eject_waiters.first_key_value() {
             self.close_device(slot);
@@ -268,7 +322,7 @@ impl Supervisor {
     }
 
     /// Ends an internal pause, unless a user has paused the VM too.
-    fn resume_unless_paused(&self, machine: &Machine) {
+    pub(super) fn resume_unless_paused(&self, machine: &Machine) {
         machine.set_paused(self.shared.paused.load(SeqCst));
     }
 

@@ -30,7 +30,7 @@ impl Group {
     }
 }
 
-/// Every group.
+/// Every group that a VM and its devices need.
 pub const ALL: &[&Group] = &[
     &BASIC,
     &THREADS,
@@ -46,6 +46,13 @@ pub const ALL: &[&Group] = &[
     &PROCESS,
     &VM_SETUP,
 ];
+
+/// [`ALL`] and [`NETWORK_SOCKETS`], for a process that takes requests to migrate.
+pub const ALL_AND_NETWORK: &[&Group] = &{
+    let mut groups = [&NETWORK_SOCKETS; ALL.len() + 1];
+    groups.split_at_mut(ALL.len()).0.copy_from_slice(ALL);
+    groups
+};
 
 /// What libc, Rust's runtime and signal handlers do on any thread, and waiting for and using open fds.
 pub const BASIC: Group = Group {
@@ -120,6 +127,13 @@ pub const UNIX_SOCKETS: Group = Group::new(calls![
     Call::If(SYS_socket, 0, !0, AF_UNIX as u32),
     ioctl(FIONBIO as u16),
     ioctl(FIONREAD as u16),
+]);
+
+/// Making TCP connections, and looking their hosts up.
+pub const NETWORK_SOCKETS: Group = Group::new(calls![
+    SYS_getpeername SYS_sendmmsg SYS_uname;
+    Call::If(SYS_socket, 0, !0, AF_INET as u32),
+    Call::If(SYS_socket, 0, !0, AF_INET6 as u32),
 ]);
 
 /// Watching files.

@@ -36,6 +36,10 @@ impl Decompressor {
         Self { has_zstd, recent: Mutex::default() }
     }
 
+    pub fn clear(&self) {
+        self.recent.lock().clear();
+    }
+
     pub fn read(&self, clusters: &Clusters, bytes: Range<u64>) -> io::Result<Arc<Vec<u8>>> {
         if let Some((_, cluster)) = self.recent.lock().iter().find(|(at, _)| *at == bytes.start) {
             return Ok(cluster.clone());

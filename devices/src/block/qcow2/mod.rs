@@ -326,6 +326,16 @@ impl Format for Qcow2 {
         self.tables.write().finish_commit()
     }
 
+    fn reload(&self) -> io::Result<()> {
+        let header = Header::read(&self.clusters.file)?;
+        if header.cluster_bits != self.clusters.bits {
+            return Err(damaged("its cluster size has changed while it was open"));
+        }
+        *self.tables.write() = Tables::load(self.clusters.clone(), &header)?;
+        self.decompressor.clear();
+        Ok(())
+    }
+
     fn has_unsaved_changes(&self) -> bool {
         !self.tables.read().is_committed()
     }

@@ -11,6 +11,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use crate::device_memory::DeviceMemory;
+use crate::dirty_log::DirtyLog;
 use crate::error::Error;
 
 /// A guest's memory. Clones share it, and it stays mapped until the last one is dropped.
@@ -50,6 +51,7 @@ struct Shared {
     owner: Box<dyn Owner>,
     /// Device memory that buffers may lie in, each with its guest address.
     devices: RwLock<Vec<(u64, Arc<dyn DeviceMemory>)>>,
+    dirty_log: RwLock<Option<Arc<DirtyLog>>>,
     is_incomplete: AtomicBool,
     usable_end: AtomicU64,
     pins: RwLock<usize>,
@@ -95,6 +97,7 @@ impl Memory {
             mapping,
             owner: Box::new(owner),
             devices: RwLock::default(),
+            dirty_log: RwLock::default(),
             is_incomplete: false.into(),
             usable_end: u64::MAX.into(),
             pins: RwLock::default(),
@@ -143,6 +146,30 @@ impl Memory {
         if let Some(address) = address {
             devices.push((address, device.clone()));
         }
+    }
+
+    /// Sets the log in which the devices that start from now on mark what they write.
+    pub fn set_dirty_log(&self, log: Option<Arc<DirtyLog>>) {
+        *self.0.dirty_log.write().unwrap_or_else(PoisonError::into_inner) = log;
+    }
+
+    /// See [`set_dirty_log`](Self::set_dirty_log).
+    pub fn dirty_log(&self) -> Option<Arc<DirtyLog>> {
+        self.0.dirty_log.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// The guest physical address of a host address in RAM or in device memory.
+    pub(crate) fn guest_address(&self, host: usize) -> Option<u64> {
+        let within = |region: Region| {
+            let offset = host.wrapping_sub(region.host_start) as u64;
+            (offset < region.len).then(|| region.guest_start + offset)
+        };
+        self.0.regions.iter().copied().find_map(within).or_else(|| {
+            let devices = self.0.devices.read().unwrap_or_else(PoisonError::into_inner);
+            devices.iter().find_map(|&(guest_start, ref device)| {
+                within(Region { guest_start, len: device.size(), host_start: device.start() })
+            })
+        })
     }
 
     /// Stops pages from being released, for a device that does DMA. Its IOMMU mappings would keep

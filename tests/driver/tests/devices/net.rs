@@ -175,6 +175,7 @@ fn the_control_queue_turns_pairs_on_and_off() {
     for_each_ring(|ring| {
         let data_path = Box::new(echo(2, None));
         let nic = Nic {
+            announcement: None,
             data_path,
             mac: [2, 3, 4, 5, 6, 7],
             mtu: Some(0x1234),

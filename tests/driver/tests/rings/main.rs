@@ -1,5 +1,6 @@
 //! The device side of both ring layouts, against the test driver.
 
+mod dirty_log;
 mod journal;
 mod malformed;
 mod model;

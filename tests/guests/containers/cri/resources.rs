@@ -9,7 +9,7 @@ use crate::support::*;
 const HELD_BYTES: u64 = 24 << 20;
 
 pub fn each_container_has_its_own_usage_and_limits(guest: &Guest) {
-    Plan::new(include_str!("resources.sh")).run(guest, &[check_usage, check_limits]);
+    Plan::new(include_str!("resources.sh")).run(guest, &[check_usage, check_limits, check_growth]);
 }
 
 fn memory(container: &Container) -> u64 {
@@ -64,5 +64,17 @@ fn check_limits(_: &mut Node, handler: Handler) {
     });
     assert_runs(&neighbor);
     values(&neighbor, "report_limits").assert(&original);
+    pod.remove();
+}
+
+/// The kubelet resizes a running pod by raising its cgroup's limit, and then the container's.
+fn check_growth(_: &mut Node, handler: Handler) {
+    let pod = run_pod(handler, 1);
+    let container = start_ready(&pod, pod.container("growing", "idle"));
+    let cgroup = &pod.config.linux.cgroup_parent;
+    std::fs::write(format!("/sys/fs/cgroup{cgroup}/memory.max"), "700M").unwrap();
+    container.update(Limits { memory_mib: 512, cpus: None });
+    exec(&container, "use_more_than_the_first_pod_limit");
+    assert_runs(&container);
     pod.remove();
 }

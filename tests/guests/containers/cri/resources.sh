@@ -28,3 +28,7 @@ exhaust_memory_when_told() {
     await -e /tmp/go
     dd if=/dev/zero of=/dev/null bs=120M count=1
 }
+
+use_more_than_the_first_pod_limit() {
+    dd if=/dev/zero of=/dev/null bs=400M count=1 status=none
+}

@@ -4,12 +4,12 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use ringlet::api::{Client, Restore, Route, SnapshotUrl};
+use ringlet::api::{Client, ReceiveMigration, Restore, Route, SendMigration, SnapshotUrl};
 use ringlet::{Disk, Network, Passthrough, Pmem, Share, Vsock, options};
 use ringlet_sys::units;
 use serde_json::{json, to_value};
 
-use super::{read_config, top};
+use super::{migration, read_config, top};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -102,6 +102,23 @@ enum Verb {
         #[arg(value_parser = options::parse::<Restore>)]
         options: Restore,
     },
+    /// Move the running guest to a process that is receiving, and end this VM's process
+    SendMigration {
+        /// unix:PATH or tcp:HOST:PORT, then any of local=on, tls_dir=DIR, tls=off, downtime_ms=N,
+        /// timeout_s=N and timeout_strategy=cancel|ignore
+        #[arg(value_name = "destination_url=URL,...")]
+        options: SendMigration,
+    },
+    /// Wait for a guest in a process that has no VM, and run it
+    ReceiveMigration {
+        /// unix:PATH or tcp:HOST:PORT, then tls_dir=DIR or tls=off for TCP
+        #[arg(value_name = "receiver_url=URL,...")]
+        options: ReceiveMigration,
+    },
+    /// Print how far the sending of a migration has got
+    MigrationProgress,
+    /// Make the migration that the process is sending or receiving fail
+    CancelMigration,
     /// Change the number of vCPUs, the size of memory, or that of the balloon
     #[command(arg_required_else_help = true)]
     Resize {
@@ -204,6 +221,10 @@ pub fn run(Arguments { api_socket, verb }: Arguments) -> Result<u8> {
             send(Route::Snapshot, body)?
         }
         Verb::Restore { options } => send(Route::Restore, to_value(options)?)?,
+        Verb::SendMigration { options } => migration::send(&api_socket, to_value(options)?)?,
+        Verb::ReceiveMigration { options } => send(Route::ReceiveMigration, to_value(options)?)?,
+        Verb::MigrationProgress => request(Route::MigrationProgress)?,
+        Verb::CancelMigration => request(Route::CancelMigration)?,
         Verb::ResizeDisk { disk, size } => {
             send(Route::ResizeDisk, json!({ "id": disk, "desired_size": size }))?
         }

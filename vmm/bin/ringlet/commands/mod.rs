@@ -8,6 +8,7 @@ mod environment;
 pub mod image;
 pub mod kernel;
 pub mod machines;
+mod migration;
 pub mod run;
 mod text;
 mod top;

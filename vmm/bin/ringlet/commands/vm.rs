@@ -60,6 +60,9 @@ pub struct Arguments {
     )]
     #[arg(value_name = "true|log|false", hide_possible_values = true)]
     seccomp: Seccomp,
+    /// Let requests migrate over TCP without a tls_dir, on a network that only trusted hosts can reach
+    #[arg(long, requires = "api_socket")]
+    no_migration_tls: bool,
     /// path=PATH or fd=N, which gets a JSON object for each event, such as a boot or a pause
     #[arg(long, value_name = "OPTIONS", value_parser = options::parse::<MonitorFile>)]
     event_monitor: Option<MonitorFile>,
@@ -167,6 +170,7 @@ struct CommandLine {
     flags: VmFlags,
     sandbox: bool,
     monitor: Option<Arc<EventMonitor>>,
+    needs_migration_tls: bool,
 }
 
 impl Hooks for CommandLine {
@@ -180,6 +184,10 @@ impl Hooks for CommandLine {
 
     fn event_monitor(&self) -> Option<Arc<EventMonitor>> {
         self.monitor.clone()
+    }
+
+    fn needs_migration_tls(&self) -> bool {
+        self.needs_migration_tls
     }
 }
 
@@ -214,7 +222,8 @@ pub fn run(mut arguments: Arguments) -> Result<u8> {
         confine(prepared.as_ref(), server.as_ref(), &arguments.landlock_rules, limits_paths)?;
     }
 
-    let hooks = CommandLine { flags: arguments.vm, sandbox, monitor };
+    let needs_migration_tls = !arguments.no_migration_tls;
+    let hooks = CommandLine { flags: arguments.vm, sandbox, monitor, needs_migration_tls };
     let paused = arguments.restore.is_some_and(|restore| restore.resume == Some(false));
     let vmm = Arc::new(match prepared {
         Some(vm) => Vmm::with_vm(hooks, vm, paused)?,

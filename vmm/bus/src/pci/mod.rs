@@ -80,6 +80,11 @@ pub trait PciFunction: Send {
     /// Restarts the device after [`suspend`](Self::suspend).
     fn resume(&mut self) {}
 
+    /// Has the device mark its writes in the dirty log that guest memory has now, if any.
+    fn follow_dirty_log(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Takes on a saved state, and starts the device if it was running.
     fn restore(&mut self, state: &ringlet_state::pci::Function) -> io::Result<()> {
         self.config_space().write(0, &state.config_space);

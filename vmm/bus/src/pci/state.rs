@@ -30,6 +30,15 @@ impl PciBus {
         }
     }
 
+    /// Has every device mark its writes in the dirty log that guest memory has now, if any.
+    pub fn follow_dirty_log(&self) -> io::Result<()> {
+        let slots = self.all_slots();
+        let results =
+            slots.filter_map(|slot| slot.with_function(|function| function.follow_dirty_log()));
+        // One device's failure must not leave the others logging.
+        results.fold(Ok(()), Result::and)
+    }
+
     /// Gives a saved state to a bus that has the same devices in the same slots.
     pub fn restore(&self, state: &saved::Bus) -> io::Result<()> {
         let occupied = self.all_slots().filter(|slot| slot.function.lock().is_some());

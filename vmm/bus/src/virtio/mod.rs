@@ -298,6 +298,7 @@ impl Virtio {
             poll: *DEFAULT_POLL,
             on_fault: Arc::new(move |_| needs_reset()),
             saved: None,
+            starts_suspended: false,
         }
     }
 

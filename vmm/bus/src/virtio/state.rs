@@ -51,6 +51,12 @@ impl Virtio {
         }
     }
 
+    /// See [`Active::follow_dirty_log`](ringlet_devices::Active::follow_dirty_log).
+    pub fn follow_dirty_log(&mut self) -> io::Result<()> {
+        let Some(active) = &mut self.state.active else { return Ok(()) };
+        active.follow_dirty_log().map_err(io::Error::other)
+    }
+
     /// The error for a device that differs from the one in the snapshot.
     pub fn mismatch(&self) -> io::Error {
         let (name, properties) = match self.offer.id {

@@ -25,7 +25,7 @@ pub use irqchip::{FIRST_MSI_GSI, create_irqchip, irqchip_routes};
 use kvm_ioctls::Cap;
 pub use power::shutdown_exit;
 pub use smbios::SystemInfo;
-pub use state::{StateReader, restore_vcpus};
+pub use state::{StateReader, check_processor, processor_of, restore_vcpus, wall_time};
 pub use topology::Topology;
 pub use vcpu::{ArchVcpu, HostCpu, disable_idle_exits};
 

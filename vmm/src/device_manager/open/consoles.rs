@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ringlet_devices::console::{self, TerminalSize};
 use ringlet_sandbox::Rule;
+use ringlet_sys::socket_file::SocketFile;
 
 use super::DeviceOpener;
 use crate::config::{Console, VmConfig};
@@ -84,9 +85,9 @@ impl DeviceOpener {
             }
             Console::Socket(path) => {
                 self.rules.push(Rule::to_remove(path));
-                self.keep(
-                    Relay::to_socket(path).map_err(Error::unusable("a console's socket", path))?,
-                )
+                let socket = self.inheritance.listeners.or_bind(path, SocketFile::bind_private);
+                let relayed = socket.and_then(Relay::to_socket);
+                self.keep(relayed.map_err(Error::unusable("a console's socket", path))?)
             }
         })
     }

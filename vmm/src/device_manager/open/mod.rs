@@ -26,7 +26,7 @@ use ringlet_vhost_user::frontend::{Kind, Remote};
 
 pub use self::rate_limiters::RateLimiters;
 pub use self::scratch::{reset_scratch_disk, temporary_file};
-use super::{Backend, OpenDevice, OpenDevices};
+use super::{Backend, HostEnds, Inheritance, OpenDevice, OpenDevices};
 use crate::config::{Balloon, Device, MemoryConfig, Passthrough, Reclaim, VmConfig};
 use crate::error::{Context, Error, Result, invalid};
 use crate::guest::{self, AgentSetup};
@@ -68,6 +68,11 @@ pub struct DeviceOpener {
     pub is_warm_start: bool,
     /// The temporary copies of a snapshot's images, by device id.
     pub restored_images: BTreeMap<String, File>,
+    /// What a local migration has brought, which devices use in place of their paths and names.
+    pub inheritance: Inheritance,
+    /// Whether new network cards let the guest announce itself after a migration. That costs each a thread,
+    /// so only a VM that is set up for an operator's changes has it.
+    offers_announcement: bool,
     /// How many disks the guest will find before the next.
     disk_count: usize,
     /// The ids of the disks that can't be removed, and so can share a PCI device.
@@ -96,6 +101,8 @@ impl DeviceOpener {
             rules: Vec::new(),
             is_warm_start: false,
             restored_images: BTreeMap::new(),
+            inheritance: Inheritance::default(),
+            offers_announcement: config.hotplug && !config.has_agent(),
             disk_count: 0,
             permanent_disks: config.permanent_disks().map(|disk| disk.id.clone()).collect(),
             shared_sockets: Vec::new(),
@@ -138,6 +145,7 @@ impl DeviceOpener {
             pmem: None,
             passt: None,
             disk: None,
+            host_ends: HostEnds::default(),
             is_multifunction,
         };
         Ok(self.devices.entry(slot).or_insert(device))
@@ -169,13 +177,27 @@ impl DeviceOpener {
     }
 
     /// Connects to a vhost-user backend.
-    fn connect(&self, socket: &Path, kind: Kind) -> Result<Remote> {
+    fn connect(&mut self, id: &str, socket: &Path, kind: Kind) -> Result<Remote> {
         let events = self.events.clone();
         let path = socket.to_owned();
         let on_loss =
             move |source| events(DeviceEvent::Failed(Error::DaemonLost { socket: path, source }));
-        Remote::connect(socket, kind, on_loss)
-            .map_err(Error::unusable("a vhost-user socket", socket))
+        let remote = match self.inheritance.daemons.remove(id) {
+            Some(connection) => Remote::inherit(socket, kind, connection, on_loss),
+            None => Remote::connect(socket, kind, on_loss),
+        };
+        remote.map_err(Error::unusable("a vhost-user socket", socket))
+    }
+
+    fn add_remote(&mut self, id: &str, remote: Remote) -> Result<()> {
+        let daemon = remote.daemon();
+        self.add(id, remote)?.host_ends.daemon = Some(daemon);
+        Ok(())
+    }
+
+    /// Whether the device `id` is open already.
+    pub fn has(&self, id: &str) -> bool {
+        self.devices.values().any(|device| device.id == id)
     }
 
     /// Adds the virtio-mem device, if memory can be added at all.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use ringlet_devices::net::{Net, Nic, Stream, Tap, TapInterface};
 use ringlet_devices::vsock::Forward;
@@ -12,6 +13,7 @@ use ringlet_vhost_user::vhost_kernel;
 
 use super::DeviceOpener;
 use crate::config::{Connection, Network, Vsock};
+use crate::device_manager::HostEnds;
 use crate::error::{Context, Error, Result};
 use crate::passt::{self, Passt};
 use crate::{guest, random};
@@ -47,9 +49,14 @@ impl DeviceOpener {
         let mtu = network.mtu;
         network.mac = Some(mac);
         let limiters = self.rate_limiters.for_network(network);
+        if !self.is_restore {
+            network.announces = self.offers_announcement;
+        }
         let mut tap_name = None;
-        let on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| -> Result<Box<dyn GuestDevice>> {
+        let mut host_ends = HostEnds::default();
+        let mut on_taps = |taps: io::Result<Vec<Tap>>, tap: &str| -> Result<Box<dyn GuestDevice>> {
             let taps = taps.map_err(|source| Error::Tap { tap: tap.into(), source })?;
+            host_ends.taps = taps.iter().map(Tap::shared_fd).collect();
             Ok(if network.vhost {
                 Box::new(vhost_kernel::Net::open(taps).context("use the kernel's vhost-net")?)
             } else {
@@ -58,6 +65,10 @@ impl DeviceOpener {
         };
         let mut passt = None;
         let data_path: Box<dyn GuestDevice> = match network.connection() {
+            _ if let Some(queues) = self.inheritance.taps.remove(&network.id) => {
+                tap_name = network.tap.clone();
+                on_taps(Tap::adopt(queues), "a descriptor")?
+            }
             Connection::Tap(name) => {
                 let address = network.host_prefix()?;
                 let mut tap =
@@ -73,7 +84,10 @@ impl DeviceOpener {
                 on_taps(copies.and_then(Tap::adopt), "a descriptor")?
             }
             Connection::VhostUser(socket) => {
-                Box::new(self.connect(socket, Kind::Net { pairs: network.pair_count() })?)
+                let kind = Kind::Net { pairs: network.pair_count() };
+                let remote = self.connect(&network.id, socket, kind)?;
+                host_ends.daemon = Some(remote.daemon());
+                Box::new(remote)
             }
             Connection::User => {
                 let stream = match passt::emulator_port()? {
@@ -97,7 +111,11 @@ impl DeviceOpener {
         let withheld = network.withheld_features();
         network.tap = tap_name;
         let queue_size = network.queue_size;
-        self.add(&network.id, Nic { data_path, mac, mtu, withheld, queue_size })?.passt = passt;
+        let announcement = network.announces.then(Arc::default);
+        let nic = Nic { data_path, mac, mtu, withheld, queue_size, announcement };
+        let device = self.add(&network.id, nic)?;
+        device.passt = passt;
+        device.host_ends = host_ends;
         self.drivers.push(guest::NETWORK_DRIVER);
         if let Some(setup) = &mut self.agent_setup {
             setup.add_network(network);
@@ -107,7 +125,8 @@ impl DeviceOpener {
 
     pub fn add_vsock(&mut self, config: &Vsock) -> Result<()> {
         if let Some(socket) = config.daemon_socket() {
-            return self.add(&config.id, self.connect(socket, Kind::Vsock)?).map(drop);
+            let remote = self.connect(&config.id, socket, Kind::Vsock)?;
+            return self.add_remote(&config.id, remote);
         } else if config.vhost {
             let device = vhost_kernel::Vsock::open(config.guest_cid())
                 .context("use the kernel's vhost-vsock")?;
@@ -115,6 +134,7 @@ impl DeviceOpener {
         }
         let mut options = vsock_options(config);
         options.forwards.append(&mut self.shared_sockets);
+        options.inherited = self.inheritance.listeners.clone();
         self.rules.extend(options.rules());
         let device =
             vsock::Vsock::new(config.guest_cid(), options).map_err(|error| match error {
@@ -127,6 +147,8 @@ impl DeviceOpener {
                 vsock::Error::Repeated(_) => Error::Config(error.to_string()),
             })?;
         self.vsock = Some(device.connector());
-        self.add(&config.id, device).map(drop)
+        let listeners = device.sockets().collect();
+        self.add(&config.id, device)?.host_ends.listeners = listeners;
+        Ok(())
     }
 }

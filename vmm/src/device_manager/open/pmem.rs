@@ -8,7 +8,6 @@ use ringlet_devices::pmem::{self, MappedImage, Writes};
 use ringlet_virtqueue::DeviceMemory;
 
 use super::DeviceOpener;
-use super::storage::open_image;
 use crate::arch::layout::MIB;
 use crate::config::Pmem;
 use crate::error::{Error, Result, invalid};
@@ -22,8 +21,7 @@ impl DeviceOpener {
         let writes = pmem.writes();
         let options =
             ImageOptions { read_only: writes != Writes::Kept, raw: *raw, ..Default::default() };
-        let restored = self.restored_image(&pmem.id, options);
-        let image = restored.unwrap_or_else(|| open_image(ROLE, path, options))?;
+        let image = self.open_image(&pmem.id, ROLE, path, options)?;
         let is_known = self.placement.devices.contains_key(&pmem.id);
         let added = if is_known { 0 } else { size.unwrap_or(image.size()) };
         let cost = self.pmem_allocator().ram_overhead_with(added);

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use ringlet_devices::block::{self, Block};
 use ringlet_devices::image::{Image, ImageOptions};
 
-use super::storage::open_image;
 use super::{DeviceEvent, DeviceOpener};
 use crate::config::{ScratchDisk, VmConfig};
 use crate::device_manager::OpenDevices;
@@ -45,7 +44,7 @@ impl DeviceOpener {
         let options = ImageOptions { raw: true, ..Default::default() };
         let image = match (self.restored_image(ScratchDisk::ID, options), &disk.path) {
             (Some(image), _) => image?,
-            (None, Some(path)) => open_image(ROLE, path, options)?,
+            (None, Some(path)) => self.open_image(ScratchDisk::ID, ROLE, path, options)?,
             (None, None) => {
                 let file = temporary_file(|file| ext4::format(file, disk.size, disk.has_journal))?;
                 adopt_temporary(file, options)?

@@ -26,18 +26,6 @@ const SHARE: &str = "a shared directory";
 const ROOT: &str = "the root";
 const ROOT_ID: &str = "__root";
 
-pub(super) fn open_image(
-    role: &'static str,
-    path: &Source,
-    options: ImageOptions,
-) -> Result<Image> {
-    let image = match path.duplicate_fd().map_err(Error::unusable(role, path))? {
-        Some(file) => Image::adopt(file, path, options),
-        None => Image::open(path, options),
-    };
-    image.map_err(|error| Error::unusable(role, path)(error.into()))
-}
-
 fn fs_options(share: &Share) -> io::Result<fs::Options> {
     let owners = share.owners.unwrap_or_default();
     let mut users = IdMap::new(&share.users).map_err(io::Error::other)?;
@@ -83,6 +71,28 @@ fn kernel_has_pmem(config: &VmConfig) -> bool {
 }
 
 impl DeviceOpener {
+    /// Opens the image of the device `id`: its temporary copy if it has one, and otherwise `path`.
+    pub(super) fn open_image(
+        &mut self,
+        id: &str,
+        role: &'static str,
+        path: &Source,
+        options: ImageOptions,
+    ) -> Result<Image> {
+        if let Some(copy) = self.restored_image(id, options) {
+            return copy;
+        }
+        let file = match self.inheritance.images.remove(id) {
+            Some(file) => Some(file),
+            None => path.duplicate_fd().map_err(Error::unusable(role, path))?,
+        };
+        let image = match file {
+            Some(file) => Image::adopt(file, path, options),
+            None => Image::open(path, options),
+        };
+        image.map_err(|error| Error::unusable(role, path)(error.into()))
+    }
+
     /// A new disk's format and serial number are written to its config.
     pub fn add_disk(&mut self, disk: &mut Disk) -> Result<()> {
         if !self.is_restore {
@@ -93,8 +103,11 @@ impl DeviceOpener {
         }
         match disk.backend()? {
             Backend::VhostUser(socket) => {
-                let remote = self.connect(socket, Kind::Block { queues: disk.queues })?;
-                self.add(&disk.id, remote.with_queue_size(disk.queue_size, block::QUEUE_SIZE))?;
+                let remote = self.connect(&disk.id, socket, Kind::Block { queues: disk.queues })?;
+                self.add_remote(
+                    &disk.id,
+                    remote.with_queue_size(disk.queue_size, block::QUEUE_SIZE),
+                )?;
             }
             Backend::InProcess(path) => disk.serial = self.add_local_disk(disk, path)?,
         }
@@ -112,9 +125,9 @@ impl DeviceOpener {
             // A saved guest may have written anything to its raw image's first sectors.
             raw: disk.format.is_some() || self.is_restore,
             locks_byte_range: disk.lock_granularity == LockGranularity::ByteRange,
+            starts_released: false,
         };
-        let restored = self.restored_image(&disk.id, options);
-        let image = restored.unwrap_or_else(|| open_image(ROLE, path, options))?;
+        let image = self.open_image(&disk.id, ROLE, path, options)?;
         let serial = disk.serial.clone().or((!self.is_restore).then(|| image.default_serial()));
         let options = block::Options {
             queues: disk.queues,
@@ -136,9 +149,8 @@ impl DeviceOpener {
         match (share.backend()?, share.target()?) {
             (Backend::VhostUser(socket), Target::Tag(tag)) => {
                 let kind = Kind::Fs { tag: tag.into(), queues: share.queues };
-                let remote = self.connect(socket, kind)?;
-                self.add(&share.id, remote.with_queue_size(share.queue_size, fs::QUEUE_SIZE))
-                    .map(drop)
+                let remote = self.connect(&share.id, socket, kind)?;
+                self.add_remote(&share.id, remote.with_queue_size(share.queue_size, fs::QUEUE_SIZE))
             }
             (Backend::InProcess(path), Target::Tag(tag)) => {
                 self.serve(share, tag, path, Filter::hiding(share.patterns()?))
@@ -216,7 +228,7 @@ impl DeviceOpener {
 
     fn add_root_image(&mut self, path: &Source, config: &VmConfig) -> Result<()> {
         let options = ImageOptions { read_only: true, ..Default::default() };
-        let image = open_image(ROOT, path, options)?;
+        let image = self.open_image(ROOT_ID, ROOT, path, options)?;
         let unusable = Error::unusable(ROOT, path);
         let file_system = guest::identify(image.file()).map_err(&unusable)?;
         let is_affordable =

@@ -251,6 +251,10 @@ impl PciFunction for VirtioPci {
         self.virtio.resume();
     }
 
+    fn follow_dirty_log(&mut self) -> io::Result<()> {
+        self.virtio.follow_dirty_log()
+    }
+
     fn restore(&mut self, state: &Function) -> io::Result<()> {
         let virtio = state.virtio.as_ref().ok_or_else(|| self.virtio.mismatch())?;
         (self.space, self.virtio.offer.regions) =

@@ -17,7 +17,7 @@ use crate::error::IoctlContext;
 const FREQUENCY_TOLERANCE: f64 = 0.001;
 
 /// In nanoseconds since 1970.
-fn wall_time() -> u64 {
+pub fn wall_time() -> u64 {
     UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64)
 }
 
@@ -49,7 +49,7 @@ pub fn restore_clock(vm: &VmFd, vcpus: &[&VcpuFd], saved: &Clock) -> io::Result<
     Ok(())
 }
 
-fn set_tsc_frequency(vm: &VmFd, vcpus: &[&VcpuFd], saved_khz: u32) -> io::Result<()> {
+pub fn set_tsc_frequency(vm: &VmFd, vcpus: &[&VcpuFd], saved_khz: u32) -> io::Result<()> {
     let host_khz = tsc_khz(vcpus[0])?;
     if host_khz != saved_khz && vm.check_extension(Cap::TscControl) {
         for vcpu in vcpus {
@@ -64,7 +64,7 @@ fn set_tsc_frequency(vm: &VmFd, vcpus: &[&VcpuFd], saved_khz: u32) -> io::Result
     Ok(())
 }
 
-fn tsc_khz(vcpu: &VcpuFd) -> io::Result<u32> {
+pub fn tsc_khz(vcpu: &VcpuFd) -> io::Result<u32> {
     // For this one ioctl, kvm-ioctls reports the return value instead of errno.
     vcpu.get_tsc_khz().map_err(|_| kvm_ioctls::Error::last()).ioctl("KVM_GET_TSC_KHZ")
 }

@@ -5,6 +5,7 @@ mod clock;
 
 use std::io;
 
+pub use clock::wall_time;
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use ringlet_state::machine::Machine;
@@ -88,8 +89,23 @@ impl<'a> StateReader<'a> {
     }
 }
 
-fn saved_cpuid(vcpu: &saved::Vcpu) -> io::Result<Vec<kvm_cpuid_entry2>> {
-    vcpu.cpuid.iter().map(|entry| from_bytes(entry)).collect()
+fn saved_cpuid(entries: &[ByteBuf]) -> io::Result<Vec<kvm_cpuid_entry2>> {
+    entries.iter().map(|entry| from_bytes(entry)).collect()
+}
+
+/// What the guest whose first vCPU this is needs of another host.
+pub fn processor_of(ArchVcpu { fd, cpuid }: &ArchVcpu) -> io::Result<saved::Processor> {
+    let cpuid = cpuid.as_slice().iter().map(to_bytes).collect();
+    Ok(saved::Processor { cpuid, tsc_khz: clock::tsc_khz(fd)? })
+}
+
+/// Fails if [`restore_vcpus`] would refuse such a guest.
+pub fn check_processor(kvm: &Kvm, needed: &saved::Processor) -> io::Result<()> {
+    cpuid::check_compatible(&cpuid::supported(kvm)?, &saved_cpuid(&needed.cpuid)?)?;
+    // Only a vCPU tells the TSC's frequency.
+    let vm = kvm.create_vm().ioctl("KVM_CREATE_VM")?;
+    let vcpu = vm.create_vcpu(0).ioctl("KVM_CREATE_VCPU")?;
+    clock::set_tsc_frequency(&vm, &[&vcpu], needed.tsc_khz)
 }
 
 /// Creates all vCPUs in their saved state, and restores the clocks and the I/O APIC.
@@ -103,10 +119,10 @@ pub fn restore_vcpus(
     if state.vcpus.len() != usize::from(count) {
         return Err(malformed("vCPUs are missing"));
     }
-    cpuid::check_compatible(&host.supported_cpuid, &saved_cpuid(&state.vcpus[0])?)?;
+    cpuid::check_compatible(&host.supported_cpuid, &saved_cpuid(&state.vcpus[0].cpuid)?)?;
     let mut vcpus = Vec::new();
     for (index, saved) in (0..count).zip(&state.vcpus) {
-        let cpuid = CpuId::from_entries(&saved_cpuid(saved)?).map_err(io::Error::other)?;
+        let cpuid = CpuId::from_entries(&saved_cpuid(&saved.cpuid)?).map_err(io::Error::other)?;
         vcpus.push(ArchVcpu::new(vm, topology.apic_id(index), cpuid)?);
     }
     // The clocks come first, since the LAPIC timer's deadline is a TSC value.

@@ -11,7 +11,7 @@ use crate::config::{
     Share, Source, VmConfig, Vsock,
 };
 
-pub fn from_format1(saved: Snapshot<Vm<old::Config>>) -> Snapshot<Vm<VmConfig>> {
+pub fn convert(saved: Snapshot<Vm<old::Config>>) -> Snapshot<Vm<VmConfig>> {
     let vm = Vm {
         placement: placement(&saved.vm.config),
         config: config(saved.vm.config),
