@@ -128,8 +128,8 @@ fn use_ringlet(guest: &Guest, ring: Ring) {
     echoes.check(0, || {});
 
     for options in ["local=off", "local=on"] {
-        // TCP connections survive a migration.
-        echoes.streams.truncate(1);
+        // TCP connections survive a migration. The vsock one is reset, and the guest connects again.
+        let _old = echoes.streams.pop();
         let mut sender = Some(vm);
         echoes.check(1, || sender = sender.take().map(|vm| migrate(guest, vm, "", options)));
         vm = sender.unwrap();

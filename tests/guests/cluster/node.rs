@@ -18,7 +18,7 @@ const DISK_SH: Script = Script::new(include_str!("disk.sh"));
 const NODE_SH: Script = Script::new(include_str!("node.sh"));
 
 /// The directory that has the emulated hosts' kernel and its modules.
-fn host_kernel_tree() -> PathBuf {
+pub fn host_kernel_tree() -> PathBuf {
     ringlet::kernel::distribution().unwrap().ancestors().nth(2).unwrap().into()
 }
 

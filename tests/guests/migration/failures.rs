@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::proxy::*;
-use super::{Receiver, SH, finish_sender, migrate};
+use super::{HOST_SHARE, Receiver, SH, finish_sender, migrate};
 use crate::api::ctl;
 use crate::own_init::*;
 use crate::snapshots::format::field;
@@ -33,9 +33,10 @@ crate::scenarios! {
 /// A guest that has a disk, and a lock on a shared file.
 fn boot(guest: &Guest) -> Session {
     host("mkdir -p files; touch files/locked; truncate -s 1M disk");
-    let flags = "--api-socket api --memory size=128M --disk path=disk --fs tag=files,path=files";
-    let script = "mount -t virtiofs files /mnt; exec 3< /mnt/locked; flock 3; obey";
-    let mut vm = Session::start(vm(guest, flags, "", &SH.call(script)));
+    let flags = format!(
+        "--api-socket api --memory size=128M --disk path=disk --fs tag=files,path=files {HOST_SHARE}"
+    );
+    let mut vm = Session::start(vm(guest, &flags, "", &SH.call("lock_and_obey")));
     vm.expect("ready\n");
     vm
 }

@@ -128,7 +128,7 @@ fn rounds(guest: &Guest) -> usize {
 
 /// The command that starts the [`verifier`] in a guest, for the disk and the share that have its pattern.
 fn start_verifier() -> String {
-    format!("start_verifier /host{}", std::env::current_exe().unwrap().display())
+    format!("start_verifier {}", std::env::current_exe().unwrap().display())
 }
 
 fn every_device_moves_on_mmio(guest: &Guest) {
@@ -254,5 +254,6 @@ fn every_daemon_moves(guest: &Guest) {
     check_progress(&mut vm);
     stop_jobs(&mut vm, "open");
     assert!(vm.finish_with_log().lines().all(|line| line.contains("has gone; waiting")));
-    host("qemu-img check -U -q disk.qcow2");
+    drop(daemons);
+    host("qemu-img check -q disk.qcow2");
 }

@@ -1,10 +1,27 @@
 # shellcheck shell=sh
 # These functions come after those of ../snapshots/devices.sh.
 
+# Lets the host's programs run in the guest's own root, after mount_host.
+link_host() {
+    for directory in lib lib64 usr; do ln -s "/host/$directory" "/$directory"; done
+}
+
+lock_and_obey() {
+    mount_host
+    link_host
+    mount -t virtiofs files /mnt
+    exec 3< /mnt/locked
+    /usr/bin/flock 3
+    obey
+}
+
 # start_verifier PROGRAM: runs the host's test program on the second disk and the share at /mnt.
 start_verifier() {
-    for directory in lib lib64 usr; do ln -s "/host/$directory" "/$directory"; done
-    "$1" --migration-verifier /dev/vdb /mnt/pattern &
+    link_host
+    # The program may be in the host's /dev/shm, which mount_host has covered.
+    mkdir /whole
+    mount -t virtiofs host /whole
+    "/whole$1" --migration-verifier /dev/vdb /mnt/pattern &
 }
 
 # A migration ends vsock connections, so this job tries again whenever its echo is cut short.

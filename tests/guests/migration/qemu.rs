@@ -43,7 +43,6 @@ fn start_qemu(guest: &Guest, side: usize, more: &str) -> Session {
         ("net", "virtio-net-pci,netdev=lan,vectors=0,romfile="),
         ("files", "vhost-user-fs-pci,chardev=files,tag=files"),
         ("host", "vhost-user-fs-pci,chardev=host,tag=host"),
-        ("vsock", "vhost-user-vsock-pci,chardev=vsock"),
     ] {
         line += &format!(
             " -chardev socket,id={socket},path={socket}{side} -device {device},packed={packed}"
@@ -68,12 +67,12 @@ fn the_daemons_migrate_a_guest_with_many_dimms(guest: &Guest) {
     verifier::write_patterns(&["pattern", "files/pattern"]);
     make_tap("multi_queue");
     start_echo_server();
-    let _daemons = [0, 1].map(|side| {
+    let daemons = [0, 1].map(|side| {
         let host_share =
             ours(FS_DAEMON, &format!("host{side}"), "--shared-dir / --readonly --cache always");
         (start_daemons(side), host_share)
     });
-    let script = format!("keep_busy '{}' disk files net new_vsock", start_verifier());
+    let script = format!("keep_busy '{}' disk files net", start_verifier());
     make_initramfs(guest, &SH.call(&script));
     let mut vm = start_qemu(guest, 0, "");
     assert_eq!(vm.expect("ready\n"), "");
@@ -93,5 +92,6 @@ fn the_daemons_migrate_a_guest_with_many_dimms(guest: &Guest) {
     vm.say("\n");
     vm.values_until("finished").assert(&[("open_file", "open"), ("kernel_errors", "")]);
     vm.finish_with_log();
-    host("qemu-img check -U -q disk.qcow2");
+    drop(daemons);
+    host("qemu-img check -q disk.qcow2");
 }

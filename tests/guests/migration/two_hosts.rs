@@ -8,6 +8,7 @@ use ringlet::Ring;
 use ringlet_test_driver::daemon::Daemon;
 
 use super::{HOST_SHARE, start_echo_server, start_verifier, verifier};
+use crate::cluster::host_kernel_tree;
 use crate::harness::QEMU_10;
 use crate::own_init::*;
 use crate::snapshots::devices::check_progress;
@@ -42,6 +43,7 @@ impl Host {
         let mut emulate = guest.ringlet("emulate --memory 1G");
         emulate.args(devices.split_whitespace().flat_map(|word| ["--qemu", word]));
         emulate.args(["sh", "-ec", &HOST_SH.call(r#"run_host "$@""#), "sh"]);
+        emulate.arg(host_kernel_tree());
         emulate.arg(number.to_string()).arg(&guest.program).args(flags.split_whitespace());
         emulate.env("PATH", format!("{QEMU_10}:{}", env::var("PATH").unwrap()));
         emulate.env("RINGLET_KVM", "never").stderr(std::process::Stdio::inherit());

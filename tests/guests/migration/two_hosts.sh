@@ -1,8 +1,10 @@
 # shellcheck shell=sh
 
-# run_host NUMBER RINGLET FLAGS...: on an emulated host, whose address ends in 1 and its number. Its API is
+# run_host HOST_KERNEL_TREE NUMBER RINGLET FLAGS...: on an emulated host, whose address ends in 1 and its number. Its API is
 # at port 80.
 run_host() {
+    modprobe -d "$1" -a bridge virtio_net
+    shift
     mount -t 9p -o trans=virtio,cache=mmap,msize=262144 shared /mnt
     ip link add bridge0 type bridge
     ip tuntap add tap0 mode tap

@@ -5,7 +5,8 @@
 //! - `VhostUserDaemon` only accepts from a listener or connects to a path, so it can't serve a
 //!   connected socket that was inherited with `--fd`.
 //! - Both it and `vhost`'s `BackendReqHandler` disconnect a frontend that sends SET_VRING_ENABLE
-//!   before SET_FEATURES, as QEMU's virtio-net does. The relay sends a SET_FEATURES first.
+//!   before SET_FEATURES, as QEMU's virtio-net does. The relay sends a SET_FEATURES first, and again
+//!   after each RESET_DEVICE.
 //! - `BackendReqHandler` reads a message's body with a single `recvmsg`, and fails if it is short.
 //!   The relay forwards only whole messages.
 //! - The crate keeps the dirty log to itself, so the relay answers SET_LOG_BASE.
@@ -136,8 +137,11 @@ pub(super) fn run(
     stop: BorrowedFd,
     session: &Mutex<Session>,
 ) -> io::Result<()> {
-    Message::new(FrontendReq::SET_FEATURES, 0, PROTOCOL_FEATURES)
-        .send(&inner, SendFlags::empty())?;
+    let allow_enabling = || {
+        Message::new(FrontendReq::SET_FEATURES, 0, PROTOCOL_FEATURES)
+            .send(&inner, SendFlags::empty())
+    };
+    allow_enabling()?;
 
     // Replies are sent without blocking, so a frontend that doesn't read them is disconnected and
     // can't delay a stop.
@@ -170,6 +174,8 @@ pub(super) fn run(
         let is_open = if !has_reply && message.is(FrontendReq::SET_LOG_BASE) {
             session.lock().set_dirty_log(message.into_dirty_log()?);
             Message::new(FrontendReq::SET_LOG_BASE, REPLY, 0).send(frontend, SendFlags::DONTWAIT)?
+        } else if !has_reply && message.is(FrontendReq::RESET_DEVICE) {
+            message.send(to, flags)? && allow_enabling()?
         } else {
             message.send(to, flags)?
         };

@@ -60,6 +60,8 @@ pub(super) struct Session {
     regions: Option<Arc<RemoteRegions>>,
     rings: Vec<VringState>,
     error_events: Arc<Mutex<Vec<Option<OwnedFd>>>>,
+    /// A state that came before the memory and the features, as QEMU sends it.
+    unloaded: Option<DeviceState>,
     /// Whether the device has loaded a state, and has served no virtqueue since.
     is_only_loaded: bool,
     /// Why the backend closed the connection, if it did.
@@ -80,6 +82,7 @@ impl Session {
             regions: None,
             rings: vec![VringState::default(); queues],
             error_events: Arc::new(Mutex::new((0..queues).map(|_| None).collect())),
+            unloaded: None,
             is_only_loaded: false,
             failure: None,
         }
@@ -164,6 +167,7 @@ impl Session {
             self.stop_ring(index);
         }
         self.running = None;
+        self.unloaded = None;
     }
 
     pub(super) fn set_error_event(&mut self, index: usize, event: Option<OwnedFd>) {
@@ -245,14 +249,15 @@ impl Session {
 
     /// Saves the device's state. Its virtqueues must be stopped.
     pub(super) fn save(&self) -> io::Result<Vec<u8>> {
-        self.running.as_ref().map_or(Ok(Vec::new()), Running::save)
+        let unloaded = self.unloaded.as_ref().map(|state| state.contents.clone());
+        self.running.as_ref().map_or(Ok(unloaded.unwrap_or_default()), Running::save)
     }
 
     /// Restarts the device from saved state. The frontend starts the virtqueues afterwards.
     pub(super) fn load(&mut self, contents: Vec<u8>) -> io::Result<()> {
-        let memory =
-            self.memory.clone().filter(|_| self.rings.iter().all(|ring| ring.kick.is_none()));
-        let memory = memory.ok_or(io::Error::other("it takes the memory, and stopped rings"))?;
+        if self.rings.iter().any(|ring| ring.kick.is_some()) {
+            return Err(io::Error::other("it takes stopped rings"));
+        }
         // Otherwise `set_base` would take the restored positions for a reset.
         for ring in &mut self.rings {
             ring.stopped = false;
@@ -260,8 +265,10 @@ impl Session {
         self.running = None;
         self.acquire()?;
         self.is_only_loaded = true;
-        let saved = DeviceState { contents, ..Default::default() };
-        let running = self.start_device(&*self.backend.device, &memory, Some(saved));
+        self.unloaded = Some(DeviceState { contents, ..Default::default() });
+        let Some(memory) = &self.memory else { return Ok(()) };
+        let saved = self.unloaded.take();
+        let running = self.start_device(&*self.backend.device, memory, saved);
         self.running = Some(running.map_err(io::Error::other)?);
         Ok(())
     }
@@ -336,7 +343,8 @@ impl Session {
         let running = match (enabled, &mut self.running, &mut self.discarding) {
             (true, Some(running), _) | (false, _, Some(running)) => running,
             (true, None, _) => {
-                self.running.insert(self.start_device(&*self.backend.device, memory, None)?)
+                let saved = self.unloaded.take();
+                self.running.insert(self.start_device(&*self.backend.device, memory, saved)?)
             }
             (false, _, None) => {
                 let device = Discard { queues: self.rings.len() };
