@@ -130,7 +130,12 @@ fn measure((vmm, work): (Vmm, Work), _: &Host) {
     in_memory(&vmm.program().unwrap(), "vmm");
     shell("busybox ip link set lo up 2> /dev/null || true");
     // Cloud Hypervisor has no TLS unless it is asked.
-    let common = if vmm == Vmm::Ringlet { "vm --no-migration-tls" } else { "" };
+    let common = match vmm {
+        Vmm::Ringlet => "vm --no-migration-tls",
+        // With Debian 12's libc, its own filter kills it in a local migration.
+        _ if work.is_local() => "--seccomp log",
+        _ => "",
+    };
     let flags = format!(
         "{common} --api-socket from --kernel kernel --initramfs initramfs --serial tty --console off \
         --memory size={}M,shared={} --balloon size=0,free_page_reporting=on --cmdline",
@@ -183,7 +188,7 @@ fn main() {
             }
         }
         let figures = hosts.medians(&vmms, |&vmm| {
-            hosts.run((vmm, work), [&kernel, &initramfs], Duration::from_secs(1200)).pop().unwrap()
+            hosts.run((vmm, work), [&kernel, &initramfs], Duration::from_secs(600)).pop().unwrap()
         });
         for (index, goal) in work.goals().into_iter().enumerate() {
             let column = Vec::from_iter(vmms.iter().zip(figures.iter().map(|row| row[index])));

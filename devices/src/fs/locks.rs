@@ -10,7 +10,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rangemap::RangeMap;
@@ -65,6 +65,8 @@ pub(super) struct Locks {
     unlocks: AtomicU64,
     /// The guest's locks, while they are released for another server to take.
     released: Mutex<Option<state::Locks>>,
+    /// Whether the host has read locks in place of write locks, so that two servers can both hold them.
+    are_shared: AtomicBool,
 }
 
 /// Sets or tests an OFD lock, and returns the `flock` structure as the kernel has left it.
@@ -101,6 +103,24 @@ impl Locks {
     /// A counter that grows whenever a waiter has a reason to try again.
     pub(super) fn unlocks(&self) -> u64 {
         self.unlocks.load(Relaxed)
+    }
+
+    pub(super) fn are_released(&self) -> bool {
+        self.released.lock().is_some()
+    }
+
+    pub(super) fn are_shared(&self) -> bool {
+        self.are_shared.load(Relaxed)
+    }
+
+    /// Applies to the locks that are taken from now on.
+    pub(super) fn set_shared(&self, are_shared: bool) {
+        self.are_shared.store(are_shared, Relaxed);
+    }
+
+    fn exclusion(&self) -> FileLock {
+        let kind = if self.are_shared() { libc::F_RDLCK } else { libc::F_WRLCK };
+        FileLock { start: 0, end: EXCLUSION_END - 1, kind: kind as u32, pid: 0 }
     }
 
     fn wake_waiters(&self) {
@@ -217,9 +237,38 @@ impl Server {
     /// Undoes [`release_locks`](Self::release_locks).
     pub(super) fn acquire_locks(&self) -> io::Result<()> {
         let Some(saved) = self.locks.released.lock().clone() else { return Ok(()) };
-        self.load_locks(saved)?;
+        if let Err(error) = self.convert_locks(saved.clone(), false) {
+            // A `flock` that fails to convert is lost.
+            let _ = self.share_locks(saved);
+            return Err(error);
+        }
         *self.locks.released.lock() = None;
         Ok(())
+    }
+
+    /// Holds each of the guest's locks as a read lock, until [`acquire_locks`](Self::acquire_locks).
+    pub(super) fn share_locks(&self, mut locks: state::Locks) -> io::Result<()> {
+        *self.locks.released.lock() = Some(locks.clone());
+        locks.held.iter_mut().for_each(|lock| lock.kind = libc::F_RDLCK as u32);
+        self.convert_locks(locks, true)
+    }
+
+    fn convert_locks(&self, locks: state::Locks, are_shared: bool) -> io::Result<()> {
+        self.locks.set_shared(are_shared);
+        for (&node, fd) in &*self.locks.exclusions.lock() {
+            let converted = ofd_lock(fd, libc::F_OFD_SETLK, &self.locks.exclusion());
+            converted.map_err(|_| self.lock_is_taken(node))?;
+        }
+        self.load_locks(locks)
+    }
+
+    fn lock_is_taken(&self, node: u64) -> io::Error {
+        let cause = format!(
+            "the guest holds a lock on the shared file {:?}, which another has now; stop that, or give \
+             this VM a copy of the directory",
+            self.nodes.lock().name_of(node)
+        );
+        io::Error::new(io::ErrorKind::ResourceBusy, cause)
     }
 
     /// Takes the saved locks again, or fails: a guest that ran on without a lock could corrupt the
@@ -231,16 +280,15 @@ impl Server {
             let node = self.file(fh)?.node;
             let lk_flags = if owner.is_some() { 0 } else { LK_FLOCK };
             let owner = owner.unwrap_or(0);
-            match self.set_lock(&LkIn { fh, owner, lk, lk_flags, ..Default::default() }) {
-                Err(Errno::AGAIN) => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::ResourceBusy,
-                        format!(
-                            "the guest holds a lock on the shared file {:?}, which another has now; \
-                         stop that, or give this VM a copy of the directory",
-                            self.nodes.lock().name_of(node)
-                        ),
-                    ));
+            let request = LkIn { fh, owner, lk, lk_flags, ..Default::default() };
+            match self.set_lock(&request) {
+                Err(Errno::AGAIN) => return Err(self.lock_is_taken(node)),
+                // A file that can only be written can't have a read lock.
+                Err(Errno::BADF) if self.locks.are_shared() => {
+                    self.set_lock(&LkIn {
+                        lk: FileLock { kind: UNLOCK_ALL.kind, ..lk },
+                        ..request
+                    })?;
                 }
                 Err(error) if node != LOST_NODE => return Err(error.into()),
                 _ => {}
@@ -260,9 +308,7 @@ impl Server {
         let mut exclusions = self.locks.exclusions.lock();
         if let Entry::Vacant(entry) = exclusions.entry(node) {
             let fd = self.open_node(node, OFlags::RDWR).map_err(|_| Errno::NOLCK)?;
-            let lock =
-                FileLock { start: 0, end: EXCLUSION_END - 1, kind: libc::F_WRLCK as u32, pid: 0 };
-            ofd_lock(&fd, libc::F_OFD_SETLK, &lock)?;
+            ofd_lock(&fd, libc::F_OFD_SETLK, &self.locks.exclusion())?;
             entry.insert(fd);
         }
         Ok(())

@@ -156,7 +156,19 @@ impl Device for Fs {
     }
 
     fn release(&self) -> io::Result<()> {
-        self.server.lock().upgrade().map_or(Ok(()), |server| server.hand_over())
+        let Some(server) = self.server.lock().upgrade() else { return Ok(()) };
+        if !server.locks.are_released() {
+            server.write_back()?;
+        }
+        server.release_locks();
+        Ok(())
+    }
+
+    fn begin_release(&self) -> io::Result<()> {
+        let Some(server) = self.server.lock().upgrade() else { return Ok(()) };
+        server.write_back()?;
+        let held = server.locks.save(&server.files.read());
+        server.share_locks(held)
     }
 
     fn acquire(&self) -> io::Result<()> {
@@ -167,6 +179,7 @@ impl Device for Fs {
         let root = self.root.clone();
         let options = self.options.clone();
         let server = Arc::new(Server::new(root, options, activation.mapper.clone()));
+        server.locks.set_shared(activation.starts_suspended);
         *self.server.lock() = Arc::downgrade(&server);
         let handler = |is_first| RequestHandler::new(server.clone(), is_first);
         // The first worker also serves queue 0, the high-priority queue.

@@ -80,15 +80,13 @@ impl Server {
         })
     }
 
-    /// Lets a server on this or another host take the mount over.
-    pub(super) fn hand_over(&self) -> io::Result<()> {
-        // Another host sees only what has reached the file server, and that includes stores to DAX
-        // mappings.
+    /// A server on another host sees only what has reached the network's file server, and that includes
+    /// stores to DAX mappings.
+    pub(super) fn write_back(&self) -> io::Result<()> {
         let is_remote = self.nodes.lock().get(ROOT_ID)?.fs_kind == FsKind::Remote;
         if is_remote && self.is_dirty.load(Relaxed) {
             fs::syncfs(self.open_node(ROOT_ID, OFlags::RDONLY)?)?;
         }
-        self.release_locks();
         Ok(())
     }
 
@@ -157,7 +155,11 @@ impl Server {
             fs::fchmod(&copy, Mode::from_raw_mode(file.mode.into()))?;
         }
 
-        self.load_locks(saved.locks)?;
+        if self.locks.are_shared() {
+            self.share_locks(saved.locks)?;
+        } else {
+            self.load_locks(saved.locks)?;
+        }
         if let Some(nodes) = saved.watched_nodes {
             self.resume_watches(nodes)?;
         }

@@ -138,7 +138,8 @@ impl Image {
 
     /// Unlocks a writable image, for the process that its guest moves to.
     pub fn release(&self) -> io::Result<()> {
-        if !self.is_read_only() {
+        // A second unlock could hit the lock that the other process has on the same open file.
+        if !self.is_read_only() && !self.is_released() {
             lock_request(&self.file, libc::F_OFD_SETLK, libc::F_UNLCK, 0..0)?;
             self.is_released.store(true, Relaxed);
         }

@@ -49,6 +49,12 @@ pub trait Device: Send + Sync {
         Ok(())
     }
 
+    /// Like [`release`](Self::release), which must follow once the other process has loaded the device's
+    /// state. A lock that both can hold as readers meanwhile is never free for a third to write under.
+    fn begin_release(&self) -> io::Result<()> {
+        self.release()
+    }
+
     /// Undoes [`release`](Self::release), if that was called. Fails with `ResourceBusy` while another
     /// process has the locks.
     fn acquire(&self) -> io::Result<()> {

@@ -149,6 +149,11 @@ pub trait GuestDevice: Send + Sync {
         Ok(())
     }
 
+    /// See [`Device::begin_release`].
+    fn begin_release(&self) -> io::Result<()> {
+        self.release()
+    }
+
     /// See [`Device::acquire`].
     fn acquire(&self) -> io::Result<()> {
         Ok(())
@@ -203,6 +208,10 @@ impl<D: Device> GuestDevice for D {
 
     fn release(&self) -> io::Result<()> {
         Device::release(self)
+    }
+
+    fn begin_release(&self) -> io::Result<()> {
+        Device::begin_release(self)
     }
 
     fn acquire(&self) -> io::Result<()> {

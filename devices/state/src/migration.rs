@@ -26,7 +26,7 @@ pub struct Offer<C> {
     /// Where the guest knows its devices to be.
     #[serde(rename = "placement")]
     pub placement: Placement,
-    /// Lets the receiver refuse an unsuitable guest before its memory is sent.
+    /// Lets the receiver refuse an unsuitable guest before its memory is sent. A local migration has none.
     #[serde(rename = "processor")]
     pub processor: Option<arch::Processor>,
     /// The protocol version of the agent in the guest, if it has one.

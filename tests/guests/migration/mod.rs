@@ -158,6 +158,10 @@ fn every_device_moves(guest: &Guest) {
     ctl(guest, "resize --cpus 2 --memory 320M");
     ctl(guest, "protect-page --address 0 --map 1");
     check_progress(&mut vm);
+    // It waits for the guest's lock, and must never get it.
+    let mut writer = std::process::Command::new("flock");
+    writer.args(["--no-fork", "files/pattern", "true"]);
+    let mut writer = Daemon::spawn(writer);
 
     for round in 1..=rounds(guest) {
         // A receiver that isn't local needs sockets of its own. Two processes can open this tap.
@@ -172,6 +176,7 @@ fn every_device_moves(guest: &Guest) {
         };
         check_progress(&mut vm);
         check_locks(guest, &["disk.qcow2", "pmem"]);
+        assert_eq!(writer.child.try_wait().unwrap(), None);
         let sockets = host("echo serial? vsock?");
         assert_eq!(sockets, format!("serial{side} vsock{side}\n"));
     }

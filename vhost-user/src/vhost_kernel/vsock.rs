@@ -68,6 +68,9 @@ impl GuestDevice for Vsock {
     }
 
     fn release(&self) -> io::Result<()> {
+        if self.is_released.load(Relaxed) {
+            return Ok(());
+        }
         let mut attempts = SPARE_CIDS.map(|cid| self.vhost.set_guest_cid(cid));
         let is_in_use = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
         let result = attempts.find(|result| !result.as_ref().is_err_and(is_in_use));

@@ -79,12 +79,16 @@ impl OpenDevice {
         }
     }
 
-    /// See [`ringlet_devices::Device::release`].
-    pub fn release(&self) -> io::Result<()> {
+    /// See [`ringlet_devices::Device::begin_release`].
+    pub fn begin_release(&self) -> io::Result<()> {
         if let Some(pmem) = &self.pmem {
             pmem.image.sync()?;
             pmem.image.image().release()?;
         }
+        self.virtio().map_or(Ok(()), |device| device.begin_release())
+    }
+
+    pub fn finish_release(&self) -> io::Result<()> {
         self.virtio().map_or(Ok(()), |device| device.release())
     }
 

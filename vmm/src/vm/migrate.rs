@@ -15,6 +15,7 @@ use ringlet_devices::block::Disk;
 use ringlet_devices::net::send_rarp;
 use ringlet_state::encode;
 use ringlet_state::migration::{FdRole, FinalState};
+use ringlet_state::x86_64::Processor;
 use ringlet_sys::socket_file::SocketFile;
 use ringlet_sys::{retry_while_busy, warn_limited};
 use ringlet_vhost_user::frontend::Daemon;
@@ -36,6 +37,8 @@ use crate::migration::{
 const THROTTLE_PERIOD: Duration = Duration::from_millis(20);
 /// How long a failed receiver may take to let go of the locks. It gives up on a silent link after 30 seconds.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(45);
+/// How long a guest that has arrived waits for a reader that has slipped in under one of its locks.
+const READER_TIMEOUT: Duration = Duration::from_secs(5);
 /// When a guest that has arrived announces itself. A bridge may not forward at once, and frames get lost.
 const ANNOUNCEMENTS: [Duration; 4] =
     [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(1)];
@@ -258,10 +261,7 @@ impl Supervisor {
         if contents.end().is_some() {
             self.daemons().try_for_each(Daemon::check_logs_writes).context(TASK)?;
         }
-        machine.set_paused(true);
-        let processor = machine.processor();
-        self.resume_unless_paused(machine);
-        let processor = processor.context(TASK)?;
+        let processor = (!is_local).then(|| self.processor(machine)).transpose().context(TASK)?;
         let lent = if is_local { self.lend(machine) } else { Ok(Vec::new()) };
         let lent = lent.inspect_err(|_| self.daemons().for_each(Daemon::end_lending));
         let (roles, fds) = lent.context(TASK)?.into_iter().unzip();
@@ -269,7 +269,7 @@ impl Supervisor {
             arch: arch::NAME.into(),
             config: self.shared.config.lock().for_snapshot(),
             placement: self.shared.placement.lock().clone(),
-            processor: Some(processor),
+            processor,
             agent_version: self.agent_version.unwrap_or(ringlet_agent::protocol::VERSION),
             images: contents.images(),
             fds: roles,
@@ -277,6 +277,13 @@ impl Supervisor {
         self.departure = Some(Departure { log: None, config: encode(&offer.config), is_local });
         *self.shared.migration.lock() = Some(status);
         Ok(Start { offer, fds, contents })
+    }
+
+    fn processor(&self, machine: &Machine) -> io::Result<Processor> {
+        machine.set_paused(true);
+        let processor = machine.processor();
+        self.resume_unless_paused(machine);
+        processor
     }
 
     /// Copies of all the fds that a local migration passes.
@@ -369,10 +376,12 @@ impl Supervisor {
         let state = machine.suspend(&self.kvm)?;
         // A worker that has panicked has lost its requests, so the rings can't be trusted.
         self.threads.check().map_err(io::Error::other)?;
-        self.resources.devices.values().try_for_each(OpenDevice::release)?;
+        self.resources.devices.values().try_for_each(OpenDevice::begin_release)?;
         self.set_owns_socket_files(!self.departure()?.is_local);
         sender.note_dirty(self.collect_dirty(machine)?.as_deref());
-        sender.send_rest(FinalState { machine: state, is_paused: self.shared.paused.load(SeqCst) })
+        let is_paused = self.shared.paused.load(SeqCst);
+        sender.send_rest(FinalState { machine: state, is_paused })?;
+        self.resources.devices.values().try_for_each(OpenDevice::finish_release)
     }
 
     /// Locks the devices' files and starts the devices, if they are released. The vCPUs stay as they are.
@@ -407,14 +416,17 @@ impl Supervisor {
         }
     }
 
-    /// Starts the devices of a guest that has arrived.
-    pub(super) fn take_over(&mut self, machine: &Machine) -> Result<()> {
+    /// Starts the devices of a guest that has arrived. Returns whether it can run. If not, this is still the
+    /// only copy of it, and a resume tries again.
+    pub(super) fn take_over(&mut self, machine: &Machine) -> bool {
         self.is_released = true;
-        self.take_back(machine, Duration::ZERO)?;
+        if let Err(error) = self.take_back(machine, READER_TIMEOUT) {
+            tracing::warn!("the VM has arrived, but stays paused: {}", chain(&error));
+        }
         if !self.shared.config.lock().networks.is_empty() {
             self.announcements = ANNOUNCEMENTS.map(|delay| Instant::now() + delay).into();
         }
-        Ok(())
+        !self.is_released
     }
 
     /// Tells the guest's networks that it is here, so that switches send its frames this way.

@@ -97,8 +97,7 @@ fn start(prepared: PreparedVm, mut stay_paused: bool) -> Result<Vm> {
         (Start::Restore(snapshot), _) => snapshot.vm.agent_version,
         (Start::Migration(state), Some(incoming)) => {
             committed = Some(incoming.await_commit()?);
-            supervisor.take_over(&machine)?;
-            stay_paused |= state.is_paused;
+            stay_paused |= !supervisor.take_over(&machine) || state.is_paused;
             incoming.offer.agent_version
         }
         _ => protocol::VERSION,
