@@ -1,12 +1,16 @@
 //! Parts of vhost-user that Ringlet's own frontend doesn't depend on.
 
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use ringlet_test_driver::{Driver, for_each_ring};
 use ringlet_vhost_user::frontend::Kind;
 use ringlet_virtqueue::Layout;
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
+use vhost::vhost_user::message::{VhostUserHeaderFlag, VhostUserProtocolFeatures as Protocol};
+use vhost::vhost_user::{Frontend, VhostUserFrontend};
+use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 
 use crate::{BLK, Host, NET};
 
@@ -51,4 +55,30 @@ fn a_disabled_network_ring_drops_what_is_sent() {
         driver.request(TRANSMIT, &[&[0; 12], &[2; 60]], &[]);
         assert_eq!(driver.wait(RECEIVE).data[12..], [2; 60]);
     });
+}
+
+#[test]
+fn a_memory_region_may_be_added_and_removed_once_for_each_queue_pair() {
+    let host = Host::new();
+    let _daemon = host.start(NET, "--echo");
+    let mut frontend = Frontend::connect(host.path("socket"), 2).unwrap();
+    frontend.get_features().unwrap();
+    frontend.set_protocol_features(Protocol::REPLY_ACK | Protocol::CONFIGURE_MEM_SLOTS).unwrap();
+    frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
+    let ram = tempfile::tempfile().unwrap();
+    ram.set_len(3 << 20).unwrap();
+    let [small, large, overlapping] = [1, 2, 3].map(|mib| VhostUserMemoryRegionInfo {
+        memory_size: mib << 20,
+        userspace_addr: 1 << 30,
+        mmap_handle: ram.as_raw_fd(),
+        ..Default::default()
+    });
+    for _pair in 0..2 {
+        frontend.add_mem_region(&small).unwrap();
+    }
+    for _pair in 0..2 {
+        frontend.remove_mem_region(&small).unwrap();
+        frontend.add_mem_region(&large).unwrap();
+    }
+    assert!(frontend.add_mem_region(&overlapping).is_err());
 }

@@ -11,7 +11,10 @@
 //!   The relay forwards only whole messages.
 //! - The crate keeps the dirty log to itself, so the relay answers SET_LOG_BASE.
 //! - It cuts a packed ring's base to 16 bits, so the relay completes the reply to GET_VRING_BASE.
+//! - It refuses to add or remove a memory region twice, which QEMU 7.2 does once for each queue pair. The
+//!   relay answers the repeats.
 
+use std::collections::HashSet;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -34,6 +37,7 @@ use crate::protocol::PROTOCOL_FEATURES;
 const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
 const REPLY: u32 = 1 << 2;
+const NEED_REPLY: u8 = 1 << 3;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES));
 
 /// Returns a listener at an autobound abstract address, and a stream that is its only pending
@@ -66,6 +70,16 @@ impl Message {
 
     fn is(&self, request: FrontendReq) -> bool {
         self.bytes.starts_with(&(request as u32).to_le_bytes())
+    }
+
+    fn needs_reply(&self) -> bool {
+        self.bytes[4] & NEED_REPLY != 0
+    }
+
+    /// The guest address, the size and the frontend's address in an ADD_MEM_REG or a REM_MEM_REG.
+    fn memory_region(&self) -> Option<[u8; 24]> {
+        // The body begins with padding.
+        self.bytes.get(HEADER_LEN + 8..)?.first_chunk().copied()
     }
 
     /// Maps the log of a SET_LOG_BASE.
@@ -130,6 +144,31 @@ impl Message {
     }
 }
 
+/// The memory regions that the frontend has added one by one.
+#[derive(Default)]
+struct AddedRegions {
+    regions: HashSet<[u8; 24]>,
+    /// Whether the frontend has also sent a whole table, whose regions it may remove.
+    has_table: bool,
+}
+
+impl AddedRegions {
+    /// Notes a request, and returns its code if it only repeats a change.
+    fn find_repeat(&mut self, message: &Message) -> Option<FrontendReq> {
+        let (add, remove) = (FrontendReq::ADD_MEM_REG, FrontendReq::REM_MEM_REG);
+        if message.is(add) {
+            (!self.regions.insert(message.memory_region()?)).then_some(add)
+        } else if message.is(remove) {
+            (!self.regions.remove(&message.memory_region()?) && !self.has_table).then_some(remove)
+        } else {
+            if message.is(FrontendReq::SET_MEM_TABLE) {
+                *self = Self { regions: HashSet::new(), has_table: true };
+            }
+            None
+        }
+    }
+}
+
 /// Relays until either side closes or `stop` becomes readable.
 pub(super) fn run(
     frontend: &UnixStream,
@@ -148,6 +187,7 @@ pub(super) fn run(
     let directions =
         [(&inner, frontend, SendFlags::DONTWAIT), (frontend, &inner, SendFlags::empty())];
     let mut messages = [Message::default(), Message::default()];
+    let mut added = AddedRegions::default();
     loop {
         let mut events = [inner.as_fd(), frontend.as_fd(), stop]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -176,6 +216,9 @@ pub(super) fn run(
             Message::new(FrontendReq::SET_LOG_BASE, REPLY, 0).send(frontend, SendFlags::DONTWAIT)?
         } else if !has_reply && message.is(FrontendReq::RESET_DEVICE) {
             message.send(to, flags)? && allow_enabling()?
+        } else if !has_reply && let Some(request) = added.find_repeat(&message) {
+            !message.needs_reply()
+                || Message::new(request, REPLY, 0).send(frontend, SendFlags::DONTWAIT)?
         } else {
             message.send(to, flags)?
         };
