@@ -62,6 +62,17 @@ fn monitor(side: usize, command: &str) -> String {
     read_until(&mut socket, "(qemu) ")
 }
 
+/// Waits for a migration to end. The monitor's own wait may end early, while devices are being saved.
+fn final_status(side: usize) -> String {
+    loop {
+        let status = monitor(side, "info migrate");
+        if ["status: completed", "status: failed"].iter().any(|end| status.contains(end)) {
+            return status;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+}
+
 fn the_daemons_migrate_a_guest_with_many_dimms(guest: &Guest) {
     host("mkdir files dax; qemu-img create -q -f qcow2 disk.qcow2 2M");
     verifier::write_patterns(&["pattern", "files/pattern"]);
@@ -80,9 +91,9 @@ fn the_daemons_migrate_a_guest_with_many_dimms(guest: &Guest) {
         let (from, to) = (1 - round % 2, round % 2);
         let next = start_qemu(guest, to, &format!("-incoming unix:link{round}"));
         eventually("QEMU listens", || std::fs::exists(format!("link{round}")).unwrap());
-        monitor(from, &format!("migrate unix:link{round}"));
-        let status = monitor(from, "info migrate");
-        assert!(status.contains("completed"), "{status}");
+        monitor(from, &format!("migrate -d unix:link{round}"));
+        let status = final_status(from);
+        assert!(status.contains("status: completed"), "{status}");
         signal(&vm.0, rustix::process::Signal::KILL);
         vm.0.wait().unwrap();
         vm = next;

@@ -4,7 +4,7 @@
 //! clock only gives the elapsed time, which is read once and is never negative.
 
 use std::io;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use kvm_bindings::kvm_clock_data;
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
@@ -21,32 +21,56 @@ pub fn wall_time() -> u64 {
     UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64)
 }
 
-fn kvmclock(vm: &VmFd) -> io::Result<u64> {
-    Ok(vm.get_clock().ioctl("KVM_GET_CLOCK")?.clock)
+/// Repeats `step` until one run is about as quick as this host can be.
+///
+/// No ioctl reads or sets both clocks. Any delay between the two shifts one against the other, and
+/// Linux gives up a TSC that strays from kvmclock by half a millisecond.
+fn without_delay<T>(mut step: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let mut limit = Duration::from_micros(20);
+    loop {
+        let start = Instant::now();
+        let value = step()?;
+        if start.elapsed() <= limit {
+            return Ok(value);
+        }
+        limit += limit / 8;
+    }
 }
 
 pub fn save_clock(vm: &VmFd, vcpus: &[&VcpuFd]) -> io::Result<Clock> {
-    let mut tsc = 0;
+    // No vCPU's TSC may go back, so all get that of the one that is ahead.
+    let (mut leader, mut highest) = (vcpus[0], 0);
     for vcpu in vcpus {
-        tsc = tsc.max(msr::get(vcpu, TSC)?);
+        let tsc = msr::get(vcpu, TSC)?;
+        if tsc > highest {
+            (leader, highest) = (vcpu, tsc);
+        }
     }
-    Ok(Clock { tsc, kvmclock: kvmclock(vm)?, saved_at: wall_time(), tsc_khz: tsc_khz(vcpus[0])? })
+    let (tsc, kvmclock) = without_delay(|| {
+        Ok((msr::get(leader, TSC)?, vm.get_clock().ioctl("KVM_GET_CLOCK")?.clock))
+    })?;
+    Ok(Clock { tsc, kvmclock, saved_at: wall_time(), tsc_khz: tsc_khz(vcpus[0])? })
 }
 
 pub fn restore_clock(vm: &VmFd, vcpus: &[&VcpuFd], saved: &Clock) -> io::Result<()> {
     set_tsc_frequency(vm, vcpus, saved.tsc_khz)?;
-    let clock = saved.kvmclock.saturating_add(wall_time().saturating_sub(saved.saved_at));
-    vm.set_clock(&kvm_clock_data { clock, ..Default::default() }).ioctl("KVM_SET_CLOCK")?;
+    let khz = u128::from(saved.tsc_khz.max(1));
+    let stopped = Duration::from_nanos(wall_time().saturating_sub(saved.saved_at));
+    let start = Instant::now();
     // KVM synchronizes a TSC write with the previous one if the two are within a second, which keeps
     // the vCPUs in step. Before Linux 6.7, the 0 from a vCPU's creation counted as a previous write.
     // So write a distant value first.
     msr::set(vcpus[0], TSC, saved.tsc ^ 1 << 62)?;
     for vcpu in vcpus {
-        let elapsed_ns = kvmclock(vm)?.saturating_sub(saved.kvmclock);
-        let cycles = u128::from(elapsed_ns) * u128::from(saved.tsc_khz) / 1_000_000;
+        let cycles = (stopped + start.elapsed()).as_nanos() * khz / 1_000_000;
         msr::set(vcpu, TSC, saved.tsc.saturating_add(cycles as u64))?;
     }
-    Ok(())
+    // That synchronization would undo any correction of the TSC, so kvmclock follows the TSC.
+    without_delay(|| {
+        let cycles = msr::get(vcpus[0], TSC)?.saturating_sub(saved.tsc);
+        let clock = saved.kvmclock.saturating_add((u128::from(cycles) * 1_000_000 / khz) as u64);
+        vm.set_clock(&kvm_clock_data { clock, ..Default::default() }).ioctl("KVM_SET_CLOCK")
+    })
 }
 
 pub fn set_tsc_frequency(vm: &VmFd, vcpus: &[&VcpuFd], saved_khz: u32) -> io::Result<()> {
@@ -67,4 +91,22 @@ pub fn set_tsc_frequency(vm: &VmFd, vcpus: &[&VcpuFd], saved_khz: u32) -> io::Re
 pub fn tsc_khz(vcpu: &VcpuFd) -> io::Result<u32> {
     // For this one ioctl, kvm-ioctls reports the return value instead of errno.
     vcpu.get_tsc_khz().map_err(|_| kvm_ioctls::Error::last()).ioctl("KVM_GET_TSC_KHZ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_that_was_held_up_is_repeated() {
+        let mut runs = 0;
+        let kept = without_delay(|| {
+            runs += 1;
+            if runs <= 3 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            Ok(runs)
+        });
+        assert!(kept.unwrap() > 3);
+    }
 }
