@@ -22,5 +22,5 @@ mod runtime;
 
 pub use runtime::{
     Activation, Active, Bookmark, Counts, DEFAULT_POLL, Description, Device, Fault, GuestDevice,
-    Handler, LiveConfig, Notify, Poller, Queue, QueueCounts, QueueSetup, Running, Worker,
+    Handler, Handover, LiveConfig, Notify, Poller, Queue, QueueCounts, QueueSetup, Running, Worker,
 };

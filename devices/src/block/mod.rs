@@ -32,7 +32,7 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 use crate::image::{Image, PAGE_SIZE, SECTOR_SIZE};
 use crate::rate_limit::{RateLimiter, Throttle};
 use crate::roles;
-use crate::runtime::{Activation, Counts, Device, LiveConfig, Notify, Traffic, Worker};
+use crate::runtime::{Activation, Counts, Device, Handover, LiveConfig, Notify, Traffic, Worker};
 
 /// The longest serial number, in bytes.
 pub const MAX_SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
@@ -189,6 +189,16 @@ impl LiveConfig for Block {
     }
 }
 
+impl Handover for Block {
+    fn release(&self) -> io::Result<()> {
+        self.disk.release()
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        self.disk.acquire()
+    }
+}
+
 impl Device for Block {
     fn id(&self) -> u32 {
         VIRTIO_ID_BLOCK
@@ -237,12 +247,8 @@ impl Device for Block {
         Traffic::sum(&self.traffic, ["read_ops", "read_bytes", "write_ops", "write_bytes"])
     }
 
-    fn release(&self) -> io::Result<()> {
-        self.disk.release()
-    }
-
-    fn acquire(&self) -> io::Result<()> {
-        self.disk.acquire()
+    fn handover(&self) -> Option<&dyn Handover> {
+        Some(self)
     }
 
     fn workers(&self, &Activation { features, .. }: &Activation) -> Vec<Worker> {

@@ -18,6 +18,7 @@ mod ids;
 mod layer;
 mod listing;
 mod locks;
+mod migration;
 mod moved_directories;
 mod names;
 mod nodes;
@@ -39,17 +40,18 @@ mod xattrs;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 pub use agent::{Agent, AgentRequest};
 pub use filter::{Filter, Pattern};
 pub use ids::{IdMap, IdRange};
+pub use locks::LockFds;
+pub use migration::ShareLocks;
 use nodes::Root;
 pub use options::{
     Access, Cache, DEFAULT_TIMEOUT, DEFAULT_WINDOW, MountTable, Options, Owners, check_window,
     open_mount_table,
 };
-use parking_lot::Mutex;
 pub use protocol::{TABLE_REGION, WINDOW_REGION};
 use requests::RequestHandler;
 use ringlet_sandbox::{self as sandbox, Rule};
@@ -59,7 +61,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use crate::regions::Region;
 use crate::roles;
-use crate::runtime::{Activation, Device, Worker};
+use crate::runtime::{Activation, Device, Handover, Worker};
 
 /// The longest tag, in bytes.
 pub const MAX_TAG_LEN: usize = 36;
@@ -94,8 +96,7 @@ pub struct Fs {
     root: Root,
     options: Options,
     rules: Vec<Rule>,
-    /// That of the current activation.
-    server: Mutex<Weak<Server>>,
+    locks: Arc<ShareLocks>,
 }
 
 impl Fs {
@@ -119,12 +120,17 @@ impl Fs {
                 shown.chain([whole(sandbox::Access::List)]).collect()
             }
         };
-        Ok(Self { config, root, options, rules, server: Mutex::default() })
+        Ok(Self { config, root, options, rules, locks: Arc::default() })
     }
 
     /// Serves one FUSE mount whose messages come on `socket`, until the peer closes the socket.
     pub fn serve_stream(&self, socket: &UnixStream) -> io::Result<()> {
         Server::new(self.root.clone(), self.options.clone(), None).serve_stream(socket)
+    }
+
+    /// The guest's locks, for a migration.
+    pub fn locks(&self) -> Arc<ShareLocks> {
+        self.locks.clone()
     }
 
     /// The paths that a sandbox must allow, both to the device's threads and to their process.
@@ -155,32 +161,15 @@ impl Device for Fs {
         regions(self.options.window_size(), has_table.then_some(versions::SIZE))
     }
 
-    fn release(&self) -> io::Result<()> {
-        let Some(server) = self.server.lock().upgrade() else { return Ok(()) };
-        if !server.locks.are_released() {
-            server.write_back()?;
-        }
-        server.release_locks();
-        Ok(())
-    }
-
-    fn begin_release(&self) -> io::Result<()> {
-        let Some(server) = self.server.lock().upgrade() else { return Ok(()) };
-        server.write_back()?;
-        let held = server.locks.save(&server.files.read());
-        server.share_locks(held)
-    }
-
-    fn acquire(&self) -> io::Result<()> {
-        self.server.lock().upgrade().map_or(Ok(()), |server| server.acquire_locks())
+    fn handover(&self) -> Option<&dyn Handover> {
+        Some(&*self.locks)
     }
 
     fn workers(&self, activation: &Activation) -> Vec<Worker> {
         let root = self.root.clone();
         let options = self.options.clone();
         let server = Arc::new(Server::new(root, options, activation.mapper.clone()));
-        server.locks.set_shared(activation.starts_suspended);
-        *self.server.lock() = Arc::downgrade(&server);
+        self.locks.attach(&server, activation.starts_suspended);
         let handler = |is_first| RequestHandler::new(server.clone(), is_first);
         // The first worker also serves queue 0, the high-priority queue.
         let mut workers = vec![Worker::new("virtio-fs", [0, 1], handler(true))];

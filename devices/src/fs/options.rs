@@ -101,6 +101,8 @@ pub struct Options {
     pub agent: Option<Agent>,
     /// Refuse a saved state if a file that it names has been replaced, as a warm start must.
     pub refuses_changes: bool,
+    /// Let a daemon's guest migrate with a write lock, which is free until the other daemon takes it.
+    pub allows_lock_gap: bool,
 }
 
 impl Default for Options {
@@ -121,6 +123,7 @@ impl Default for Options {
             mount_table: None,
             agent: None,
             refuses_changes: false,
+            allows_lock_gap: false,
         }
     }
 }

@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ringlet_state::fs::{FsState, Handle, UnlinkedFile};
+use ringlet_state::fs::{FsState, Handle, LockDescription, UnlinkedFile};
 use ringlet_state::malformed;
 use ringlet_sys::warn_limited;
 use rustix::fs::{self, FileType, Gid, MemfdFlags, Mode, OFlags, Uid};
@@ -144,7 +144,7 @@ impl Server {
             if handle > MAX_HANDLE {
                 return Err(malformed("a file's handle is too large"));
             }
-            handles.insert(handle, self.reopen(node, OFlags::from_bits_retain(access))?);
+            handles.insert(handle, self.reopen(handle, node, OFlags::from_bits_retain(access))?);
         }
         *self.files.write() = handles.into_iter().collect();
         // Set owners and modes last, since they may forbid opening the files.
@@ -160,6 +160,7 @@ impl Server {
         } else {
             self.load_locks(saved.locks)?;
         }
+        self.locks.inherited.lock().clear();
         if let Some(nodes) = saved.watched_nodes {
             self.resume_watches(nodes)?;
         }
@@ -184,10 +185,11 @@ impl Server {
         Ok(fd)
     }
 
-    fn reopen(&self, node: u64, access: OFlags) -> io::Result<Arc<OpenFile>> {
+    fn reopen(&self, handle: usize, node: u64, access: OFlags) -> io::Result<Arc<OpenFile>> {
         let access = access & (OFlags::RWMODE | OFlags::APPEND);
         match self.open_node(node, access) {
             Ok(fd) => {
+                let fd = self.locks.inherited_or(LockDescription::Flock(handle as u64), fd);
                 let file = OpenFile::new(fd, node, access);
                 self.nodes.lock().opened(file.clone())?;
                 self.watch_size(&file);

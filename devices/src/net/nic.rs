@@ -12,8 +12,8 @@ use virtio_bindings::virtio_net::*;
 
 use crate::roles;
 use crate::runtime::{
-    Activation, Active, Counts, Description, Device, Fault, GuestDevice, Handler, LiveConfig,
-    Notify, Poller, Queue, Worker,
+    Activation, Active, Counts, Description, Device, Fault, GuestDevice, Handler, Handover,
+    LiveConfig, Notify, Poller, Queue, Worker,
 };
 
 const CONTROL_QUEUE_SIZE: u16 = 64;
@@ -98,12 +98,8 @@ impl GuestDevice for Nic {
         self.announcement.is_some().then_some(self)
     }
 
-    fn release(&self) -> io::Result<()> {
-        self.data_path.release()
-    }
-
-    fn acquire(&self) -> io::Result<()> {
-        self.data_path.acquire()
+    fn handover(&self) -> Option<&dyn Handover> {
+        self.data_path.handover()
     }
 
     fn announce(&self) {

@@ -4,7 +4,7 @@ use std::io;
 
 use crate::image::Image;
 use crate::regions::Region;
-use crate::runtime::{Activation, Counts, LiveConfig, Worker};
+use crate::runtime::{Activation, Counts, Handover, LiveConfig, Worker};
 
 /// A virtio device. This value survives resets, so state that a reset clears belongs in the
 /// [`Worker`]s.
@@ -43,22 +43,9 @@ pub trait Device: Send + Sync {
         Counts::new()
     }
 
-    /// Lets another process take over what the device has locked, after making all writes durable.
-    /// The device must be suspended or inactive.
-    fn release(&self) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// Like [`release`](Self::release), which must follow once the other process has loaded the device's
-    /// state. A lock that both can hold as readers meanwhile is never free for a third to write under.
-    fn begin_release(&self) -> io::Result<()> {
-        self.release()
-    }
-
-    /// Undoes [`release`](Self::release), if that was called. Fails with `ResourceBusy` while another
-    /// process has the locks.
-    fn acquire(&self) -> io::Result<()> {
-        Ok(())
+    /// The device's side of a migration, if it locks anything on the host.
+    fn handover(&self) -> Option<&dyn Handover> {
+        None
     }
 
     /// Creates the workers for one activation.

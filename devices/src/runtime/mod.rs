@@ -5,6 +5,7 @@
 
 mod counters;
 mod device;
+mod handover;
 mod poller;
 mod pool;
 mod queue;
@@ -16,6 +17,7 @@ mod write_log;
 pub(crate) use counters::Traffic;
 pub use counters::{Counts, QueueCounts};
 pub use device::{Device, Fault};
+pub use handover::Handover;
 pub use poller::Poller;
 pub(crate) use pool::Pool;
 pub use queue::{Bookmark, Queue};

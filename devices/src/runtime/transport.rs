@@ -14,7 +14,7 @@ use ringlet_virtqueue::{Journal, Layout, Memory, Position, RingConfig};
 
 use crate::image::Image;
 use crate::regions::{Mapper, Region};
-use crate::runtime::{Counts, Device, Fault, QueueCounts, Running};
+use crate::runtime::{Counts, Device, Fault, Handover, QueueCounts, Running};
 
 /// How long workers poll by default. With a single CPU, polling would only delay the driver.
 pub static DEFAULT_POLL: LazyLock<Duration> = LazyLock::new(|| {
@@ -144,19 +144,9 @@ pub trait GuestDevice: Send + Sync {
         Counts::new()
     }
 
-    /// See [`Device::release`].
-    fn release(&self) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// See [`Device::begin_release`].
-    fn begin_release(&self) -> io::Result<()> {
-        self.release()
-    }
-
-    /// See [`Device::acquire`].
-    fn acquire(&self) -> io::Result<()> {
-        Ok(())
+    /// See [`Device::handover`].
+    fn handover(&self) -> Option<&dyn Handover> {
+        None
     }
 
     /// Asks the guest to tell its network where it is now, if this is a network card.
@@ -206,16 +196,8 @@ impl<D: Device> GuestDevice for D {
         Device::counts(self)
     }
 
-    fn release(&self) -> io::Result<()> {
-        Device::release(self)
-    }
-
-    fn begin_release(&self) -> io::Result<()> {
-        Device::begin_release(self)
-    }
-
-    fn acquire(&self) -> io::Result<()> {
-        Device::acquire(self)
+    fn handover(&self) -> Option<&dyn Handover> {
+        Device::handover(self)
     }
 
     fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {

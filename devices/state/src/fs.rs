@@ -148,6 +148,20 @@ pub struct Locks {
     pub interrupted: VecDeque<u64>,
 }
 
+/// An open file description on the host that holds some of a guest's locks.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub enum LockDescription {
+    /// That of the file with this handle, which has a `flock`.
+    #[serde(rename = "flock")]
+    Flock(u64),
+    /// That with the POSIX locks on this node of this owner.
+    #[serde(rename = "owner")]
+    Owner(u64, u64),
+    /// That which keeps all other parties from locking this node.
+    #[serde(rename = "exclusion")]
+    Exclusion(u64),
+}
+
 /// A POSIX lock or a `flock`.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Lock {

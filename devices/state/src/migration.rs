@@ -5,6 +5,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::fs::LockDescription;
 use crate::machine::Machine;
 use crate::snapshot::Placement;
 use crate::x86_64 as arch;
@@ -91,4 +92,7 @@ pub struct FinalState {
     /// Whether a user had paused the VM.
     #[serde(rename = "is_paused")]
     pub is_paused: bool,
+    /// The id of a share and what it locks, for each of the file descriptors that follow.
+    #[serde(rename = "lock_fds", default)]
+    pub lock_fds: Vec<(String, LockDescription)>,
 }

@@ -51,12 +51,12 @@ fn check_running(guest: &Guest, vm: &mut Session) {
     guest.boot("vm --disk path=disk").fails(1, &["it is in use"]);
 }
 
-fn send(guest: &Guest, options: &str) -> Output {
+pub fn send(guest: &Guest, options: &str) -> Output {
     guest.ringlet(&format!("ctl --api-socket api send-migration {options}")).feed(b"")
 }
 
 #[track_caller]
-fn assert_fails(output: Output, words: &str) {
+pub fn assert_fails(output: Output, words: &str) {
     assert!(!output.status.success() && text(&output.stderr).contains(words), "{output:?}");
 }
 
@@ -69,7 +69,7 @@ fn send_until(guest: &Guest, kind: u32, victim: Option<&Session>) -> Output {
         }
         message.kind != kind
     };
-    with_proxy(filter, || send(guest, "unix:proxy"))
+    with_proxy(filter, || send(guest, "unix:proxy,allow_lock_gap=on"))
 }
 
 fn a_cut_link_or_a_killed_receiver_leaves_the_guest_with_its_sender(guest: &Guest) {
@@ -149,7 +149,7 @@ fn what_cannot_work_is_refused_before_any_memory_is_sent(guest: &Guest) {
             }
             true
         };
-        assert_fails(with_proxy(filter, || send(guest, "unix:proxy")), words);
+        assert_fails(with_proxy(filter, || send(guest, "unix:proxy,allow_lock_gap=on")), words);
         receiver.give_up(guest, words);
     };
     let claim_all_features = |offer: &mut _| {
@@ -181,10 +181,10 @@ fn what_cannot_work_is_refused_before_any_memory_is_sent(guest: &Guest) {
         ("127.0.0.1:9000,tls_dir=ours", "not valid for name"),
         ("localhost:9000,tls=off", "can't migrate"),
     ] {
-        assert_fails(send(guest, &format!("tcp:{options}")), words);
+        assert_fails(send(guest, &format!("tcp:{options},allow_lock_gap=on")), words);
     }
     check_running(guest, &mut vm);
-    ctl(guest, "send-migration tcp:localhost:9000,tls_dir=ours");
+    ctl(guest, "send-migration tcp:localhost:9000,tls_dir=ours,allow_lock_gap=on");
     finish_sender(vm);
     check_running(guest, &mut receiver.arrive());
 }
@@ -208,7 +208,7 @@ fn a_guest_that_outruns_the_link_is_slowed_or_given_up(guest: &Guest) {
             }
             true
         };
-        with_proxy(filter, || send(guest, &format!("unix:proxy,{options}")))
+        with_proxy(filter, || send(guest, &format!("unix:proxy,allow_lock_gap=on,{options}")))
     };
 
     let receiver = Receiver::start(guest, "", "unix:link");

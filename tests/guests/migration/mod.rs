@@ -2,6 +2,7 @@
 
 pub mod failures;
 pub mod library;
+pub mod locks;
 mod proxy;
 pub mod qemu;
 pub mod stream;
@@ -127,8 +128,8 @@ fn rounds(guest: &Guest) -> usize {
 }
 
 /// The command that starts the [`verifier`] in a guest, for the disk and the share that have its pattern.
-fn start_verifier() -> String {
-    format!("start_verifier {}", std::env::current_exe().unwrap().display())
+fn start_verifier(lock: &str) -> String {
+    format!("start_verifier {} {lock}", std::env::current_exe().unwrap().display())
 }
 
 fn every_device_moves_on_mmio(guest: &Guest) {
@@ -151,17 +152,14 @@ fn every_device_moves(guest: &Guest) {
         --pmem file=pmem file=private,discard_writes=on --vsock cid=3,socket=vsock0
         --serial socket=serial0"
     );
-    let script = SH.call(&format!("keep_all_busy '{}'", start_verifier()));
+    let script = SH.call(&format!("keep_all_busy '{}'", start_verifier("exclusive")));
     let drivers = [&PMEM_DRIVERS[..], &["virtio_balloon", "virtio_mem"]].concat();
     let mut vm = Session::start(vm_with(&drivers, guest, &flags, "", &script));
     assert_eq!(vm.expect("ready\n"), "");
     ctl(guest, "resize --cpus 2 --memory 320M");
     ctl(guest, "protect-page --address 0 --map 1");
     check_progress(&mut vm);
-    // It waits for the guest's lock, and must never get it.
-    let mut writer = std::process::Command::new("flock");
-    writer.args(["--no-fork", "files/pattern", "true"]);
-    let mut writer = Daemon::spawn(writer);
+    let mut reader = wait_for_lock("--shared", "files/pattern");
 
     for round in 1..=rounds(guest) {
         // A receiver that isn't local needs sockets of its own. Two processes can open this tap.
@@ -176,7 +174,7 @@ fn every_device_moves(guest: &Guest) {
         };
         check_progress(&mut vm);
         check_locks(guest, &["disk.qcow2", "pmem"]);
-        assert_eq!(writer.child.try_wait().unwrap(), None);
+        assert_eq!(reader.child.try_wait().unwrap(), None);
         let sockets = host("echo serial? vsock?");
         assert_eq!(sockets, format!("serial{side} vsock{side}\n"));
     }
@@ -191,6 +189,13 @@ fn every_device_moves(guest: &Guest) {
         host("qemu-img check -q disk.qcow2; tr -d '\\0' < private; echo serial? vsock?"),
         "serial? vsock?\n"
     );
+}
+
+/// A process that ends as soon as it has got a lock.
+fn wait_for_lock(kind: &str, path: &str) -> Daemon {
+    let mut flock = std::process::Command::new("flock");
+    flock.args(["--no-fork", kind, path, "true"]);
+    Daemon::spawn(flock)
 }
 
 fn start_vsock_echo_server(path: &str) {
@@ -240,9 +245,11 @@ fn every_daemon_moves(guest: &Guest) {
     start_echo_server();
     let mut daemons = [0, 1].map(start_daemons);
     let flags = format!("--api-socket api --cpus boot=2 --memory size=192M {}", daemon_flags(0));
-    let script = SH.call(&format!("keep_all_busy '{}'", start_verifier()));
+    let script = SH.call(&format!("keep_all_busy '{}'", start_verifier("shared")));
     let mut vm = Session::start(vm(guest, &flags, "", &script));
     assert_eq!(vm.expect("ready\n"), "");
+    check_progress(&mut vm);
+    let mut writer = wait_for_lock("--exclusive", "files/pattern");
     let mut side = 0;
     for round in 1..=2 * rounds(guest) {
         vm = if round % 2 == 1 {
@@ -253,6 +260,7 @@ fn every_daemon_moves(guest: &Guest) {
         };
         check_progress(&mut vm);
         check_locks(guest, &["disk.qcow2"]);
+        assert_eq!(writer.child.try_wait().unwrap(), None);
     }
     // The journal covers a crash after a migration too.
     daemons[side][0].restart(Signal::KILL);

@@ -15,13 +15,19 @@ lock_and_obey() {
     obey
 }
 
-# start_verifier PROGRAM: runs the host's test program on the second disk and the share at /mnt.
+# Holds a write lock for most of the time.
+lock_now_and_then() {
+    /usr/bin/flock -u 3
+    while true; do /usr/bin/flock /mnt/locked sleep 0.2; done &
+}
+
+# start_verifier PROGRAM LOCK: runs the host's test program on the second disk and the share at /mnt.
 start_verifier() {
     link_host
     # The program may be in the host's /dev/shm, which mount_host has covered.
     mkdir /whole
     mount -t virtiofs host /whole
-    "/whole$1" --migration-verifier /dev/vdb /mnt/pattern &
+    "/whole$1" --migration-verifier "$2" /dev/vdb /mnt/pattern &
 }
 
 # A migration ends vsock connections, so this job tries again whenever its echo is cut short.

@@ -83,7 +83,7 @@ fn the_daemons_migrate_a_guest_with_many_dimms(guest: &Guest) {
             ours(FS_DAEMON, &format!("host{side}"), "--shared-dir / --readonly --cache always");
         (start_daemons(side), host_share)
     });
-    let script = format!("keep_busy '{}' disk files net", start_verifier());
+    let script = format!("keep_busy '{}' disk files net", start_verifier("shared"));
     make_initramfs(guest, &SH.call(&script));
     let mut vm = start_qemu(guest, 0, "");
     assert_eq!(vm.expect("ready\n"), "");

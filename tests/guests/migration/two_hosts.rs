@@ -74,8 +74,10 @@ fn a_busy_guest_moves_back_and_forth(guest: &Guest) {
     );
     host(&super::SH.call("cd shared; make_certificates tls"));
     verifier::write_patterns(&["shared/pattern", "shared/files/pattern"]);
-    let script =
-        format!("await -e /dev/pmem0; keep_busy '{}' disk pmem files dax net", start_verifier());
+    let script = format!(
+        "await -e /dev/pmem0; keep_busy '{}' disk pmem files dax net",
+        start_verifier("shared")
+    );
     make_initramfs_with(&PMEM_DRIVERS, guest, &super::SH.call(&script));
     fs::copy("initramfs", "shared/initramfs").unwrap();
     let flags = format!(

@@ -45,14 +45,16 @@ impl Reader {
     }
 }
 
-/// Reads the patterns at `paths` until the file `/enough` exists. The last one is locked meanwhile.
-pub fn main(paths: &[&str]) {
+/// Reads the patterns at `paths` until the file `/enough` exists. The last one has a `shared` or
+/// an `exclusive` lock meanwhile.
+pub fn main(lock: &str, paths: &[&str]) {
     let open = |path| Reader {
         file: File::options().read(true).custom_flags(libc::O_DIRECT).open(path).unwrap(),
         slots: vec![(Slot([0; _]), 0); SLOTS],
     };
     let mut readers: Vec<_> = paths.iter().map(open).collect();
-    readers.last().unwrap().file.lock().unwrap();
+    let locked = &readers.last().unwrap().file;
+    if lock == "shared" { locked.lock_shared() } else { locked.lock() }.unwrap();
     let mut connection = TcpStream::connect("10.9.0.1:7000").unwrap();
     let mut clocks = (Instant::now(), SystemTime::now());
     for step in (0..).take_while(|_| !fs::exists("/enough").unwrap()) {

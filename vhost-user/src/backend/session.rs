@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringlet_devices::net::Discard;
-use ringlet_devices::{Activation, Device, Fault, QueueSetup, Running};
+use ringlet_devices::{Activation, Device, Fault, Handover, QueueSetup, Running};
 use ringlet_state::device::DeviceState;
 use ringlet_sys::event::{self, EventFd};
 use ringlet_sys::{retry_while_busy, warn_limited};
@@ -64,6 +64,8 @@ pub(super) struct Session {
     unloaded: Option<DeviceState>,
     /// Whether the device has loaded a state, and has served no virtqueue since.
     is_only_loaded: bool,
+    /// Why the stopped device can't go to another daemon.
+    release_error: Option<String>,
     /// Why the backend closed the connection, if it did.
     pub(super) failure: Option<io::Error>,
 }
@@ -84,6 +86,7 @@ impl Session {
             error_events: Arc::new(Mutex::new((0..queues).map(|_| None).collect())),
             unloaded: None,
             is_only_loaded: false,
+            release_error: None,
             failure: None,
         }
     }
@@ -215,7 +218,8 @@ impl Session {
         // A frontend that stops a device while it logs is about to finish a migration.
         let is_stopped = self.rings.iter().all(|ring| ring.kick.is_none());
         if was_started && is_stopped && self.is_logging() {
-            self.release();
+            let released = self.hand_over(|device| device.release_to_daemon());
+            self.release_error = released.err().map(|error| error.to_string());
         }
     }
 
@@ -249,6 +253,9 @@ impl Session {
 
     /// Saves the device's state. Its virtqueues must be stopped.
     pub(super) fn save(&self) -> io::Result<Vec<u8>> {
+        if let Some(cause) = &self.release_error {
+            return Err(io::Error::other(cause.clone()));
+        }
         let unloaded = self.unloaded.as_ref().map(|state| state.contents.clone());
         self.running.as_ref().map_or(Ok(unloaded.unwrap_or_default()), Running::save)
     }
@@ -262,6 +269,7 @@ impl Session {
         for ring in &mut self.rings {
             ring.stopped = false;
         }
+        self.backend.device.handover().inspect(|device| device.keep_for_reload());
         self.running = None;
         self.acquire()?;
         self.is_only_loaded = true;
@@ -273,14 +281,12 @@ impl Session {
         Ok(())
     }
 
-    fn release(&self) {
-        if let Err(error) = self.backend.device.release() {
-            warn_limited!("can't hand the device over to another daemon: {error}");
-        }
+    fn hand_over(&self, step: fn(&dyn Handover) -> io::Result<()>) -> io::Result<()> {
+        self.backend.device.handover().map_or(Ok(()), step)
     }
 
     fn acquire(&self) -> io::Result<()> {
-        retry_while_busy(LOCK_TIMEOUT, || self.backend.device.acquire())
+        retry_while_busy(LOCK_TIMEOUT, || self.hand_over(|device| device.acquire()))
     }
 
     /// Starts a device with no virtqueues yet.
@@ -340,6 +346,7 @@ impl Session {
         }
         self.acquire()?;
         self.is_only_loaded = false;
+        self.release_error = None;
         let running = match (enabled, &mut self.running, &mut self.discarding) {
             (true, Some(running), _) | (false, _, Some(running)) => running,
             (true, None, _) => {
@@ -361,8 +368,10 @@ impl Session {
 /// A guest that was loaded but never ran here goes on at the daemon that it was to come from.
 impl Drop for Session {
     fn drop(&mut self) {
-        if self.is_only_loaded {
-            self.release();
+        if self.is_only_loaded
+            && let Err(error) = self.hand_over(|device| device.release())
+        {
+            warn_limited!("can't hand the device back to the other daemon: {error}");
         }
     }
 }

@@ -70,6 +70,9 @@ struct Arguments {
     /// Keep the files with such a name from the guest, at any depth; may be repeated
     #[arg(long, value_name = "PATTERN")]
     hide: Vec<Pattern>,
+    /// Let a guest migrate to another daemon while it has a write lock, which is free during the downtime
+    #[arg(long)]
+    allow_lock_gap: bool,
     /// How the daemon makes the directory its root [default: namespace, or none for a user who gets no user namespace]
     #[arg(long, value_enum, conflicts_with = "no_sandbox")]
     sandbox: Option<fs_sandbox::Kind>,
@@ -105,6 +108,7 @@ impl Arguments {
             users: IdMap::new(&self.uid_map).map_err(|cause| anyhow!(cause))?,
             groups: IdMap::new(&self.gid_map).map_err(|cause| anyhow!(cause))?,
             queues: self.num_queues,
+            allows_lock_gap: self.allow_lock_gap,
             ..Default::default()
         })
     }

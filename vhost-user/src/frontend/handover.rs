@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use ringlet_devices::Handover;
 use ringlet_state::migration as saved;
 
 use super::connection::Connection;
@@ -60,7 +61,7 @@ impl Daemon {
 
 impl Remote {
     /// Like [`connect`](Self::connect), with another process's connection. The device starts
-    /// [released](ringlet_devices::GuestDevice::release).
+    /// [released](Handover::release).
     pub fn inherit(
         path: &Path,
         kind: Kind,
@@ -83,9 +84,20 @@ impl Remote {
     }
 }
 
+impl Handover for Remote {
+    fn release(&self) -> io::Result<()> {
+        self.shared.state.lock().is_released = true;
+        Ok(())
+    }
+
+    fn acquire(&self) -> io::Result<()> {
+        self.shared.acquire().map_err(|error| self.shared.with_context(error))
+    }
+}
+
 impl Shared {
     /// Takes the connection back, or for the first time.
-    pub(super) fn acquire(&self) -> io::Result<()> {
+    fn acquire(&self) -> io::Result<()> {
         let mut state = self.state.lock();
         state.is_released = false;
         if !std::mem::take(&mut state.is_inherited) {

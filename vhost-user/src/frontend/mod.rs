@@ -17,7 +17,7 @@ pub use handover::Daemon;
 pub use kind::Kind;
 use parking_lot::Mutex;
 use ringlet_devices::roles;
-use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, block};
+use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, Handover, block};
 use ringlet_sandbox as sandbox;
 use ringlet_state::device::DeviceState;
 use ringlet_state::image::Fingerprint;
@@ -328,13 +328,8 @@ impl GuestDevice for Remote {
         *self.expected_image.lock() = Some(*fingerprint);
     }
 
-    fn release(&self) -> io::Result<()> {
-        self.shared.state.lock().is_released = true;
-        Ok(())
-    }
-
-    fn acquire(&self) -> io::Result<()> {
-        self.shared.acquire().map_err(|error| self.shared.with_context(error))
+    fn handover(&self) -> Option<&dyn Handover> {
+        Some(self)
     }
 
     fn activate(&self, mut activation: Activation) -> Result<Box<dyn Active>, Fault> {
@@ -428,6 +423,10 @@ impl Active for Session {
 
     fn follow_dirty_log(&mut self) -> Result<(), Fault> {
         let mut state = self.0.state.lock();
+        // Memory that a daemon can write is passed, not copied. A log would make it let go of its locks.
+        if state.is_lent {
+            return Ok(());
+        }
         let sent = state.send(|daemon, active| daemon.follow_dirty_log(&active.activation));
         Ok(sent.map_err(|error| self.0.with_context(error))?)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ringlet_devices::vsock::{FEATURES, QUEUE_SIZES};
-use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, QueueSetup};
+use ringlet_devices::{Activation, Active, Description, Fault, GuestDevice, Handover, QueueSetup};
 use ringlet_state::device::DeviceState;
 use ringlet_sys::{event, warn_limited};
 use ringlet_virtqueue::{Chain, Layout, PackedRing, Position, Ring, SplitRing};
@@ -56,17 +56,7 @@ fn report_reset<R: Ring>(activation: &Activation, queue: &QueueSetup) -> Result<
     Ok(ring.position())
 }
 
-impl GuestDevice for Vsock {
-    fn describe(&self, ring: Layout) -> Description {
-        Description {
-            id: VIRTIO_ID_VSOCK,
-            features: self.vhost.offer(ring, FEATURES),
-            queue_sizes: QUEUE_SIZES.into(),
-            config: u64::from(self.cid).to_le_bytes().into(),
-            regions: Vec::new(),
-        }
-    }
-
+impl Handover for Vsock {
     fn release(&self) -> io::Result<()> {
         if self.is_released.load(Relaxed) {
             return Ok(());
@@ -86,6 +76,22 @@ impl GuestDevice for Vsock {
             self.is_released.store(false, Relaxed);
         }
         Ok(())
+    }
+}
+
+impl GuestDevice for Vsock {
+    fn describe(&self, ring: Layout) -> Description {
+        Description {
+            id: VIRTIO_ID_VSOCK,
+            features: self.vhost.offer(ring, FEATURES),
+            queue_sizes: QUEUE_SIZES.into(),
+            config: u64::from(self.cid).to_le_bytes().into(),
+            regions: Vec::new(),
+        }
+    }
+
+    fn handover(&self) -> Option<&dyn Handover> {
+        Some(self)
     }
 
     fn activate(&self, activation: Activation) -> Result<Box<dyn Active>, Fault> {

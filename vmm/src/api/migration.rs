@@ -45,6 +45,10 @@ pub struct SendMigration {
     /// Whether the migration then fails, or finishes with a longer downtime.
     #[serde(rename = "timeout_strategy", default)]
     timeout_strategy: TimeoutStrategy,
+    /// Let write locks on shares be read locks during the downtime, instead of waiting for the guest to
+    /// have none. Ringlet's own.
+    #[serde(rename = "allow_lock_gap", default, skip_serializing_if = "std::ops::Not::not")]
+    allows_lock_gap: bool,
     /// A directory with ca-cert.pem, client-cert.pem and client-key.pem, which TCP needs.
     #[serde(rename = "tls_dir", default, serialize_with = "absolute_path")]
     tls_directory: Option<PathBuf>,
@@ -152,6 +156,7 @@ impl SendMigration {
     pub(super) fn migration(self, needs_tls: bool) -> Result<Migration> {
         let mut migration = Migration::to(self.destination)
             .local(self.is_local)
+            .allow_lock_gap(self.allows_lock_gap)
             .finish_at_timeout(self.timeout_strategy == TimeoutStrategy::Ignore);
         migration.tls = choose_tls(self.tls_directory.as_deref(), self.tls, needs_tls)?;
         if let Some(milliseconds) = self.downtime_ms {

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use ringlet_devices::fs::{LockFds, ShareLocks};
 use ringlet_state::migration::{self as saved, FdRole};
 use ringlet_sys::socket_file::{Inherited, SocketFile};
 use ringlet_vhost_user::frontend::Daemon;
@@ -18,6 +19,8 @@ pub struct HostEnds {
     pub taps: Vec<Arc<OwnedFd>>,
     pub listeners: Vec<Arc<SocketFile>>,
     pub daemon: Option<Daemon>,
+    /// These change while the guest runs, so they are passed last.
+    pub share_locks: Option<Arc<ShareLocks>>,
 }
 
 /// A copy of a listener's fd, for another process.
@@ -28,7 +31,7 @@ pub fn lend_listener(socket: &SocketFile) -> io::Result<(FdRole, OwnedFd)> {
 impl OpenDevice {
     /// Copies of the device's fds, for another process.
     pub fn lend(&self) -> io::Result<Vec<(FdRole, OwnedFd)>> {
-        let HostEnds { taps, listeners, daemon } = &self.host_ends;
+        let HostEnds { taps, listeners, daemon, .. } = &self.host_ends;
         let mut fds = Vec::new();
         if let Some(image) = self.image() {
             fds.push((FdRole::Image(self.id.clone()), image.file().as_fd().try_clone_to_owned()?));
@@ -47,7 +50,7 @@ impl OpenDevice {
     }
 }
 
-/// The fds that a local migration has brought. The maps are by device id.
+/// The fds that a migration has brought. The maps are by device id.
 #[derive(Default)]
 pub struct Inheritance {
     pub ram: Option<File>,
@@ -55,6 +58,7 @@ pub struct Inheritance {
     pub taps: BTreeMap<String, Vec<OwnedFd>>,
     pub listeners: Inherited,
     pub daemons: BTreeMap<String, (OwnedFd, saved::Daemon)>,
+    pub locks: BTreeMap<String, LockFds>,
 }
 
 impl Inheritance {

@@ -27,7 +27,7 @@ use ringlet_bus::mmio::VirtioMmio;
 use ringlet_bus::pci::{PciBus, VirtioPci};
 use ringlet_devices::block;
 use ringlet_devices::image::Image;
-use ringlet_devices::{DEFAULT_POLL, GuestDevice};
+use ringlet_devices::{DEFAULT_POLL, GuestDevice, Handover};
 use ringlet_state::{machine as saved, pci, virtio};
 use ringlet_vfio::Location;
 use ringlet_virtqueue::Layout;
@@ -79,25 +79,29 @@ impl OpenDevice {
         }
     }
 
-    /// See [`ringlet_devices::Device::begin_release`].
+    fn handover(&self) -> Option<&dyn Handover> {
+        self.virtio()?.handover()
+    }
+
+    /// See [`Handover::begin_release`].
     pub fn begin_release(&self) -> io::Result<()> {
         if let Some(pmem) = &self.pmem {
             pmem.image.sync()?;
             pmem.image.image().release()?;
         }
-        self.virtio().map_or(Ok(()), |device| device.begin_release())
+        self.handover().map_or(Ok(()), Handover::begin_release)
     }
 
     pub fn finish_release(&self) -> io::Result<()> {
-        self.virtio().map_or(Ok(()), |device| device.release())
+        self.handover().map_or(Ok(()), Handover::release)
     }
 
-    /// See [`ringlet_devices::Device::acquire`].
+    /// See [`Handover::acquire`].
     pub fn acquire(&self) -> io::Result<()> {
         if let Some(pmem) = &self.pmem {
             pmem.image.image().acquire(|| Ok(()))?;
         }
-        self.virtio().map_or(Ok(()), |device| device.acquire())
+        self.handover().map_or(Ok(()), Handover::acquire)
     }
 }
 

@@ -27,6 +27,7 @@ pub struct Migration {
     pub(crate) downtime: Duration,
     pub(crate) timeout: Duration,
     pub(crate) finishes_at_timeout: bool,
+    pub(crate) allows_lock_gap: bool,
 }
 
 impl Migration {
@@ -42,6 +43,7 @@ impl Migration {
             downtime: Self::DEFAULT_DOWNTIME,
             timeout: Self::DEFAULT_TIMEOUT,
             finishes_at_timeout: false,
+            allows_lock_gap: false,
         }
     }
 
@@ -70,6 +72,13 @@ impl Migration {
     /// At the timeout, stops the guest for as long as the rest takes, instead of giving up.
     pub fn finish_at_timeout(self, finishes_at_timeout: bool) -> Self {
         Self { finishes_at_timeout, ..self }
+    }
+
+    /// Lets the guest's write locks on shares be read locks during the downtime, so that another program
+    /// could read what the guest has half written. Without this, a migration over TCP needs a moment at
+    /// which the guest has no write lock.
+    pub fn allow_lock_gap(self, allows_lock_gap: bool) -> Self {
+        Self { allows_lock_gap, ..self }
     }
 }
 

@@ -127,7 +127,12 @@ impl Incoming {
             link.set_timeout(PRECOPY_TIMEOUT);
             let state = sigxfsz::blocked_during(|| receive_until_state(link, &areas, &images));
             link.set_timeout(TIMEOUT);
-            state
+            let state = state?;
+            for (id, role) in &state.lock_fds {
+                let fd = link.expect_fd()?.into();
+                opener.inheritance.locks.entry(id.clone()).or_default().insert(*role, fd);
+            }
+            Ok(state)
         })?;
         Ok((memory, state))
     }

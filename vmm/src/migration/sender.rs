@@ -196,6 +196,11 @@ impl Sender {
         Ok(Self { output, contents, backlog: Backlog::default(), is_unix, clock_offset: 0 })
     }
 
+    /// Whether the link can carry file descriptors.
+    pub fn is_unix(&self) -> bool {
+        self.is_unix
+    }
+
     /// The receiver's reason, if it has closed the connection after giving one.
     pub fn explain(&mut self, error: io::Error) -> io::Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset};
@@ -296,7 +301,11 @@ impl Sender {
     }
 
     /// Sends the rest of a guest that has stopped, and returns once the receiver is ready to run it.
-    pub fn send_rest(&mut self, mut state: FinalState) -> io::Result<()> {
+    pub fn send_rest(
+        &mut self,
+        mut state: FinalState,
+        lock_fds: &[Arc<OwnedFd>],
+    ) -> io::Result<()> {
         // Nothing tracks the stores to such an image.
         for ((_, image), ranges) in self.contents.images.iter().zip(&mut self.backlog.images) {
             if let TemporaryImage::Pmem(mapped) = image {
@@ -308,6 +317,8 @@ impl Sender {
         let saved_at = &mut state.machine.clock.saved_at;
         *saved_at = saved_at.saturating_add_signed(self.clock_offset);
         self.output.link.send(kind::STATE, &encode(&state))?;
+        lock_fds.iter().try_for_each(|fd| self.output.link.send_fd(fd.as_fd()))?;
+        self.output.link.flush()?;
         self.output.link.expect(kind::READY, 0)?;
         self.output.status.canceller.check()
     }

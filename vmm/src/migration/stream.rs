@@ -167,8 +167,8 @@ impl Link {
         self.expect(kind::FD, 0)?;
         self.take_fd().ok_or_else(|| {
             io::Error::other(
-                "a file descriptor has not arrived; a local migration must not pass through a proxy, and \
-                 the receiver's `ulimit -n` must have room",
+                "a file descriptor has not arrived; the receiver's `ulimit -n` must have room, and \
+                 a proxy carries neither a local migration nor, without allow_lock_gap=on, a write lock",
             )
         })
     }

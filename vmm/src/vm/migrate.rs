@@ -14,6 +14,7 @@ use std::{io, thread};
 use ringlet_devices::block::Disk;
 use ringlet_devices::net::send_rarp;
 use ringlet_state::encode;
+use ringlet_state::machine as saved;
 use ringlet_state::migration::{FdRole, FinalState};
 use ringlet_state::x86_64::Processor;
 use ringlet_sys::socket_file::SocketFile;
@@ -25,6 +26,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::handle::Vm;
 use super::machine::Machine;
+use super::share_locks::WriteLocks;
 use super::supervisor::{Request, Supervisor};
 use crate::arch;
 use crate::device_manager::{OpenDevice, lend_listener, pmem_ranges};
@@ -37,6 +39,9 @@ use crate::migration::{
 const THROTTLE_PERIOD: Duration = Duration::from_millis(20);
 /// How long a failed receiver may take to let go of the locks. It gives up on a silent link after 30 seconds.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(45);
+/// How long to look for a moment at which the guest has no write lock on a share.
+const UNLOCK_TIMEOUT: Duration = Duration::from_secs(5);
+const UNLOCK_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How long a guest that has arrived waits for a reader that has slipped in under one of its locks.
 const READER_TIMEOUT: Duration = Duration::from_secs(5);
 /// When a guest that has arrived announces itself. A bridge may not forward at once, and frames get lost.
@@ -57,6 +62,12 @@ struct Start {
     offer: Offer,
     fds: Vec<OwnedFd>,
     contents: Contents,
+}
+
+enum Attempt {
+    Over(Result<(), HandoverError>),
+    /// The guest has a write lock, and runs on. Nothing was sent.
+    Locked(Box<Sender>, io::Error),
 }
 
 impl Vm {
@@ -118,22 +129,55 @@ impl Vm {
         let destination = migration.destination.clone();
         let log_end = start.contents.end();
         let mut sender = Sender::connect(migration, start.contents, status.clone())?;
-        let copied = sender.offer(&start.offer, start.fds).and_then(|()| {
+        let locks = WriteLocks::choose(migration, sender.is_unix());
+        let failed = |sender: &mut Sender, error| Error::SendMigration {
+            destination: destination.clone(),
+            source: sender.explain(error),
+        };
+        // A lock that the guest never gives up is found before any memory is sent.
+        let started = self.await_locks(locks).and_then(|()| {
+            sender.offer(&start.offer, start.fds)?;
             self.step(move |supervisor, machine| supervisor.start_logging(machine, log_end))?;
-            self.precopy(migration, &mut sender, &status)
+            sender.note_used()
         });
-        if let Err(error) = copied {
-            return Err(Error::SendMigration { destination, source: sender.explain(error) });
-        }
-        match self
-            .on_supervisor(move |supervisor, machine| supervisor.hand_over(machine, sender))?
-        {
+        started.map_err(|error| failed(&mut sender, error))?;
+        let mut deadline = None;
+        let outcome = loop {
+            self.precopy(migration, &mut sender, &status)
+                .map_err(|error| failed(&mut sender, error))?;
+            let deadline = *deadline.get_or_insert(Instant::now() + UNLOCK_TIMEOUT);
+            match self.on_supervisor(move |supervisor, machine| {
+                supervisor.try_hand_over(machine, sender, locks)
+            })? {
+                Attempt::Over(outcome) => break outcome,
+                Attempt::Locked(_, cause) if Instant::now() > deadline => {
+                    break Err(HandoverError::Refused(cause));
+                }
+                Attempt::Locked(unused, _) => sender = *unused,
+            }
+            thread::sleep(UNLOCK_POLL_INTERVAL);
+        };
+        match outcome {
             Ok(()) => Ok(()),
             Err(HandoverError::Refused(source)) => {
                 Err(Error::SendMigration { destination, source })
             }
             Err(HandoverError::Unconfirmed(source)) => {
                 Err(Error::MigrationUnconfirmed { destination, source })
+            }
+        }
+    }
+
+    fn await_locks(&self, locks: WriteLocks) -> io::Result<()> {
+        let deadline = Instant::now() + UNLOCK_TIMEOUT;
+        loop {
+            match self.step(move |supervisor, _| locks.check(&supervisor.resources.devices)) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock && Instant::now() < deadline =>
+                {
+                    thread::sleep(UNLOCK_POLL_INTERVAL);
+                }
+                checked => return checked,
             }
         }
     }
@@ -147,7 +191,6 @@ impl Vm {
     ) -> io::Result<()> {
         let deadline = status.started.checked_add(migration.timeout);
         let mut precopy = Precopy::new(migration.downtime);
-        sender.note_used()?;
         thread::scope(|scope| {
             let (throttle, percents) = mpsc::channel();
             let thread = thread::Builder::new().name("ringlet-slow".into());
@@ -330,13 +373,38 @@ impl Supervisor {
         self.resume_unless_paused(machine);
     }
 
-    /// Stops the guest, and gives it to the receiver.
-    fn hand_over(&mut self, machine: &Machine, mut sender: Sender) -> Result<(), HandoverError> {
-        self.check_unchanged().map_err(HandoverError::Refused)?;
+    /// Stops the guest, and gives it to the receiver unless it has a lock that can't move.
+    fn try_hand_over(&mut self, machine: &Machine, sender: Sender, locks: WriteLocks) -> Attempt {
+        if let Err(error) = self.check_unchanged() {
+            return Attempt::Over(Err(HandoverError::Refused(error)));
+        }
+        if let Err(cause) = locks.check(&self.resources.devices) {
+            return Attempt::Locked(sender.into(), cause);
+        }
         let stopped_at = Instant::now();
         machine.set_paused(true);
+        let state = machine.suspend(&self.kvm);
+        // A request that was in flight may have taken one.
+        if let Err(cause) = locks.check(&self.resources.devices) {
+            machine.devices.resume();
+            self.resume_unless_paused(machine);
+            return Attempt::Locked(sender.into(), cause);
+        }
+        Attempt::Over(self.hand_over(machine, sender, locks, state, stopped_at))
+    }
+
+    fn hand_over(
+        &mut self,
+        machine: &Machine,
+        mut sender: Sender,
+        locks: WriteLocks,
+        state: io::Result<saved::Machine>,
+        stopped_at: Instant,
+    ) -> Result<(), HandoverError> {
         self.is_released = true;
-        let sent = self.send_stopped_guest(machine, &mut sender).map_err(HandoverError::Refused);
+        let sent =
+            state.and_then(|state| self.send_stopped_guest(machine, &mut sender, locks, state));
+        let sent = sent.map_err(HandoverError::Refused);
         match sent.and_then(|()| sender.commit()) {
             Ok(()) => {
                 sender.record_downtime(stopped_at.elapsed());
@@ -372,15 +440,21 @@ impl Supervisor {
         self.daemons().filter(|_| departure.is_local).try_for_each(Daemon::check_still_lent)
     }
 
-    fn send_stopped_guest(&self, machine: &Machine, sender: &mut Sender) -> io::Result<()> {
-        let state = machine.suspend(&self.kvm)?;
+    fn send_stopped_guest(
+        &self,
+        machine: &Machine,
+        sender: &mut Sender,
+        locks: WriteLocks,
+        state: saved::Machine,
+    ) -> io::Result<()> {
         // A worker that has panicked has lost its requests, so the rings can't be trusted.
         self.threads.check().map_err(io::Error::other)?;
+        let (lock_fds, fds): (_, Vec<_>) = locks.lend(&self.resources.devices).into_iter().unzip();
         self.resources.devices.values().try_for_each(OpenDevice::begin_release)?;
         self.set_owns_socket_files(!self.departure()?.is_local);
         sender.note_dirty(self.collect_dirty(machine)?.as_deref());
         let is_paused = self.shared.paused.load(SeqCst);
-        sender.send_rest(FinalState { machine: state, is_paused })?;
+        sender.send_rest(FinalState { machine: state, is_paused, lock_fds }, &fds)?;
         self.resources.devices.values().try_for_each(OpenDevice::finish_release)
     }
 

@@ -16,6 +16,7 @@ mod migrate;
 mod payload;
 mod prepare;
 mod resize;
+mod share_locks;
 mod start;
 mod statistics;
 mod supervisor;

@@ -105,7 +105,7 @@ enum Verb {
     /// Move the running guest to a process that is receiving, and end this VM's process
     SendMigration {
         /// unix:PATH or tcp:HOST:PORT, then any of local=on, tls_dir=DIR, tls=off, downtime_ms=N,
-        /// timeout_s=N and timeout_strategy=cancel|ignore
+        /// timeout_s=N, timeout_strategy=cancel|ignore and allow_lock_gap=on
         #[arg(value_name = "destination_url=URL,...")]
         options: SendMigration,
     },

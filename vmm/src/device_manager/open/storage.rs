@@ -209,7 +209,10 @@ impl DeviceOpener {
 
     fn add_fs(&mut self, id: &str, fs: Fs) -> Result<()> {
         self.rules.extend(fs.rules());
-        self.add(id, fs).map(drop)
+        let locks = fs.locks();
+        locks.inherit(self.inheritance.locks.remove(id).unwrap_or_default());
+        self.add(id, fs)?.host_ends.share_locks = Some(locks);
+        Ok(())
     }
 
     /// Call this after adding disks and pmem, so that their names in the guest don't depend on the root.

@@ -8,7 +8,7 @@ use super::*;
 pub const OFFSET_MAX: u64 = i64::MAX as u64;
 
 /// A guest that has `file` open.
-fn open(host: &TempDir) -> (Mount, u64) {
+pub fn open(host: &TempDir) -> (Mount, u64) {
     let mut guest = mount(&host.path().join("share"), Options::default());
     let handle = guest.lookup("file").and_then(|file| guest.open(file, O_RDWR)).unwrap();
     (guest, handle)
@@ -141,31 +141,4 @@ fn a_database_index_that_is_only_a_copy_has_one_party_at_a_time() {
         without_window.release(*handle);
         assert_eq!(set(with_window, shared(*theirs, 1)), Ok(()));
     }
-}
-
-#[test]
-fn no_writer_gets_a_lock_that_is_being_handed_over() {
-    use ringlet_devices::Device;
-
-    let host = host();
-    let device = Fs::new("tag", &host.path().join("share"), Options::default()).unwrap();
-    let guest =
-        &mut Mount::new(Driver::start(&device, Layout::Packed.offered_features()), u64::MAX);
-    let ours = guest.lookup("file").and_then(|file| guest.open(file, O_RDWR)).unwrap();
-    let locks = |handle, kind| [posix(handle, 1, kind, [0, 9]), flock(handle, kind)];
-    assert_eq!(locks(ours, F_WRLCK).map(|lock| set(guest, lock)), [Ok(()); 2]);
-    let (other, theirs) = &mut open(&host);
-    let mut try_locks = |kind| {
-        let results = locks(*theirs, kind).map(|lock| set(other, lock));
-        assert_eq!(locks(*theirs, F_UNLCK).map(|lock| set(other, lock)), [Ok(()); 2]);
-        results
-    };
-
-    device.begin_release().unwrap();
-    assert_eq!(try_locks(F_WRLCK), [Err(EAGAIN); 2]);
-    assert_eq!(try_locks(F_RDLCK), [Ok(()); 2], "the receiver can hold them too");
-    device.acquire().unwrap();
-    assert_eq!(try_locks(F_RDLCK), [Err(EAGAIN); 2], "a failed migration gives them back");
-    device.begin_release().and_then(|()| device.release()).unwrap();
-    assert_eq!(try_locks(F_WRLCK), [Ok(()); 2]);
 }

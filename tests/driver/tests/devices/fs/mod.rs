@@ -4,6 +4,7 @@ mod confinement;
 mod dax;
 mod filter;
 mod locks;
+mod migration;
 mod owners;
 mod page_merge;
 mod saving;

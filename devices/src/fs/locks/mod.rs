@@ -5,6 +5,8 @@
 //! EAGAIN.
 #![allow(unsafe_code)]
 
+mod handover;
+
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -14,14 +16,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rangemap::RangeMap;
-use ringlet_state::fs as state;
+use ringlet_state::fs::{self as state, LockDescription};
 use rustix::fs::{FlockOperation, OFlags, flock};
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
+pub use handover::LockFds;
+
 use super::files::OpenFile;
 use super::protocol::{FileLock, LK_FLOCK, LkIn};
-use super::saving::LOST_NODE;
 use super::server::{Server, errno};
 use super::versions::Change;
 
@@ -48,11 +51,9 @@ struct LockHolder {
     ranges: RangeMap<u64, u32>,
 }
 
-impl Drop for LockHolder {
-    fn drop(&mut self) {
-        // Closing would not unlock if `fd` is that of `opened_through`.
-        let _ = ofd_lock(&self.fd, libc::F_OFD_SETLK, &UNLOCK_ALL);
-    }
+/// Closing would not unlock while an open file, a mapping or another process refers to the description.
+fn unlock(fd: &OwnedFd) {
+    let _ = ofd_lock(fd, libc::F_OFD_SETLK, &UNLOCK_ALL);
 }
 
 #[derive(Default)]
@@ -60,13 +61,17 @@ pub(super) struct Locks {
     /// By node, and then by owner.
     holders: Mutex<HashMap<u64, HashMap<u64, LockHolder>>>,
     /// The open file descriptions that lock the bytes below [`EXCLUSION_END`], by node.
-    exclusions: Mutex<HashMap<u64, OwnedFd>>,
+    exclusions: Mutex<HashMap<u64, Arc<OwnedFd>>>,
     interrupted: Mutex<VecDeque<u64>>,
     unlocks: AtomicU64,
     /// The guest's locks, while they are released for another server to take.
     released: Mutex<Option<state::Locks>>,
     /// Whether the host has read locks in place of write locks, so that two servers can both hold them.
     are_shared: AtomicBool,
+    /// Whether another process has been given the descriptions, so that they must stay locked.
+    pub(super) are_lent: AtomicBool,
+    /// The descriptions of an earlier server, until its state is loaded.
+    pub(super) inherited: Mutex<LockFds>,
 }
 
 /// Sets or tests an OFD lock, and returns the `flock` structure as the kernel has left it.
@@ -105,10 +110,6 @@ impl Locks {
         self.unlocks.load(Relaxed)
     }
 
-    pub(super) fn are_released(&self) -> bool {
-        self.released.lock().is_some()
-    }
-
     pub(super) fn are_shared(&self) -> bool {
         self.are_shared.load(Relaxed)
     }
@@ -141,7 +142,8 @@ impl Locks {
     fn drop_holders(&self, node: u64, is_done: impl Fn(u64, &LockHolder) -> bool) {
         let mut all = self.holders.lock();
         let Some(holders) = all.get_mut(&node) else { return };
-        holders.retain(|&owner, holder| !is_done(owner, holder));
+        let done = holders.extract_if(|&owner, holder| is_done(owner, holder));
+        done.for_each(|(_, holder)| unlock(&holder.fd));
         if holders.is_empty() {
             all.remove(&node);
         }
@@ -151,8 +153,8 @@ impl Locks {
     /// Releases the locks that belong to an open file of the guest, rather than to a process.
     /// `was_last` says whether this was the node's last open file.
     pub(super) fn release(&self, file: Arc<OpenFile>, was_last: bool) {
-        if was_last {
-            self.exclusions.lock().remove(&file.node);
+        if was_last && let Some(fd) = self.exclusions.lock().remove(&file.node) {
+            unlock(&fd);
         }
         self.drop_holders(file.node, |_, holder| Arc::ptr_eq(&holder.opened_through, &file));
         // Closing would not unlock while a mapping or another request refers to the description.
@@ -169,8 +171,9 @@ impl Locks {
     }
 
     pub(super) fn clear(&self) {
-        self.exclusions.lock().clear();
-        self.holders.lock().clear();
+        self.exclusions.lock().drain().for_each(|(_, fd)| unlock(&fd));
+        let holders = std::mem::take(&mut *self.holders.lock());
+        holders.values().flatten().for_each(|(_, holder)| unlock(&holder.fd));
         self.interrupted.lock().clear();
     }
 
@@ -221,82 +224,6 @@ impl Locks {
 }
 
 impl Server {
-    /// Gives up all locks on the host, but remembers them. No request may be in flight.
-    pub(super) fn release_locks(&self) {
-        let files = self.files.read();
-        let saved = self.locks.save(&files);
-        *self.locks.released.lock() = Some(saved);
-        self.locks.clear();
-        for (_, file) in &*files {
-            if file.flock.swap(libc::F_UNLCK, Relaxed) != libc::F_UNLCK {
-                let _ = flock(&file.fd, FlockOperation::Unlock);
-            }
-        }
-    }
-
-    /// Undoes [`release_locks`](Self::release_locks).
-    pub(super) fn acquire_locks(&self) -> io::Result<()> {
-        let Some(saved) = self.locks.released.lock().clone() else { return Ok(()) };
-        if let Err(error) = self.convert_locks(saved.clone(), false) {
-            // A `flock` that fails to convert is lost.
-            let _ = self.share_locks(saved);
-            return Err(error);
-        }
-        *self.locks.released.lock() = None;
-        Ok(())
-    }
-
-    /// Holds each of the guest's locks as a read lock, until [`acquire_locks`](Self::acquire_locks).
-    pub(super) fn share_locks(&self, mut locks: state::Locks) -> io::Result<()> {
-        *self.locks.released.lock() = Some(locks.clone());
-        locks.held.iter_mut().for_each(|lock| lock.kind = libc::F_RDLCK as u32);
-        self.convert_locks(locks, true)
-    }
-
-    fn convert_locks(&self, locks: state::Locks, are_shared: bool) -> io::Result<()> {
-        self.locks.set_shared(are_shared);
-        for (&node, fd) in &*self.locks.exclusions.lock() {
-            let converted = ofd_lock(fd, libc::F_OFD_SETLK, &self.locks.exclusion());
-            converted.map_err(|_| self.lock_is_taken(node))?;
-        }
-        self.load_locks(locks)
-    }
-
-    fn lock_is_taken(&self, node: u64) -> io::Error {
-        let cause = format!(
-            "the guest holds a lock on the shared file {:?}, which another has now; stop that, or give \
-             this VM a copy of the directory",
-            self.nodes.lock().name_of(node)
-        );
-        io::Error::new(io::ErrorKind::ResourceBusy, cause)
-    }
-
-    /// Takes the saved locks again, or fails: a guest that ran on without a lock could corrupt the
-    /// file.
-    pub(super) fn load_locks(&self, saved: state::Locks) -> io::Result<()> {
-        *self.locks.interrupted.lock() = saved.interrupted;
-        for state::Lock { handle: fh, owner, first: start, last: end, kind } in saved.held {
-            let lk = FileLock { start, end, kind, pid: 0 };
-            let node = self.file(fh)?.node;
-            let lk_flags = if owner.is_some() { 0 } else { LK_FLOCK };
-            let owner = owner.unwrap_or(0);
-            let request = LkIn { fh, owner, lk, lk_flags, ..Default::default() };
-            match self.set_lock(&request) {
-                Err(Errno::AGAIN) => return Err(self.lock_is_taken(node)),
-                // A file that can only be written can't have a read lock.
-                Err(Errno::BADF) if self.locks.are_shared() => {
-                    self.set_lock(&LkIn {
-                        lk: FileLock { kind: UNLOCK_ALL.kind, ..lk },
-                        ..request
-                    })?;
-                }
-                Err(error) if node != LOST_NODE => return Err(error.into()),
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
     /// By how many bytes the guest's locks on a node are shifted.
     fn shift(&self, node: u64) -> u64 {
         let is_excluded = self.nodes.lock().get(node).is_ok_and(|node| self.needs_exclusion(node));
@@ -308,6 +235,7 @@ impl Server {
         let mut exclusions = self.locks.exclusions.lock();
         if let Entry::Vacant(entry) = exclusions.entry(node) {
             let fd = self.open_node(node, OFlags::RDWR).map_err(|_| Errno::NOLCK)?;
+            let fd = self.locks.inherited_or(LockDescription::Exclusion(node), fd);
             ofd_lock(&fd, libc::F_OFD_SETLK, &self.locks.exclusion())?;
             entry.insert(fd);
         }
@@ -385,7 +313,9 @@ impl Server {
         let access = if is_writable { OFlags::RDWR } else { OFlags::RDONLY };
         let open = |access| self.open_node(opened_through.node, access);
         let fd = match open(access).or_else(|_| open(opened_through.access)) {
-            Ok(fd) => Arc::new(fd),
+            Ok(fd) => {
+                self.locks.inherited_or(LockDescription::Owner(opened_through.node, owner), fd)
+            }
             // The mode has changed since the file was opened, or the file was created read-only.
             Err(Errno::ACCESS) => opened_through.fd.clone(),
             Err(_) => return Err(Errno::NOLCK),
@@ -399,7 +329,10 @@ impl Server {
             let lock = FileLock { start: range.start, end: range.end - 1, kind, pid: 0 };
             ofd_lock(&fd, libc::F_OFD_SETLK, &shifted(lock, shift))?;
         }
-        holders.insert(owner, LockHolder { fd: fd.clone(), is_writable, opened_through, ranges });
+        let holder = LockHolder { fd: fd.clone(), is_writable, opened_through, ranges };
+        if let Some(old) = holders.insert(owner, holder).filter(|old| !Arc::ptr_eq(&old.fd, &fd)) {
+            unlock(&old.fd);
+        }
         Ok(fd)
     }
 }
