@@ -1,10 +1,17 @@
+# `make run` can be given ARCH=aarch64 on an x86-64 machine.
+NATIVE := $(shell uname -m)
+ARCH := $(NATIVE)
+
 # Each target installs the Debian packages that it needs. None of them is a kernel.
-RUN_PACKAGES := gcc libc6-dev kmod passt qemu-system-x86
+RUN_PACKAGES := gcc libc6-dev kmod passt $(if $(filter aarch64,$(NATIVE)),qemu-system-arm,qemu-system-x86)
+CROSS_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
-TEST_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd \
-	containernetworking-plugins dosfstools dpdk-dev e2fsprogs erofs-utils \
-	fio git iperf3 iproute2 iptables libacl1-dev libc6-i386 libcap-ng-dev libdevmapper1.02.1 libseccomp-dev libslirp0 \
-	netavark openssl perl podman procps qemu-utils skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso
+# An emulated Arm host has these too.
+SCENARIO_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd containernetworking-plugins \
+	dosfstools e2fsprogs erofs-utils fio git iperf3 iproute2 iptables kmod mawk netavark openssl passt perl podman procps \
+	qemu-utils runc skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso xz-utils python3-minimal
+TEST_PACKAGES := $(SCENARIO_PACKAGES) dpdk-dev libacl1-dev libcap-ng-dev libdevmapper1.02.1 libseccomp-dev libslirp0 \
+	$(if $(filter x86_64,$(NATIVE)),libc6-i386)
 HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
 CLOUD_PACKAGES := acpica-tools dosfstools dpkg-dev fdisk g++ mmdebstrap mtools nasm openssh-client qemu-utils uuid-dev
 BENCH_PACKAGES := busybox-static containerd containernetworking-plugins dpdk-dev e2fsprogs iproute2
@@ -12,8 +19,12 @@ BENCH_PACKAGES := busybox-static containerd containernetworking-plugins dpdk-dev
 TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-TARGET := x86_64-unknown-linux-gnu
+ARM := aarch64-unknown-linux-gnu
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+ifneq ($(NATIVE),aarch64)
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
+endif
+RINGLET := --locked --release --no-default-features --features cli --bin ringlet
 KERNEL_TOOLS := $(TARGET_DIR)/kernel-tools
 # Given the name of a file that git tracks, this would take it for source code. Linux's build tools
 # use the types of the C library.
@@ -26,17 +37,37 @@ SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; git grep -n '^.!/.*sh$$' | s
 GUEST_BENCHES := cloud images io memory migration packets pods scale shares snapshots start timers vsock
 
 # The parts that `make test-all` runs, and the lengths of two of them. See CONTRIBUTING.md.
-ALL_PARTS := quick matrix exotic hosts cluster long soak fuzz
+ALL_PARTS := quick matrix exotic long soak fuzz $(if $(filter x86_64,$(NATIVE)),hosts cluster arm)
 PARTS := $(ALL_PARTS)
 SOAK_SECONDS := 600
 FUZZ_SECONDS := 10
 GUEST_PARTS := $(filter-out fuzz,$(PARTS))
 
-.PHONY: run test test-all test-tools generate lint bench dist
+.PHONY: run test test-all test-tools generate lint bench dist cross-tools arm-agent
 
+ifeq ($(ARCH),$(NATIVE))
 run:
 	@.ci/install-packages $(RUN_PACKAGES) >&2
-	cargo run --locked --release --no-default-features --features cli --bin ringlet -- run -- uname -a
+	cargo run $(RINGLET) -- run -- uname -a
+else ifeq ($(ARCH),aarch64)
+run: SYSROOT := $(TARGET_DIR)/$(ARM)/sysroot
+run: arm-agent
+	@.ci/install-packages $(RUN_PACKAGES) qemu-system-arm >&2
+	.ci/make-sysroot '$(SYSROOT)' arm64 >&2
+	cp '$(TARGET_DIR)/$(ARM)/agent/ringlet-agent' '$(SYSROOT)/init'
+	cargo build $(RINGLET) --target $(ARM)
+	cargo run $(RINGLET) -- emulate --arch aarch64 --sysroot '$(SYSROOT)' -- '$(TARGET_DIR)/$(ARM)/release/ringlet' run -- uname -a
+else
+$(error ARCH is $(NATIVE) or aarch64)
+endif
+
+cross-tools:
+	@.ci/install-packages gcc libc6-dev $(CROSS_PACKAGES) >&2
+	@test -d "$$(rustc --print target-libdir --target $(ARM))" || rustup target add $(ARM)
+
+# The init of an emulated Arm host.
+arm-agent: cross-tools
+	RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --profile agent --target $(ARM) --package ringlet-agent --features init
 
 test:
 	@$(MAKE) --no-print-directory test-all PARTS=quick
@@ -52,7 +83,12 @@ ifneq ($(filter exotic,$(PARTS)),)
 	tests/build-release '$(TARGET_DIR)/release-0.1'
 endif
 ifneq ($(filter hosts,$(PARTS)),)
-	@$(MAKE) --no-print-directory dist
+	@$(MAKE) --no-print-directory dist DIST_ARCHS=$(NATIVE)
+endif
+ifneq ($(filter arm,$(PARTS)),)
+	@$(MAKE) --no-print-directory arm-agent
+	.ci/make-sysroot '$(TARGET_DIR)/$(ARM)/sysroot-tests' arm64 $(SCENARIO_PACKAGES)
+	tests/build-for-arm '$(TARGET_DIR)/$(ARM)'
 endif
 ifneq ($(filter quick,$(PARTS)),)
 	for patch in kernel-patches/*/*.patch; do $(CHECKPATCH) - < "$$patch" || exit; done
@@ -96,6 +132,12 @@ lint:
 	@.ci/install-packages $(RUN_PACKAGES) git shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+ifneq ($(wildcard $(if $(filter-out aarch64,$(NATIVE)),$(shell rustc --print target-libdir --target $(ARM)))),)
+	@.ci/install-packages $(CROSS_PACKAGES)
+	cargo clippy --locked --workspace --all-targets --all-features --target $(ARM) -- -D warnings
+else ifneq ($(NATIVE),aarch64)
+	@echo 'The Arm build is not checked. For that, run: rustup target add $(ARM)'
+endif
 	cargo check --locked --package ringlet --no-default-features
 	cargo check --locked --package ringlet --no-default-features --features api
 	cargo check --locked --package ringlet --no-default-features --features containers
@@ -111,8 +153,10 @@ bench:
 	cargo bench --locked --no-fail-fast $(addprefix --bench ,$(GUEST_BENCHES)) -- $(BENCH_FLAGS)
 	cargo bench --locked
 
-# A source package, and a tarball and a .deb with static programs and Ringlet's kernel.
-dist:
+# A source package, and for each architecture a tarball and a .deb with static programs and Ringlet's kernel.
+DIST_ARCHS := $(sort $(NATIVE) aarch64)
+dist: $(if $(filter-out $(NATIVE),$(DIST_ARCHS)),cross-tools)
 	@.ci/install-packages gcc libc6-dev git $(KERNEL_PACKAGES)
-	RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --release --target $(TARGET) --package ringlet --bins
-	.ci/make-packages $(VERSION) '$(TARGET_DIR)/$(TARGET)/release' dist
+	RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --release --package ringlet --bins \
+		$(DIST_ARCHS:%=--target %-unknown-linux-gnu)
+	.ci/make-packages $(VERSION) '$(TARGET_DIR)' dist $(DIST_ARCHS)

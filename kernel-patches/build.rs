@@ -13,16 +13,18 @@ fn main() {
         let directory = Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap()).join(side);
         let read = |name: &str| fs::read_to_string(directory.join(name)).unwrap();
         let series = read("series");
-        let names =
-            series.lines().map(str::trim).filter(|name| !name.is_empty() && !name.starts_with('#'));
-        let patches: String = (names.clone())
+        let is_name = |line: &&str| line.ends_with(".patch");
+        let patches: String = (series.lines().filter(is_name))
             .map(|name| format!("({name:?}, include_str!({:?})),", directory.join(name)))
             .collect();
         fs::write(output.join(format!("{side}_patches.rs")), format!("&[{patches}]")).unwrap();
         if side == "guest" {
+            let architecture = env::var("CARGO_CFG_TARGET_ARCH").unwrap();
             let config = ["config", "patched.config", "modules.config"].map(read).concat();
-            let patches: String = names.map(read).collect();
-            println!("cargo::rustc-env=GUEST_DIGEST={}", digest(&config, [&*patches].into_iter()));
+            let patches: String =
+                lines_for(&series, &architecture).filter(is_name).map(read).collect();
+            let digest = digest(&config, &architecture, [&*patches].into_iter());
+            println!("cargo::rustc-env=GUEST_DIGEST={digest}");
         }
     }
 }

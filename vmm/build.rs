@@ -36,7 +36,7 @@ fn build_agent(output: &Path) {
 /// page fault, so scattered functions would have a start map nearly the whole program.
 fn order_functions(output: &Path) {
     // mold and gold can't read the script.
-    let has_own_linker = env::var_os("RUSTC_LINKER").is_some()
+    let has_own_linker = env::var("RUSTC_LINKER").is_ok_and(|linker| !linker.ends_with("gcc"))
         || variable("CARGO_ENCODED_RUSTFLAGS").contains("ld=");
     if variable("PROFILE") != "release" || has_own_linker {
         return;

@@ -5,15 +5,18 @@ use std::path::{Path, PathBuf};
 
 use crate::cache::{self, Workspace};
 use crate::tool::{self, Tool};
-use crate::{Error, Result, WithPath, debian, entries, modules};
+use crate::{Architecture, Error, Result, WithPath, debian, entries, modules};
 
-/// Debian 12's name for Linux 6.12, the name of any later Debian's own kernel, and Ubuntu's.
-const METAPACKAGES: [&str; 3] =
-    ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-virtual"];
 /// How the names of the packages that hold a kernel's files begin.
 const PARTS: [&str; 3] = ["linux-image-", "linux-binary-", "linux-modules-"];
 const DEPMOD: Tool = Tool::new("depmod", "kmod");
 const CACHE_ENTRY: &str = "distribution";
+
+/// Debian 12's name for Linux 6.12, the name of any later Debian's own kernel, and Ubuntu's.
+fn metapackages() -> [String; 3] {
+    let name = Architecture::NATIVE.debian_name();
+    [&format!("6.12-{name}"), name, "virtual"].map(|flavor| format!("linux-image-{flavor}"))
+}
 
 /// The kernel images under `root`, newest first. Arch and Fedora keep one beside its modules, which
 /// is readable even where `/boot` isn't.
@@ -33,8 +36,20 @@ fn images(root: &Path) -> Vec<PathBuf> {
 /// A readable kernel that has the `drivers`, in the cache or installed, without downloading.
 pub fn distribution_at_hand(drivers: &[&str]) -> Option<PathBuf> {
     let cached = cache::directory().ok().map(|cache| cache.join(CACHE_ENTRY));
-    let mut candidates = cached.into_iter().chain(["/".into()]).flat_map(|root| images(&root));
-    candidates.find(|image| matches!(modules(image, drivers), Ok(Some(_))))
+    let mut roots = cached.into_iter().chain(["/".into()]);
+    roots.find_map(|root| distribution_in(&root, Architecture::NATIVE, drivers))
+}
+
+/// A readable kernel that has the `drivers`, of those that are installed under `root`.
+pub fn distribution_in(
+    root: &Path,
+    architecture: Architecture,
+    drivers: &[&str],
+) -> Option<PathBuf> {
+    images(root).into_iter().find(|image| {
+        Architecture::of_vmlinuz(image) == Some(architecture)
+            && matches!(modules(image, drivers), Ok(Some(_)))
+    })
 }
 
 /// A kernel with the `drivers`, in the cache or installed, or else downloaded.
@@ -62,7 +77,7 @@ pub fn distribution_packages() -> Result<Vec<String>> {
         parts.retain(|name| PARTS.iter().any(|start| name.starts_with(start)));
         parts
     };
-    let mut candidates = METAPACKAGES.into_iter().map(parts_of);
+    let mut candidates = metapackages().into_iter().map(|package| parts_of(&package));
     let mut packages = candidates.find(|parts| !parts.is_empty()).ok_or(Error::NoKernelPackage)?;
     for part in parts_of(&packages[0]) {
         if !packages.contains(&part) {

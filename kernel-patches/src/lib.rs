@@ -1,6 +1,7 @@
 //! Kernels for guests and emulated hosts: Ringlet's own, built from the configs and patches beside
 //! this crate, and a distribution's, with its modules. Nothing is installed into the system.
 
+mod architecture;
 mod cache;
 mod debian;
 mod distribution;
@@ -12,12 +13,15 @@ mod tool;
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use architecture::Architecture;
 pub use cache::directory as cache_directory;
-pub use distribution::{distribution, distribution_at_hand, distribution_packages};
+pub use distribution::{
+    distribution, distribution_at_hand, distribution_in, distribution_packages,
+};
 pub use modules::{Modules, index as module_index, modules, read_module};
 pub use recipe::{
-    MARKER_SECTION, Progress, build, build_baseline, build_host, build_node, build_unpatched,
-    built, built_host,
+    MARKER_SECTION, Progress, build, build_baseline, build_for, build_host, build_host_for,
+    build_node, build_unpatched, built, built_for, built_host, built_host_for,
 };
 
 /// Why a kernel could not be found or built.

@@ -14,15 +14,17 @@ use crate::support::*;
 
 crate::scenarios! {
     free_pages_return_by_default {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, arm: LargePages,
     }
     the_library_resizes_the_balloon_and_shared_memory_returns {
-        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 12,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 12, arm: LargePages,
     }
     live_pages_survive_churn_and_lazy_ones_wait {
-        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15, arm: LargePages,
     }
-    free_pages_keep_their_poison { kernels: [Ringlet, Distribution], rings: [Packed], host: Any }
+    free_pages_keep_their_poison {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, arm: LargePages,
+    }
 }
 
 const SH: Script = Script::new(include_str!("balloon.sh"));

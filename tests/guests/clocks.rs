@@ -21,7 +21,7 @@ crate::scenarios! {
         long: Long, seconds: 40,
     }
     idle_vcpus_sleep_poll_or_stay_as_asked {
-        kernels: [Ringlet], rings: [Packed], host: Emulated, seconds: 8,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, seconds: 8, arm: No,
     }
 }
 

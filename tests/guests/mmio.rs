@@ -13,14 +13,14 @@ crate::scenarios! {
     }
     every_device_goes_on {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Parallel,
-        isolated: true, seconds: 30,
+        isolated: true, seconds: 30, arm: LargePages,
     }
     every_daemon_goes_on {
         kernels: [Ringlet], rings: [Packed, Split], host: Any, isolated: true, quick: [], seconds: 40,
     }
     a_reset_boots_again { kernels: [Ringlet, Distribution], rings: [Packed], host: Any, quick: [] }
     a_stored_snapshot_keeps_working {
-        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, arm: No,
     }
     it_is_chosen_only_where_it_is_faster_and_known_to_work {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any,

@@ -10,10 +10,10 @@ use crate::support::*;
 crate::scenarios! {
     file_systems_map_their_files {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
-        isolated: true, seconds: 10,
+        isolated: true, seconds: 10, arm: LargePages,
     }
     what_was_synced_survives_a_kill {
-        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, long: Long, seconds: 40,
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, long: Long, seconds: 40, arm: LargePages,
     }
     a_failed_sync_reaches_the_guest {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,

@@ -1,5 +1,6 @@
 //! Write protection of parts of a page.
 
+#[cfg(target_arch = "x86_64")]
 use std::arch::asm;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
@@ -16,10 +17,10 @@ use crate::support::*;
 
 crate::scenarios! {
     protected_parts_drop_allow_and_pause {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Any,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, arm: No,
     }
     protection_outlasts_the_balloon_and_leaves_other_pages_alone {
-        kernels: [Ringlet], rings: [Packed], host: Any, long: Long, seconds: 10,
+        kernels: [Ringlet], rings: [Packed], host: Any, long: Long, seconds: 10, arm: No,
     }
 }
 
@@ -47,14 +48,21 @@ pub fn writer() {
         // SAFETY: the scenarios keep each access within the pages, which nothing else uses.
         unsafe {
             match kind {
+                #[cfg(target_arch = "x86_64")]
                 "store" => asm!("mov [{}], {}", in(reg) at, in(reg) VALUE),
+                #[cfg(not(target_arch = "x86_64"))]
+                "store" | "draw" => at.cast::<u64>().write_unaligned(VALUE),
+                #[cfg(target_arch = "x86_64")]
                 "add" => asm!("lock inc qword ptr [{}]", in(reg) at),
+                #[cfg(target_arch = "x86_64")]
                 "sse" | "draw" => {
                     asm!("pcmpeqb {1}, {1}", "movups [{0}], {1}", in(reg) at, out(xmm_reg) _)
                 }
+                #[cfg(target_arch = "x86_64")]
                 "fill" => {
                     asm!("rep stosb", inout("rdi") at => _, inout("rcx") 300 => _, in("al") 7u8)
                 }
+                #[cfg(target_arch = "x86_64")]
                 "x87" => asm!("fld1", "fstp qword ptr [{}]", in(reg) at, clobber_abi("C")),
                 _ => assert_eq!(kind, "load"),
             }

@@ -36,3 +36,6 @@ pub(crate) fn rules() -> [Rule; 3] {
     ]
     .map(|(path, access)| Rule::new(path, access))
 }
+
+/// The name that Linux gives the serial port of this host's guests: `ttyS0`, or on Arm `ttyAMA0`.
+pub const SERIAL_PORT: &str = crate::arch::SERIAL_PORT;

@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
-pub use ringlet_kernel::{Error, Progress, build, build_host, built, built_host};
+pub use ringlet_kernel::{
+    Architecture, Error, Progress, build, build_for, build_host, build_host_for, built, built_for,
+    built_host, built_host_for,
+};
 
 use crate::guest::DRIVERS;
 

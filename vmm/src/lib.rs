@@ -13,8 +13,8 @@
 //! A process may run many VMs, and dropping one frees its threads, file descriptors and memory.
 //! The library never exits, prints or installs a signal handler. It logs through `tracing`.
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("Ringlet runs on x86-64 Linux");
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("Ringlet runs on Linux, on x86-64 and 64-bit Arm");
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/embedding.md")]

@@ -42,14 +42,47 @@ impl Fragments {
         self.0.entry(start).and_modify(|words| words[word] &= !bit);
     }
 
-    /// Removes and returns the deferred pages of one huge page.
-    pub(super) fn pop(&mut self) -> Option<impl Iterator<Item = Range<u64>> + use<>> {
-        let (start, words) = self.0.pop_first()?;
-        let pages =
-            (start..start + HUGE_PAGE_SIZE).step_by(PAGE as usize).filter(move |&address| {
-                let (_, word, bit) = locate_bit(address);
-                words[word] & bit != 0
-            });
-        Some(pages.map(|address| address..address + PAGE))
+    /// Removes the pages that make up whole pages of `host_page` bytes, and passes each huge page's share
+    /// to `release`. The others may be completed later.
+    pub(super) fn take_whole(
+        &mut self,
+        host_page: u64,
+        mut release: impl FnMut(&mut Vec<Range<u64>>),
+    ) {
+        let ones = u64::MAX >> (64 - host_page / PAGE);
+        let mut ranges = Vec::new();
+        self.0.retain(|&start, words| {
+            for address in (start..start + HUGE_PAGE_SIZE).step_by(host_page as usize) {
+                let (_, word, first_bit) = locate_bit(address);
+                let bits = ones * first_bit;
+                if words[word] & bits == bits {
+                    words[word] &= !bits;
+                    ranges.push(address..address + host_page);
+                }
+            }
+            release(&mut ranges);
+            ranges.clear();
+            *words != [0; WORDS]
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_host_page_is_released_with_its_last_part() {
+        const HOST_PAGE: u64 = 16 * PAGE;
+        let mut fragments = Fragments::default();
+        let mut inflate = |pages: Range<u64>| {
+            pages.for_each(|page| assert_eq!(fragments.insert(page * PAGE), None));
+            let mut released = Vec::new();
+            fragments.take_whole(HOST_PAGE, |ranges| released.append(ranges));
+            Vec::from_iter(released.iter().map(|range| (range.start / PAGE, range.end / PAGE)))
+        };
+        assert_eq!(inflate(1..47), [(16, 32)]);
+        assert_eq!(inflate(47..49), [(32, 48)]);
+        assert_eq!(inflate(0..1), [(0, 16)]);
     }
 }

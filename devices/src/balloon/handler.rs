@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ringlet_sys::event;
+use ringlet_sys::{event, page_size};
 use ringlet_virtqueue::{Chain, Ring};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
@@ -82,6 +82,7 @@ impl BalloonHandler {
             // its release can't be deferred.
             if self.features & MUST_TELL_HOST == 0 {
                 self.release_fragments();
+                self.fragments = Fragments::default();
             } else if let Some(timer) = &self.fragment_timer {
                 timerfd_settime(timer, TimerfdTimerFlags::empty(), &FRAGMENT_TIMEOUT)
                     .map_err(io::Error::from)?;
@@ -102,10 +103,8 @@ impl BalloonHandler {
     }
 
     fn release_fragments(&mut self) {
-        while let Some(pages) = self.fragments.pop() {
-            self.ranges.extend(pages);
-            self.ram.release(&mut self.ranges, ExpectedContents::Anything);
-        }
+        let release = |ranges: &mut _| self.ram.release(ranges, ExpectedContents::Anything);
+        self.fragments.take_whole(page_size(), release);
     }
 
     fn take_reports<R: Ring>(&mut self, queue: &mut Queue<R>) -> Result<(), Fault> {

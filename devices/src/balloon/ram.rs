@@ -3,13 +3,11 @@
 
 use std::ops::Range;
 
-use ringlet_sys::warn_limited;
+use ringlet_sys::{page_size, warn_limited};
 use ringlet_virtqueue::Memory;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{Advice, madvise};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
-
-use super::PAGE;
 
 /// How private pages are released. Pages of a shared file are always released at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -52,15 +50,16 @@ impl Ram {
         })
     }
 
-    /// Releases the whole pages in `ranges` and empties it, with one system call for each
+    /// Releases the whole host pages in `ranges` and empties it, with one system call for each
     /// contiguous run. Pinned memory is not released.
     pub(crate) fn release(&self, ranges: &mut Vec<Range<u64>>, expected: ExpectedContents) {
         merge(ranges);
         for range in ranges.drain(..) {
             for region in self.memory.mapping().iter() {
                 let base = region.start_addr().0;
-                let start = range.start.saturating_sub(base).next_multiple_of(PAGE);
-                let end = range.end.saturating_sub(base).min(region.len()) / PAGE * PAGE;
+                let start = range.start.saturating_sub(base).next_multiple_of(page_size());
+                let end =
+                    range.end.saturating_sub(base).min(region.len()) / page_size() * page_size();
                 let release = || self.release_in(region, start, end - start, expected);
                 if start < end
                     && let Some(Err(error)) = self.memory.unless_pinned(release)

@@ -13,4 +13,4 @@ pub use format::Format;
 /// The unit of a virtio-blk request's offset, and the smallest logical block size.
 pub(crate) const SECTOR_SIZE: u32 = 512;
 /// The host's page size, in the type of a block size.
-pub(crate) const PAGE_SIZE: u32 = ringlet_sys::PAGE_SIZE as u32;
+pub(crate) const PAGE_SIZE: u32 = ringlet_sys::MIN_PAGE_SIZE as u32;

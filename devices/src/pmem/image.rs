@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ringlet_state::image::Fingerprint;
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::page_size;
 use ringlet_virtqueue::DeviceMemory;
 use rustix::fs::{
     FallocateFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fallocate, fstatfs, futimens,
@@ -90,7 +90,7 @@ impl MappedImage {
         }
         let window = Window::new(size)?;
         let mapped_len = len.min(size);
-        let pages = 0..mapped_len.next_multiple_of(PAGE_SIZE);
+        let pages = 0..mapped_len.next_multiple_of(page_size());
         let mut access = ProtFlags::READ;
         access.set(ProtFlags::WRITE, writes != Writes::Refused);
         if pages.end < size {

@@ -3,6 +3,7 @@
 //! The types here are plain data. Every field and variant names its key with `#[serde(rename)]`, so
 //! renaming a Rust item changes no file. A key must keep its name and meaning once it is released.
 
+pub mod aarch64;
 mod cbor;
 pub mod device;
 pub mod format1;
@@ -17,4 +18,8 @@ pub mod virtio;
 pub mod vsock;
 pub mod x86_64;
 
+#[cfg(target_arch = "aarch64")]
+pub use aarch64 as arch;
 pub use cbor::{decode, encode, malformed};
+#[cfg(target_arch = "x86_64")]
+pub use x86_64 as arch;

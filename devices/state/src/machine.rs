@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{pci, virtio, x86_64 as arch};
+use crate::{arch, pci, virtio};
 
 /// Everything but memory and the config.
 #[derive(Deserialize, Serialize)]
@@ -16,11 +16,12 @@ pub struct Machine {
     #[serde(rename = "clock")]
     pub clock: arch::Clock,
     /// The interrupt controller that the vCPUs share.
-    #[serde(rename = "io_apic")]
+    #[cfg_attr(target_arch = "aarch64", serde(rename = "gic"))]
+    #[cfg_attr(target_arch = "x86_64", serde(rename = "io_apic"))]
     pub irqchip: arch::Irqchip,
     /// The serial port.
     #[serde(rename = "serial")]
-    pub serial: Serial,
+    pub serial: arch::Serial,
     /// The PCI bus and its devices.
     #[serde(rename = "pci")]
     pub pci: pci::Bus,
@@ -92,39 +93,4 @@ pub enum OnWrite {
     /// It pauses the VM.
     #[serde(rename = "Pause")]
     Pause,
-}
-
-/// The registers of a 16550 UART.
-#[derive(Deserialize, Serialize)]
-pub struct Serial {
-    /// DLL
-    #[serde(rename = "baud_divisor_low")]
-    pub baud_divisor_low: u8,
-    /// DLM
-    #[serde(rename = "baud_divisor_high")]
-    pub baud_divisor_high: u8,
-    /// IER
-    #[serde(rename = "interrupt_enable")]
-    pub interrupt_enable: u8,
-    /// IIR
-    #[serde(rename = "interrupt_identification")]
-    pub interrupt_identification: u8,
-    /// LCR
-    #[serde(rename = "line_control")]
-    pub line_control: u8,
-    /// LSR
-    #[serde(rename = "line_status")]
-    pub line_status: u8,
-    /// MCR
-    #[serde(rename = "modem_control")]
-    pub modem_control: u8,
-    /// MSR
-    #[serde(rename = "modem_status")]
-    pub modem_status: u8,
-    /// SCR
-    #[serde(rename = "scratch")]
-    pub scratch: u8,
-    /// The receive FIFO.
-    #[serde(rename = "in_buffer")]
-    pub in_buffer: Vec<u8>,
 }

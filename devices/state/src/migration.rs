@@ -5,10 +5,10 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::arch;
 use crate::fs::LockDescription;
 use crate::machine::Machine;
 use crate::snapshot::Placement;
-use crate::x86_64 as arch;
 
 /// The version of the stream that this release sends. It receives every earlier one.
 ///

@@ -73,3 +73,38 @@ pub struct Processor {
     #[serde(rename = "tsc_khz")]
     pub tsc_khz: u32,
 }
+
+/// The registers of a 16550 UART.
+#[derive(Deserialize, Serialize)]
+pub struct Serial {
+    /// DLL
+    #[serde(rename = "baud_divisor_low")]
+    pub baud_divisor_low: u8,
+    /// DLM
+    #[serde(rename = "baud_divisor_high")]
+    pub baud_divisor_high: u8,
+    /// IER
+    #[serde(rename = "interrupt_enable")]
+    pub interrupt_enable: u8,
+    /// IIR
+    #[serde(rename = "interrupt_identification")]
+    pub interrupt_identification: u8,
+    /// LCR
+    #[serde(rename = "line_control")]
+    pub line_control: u8,
+    /// LSR
+    #[serde(rename = "line_status")]
+    pub line_status: u8,
+    /// MCR
+    #[serde(rename = "modem_control")]
+    pub modem_control: u8,
+    /// MSR
+    #[serde(rename = "modem_status")]
+    pub modem_status: u8,
+    /// SCR
+    #[serde(rename = "scratch")]
+    pub scratch: u8,
+    /// The receive FIFO.
+    #[serde(rename = "in_buffer")]
+    pub in_buffer: Vec<u8>,
+}

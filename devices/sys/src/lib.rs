@@ -6,6 +6,7 @@ mod exhaustion;
 mod inherited;
 pub mod inotify;
 mod log_throttle;
+mod page;
 mod retry;
 pub mod signal;
 pub mod sigxfsz;
@@ -17,12 +18,5 @@ pub use data_directory::data_directory;
 pub use exhaustion::resource_exhaustion;
 pub use inherited::{inherited_fd, keep_fds_from_children};
 pub use log_throttle::LogThrottle;
+pub use page::{HUGE_PAGE_SIZE, MIN_PAGE_SIZE, page_size};
 pub use retry::retry_while_busy;
-
-/// The host's base page size, in bytes.
-#[cfg(target_arch = "x86_64")]
-pub const PAGE_SIZE: u64 = 4096;
-
-/// The size of the host's transparent huge pages, in bytes.
-#[cfg(target_arch = "x86_64")]
-pub const HUGE_PAGE_SIZE: u64 = 2 << 20;

@@ -65,7 +65,7 @@ impl DirtyLog {
             if word.load(Ordering::Relaxed) & mask == 0 {
                 continue;
             }
-            for run in runs_of(word.fetch_and(!mask, Ordering::Acquire) & mask, page * PAGE) {
+            for run in runs_of(word.fetch_and(!mask, Ordering::Acquire) & mask, page * PAGE, PAGE) {
                 match runs.last_mut() {
                     Some(last) if last.end == run.start => last.end = run.end,
                     _ => runs.push(run),
@@ -76,19 +76,20 @@ impl DirtyLog {
     }
 
     /// Marks the pages of another bitmap, such as KVM's, whose first bit stands for `address`.
-    pub fn merge(&self, address: u64, bitmap: &[u64]) {
+    pub fn merge(&self, address: u64, page_size: u64, bitmap: &[u64]) {
         for (index, &word) in (0..).zip(bitmap).filter(|(_, word)| **word != 0) {
-            runs_of(word, address + index * WORD_BITS * PAGE).for_each(|run| self.mark(run));
+            let first = address + index * WORD_BITS * page_size;
+            runs_of(word, first, page_size).for_each(|run| self.mark(run));
         }
     }
 }
 
 /// The addresses of each run of set bits in a word whose first bit stands for `address`.
-fn runs_of(mut word: u64, address: u64) -> impl Iterator<Item = Range<u64>> {
+fn runs_of(mut word: u64, address: u64, page_size: u64) -> impl Iterator<Item = Range<u64>> {
     std::iter::from_fn(move || {
         let start = (word != 0).then(|| word.trailing_zeros())?;
         let end = start + (word >> start).trailing_ones();
         word &= u64::MAX.unbounded_shl(end);
-        Some(address + u64::from(start) * PAGE..address + u64::from(end) * PAGE)
+        Some(address + u64::from(start) * page_size..address + u64::from(end) * page_size)
     })
 }

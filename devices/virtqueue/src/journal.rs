@@ -5,10 +5,12 @@
 //! Recovery writes the unfinished entries back into the ring, right after the last published
 //! completion, and they are popped again like new requests.
 //!
-//! The process may die between any two stores. Every store is `Release`, which keeps them in
-//! program order.
+//! The process may die between any two stores. Those that it has made still reach memory, on
+//! a weakly ordered processor too, so only the compiler's order matters. Every store is `Release`,
+//! which keeps earlier ones before it.
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
 
 use crate::area::Area;
 use crate::chain::{Chain, Ticket};
@@ -210,6 +212,8 @@ impl Recorder {
         }
         self.popped += u64::from(ticket.entries);
         self.area.store_u64(POPPED, self.popped, Release);
+        // A completion overwrites a packed ring's entry with a relaxed store, which must come later.
+        compiler_fence(SeqCst);
         Ok(true)
     }
 

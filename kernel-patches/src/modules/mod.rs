@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use index::DeviceNode;
 
-use crate::{Error, Result, WithPath};
+use crate::{Architecture, Error, Result, WithPath};
 
 /// The module files for the `drivers` of the kernel at `image`. See [`Modules::for_drivers`].
 ///
@@ -115,12 +115,29 @@ pub fn read_module(path: &Path) -> Result<Vec<u8>> {
     read().with_path(path)
 }
 
-/// The release that a bzImage's setup header points to.
 fn release_of(image: &Path) -> Option<String> {
+    match Architecture::of_vmlinuz(image)? {
+        Architecture::X86_64 => release_in_header(image),
+        Architecture::Aarch64 => release_in_name(&image.canonicalize().ok()?),
+    }
+}
+
+/// An arm64 image has its release only somewhere in its megabytes, which may be compressed. But
+/// distributions call it `vmlinuz-RELEASE` or `RELEASE/vmlinuz`.
+fn release_in_name(image: &Path) -> Option<String> {
+    let release = match image.file_name()?.to_str()? {
+        "vmlinuz" => image.parent()?.file_name()?.to_str()?,
+        name => name.strip_prefix("vmlinuz-")?,
+    };
+    Some(release.into())
+}
+
+/// The release that a bzImage's setup header points to.
+fn release_in_header(image: &Path) -> Option<String> {
     let image = File::open(image).ok()?;
-    let mut header = [0; 0x10];
-    image.read_exact_at(&mut header, 0x200).ok().filter(|()| header[2..].starts_with(b"HdrS"))?;
-    let offset = 0x200 + u64::from(u16::from_le_bytes([header[0xe], header[0xf]]));
+    let mut pointer = [0; 2];
+    image.read_exact_at(&mut pointer, 0x20e).ok()?;
+    let offset = 0x200 + u64::from(u16::from_le_bytes(pointer));
     let mut version = [0; 128];
     let len = image.read_at(&mut version, offset).ok()?;
     let release = version[..len].split(|&byte| byte == b' ' || byte == 0).next()?;

@@ -8,9 +8,13 @@ pub fn hex(hash: Sha256) -> String {
 }
 
 /// A hash of what goes into a kernel, apart from its source.
-pub fn digest<'a>(config: &str, patches: impl Iterator<Item = &'a str>) -> String {
+pub fn digest<'a>(
+    config: &str,
+    architecture: &str,
+    patches: impl Iterator<Item = &'a str>,
+) -> String {
     let mut hash = Sha256::new();
-    for line in settings(config) {
+    for line in settings(config, architecture) {
         hash.update(line);
     }
     for patch in patches {
@@ -19,7 +23,21 @@ pub fn digest<'a>(config: &str, patches: impl Iterator<Item = &'a str>) -> Strin
     hex(hash)
 }
 
+/// The lines of a config or a series for one architecture. A line such as `[aarch64]` or `[all]` says
+/// which the following ones are for.
+pub fn lines_for<'a>(text: &'a str, architecture: &str) -> impl Iterator<Item = &'a str> {
+    let mut applies = true;
+    text.lines().filter(move |line| {
+        let section = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        if let Some(section) = section {
+            applies = section == "all" || section == architecture;
+        }
+        applies && section.is_none()
+    })
+}
+
 /// A config's lines, without its comments.
-pub fn settings(config: &str) -> impl Iterator<Item = &str> {
-    config.lines().filter(|line| line.trim_start_matches("# ").starts_with("CONFIG_"))
+pub fn settings<'a>(config: &'a str, architecture: &str) -> impl Iterator<Item = &'a str> {
+    lines_for(config, architecture)
+        .filter(|line| line.trim_start_matches("# ").starts_with("CONFIG_"))
 }

@@ -3,25 +3,23 @@
 mod digest;
 #[cfg(test)]
 mod tests;
+mod toolchain;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use self::digest::{digest, hex, settings};
+use self::digest::{digest, hex, lines_for, settings};
+use self::toolchain::Toolchain;
 use crate::cache::{self, Workspace};
 use crate::source::Source;
 use crate::tool::{self, Tool};
-use crate::{Error, Result, WithPath};
+use crate::{Architecture, Error, Result, WithPath};
 
-const MAKE: Tool = Tool::new("make", "make");
 const PATCH: Tool = Tool::new("patch", "patch");
-const OBJCOPY: Tool = Tool::new("objcopy", "binutils");
-const TOOLS: [Tool; 9] = [
-    MAKE,
+const TOOLS: [Tool; 7] = [
     PATCH,
-    OBJCOPY,
     Tool::new("depmod", "kmod"),
     Tool::new("xz", "xz-utils"),
     Tool::new("gcc", "gcc"),
@@ -30,20 +28,20 @@ const TOOLS: [Tool; 9] = [
     Tool::new("bc", "bc"),
 ];
 
-/// The build writes this for a kernel with `CONFIG_RANDOMIZE_BASE`.
-const RELOCATIONS: &str = "arch/x86/boot/compressed/vmlinux.relocs";
-
-/// A section that only the guest kernels from these recipes have. It holds their release.
+/// A section that only the guest kernels from these recipes have. It holds their release. An arm64
+/// image has no sections, and ends with this name instead.
 pub const MARKER_SECTION: &str = ".ringlet";
 /// [`GUEST`]'s name.
 const GUEST_NAME: &str = concat!("guest-", env!("GUEST_DIGEST"));
 
 const UNPATCHED: Recipe =
-    Recipe { config: include_str!("../../guest/config"), patches: &[], target: "vmlinux", ..GUEST };
+    Recipe { config: include_str!("../../guest/config"), series: "", target: "vmlinux", ..GUEST };
 const BASELINE: Recipe =
     Recipe { config: include_str!("../../guest/baseline.config"), ..UNPATCHED };
 const GUEST: Recipe = Recipe {
     side: "guest",
+    architecture: Architecture::NATIVE,
+    series: include_str!("../../guest/series"),
     config: concat!(
         include_str!("../../guest/config"),
         include_str!("../../guest/patched.config"),
@@ -55,6 +53,8 @@ const GUEST: Recipe = Recipe {
 
 const HOST: Recipe = Recipe {
     side: "host",
+    architecture: Architecture::NATIVE,
+    series: include_str!("../../host/series"),
     config: include_str!("../../host/config"),
     target: "vmlinux",
     patches: include!(concat!(env!("OUT_DIR"), "/host_patches.rs")),
@@ -77,12 +77,22 @@ pub enum Progress<'a> {
 /// The path of Ringlet's guest kernel, if one with this version's config and patches has been built
 /// or is installed with the running program.
 pub fn built() -> Option<PathBuf> {
-    find(GUEST_NAME)
+    find(GUEST_NAME, Architecture::NATIVE)
+}
+
+/// Like [`built`], for any architecture.
+pub fn built_for(architecture: Architecture) -> Option<PathBuf> {
+    find(&Recipe { architecture, ..GUEST }.name(), architecture)
 }
 
 /// Like [`built`], for the kernel of [`build_host`].
 pub fn built_host() -> Option<PathBuf> {
-    find(&HOST.name())
+    built_host_for(Architecture::NATIVE)
+}
+
+/// Like [`built_host`], for any architecture.
+pub fn built_host_for(architecture: Architecture) -> Option<PathBuf> {
+    find(&Recipe { architecture, ..HOST }.name(), architecture)
 }
 
 /// Builds Ringlet's guest kernel and returns its path. If the cache has the kernel, built from the
@@ -97,6 +107,24 @@ pub fn build(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> Resul
 /// Like [`build`], for the kernel of an emulated host. Its vhost devices have packed rings.
 pub fn build_host(source: Option<&Path>, mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
     HOST.build_in_cache(source, &mut progress)
+}
+
+/// Like [`build`], for any architecture. Another than this machine's takes a cross compiler.
+pub fn build_for(
+    architecture: Architecture,
+    source: Option<&Path>,
+    mut progress: impl FnMut(Progress),
+) -> Result<PathBuf> {
+    Recipe { architecture, ..GUEST }.build_in_cache(source, &mut progress)
+}
+
+/// Like [`build_host`], for any architecture.
+pub fn build_host_for(
+    architecture: Architecture,
+    source: Option<&Path>,
+    mut progress: impl FnMut(Progress),
+) -> Result<PathBuf> {
+    Recipe { architecture, ..HOST }.build_in_cache(source, &mut progress)
 }
 
 /// Like [`build_host`], for benchmarks whose host runs containers.
@@ -118,9 +146,12 @@ pub fn build_baseline(mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
 struct Recipe {
     /// `guest` or `host`.
     side: &'static str,
+    architecture: Architecture,
     config: &'static str,
     /// The make target that results in `vmlinux`.
     target: &'static str,
+    /// The names of the patches to apply.
+    series: &'static str,
     /// Each patch's name and text.
     patches: &'static [(&'static str, &'static str)],
 }
@@ -130,20 +161,32 @@ fn installed_directory() -> Option<PathBuf> {
     Some(std::env::current_exe().ok()?.parent()?.parent()?.join("lib/ringlet"))
 }
 
-fn image(cache: &Path, name: &str) -> PathBuf {
-    cache.join(name).join("vmlinux")
+fn image(cache: &Path, name: &str, architecture: Architecture) -> PathBuf {
+    cache.join(name).join(Toolchain(architecture).image_name())
 }
 
 /// The kernel with this name, in the cache or in a package.
-fn find(name: &str) -> Option<PathBuf> {
-    let find_in = |directory: PathBuf| Some(image(&directory, name)).filter(|image| image.exists());
+fn find(name: &str, architecture: Architecture) -> Option<PathBuf> {
+    let find_in = |directory: PathBuf| {
+        Some(image(&directory, name, architecture)).filter(|image| image.exists())
+    };
     cache::directory().ok().and_then(find_in).or_else(|| find_in(installed_directory()?))
 }
 
 impl Recipe {
     /// The name of the kernel's directory, which has a hash of the config and patches.
     fn name(&self) -> String {
-        format!("{}-{}", self.side, digest(self.config, self.patches.iter().map(|(_, text)| *text)))
+        let patches = self.applied_patches().map(|(_, text)| *text);
+        format!("{}-{}", self.side, digest(self.config, self.architecture.name(), patches))
+    }
+
+    fn applied_patches(&self) -> impl Iterator<Item = &(&'static str, &'static str)> {
+        let names = lines_for(self.series, self.architecture.name());
+        names.filter_map(|name| self.patches.iter().find(|(known, _)| *known == name))
+    }
+
+    fn settings(&self) -> impl Iterator<Item = &'static str> {
+        settings(self.config, self.architecture.name())
     }
 
     fn build_in_cache(
@@ -151,7 +194,7 @@ impl Recipe {
         source: Option<&Path>,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<PathBuf> {
-        for tool in TOOLS {
+        for tool in TOOLS.into_iter().chain(Toolchain(self.architecture).tools()) {
             tool.find()?;
         }
         self.build(&Source::new(source)?, &cache::directory()?, progress)
@@ -166,7 +209,7 @@ impl Recipe {
         let mut hash = Sha256::new();
         source.identify(&mut hash)?;
         let source_id = hex(hash);
-        let image = image(cache, &self.name());
+        let image = image(cache, &self.name(), self.architecture);
         let stamp = image.with_file_name("source");
         let is_current =
             || image.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == source_id);
@@ -185,32 +228,26 @@ impl Recipe {
         progress(Progress::Step("configuring"));
         self.configure(&tree)?;
         progress(Progress::Step("compiling"));
-        make(&tree, self.target, |line| {
+        let toolchain = Toolchain(self.architecture);
+        toolchain.make(&tree, self.target, |line| {
             if let Some(file) = line.trim_start().strip_prefix("CC ") {
                 progress(Progress::Compiling(file.trim_start_matches("[M]").trim()));
             }
         })?;
-        if tree.join(RELOCATIONS).exists() {
-            // With these, the VMM can give the kernel a random address.
-            let mut objcopy = OBJCOPY.command()?;
-            objcopy.args(["--add-section", &format!(".relocs={RELOCATIONS}")]);
-            let marker = format!("{MARKER_SECTION}=include/config/kernel.release");
-            objcopy.args(["--add-section", &marker, "vmlinux"]);
-            tool::run("adding the relocations", objcopy.current_dir(&tree))?;
-        }
+        let built = toolchain.make_image(&tree)?;
 
         let entry = image.parent().expect("the image is in a directory");
         fs::create_dir_all(entry).with_path(entry)?;
         // Other processes read the stamp without the lock, so it must never describe another image.
         fs::write(&stamp, "").with_path(&stamp)?;
         fs::rename(tree.join(".config"), entry.join("config")).with_path(entry)?;
-        fs::rename(tree.join("vmlinux"), &image).with_path(&image)?;
+        fs::rename(built, &image).with_path(&image)?;
         fs::write(&stamp, source_id).with_path(&stamp)?;
         Ok(image)
     }
 
     fn patch(&self, tree: &Path, progress: &mut dyn FnMut(Progress)) -> Result<()> {
-        for (name, text) in self.patches {
+        for (name, text) in self.applied_patches() {
             let task = format!("applying {name}");
             let file = tree.with_file_name("patch");
             progress(Progress::Step(&task));
@@ -223,19 +260,29 @@ impl Recipe {
     }
 
     fn configure(&self, tree: &Path) -> Result<()> {
+        let toolchain = Toolchain(self.architecture);
         // A tree that has been built in holds objects of another config.
         if tree.join(".config").exists() {
-            make(tree, "mrproper", |_| {})?;
+            toolchain.make(tree, "mrproper", |_| {})?;
         }
-        make(tree, "tinyconfig", |_| {})?;
+        toolchain.make(tree, "tinyconfig", |_| {})?;
         // Where a symbol is set twice, Kconfig takes the later line.
         let path = tree.join(".config");
-        fs::write(&path, fs::read_to_string(&path).with_path(&path)? + self.config)
-            .with_path(&path)?;
-        make(tree, "olddefconfig", |_| {})?;
+        let tiny = fs::read_to_string(&path).with_path(&path)?;
+        // The workarounds for processors' errata get their defaults, since each release adds some.
+        let tiny = tiny
+            .lines()
+            .filter(|line| !line.contains("_ERRATUM") && !line.contains("_WORKAROUND_"));
+        let config: String = tiny
+            .chain(self.settings().map(|line| -> &str { line }))
+            .flat_map(|line| [line, "\n"])
+            .collect();
+        fs::write(&path, config).with_path(&path)?;
+        toolchain.make(tree, "olddefconfig", |_| {})?;
 
         let result = fs::read_to_string(&path).with_path(&path)?;
-        let lines: Vec<_> = settings(self.config)
+        let lines: Vec<_> = self
+            .settings()
             .filter(|setting| !has_setting(&result, setting))
             .map(String::from)
             .collect();
@@ -249,15 +296,4 @@ fn has_setting(config: &str, setting: &str) -> bool {
         Some((symbol, _)) => !config.lines().any(|line| line.split('=').next() == Some(symbol)),
         None => config.lines().any(|line| line == setting),
     }
-}
-
-fn make(tree: &Path, target: &str, on_line: impl FnMut(&str)) -> Result<()> {
-    let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut make = MAKE.command()?;
-    // Kbuild obeys dozens of variables, which would be inputs that the cache's key lacks.
-    make.env_clear()
-        .envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "TMPDIR"));
-    make.envs([("KBUILD_BUILD_USER", "ringlet"), ("KBUILD_BUILD_HOST", "ringlet")]);
-    make.args([&format!("-j{jobs}"), target]).current_dir(tree);
-    tool::follow(&format!("make {target}"), &mut make, on_line)
 }

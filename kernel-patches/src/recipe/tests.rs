@@ -16,9 +16,14 @@ vmlinux:\n\t@echo '  CC      main.o'; cp main.c vmlinux
 
 const RECIPE: Recipe = Recipe {
     side: "guest",
-    config: "# A comment\nCONFIG_A=y\n# CONFIG_B is not set\n",
+    architecture: Architecture::X86_64,
+    series: "[aarch64]\ntwo.patch\n[all]\none.patch\n",
+    config: "# A comment\nCONFIG_A=y\n# CONFIG_B is not set\n[aarch64]\nCONFIG_UNKNOWN=y\n",
     target: "vmlinux",
-    patches: &[("one.patch", "--- a/main.c\n+++ b/main.c\n@@ -1 +1 @@\n-stock\n+patched\n")],
+    patches: &[
+        ("one.patch", "--- a/main.c\n+++ b/main.c\n@@ -1 +1 @@\n-stock\n+patched\n"),
+        ("two.patch", "no patch"),
+    ],
 };
 
 fn toy_tree() -> (tempfile::TempDir, PathBuf) {
@@ -50,7 +55,7 @@ fn patches_a_copy_and_rebuilds_only_when_an_input_changes() {
     assert_eq!(fs::read_to_string(tree.join("main.c")).unwrap(), "stock\n");
     assert_eq!(build(&RECIPE, &tree).unwrap(), ("patched\n".into(), vec![]));
 
-    assert_eq!(build(&Recipe { patches: &[], ..RECIPE }, &tree).unwrap().0, "stock\n");
+    assert_eq!(build(&Recipe { series: "", ..RECIPE }, &tree).unwrap().0, "stock\n");
     fs::write(tree.join("new.c"), "").unwrap();
     assert_eq!(build(&RECIPE, &tree).unwrap().1, ["main.o"]);
 }

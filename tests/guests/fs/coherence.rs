@@ -16,7 +16,7 @@ const SH: Script = Script::new(include_str!("coherence.sh"));
 crate::scenarios! {
     dax_mappings_and_locks_are_shared_and_follow_the_files_size {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
-        quick: [(Ringlet, Split), (Distribution, Packed)], seconds: 15,
+        quick: [(Ringlet, Split), (Distribution, Packed)], seconds: 15, arm: LargePages,
     }
     a_shared_cache_is_quiet_and_never_stale {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15,

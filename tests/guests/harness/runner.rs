@@ -9,8 +9,8 @@ use std::{env, io, thread};
 use libtest_mimic::{Arguments, Trial};
 
 use super::case::{self, Outcome};
-use super::scenario::{Case, Host, Kernel, Part};
-use super::worker::{RINGLET, StrippedPrograms, Worker};
+use super::scenario::{Arm, Case, Host, Kernel, Part};
+use super::worker::{RINGLET, StrippedPrograms, Worker, needs_host_kernel};
 
 /// Each emulated host keeps a CPU busy and takes gigabytes.
 const MAX_THREADS: usize = 4;
@@ -76,6 +76,8 @@ fn chosen_parts() -> Vec<Part> {
 /// Builds or downloads the kernels that `cases` boot, as guests or as emulated hosts.
 fn build_kernels(cases: &[Case]) {
     let has_kvm = ringlet::host::check_kvm().is_ok();
+    let (on_arm, cases): (Vec<&Case>, Vec<_>) = cases.iter().partition(|case| case.arm != Arm::No);
+    let needs_arm_host = on_arm.iter().any(|case| needs_host_kernel(case.scenario.host, case.arm));
     let needs_distribution = cases.iter().any(|case| {
         let is_emulated = !matches!(case.scenario.host, Host::Any | Host::Parallel) || !has_kvm;
         is_emulated || case.kernel == Kernel::Distribution
@@ -90,6 +92,8 @@ fn build_kernels(cases: &[Case]) {
         (needs_distribution, "kernel path --distribution"),
         (needs_guest, "kernel build"),
         (needs_host, "kernel build --host"),
+        (!on_arm.is_empty(), "kernel build --arch aarch64"),
+        (needs_arm_host, "kernel build --arch aarch64 --host"),
     ] {
         if is_needed {
             let status = Command::new(RINGLET).args(line.split(' ')).stdout(Stdio::null()).status();
@@ -100,7 +104,7 @@ fn build_kernels(cases: &[Case]) {
 
 /// Starts workers on demand, and keeps those that can run another case.
 struct Workers {
-    idle: Mutex<Vec<(Host, Worker)>>,
+    idle: Mutex<Vec<((Host, Arm), Worker)>>,
     programs: LazyLock<StrippedPrograms>,
     has_kvm: bool,
 }
@@ -139,22 +143,22 @@ impl Workers {
                     &env::temp_dir(),
                 ));
             }
-            Host::Any if !self.has_kvm => Host::Emulated,
-            Host::Parallel if self.has_kvm && cpus() > 1 => Host::Any,
+            Host::Any if !self.has_kvm || case.arm != Arm::No => Host::Emulated,
+            Host::Parallel if self.has_kvm && cpus() > 1 && case.arm == Arm::No => Host::Any,
             host => host,
         };
-        let mut worker = match self.take_idle(host) {
+        let mut worker = match self.take_idle((host, case.arm)) {
             Some(worker) => worker,
-            None => Worker::start(host, &self.programs)?,
+            None => Worker::start(host, case.arm, &self.programs)?,
         };
         let outcome = worker.run(case)?;
         if matches!(host, Host::Any | Host::Emulated | Host::Parallel) {
-            self.idle.lock().unwrap().push((host, worker));
+            self.idle.lock().unwrap().push(((host, case.arm), worker));
         }
         Ok(outcome)
     }
 
-    fn take_idle(&self, host: Host) -> Option<Worker> {
+    fn take_idle(&self, host: (Host, Arm)) -> Option<Worker> {
         let mut idle = self.idle.lock().unwrap();
         let index = idle.iter().position(|(worker_host, _)| *worker_host == host)?;
         Some(idle.swap_remove(index).1)

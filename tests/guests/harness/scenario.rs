@@ -32,6 +32,17 @@ pub enum Host {
     Iommu,
 }
 
+/// Whether a scenario applies to Arm, and on which emulated Arm hosts its quick cases run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arm {
+    /// It tests what Ringlet has only on x86-64, or needs a program that the tests have only for that.
+    No,
+    /// On a host with a distribution's kernel.
+    Yes,
+    /// On that, and on one whose pages have 64 KiB.
+    LargePages,
+}
+
 /// A part of `make test-all`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
@@ -47,19 +58,25 @@ pub enum Part {
     Cluster,
     /// Scenarios again, with many more rounds or modes.
     Long,
+    /// The quick cases again, on emulated Arm hosts.
+    Arm,
     /// Every device under load, for `RINGLET_TEST_SOAK_SECONDS`.
     Soak,
+    /// On an Arm machine, the cases that can't run there.
+    X86,
 }
 
 impl Part {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Quick,
         Self::Matrix,
         Self::Exotic,
         Self::Hosts,
         Self::Cluster,
         Self::Long,
+        Self::Arm,
         Self::Soak,
+        Self::X86,
     ];
 
     pub fn name(self) -> &'static str {
@@ -70,6 +87,8 @@ impl Part {
             Self::Hosts => "hosts",
             Self::Cluster => "cluster",
             Self::Long => "long",
+            Self::Arm => "arm",
+            Self::X86 => "x86",
             Self::Soak => "soak",
         }
     }
@@ -93,6 +112,7 @@ pub struct Scenario {
     pub long: Option<Part>,
     /// Roughly how long the first case takes on an emulated host. It only orders the cases.
     pub seconds: u32,
+    pub arm: Arm,
 }
 
 impl Scenario {
@@ -108,6 +128,7 @@ impl Scenario {
         rest: Part::Matrix,
         long: None,
         seconds: 5,
+        arm: Arm::Yes,
     };
 
     pub fn cases(&self) -> Vec<Case> {
@@ -121,11 +142,28 @@ impl Scenario {
         for &kernel in self.kernels {
             for &ring in self.rings {
                 let part = if quick.contains(&(kernel, ring)) { Part::Quick } else { self.rest };
-                cases.push(Case { scenario: *self, kernel, ring, part, long: false });
+                cases.push(Case { scenario: *self, kernel, ring, part, long: false, arm: Arm::No });
             }
         }
         if let Some(part) = self.long {
             cases.push(Case { part, long: true, ..cases[0] });
+        }
+        let applies_to_arm =
+            self.arm != Arm::No && !matches!(self.host, Host::Native | Host::Iommu);
+        if cfg!(target_arch = "aarch64") {
+            let applies = |case: &&mut Case| {
+                applies_to_arm && !matches!(case.part, Part::Hosts | Part::Cluster)
+            };
+            cases.iter_mut().filter(|case| !applies(case)).for_each(|case| case.part = Part::X86);
+        } else if applies_to_arm {
+            let hosts = [Arm::Yes, Arm::LargePages]
+                .into_iter()
+                .filter(|&arm| arm == Arm::Yes || arm == self.arm);
+            let quick =
+                Vec::from_iter(cases.iter().copied().filter(|case| case.part == Part::Quick));
+            cases.extend(hosts.flat_map(|arm| {
+                quick.iter().map(move |&case| Case { part: Part::Arm, arm, ..case })
+            }));
         }
         cases
     }
@@ -142,6 +180,7 @@ macro_rules! scenarios {
         $(, rest: $rest:ident)?
         $(, long: $long:ident)?
         $(, seconds: $seconds:literal)?
+        $(, arm: $arm:ident)?
         $(,)?
     })*) => {
         #[allow(clippy::needless_update, reason = "a scenario may give every field")]
@@ -158,6 +197,7 @@ macro_rules! scenarios {
                 $(rest: axes::Part::$rest,)?
                 $(long: Some(axes::Part::$long),)?
                 $(seconds: $seconds,)?
+                $(arm: axes::Arm::$arm,)?
                 ..axes::Scenario::DEFAULTS
             }),*]
         };
@@ -172,6 +212,8 @@ pub struct Case {
     pub ring: Ring,
     pub part: Part,
     pub long: bool,
+    /// The emulated Arm host that it runs on, if any.
+    pub arm: Arm,
 }
 
 impl Case {
@@ -185,7 +227,12 @@ impl Case {
         let kernel = if self.kernel == Kernel::Ringlet { "ringlet" } else { "distribution" };
         let ring = if self.ring == Ring::Packed { "packed" } else { "split" };
         let form = if self.long { "::long" } else { "" };
-        format!("{scenario}::{kernel}::{ring}{form}")
+        let host = match self.arm {
+            Arm::No => "",
+            Arm::Yes => "::arm",
+            Arm::LargePages => "::arm_64k",
+        };
+        format!("{scenario}::{kernel}::{ring}{form}{host}")
     }
 
     /// A guess at the case's duration in seconds.

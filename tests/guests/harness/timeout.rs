@@ -10,7 +10,7 @@ pub fn of(case: &Case) -> Duration {
     const NORMAL: Duration = Duration::from_secs(420);
     match case.part {
         Part::Soak => NORMAL + crate::soak::duration(),
-        Part::Hosts => 5 * NORMAL,
+        Part::Hosts | Part::Arm => 5 * NORMAL,
         // One case may have to wait for the other.
         Part::Cluster => 15 * NORMAL,
         _ if case.long => 5 * NORMAL,

@@ -3,16 +3,18 @@
 use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::Duration;
 use std::{env, fs};
 
+use ringlet::kernel::{Architecture, built_host_for};
 use ringlet_agent::protocol::{receive, send};
 use rustix::mount::mount_bind;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::case::{self, Outcome};
-use super::scenario::{Case, Host};
+use super::scenario::{Arm, Case, Host};
 use super::{cpu_time, timeout};
 use crate::support::{Run, Script, piped};
 
@@ -25,6 +27,9 @@ const SH: Script = Script::new(include_str!("worker.sh"));
 /// Where `tests/fetch-qemu` puts QEMU 10. Debian 12's own can't run CPUs in parallel, and now and then
 /// makes a guest sleep through an interrupt. See docs/emulation.md.
 pub const QEMU_10: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/qemu/bin");
+
+/// Where `make test-all PARTS=arm` puts a sysroot, and stripped programs for Arm.
+const ARM: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../aarch64-unknown-linux-gnu");
 
 pub const RINGLET: &str = env!("CARGO_BIN_EXE_ringlet");
 const PROGRAMS: [&str; 6] = [
@@ -56,6 +61,13 @@ impl StrippedPrograms {
     }
 }
 
+/// Whether an emulated host boots Ringlet's host kernel, which on Arm has large pages.
+pub fn needs_host_kernel(host: Host, arm: Arm) -> bool {
+    host == Host::PatchedKernel
+        || arm == Arm::LargePages
+        || host == Host::Parallel && arm == Arm::No
+}
+
 /// The runner's handle on a worker.
 pub struct Worker {
     process: Child,
@@ -66,12 +78,18 @@ pub struct Worker {
 
 impl Worker {
     /// With `host` as [`Host::Any`], the worker runs on this machine, where KVM must work.
-    pub fn start(host: Host, programs: &StrippedPrograms) -> io::Result<Self> {
+    pub fn start(host: Host, arm: Arm, programs: &LazyLock<StrippedPrograms>) -> io::Result<Self> {
         let mut emulate = Command::new(RINGLET);
         emulate.args(["emulate", "--memory", "6G"]);
         emulate.env("PATH", format!("{QEMU_10}:{}", env::var("PATH").unwrap()));
-        if matches!(host, Host::PatchedKernel | Host::Parallel) {
-            emulate.arg("--kernel").arg(ringlet::kernel::built_host().unwrap());
+        let (architecture, this) = if arm == Arm::No {
+            (Architecture::NATIVE, copy_path(programs.0.path(), env::current_exe()?))
+        } else {
+            emulate.args(["--arch", "aarch64", "--sysroot", &format!("{ARM}/sysroot-tests")]);
+            (Architecture::Aarch64, format!("{ARM}/stripped/guests").into())
+        };
+        if needs_host_kernel(host, arm) {
+            emulate.arg("--kernel").arg(built_host_for(architecture).unwrap());
         }
         if host == Host::Parallel {
             emulate.args(["--cpus", "2"]);
@@ -82,7 +100,7 @@ impl Worker {
                 emulate.args(["--qemu", word]);
             }
         }
-        emulate.arg(copy_path(programs.0.path(), env::current_exe()?)).arg(FLAG);
+        emulate.arg(this).arg(FLAG);
         if host != Host::Any {
             emulate.env("RINGLET_KVM", "never").arg(EMULATED);
         }
@@ -93,7 +111,7 @@ impl Worker {
 
     /// An error means that the worker is lost. Its first case is charged for its host's boot.
     pub fn run(&mut self, case: &Case) -> io::Result<Outcome> {
-        send(self.process.stdin.as_ref().unwrap(), &case.name())?;
+        send(self.process.stdin.as_ref().unwrap(), &Case { arm: Arm::No, ..*case }.name())?;
         // The worker enforces the case's timeout, unless its whole host is stuck.
         let pid = Pid::from_child(&self.process);
         let kill = || _ = kill_process(pid, Signal::KILL);

@@ -25,7 +25,9 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed], host: Native, seconds: 40,
     }
     the_library_runs_a_machine_of_an_image { kernels: [Ringlet], rings: [Packed], host: Any }
-    format_1_still_starts { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
+    format_1_still_starts {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, arm: No,
+    }
 }
 
 const SH: Script = Script::new(include_str!("mod.sh"));

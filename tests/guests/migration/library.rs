@@ -11,7 +11,7 @@ use crate::support::*;
 
 crate::scenarios! {
     a_vm_moves_with_its_scratch_disk_and_without_its_free_memory {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, isolated: true, seconds: 20,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, isolated: true, seconds: 20, arm: LargePages,
     }
 }
 

@@ -29,8 +29,7 @@ fn boot(guest: &Guest, share: &str) -> (Session, Daemon) {
     (vm, wait_for_lock("--shared", "files/locked"))
 }
 
-fn migrate_over_tcp(guest: &Guest, vm: Session, options: &str) -> Session {
-    let receiver = Receiver::start(guest, "", TCP);
+fn migrate_over_tcp(guest: &Guest, vm: Session, receiver: Receiver, options: &str) -> Session {
     ctl(guest, &format!("send-migration {TCP}{options}"));
     finish_sender(vm);
     receiver.arrive()
@@ -42,15 +41,14 @@ fn no_reader_gets_in_under_a_write_lock(guest: &Guest) {
     vm = migrate(guest, vm, "", "local=off");
     let receiver = Receiver::start(guest, "", TCP);
     assert_fails(send(guest, TCP), r#"keeps the shared file "locked" locked"#);
-    receiver.give_up(guest, "has closed the connection");
     assert_eq!(vm.run("echo running"), "running\n");
     assert_eq!(reader.child.try_wait().unwrap(), None);
     drop(reader);
 
-    vm = migrate_over_tcp(guest, vm, ",allow_lock_gap=on");
+    vm = migrate_over_tcp(guest, vm, receiver, ",allow_lock_gap=on");
     assert_eq!(host("flock --nonblock --shared files/locked true || echo locked"), "locked\n");
     vm.run("lock_now_and_then");
-    vm = migrate_over_tcp(guest, vm, "");
+    vm = migrate_over_tcp(guest, vm, Receiver::start(guest, "", TCP), "");
     assert_eq!(vm.run("echo running"), "running\n");
 }
 

@@ -11,7 +11,9 @@ use crate::snapshots::format::{FIXTURES, field, host_tsc_khz};
 use crate::support::*;
 
 crate::scenarios! {
-    version_1_still_arrives { kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true }
+    version_1_still_arrives {
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, arm: No,
+    }
 }
 
 fn version_1_still_arrives(guest: &Guest) {

@@ -24,7 +24,7 @@ crate::scenarios! {
     // The fixtures have their own guest and both ring layouts. The host must be emulated, for its
     // CPU and because one fixture needs `AF_VSOCK`.
     every_device_of_format_1_keeps_working {
-        kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true, seconds: 20,
+        kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true, seconds: 20, arm: No,
     }
     every_device_of_format_3_keeps_working {
         kernels: [Distribution], rings: [Packed], host: Emulated, isolated: true,

@@ -18,7 +18,7 @@ use crate::support::*;
 crate::scenarios! {
     every_device_goes_on {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Parallel,
-        isolated: true, long: Long, seconds: 30,
+        isolated: true, long: Long, seconds: 30, arm: LargePages,
     }
     every_daemon_goes_on {
         kernels: [Ringlet], rings: [Packed, Split], host: Any,

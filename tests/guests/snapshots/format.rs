@@ -21,9 +21,11 @@ crate::scenarios! {
     failures_leave_the_vm_and_the_earlier_snapshot {
         kernels: [Ringlet], rings: [Packed], host: Any, isolated: true,
     }
-    version_1_still_runs { kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, long: Long }
+    version_1_still_runs {
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, long: Long, arm: No,
+    }
     version_1_devices_still_load {
-        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, isolated: true, arm: No,
     }
 }
 
@@ -153,6 +155,12 @@ pub fn unpack_fixture(archive: &str, name: &str) {
     rewrite(name, |state| *field(state, "vm.machine.clock.tsc_khz") = host_tsc_khz().into());
 }
 
+#[cfg(not(target_arch = "x86_64"))]
+pub fn host_tsc_khz() -> u32 {
+    unreachable!("only the fixtures of x86-64 have a TSC")
+}
+
+#[cfg(target_arch = "x86_64")]
 pub fn host_tsc_khz() -> u32 {
     let vm = kvm_ioctls::Kvm::new().unwrap().create_vm().unwrap();
     vm.create_vcpu(0).unwrap().get_tsc_khz().unwrap()

@@ -23,10 +23,10 @@ crate::scenarios! {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 12,
     }
     free_and_unchanged_pages_take_no_room {
-        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20, arm: LargePages,
     }
     a_warm_run_boots_only_after_a_change {
-        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20,
+        kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20, arm: LargePages,
     }
 }
 

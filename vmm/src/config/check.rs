@@ -2,7 +2,9 @@
 
 use ringlet_bus::pci::{MAX_DEVICES, MAX_FUNCTIONS};
 
+use super::Latency;
 use super::{Console, Disk, Pmem, Source, Transport, VmConfig};
+use crate::arch::Feature;
 use crate::error::{Result, invalid};
 
 const MAX_QUEUES: usize = 64;
@@ -55,8 +57,22 @@ pub(super) fn check_vhost_user_keys(
 }
 
 impl VmConfig {
+    fn check_architecture(&self) -> Result<()> {
+        let features = [
+            (Feature::Firmware, self.payload.firmware.is_some()),
+            (Feature::CpuHotplug, self.cpus.max() > self.cpus.count),
+            (Feature::Watchdog, self.watchdog),
+            (Feature::Smbios, self.platform.is_some()),
+            (Feature::Passthrough, !self.passthrough.is_empty()),
+            (Feature::LowLatency, self.cpus.latency == Latency::Low),
+        ];
+        let mut used = features.into_iter().filter(|(_, is_used)| *is_used);
+        used.try_for_each(|(feature, _)| feature.require())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let has_agent = self.has_agent();
+        self.check_architecture()?;
         self.cpus.check()?;
         if let Some(vsock) = &self.vsock {
             vsock.check(has_agent)?;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::{Disk, Network, Passthrough, Pmem, Share, Source, Transport, VmConfig, Vsock};
+use crate::arch::Feature;
 use crate::error::{Error, Result, invalid};
 
 const MAX_ID_LEN: usize = 64;
@@ -169,6 +170,7 @@ impl VmConfig {
             );
         }
         if !self.hotplug {
+            Feature::StandardHotplug.require()?;
             invalid!("this VM was started without hotplug; turn that on in its config");
         }
         Ok(())

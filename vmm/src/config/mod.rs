@@ -121,7 +121,7 @@ pub(crate) struct VmConfig {
     pub balloon: Option<Balloon>,
     #[serde(rename = "rng")]
     pub rng: RngConfig,
-    /// The serial port, ttyS0.
+    /// The serial port, ttyS0 or on Arm ttyAMA0.
     #[serde(rename = "serial")]
     pub serial: Console,
     /// The virtio console, hvc0.

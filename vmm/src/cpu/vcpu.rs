@@ -149,7 +149,9 @@ impl Vcpu {
                 return Ok(context.mmio_write(self.index, address, data, &mut self.held_write));
             }
             Ok(VcpuExit::MmioRead(address, data)) => context.buses.mmio.read(address, data),
-            Ok(VcpuExit::Shutdown) => return Ok(Some(arch::shutdown_exit(memory.memory()))),
+            Ok(exit) if let Some(exit) = arch::guest_exit(&exit, memory.memory()) => {
+                return Ok(Some(exit));
+            }
             // The VM's first `KVM_RUN` starts a kernel thread, which counts against the task limit.
             Err(error) if error.errno() == libc::EAGAIN && is_first_run && self.index == 0 => {
                 return Err(error).ioctl("KVM_RUN").context("start KVM's own thread");

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
 use ringlet_bus::hypervisor::{Hypervisor, MappedBar, MsiMessage, SharedMemory};
+use ringlet_bus::pci::device_and_function;
 use ringlet_devices::regions::Region;
 use ringlet_sys::event::EventFd;
 
@@ -14,10 +15,20 @@ use crate::error::IoctlContext;
 use crate::kvm::{IrqRouting, KvmVm};
 use crate::memory::MemoryManager;
 
+#[derive(Clone)]
 pub struct KvmHypervisor {
     pub vm: Arc<KvmVm>,
     pub memory: Arc<MemoryManager>,
     pub irq_routing: Arc<IrqRouting>,
+    /// The PCI device and function whose interrupts this routes.
+    pub requester_id: u8,
+}
+
+impl KvmHypervisor {
+    pub fn for_slot(&self, slot: u8) -> Arc<Self> {
+        let (device, function) = device_and_function(slot);
+        Arc::new(Self { requester_id: device << 3 | function, ..self.clone() })
+    }
 }
 
 impl Hypervisor for KvmHypervisor {
@@ -30,7 +41,7 @@ impl Hypervisor for KvmHypervisor {
     }
 
     fn register_irqfd(&self, event: &EventFd, message: MsiMessage) -> io::Result<()> {
-        self.irq_routing.register_msi(event, message)
+        self.irq_routing.register_msi(event, message, self.requester_id)
     }
 
     fn unregister_irqfd(&self, event: &EventFd) -> io::Result<()> {

@@ -122,7 +122,7 @@ pub struct DeviceManager {
     pci: Arc<PciBus>,
     mmio: MmioDevices,
     hotplug_ged: Ged,
-    hypervisor: Arc<KvmHypervisor>,
+    hypervisor: KvmHypervisor,
     /// `None` if a vCPU's thread has nothing that workers must not inherit.
     activation_thread: Option<Arc<ActivationThread>>,
     vfio: VfioDevices,
@@ -154,7 +154,7 @@ impl DeviceManager {
             mmio: MmioDevices::default(),
             hotplug_ged: Ged::new(&irq_routing, HOTPLUG_GSI).context("connect an interrupt")?,
             activation_thread: activation_thread.transpose().context("start a thread")?,
-            hypervisor: Arc::new(KvmHypervisor { vm, memory, irq_routing }),
+            hypervisor: KvmHypervisor { vm, memory, irq_routing, requester_id: 0 },
             vfio: VfioDevices::default(),
             ring,
             has_firmware: false,
@@ -224,7 +224,7 @@ impl DeviceManager {
                 }
             }
             Backend::Vfio(location) => {
-                let function = self.vfio.open(location, &self.hypervisor);
+                let function = self.vfio.open(location, &self.hypervisor.for_slot(slot));
                 self.pci.insert(slot, function.map_err(Error::passing_through(location.name()))?);
             }
         }
@@ -249,7 +249,8 @@ impl DeviceManager {
         let memory = hypervisor.memory.memory();
         match self.transport {
             Transport::Pci => {
-                let mut function = VirtioPci::new(device, self.ring, memory, hypervisor.clone())?;
+                let mut function =
+                    VirtioPci::new(device, self.ring, memory, hypervisor.for_slot(slot))?;
                 if is_multifunction {
                     function.set_multifunction();
                 }
@@ -261,14 +262,8 @@ impl DeviceManager {
             Transport::Mmio => {
                 let (registers, gsi) = layout::virtio_mmio(slot);
                 let irqfd = hypervisor.irq_routing.pin_irqfd(gsi)?;
-                let device = VirtioMmio::new(
-                    device,
-                    self.ring,
-                    memory,
-                    &**hypervisor,
-                    registers.start,
-                    irqfd,
-                )?;
+                let device =
+                    VirtioMmio::new(device, self.ring, memory, hypervisor, registers.start, irqfd)?;
                 self.mmio.0.insert(slot, Arc::new(device));
             }
         }

@@ -4,6 +4,7 @@
 //! ordinary KVM module, Ringlet's agent as init, and this machine's files as its root.
 
 mod files;
+mod machine;
 mod qemu;
 
 use std::ffi::OsString;
@@ -19,17 +20,18 @@ use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
 use files::FileServer;
+use machine::Machine;
 use qemu::Process;
 use ringlet_agent::protocol::{
-    FILES_PORT, MACHINE_PORT, Mount, NETWORK_PORT, SERIAL_PORTS, Setup, Transport, VERSION,
+    FILES_PORT, MACHINE_PORT, Mount, MountSource, NETWORK_PORT, SERIAL_PORTS, Setup, Transport,
+    VERSION,
 };
-use ringlet_kernel::Modules;
+use ringlet_kernel::{Architecture, Modules};
 use ringlet_sys::sigxfsz;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::arch::emulator::{CPU, IOMMU, KVM_DRIVER, MACHINE, QEMU, kernel_parameters};
 use crate::arch::layout::MIB;
-use crate::arch::{AGENT_KERNEL_PARAMETERS, Kernel};
+use crate::arch::{Kernel, emulated_clock_parameters};
 use crate::config::Source;
 use crate::error::{Context, Error, Result, invalid};
 use crate::guest::{self, Child, Command, Control};
@@ -38,8 +40,7 @@ use crate::outcome::Outcome;
 use crate::passt::{self, Passt, Relay};
 use crate::vm::PreparedVm;
 
-const DRIVERS: &[&str] =
-    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "fuse?", KVM_DRIVER, "tun?"];
+const DRIVERS: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "fuse?", "tun?"];
 const VHOST_DRIVERS: &[&str] = &["vhost_net?", "vhost_vsock?"];
 const IOMMU_DRIVERS: &[&str] = &["vfio_iommu_type1", "vfio_pci"];
 const PARAMETERS: &str = "panic=-1 mitigations=off init_on_alloc=0";
@@ -55,6 +56,9 @@ const FIRST_PARALLEL_QEMU: u32 = 10;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Emulator {
+    architecture: Architecture,
+    /// The tree with another architecture's programs.
+    sysroot: Option<PathBuf>,
     cpus: u32,
     memory: u64,
     instruction_time: bool,
@@ -66,6 +70,8 @@ pub struct Emulator {
 impl Default for Emulator {
     fn default() -> Self {
         Self {
+            architecture: Architecture::NATIVE,
+            sysroot: None,
             cpus: 1,
             memory: 4096 * MIB,
             instruction_time: false,
@@ -100,9 +106,15 @@ impl Emulator {
     }
 
     /// The host's kernel, such as that of [`build_host`](crate::kernel::build_host), in place of a
-    /// distribution's. It needs `kvm_amd`, virtio-pci, virtio-console, 9p over virtio and FUSE.
+    /// distribution's. It needs KVM, on x86-64 `kvm_amd`, and virtio-pci, virtio-console, 9p over virtio and FUSE.
     pub fn kernel(self, path: impl Into<PathBuf>) -> Self {
         Self { kernel: Some(path.into()), ..self }
+    }
+
+    /// Emulates a host of another architecture, whose `/usr` is that in `sysroot`. This tree also has
+    /// Ringlet's agent for the architecture as `init`, and a kernel with its modules.
+    pub fn foreign(self, architecture: Architecture, sysroot: impl Into<PathBuf>) -> Self {
+        Self { architecture, sysroot: Some(sysroot.into()), ..self }
     }
 
     /// Gives the host an IOMMU and the driver vfio-pci, so that it can pass devices through.
@@ -118,8 +130,30 @@ impl Emulator {
 
     /// QEMU's version, if it is installed.
     pub fn version() -> Result<String> {
-        let output = process::Command::new(QEMU).arg("--version").output().map_err(no_qemu)?;
+        Self::new().qemu_version()
+    }
+
+    fn machine(&self) -> &'static Machine {
+        Machine::of(self.architecture)
+    }
+
+    fn qemu_version(&self) -> Result<String> {
+        let output = process::Command::new(self.machine().qemu).arg("--version").output();
+        let output = output.map_err(|source| self.no_qemu(source))?;
         Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().into())
+    }
+
+    fn no_qemu(&self, source: io::Error) -> Error {
+        let Machine { qemu, package, .. } = self.machine();
+        match source.kind() {
+            io::ErrorKind::NotFound if self.architecture == Architecture::NATIVE => {
+                Error::NoEmulator
+            }
+            io::ErrorKind::NotFound => {
+                Error::Config(format!("such a host takes {qemu}; on Debian, install {package}"))
+            }
+            _ => Error::System { task: "start QEMU", source },
+        }
     }
 
     /// Boots the host.
@@ -155,21 +189,62 @@ impl Emulator {
         if !(1..=MAX_CPUS.into()).contains(&self.cpus) {
             invalid!("an emulated host has 1 to {MAX_CPUS} CPUs");
         }
+        if self.iommu && self.machine().iommu.is_none() {
+            invalid!("an emulated {} host has no IOMMU", self.architecture.name());
+        }
+        if self.architecture == Architecture::X86_64 && Architecture::NATIVE != Architecture::X86_64
+        {
+            invalid!("only an x86-64 machine can emulate an x86-64 host");
+        }
         if self.cpus == 1 {
             return Ok(());
         }
         if self.instruction_time {
             invalid!("QEMU counts instructions only on one CPU; leave out one or the other");
         }
-        let version = Self::version()?;
+        let version = self.qemu_version()?;
         let major = version.split_once("version ").and_then(|(_, rest)| rest.split('.').next());
         if major.and_then(|major| major.parse().ok()) < Some(FIRST_PARALLEL_QEMU) {
             invalid!(
                 "a host with several CPUs takes QEMU {FIRST_PARALLEL_QEMU} or later, and this is \
-                 {version:?}; put a later {QEMU} first on PATH (Debian 12 has one in bookworm-backports)"
+                 {version:?}; put a later {} first on PATH (Debian 12 has one in bookworm-backports)",
+                self.machine().qemu
             );
         }
         Ok(())
+    }
+
+    fn find_kernel(&self, drivers: &[&str]) -> Result<PathBuf> {
+        match (&self.kernel, &self.sysroot) {
+            (Some(path), None) => {
+                Kernel::new(path, Source::from_path(path).open()).map(|_| path.clone())
+            }
+            (Some(path), Some(_)) => {
+                File::open(path).map(|_| path.clone()).map_err(Error::unusable("the kernel", path))
+            }
+            (None, None) => Ok(ringlet_kernel::distribution(drivers)?),
+            (None, Some(sysroot)) => {
+                match ringlet_kernel::distribution_in(sysroot, self.architecture, drivers) {
+                    Some(kernel) => Ok(kernel),
+                    None => invalid!(
+                        "{sysroot:?} has no kernel for {} with KVM and 9p; unpack one there",
+                        self.architecture.name()
+                    ),
+                }
+            }
+        }
+    }
+
+    fn kernel_parameters(&self) -> String {
+        let machine = self.machine();
+        let mut words = format!("{} {PARAMETERS}", machine.kernel_parameters);
+        if self.architecture == Architecture::NATIVE {
+            words += &format!(" {}", emulated_clock_parameters(self.instruction_time));
+        }
+        if self.cpus > 1 || self.instruction_time {
+            words += &format!(" {}", machine.interrupted_parameters);
+        }
+        words
     }
 
     fn boot(
@@ -179,23 +254,21 @@ impl Emulator {
         machine_port: Option<UnixStream>,
     ) -> Result<EmulatedHost> {
         self.check()?;
-        let drivers =
-            [DRIVERS, more_drivers, if self.iommu { IOMMU_DRIVERS } else { &[] }].concat();
-        let kernel = match &self.kernel {
-            Some(path) => {
-                Kernel::new(path, Source::from_path(path).open()).map(|_| path.clone())?
-            }
-            None => ringlet_kernel::distribution(&drivers)?,
-        };
-        let root = Mount {
-            source: "root".into(),
-            fs_type: "9p".into(),
-            // Shared mappings need a cache, and this mode caches no names or attributes.
-            options: "trans=virtio,version=9p2000.L,msize=512000,cache=mmap".into(),
-            read_only: false,
-        };
+        let drivers = [
+            DRIVERS,
+            &[self.machine().kvm_driver],
+            more_drivers,
+            if self.iommu { IOMMU_DRIVERS } else { &[] },
+        ]
+        .concat();
+        let kernel = self.find_kernel(&drivers)?;
+        // Shared mappings need a cache, and this mode caches no names or attributes.
+        let root = mount_9p("root", "mmap");
         let passt = vm.and_then(PreparedVm::passt);
         let mut setup = Setup::new(Transport::SerialPorts, root);
+        if self.sysroot.is_some() {
+            setup.mounts.push((MountSource::FileSystem(mount_9p("usr", "loose")), "/usr".into()));
+        }
         setup.linked_ports.extend(passt.map(|_| NETWORK_PORT.into()));
         setup.linked_ports.extend(machine_port.as_ref().map(|_| MACHINE_PORT.into()));
         // In instruction time, FUSE over a serial port would count in each measurement.
@@ -207,7 +280,9 @@ impl Emulator {
             setup.served = files::directories(shares.flat_map(|share| share.path.as_deref()));
         }
         let initramfs = guest::initramfs(&setup, Modules::of(&kernel).as_ref(), &drivers)?;
-        let initramfs = in_memfd(&[initramfs.0, &initramfs.1]).context("make the initramfs")?;
+        let foreign_agent = self.sysroot.as_deref().map(pack_init).transpose()?;
+        let agent = foreign_agent.as_deref().unwrap_or(initramfs.0);
+        let initramfs = in_memfd(&[agent, &initramfs.1]).context("make the initramfs")?;
         let pair = || UnixStream::pair().context("connect to the emulator");
         let (control, their_control) = pair()?;
         let (connection, their_connection) = pair()?;
@@ -228,7 +303,8 @@ impl Emulator {
         // where timers run on the CPU's own thread.
         let wakeup_interval = (!self.instruction_time).then_some(Duration::from_secs(1));
         let process =
-            Process::start(self.qemu(&kernel, initramfs, ports), wakeup_interval, outcome.clone())?;
+            Process::start(self.qemu(&kernel, initramfs, ports), wakeup_interval, outcome.clone());
+        let process = process.map_err(|source| self.no_qemu(source))?;
         let control = Control::wait_for_boot(control, self.cpus as u8, outcome.clone())?;
         Ok(EmulatedHost {
             control,
@@ -247,24 +323,36 @@ impl Emulator {
         initramfs: File,
         ports: Vec<(&str, UnixStream)>,
     ) -> process::Command {
-        let mut qemu = process::Command::new(QEMU);
+        let machine = self.machine();
+        let mut qemu = process::Command::new(machine.qemu);
         let accelerator = if self.cpus == 1 { "tcg,thread=single" } else { "tcg,thread=multi" };
-        qemu.args(["-machine", MACHINE, "-accel", accelerator, "-smp", &self.cpus.to_string()]);
-        qemu.args(["-cpu", CPU, "-m", &(self.memory / MIB).to_string()]);
+        qemu.args([
+            "-machine",
+            machine.board,
+            "-accel",
+            accelerator,
+            "-smp",
+            &self.cpus.to_string(),
+        ]);
+        qemu.args(["-cpu", machine.cpu, "-m", &(self.memory / MIB).to_string()]);
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-initrd", "/proc/self/fd/3", "-kernel"]).arg(kernel);
-        let arch_parameters = kernel_parameters(self.instruction_time, self.cpus);
-        qemu.args([
-            "-append",
-            &format!("{AGENT_KERNEL_PARAMETERS} {PARAMETERS} {arch_parameters}"),
-        ]);
-        if self.iommu {
-            qemu.args(["-device", IOMMU]);
+        qemu.args(["-append", &self.kernel_parameters()]);
+        if let Some(iommu) = machine.iommu.filter(|_| self.iommu) {
+            qemu.args(["-device", iommu]);
         }
         // QEMU 7.2 drops the memory barriers of a single CPU. Event indexes need those
         // barriers, or a notification is lost now and then, and the host hangs.
         qemu.args(["-global", "virtio-device.event_idx=off"]);
         qemu.args(["-virtfs", "local,path=/,mount_tag=root,security_model=none,multidevs=remap"]);
+        if let Some(sysroot) = &self.sysroot {
+            // QEMU ends a value at a single comma.
+            let path = sysroot.join("usr").to_string_lossy().replace(',', ",,");
+            qemu.args([
+                "-virtfs",
+                &format!("local,path={path},mount_tag=usr,security_model=none,readonly=on"),
+            ]);
+        }
         qemu.args(["-device", "virtio-serial-pci"]);
         let mut files = vec![OwnedFd::from(initramfs)];
         for (fd, (name, socket)) in (4..).zip(ports) {
@@ -282,17 +370,29 @@ impl Emulator {
     }
 }
 
+fn mount_9p(tag: &str, cache: &str) -> Mount {
+    let options = format!("trans=virtio,version=9p2000.L,msize=512000,cache={cache}");
+    Mount { source: tag.into(), fs_type: "9p".into(), options, read_only: false }
+}
+
 fn in_memfd(parts: &[&[u8]]) -> io::Result<File> {
     let mut file = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
     sigxfsz::blocked_during(|| parts.iter().try_for_each(|part| file.write_all(part)))?;
     Ok(file)
 }
 
-fn no_qemu(source: io::Error) -> Error {
-    match source.kind() {
-        io::ErrorKind::NotFound => Error::NoEmulator,
-        _ => Error::System { task: "start QEMU", source },
-    }
+/// An archive with the sysroot's agent.
+fn pack_init(sysroot: &Path) -> Result<Vec<u8>> {
+    let path = sysroot.join("init");
+    let pack = || {
+        let agent = std::fs::read(&path)?;
+        let mut entry = cpio::NewcBuilder::new("init")
+            .mode(libc::S_IFREG | 0o755)
+            .write(Vec::new(), agent.len() as u32);
+        entry.write_all(&agent)?;
+        cpio::newc::trailer(entry.finish()?)
+    };
+    pack().map_err(Error::unusable("the agent", &path))
 }
 
 /// A running emulated host. Dropping it is like pulling the plug.

@@ -13,8 +13,7 @@ use ringlet_sys::threads;
 use rustix::net::{SendFlags, send};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::no_qemu;
-use crate::error::{Context, Result};
+use crate::error::Context;
 use crate::exit::Exit;
 use crate::outcome::Outcome;
 
@@ -33,7 +32,7 @@ impl Process {
         qemu: process::Command,
         wakeup_interval: Option<Duration>,
         outcome: Arc<Outcome>,
-    ) -> Result<Self> {
+    ) -> io::Result<Self> {
         let (started, result) = mpsc::channel();
         // QEMU dies with the thread that starts it, so that thread must live as long as QEMU should.
         let watcher = threads::spawn("ringlet-qemu", move || {
@@ -55,8 +54,8 @@ impl Process {
                 .context("keep QEMU running"),
             );
         });
-        let watcher = Some(watcher.context("start QEMU's thread")?);
-        let pidfd = result.recv().expect("the thread answers").map_err(no_qemu)?;
+        let watcher = Some(watcher?);
+        let pidfd = result.recv().expect("the thread answers")?;
         Ok(Self { pidfd, watcher })
     }
 

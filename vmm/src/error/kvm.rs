@@ -12,7 +12,7 @@ pub enum KvmError {
     NoVirtualization,
     /// There is no `/dev/kvm`.
     #[error(
-        "/dev/kvm is missing (load the kvm_intel or kvm_amd module, or pass the device into this container)"
+        "/dev/kvm is missing (load the kvm_intel or kvm_amd module, on Arm boot the host at EL2, or pass the device into this container)"
     )]
     NoDevice,
     /// This user may not open `/dev/kvm`.

@@ -54,7 +54,16 @@ pub enum Error {
     HugePages { pages: u64, source: io::Error },
 
     /// QEMU, which emulates a KVM host, is not installed.
-    #[error("emulating a KVM host takes qemu-system-x86_64; on Debian, install qemu-system-x86")]
+    #[cfg_attr(
+        target_arch = "aarch64",
+        error(
+            "emulating a KVM host takes qemu-system-aarch64; on Debian, install qemu-system-arm"
+        )
+    )]
+    #[cfg_attr(
+        target_arch = "x86_64",
+        error("emulating a KVM host takes qemu-system-x86_64; on Debian, install qemu-system-x86")
+    )]
     NoEmulator,
 
     /// `passt`, which a user network needs, is not installed.
@@ -113,9 +122,7 @@ pub enum Error {
     NoDevice { id: String, known: Vec<String> },
 
     /// The guest has not yet ejected the device `id`.
-    #[error(
-        "the guest still has {id:?}, which goes once it lets go; its kernel needs ACPI PCI hotplug"
-    )]
+    #[error("the guest still has {id:?}, which goes once it lets go; its kernel needs PCI hotplug")]
     #[non_exhaustive]
     DeviceKept { id: String },
 

@@ -18,6 +18,8 @@ use crate::error::IoctlContext;
 struct MsiRoute {
     irqfd: RawFd,
     message: MsiMessage,
+    /// The PCI device and function that send it. Arm's ITS has a table for each.
+    requester_id: u8,
 }
 
 pub struct IrqRouting {
@@ -28,6 +30,13 @@ pub struct IrqRouting {
 
 fn msi_gsi(index: usize) -> u32 {
     arch::FIRST_MSI_GSI + index as u32
+}
+
+fn pin_route(pin: u32) -> kvm_irq_routing_entry {
+    let mut entry = kvm_irq_routing_entry { gsi: pin, ..Default::default() };
+    entry.type_ = KVM_IRQ_ROUTING_IRQCHIP;
+    entry.u.irqchip = kvm_irq_routing_irqchip { irqchip: arch::PIN_IRQCHIP, pin };
+    entry
 }
 
 fn position(routes: &[MsiRoute], irqfd: &EventFd) -> Option<usize> {
@@ -42,16 +51,19 @@ impl IrqRouting {
     }
 
     fn set_table(&self, msi_routes: &[MsiRoute]) -> io::Result<()> {
-        let mut entries: Vec<_> = arch::irqchip_routes().collect();
-        for (index, MsiRoute { message, .. }) in msi_routes.iter().enumerate() {
+        let mut entries: Vec<_> = (0..arch::FIRST_MSI_GSI).map(pin_route).collect();
+        for (index, MsiRoute { message, requester_id, .. }) in msi_routes.iter().enumerate() {
             let mut entry = kvm_irq_routing_entry { gsi: msi_gsi(index), ..Default::default() };
             entry.type_ = KVM_IRQ_ROUTING_MSI;
             entry.u.msi = kvm_irq_routing_msi {
                 address_lo: message.address as u32,
                 address_hi: (message.address >> 32) as u32,
                 data: message.data,
-                ..Default::default()
+                __bindgen_anon_1: kvm_irq_routing_msi__bindgen_ty_1 {
+                    devid: (*requester_id).into(),
+                },
             };
+            entry.flags = KVM_MSI_VALID_DEVID;
             entries.push(entry);
         }
         let table = KvmIrqRouting::from_entries(&entries).map_err(io::Error::other)?;
@@ -67,13 +79,18 @@ impl IrqRouting {
 
     /// Raises and lowers a pin. Unlike with an irqfd, the interrupt is pending on return.
     pub fn pulse_pin(&self, gsi: u32) -> io::Result<()> {
-        self.vm.fd.set_irq_line(gsi, true).ioctl("KVM_IRQ_LINE")?;
-        self.vm.fd.set_irq_line(gsi, false).ioctl("KVM_IRQ_LINE")
+        self.vm.fd.set_irq_line(arch::irq_line(gsi), true).ioctl("KVM_IRQ_LINE")?;
+        self.vm.fd.set_irq_line(arch::irq_line(gsi), false).ioctl("KVM_IRQ_LINE")
     }
 
-    pub fn register_msi(&self, irqfd: &EventFd, message: MsiMessage) -> io::Result<()> {
+    pub fn register_msi(
+        &self,
+        irqfd: &EventFd,
+        message: MsiMessage,
+        requester_id: u8,
+    ) -> io::Result<()> {
         let mut routes = self.msi_routes.lock();
-        let route = MsiRoute { irqfd: irqfd.as_raw_fd(), message };
+        let route = MsiRoute { irqfd: irqfd.as_raw_fd(), message, requester_id };
         let index = position(&routes, irqfd).unwrap_or(routes.len());
         if routes.get(index) != Some(&route) {
             // A table that KVM refuses must not be kept, or every later one would be refused too.

@@ -14,6 +14,7 @@ use crate::error::IoctlContext;
 /// Every vCPU thread holds a reference to this, so RAM stays mapped while any guest code can run.
 pub struct KvmVm {
     // Fields are dropped in this order, so KVM lets go of the memory before it is unmapped.
+    pub irqchip: arch::Irqchip,
     pub fd: VmFd,
     last_reference: Option<io_uring::IoUring>,
     pub memory: Memory,
@@ -29,9 +30,7 @@ impl KvmVm {
                 result => break result.ioctl("KVM_CREATE_VM")?,
             }
         };
-        let vm = Self { fd, last_reference: None, memory };
-        arch::create_irqchip(&vm.fd)?;
-        Ok(vm)
+        Ok(Self { irqchip: arch::create_irqchip(&fd)?, fd, last_reference: None, memory })
     }
 
     /// Overrides the host's `halt_poll_ns` for this VM.

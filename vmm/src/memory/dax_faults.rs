@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use ringlet_devices::regions::{CHUNK, Source, Window};
 use ringlet_devices::roles;
 use ringlet_sandbox as sandbox;
-use ringlet_sys::PAGE_SIZE;
 use ringlet_sys::inotify::{Inotify, Listener};
+use ringlet_sys::page_size;
 use ringlet_sys::warn_limited;
 use ringlet_virtqueue::{DeviceMemory, try_read};
 use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
@@ -157,7 +157,7 @@ impl DaxWindow {
             .ok();
         // After the watch, so that no truncation falls between the two.
         let mut left = (rustix::fs::fstat(file)?.st_size as u64)
-            .next_multiple_of(PAGE_SIZE)
+            .next_multiple_of(page_size())
             .saturating_sub(in_file);
         let mut access = MprotectFlags::READ;
         access.set(MprotectFlags::WRITE, writable);
@@ -239,7 +239,7 @@ impl Shared {
             |end: u64| try_read(self.window.start() + (offset + end - 1) as usize, &mut [0]);
         let mut filled = if exists(CHUNK) { CHUNK } else { 0 };
         let mut missing = CHUNK;
-        while missing - filled > PAGE_SIZE {
+        while missing - filled > page_size() {
             let middle = filled.midpoint(missing);
             if exists(middle) {
                 filled = middle;

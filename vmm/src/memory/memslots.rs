@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use parking_lot::Mutex;
+use ringlet_sys::page_size;
 use ringlet_virtqueue::{DirtyLog, Memory};
 
 use crate::error::IoctlContext;
@@ -78,7 +79,7 @@ impl Memslots {
     /// Moves what KVM has logged for a memslot to `log`.
     pub fn collect_dirty(&self, id: &MemslotId, log: &DirtyLog) -> io::Result<()> {
         let bitmap = self.vm.fd.get_dirty_log(id.0.slot, id.0.memory_size as usize);
-        log.merge(id.0.guest_phys_addr, &bitmap.ioctl("KVM_GET_DIRTY_LOG")?);
+        log.merge(id.0.guest_phys_addr, page_size(), &bitmap.ioctl("KVM_GET_DIRTY_LOG")?);
         Ok(())
     }
 

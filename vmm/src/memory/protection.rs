@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, RwLock};
 use ringlet_state::machine as saved;
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::MIN_PAGE_SIZE;
 use ringlet_virtqueue::Memory;
 use vm_memory::{Bytes, GuestAddress};
 
+use crate::arch::Feature;
 use crate::error::{Result, invalid};
 
-const SUBPAGE_SIZE: u64 = PAGE_SIZE / u32::BITS as u64;
+const SUBPAGE_SIZE: u64 = MIN_PAGE_SIZE / u32::BITS as u64;
 /// Each protected page takes up to two memslots.
 const MAX_PAGES: usize = 1024;
 const MAX_RECORDS: usize = 4096;
@@ -77,7 +78,7 @@ impl PageProtection {
     /// to touch three sub-pages.
     fn covered(self, address: u64, len: usize) -> Range<usize> {
         let is_covered = |&index: &usize| {
-            self.map >> ((address + index as u64) % PAGE_SIZE / SUBPAGE_SIZE) & 1 != 0
+            self.map >> ((address + index as u64) % MIN_PAGE_SIZE / SUBPAGE_SIZE) & 1 != 0
         };
         let start = (0..len).find(is_covered).unwrap_or(len);
         start..start + (start..len).take_while(is_covered).count()
@@ -102,15 +103,16 @@ impl WriteProtection {
     }
 
     pub fn check(&self, memory: &Memory, page: u64, map: u32) -> Result<()> {
+        Feature::WriteProtection.require()?;
         if !memory.usable_ranges().any(|ram| ram.contains(&page)) {
             let ranges =
                 memory.usable_ranges().map(|ram| format!("{:#x}-{:#x}", ram.start, ram.end - 1));
             let ranges = ranges.collect::<Vec<_>>().join(" and ");
             invalid!("{page:#x} is not in the guest's RAM; give a physical address in {ranges}");
         }
-        if !page.is_multiple_of(PAGE_SIZE) {
-            let start = page - page % PAGE_SIZE;
-            let bit = page % PAGE_SIZE / SUBPAGE_SIZE;
+        if !page.is_multiple_of(MIN_PAGE_SIZE) {
+            let start = page - page % MIN_PAGE_SIZE;
+            let bit = page % MIN_PAGE_SIZE / SUBPAGE_SIZE;
             invalid!("{page:#x} doesn't begin a page; it is bit {bit} of the page at {start:#x}");
         }
         let pages = self.pages.read();
@@ -172,7 +174,7 @@ impl WriteProtection {
         data: &[u8],
     ) -> Option<ProtectedWrite> {
         let pages = self.pages.read();
-        let page = pages.get(&(address & !(PAGE_SIZE - 1)));
+        let page = pages.get(&(address & !(MIN_PAGE_SIZE - 1)));
         let hit = page.map(|page| (page.covered(address, data.len()), page.on_write));
         let Some((covered, on_write)) = hit.filter(|(covered, _)| !covered.is_empty()) else {
             store(memory, address, data, 0..0);
@@ -197,7 +199,7 @@ impl WriteProtection {
     /// Whether a write to `address` would pause the VM now.
     pub fn pauses_at(&self, address: u64) -> bool {
         let pages = self.pages.read();
-        let page = pages.get(&(address & !(PAGE_SIZE - 1)));
+        let page = pages.get(&(address & !(MIN_PAGE_SIZE - 1)));
         page.is_some_and(|page| {
             page.on_write == OnWrite::Pause && !page.covered(address, 1).is_empty()
         })
@@ -206,8 +208,9 @@ impl WriteProtection {
     /// Performs as much of a write that paused the VM as its page now allows.
     pub fn release(&self, memory: &Memory, address: u64, data: &[u8]) {
         let pages = self.pages.read();
-        let page =
-            pages.get(&(address & !(PAGE_SIZE - 1))).filter(|page| page.on_write != OnWrite::Allow);
+        let page = pages
+            .get(&(address & !(MIN_PAGE_SIZE - 1)))
+            .filter(|page| page.on_write != OnWrite::Allow);
         store(memory, address, data, page.map_or(0..0, |page| page.covered(address, data.len())));
     }
 
@@ -251,9 +254,10 @@ mod tests {
         const MAP: u32 = 0x8000_5a33;
         let memory = memory();
         let protection = WriteProtection::default();
-        protection.set(PAGE_SIZE, PageProtection { map: MAP, on_write: OnWrite::Drop });
-        let writes = (PAGE_SIZE..2 * PAGE_SIZE).flat_map(|at| (1..=8).map(move |len| at..at + len));
-        for write in writes.filter(|write| write.end <= 2 * PAGE_SIZE) {
+        protection.set(MIN_PAGE_SIZE, PageProtection { map: MAP, on_write: OnWrite::Drop });
+        let writes =
+            (MIN_PAGE_SIZE..2 * MIN_PAGE_SIZE).flat_map(|at| (1..=8).map(move |len| at..at + len));
+        for write in writes.filter(|write| write.end <= 2 * MIN_PAGE_SIZE) {
             let start = GuestAddress(write.start);
             let mut found = vec![0; write.clone().count()];
             let data: Vec<u8> = (1..).take(found.len()).collect();
@@ -263,7 +267,7 @@ mod tests {
 
             let mut caught = Vec::new();
             for ((at, byte), found) in write.zip(data).zip(found) {
-                let is_protected = MAP & 1 << ((at - PAGE_SIZE) / 128) != 0;
+                let is_protected = MAP & 1 << ((at - MIN_PAGE_SIZE) / 128) != 0;
                 assert_eq!(found, if is_protected { 0 } else { byte });
                 caught.extend(is_protected.then_some((at, byte)));
             }
@@ -279,8 +283,8 @@ mod tests {
         let settings =
             [(2, OnWrite::Pause), (1, OnWrite::Pause), (2, OnWrite::Drop), (0, OnWrite::Pause)];
         let pauses = settings.map(|(map, on_write)| {
-            protection.set(PAGE_SIZE, PageProtection { map, on_write });
-            protection.pauses_at(PAGE_SIZE + 130)
+            protection.set(MIN_PAGE_SIZE, PageProtection { map, on_write });
+            protection.pauses_at(MIN_PAGE_SIZE + 130)
         });
         assert_eq!(pauses, [true, false, false, false]);
     }
@@ -290,7 +294,7 @@ mod tests {
         let memory = memory();
         let protection = WriteProtection::default();
         let whole = PageProtection { map: !0, on_write: OnWrite::Allow };
-        (0..1024).for_each(|page| protection.set(page * PAGE_SIZE, whole));
+        (0..1024).for_each(|page| protection.set(page * MIN_PAGE_SIZE, whole));
         assert!(protection.check(&memory, 0, 1).and(protection.check(&memory, 4 << 20, 0)).is_ok());
         assert!(protection.check(&memory, 4 << 20, 1).is_err());
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use ringlet_sys::{HUGE_PAGE_SIZE, PAGE_SIZE};
+use ringlet_sys::{HUGE_PAGE_SIZE, MIN_PAGE_SIZE, page_size};
 use ringlet_virtqueue::{Memory, Owner};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{
@@ -114,6 +114,11 @@ impl Owner for Reservation {
     }
 }
 
+/// With larger base pages, a transparent huge page has 32 or 512 MiB, which one byte would make resident.
+fn has_suitable_huge_pages() -> bool {
+    page_size() == MIN_PAGE_SIZE
+}
+
 /// Maps guest RAM. `overlays` must be empty for RAM [in a memfd](MemoryConfig::is_file_backed).
 pub fn allocate(config: &MemoryConfig, overlays: &[Overlay]) -> Result<Memory> {
     map(config, overlays, None).map_err(|source| match config.huge_pages() {
@@ -144,6 +149,7 @@ fn map(config: &MemoryConfig, overlays: &[Overlay], memfd: Option<File>) -> io::
         region: region.map_err(io::Error::other)?,
         advice: match config.huge_pages() {
             HugePages::Off => Advice::LinuxNoHugepage,
+            HugePages::Transparent if !has_suitable_huge_pages() => Advice::LinuxNoHugepage,
             HugePages::Transparent | HugePages::Reserved => Advice::LinuxHugepage,
         },
         overlaid: Mutex::default(),
@@ -209,7 +215,10 @@ pub(super) fn make_accessible(memory: &Memory, addresses: &Range<u64>) -> io::Re
 /// untouched, or mostly touched.
 pub fn allow_huge_pages(memory: &Memory) -> io::Result<()> {
     const HUGE: usize = HUGE_PAGE_SIZE as usize;
-    let mut states = vec![0; HUGE / PAGE_SIZE as usize];
+    if !has_suitable_huge_pages() {
+        return Ok(());
+    }
+    let mut states = vec![0; HUGE / page_size() as usize];
     for region in memory.mapping().iter() {
         if region.start_addr().0 >= memory.usable_end() {
             // SAFETY: this advice changes no contents. A host without THP refuses it, harmlessly.

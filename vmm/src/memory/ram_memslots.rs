@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::MIN_PAGE_SIZE;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::memslots::{HostRange, MemslotId, Memslots};
@@ -32,8 +32,8 @@ fn split(ram: Range<u64>, trapped: &BTreeSet<u64>) -> Vec<Segment> {
     let mut gpa = ram.start;
     for &page in trapped.range(ram.clone()) {
         segments.push(Segment { gpa, size: page - gpa, read_only: false });
-        segments.push(Segment { gpa: page, size: PAGE_SIZE, read_only: true });
-        gpa = page + PAGE_SIZE;
+        segments.push(Segment { gpa: page, size: MIN_PAGE_SIZE, read_only: true });
+        gpa = page + MIN_PAGE_SIZE;
     }
     segments.push(Segment { gpa, size: ram.end - gpa, read_only: false });
     segments.retain(|segment| segment.size > 0);
@@ -89,10 +89,11 @@ mod tests {
 
     #[test]
     fn segments_cover_a_range_once() {
-        let trapped = [0, 1, 2, 5, 8, 9].map(|page| page * PAGE_SIZE).into();
-        let in_pages =
-            |Segment { gpa, size, read_only }| (gpa / PAGE_SIZE, size / PAGE_SIZE, read_only);
-        let segments = split(PAGE_SIZE..9 * PAGE_SIZE, &trapped).into_iter().map(in_pages);
+        let trapped = [0, 1, 2, 5, 8, 9].map(|page| page * MIN_PAGE_SIZE).into();
+        let in_pages = |Segment { gpa, size, read_only }| {
+            (gpa / MIN_PAGE_SIZE, size / MIN_PAGE_SIZE, read_only)
+        };
+        let segments = split(MIN_PAGE_SIZE..9 * MIN_PAGE_SIZE, &trapped).into_iter().map(in_pages);
         let expected =
             [(1, 1, true), (2, 1, true), (3, 2, false), (5, 1, true), (6, 2, false), (8, 1, true)];
         assert_eq!(segments.collect::<Vec<_>>(), expected);

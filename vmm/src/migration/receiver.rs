@@ -13,7 +13,7 @@ use ringlet_state::migration::{Acceptance, FdRole, FinalState};
 use ringlet_state::snapshot::ArchTag;
 use ringlet_state::{decode, encode};
 use ringlet_sys::socket_file::SocketFile;
-use ringlet_sys::{PAGE_SIZE, sigxfsz};
+use ringlet_sys::{MIN_PAGE_SIZE, sigxfsz};
 use ringlet_virtqueue::Memory;
 use rustix::fs::{FallocateFlags, fallocate};
 
@@ -267,12 +267,13 @@ fn receive_image(link: &mut Link, header: Header, images: &[(File, u64)]) -> io:
         .filter(|(_, len)| header.offset.saturating_add(header.len) <= *len)
         .ok_or_else(|| malformed("data lie outside their image"))?;
     let bytes = link.receive_body(header, MAX_DATA_LEN)?;
-    let is_zeroes = |page: &[u8]| page == [0; PAGE_SIZE as usize];
+    let is_zeroes = |page: &[u8]| page == [0; MIN_PAGE_SIZE as usize];
     let mut rest = &bytes[..];
     // The image stays as sparse as it was.
-    while let Some(first) = rest.chunks(PAGE_SIZE as usize).next() {
+    while let Some(first) = rest.chunks(MIN_PAGE_SIZE as usize).next() {
         let is_hole = is_zeroes(first);
-        let pages = rest.chunks(PAGE_SIZE as usize).take_while(|page| is_zeroes(page) == is_hole);
+        let pages =
+            rest.chunks(MIN_PAGE_SIZE as usize).take_while(|page| is_zeroes(page) == is_hole);
         let offset = header.offset + (bytes.len() - rest.len()) as u64;
         let run = rest.split_off(..pages.map(<[u8]>::len).sum()).expect("the run is a part of it");
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

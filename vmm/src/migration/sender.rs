@@ -15,7 +15,7 @@ use ringlet_devices::image::{Image, data_ranges};
 use ringlet_devices::pmem::MappedImage;
 use ringlet_state::migration::{Acceptance, FinalState};
 use ringlet_state::{decode, encode};
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::MIN_PAGE_SIZE;
 use ringlet_sys::socket_file::{self, await_listener};
 use ringlet_virtqueue::{DirtyLog, Memory};
 
@@ -356,8 +356,8 @@ fn take_first(ranges: &mut RangeSet<u64>, within: &Range<u64>) -> Option<Range<u
 
 /// Makes `buffer` large enough, and returns `len` bytes of it that start at a page boundary.
 fn aligned(buffer: &mut Vec<u8>, len: u64) -> &mut [u8] {
-    buffer.resize(buffer.len().max((len + PAGE_SIZE) as usize), 0);
-    let start = buffer.as_ptr().align_offset(PAGE_SIZE as usize);
+    buffer.resize(buffer.len().max((len + MIN_PAGE_SIZE) as usize), 0);
+    let start = buffer.as_ptr().align_offset(MIN_PAGE_SIZE as usize);
     &mut buffer[start..][..len as usize]
 }
 
@@ -387,10 +387,10 @@ impl Output {
     fn send_memory(&mut self, area: &Area, range: Range<u64>) -> io::Result<()> {
         let mut sent = 0;
         let mut start = range.start;
-        for page in range.clone().step_by(PAGE_SIZE as usize) {
+        for page in range.clone().step_by(MIN_PAGE_SIZE as usize) {
             if area.is_empty_at(page) && !self.filled.contains(&page) {
                 sent += self.send_run(area, start..page)?;
-                start = page + PAGE_SIZE;
+                start = page + MIN_PAGE_SIZE;
             }
         }
         sent += self.send_run(area, start..range.end)?;

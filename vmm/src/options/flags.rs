@@ -96,7 +96,7 @@ pub struct VmFlags {
     #[arg(long, value_name = "OPTIONS|off", num_args = 0..=1, default_missing_value = "")]
     #[arg(value_parser = parse_rng_or_off, help = help!("The entropy device", "rng.txt"))]
     rng: Option<RngConfig>,
-    /// The serial port, ttyS0 [default: null]
+    /// The serial port, ttyS0 or on Arm ttyAMA0 [default: null]
     #[arg(long, value_name = "off|null|tty|pty|file=PATH|socket=PATH")]
     serial: Option<Console>,
     /// The virtio console, hvc0 [default: tty]

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use ringlet_bus::{BusDevice, GuestRequest};
 use ringlet_state::machine as saved;
 
-use crate::arch::layout::cpu_hotplug::{EJECT, NEXT_ADDED, NEXT_TO_EJECT, NO_CPU};
+use crate::arch::registers::cpu_hotplug::{EJECT, NEXT_ADDED, NEXT_TO_EJECT, NO_CPU};
 
 pub struct CpuHotplug(Mutex<saved::CpuHotplug>);
 

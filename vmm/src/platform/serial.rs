@@ -1,4 +1,4 @@
-//! The 16550 serial port.
+//! The serial port's ends on the host. Its UART is the architecture's.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -6,18 +6,16 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use parking_lot::Mutex;
-use ringlet_bus::{BusDevice, GuestRequest};
+use ringlet_bus::BusDevice;
 use ringlet_devices::console::TerminalSize;
 use ringlet_sandbox::{self as sandbox, Role};
-use ringlet_state::machine as saved;
+use ringlet_state::arch as saved;
 use ringlet_sys::event::{self, EventFd};
 use ringlet_sys::warn_limited;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
-use vm_superio::Trigger;
-use vm_superio::serial::{SerialEvents, SerialState};
 
+use crate::arch::Uart;
 use crate::outcome::Outcome;
 
 /// The host files behind a serial port or a virtio console.
@@ -27,27 +25,6 @@ pub struct ConsoleFiles {
     pub output: Option<Arc<File>>,
     /// Only a virtio console has a size.
     pub size: Option<Arc<TerminalSize>>,
-}
-
-/// Signals an eventfd, either as the UART's interrupt or when its receive FIFO has emptied.
-struct Signal(Arc<EventFd>);
-
-impl Trigger for Signal {
-    type E = io::Error;
-
-    fn trigger(&self) -> io::Result<()> {
-        event::signal(&self.0)
-    }
-}
-
-impl SerialEvents for Signal {
-    fn buffer_read(&self) {}
-    fn out_byte(&self) {}
-    fn tx_lost_byte(&self) {}
-
-    fn in_buffer_empty(&self) {
-        let _ = self.trigger();
-    }
 }
 
 /// Waits until `file` is ready or `stop` is signalled, and returns whether `file` is ready.
@@ -82,53 +59,32 @@ impl Write for Output {
     }
 }
 
-struct Uart(Mutex<vm_superio::Serial<Signal, Signal, Output>>);
-
-impl BusDevice for Uart {
-    fn read(&self, register: u64, data: &mut [u8]) {
-        if let [byte] = data {
-            *byte = self.0.lock().read(register as u8);
-        }
-    }
-
-    fn write(&self, register: u64, data: &[u8]) -> Option<GuestRequest> {
-        if let &[byte] = data
-            && let Err(error) = self.0.lock().write(register as u8, byte)
-        {
-            warn_limited!("the serial port failed: {error}");
-        }
-        None
-    }
-}
-
-impl Uart {
-    /// Copies `input` to the receive FIFO, until the input ends or `stop` is signalled.
-    fn feed(&self, input: &File, fifo_empty: &EventFd, stop: &EventFd) -> io::Result<()> {
-        let mut buffer = [0; 64];
-        while wait(input, PollFlags::IN, stop)? {
-            let mut bytes = match rustix::io::read(input, &mut buffer) {
-                Ok(0) => break,
-                Err(Errno::AGAIN | Errno::INTR) => continue,
-                result => &buffer[..result?],
-            };
-            loop {
-                bytes = &bytes[self.0.lock().enqueue_raw_bytes(bytes).unwrap_or(0)..];
-                if bytes.is_empty() {
-                    break;
-                }
-                if !wait(fifo_empty, PollFlags::IN, stop)? {
-                    return Ok(());
-                }
-                event::take(fifo_empty);
+/// Copies `input` to the receive FIFO, until the input ends or `stop` is signalled.
+fn feed(uart: &Uart<Output>, input: &File, fifo_empty: &EventFd, stop: &EventFd) -> io::Result<()> {
+    let mut buffer = [0; 64];
+    while wait(input, PollFlags::IN, stop)? {
+        let mut bytes = match rustix::io::read(input, &mut buffer) {
+            Ok(0) => break,
+            Err(Errno::AGAIN | Errno::INTR) => continue,
+            result => &buffer[..result?],
+        };
+        loop {
+            bytes = &bytes[uart.receive(bytes)..];
+            if bytes.is_empty() {
+                break;
             }
+            if !wait(fifo_empty, PollFlags::IN, stop)? {
+                return Ok(());
+            }
+            event::take(fifo_empty);
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// A serial port. Dropping it ends the input, and releases a vCPU that is blocked on the output.
 pub struct Serial {
-    uart: Arc<Uart>,
+    uart: Arc<Uart<Output>>,
     stop: Arc<EventFd>,
     input_thread: Option<JoinHandle<io::Result<()>>>,
 }
@@ -144,19 +100,12 @@ impl Serial {
         let stop = event::new()?;
         let fifo_empty = event::new()?;
         let output = Output { file: files.output, outcome, stop: stop.clone() };
-        let state = saved.map(restore_state).unwrap_or_default();
-        let uart = vm_superio::Serial::from_state(
-            &state,
-            Signal(irqfd),
-            Signal(fifo_empty.clone()),
-            output,
-        )
-        .map_err(|error| io::Error::other(error.to_string()))?;
-        let mut serial = Self { uart: Arc::new(Uart(Mutex::new(uart))), stop, input_thread: None };
+        let uart = Uart::new(saved, irqfd, fifo_empty.clone(), output)?;
+        let mut serial = Self { uart: Arc::new(uart), stop, input_thread: None };
         if let Some(input) = files.input {
             let uart = serial.uart.clone();
             let stop = serial.stop.clone();
-            let feed = move || uart.feed(&input, &fifo_empty, &stop);
+            let feed = move || feed(&uart, &input, &fifo_empty, &stop);
             serial.input_thread = Some(sandbox::spawn("serial-input", Role::BASIC, feed)?);
         }
         Ok(serial)
@@ -167,34 +116,7 @@ impl Serial {
     }
 
     pub fn save(&self) -> saved::Serial {
-        let state = self.uart.0.lock().state();
-        saved::Serial {
-            baud_divisor_low: state.baud_divisor_low,
-            baud_divisor_high: state.baud_divisor_high,
-            interrupt_enable: state.interrupt_enable,
-            interrupt_identification: state.interrupt_identification,
-            line_control: state.line_control,
-            line_status: state.line_status,
-            modem_control: state.modem_control,
-            modem_status: state.modem_status,
-            scratch: state.scratch,
-            in_buffer: state.in_buffer,
-        }
-    }
-}
-
-fn restore_state(saved: &saved::Serial) -> SerialState {
-    SerialState {
-        baud_divisor_low: saved.baud_divisor_low,
-        baud_divisor_high: saved.baud_divisor_high,
-        interrupt_enable: saved.interrupt_enable,
-        interrupt_identification: saved.interrupt_identification,
-        line_control: saved.line_control,
-        line_status: saved.line_status,
-        modem_control: saved.modem_control,
-        modem_status: saved.modem_status,
-        scratch: saved.scratch,
-        in_buffer: saved.in_buffer.clone(),
+        self.uart.save()
     }
 }
 

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use ringlet_bus::{BusDevice, GuestRequest};
 use ringlet_state::machine as saved;
 
-use crate::arch::layout::watchdog::{IS_RUNNING, TIMEOUT};
+use crate::arch::registers::watchdog::{IS_RUNNING, TIMEOUT};
 
 pub struct Watchdog(Mutex<saved::Watchdog>);
 

@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use rangemap::RangeSet;
 use ringlet_devices::pmem::{MappedImage, Writes};
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::{MIN_PAGE_SIZE, page_size};
 use ringlet_virtqueue::{DeviceMemory, Memory, try_read, try_write};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
@@ -145,12 +145,12 @@ impl Area<'_> {
         let mut pages = RangeSet::new();
         let mut address = self.addresses.start;
         while address < self.addresses.end {
-            let count = entries.len().min(((self.addresses.end - address) / PAGE_SIZE) as usize);
-            let index = self.host_address(&(address..address)) as u64 / PAGE_SIZE;
+            let count = entries.len().min(((self.addresses.end - address) / page_size()) as usize);
+            let index = self.host_address(&(address..address)) as u64 / page_size();
             pagemap
                 .read_exact_at(entries[..count].as_mut_bytes(), index * size_of::<u64>() as u64)?;
             for run in entries[..count].chunk_by(|one, next| is_private(one) == is_private(next)) {
-                let range = address..address + run.len() as u64 * PAGE_SIZE;
+                let range = address..address + run.len() as u64 * page_size();
                 address = range.end;
                 if is_private(&run[0]) {
                     pages.insert(range);
@@ -176,8 +176,8 @@ impl Area<'_> {
 
     /// Whether the page at `address` has what it has in a new VM. A running guest may be changing that.
     pub fn is_empty_at(&self, address: u64) -> bool {
-        static ZEROES: [u8; PAGE_SIZE as usize] = [0; _];
-        self.slice(&(address..address + PAGE_SIZE)).is_some_and(|page| {
+        static ZEROES: [u8; MIN_PAGE_SIZE as usize] = [0; _];
+        self.slice(&(address..address + MIN_PAGE_SIZE)).is_some_and(|page| {
             let page = page.ptr_guard();
             // SAFETY: both are mapped for this length.
             unsafe { libc::memcmp(page.as_ptr().cast(), ZEROES.as_ptr().cast(), ZEROES.len()) == 0 }

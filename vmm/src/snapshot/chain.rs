@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use rangemap::RangeSet;
 use ringlet_state::snapshot::Pages;
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::{MIN_PAGE_SIZE, page_size};
 
 use super::areas::{Area, overlap};
 use super::file::{FIRST_PAGE, Opened, damaged};
@@ -18,7 +18,7 @@ use crate::memory::Overlay;
 /// A process may have 65,530 mappings by default, and may hold several VMs. Runs beyond this many
 /// are copied instead of mapped.
 pub const MAX_MAPPINGS: usize = 4096;
-const MAX_PAGES: u64 = (1 << MAX_ADDRESS_BITS) / PAGE_SIZE;
+const MAX_PAGES: u64 = (1 << MAX_ADDRESS_BITS) / MIN_PAGE_SIZE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Source {
@@ -54,7 +54,7 @@ fn clip<'a>(pieces: &'a [Piece], range: &'a Range<u64>) -> impl Iterator<Item = 
 fn bytes(page: u64, count: u64) -> io::Result<Range<u64>> {
     let is_sane = page < MAX_PAGES && (1..MAX_PAGES).contains(&count);
     is_sane
-        .then(|| page * PAGE_SIZE..(page + count) * PAGE_SIZE)
+        .then(|| page * MIN_PAGE_SIZE..(page + count) * MIN_PAGE_SIZE)
         .ok_or_else(|| damaged("a run is impossible"))
 }
 
@@ -125,6 +125,13 @@ impl Chain {
             // covers them.
             for group in pieces.chunk_by(|one, next| one.1 == next.1) {
                 let (Range { start, .. }, Some(source)) = group[0] else { continue };
+                // A host with smaller pages may have saved what this one can only copy.
+                let bits = group
+                    .iter()
+                    .fold(source.shift, |bits, (range, _)| bits | range.start | range.end);
+                if !bits.is_multiple_of(page_size()) {
+                    continue;
+                }
                 overlays.push(Overlay {
                     data: group.iter().map(|(range, _)| range.clone()).collect(),
                     addresses: start..group[group.len() - 1].0.end,

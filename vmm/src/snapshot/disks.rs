@@ -7,7 +7,7 @@ use std::path::Path;
 
 use ringlet_devices::image::{Image, ImageOptions, copy_range, data_ranges};
 use ringlet_state::snapshot::StoredImage;
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::MIN_PAGE_SIZE;
 
 use super::file::damaged;
 use super::{Snapshot, Writer};
@@ -23,7 +23,7 @@ impl Writer {
         for range in data_ranges(image.file(), image.size())? {
             let len = range.end - range.start;
             // Only whole blocks can be shared.
-            let (file, offset) = self.draft.reserve_for_image(len.next_multiple_of(PAGE_SIZE));
+            let (file, offset) = self.draft.reserve_for_image(len.next_multiple_of(MIN_PAGE_SIZE));
             extents.push([range.start, len, offset]);
             copy_range(image.file(), range, file, offset)?;
         }

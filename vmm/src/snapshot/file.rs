@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
 use ringlet_state::snapshot::FORMAT;
-use ringlet_sys::PAGE_SIZE;
 use ringlet_sys::sigxfsz;
+use ringlet_sys::{MIN_PAGE_SIZE, page_size};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::config::Source;
@@ -22,7 +22,7 @@ const RECEIPT_NAME: &str = "vm.snapshot.verified";
 pub const IMAGE_RECEIPTS_NAME: &str = "images.verified";
 
 const MAGIC: [u8; 16] = *b"ringlet snapshot";
-pub const FIRST_PAGE: u64 = PAGE_SIZE;
+pub const FIRST_PAGE: u64 = MIN_PAGE_SIZE;
 /// How much is read or written at once.
 pub const BATCH: u64 = 1 << 20;
 
@@ -200,11 +200,11 @@ impl Draft {
 
     /// Leaves a hole of `gap` bytes, adds pages, and returns their offset.
     pub fn append(&mut self, gap: u64, pages: &[u8]) -> io::Result<u64> {
-        for _ in 0..gap / PAGE_SIZE {
-            self.hasher.update(&[0; PAGE_SIZE as usize]);
+        let offset = (self.end + gap).next_multiple_of(page_size());
+        for _ in 0..(offset - self.end) / MIN_PAGE_SIZE {
+            self.hasher.update(&[0; MIN_PAGE_SIZE as usize]);
         }
         self.hasher.update(pages);
-        let offset = self.end + gap;
         self.file.write_all_at(pages, offset)?;
         self.end = offset + pages.len() as u64;
         Ok(offset)

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 use ringlet_state::snapshot::Pages;
-use ringlet_sys::{HUGE_PAGE_SIZE, PAGE_SIZE};
+use ringlet_sys::{HUGE_PAGE_SIZE, MIN_PAGE_SIZE, page_size};
 
 use super::areas::{Area, overlap};
 use super::chain::{Chain, MAX_MAPPINGS};
@@ -61,7 +61,7 @@ pub fn write(draft: &mut Draft, areas: &[Area], parent: &Chain) -> io::Result<Pa
     for range in parent.stored() {
         let gone = present
             .gaps(range)
-            .map(|gap| [gap.start / PAGE_SIZE, (gap.end - gap.start) / PAGE_SIZE]);
+            .map(|gap| [gap.start / MIN_PAGE_SIZE, (gap.end - gap.start) / MIN_PAGE_SIZE]);
         pages.cleared.extend(gone);
     }
     Ok(pages)
@@ -72,18 +72,22 @@ impl Writer<'_> {
         let len = (range.end - range.start) as usize;
         area.read(range.start, &mut self.now[..len])?;
         let known = self.parent.read(&range, &mut self.before[..len])?;
-        let pairs =
-            self.now[..len].chunks(PAGE_SIZE as usize).zip(self.before.chunks(PAGE_SIZE as usize));
+        // Only whole pages of the host can be mapped again.
+        let page = page_size() as usize;
+        let pairs = self.now[..len].chunks(page).zip(self.before.chunks(page));
+        let is_known = |address| known.gaps(&(address..address + page_size())).next().is_none();
+        let is_zeroes = |page: &[u8]| {
+            page.as_chunks().0.iter().all(|part| *part == [0; MIN_PAGE_SIZE as usize])
+        };
         let classify = |(address, (now, before)): (u64, (&[u8], &[u8]))| match now {
-            _ if area.starts_empty() && now == [0; PAGE_SIZE as usize] => PageStatus::Absent,
-            _ if known.contains(&address) && now == before => PageStatus::Unchanged,
+            _ if area.starts_empty() && is_zeroes(now) => PageStatus::Absent,
+            _ if is_known(address) && now == before => PageStatus::Unchanged,
             _ => PageStatus::Changed,
         };
-        let statuses: Vec<_> =
-            range.clone().step_by(PAGE_SIZE as usize).zip(pairs).map(classify).collect();
+        let statuses: Vec<_> = range.clone().step_by(page).zip(pairs).map(classify).collect();
         let mut start = range.start;
         for run in statuses.chunk_by(PartialEq::eq) {
-            let end = start + run.len() as u64 * PAGE_SIZE;
+            let end = start + run.len() as u64 * page_size();
             if run[0] != PageStatus::Absent {
                 self.present.insert(start..end);
             }
@@ -98,13 +102,13 @@ impl Writer<'_> {
     fn store(&mut self, address: u64, in_buffer: Range<usize>) -> io::Result<()> {
         let bytes = &self.now[in_buffer];
         let last = self.pages.stored.last_mut();
-        let gap = last.as_ref().map(|[start, len, _]| address - (start + len) * PAGE_SIZE);
+        let gap = last.as_ref().map(|[start, len, _]| address - (start + len) * MIN_PAGE_SIZE);
         let hole = gap.filter(|&gap| gap <= self.longest_gap).unwrap_or(0);
         let offset = self.draft.append(hole, bytes)?;
-        let count = bytes.len() as u64 / PAGE_SIZE;
+        let count = bytes.len() as u64 / MIN_PAGE_SIZE;
         match last {
             Some([_, len, _]) if gap == Some(0) => *len += count,
-            _ => self.pages.stored.push([address / PAGE_SIZE, count, offset / PAGE_SIZE]),
+            _ => self.pages.stored.push([address / MIN_PAGE_SIZE, count, offset / MIN_PAGE_SIZE]),
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ringlet_sys::PAGE_SIZE;
+use ringlet_sys::MIN_PAGE_SIZE;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::*;
@@ -38,7 +38,7 @@ fn load(directory: &Path, config: &MemoryConfig) -> Memory {
 }
 
 fn last_byte(page: u64) -> GuestAddress {
-    GuestAddress((page + 1) * PAGE_SIZE - 1)
+    GuestAddress((page + 1) * MIN_PAGE_SIZE - 1)
 }
 
 proptest! {
@@ -82,12 +82,12 @@ fn a_scattered_diff_takes_a_bounded_number_of_mappings() {
     save(&memory, &full, None).unwrap();
     let pages = || (0..16_384u64).step_by(3);
     pages().for_each(|page| {
-        memory.mapping().write_obj(!page, GuestAddress(page * PAGE_SIZE)).unwrap()
+        memory.mapping().write_obj(!page, GuestAddress(page * MIN_PAGE_SIZE)).unwrap()
     });
     save(&memory, &diff, Some(&full)).unwrap();
     let copy = load(&diff, &config);
     assert!(pages().all(|page| {
-        copy.mapping().read_obj::<u64>(GuestAddress(page * PAGE_SIZE)).unwrap() == !page
+        copy.mapping().read_obj::<u64>(GuestAddress(page * MIN_PAGE_SIZE)).unwrap() == !page
     }));
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     assert_eq!(maps.matches(diff.to_str().unwrap()).count(), chain::MAX_MAPPINGS);
@@ -101,11 +101,11 @@ fn pages_that_a_clone_gives_up_are_zeroes_and_leave_the_file_alone() {
     [1, 3].into_iter().for_each(|page| memory.mapping().write_obj(1u8, last_byte(page)).unwrap());
     save(&memory, directory.path(), None).unwrap();
     let room = fs::metadata(directory.path().join("vm.snapshot")).unwrap().blocks() * 512;
-    assert_eq!(room, 4 * PAGE_SIZE, "the header, two pages and the state");
+    assert_eq!(room, 4 * MIN_PAGE_SIZE, "the header, two pages and the state");
 
     let [one, other] = [(); 2].map(|()| load(directory.path(), &config));
     let start = one.mapping().get_host_address(GuestAddress(0)).unwrap().addr();
-    assert!(one.owner().detach(start..start + 2 * PAGE_SIZE as usize));
+    assert!(one.owner().detach(start..start + 2 * MIN_PAGE_SIZE as usize));
     one.mapping().write_obj(2u8, last_byte(3)).unwrap();
     let bytes = |memory: Memory| {
         [1, 3].map(|page| memory.mapping().read_obj::<u8>(last_byte(page)).unwrap())
@@ -123,10 +123,10 @@ fn any_damage_is_refused_with_its_cause() {
     let refusal = |path: &Path| causes(&Snapshot::<()>::open(path).err().unwrap());
 
     let path = full.join("vm.snapshot");
-    let end_of_pages = 4 * PAGE_SIZE as usize;
+    let end_of_pages = 4 * MIN_PAGE_SIZE as usize;
     let good = fs::read(&path).unwrap();
     let file = fs::File::options().write(true).open(&path).unwrap();
-    let pages = (PAGE_SIZE as usize..end_of_pages).step_by(1001);
+    let pages = (MIN_PAGE_SIZE as usize..end_of_pages).step_by(1001);
     for at in (0..48).chain(pages).chain(end_of_pages..good.len()) {
         file.write_all_at(&[good[at] ^ 0x10], at as u64).unwrap();
         // File times move in steps.

@@ -335,7 +335,7 @@ impl VmBuilder {
         self
     }
 
-    /// The host's end of the serial port, `ttyS0`.
+    /// The host's end of the serial port, [`ttyS0` or `ttyAMA0`](crate::host::SERIAL_PORT).
     pub fn serial(mut self, serial: Console) -> Self {
         self.config.serial = serial;
         self

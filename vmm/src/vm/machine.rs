@@ -5,14 +5,12 @@ use std::sync::Arc;
 
 use kvm_ioctls::Kvm;
 use ringlet_devices::mem::Mem;
+use ringlet_state::arch::Processor;
 use ringlet_state::machine as saved;
 use ringlet_state::migration::FinalState;
-use ringlet_state::x86_64::Processor;
 use ringlet_virtqueue::{DirtyLog, Layout, Memory};
 
-use crate::arch::{
-    self, Buses, Cmos, Entry, HostCpu, PlatformDevices, StateReader, Topology, layout,
-};
+use crate::arch::{self, Buses, Entry, HostCpu, PlatformDevices, StateReader, Topology, layout};
 use crate::config::{CpuConfig, Latency, Transport};
 use crate::cpu::{CpuManager, Vcpu, VcpuEvent, VcpuEventSink};
 use crate::device_manager::{DeviceManager, OpenDevices};
@@ -20,7 +18,9 @@ use crate::error::{Context, Error, Result};
 use crate::kvm::{Counters, IrqRouting, KvmStats, KvmVm};
 use crate::memory::{MemoryManager, WriteProtection};
 use crate::outcome::Outcome;
-use crate::platform::{ConsoleFiles, CpuHotplug, Ged, PvPanic, Relay, Serial, Watchdog, vmgenid};
+use crate::platform::{
+    Cmos, ConsoleFiles, CpuHotplug, Ged, PvPanic, Relay, Serial, Watchdog, vmgenid,
+};
 use crate::snapshot::Snapshot;
 
 /// What each [`Machine`] of a VM is built from. It outlives a reboot.
@@ -171,7 +171,7 @@ impl Machine {
         let platform = PlatformDevices {
             cpu_hotplug: cpu_hotplug.as_ref().map(|(controller, _)| controller.clone() as _),
             watchdog: watchdog.clone().map(|watchdog| watchdog as _),
-            cmos: cmos.clone(),
+            cmos: cmos.clone().map(|cmos| cmos as _),
             serial: serial.bus_device(),
             pvpanic: Arc::new(PvPanic),
             virtio: devices.virtio_bus(),
@@ -227,7 +227,7 @@ impl Machine {
 
     /// Reads the state of a paused machine, and leaves its devices suspended, even after an error.
     pub fn suspend(&self, kvm: &Kvm) -> io::Result<saved::Machine> {
-        let reader = StateReader::new(kvm, &self.vm.fd)?;
+        let reader = StateReader::new(kvm, &self.vm.fd, &self.vm.irqchip)?;
         let vcpus = self.cpus.lock_for_snapshot()?;
         // Devices come first, so that their last interrupts have reached the interrupt controllers.
         let (pci, mmio) = self.devices.suspend()?;
@@ -235,7 +235,7 @@ impl Machine {
             pci,
             mmio,
             serial: self.serial.save(),
-            irqchip: reader.irqchip()?,
+            irqchip: reader.irqchip(self.cpus.count())?,
             clock: reader.clock(&Vec::from_iter(vcpus.iter().map(|vcpu| &vcpu.arch.fd)))?,
             vcpus: (vcpus.iter())
                 .map(|vcpu| reader.vcpu(&vcpu.arch, vcpu.writes_to_save()))
@@ -339,12 +339,14 @@ fn create_vcpus(
 ) -> Result<Vec<Vcpu>> {
     let count = topology.count() as u8;
     if let Start::Boot(entry) = start {
-        let vcpus = host_cpu.create_vcpus(&vm.fd, topology, entry).context("create the vCPUs")?;
+        let vcpus = host_cpu
+            .create_vcpus(&vm.fd, &vm.irqchip, topology, entry)
+            .context("create the vCPUs")?;
         let vcpus = (0..count).zip(vcpus);
         return Ok(vcpus.map(|(index, vcpu)| Vcpu::new(index, vcpu, Vec::new())).collect());
     }
     let state = start.saved().expect("only a boot has no saved state");
-    let vcpus = arch::restore_vcpus(&vm.fd, host_cpu, topology, state);
+    let vcpus = arch::restore_vcpus(&vm.fd, &vm.irqchip, host_cpu, topology, state);
     let vcpus = (0..count).zip(vcpus.map_err(|error| start.unusable(error))?).zip(&state.vcpus);
     Ok(vcpus
         .map(|((index, vcpu), saved)| Vcpu::new(index, vcpu, saved.pending_writes.clone()))

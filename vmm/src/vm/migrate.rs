@@ -13,10 +13,10 @@ use std::{io, thread};
 
 use ringlet_devices::block::Disk;
 use ringlet_devices::net::send_rarp;
+use ringlet_state::arch::Processor;
 use ringlet_state::encode;
 use ringlet_state::machine as saved;
 use ringlet_state::migration::{FdRole, FinalState};
-use ringlet_state::x86_64::Processor;
 use ringlet_sys::socket_file::SocketFile;
 use ringlet_sys::{retry_while_busy, warn_limited};
 use ringlet_vhost_user::frontend::Daemon;

@@ -20,7 +20,7 @@ use super::supervisor::{Request, device_event_sink};
 use super::thread_scope::ThreadScope;
 use super::vsock::VsockConnector;
 use super::warm::CacheEntry;
-use crate::arch::Kernel;
+use crate::arch::{Feature, Kernel};
 use crate::config::{Console, Ring, Source, Transport, VmConfig};
 use crate::device_manager::{DeviceOpener, RateLimiters, pmem_ranges, reset_scratch_disk};
 use crate::error::{Context, Error, Result, invalid};
@@ -79,8 +79,10 @@ fn inspect_payload(config: &mut VmConfig) -> Result<()> {
     let path = config.payload.kernel.take().or_else(|| kernel::built().map(Source::from_path));
     let kernel = path.as_ref().map(|path| Kernel::new(path, path.open())).transpose()?;
     config.payload.kernel = path;
+    let is_ringlets = kernel.as_ref().is_some_and(Kernel::is_ringlets);
+    config.hotplug &= is_ringlets || Feature::StandardHotplug.exists();
     // Another kernel may have no driver for virtio-mmio.
-    let prefers_mmio = config.suits_mmio() && kernel.as_ref().is_some_and(Kernel::is_ringlets);
+    let prefers_mmio = config.suits_mmio() && is_ringlets;
     config.transport.get_or_insert(if prefers_mmio { Transport::Mmio } else { Transport::Pci });
     config.payload.is_firmware = kernel.is_some_and(|kernel| kernel.is_firmware())
         && config.transport() == Transport::Pci

@@ -21,7 +21,7 @@ use super::migrate::Departure;
 use super::payload::Payload;
 use super::thread_scope::ThreadScope;
 use super::warm;
-use crate::arch::layout::watchdog;
+use crate::arch::registers::watchdog;
 use crate::config::{Device, VmConfig};
 use crate::cpu::VcpuEvent;
 use crate::device_manager::{DeviceEvent, DeviceEventSink, OpenDevice, pmem_ranges};

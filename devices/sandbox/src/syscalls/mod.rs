@@ -2,10 +2,14 @@
 //!
 //! The calls here exist on every architecture. The `arch` module has the rest.
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 mod call;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
+#[cfg(target_arch = "aarch64")]
+use aarch64 as arch;
 pub(crate) use arch::AUDIT_ARCH;
 pub(crate) use call::Call;
 use call::{calls, ioctl, ioctls_of_type};

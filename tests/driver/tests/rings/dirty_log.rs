@@ -25,7 +25,7 @@ proptest! {
             log.mark(start..start + len);
             expected.extend((start..start + len).step_by(PAGE as usize).chain((len > 0).then(|| start + len - 1)).map(|address| address / PAGE));
         }
-        log.merge(3 * PAGE, &bitmap);
+        log.merge(3 * PAGE, PAGE, &bitmap);
         expected.extend((0..128).filter(|bit| bitmap[bit / 64] >> (bit % 64) & 1 == 1).map(|bit| bit as u64 + 3));
         expected.retain(|&page| page < END / PAGE);
 

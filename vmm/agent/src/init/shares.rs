@@ -16,6 +16,9 @@ const RENAME_CALLS: &[libc::c_long] = &[
     libc::SYS_rename,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_renameat,
+    // This is `renameat`, which the libc crate doesn't name here.
+    #[cfg(target_arch = "aarch64")]
+    38,
     libc::SYS_renameat2,
 ];
 

@@ -7,6 +7,7 @@ use std::{env, process};
 
 use anyhow::{Context, Result};
 use ringlet::host::KvmError;
+use ringlet::kernel::Architecture;
 use ringlet::machines::PreparedMachine;
 use ringlet::{Command, EmulatedHost, Emulator, PreparedVm};
 use ringlet_sys::units;
@@ -36,15 +37,35 @@ pub struct Arguments {
     /// One more argument for QEMU, as in `--qemu -device --qemu edu`; this too always emulates
     #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
     qemu: Vec<OsString>,
+    /// Emulate a host of this architecture, with the programs of --sysroot
+    #[arg(long = "arch", value_name = "NAME", requires = "sysroot")]
+    architecture: Option<Architecture>,
+    /// A tree with that architecture's usr, a kernel, and Ringlet's agent as init
+    #[arg(long, value_name = "DIR", requires = "architecture")]
+    sysroot: Option<PathBuf>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let Arguments { instruction_time, cpus, memory, kernel, iommu, qemu, command } = arguments;
-    let needs_emulator =
-        instruction_time || cpus != 1 || kernel.is_some() || iommu || !qemu.is_empty();
+    let Arguments {
+        instruction_time,
+        cpus,
+        memory,
+        kernel,
+        iommu,
+        qemu,
+        architecture,
+        sysroot,
+        command,
+    } = arguments;
+    let needs_emulator = instruction_time
+        || cpus != 1
+        || kernel.is_some()
+        || iommu
+        || !qemu.is_empty()
+        || sysroot.is_some();
     if !needs_emulator && ringlet::host::check_kvm().is_ok() {
         let error = process::Command::new(&command[0]).args(&command[1..]).exec();
         tracing::error!("can't run {}: {error}", command[0].display());
@@ -55,6 +76,9 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         Emulator::new().cpus(cpus).memory(memory).instruction_time(instruction_time).iommu(iommu);
     if let Some(kernel) = kernel {
         emulator = emulator.kernel(kernel);
+    }
+    if let Some((architecture, sysroot)) = architecture.zip(sysroot) {
+        emulator = emulator.foreign(architecture, sysroot);
     }
     for argument in qemu {
         emulator = emulator.qemu_argument(argument);

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use ringlet::kernel::{self, Progress};
+use ringlet::kernel::{self, Architecture, Progress};
 
 /// A build logs a line after this many files. A terminal also shows a running count.
 const FILES_PER_LINE: u64 = 200;
@@ -20,33 +20,45 @@ pub enum Action {
         /// Build the kernel for `ringlet emulate --kernel` instead, whose vhost has packed virtqueues
         #[arg(long)]
         host: bool,
+        #[command(flatten)]
+        target: Target,
     },
     /// Print the path of Ringlet's guest kernel
     Path {
         /// Print the path of a distribution's kernel instead, downloading one if need be
-        #[arg(long)]
+        #[arg(long, conflicts_with = "architecture")]
         distribution: bool,
         /// Print the path of the kernel from `ringlet kernel build --host` instead
         #[arg(long, conflicts_with = "distribution")]
         host: bool,
+        #[command(flatten)]
+        target: Target,
     },
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The kernel's architecture: x86_64 or aarch64
+    #[arg(long = "arch", value_name = "NAME", default_value = Architecture::NATIVE.name())]
+    architecture: Architecture,
 }
 
 pub fn run(action: Action) -> Result<u8> {
     let path = match action {
-        Action::Build { source, host } => build(source.as_deref(), host)?,
-        Action::Path { distribution: true, .. } => kernel::distribution()?,
-        Action::Path { host: true, .. } => kernel::built_host()
-            .context("Ringlet's host kernel is not built; run `ringlet kernel build --host`")?,
-        Action::Path { .. } => {
-            kernel::built().context("Ringlet's kernel is not built; run `ringlet kernel build`")?
+        Action::Build { source, host, target } => {
+            build(target.architecture, source.as_deref(), host)?
         }
+        Action::Path { distribution: true, .. } => kernel::distribution()?,
+        Action::Path { host: true, target, .. } => kernel::built_host_for(target.architecture)
+            .context("Ringlet's host kernel is not built; run `ringlet kernel build --host`")?,
+        Action::Path { target, .. } => kernel::built_for(target.architecture)
+            .context("Ringlet's kernel is not built; run `ringlet kernel build`")?,
     };
     io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())?;
     Ok(0)
 }
 
-fn build(source: Option<&Path>, host: bool) -> Result<PathBuf> {
+fn build(architecture: Architecture, source: Option<&Path>, host: bool) -> Result<PathBuf> {
     let mut files = 0u64;
     let report = |progress: Progress| match progress {
         Progress::Step(step) => tracing::info!("{step}"),
@@ -61,5 +73,9 @@ fn build(source: Option<&Path>, host: bool) -> Result<PathBuf> {
         }
         _ => {}
     };
-    Ok(if host { kernel::build_host(source, report) } else { kernel::build(source, report) }?)
+    Ok(if host {
+        kernel::build_host_for(architecture, source, report)
+    } else {
+        kernel::build_for(architecture, source, report)
+    }?)
 }

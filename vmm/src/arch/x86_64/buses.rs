@@ -1,46 +1,17 @@
 //! Registers the platform's devices at their I/O ports and MMIO addresses.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ringlet_bus::mmio::VirtioMmio;
-use ringlet_bus::pci::{BarWindow, ConfigIo, Ecam, PciBus};
-use ringlet_bus::{Bus, BusDevice};
+use ringlet_bus::Bus;
+use ringlet_bus::pci::ConfigIo;
 use ringlet_virtqueue::Memory;
 
-use super::clocks::{Cmos, PmTimer};
 use super::layout::*;
+use super::pm_timer::PmTimer;
 use super::power::{AcpiReset, AcpiSleep, I8042};
-
-/// The devices that every architecture has, at addresses of its own choosing.
-pub struct PlatformDevices {
-    pub serial: Arc<dyn BusDevice>,
-    pub pvpanic: Arc<dyn BusDevice>,
-    pub cpu_hotplug: Option<Arc<dyn BusDevice>>,
-    pub watchdog: Option<Arc<dyn BusDevice>>,
-    /// Only a machine with firmware has this clock.
-    pub cmos: Option<Arc<Cmos>>,
-    pub virtio: VirtioBus,
-}
-
-/// Where the virtio devices are.
-pub enum VirtioBus {
-    Pci(Arc<PciBus>),
-    /// By slot.
-    Mmio(BTreeMap<u8, Arc<VirtioMmio>>),
-}
-
-/// Where a vCPU's exits go.
-pub struct Buses {
-    pub pio: Bus,
-    pub mmio: Bus,
-}
-
-fn widen<T: Into<u64>>(range: Range<T>) -> Range<u64> {
-    range.start.into()..range.end.into()
-}
+use crate::arch::buses::{Buses, PlatformDevices, VirtioBus, widen};
 
 fn port(number: u16) -> Range<u64> {
     widen(number..number + 1)
@@ -66,26 +37,12 @@ impl Buses {
                 pio.register(widen(ports), device);
             }
         }
-
-        let mut buses = Self { pio, mmio: Bus::default() };
-        match virtio {
-            VirtioBus::Pci(pci) => buses.register_pci(pci, pmem_end),
-            VirtioBus::Mmio(devices) => {
-                for (slot, device) in devices {
-                    buses.mmio.register(virtio_mmio(slot).0, device);
-                }
-            }
+        if let VirtioBus::Pci(pci) = &virtio {
+            pio.register(widen(PCI_CONFIG_PORTS), Arc::new(ConfigIo(pci.clone())));
+            pio.register(widen(HOTPLUG_PORTS), pci.hotplug().clone());
         }
-        buses
-    }
-
-    fn register_pci(&mut self, pci: Arc<PciBus>, pmem_end: u64) {
-        self.pio.register(widen(PCI_CONFIG_PORTS), Arc::new(ConfigIo(pci.clone())));
-        self.pio.register(widen(HOTPLUG_PORTS), pci.hotplug().clone());
-        for window in [widen(PCI_WINDOW_32), pci_window_64(pmem_end)] {
-            let start = window.start;
-            self.mmio.register(window, Arc::new(BarWindow { bus: pci.clone(), start }));
-        }
-        self.mmio.register(PCI_ECAM, Arc::new(Ecam(pci)));
+        let mut mmio = Bus::default();
+        virtio.register(&mut mmio, pmem_end);
+        Self { pio, mmio }
     }
 }

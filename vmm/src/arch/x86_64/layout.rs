@@ -7,6 +7,7 @@ use ringlet_bus::mmio;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
+pub const RAM_START: u64 = 0;
 /// The word in the BIOS data area that says whether a reset is warm.
 pub const RESET_FLAG: u64 = 0x472;
 pub const GDT: u64 = 0x500;
@@ -61,24 +62,6 @@ pub const VMGENID_GSI: u32 = 6;
 pub const HOTPLUG_GSI: u32 = 7;
 /// The I/O APIC's other pins, except for 8, which KVM takes for an RTC's.
 const VIRTIO_MMIO_GSIS: Range<u32> = 9..24;
-
-/// The byte-wide registers of the CPU hotplug controller, after a bitmap of the vCPUs that are present.
-pub mod cpu_hotplug {
-    pub const NEXT_ADDED: u64 = 32;
-    pub const NEXT_TO_EJECT: u64 = 33;
-    pub const EJECT: u64 = 34;
-    /// What the first two read as when there is no further event. No vCPU has this index.
-    pub const NO_CPU: u8 = 0xff;
-}
-
-/// The registers of the watchdog. A write to any of them starts the countdown anew.
-pub mod watchdog {
-    pub const IS_RUNNING: u64 = 0;
-    pub const TIMEOUT: u64 = 4;
-    pub const REMAINING: u64 = 8;
-    /// The unit of the last two.
-    pub const TICK: std::time::Duration = std::time::Duration::from_secs(1);
-}
 
 /// The registers and the GSI of the virtio-mmio device in `slot`. Past 15 devices, GSIs are shared.
 pub fn virtio_mmio(slot: u8) -> (Range<u64>, u32) {

@@ -5,6 +5,7 @@
 //! reset. That works in any kernel, at any stage of its boot. A guest may also choose a warm reset for
 //! its ordinary reboots, which [`ArchVcpu::has_shut_down`](super::ArchVcpu::has_shut_down) tells apart.
 
+use kvm_ioctls::VcpuExit;
 use ringlet_bus::{BusDevice, GuestRequest};
 use ringlet_virtqueue::Memory;
 use vm_memory::{Bytes, GuestAddress};
@@ -37,13 +38,14 @@ fn reset_or_panic(memory: &Option<Memory>) -> GuestRequest {
     }
 }
 
-/// The meaning of `KVM_EXIT_SHUTDOWN`. A triple fault is a crash, unless Linux caused it to reset.
-pub fn shutdown_exit(memory: &Memory) -> Exit {
-    match reset_flag(memory) {
+/// How the guest has ended, if that is what `exit` means. A triple fault is a crash, unless Linux caused it
+/// to reset.
+pub fn guest_exit(exit: &VcpuExit, memory: &Memory) -> Option<Exit> {
+    matches!(exit, VcpuExit::Shutdown).then(|| match reset_flag(memory) {
         NO_RESET => Exit::TripleFault,
         WARM_RESET => Exit::Panic,
         _ => Exit::Reset,
-    }
+    })
 }
 
 fn read_zero_status(data: &mut [u8]) {

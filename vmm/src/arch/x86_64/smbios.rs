@@ -1,9 +1,8 @@
 //! The tables of SMBIOS 3.2, from which a guest learns its machine's name and serial number.
 
-use uuid::Uuid;
-
 use super::layout::SMBIOS;
 use super::mptable::with_checksum;
+use crate::arch::SystemInfo;
 
 const ENTRY_POINT_LEN: u8 = 24;
 
@@ -18,30 +17,6 @@ const IS_VIRTUAL_MACHINE: u8 = 1 << 4;
 const WOKEN_BY_POWER_SWITCH: u8 = 6;
 const CHASSIS_OTHER: u8 = 1;
 const STATE_SAFE: u8 = 3;
-
-/// An empty string is left out.
-#[derive(Clone)]
-pub struct SystemInfo {
-    pub manufacturer: String,
-    pub product_name: String,
-    pub version: String,
-    pub serial_number: String,
-    pub sku_number: String,
-    pub family: String,
-    pub asset_tag: String,
-    pub uuid: Uuid,
-    pub oem_strings: Vec<String>,
-}
-
-impl SystemInfo {
-    pub fn strings(&self) -> impl Iterator<Item = &String> {
-        let Self { manufacturer, product_name, version, serial_number, sku_number, .. } = self;
-        [manufacturer, product_name, version, serial_number, sku_number]
-            .into_iter()
-            .chain([&self.family, &self.asset_tag])
-            .chain(&self.oem_strings)
-    }
-}
 
 /// One structure: its fixed fields, and the strings that those name by number.
 #[derive(Default)]

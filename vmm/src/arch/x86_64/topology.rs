@@ -1,30 +1,13 @@
-//! How vCPUs form cores, dies and packages, and the APIC ids that say so.
+//! The APIC ids, which say how vCPUs form cores, dies and packages.
 
 use super::MAX_VCPUS;
-
-/// Each number counts the parts of one unit of the next level.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Topology {
-    pub threads: u8,
-    pub cores: u8,
-    pub dies: u8,
-    pub packages: u8,
-}
+use crate::arch::Topology;
 
 fn bits(count: u8) -> u32 {
     u32::from(count).next_power_of_two().ilog2()
 }
 
 impl Topology {
-    /// One package, with a core of one thread for each vCPU.
-    pub fn flat(count: u8) -> Self {
-        Self { threads: 1, cores: count, dies: 1, packages: 1 }
-    }
-
-    pub fn count(&self) -> u32 {
-        [self.threads, self.cores, self.dies, self.packages].map(u32::from).iter().product()
-    }
-
     /// The lowest bits of the core's, the die's and the package's number in an APIC id.
     pub(super) fn shifts(&self) -> [u32; 3] {
         let core = bits(self.threads);

@@ -6,7 +6,8 @@ use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 use super::boot::{self, Entry};
-use super::{Topology, cpuid, msr};
+use super::{Irqchip, cpuid, msr};
+use crate::arch::Topology;
 use crate::error::IoctlContext;
 
 /// What KVM can offer a guest on this host.
@@ -32,6 +33,7 @@ impl HostCpu {
     pub fn create_vcpus(
         &self,
         vm: &VmFd,
+        _: &Irqchip,
         topology: Topology,
         entry: &Entry,
     ) -> io::Result<Vec<ArchVcpu>> {

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
+use crate::arch::Feature;
 use crate::containers::spec::{Resources, Spec};
 use crate::{Vm, VmBuilder};
 
@@ -138,6 +139,8 @@ fn vcpu_counts(spec: &Spec, pod_cpus: &PodLimit) -> Result<[u32; 2]> {
     let wanted = cpu.cpus_for_quota().or(pod_cpus.cpus()).unwrap_or(MAX_DEFAULT_VCPUS);
     let counts = [wanted, wanted.max(MAX_DEFAULT_VCPUS)];
     let counts = counts.map(|count| count.min(available).min(MAX_VCPUS) as u32);
+    // The quotas hold in the guest's cgroups, however many vCPUs there are.
+    let counts = if Feature::CpuHotplug.exists() { counts } else { [counts[1]; 2] };
     Ok(numeric_annotation(spec, CPUS_ANNOTATION)?.map_or(counts, |count| [count; 2]))
 }
 

@@ -35,7 +35,9 @@ const CHECKS: [(&str, Check); 10] = [
     ("Entropy", check_entropy),
     ("Balloon", check_balloon),
     ("Console", |round| check_console(round, "console", "/dev/hvc0")),
-    ("Serial port", |round| check_console(round, "serial", "/dev/ttyS0")),
+    ("Serial port", |round| {
+        check_console(round, "serial", &format!("/dev/{}", ringlet::host::SERIAL_PORT))
+    }),
 ];
 
 /// One use of every device.

@@ -15,7 +15,7 @@ use msi::VfioMsi;
 use msix::VfioMsix;
 use rangemap::RangeSet;
 use ringlet_sys::event::EventFd;
-use ringlet_sys::{PAGE_SIZE, event, warn_limited};
+use ringlet_sys::{event, page_size, warn_limited};
 use vfio_bindings::bindings::vfio::*;
 use vfio_ioctls::{VfioDevice, VfioRegionInfoCap};
 
@@ -86,13 +86,16 @@ fn mappable_pages(
         None => vec![(0, device.get_region_size(bar))],
     };
     for (offset, size) in areas {
-        let whole = offset.next_multiple_of(PAGE_SIZE)..(offset + size) / PAGE_SIZE * PAGE_SIZE;
+        let whole =
+            offset.next_multiple_of(page_size())..(offset + size) / page_size() * page_size();
         if !whole.is_empty() {
             pages.insert(whole);
         }
     }
     for range in trapped {
-        pages.remove(range.start / PAGE_SIZE * PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE));
+        pages.remove(
+            range.start / page_size() * page_size()..range.end.next_multiple_of(page_size()),
+        );
     }
     pages
 }

@@ -9,8 +9,8 @@ use acpi_tables::{Aml, AmlSink};
 
 use super::{Encoded, NOTIFY_DEVICE_CHECK, NOTIFY_EJECT, device, irq};
 use crate::arch::Topology;
-use crate::arch::layout::cpu_hotplug::{NEXT_ADDED, NO_CPU};
 use crate::arch::layout::{CPU_HOTPLUG_GSI, CPU_HOTPLUG_PORTS};
+use crate::arch::registers::cpu_hotplug::{NEXT_ADDED, NO_CPU};
 
 const PRESENT_AND_WORKING: u8 = 0xf;
 

@@ -12,10 +12,10 @@ use acpi_tables::madt::{self, IoApic, LocalInterruptController, MADT, ProcessorL
 use acpi_tables::{Aml, AmlSink, mcfg::MCFG, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
 use ringlet_bus::pci::MAX_DEVICES;
 
-use super::clocks::CENTURY;
 use super::layout::*;
 use super::power::{RESET_VALUE, SLEEP_TYPE_OFF};
-use super::topology::Topology;
+use crate::arch::registers::CMOS_CENTURY;
+use crate::arch::{Board, DeviceLayout, PciLayout, Topology};
 
 const OEM: [u8; 6] = *b"RNGLET";
 const OEM_TABLE: [u8; 8] = *b"RINGLET ";
@@ -26,38 +26,6 @@ const NO_CMOS_CLOCK: u16 = 1 << 5;
 const NOTIFY_CHANGE: u8 = 0x80;
 const NOTIFY_DEVICE_CHECK: u8 = 1;
 const NOTIFY_EJECT: u8 = 3;
-
-/// The parts in which machines differ, as far as the firmware tables show them.
-#[derive(Clone, Copy)]
-pub struct Board {
-    pub devices: DeviceLayout,
-    /// It counts the vCPUs that may be added later.
-    pub topology: Topology,
-    pub has_cpu_hotplug: bool,
-    pub has_watchdog: bool,
-    /// Whether the guest boots through firmware, and so has a CMOS clock.
-    pub has_firmware: bool,
-}
-
-/// Where the firmware tables tell the guest to find its virtio devices.
-#[derive(Clone, Copy)]
-pub enum DeviceLayout {
-    Pci(PciLayout),
-    /// The slots from 1 to this one have a virtio-mmio device.
-    Mmio {
-        last_slot: u8,
-    },
-}
-
-/// What the firmware tables say about the PCI bus.
-#[derive(Clone, Copy)]
-pub struct PciLayout {
-    /// The 64-bit BAR window starts after pmem.
-    pub pmem_end: u64,
-    pub hotplug: bool,
-    /// Whether to describe the ECAM. Only passed-through devices have an extended configuration space.
-    pub has_ecam: bool,
-}
 
 /// All tables, to be placed at [`ACPI`]. The RSDP comes first. The first `cpus` vCPUs are present.
 pub fn tables(cpus: u8, board: &Board) -> Vec<u8> {
@@ -98,7 +66,7 @@ fn fadt(dsdt: u64, board: &Board) -> FADTBuilder {
         .flag(Flags::SlpButton);
     fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
     if board.has_firmware {
-        (fadt.iapc_boot_arch, fadt.century) = (NO_VGA.into(), CENTURY);
+        (fadt.iapc_boot_arch, fadt.century) = (NO_VGA.into(), CMOS_CENTURY);
     }
     (fadt.reset_reg, fadt.reset_value) = (port(RESET_PORT), RESET_VALUE);
     (fadt.sleep_control_reg, fadt.sleep_status_reg) = (port(SLEEP_PORT), port(SLEEP_PORT));

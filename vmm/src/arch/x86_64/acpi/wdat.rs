@@ -6,7 +6,7 @@ use acpi_tables::sdt::Sdt;
 
 use super::{OEM, OEM_TABLE};
 use crate::arch::layout::WATCHDOG_PORTS;
-use crate::arch::layout::watchdog::{IS_RUNNING, REMAINING, TICK, TIMEOUT};
+use crate::arch::registers::watchdog::{IS_RUNNING, REMAINING, TICK, TIMEOUT};
 
 // Actions.
 const RESET: u8 = 1;

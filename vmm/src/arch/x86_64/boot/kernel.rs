@@ -133,8 +133,9 @@ impl Kernel {
         Error::unusable("the kernel", &self.path)(io::Error::other(why))
     }
 
-    /// With `randomize`, a vmlinux that has relocations gets a random virtual address.
-    pub fn load(&self, memory: &GuestMemoryMmap, randomize: bool) -> Result<Entry> {
+    /// A vmlinux that has relocations gets a random virtual address, unless its `command_line` forbids that.
+    pub fn load(&self, memory: &GuestMemoryMmap, command_line: &str) -> Result<Entry> {
+        let randomize = !kaslr::is_disabled_by(command_line);
         let unusable = |why| self.unusable(why);
         let mut file = self.file.try_clone().map_err(Error::unusable("the kernel", &self.path))?;
         match self.format {

@@ -1,106 +1,30 @@
-//! Fills guest RAM with the kernel or firmware, the initramfs and the firmware tables.
-//! None of this needs KVM.
+//! The boot protocols of x86, and the firmware tables.
 
 mod kaslr;
 mod kernel;
 mod params;
 mod regs;
 
-use std::fs::File;
-use std::io::{self, Seek};
+use std::ops::Range;
 
 pub use kernel::{Entry, Kernel};
 pub(super) use regs::set_boot_regs;
-use ringlet_sys::{HUGE_PAGE_SIZE, PAGE_SIZE};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, GuestMemoryResult};
 
-use super::layout::{ACPI, COMMAND_LINE, MIB, MP_TABLE, MP_TABLE_AFTER_SMBIOS, RESET_FLAG, SMBIOS};
+use super::layout::{ACPI, COMMAND_LINE, MP_TABLE, MP_TABLE_AFTER_SMBIOS, RESET_FLAG, SMBIOS};
 use super::power::{NO_RESET, PANIC_PARAMETERS};
 use super::{acpi, mptable, smbios};
-use crate::error::{Context, Result, invalid};
-
-/// The longest command line that Linux reads on x86, with the final NUL.
-const COMMAND_LINE_SIZE: usize = 2048;
-/// Every kernel can reach an initramfs below this.
-const INITRAMFS_LIMIT: u64 = 2048 * MIB;
-/// The least that a kernel allocates before it runs init.
-const WORKING_MEMORY: u64 = 24 * MIB;
-const WORKING_MEMORY_PER_CPU: u64 = MIB / 2;
-
-/// The contents of an initramfs.
-pub enum InitramfsImage {
-    File(File),
-    /// The bytes of both parts, one after the other.
-    Parts(&'static [u8], Vec<u8>),
-}
-
-impl InitramfsImage {
-    fn len(&self) -> io::Result<u64> {
-        match self {
-            Self::File(file) => Ok(file.metadata()?.len()),
-            Self::Parts(first, second) => Ok((first.len() + second.len()) as u64),
-        }
-    }
-
-    fn load(&self, ram: &GuestMemoryMmap, start: u64, len: u64) -> io::Result<()> {
-        let loaded = match self {
-            Self::File(file) => {
-                let mut file = file;
-                file.rewind()?;
-                ram.read_exact_volatile_from(GuestAddress(start), &mut file, len as usize)
-            }
-            Self::Parts(first, second) => ram
-                .write_slice(first, GuestAddress(start))
-                .and_then(|()| ram.write_slice(second, GuestAddress(start + first.len() as u64))),
-        };
-        loaded.map_err(io::Error::other)
-    }
-}
-
-/// What a guest boots.
-pub struct BootImages {
-    pub kernel: Kernel,
-    pub initramfs: Option<InitramfsImage>,
-    pub command_line: String,
-    pub board: acpi::Board,
-    pub smbios: Option<smbios::SystemInfo>,
-    /// Without what virtio-mem adds.
-    pub ram_size: u64,
-}
-
-/// An initramfs that fits in the rest of the kernel's last huge page costs the host no memory there.
-fn initramfs_start(kernel_end: u64, len: u64, ram_size: u64) -> u64 {
-    let after_kernel = kernel_end.next_multiple_of(PAGE_SIZE);
-    if after_kernel + len <= kernel_end.next_multiple_of(HUGE_PAGE_SIZE) {
-        after_kernel
-    } else {
-        (ram_size.min(INITRAMFS_LIMIT) - len) / PAGE_SIZE * PAGE_SIZE
-    }
-}
+use crate::arch::{BootImages, DeviceLayout};
+use crate::error::Result;
 
 impl BootImages {
-    /// Checks that a guest of this size can boot the images.
-    pub fn check(&self, cpus: u8) -> Result<()> {
-        if let excess @ 1.. = self.full_command_line().len().saturating_sub(COMMAND_LINE_SIZE) {
-            invalid!("the kernel command line is too long for Linux; shorten it by {excess} bytes");
-        }
-        if self.command_line.contains('\0') {
-            invalid!("the kernel command line has a NUL byte in it");
-        }
-        self.check_fit(self.initramfs_len()?, self.ram_size, cpus)
-    }
-
-    /// Loads the images into zeroed RAM, and returns the kernel's entry.
-    pub fn load(&self, ram: &GuestMemoryMmap, cpus: u8) -> Result<Entry> {
-        let ram_size = self.ram_size;
-        // The file may have grown since it was checked, as before a reboot.
-        let initramfs_len = self.initramfs_len()?;
-        self.check_fit(initramfs_len, ram_size, cpus)?;
-        let entry = self.kernel.load(ram, !kaslr::is_disabled_by(&self.command_line))?;
-        let initramfs_start = initramfs_start(self.kernel.end, initramfs_len, ram_size);
-        if let Some(initramfs) = &self.initramfs {
-            initramfs.load(ram, initramfs_start, initramfs_len).context("read the initramfs")?;
-        }
+    pub(in crate::arch) fn describe_machine(
+        &self,
+        ram: &GuestMemoryMmap,
+        cpus: u8,
+        entry: &Entry,
+        initramfs: Range<u64>,
+    ) -> Result<()> {
         let write_tables = || -> GuestMemoryResult<()> {
             ram.write_slice(self.full_command_line().as_bytes(), GuestAddress(COMMAND_LINE))?;
             ram.write_slice(&acpi::tables(cpus, &self.board), GuestAddress(ACPI))?;
@@ -113,56 +37,19 @@ impl BootImages {
             ram.write_slice(&mptable::tables(mp_table, apic_ids), GuestAddress(mp_table))?;
             ram.write_obj(NO_RESET, GuestAddress(RESET_FLAG))?;
             regs::write_tables(ram)?;
-            params::write(ram, ram_size, &entry, initramfs_start..initramfs_start + initramfs_len)
+            params::write(ram, self.ram_size, entry, initramfs)
         };
         write_tables().expect("every guest has its first MiB");
-        Ok(entry)
-    }
-
-    /// Like [`load`](Self::load), for RAM that a guest has used. A reboot keeps the same RAM,
-    /// because vhost-user backends have it mapped.
-    pub fn reload(&self, ram: &GuestMemoryMmap, cpus: u8) -> Result<Entry> {
-        self.check(cpus)?;
-        let zeroes = vec![0; MIB as usize];
-        for start in (0..self.kernel.end).step_by(zeroes.len()) {
-            ram.write_slice(&zeroes, GuestAddress(start)).expect("the kernel fits");
-        }
-        self.load(ram, cpus)
+        Ok(())
     }
 
     /// Ringlet's parameters come first, so that the user's override them.
-    fn full_command_line(&self) -> String {
+    pub(in crate::arch) fn full_command_line(&self) -> String {
         if self.board.has_firmware {
             return format!("{}\0", self.command_line);
         }
         // Linux would otherwise look for a PCI bus in 256 places.
-        let pci =
-            if matches!(self.board.devices, acpi::DeviceLayout::Pci(_)) { "" } else { " pci=off" };
+        let pci = if matches!(self.board.devices, DeviceLayout::Pci(_)) { "" } else { " pci=off" };
         format!("{PANIC_PARAMETERS}{pci} {}\0", self.command_line)
-    }
-
-    fn initramfs_len(&self) -> Result<u64> {
-        self.initramfs.as_ref().map_or(Ok(0), InitramfsImage::len).context("read the initramfs")
-    }
-
-    fn check_fit(&self, initramfs_len: u64, ram_size: u64, cpus: u8) -> Result<()> {
-        let kernel = self.kernel.path().display();
-        let images = self.kernel.end.saturating_add(initramfs_len + MIB);
-        if images > INITRAMFS_LIMIT {
-            invalid!(
-                "the kernel {kernel} and the initramfs must fit in 2 GiB; put files on a disk"
-            );
-        }
-        // The initramfs is in memory twice while it is unpacked.
-        let needed =
-            images + initramfs_len + WORKING_MEMORY + WORKING_MEMORY_PER_CPU * u64::from(cpus);
-        if needed > ram_size {
-            invalid!(
-                "{} MiB of memory is too little to boot {kernel}; give it at least {} MiB",
-                ram_size / MIB,
-                needed.div_ceil(MIB).next_multiple_of(8)
-            );
-        }
-        Ok(())
     }
 }

@@ -15,7 +15,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::Kvm;
 
-use super::Topology;
+use crate::arch::Topology;
 use crate::error::IoctlContext;
 
 // Bits of leaf 1.

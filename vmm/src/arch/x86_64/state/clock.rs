@@ -4,22 +4,18 @@
 //! clock only gives the elapsed time, which is read once and is never negative.
 
 use std::io;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use kvm_bindings::kvm_clock_data;
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use ringlet_state::x86_64::Clock;
 
+use crate::arch::wall_time;
 use crate::arch::x86_64::msr::{self, TSC};
 use crate::error::IoctlContext;
 
 /// Two boots of one host calibrate its TSC a little differently.
 const FREQUENCY_TOLERANCE: f64 = 0.001;
-
-/// In nanoseconds since 1970.
-pub fn wall_time() -> u64 {
-    UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64)
-}
 
 /// Repeats `step` until one run is about as quick as this host can be.
 ///

@@ -5,7 +5,6 @@ mod clock;
 
 use std::io;
 
-pub use clock::wall_time;
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use ringlet_state::machine::Machine;
@@ -15,7 +14,8 @@ use serde_bytes::ByteBuf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::vcpu::{ArchVcpu, HostCpu};
-use super::{Topology, cpuid, msr};
+use super::{Irqchip, cpuid, msr};
+use crate::arch::Topology;
 use crate::error::IoctlContext;
 
 fn to_bytes(value: &(impl IntoBytes + Immutable)) -> ByteBuf {
@@ -44,11 +44,11 @@ pub struct StateReader<'a> {
 }
 
 impl<'a> StateReader<'a> {
-    pub fn new(kvm: &Kvm, vm: &'a VmFd) -> io::Result<Self> {
+    pub fn new(kvm: &Kvm, vm: &'a VmFd, _: &Irqchip) -> io::Result<Self> {
         Ok(Self { vm, msr_indices: msr::indices_to_save(kvm)? })
     }
 
-    pub fn irqchip(&self) -> io::Result<saved::Irqchip> {
+    pub fn irqchip(&self, _vcpus: u8) -> io::Result<saved::Irqchip> {
         let mut ioapic = kvm_irqchip { chip_id: KVM_IRQCHIP_IOAPIC, ..Default::default() };
         self.vm.get_irqchip(&mut ioapic).ioctl("KVM_GET_IRQCHIP")?;
         Ok(to_bytes(&ioapic))
@@ -111,6 +111,7 @@ pub fn check_processor(kvm: &Kvm, needed: &saved::Processor) -> io::Result<()> {
 /// Creates all vCPUs in their saved state, and restores the clocks and the I/O APIC.
 pub fn restore_vcpus(
     vm: &VmFd,
+    _: &Irqchip,
     host: &HostCpu,
     topology: Topology,
     state: &Machine,

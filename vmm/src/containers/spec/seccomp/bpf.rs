@@ -24,6 +24,27 @@ const X32_BIT: u32 = 1 << 30;
 pub enum Abi {
     X86_64 = 0xc000_003e,
     X86 = 0x4000_0003,
+    Aarch64 = 0xc000_00b7,
+    Arm = 0x4000_0028,
+}
+
+impl Abi {
+    /// The 64-bit and the 32-bit ABI of this host's guests.
+    pub const OF_GUESTS: [Self; 2] = if cfg!(target_arch = "aarch64") {
+        [Self::Aarch64, Self::Arm]
+    } else {
+        [Self::X86_64, Self::X86]
+    };
+
+    /// As in a profile.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "SCMP_ARCH_X86_64",
+            Self::X86 => "SCMP_ARCH_X86",
+            Self::Aarch64 => "SCMP_ARCH_AARCH64",
+            Self::Arm => "SCMP_ARCH_ARM",
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +76,7 @@ pub struct Rule {
 
 /// The rules for one ABI.
 pub struct Table {
+    pub abi: Abi,
     /// The rules by system call number. The first rule that matches decides.
     pub syscalls: BTreeMap<u32, Vec<Rule>>,
     pub default: u32,
@@ -112,7 +134,7 @@ impl Condition {
 
         let mut lower = load_half(0);
         lower.push(encode(BPF_JMP | test, yes, no, wanted as u32));
-        if abi == Abi::X86 {
+        if matches!(abi, Abi::X86 | Abi::Arm) {
             return lower;
         }
         // The upper half decides, unless it is equal.
@@ -128,12 +150,12 @@ impl Condition {
 }
 
 impl Table {
-    fn assemble_rules(&self, abi: Abi, rules: &[Rule]) -> Vec<Instruction> {
+    fn assemble_rules(&self, rules: &[Rule]) -> Vec<Instruction> {
         let mut program = Vec::new();
         for Rule { conditions, action } in rules {
             let mut rest = vec![ret(*action)];
             for condition in conditions.iter().rev() {
-                rest = [condition.assemble(abi, rest.len() as u8), rest].concat();
+                rest = [condition.assemble(self.abi, rest.len() as u8), rest].concat();
             }
             program.extend(rest);
         }
@@ -144,7 +166,7 @@ impl Table {
     }
 
     /// The code expects the system call number in the accumulator.
-    fn assemble(&self, abi: Abi) -> Vec<Instruction> {
+    fn assemble(&self) -> Vec<Instruction> {
         // Consecutive numbers with the same rules share one check, for the last number of their run.
         let mut runs = Vec::<(u32, &[Rule])>::new();
         let end = self.syscalls.keys().last().map_or(0, |last| last + 1);
@@ -155,7 +177,7 @@ impl Table {
         }
         let mut program = Vec::new();
         for (last, rules) in runs {
-            program.extend(when(BPF_JGT, last, false, self.assemble_rules(abi, rules)));
+            program.extend(when(BPF_JGT, last, false, self.assemble_rules(rules)));
         }
         program.push(ret(self.newer_syscalls));
         program
@@ -164,16 +186,17 @@ impl Table {
 
 /// `x32` is the action for every system call of the x32 ABI. A call through any other ABI that has no
 /// table kills its thread.
-pub fn assemble(native: &Table, x86: Option<&Table>, x32: u32) -> Vec<Instruction> {
+pub fn assemble(native: &Table, compat: Option<&Table>, x32: u32) -> Vec<Instruction> {
     // A tracer skips a system call by setting its number to -1, which has the x32 bit too.
     let x32 = [when(BPF_JEQ, !0, true, vec![ret(native.newer_syscalls)]), vec![ret(x32)]].concat();
-    let body =
-        [vec![load(NUMBER)], when(BPF_JGE, X32_BIT, true, x32), native.assemble(Abi::X86_64)];
+    let x32 =
+        if native.abi == Abi::X86_64 { when(BPF_JGE, X32_BIT, true, x32) } else { Vec::new() };
+    let body = [vec![load(NUMBER)], x32, native.assemble()];
     let mut program = vec![load(ARCHITECTURE)];
-    program.extend(when(BPF_JEQ, Abi::X86_64 as u32, true, body.concat()));
-    if let Some(table) = x86 {
-        let body = [vec![load(NUMBER)], table.assemble(Abi::X86)];
-        program.extend(when(BPF_JEQ, Abi::X86 as u32, true, body.concat()));
+    program.extend(when(BPF_JEQ, native.abi as u32, true, body.concat()));
+    if let Some(table) = compat {
+        let body = [vec![load(NUMBER)], table.assemble()];
+        program.extend(when(BPF_JEQ, table.abi as u32, true, body.concat()));
     }
     program.push(ret(SECCOMP_RET_KILL_THREAD));
     // For the fuzzer. The guest's kernel makes the same check.

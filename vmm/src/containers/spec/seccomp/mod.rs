@@ -40,8 +40,7 @@ pub const FLAGS: [(&str, u32); 3] = [
     ("SECCOMP_FILTER_FLAG_LOG", libc::SECCOMP_FILTER_FLAG_LOG as u32),
     ("SECCOMP_FILTER_FLAG_SPEC_ALLOW", libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW as u32),
 ];
-pub const ARCHITECTURES: [&str; 2] = ["SCMP_ARCH_X86_64", X86];
-const X86: &str = "SCMP_ARCH_X86";
+pub const ARCHITECTURES: [&str; 2] = [Abi::OF_GUESTS[0].name(), Abi::OF_GUESTS[1].name()];
 const X32: &str = "SCMP_ARCH_X32";
 const RETURN_ENOSYS: u32 = SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 
@@ -172,6 +171,8 @@ fn table(abi: Abi, calls: &BTreeMap<&str, Vec<Rule>>, default: u32) -> Table {
     let number = |name: &str| match abi {
         Abi::X86_64 => name.parse().ok().map(|call: syscalls::x86_64::Sysno| call.id() as u32),
         Abi::X86 => name.parse().ok().map(|call: syscalls::x86::Sysno| call.id() as u32),
+        Abi::Aarch64 => name.parse().ok().map(|call: syscalls::aarch64::Sysno| call.id() as u32),
+        Abi::Arm => name.parse().ok().map(|call: syscalls::arm::Sysno| call.id() as u32),
     };
     // Skip unknown names, since profiles list the system calls of every architecture.
     let known = calls.iter().filter_map(|(name, rules)| Some((number(name)?, rules.clone())));
@@ -180,12 +181,16 @@ fn table(abi: Abi, calls: &BTreeMap<&str, Vec<Rule>>, default: u32) -> Table {
     // profile get that instead of the default's denial.
     let denies = strictness(default) > strictness(SECCOMP_RET_TRACE);
     let newer_syscalls = if denies && !calls.is_empty() { RETURN_ENOSYS } else { default };
-    Table { syscalls: calls, default, newer_syscalls }
+    Table { abi, syscalls: calls, default, newer_syscalls }
 }
 
 impl Profile {
     /// Returns the filter and the flags to load it with, unless the profile is empty.
     pub fn compile(&self) -> Result<Option<(Vec<Instruction>, u32)>> {
+        self.compile_for(Abi::OF_GUESTS)
+    }
+
+    fn compile_for(&self, [native, compat]: [Abi; 2]) -> Result<Option<(Vec<Instruction>, u32)>> {
         if self.default_action.is_empty() && self.syscalls.is_empty() {
             return Ok(None);
         }
@@ -195,7 +200,7 @@ impl Profile {
             flags |= look_up(&FLAGS, "flag", flag)?;
         }
         if let Some(name) = self.architectures.iter().find(|name| !name.starts_with("SCMP_ARCH_")) {
-            bail!("{name:?} is no architecture; write one like {X86}");
+            bail!("{name:?} is no architecture; write one like {}", native.name());
         }
 
         let mut calls = BTreeMap::<&str, Vec<Rule>>::new();
@@ -210,12 +215,12 @@ impl Profile {
         }
         calls.values_mut().for_each(prioritize);
         let has = |wanted| self.architectures.iter().any(|name| name == wanted);
-        let native = table(Abi::X86_64, &calls, default);
+        let native = table(native, &calls, default);
         add_multiplexers(&mut calls, default);
-        let x86 = has(X86).then(|| table(Abi::X86, &calls, default));
+        let compat = has(compat.name()).then(|| table(compat, &calls, default));
         // No usual guest kernel enables x32. Where one does, x32 must not bypass the filter.
         let x32 = if has(X32) { RETURN_ENOSYS } else { SECCOMP_RET_KILL_THREAD };
-        let program = bpf::assemble(&native, x86.as_ref(), x32);
+        let program = bpf::assemble(&native, compat.as_ref(), x32);
         let len = program.len();
         let max = libc::BPF_MAXINSNS as usize;
         ensure!(len <= max, "it takes {len} instructions, and Linux allows {max}; shorten it");

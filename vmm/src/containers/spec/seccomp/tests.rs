@@ -2,10 +2,11 @@ use serde_json::{Value, json};
 
 use super::*;
 
+const X86: &str = Abi::X86.name();
 const DENIED: u32 = SECCOMP_RET_ERRNO | libc::EPERM as u32;
 
 fn compile(profile: Value) -> Result<Vec<Instruction>> {
-    Ok(Profile::deserialize(profile)?.compile()?.unwrap().0)
+    Ok(Profile::deserialize(profile)?.compile_for([Abi::X86_64, Abi::X86])?.unwrap().0)
 }
 
 /// Interprets a filter as Linux would. `argument` is both the first and the sixth argument of the call.

@@ -1,13 +1,14 @@
-//! The two clocks that firmware needs: the CMOS real-time clock, and ACPI's PM timer.
+//! The CMOS real-time clock, which firmware needs.
 
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use ringlet_bus::{BusDevice, GuestRequest};
 use ringlet_state::machine as saved;
 use time::OffsetDateTime;
 
-use super::layout;
+use crate::arch::layout;
+use crate::arch::registers::CMOS_CENTURY as CENTURY;
 
 const INDEX_PORT: u64 = 0;
 /// The index port's top bit masks NMIs.
@@ -23,7 +24,6 @@ const YEAR: u8 = 0x09;
 const STATUS_A: u8 = 0x0a;
 const STATUS_B: u8 = 0x0b;
 const STATUS_D: u8 = 0x0d;
-pub const CENTURY: u8 = 0x32;
 /// Two bytes, for the RAM between 16 MiB and 4 GiB in units of 64 KiB.
 const LOW_RAM: u8 = 0x34;
 /// Three bytes, for the RAM above 4 GiB in the same units.
@@ -34,9 +34,6 @@ const HAS_24_HOURS: u8 = 1 << 1;
 const IS_BINARY: u8 = 1 << 2;
 const IS_AFTERNOON: u8 = 1 << 7;
 const BATTERY_IS_GOOD: u8 = 1 << 7;
-
-const PM_TIMER_HZ: u128 = 3_579_545;
-const PM_TIMER_MASK: u32 = 0xff_ffff;
 
 /// Shows the host's time in UTC, which the guest can't set. It has no interrupt.
 pub struct Cmos {
@@ -106,28 +103,12 @@ impl BusDevice for Cmos {
     }
 }
 
-/// Counts from this instant. It wraps every few seconds, so its users only take differences, and a
-/// snapshot need not have it.
-pub struct PmTimer(pub Instant);
-
-impl BusDevice for PmTimer {
-    fn read(&self, _offset: u64, data: &mut [u8]) {
-        if let Ok(data) = <&mut [u8; 4]>::try_from(data) {
-            let ticks = self.0.elapsed().as_nanos() * PM_TIMER_HZ / 1_000_000_000;
-            *data = (ticks as u32 & PM_TIMER_MASK).to_le_bytes();
-        }
-    }
-
-    fn write(&self, _offset: u64, _data: &[u8]) -> Option<GuestRequest> {
-        None
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
+    #[cfg_attr(not(target_arch = "x86_64"), ignore = "it has the sizes of x86's RAM")]
     fn the_time_comes_in_the_format_that_the_guest_chose() {
         // Sunday, 29 February 2032, 13:45:59.
         let now = OffsetDateTime::from_unix_timestamp(1_961_675_159).unwrap();
