@@ -1,4 +1,4 @@
-# `make run` can be given ARCH=aarch64 on an x86-64 machine.
+# `make run` and `make bench` can be given ARCH=aarch64 on an x86-64 machine.
 NATIVE := $(shell uname -m)
 ARCH := $(NATIVE)
 
@@ -9,9 +9,9 @@ KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
 # An emulated Arm host has these too.
 SCENARIO_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd containernetworking-plugins \
 	dosfstools e2fsprogs erofs-utils fio git iperf3 iproute2 iptables kmod mawk netavark openssl passt perl podman procps \
-	qemu-utils runc skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso xz-utils python3-minimal
+	qemu-utils runc skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso xz-utils
 TEST_PACKAGES := $(SCENARIO_PACKAGES) dpdk-dev libacl1-dev libcap-ng-dev libdevmapper1.02.1 libseccomp-dev libslirp0 \
-	$(if $(filter x86_64,$(NATIVE)),libc6-i386)
+	$(if $(filter x86_64,$(NATIVE)),libc6-i386,libc6-armhf-cross)
 HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
 CLOUD_PACKAGES := acpica-tools dosfstools dpkg-dev fdisk g++ mmdebstrap mtools nasm openssh-client qemu-utils uuid-dev
 BENCH_PACKAGES := busybox-static containerd containernetworking-plugins dpdk-dev e2fsprogs iproute2
@@ -21,6 +21,7 @@ TEST_CRATES := pjdfstest vhost-device-vsock virtiofsd
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 ARM := aarch64-unknown-linux-gnu
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+ARM_DIR := $(abspath $(TARGET_DIR))/$(ARM)
 ifneq ($(NATIVE),aarch64)
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
 endif
@@ -43,20 +44,20 @@ SOAK_SECONDS := 600
 FUZZ_SECONDS := 10
 GUEST_PARTS := $(filter-out fuzz,$(PARTS))
 
-.PHONY: run test test-all test-tools generate lint bench dist cross-tools arm-agent
+.PHONY: run test test-all test-tools generate lint bench dist cross-tools arm-agent arm-sysroot
 
 ifeq ($(ARCH),$(NATIVE))
 run:
 	@.ci/install-packages $(RUN_PACKAGES) >&2
 	cargo run $(RINGLET) -- run -- uname -a
 else ifeq ($(ARCH),aarch64)
-run: SYSROOT := $(TARGET_DIR)/$(ARM)/sysroot
+run: SYSROOT := $(ARM_DIR)/sysroot
 run: arm-agent
 	@.ci/install-packages $(RUN_PACKAGES) qemu-system-arm >&2
 	.ci/make-sysroot '$(SYSROOT)' arm64 >&2
-	cp '$(TARGET_DIR)/$(ARM)/agent/ringlet-agent' '$(SYSROOT)/init'
+	cp '$(ARM_DIR)/agent/ringlet-agent' '$(SYSROOT)/init'
 	cargo build $(RINGLET) --target $(ARM)
-	cargo run $(RINGLET) -- emulate --arch aarch64 --sysroot '$(SYSROOT)' -- '$(TARGET_DIR)/$(ARM)/release/ringlet' run -- uname -a
+	cargo run $(RINGLET) -- emulate --arch aarch64 --sysroot '$(SYSROOT)' -- '$(ARM_DIR)/release/ringlet' run -- uname -a
 else
 $(error ARCH is $(NATIVE) or aarch64)
 endif
@@ -68,6 +69,10 @@ cross-tools:
 # The init of an emulated Arm host.
 arm-agent: cross-tools
 	RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --profile agent --target $(ARM) --package ringlet-agent --features init
+
+arm-sysroot: arm-agent
+	.ci/make-sysroot '$(ARM_DIR)/sysroot-tests' arm64 $(SCENARIO_PACKAGES) docker.io libc6-armhf-cross
+	cp '$(ARM_DIR)/agent/ringlet-agent' '$(ARM_DIR)/sysroot-tests/init'
 
 test:
 	@$(MAKE) --no-print-directory test-all PARTS=quick
@@ -86,9 +91,8 @@ ifneq ($(filter hosts,$(PARTS)),)
 	@$(MAKE) --no-print-directory dist DIST_ARCHS=$(NATIVE)
 endif
 ifneq ($(filter arm,$(PARTS)),)
-	@$(MAKE) --no-print-directory arm-agent
-	.ci/make-sysroot '$(TARGET_DIR)/$(ARM)/sysroot-tests' arm64 $(SCENARIO_PACKAGES)
-	tests/build-for-arm '$(TARGET_DIR)/$(ARM)'
+	@$(MAKE) --no-print-directory arm-sysroot
+	tests/build-for-arm '$(ARM_DIR)'
 endif
 ifneq ($(filter quick,$(PARTS)),)
 	for patch in kernel-patches/*/*.patch; do $(CHECKPATCH) - < "$$patch" || exit; done
@@ -146,12 +150,21 @@ endif
 	shellcheck $(SHELL_SCRIPTS)
 
 # Every figure of docs/performance.md. BENCH_FLAGS=--hardware has guests use this machine's KVM.
+ifeq ($(ARCH),$(NATIVE))
 bench:
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) $(BENCH_PACKAGES) $(CLOUD_PACKAGES)
 	tests/build-firmware '$(TARGET_DIR)/peers/firmware'
 	tests/make-cloud-image '$(TARGET_DIR)/peers/cloud'
 	cargo bench --locked --no-fail-fast $(addprefix --bench ,$(GUEST_BENCHES)) -- $(BENCH_FLAGS)
 	cargo bench --locked
+else
+bench: HOST_RINGLET := $(abspath $(TARGET_DIR))/release/ringlet
+bench: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = benches/run-on-arm $(HOST_RINGLET) $(ARM_DIR)
+bench: arm-sysroot
+	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) qemu-system-arm
+	cargo run $(RINGLET) -- kernel build --arch aarch64
+	cargo bench --locked --target $(ARM) --bench start --bench vsock -- $(BENCH_FLAGS) "Ringlet's kernel" 'Ringlet, patched' 'Firecracker, patched'
+endif
 
 # A source package, and for each architecture a tarball and a .deb with static programs and Ringlet's kernel.
 DIST_ARCHS := $(sort $(NATIVE) aarch64)

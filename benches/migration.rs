@@ -142,7 +142,7 @@ fn measure((vmm, work): (Vmm, Work), _: &Host) {
         work.memory_mib(),
         if work.is_local() { "on" } else { "off" }
     );
-    let mut sender = Guest::start(&flags, &[&format!("console=ttyS0 loglevel=2 -- {work:?}")]);
+    let mut sender = Guest::start(&flags, &[&format!("{} loglevel=2 -- {work:?}", vmm.console())]);
     sender.expect("ready");
     let last_byte = time_of_byte(sender.0.child.stdout.take().unwrap(), true);
     let mut receiver = Guest::start(&format!("{common} --api-socket to"), &[]);

@@ -9,6 +9,7 @@ use ringlet_bench_support::files::{make_initramfs, scratch, shell};
 use ringlet_bench_support::host::{self, Host, in_memory};
 use ringlet_bench_support::hosts::Hosts;
 use ringlet_bench_support::report::{cells, table};
+use ringlet_bench_support::vmm::Vmm;
 use rustix::thread::clock_nanosleep_absolute;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
@@ -95,7 +96,8 @@ fn measure(name: String, host: &Host) {
     shell("[ -e /sys/kernel/debug/kvm ] || mount -t debugfs none /sys/kernel/debug");
     let builder = Vm::builder().kernel("kernel").memory(256 << 20);
     let builder = builder.own_init(Some("initramfs".into()));
-    let vm = (row.configure)(builder.command_line("console=ttyS0 loglevel=2")).start().unwrap();
+    let parameters = format!("{} loglevel=2", Vmm::Ringlet.console());
+    let vm = (row.configure)(builder.command_line(parameters)).start().unwrap();
     let mut figures: Vec<f64> = loop {
         thread::sleep(Duration::from_secs(1));
         let log = vm.kernel_log();

@@ -44,7 +44,8 @@ impl Guest {
         });
         let flags = "--kernel kernel --initramfs initramfs --console off --serial tty";
         command.args(flags.split(' ').chain(contender.flags.split_whitespace()));
-        command.args(["--cmdline", &format!("console=ttyS0 loglevel=2 work={work}")]);
+        let console = contender.vmm.console();
+        command.args(["--cmdline", &format!("{console} loglevel=2 work={work}")]);
         command.stdin(Stdio::null()).stdout(Stdio::piped());
         let mut vmm = Daemon::spawn(command);
         let (sender, lines) = mpsc::channel();

@@ -15,6 +15,7 @@ use ringlet_bench_support::machine::TAP;
 use ringlet_bench_support::meter::Meter;
 use ringlet_bench_support::network::{Endpoint, GUEST_ADDRESS, HOST_ADDRESS, PACKETS, create_tap};
 use ringlet_bench_support::report::table;
+use ringlet_bench_support::vmm::Vmm;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 const GUEST: &str = "--guest";
@@ -73,8 +74,8 @@ fn measure(name: String, host: &Host) {
     let row = ROWS.iter().find(|row| row.name == name).unwrap();
     create_tap();
     let builder = Vm::builder().kernel("kernel").memory(256 << 20).ring(row.ring);
-    let builder =
-        builder.own_init(Some("initramfs".into())).command_line("console=ttyS0 quiet pci=noearly");
+    let parameters = format!("{} quiet pci=noearly", Vmm::Ringlet.console());
+    let builder = builder.own_init(Some("initramfs".into())).command_line(parameters);
     let builder = builder.network(Network::tap(TAP).vhost(row.vhost));
     let vsock =
         if row.vhost { Vsock::new(7042).vhost(true) } else { Vsock::new(3).socket("vsock") };

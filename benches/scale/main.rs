@@ -66,7 +66,8 @@ fn accept(listener: &UnixListener) -> UnixStream {
 fn boot(mib: u32, devices: &str) -> Guest {
     let flags = "vm --kernel kernel --initramfs initramfs --serial tty --console off";
     let flags = format!("{flags} --memory size={mib}M {devices} --cmdline");
-    let mut guest = Guest::start(&flags, &["console=ttyS0 loglevel=2 pci=noearly"]);
+    let parameters = format!("{} loglevel=2 pci=noearly", Vmm::Ringlet.console());
+    let mut guest = Guest::start(&flags, &[&parameters]);
     guest.expect("ready");
     guest
 }

@@ -14,6 +14,7 @@ use ringlet_bench_support::files::shell;
 use ringlet_bench_support::host::{Host, in_memory, report};
 use ringlet_bench_support::meter::Meter;
 use ringlet_bench_support::meter::free_mib;
+use ringlet_bench_support::vmm::Vmm;
 
 const MEMORY_MIB: u64 = 256;
 
@@ -23,7 +24,7 @@ pub struct Figure {
     /// What the work cost, in `unit`.
     pub amount: f64,
     pub unit: String,
-    pub exits_and_interrupts: Option<[u64; 2]>,
+    pub exits_and_interrupts: [Option<u64>; 2],
 }
 
 struct Guest {
@@ -80,7 +81,7 @@ impl Guest {
                 (None, (command, format!("type=9p options=trans=virtio,msize=512000,{mount}")))
             }
         };
-        command.arg(format!("console=ttyS0 loglevel=2 work={work} {share}"));
+        command.arg(format!("{} loglevel=2 work={work} {share}", Vmm::Ringlet.console()));
         command.stdin(Stdio::null()).stdout(Stdio::piped());
         let mut vmm = Daemon::spawn(command);
         let console = BufReader::new(vmm.child.stdout.take().unwrap());
@@ -128,7 +129,7 @@ fn measure_memory(contender: &Contender) {
     }
     let name = format!("host memory for {MEMORY_MIB} MiB");
     let unit = "MiB".into();
-    report(&Figure { name, amount: before - free_mib(), unit, exits_and_interrupts: None });
+    report(&Figure { name, amount: before - free_mib(), unit, exits_and_interrupts: [None; 2] });
 }
 
 fn measure_time(contender: &Contender, work: &str, reported: usize) {
@@ -151,7 +152,7 @@ fn measure_time(contender: &Contender, work: &str, reported: usize) {
             name: name.into(),
             amount: nanoseconds.parse::<f64>().unwrap() / 1e6,
             unit: "ms".into(),
-            exits_and_interrupts: Some([cost.exits, cost.interrupts]),
+            exits_and_interrupts: [Some(cost.exits), cost.interrupts],
         })
     });
     for figure in figures.skip(reported) {

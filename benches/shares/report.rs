@@ -27,7 +27,7 @@ pub fn table(comparison: &Comparison, figures: &[(&Contender, Figure)]) -> Strin
             let Some(amount) = amount(contender) else { continue };
             let [exits, interrupts] = [0, 1].map(|index| {
                 let count = median_of(contender, &|figure| {
-                    Some(figure.exits_and_interrupts?[index] as f64)
+                    Some(figure.exits_and_interrupts[index]? as f64)
                 });
                 count.map(|count| count.to_string()).unwrap_or_default()
             });

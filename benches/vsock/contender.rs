@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use ringlet_bench_support::files::on_path;
+use ringlet_bench_support::vmm;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Vmm {
@@ -24,6 +25,10 @@ pub enum Vmm {
 }
 
 impl Vmm {
+    pub fn console(self) -> &'static str {
+        if self == Self::Firecracker { vmm::Vmm::Firecracker } else { vmm::Vmm::Ringlet }.console()
+    }
+
     /// The path of the VMM's program. The error is the name of the missing program.
     pub fn program(self) -> Result<PathBuf, &'static str> {
         match self {

@@ -24,7 +24,7 @@ pub struct Figure {
     pub per_second: f64,
     pub cpu_percent: f64,
     pub exits_each: f64,
-    pub interrupts_each: f64,
+    pub interrupts_each: Option<f64>,
     /// The median and the 99th percentile of round trips.
     pub latency_us: Option<[f64; 2]>,
 }
@@ -69,7 +69,7 @@ impl Session {
             per_second: f64::from(count) / cost.time.as_secs_f64(),
             cpu_percent: 100.0 * cost.cpu.div_duration_f64(cost.time),
             exits_each: cost.exits as f64 / f64::from(count),
-            interrupts_each: cost.interrupts as f64 / f64::from(count),
+            interrupts_each: cost.interrupts.map(|total| total as f64 / f64::from(count)),
             latency_us: (task == ECHO).then(|| [50, 99].map(percentile)),
         }
     }

@@ -27,14 +27,15 @@ fn compare(hosts: &Hosts) {
         wanted.partition(|contender| contender.vmm.program().is_ok());
 
     eprintln!("Building the guest kernels, unless they are cached");
-    let kernels = [ringlet_kernel::build_unpatched(|_| {}), ringlet_kernel::build(None, |_| {})];
-    let kernels = kernels.map(Result::unwrap);
+    let needs_stock = present.iter().any(|contender| !contender.is_patched);
+    let stock = needs_stock.then(|| ringlet_kernel::build_unpatched(|_| {}).unwrap());
+    let patched = ringlet_kernel::build(None, |_| {}).unwrap();
     let scratch = scratch();
     let initramfs = make_initramfs(scratch.path(), include_str!("init.sh"), &[]);
     let report = Mutex::new(Report::new(&present));
     hosts.repeat(&present, |round, contender| {
         let label = contender.label();
-        let kernel = &kernels[usize::from(contender.is_patched)];
+        let kernel = stock.as_ref().filter(|_| !contender.is_patched).unwrap_or(&patched);
         // Only the sizes with targets are worth the time of further rounds.
         let is_brief = hosts.quick || round > 0 || matches!(contender.vmm, Vmm::Stripped { .. });
         let figures = hosts.run((label, is_brief), [kernel, &initramfs], Duration::from_secs(20));

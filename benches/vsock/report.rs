@@ -222,5 +222,6 @@ impl fmt::Display for Report {
 
 fn exits_and_interrupts(row: &Row, task: u32, size: u32) -> String {
     let exits = row.median(task, size, |figure| figure.exits_each);
-    format!("{exits:.2}, {:.2}", row.median(task, size, |figure| figure.interrupts_each))
+    let interrupts = row.median(task, size, |figure| figure.interrupts_each.unwrap_or(f64::NAN));
+    if interrupts.is_nan() { format!("{exits:.2}") } else { format!("{exits:.2}, {interrupts:.2}") }
 }

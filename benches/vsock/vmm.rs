@@ -19,7 +19,7 @@ use ringlet_bench_support::files::shell;
 use ringlet_bench_support::host::in_memory;
 use ringlet_bench_support::meter::Meter;
 
-const PARAMETERS: &str = "console=ttyS0 loglevel=2 panic=0";
+const PARAMETERS: &str = "loglevel=2 panic=0";
 
 pub trait Stream: Read + Write {}
 
@@ -61,7 +61,8 @@ impl Running {
 
     fn in_process() -> Self {
         let builder = Vm::builder().kernel("kernel").own_init(Some("initramfs".into()));
-        let builder = builder.command_line(format!("{PARAMETERS} transport=vsock"));
+        let console = Vmm::Library.console();
+        let builder = builder.command_line(format!("{console} {PARAMETERS} transport=vsock"));
         let builder = builder.memory(256 << 20).serial(Console::Null).vsock(Vsock::new(3));
         let prepared = builder.prepare().unwrap();
         let mut listener = prepared.vsock().unwrap().listen(PORT.into()).unwrap();
@@ -101,7 +102,8 @@ impl Running {
         let listener = Socket::new(address.domain(), Type::STREAM, None).unwrap();
         listener.bind(&address).unwrap();
         listener.listen(128).unwrap();
-        processes.push(Daemon::spawn(command(vmm, &format!("{PARAMETERS} transport={transport}"))));
+        let parameters = format!("{} {PARAMETERS} transport={transport}", vmm.console());
+        processes.push(Daemon::spawn(command(vmm, &parameters)));
         Self {
             meter: Meter::new(processes.iter().map(|process| process.child.id()).collect()),
             listener: Box::new(move || Box::new(Connection(listener.accept().unwrap().0))),

@@ -110,5 +110,6 @@ fn the_kernel_is_hardened_and_moves(guest: &Guest) {
     boots[0].assert(&[("spectre_v1", "Mitigation"), ("clears_memory", "yes")]);
     // There are about 500 addresses, so two boots may get the same one.
     assert!(boots.iter().any(|boot| boot["text"] != boots[0]["text"]), "{boots:?}");
-    inspect("nokaslr").assert(&[("text", "ffffffff81000000")]);
+    inspect("nokaslr")
+        .assert(&[("text", if IS_X86 { "ffffffff81000000" } else { "ffff800080010000" })]);
 }

@@ -69,7 +69,8 @@ mount_fat_seed() {
 
 # The C library prints its version, which takes a dynamic loader, TLS and the vDSO.
 run_32_bit_program() {
-    report old_program "$(/usr/lib32/ld-linux.so.2 /usr/lib32/libc.so.6 | grep -o 'GNU C Library')"
+    libraries=$(x86_or_arm /usr/lib32 /usr/arm-linux-gnueabihf/lib)
+    report old_program "$("$libraries"/ld-linux*.so.? "$libraries/libc.so.6" | grep -o 'GNU C Library')"
 }
 
 # The kernel never asks for this module by itself.

@@ -128,7 +128,11 @@ fn an_initramfs_may_be_an_fd(guest: &Guest) {
     make_initramfs(guest, "echo greeting > /dev/vda; sync");
     let builder = guest.builder().own_init_fd(File::open("initramfs").unwrap());
     host("rm initramfs; truncate -s 1M disk");
-    let vm = builder.command_line("console=ttyS0 quiet").disk(Disk::new("disk")).start().unwrap();
+    let vm = builder
+        .command_line(format!("{SERIAL_CONSOLE} quiet"))
+        .disk(Disk::new("disk"))
+        .start()
+        .unwrap();
     assert_eq!(vm.wait().unwrap(), Exit::PowerOff);
     assert!(fs::read("disk").unwrap().starts_with(b"greeting\n"), "{}", vm.kernel_log());
 }

@@ -32,7 +32,7 @@ crate::scenarios! {
     }
     the_emulator_dies_with_ringlet { kernels: [Ringlet], rings: [Packed], host: Native, seconds: 8 }
     a_silent_host_gets_interrupts_that_leave_no_trace {
-        kernels: [Ringlet], rings: [Packed], host: Emulated,
+        kernels: [Ringlet], rings: [Packed], host: Emulated, arm: No,
     }
     reserved_huge_pages_back_a_guest { kernels: [Ringlet], rings: [Packed], host: Emulated }
     nothing_is_emulated_where_kvm_works { kernels: [Ringlet], rings: [Packed], host: Any }

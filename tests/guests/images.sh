@@ -72,8 +72,8 @@ describe() {
         busybox stat -c '%n %f %u:%g' implied
         busybox find . -type f -exec busybox md5sum {} +
         busybox find . -inum "$(busybox stat -c %i linked)"
-        libraries=$2/lib/x86_64-linux-gnu
-        "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$2/bin/getfattr" -RPhd -m - -e hex . |
+        libraries=$2/lib/$(busybox uname -m)-linux-gnu
+        "$libraries"/ld-linux-*.so.? --library-path "$libraries" "$2/bin/getfattr" -RPhd -m - -e hex . |
             busybox awk '/^#/ { file = $0; next } /./ { print file, $0 }'
     } | busybox sort | busybox cat -v
 }

@@ -8,6 +8,7 @@
 
 mod allow_list;
 mod api;
+mod arm;
 mod balloon;
 mod clocks;
 mod cluster;
@@ -99,6 +100,7 @@ fn scenarios() -> Vec<Scenario> {
         firmware::SCENARIOS,
         vsock::SCENARIOS,
         pmem::SCENARIOS,
+        arm::SCENARIOS,
         balloon::SCENARIOS,
         clocks::SCENARIOS,
         protection::SCENARIOS,

@@ -24,7 +24,7 @@ const DRIVERS: &[&str] = &[
     "virtio_rng",
     "virtiofs",
     "vmw_vsock_virtio_transport",
-    "button",
+    if IS_X86 { "button" } else { "gpio_keys" },
     "evdev",
 ];
 

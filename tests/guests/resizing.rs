@@ -12,10 +12,10 @@ use crate::support::*;
 
 crate::scenarios! {
     cpus_and_memory_come_and_go_with_a_daemon_and_through_a_snapshot {
-        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 25,
+        kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, seconds: 25, arm: No,
     }
     ctl_resizes_a_guest_that_keeps_its_size_across_a_reboot {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 15,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 15, arm: No,
     }
 }
 

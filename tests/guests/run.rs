@@ -45,7 +45,9 @@ crate::scenarios! {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 10,
     }
     closed_and_full_outputs { kernels: [Ringlet], rings: [Packed], host: Any }
-    kernels_are_told_apart_by_content { kernels: [Ringlet], rings: [Packed], host: Any }
+    kernels_are_told_apart_by_content {
+        kernels: [Ringlet], rings: [Packed], host: Any, arm: No,
+    }
 }
 
 const SH: Script = Script::new(include_str!("run.sh"));
@@ -165,7 +167,10 @@ fn memory_past_4_gib_and_an_odd_number_of_cpus(guest: &Guest) {
     run.values().assert(&[
         ("cpus", "3"),
         ("cores", "3"),
-        ("ram", "00100000-bfffffff\n100000000-17fffffff"),
+        (
+            "ram",
+            if IS_X86 { "00100000-bfffffff\n100000000-17fffffff" } else { "40010000-17fffffff" },
+        ),
     ]);
     host("cmp data copy");
 }
@@ -235,6 +240,6 @@ fn kernels_are_told_apart_by_content(guest: &Guest) {
     kernel[note] = 0x7f;
     fs::write("bzImage", kernel).unwrap();
     assert!(guest.ringlet("run --kernel bzImage uname -r").ok().ends_with("-ringlet\n"));
-    guest.ringlet("run --kernel /bin/busybox true").fails(125, &["not an x86-64 Linux kernel"]);
+    guest.ringlet("run --kernel /bin/busybox true").fails(125, &[NOT_A_KERNEL]);
     assert!(guest.ringlet("run uname -r").ok().ends_with("-ringlet\n"), "it is the default");
 }

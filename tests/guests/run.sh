@@ -125,7 +125,7 @@ await_signals() {
 use_high_memory() {
     cat /s/data > /s/copy
     capture cpus nproc
-    capture cores taskset -c 2 grep -c '^core id' /proc/cpuinfo
+    report cores "$(sort -u /sys/devices/system/cpu/cpu*/topology/core_id | taskset -c 2 wc -l)"
     report ram "$(grep 'System RAM' /proc/iomem | tail -n 2 | cut -d ' ' -f 1)"
 }
 

@@ -25,7 +25,7 @@ crate::scenarios! {
     }
     qemu_uses_packed_rings_across_stops {
         kernels: [Ringlet], rings: [Packed], host: PatchedKernel,
-        quick: [], rest: Exotic, long: Long, seconds: 60,
+        quick: [], rest: Exotic, long: Long, seconds: 60, arm: No,
     }
     ringlet_uses_split_rings_on_a_stock_host {
         kernels: [Ringlet], rings: [Packed], host: Private, quick: [], rest: Exotic, seconds: 50,

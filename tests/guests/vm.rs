@@ -115,13 +115,13 @@ pub fn a_reset_boots_again_and_the_power_button_is_heard(guest: &Guest) {
 }
 
 fn a_panic_is_a_failure(guest: &Guest) {
-    let mut without_a_root = guest.boot("vm --console off --cmdline console=ttyS0");
+    let mut without_a_root = guest.boot(&format!("vm --console off --cmdline {SERIAL_CONSOLE}"));
     without_a_root.fails(1, &["the guest's kernel panicked", "Unable to mount root fs"]);
 }
 
 fn every_kind_of_reset_and_crash_is_recognized(guest: &Guest) {
     let crash = "echo c > /proc/sysrq-trigger";
-    for parameters in ["reboot=k", "reboot=t"] {
+    for parameters in if IS_X86 { ["reboot=k", "reboot=t"] } else { ["", "reboot=warm"] } {
         host("rm -f disk; truncate -s 1M disk");
         let script = SH.call(&format!("reboot_once; {crash}"));
         // Without pvpanic, the VMM can tell a panic only by the kind of reset.
@@ -131,7 +131,12 @@ fn every_kind_of_reset_and_crash_is_recognized(guest: &Guest) {
         assert_eq!(text(&output.stderr), "ringlet: the guest's kernel panicked\n");
     }
     vm(guest, "", "panic=0", crash).fails(1, &["panicked"]);
+    if IS_X86 {
+        check_triple_fault(guest);
+    }
+}
 
+fn check_triple_fault(guest: &Guest) {
     // Point the PVH entry at the start of the text, and put a `ud2` there.
     let mut kernel = fs::read(&guest.kernel).unwrap();
     let note = kernel.windows(8).position(|bytes| bytes == b"\x12\0\0\0Xen\0").unwrap();
@@ -144,7 +149,7 @@ fn every_kind_of_reset_and_crash_is_recognized(guest: &Guest) {
 fn the_serial_port_is_a_terminal_and_a_signal_stops_the_vm(guest: &Guest) {
     let script = r#"echo ready; read -r line; echo "${#line} bytes"; sleep 1000"#;
     let mut terminal = Terminal::new();
-    let vm = vm(guest, "--serial tty --vsock cid=3,socket=vsock", "console=ttyS0", script);
+    let vm = vm(guest, "--serial tty --vsock cid=3,socket=vsock", SERIAL_CONSOLE, script);
     let job = terminal.job(&vm).spawn().unwrap();
     terminal.expect("ready\n");
     // Far more than the port's FIFO holds.

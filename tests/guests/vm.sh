@@ -6,7 +6,7 @@ use_every_device() {
 
     read -r line
     report heard "$line"
-    echo over serial > /dev/ttyS0
+    echo over serial > "$(serial_port)"
     capture vda_read_only cat /sys/block/vda/ro
     capture vda_sectors cat /sys/block/vda/size
     capture vdb_read_only cat /sys/block/vdb/ro

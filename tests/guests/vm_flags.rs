@@ -21,6 +21,7 @@ use crate::terminal::Terminal;
 crate::scenarios! {
     the_everyday_flags_take_effect {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any, isolated: true, seconds: 20,
+        arm: No,
     }
     consoles_are_on_a_pty_and_a_socket_and_follow_a_resize {
         kernels: [Ringlet, Distribution], rings: [Packed], host: Any, isolated: true, seconds: 10,
@@ -95,7 +96,7 @@ fn the_everyday_flags_take_effect(guest: &Guest) {
 }
 
 fn consoles_are_on_a_pty_and_a_socket_and_follow_a_resize(guest: &Guest) {
-    let script = SH.call(&format!("echo early > /dev/ttyS0; {OBEY}"));
+    let script = SH.call(&format!("echo early > $(serial_port); {OBEY}"));
     let flags = "--api-socket api --console pty --serial socket=serial";
     let vmm = Session::start(vm(guest, flags, "", &script));
     eventually("the API listens", || Path::new("api").exists());
@@ -107,8 +108,10 @@ fn consoles_are_on_a_pty_and_a_socket_and_follow_a_resize(guest: &Guest) {
     pty.write_all(b"await_size '31 97'\n").unwrap();
     read_until(&mut pty, "status 0\n");
     // Output that nobody reads doesn't hold the guest up, and waits for the next reader.
-    pty.write_all(b"seq 30000 > lines; cat lines; echo done > /dev/ttyS0; head -n 1 /dev/ttyS0\n")
-        .unwrap();
+    pty.write_all(
+        b"seq 30000 > lines; cat lines; echo done > $(serial_port); head -n 1 $(serial_port)\n",
+    )
+    .unwrap();
     drop(pty);
     read_until(&mut UnixStream::connect("serial").unwrap(), "early\r\ndone\r\n");
     let mut pty = open();

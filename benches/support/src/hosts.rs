@@ -28,6 +28,8 @@ const MAX_HOSTS: usize = 4;
 /// The hosts and the rows that the command line asks for.
 #[derive(Clone)]
 pub struct Hosts {
+    /// Whether guests use the KVM of the machine that this program runs on.
+    uses_own_kvm: bool,
     hardware: bool,
     /// Whether the hosts count instructions. Work that isn't timed turns this off, so that its
     /// guests never hang.
@@ -46,12 +48,14 @@ impl Hosts {
     pub fn from_arguments() -> Self {
         let words: Vec<_> = env::args().skip(1).collect();
         let has = |flag| words.iter().any(|word| word == flag);
-        if has("--hardware") {
-            ringlet::host::check_kvm().expect("--hardware needs KVM");
+        let uses_own_kvm = has("--hardware") || has("--on-emulated-host");
+        if uses_own_kvm {
+            ringlet::host::check_kvm().expect("this mode needs KVM");
         }
         let filters = words.iter().filter(|word| !word.starts_with('-')).cloned().collect();
         let hardware = has("--hardware");
         Self {
+            uses_own_kvm,
             hardware,
             counts_instructions: !hardware,
             quick: has("--quick"),
@@ -64,7 +68,7 @@ impl Hosts {
     /// Has emulated hosts boot Ringlet's host kernel, on which QEMU never delivers an interrupt
     /// twice. That costs every VMM one more exit for each interrupt.
     pub fn for_busy_guests(mut self) -> Self {
-        if !self.hardware {
+        if !self.uses_own_kvm {
             self.kernel = Some(ringlet::kernel::build_host(None, |_| {}).unwrap());
         }
         self
@@ -109,7 +113,8 @@ impl Hosts {
         let rounds = 0..if self.quick { 1 } else { 3 };
         let jobs = Mutex::new(rounds.flat_map(|round| jobs.iter().map(move |job| (round, job))));
         let next = || jobs.lock().unwrap().next();
-        let hosts = if self.hardware { 1 } else { thread::available_parallelism().unwrap().get() };
+        let hosts =
+            if self.uses_own_kvm { 1 } else { thread::available_parallelism().unwrap().get() };
         thread::scope(|scope| {
             for _ in 0..hosts.min(MAX_HOSTS) {
                 scope.spawn(|| {
@@ -173,7 +178,7 @@ impl Hosts {
     fn attempt<F: DeserializeOwned>(&self, assignment: &str, timeout: Duration) -> (Vec<F>, bool) {
         let mut command = Command::new(build_paths::ringlet());
         command.arg("emulate");
-        if !self.hardware {
+        if !self.uses_own_kvm {
             command.env("RINGLET_KVM", "never");
         }
         // Otherwise the dynamic linker would search Cargo's directories at each start of a program.
@@ -186,7 +191,7 @@ impl Hosts {
         if let Some(size) = self.memory {
             command.args(["--memory", size]);
         }
-        if self.counts_instructions {
+        if self.counts_instructions && !self.uses_own_kvm {
             command.arg("--instruction-time");
         }
         command.arg("--");

@@ -5,6 +5,8 @@
 //!
 //! Arguments select the rows whose names contain any of them. `--quick` measures one round. Where
 //! KVM works, `--hardware` uses it instead of counting instructions, which needs root.
+//! `--on-emulated-host` says that the runner itself is on a host that counts instructions, as it is
+//! when it was built for another architecture.
 
 pub mod build_paths;
 pub mod files;

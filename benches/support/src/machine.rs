@@ -16,7 +16,7 @@ pub const DISK: &str = "disk";
 /// Time for the host to tear down the previous VM, or for a guest to become idle.
 pub const SETTLE_TIME: Duration = Duration::from_secs(2);
 const VSOCK: &str = "vsock";
-const PARAMETERS: &str = "console=ttyS0 loglevel=2 pci=noearly";
+const PARAMETERS: &str = "loglevel=2 pci=noearly";
 
 /// Any other way that a VMM has to serve a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -77,7 +77,8 @@ impl Machine {
     }
 
     /// Writes any config file, and returns the arguments for [`Guest::start`].
-    fn prepare(&self) -> (String, [&'static str; 1]) {
+    fn prepare(&self) -> (String, String) {
+        let parameters = format!("{} {PARAMETERS}", self.vmm.console());
         for socket in [VSOCK, "api"] {
             let _ = fs::remove_file(socket);
         }
@@ -85,14 +86,14 @@ impl Machine {
             Vmm::Ringlet => {
                 let transport = if self.pci { "pci" } else { "mmio" };
                 let rng = if self.entropy { "" } else { "--rng off" };
-                (format!("vm --transport {transport} {rng} {}", self.flags()), [PARAMETERS])
+                (format!("vm --transport {transport} {rng} {}", self.flags()), parameters)
             }
-            Vmm::CloudHypervisor => (self.flags(), [PARAMETERS]),
+            Vmm::CloudHypervisor => (self.flags(), parameters),
             Vmm::Firecracker => {
-                self.write_firecracker_config();
+                self.write_firecracker_config(&parameters);
                 let pci = if self.pci { "--enable-pci" } else { "" };
                 let api = if self.api { "--api-sock api" } else { "--no-api" };
-                (format!("{api} --level Error {pci} --config-file"), ["config"])
+                (format!("{api} --level Error {pci} --config-file"), "config".into())
             }
         }
     }
@@ -100,7 +101,7 @@ impl Machine {
     /// Starts the guest, and waits until its init prints "ready".
     pub fn boot(&self) -> Guest {
         let (flags, last) = self.prepare();
-        let mut guest = Guest::start(&flags, &last);
+        let mut guest = Guest::start(&flags, &[&last]);
         guest.expect("ready");
         guest
     }
@@ -111,7 +112,7 @@ impl Machine {
             let (flags, last) = self.prepare();
             thread::sleep(SETTLE_TIME);
             let start = Instant::now();
-            let mut guest = Guest::start(&flags, &last);
+            let mut guest = Guest::start(&flags, &[&last]);
             guest.expect("ready");
             start.elapsed().as_secs_f64() * 1e3
         };
@@ -150,8 +151,8 @@ impl Machine {
         flags + " --cmdline"
     }
 
-    fn write_firecracker_config(&self) {
-        let mut config = firecracker_config(PARAMETERS, self.memory_mib);
+    fn write_firecracker_config(&self, parameters: &str) {
+        let mut config = firecracker_config(parameters, self.memory_mib);
         config["machine-config"]["track_dirty_pages"] = self.api.into();
         if self.entropy {
             config["entropy"] = json!({});

@@ -15,8 +15,8 @@ pub struct Cost {
     pub cpu: Duration,
     /// VM exits, of all guests on the host.
     pub exits: u64,
-    /// Interrupts that KVM injected.
-    pub interrupts: u64,
+    /// Interrupts that KVM injected. It doesn't count them on Arm.
+    pub interrupts: Option<u64>,
 }
 
 /// Measures this process and some others.
@@ -28,7 +28,7 @@ pub struct Meter {
 struct Counters {
     others_cpu: Duration,
     exits: u64,
-    interrupts: u64,
+    interrupts: Option<u64>,
 }
 
 fn kvm_counter(name: &str) -> u64 {
@@ -42,7 +42,7 @@ pub fn free_mib() -> f64 {
     let counts = zones.lines().map(str::trim).filter_map(|line| {
         line.strip_prefix("pages free").or(line.strip_prefix("count:"))?.trim().parse::<f64>().ok()
     });
-    counts.sum::<f64>() / 256.0
+    counts.sum::<f64>() * rustix::param::page_size() as f64 / f64::from(1 << 20)
 }
 
 fn cpu_time_of(pid: u32) -> Duration {
@@ -68,7 +68,7 @@ impl Meter {
         Counters {
             others_cpu: self.other_pids.iter().copied().map(cpu_time_of).sum(),
             exits: kvm_counter("exits"),
-            interrupts: kvm_counter("irq_injections"),
+            interrupts: cfg!(target_arch = "x86_64").then(|| kvm_counter("irq_injections")),
         }
     }
 
@@ -86,7 +86,10 @@ impl Meter {
             time,
             cpu: own_cpu + after.others_cpu.saturating_sub(before.others_cpu),
             exits: after.exits - before.exits,
-            interrupts: after.interrupts - before.interrupts,
+            interrupts: after
+                .interrupts
+                .zip(before.interrupts)
+                .map(|(after, before)| after - before),
         }
     }
 }

@@ -32,6 +32,12 @@ impl fmt::Display for Vmm {
 }
 
 impl Vmm {
+    /// The kernel parameter that makes the VMM's serial port the console.
+    pub fn console(self) -> &'static str {
+        let has_pl011 = cfg!(target_arch = "aarch64") && self != Self::Firecracker;
+        if has_pl011 { "console=ttyAMA0" } else { "console=ttyS0" }
+    }
+
     /// The path of the VMM's program. The error is the name of the missing program.
     pub fn program(self) -> Result<PathBuf, &'static str> {
         match self {

@@ -128,7 +128,9 @@ impl Node {
 
 fn enter_new_root(setup: &Setup) {
     if let Some(kernel) = setup.host_kernel {
-        shell("load_modules", [kernel.ancestors().nth(2).unwrap()]);
+        // The image is in the tree's `boot`, or beside its modules.
+        let tree = kernel.ancestors().find(|directory| directory.join("lib/modules").exists());
+        shell("load_modules", [tree.unwrap()]);
     }
     #[allow(unsafe_code)]
     // SAFETY: Only unsharing the table of fds could invalidate anything that Rust owns.

@@ -50,7 +50,7 @@ make_images() {
     chmod 1777 "$1/tmp"
     ln -s busybox "$1/bin/sh"
     tar -C "$1" -cf layer.tar .
-    format='{"os": "linux", "architecture": "amd64", "config": {"Env": ["PATH=/bin"]%s},
+    format='{"os": "linux", "architecture": "'$(dpkg --print-architecture)'", "config": {"Env": ["PATH=/bin"]%s},
         "rootfs": {"type": "layers", "diff_ids": ["sha256:%s"]}}'
     digest=$(sha256sum layer.tar | cut -c 1-64)
     # Like the real pause program, this reaps orphans and ends at SIGTERM.

@@ -78,7 +78,10 @@ fn ctl_controls_a_vm(guest: &Guest) {
         ("resize --cpus 3 --balloon 0", "a max above boot"),
         ("resize --memory 1G", "resize the balloon instead"),
         ("resize --balloon 256M", "leaves nothing"),
-        ("protect-page --address 0x10000000 --map 1", "not in the guest's RAM"),
+        (
+            "protect-page --address 0x10000000 --map 1",
+            if IS_X86 { "not in the guest's RAM" } else { "no write protection" },
+        ),
     ] {
         guest.ringlet(&format!("ctl --api-socket api {verb}")).fails(1, &[words]);
     }
@@ -93,6 +96,21 @@ fn ctl_controls_a_vm(guest: &Guest) {
     raw_request("PUT /api/v1/vm.add-vdpa", "\r\n", 404, "has no vDPA");
     guest.boot("vm --api-socket api").fails(1, &["the API's socket", "in use"]);
 
+    if IS_X86 {
+        reboot_through_a_protected_page(guest, &mut vm);
+    } else {
+        vm.say("\n");
+    }
+    assert_eq!(vm.expect("\n"), mac);
+    assert_eq!(ctl(guest, "protected-pages"), json!([]));
+
+    ctl(guest, "pause");
+    ctl(guest, "shutdown-vmm");
+    vm.finish();
+    assert!(!Path::new("api").exists());
+}
+
+fn reboot_through_a_protected_page(guest: &Guest, vm: &mut Session) {
     // Before a reset, Linux writes the BIOS's warm-reset flag at 0x472.
     ctl(guest, "protect-page --address 0 --map 0x100 --on-write pause");
     let pages = json!([{ "address": 0, "map": 256, "on_write": "pause" }]);
@@ -109,18 +127,11 @@ fn ctl_controls_a_vm(guest: &Guest) {
     assert_eq!(writes, json!([write]));
     assert_eq!(ctl(guest, "info")["state"], "Paused");
     ctl(guest, "resume");
-    assert_eq!(vm.expect("\n"), mac);
-    assert_eq!(ctl(guest, "protected-pages"), json!([]));
-
-    ctl(guest, "pause");
-    ctl(guest, "shutdown-vmm");
-    vm.finish();
-    assert!(!Path::new("api").exists());
 }
 
 fn a_stalled_serial_port_holds_up_no_request(guest: &Guest) {
     let flags = "--api-socket api --console off --serial tty";
-    let mut vm = Session::start(vm(guest, flags, "console=ttyS0", "echo ready; read -r line; yes"));
+    let mut vm = Session::start(vm(guest, flags, SERIAL_CONSOLE, "echo ready; read -r line; yes"));
     vm.expect("ready\n");
     // With a capacity of one page, the pipe stops polling as writable once it holds a byte.
     rustix::pipe::fcntl_setpipe_size(vm.0.stdout.as_ref().unwrap(), 4096).unwrap();

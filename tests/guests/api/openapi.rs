@@ -14,7 +14,9 @@ use crate::own_init::Session;
 use crate::support::*;
 
 crate::scenarios! {
-    the_file_describes_the_server { kernels: [Ringlet], rings: [Packed], host: Any, isolated: true }
+    the_file_describes_the_server {
+        kernels: [Ringlet], rings: [Packed], host: Any, isolated: true, arm: No,
+    }
 }
 
 struct Api {

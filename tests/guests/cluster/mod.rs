@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 
 use kubectl::kubectl;
 use logs::Logs;
-pub use node::host_kernel_tree;
 use node::{CgroupDriver, Node};
 
 use crate::support::*;

@@ -17,11 +17,6 @@ const CONTAINERS_SH: Script = Script::new(include_str!("containers.sh"));
 const DISK_SH: Script = Script::new(include_str!("disk.sh"));
 const NODE_SH: Script = Script::new(include_str!("node.sh"));
 
-/// The directory that has the emulated hosts' kernel and its modules.
-pub fn host_kernel_tree() -> PathBuf {
-    ringlet::kernel::distribution().unwrap().ancestors().nth(2).unwrap().into()
-}
-
 pub fn make_disk(guest: &Guest, runtime: Runtime) {
     // Each of these scripts runs the function that its arguments name.
     fs::create_dir("root").unwrap();

@@ -20,8 +20,7 @@ pub fn make_root(script: Script) {
 
 /// Lets a private host's kernel load its modules, through the script `modprobe`. This covers /run.
 pub fn enable_modules() {
-    let host_kernel = ringlet::kernel::distribution().unwrap();
-    let modules = host_kernel.ancestors().nth(2).unwrap().display();
+    let modules = host_kernel_tree().display().to_string();
     host(&SH.call(&format!("enable_modules '{modules}'")));
 }
 

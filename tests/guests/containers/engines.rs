@@ -85,7 +85,7 @@ impl Engine {
 fn prepare_host(guest: &Guest) {
     make_root(SH);
     in_memory(RINGLET_OCI);
-    in_memory(guest.kernel.to_str().unwrap());
+    kernel_in_memory(guest);
     enable_modules();
     host(&SH.call(&format!("prepare_host '{}'", guest.kernel.display())));
 }

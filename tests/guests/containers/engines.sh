@@ -154,7 +154,7 @@ prepare_host() {
     ip link set lo up
     echo host > /srv/app.conf
     install -D ringlet-oci /usr/local/bin/ringlet-oci
-    install -D vmlinux /usr/local/share/ringlet/vmlinux
+    install -D kernel /usr/local/share/ringlet/vmlinux
 }
 
 # What podman would otherwise leave to systemd.
@@ -200,7 +200,7 @@ run_user_systemd() {
 # Makes image.tar, as `docker save` would.
 make_image_archive() {
     digest=sha256:$(sha256sum layer.tar | cut -c 1-64)
-    printf '{"os": "linux", "architecture": "amd64", "rootfs": {"type": "layers", "diff_ids": ["%s"]}}' \
+    printf '{"os": "linux", "architecture": "%s", "rootfs": {"type": "layers", "diff_ids": ["%s"]}}' "$(x86_or_arm amd64 arm64)" \
         "$digest" > image.json
     echo '[{"Config": "image.json", "RepoTags": ["localhost/image:1"], "Layers": ["layer.tar"]}]' > manifest.json
     tar -cf image.tar layer.tar image.json manifest.json

@@ -292,9 +292,9 @@ fn terminals_and_failures_reach_the_caller(guest: &Guest) {
 fn an_ordinary_user_runs_commands_daemons_and_containers(guest: &Guest) {
     Bundle::new(guest, SH).save("idle");
     crate::own_init::make_initramfs(guest, "mount -t virtiofs root /mnt; touch /mnt/tmp/daemon");
-    for program in [FS_DAEMON, guest.program.to_str().unwrap(), guest.kernel.to_str().unwrap()] {
-        in_memory(program);
-    }
+    in_memory(FS_DAEMON);
+    in_memory(guest.program.to_str().unwrap());
+    kernel_in_memory(guest);
     host(&SH.call("prepare_ordinary_user"));
     let mut as_user = piped("setpriv");
     as_user.args(["--reuid=1000", "--regid=1000", "--groups=77", "sh", "-ec"]);

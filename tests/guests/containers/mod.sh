@@ -120,15 +120,15 @@ prepare_ordinary_user() {
 
 use_every_program() {
     export XDG_RUNTIME_DIR="$PWD/run"
-    ./ringlet-oci --kernel vmlinux run --detach --pid-file pid box
+    ./ringlet-oci --kernel kernel run --detach --pid-file pid box
     cmp "/proc/$(cat pid)/root/etc/passwd" root/etc/passwd
     capture container_uid ./ringlet-oci exec box sh -c 'id -u; touch /tmp/container'
     ./ringlet-oci delete --force box
 
-    ./ringlet run --kernel vmlinux --root root --share root/tmp:/s -- sh -c 'touch /s/share'
+    ./ringlet run --kernel kernel --root root --share root/tmp:/s -- sh -c 'touch /s/share'
 
     ./ringlet-vhost-fs --socket-path fs --shared-dir root &
-    ./ringlet vm --kernel vmlinux --initramfs initramfs --api-socket api --fs tag=root,socket=fs \
+    ./ringlet vm --kernel kernel --initramfs initramfs --api-socket api --fs tag=root,socket=fs \
         --cmdline 'console=hvc0 loglevel=0 pci=noearly'
     kill $!
     wait

@@ -36,15 +36,15 @@ describe_tree() {
 write_to_version_table() {
     for bar in /sys/bus/pci/devices/*/resource4; do
         # shellcheck disable=SC2016
-        capture table perl -e '
+        capture table env MMAP="$(x86_or_arm 9 222)" READ="$(x86_or_arm 0 63)" perl -e '
             open(F, "+<", $ARGV[0]) or die;
-            $at = syscall(9, 0, 4096, 3, 1, fileno(F), 0);
+            $at = syscall($ENV{MMAP}, 0, 4096, 3, 1, fileno(F), 0);
             $at > 0 or die;
             $at += 16;
             $peek = sub { unpack("Q", unpack("P8", pack("Q", $at))) };
             $before = &$peek();
             open(Z, "<", "/dev/urandom");
-            syscall(0, fileno(Z), $at, 8) == 8 or die;
+            syscall($ENV{READ}, fileno(Z), $at, 8) == 8 or die;
             print $before > 0 && &$peek() == $before ? "unchanged" : "changed"' "$bar"
     done
 }

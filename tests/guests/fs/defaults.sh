@@ -46,14 +46,14 @@ hold_read_lock() {
 # Writes a program through a shared mapping, as a linker does, and runs it.
 link_through_mapping() {
     cd /s || return
-    perl -e '
+    MMAP=$(x86_or_arm 9 222) READ=$(x86_or_arm 0 63) MSYNC=$(x86_or_arm 26 227) perl -e '
         open(F, "+>", "linked");
         $len = -s "/bin/true";
         truncate(F, $len);
-        $at = syscall(9, 0, $len, 3, 1, fileno(F), 0);
+        $at = syscall($ENV{MMAP}, 0, $len, 3, 1, fileno(F), 0);
         open(T, "<", "/bin/true");
-        syscall(0, fileno(T), $at, $len) == $len or die;
-        syscall(26, $at, $len, 4) == 0 or die'
+        syscall($ENV{READ}, fileno(T), $at, $len) == $len or die;
+        syscall($ENV{MSYNC}, $at, $len, 4) == 0 or die'
     chmod +x linked
     ./linked
 }

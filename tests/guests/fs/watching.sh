@@ -25,12 +25,12 @@ change_everything() {
 # depend on timing, and so are left out.
 watch_while() {
     # shellcheck disable=SC2016
-    perl -e '$| = 1;
+    INOTIFY_INIT1=$(x86_or_arm 294 26) INOTIFY_ADD_WATCH=$(x86_or_arm 254 27) perl -e '$| = 1;
         my %names = (2, "modify", 4, "attrib", 8, "close_write", 0x40, "from", 0x80, "to", 0x100, "create",
             0x200, "delete", 0x400, "delete_self", 0x4000, "overflow", 0x8000, "ignored");
-        open(my $inotify, "<&=", syscall(253)) or die $!;
+        open(my $inotify, "<&=", syscall($ENV{INOTIFY_INIT1}, 0)) or die $!;
         my (%paths, %lines, $last_cookie, $has_ended);
-        $paths{syscall(254, fileno($inotify), my $path = $_, 0x7ce)} = $_ for qw(. sub empty file doomed);
+        $paths{syscall($ENV{INOTIFY_ADD_WATCH}, fileno($inotify), my $path = $_, 0x7ce)} = $_ for qw(. sub empty file doomed);
         print "watching\n";
         close(STDERR);
         while (!$has_ended && sysread($inotify, my $bytes, 4096)) {

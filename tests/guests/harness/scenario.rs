@@ -41,6 +41,8 @@ pub enum Arm {
     Yes,
     /// On that, and on one whose pages have 64 KiB.
     LargePages,
+    /// On both of those, and never on x86-64.
+    Only,
 }
 
 /// A part of `make test-all`.
@@ -158,13 +160,16 @@ impl Scenario {
         } else if applies_to_arm {
             let hosts = [Arm::Yes, Arm::LargePages]
                 .into_iter()
-                .filter(|&arm| arm == Arm::Yes || arm == self.arm);
+                .filter(|&arm| arm == Arm::Yes || self.arm != Arm::Yes);
             let quick =
                 Vec::from_iter(cases.iter().copied().filter(|case| case.part == Part::Quick));
             cases.extend(hosts.flat_map(|arm| {
                 quick.iter().map(move |&case| Case { part: Part::Arm, arm, ..case })
             }));
         }
+        cases.retain(|case| {
+            self.arm != Arm::Only || case.arm != Arm::No || !cfg!(target_arch = "x86_64")
+        });
         cases
     }
 }
@@ -230,7 +235,7 @@ impl Case {
         let host = match self.arm {
             Arm::No => "",
             Arm::Yes => "::arm",
-            Arm::LargePages => "::arm_64k",
+            Arm::LargePages | Arm::Only => "::arm_64k",
         };
         format!("{scenario}::{kernel}::{ring}{form}{host}")
     }

@@ -69,7 +69,7 @@ fn the_self_test_passes_and_names_what_fails(guest: &Guest) {
 
     let output = self_test("/bin/busybox".as_ref());
     let boot = line_of(text(&output.stdout), "Boot");
-    assert!(boot.starts_with("no ") && boot.contains("not an x86-64 Linux kernel"), "{boot}");
+    assert!(boot.starts_with("no ") && boot.contains(NOT_A_KERNEL), "{boot}");
     assert_eq!(output.status.code(), Some(1));
 
     let output = guest.ringlet("doctor --kernel /bin/busybox").feed(b"");

@@ -122,8 +122,7 @@ fn a_fork_goes_on_with_memory_and_disk(guest: &Guest) {
 /// The store is on XFS on a loop device. A copy of the device's file is what a crash would leave.
 fn a_crash_of_the_host_loses_no_saved_file(guest: &Guest) {
     let _cleanup = Cleanup;
-    let kernel = ringlet::kernel::distribution().unwrap();
-    let modules = kernel.ancestors().nth(2).unwrap().display();
+    let modules = host_kernel_tree().display().to_string();
     let script = SH.call(&format!("crash_the_host '{modules}'"));
     let values = on_host(guest, &script).values();
     values.assert(&[

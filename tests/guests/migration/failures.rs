@@ -12,7 +12,7 @@ use super::proxy::*;
 use super::{HOST_SHARE, Receiver, SH, finish_sender, migrate};
 use crate::api::ctl;
 use crate::own_init::*;
-use crate::snapshots::format::field;
+use crate::snapshots::format::{LACKING_FEATURES, claim_all_features, field};
 use crate::support::*;
 
 crate::scenarios! {
@@ -152,10 +152,11 @@ fn what_cannot_work_is_refused_before_any_memory_is_sent(guest: &Guest) {
         assert_fails(with_proxy(filter, || send(guest, "unix:proxy,allow_lock_gap=on")), words);
         receiver.give_up(guest, words);
     };
-    let claim_all_features = |offer: &mut _| {
-        field(offer, "processor.cpuid.1").as_bytes_mut().unwrap()[24..28].fill(0xff)
-    };
-    check("", claim_all_features, "this processor lacks the guest's features");
+    check(
+        "",
+        |offer| claim_all_features(field(offer, "processor"), "id_registers"),
+        LACKING_FEATURES,
+    );
     check("--disk path=missing", |_| {}, "missing as a disk: No such file");
     check("--memory size=256M", |_| {}, "128 MiB of memory");
 

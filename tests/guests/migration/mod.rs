@@ -144,7 +144,7 @@ fn every_device_moves(guest: &Guest) {
     start_vsock_echo_server("vsock0_7000");
     start_vsock_echo_server("vsock1_7000");
     let can_resize = guest.transport == Transport::Pci;
-    let size = if can_resize { "boot=1,max=2" } else { "boot=2" };
+    let size = if can_resize && IS_X86 { "boot=1,max=2" } else { "boot=2" };
     let flags = format!(
         "--api-socket api --cpus {size} --memory size=192M,hotplug_size=128M --balloon size=16M
         --disk path=disk.qcow2,num_queues=2 path=pattern --net tap=tap0,num_queues=4
@@ -157,7 +157,9 @@ fn every_device_moves(guest: &Guest) {
     let mut vm = Session::start(vm_with(&drivers, guest, &flags, "", &script));
     assert_eq!(vm.expect("ready\n"), "");
     ctl(guest, "resize --cpus 2 --memory 320M");
-    ctl(guest, "protect-page --address 0 --map 1");
+    if IS_X86 {
+        ctl(guest, "protect-page --address 0 --map 1");
+    }
     check_progress(&mut vm);
     let mut reader = wait_for_lock("--shared", "files/pattern");
 
@@ -178,10 +180,8 @@ fn every_device_moves(guest: &Guest) {
         let sockets = host("echo serial? vsock?");
         assert_eq!(sockets, format!("serial{side} vsock{side}\n"));
     }
-    assert_eq!(
-        ctl(guest, "protected-pages"),
-        json!([{ "address": 0, "map": 1, "on_write": "drop" }])
-    );
+    let page = IS_X86.then(|| json!({ "address": 0, "map": 1, "on_write": "drop" }));
+    assert_eq!(ctl(guest, "protected-pages"), json!(page.as_slice()));
     assert_eq!(ctl(guest, "info")["memory_actual_size"], (320 - 16) << 20);
     stop_jobs(&mut vm, "open").assert(&[("private_pmem", "private"), ("cpus", "0-1")]);
     vm.finish();

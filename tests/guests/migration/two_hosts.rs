@@ -8,7 +8,6 @@ use ringlet::Ring;
 use ringlet_test_driver::daemon::Daemon;
 
 use super::{HOST_SHARE, start_echo_server, start_verifier, verifier};
-use crate::cluster::host_kernel_tree;
 use crate::harness::QEMU_10;
 use crate::own_init::*;
 use crate::snapshots::devices::check_progress;

@@ -71,9 +71,27 @@ pub fn rewrite<T>(directory: impl AsRef<Path>, change: impl FnOnce(&mut Value) -
     outcome
 }
 
-/// Gives the guest all the features in EDX of CPUID leaf 1. No CPU has them all.
+/// What a restore says of such a guest.
+pub const LACKING_FEATURES: &str = if IS_X86 {
+    "this processor lacks the guest's features"
+} else {
+    "has features that this one lacks"
+};
+
+/// Gives a saved vCPU or processor all the features in EDX of CPUID leaf 1, or in `ID_AA64ISAR0_EL1`. No CPU has
+/// them all.
+pub fn claim_all_features(cpu: &mut Value, arm_registers: &str) {
+    if IS_X86 {
+        return field(cpu, "cpuid.1").as_bytes_mut().unwrap()[24..28].fill(0xff);
+    }
+    let id = Value::from(0x6030_0000_0013_c030_u64);
+    let mut registers = field(cpu, arm_registers).as_array_mut().unwrap().iter_mut();
+    let register = registers.find(|register| register.as_array().unwrap()[0] == id).unwrap();
+    field(register, "1").as_bytes_mut().unwrap().fill(0x77);
+}
+
 pub fn claim_all_cpu_features(state: &mut Value) {
-    field(state, "vm.machine.vcpus.0.cpuid.1").as_bytes_mut().unwrap()[24..28].fill(0xff);
+    claim_all_features(field(state, "vm.machine.vcpus.0"), "registers");
 }
 
 fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
@@ -142,10 +160,13 @@ fn failures_leave_the_vm_and_the_earlier_snapshot(guest: &Guest) {
     ctl(guest, "shutdown-vmm");
     clone.finish();
 
-    rewrite("small/saved", |state| *field(state, "vm.machine.clock.tsc_khz") = u32::MAX.into());
-    restore("").fails(1, &["kHz", "a host like the one that saved it"]);
+    let frequency = if IS_X86 { "vm.machine.clock.tsc_khz" } else { "vm.machine.clock.hz" };
+    let own =
+        rewrite("small/saved", |state| std::mem::replace(field(state, frequency), u32::MAX.into()));
+    restore("").fails(1, &["Hz", "a host like the one that saved it"]);
+    rewrite("small/saved", |state| *field(state, frequency) = own);
     rewrite("small/saved", claim_all_cpu_features);
-    restore("").fails(1, &["this processor lacks the guest's features", "EDX of CPUID 0x1.0"]);
+    restore("").fails(1, &[LACKING_FEATURES, if IS_X86 { "EDX of CPUID 0x1.0" } else { "c030" }]);
 }
 
 /// Unpacks an archive of fixtures, and gives the snapshot `name` this host's TSC frequency. In all

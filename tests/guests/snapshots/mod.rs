@@ -20,7 +20,7 @@ use crate::support::*;
 
 crate::scenarios! {
     clones_go_their_own_ways_with_protection_and_fresh_randomness {
-        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 12,
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Any, seconds: 12, arm: No,
     }
     free_and_unchanged_pages_take_no_room {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 20, arm: LargePages,
@@ -132,7 +132,7 @@ fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
 
 fn a_warm_run_boots_only_after_a_change(guest: &Guest) {
     host("mkdir -p root/bin shared; cp /bin/busybox root/bin/sh");
-    let guest = guest.with_kernel(in_memory(guest.kernel.to_str().unwrap()));
+    let guest = guest.with_kernel(kernel_in_memory(guest));
     let mut round = 0;
     let mut is_warm = |flags: &str| {
         round += 1;
@@ -153,7 +153,7 @@ fn a_warm_run_boots_only_after_a_change(guest: &Guest) {
     assert_eq!([is_warm("--net"), is_warm("--net")], [false, true], "another config");
 
     // With these entries, the next snapshot evicts the oldest.
-    host("touch vmlinux; cd cache/warm; mkdir 1 2 3 4 5 6");
+    host("touch kernel; cd cache/warm; mkdir 1 2 3 4 5 6");
     assert!(!is_warm(""), "another kernel");
     assert!(fs::read_dir("cache/warm").unwrap().count() == 8 && !entry.exists());
 }

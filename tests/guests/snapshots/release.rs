@@ -18,7 +18,7 @@ use crate::support::*;
 crate::scenarios! {
     a_guest_with_every_device_keeps_running {
         kernels: [Distribution], rings: [Packed, Split], host: Any, isolated: true,
-        quick: [], rest: Exotic, seconds: 30,
+        quick: [], rest: Exotic, seconds: 30, arm: No,
     }
     a_guest_with_the_old_agent_runs_new_commands {
         kernels: [Distribution], rings: [Packed], host: Any, quick: [], rest: Exotic, seconds: 15,

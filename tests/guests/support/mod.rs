@@ -14,6 +14,12 @@ use ringlet::{Ring, Transport, Vm, VmBuilder};
 use rustix::process::{Pid, Signal, kill_process};
 pub use script::{Script, Values};
 
+pub const IS_X86: bool = cfg!(target_arch = "x86_64");
+/// The kernel parameter that makes the serial port the console.
+pub const SERIAL_CONSOLE: &str = if IS_X86 { "console=ttyS0" } else { "console=ttyAMA0" };
+pub const NOT_A_KERNEL: &str =
+    if IS_X86 { "not an x86-64 Linux kernel" } else { "not an arm64 Linux kernel" };
+
 pub const FS_DAEMON: &str = env!("CARGO_BIN_EXE_ringlet-vhost-fs");
 /// Where `make test` installs programs from crates.io.
 pub const PEERS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../peers/bin");
@@ -99,6 +105,12 @@ pub fn virtio_devices_with(values: &Values, feature: Option<usize>) -> Vec<u32> 
         }
     }
     ids
+}
+
+/// The tree whose `lib/modules` has the modules of an emulated host's kernel.
+pub fn host_kernel_tree() -> PathBuf {
+    let modules = ringlet_kernel::Modules::of(&ringlet::kernel::distribution().unwrap()).unwrap();
+    modules.directory().ancestors().nth(3).unwrap().into()
 }
 
 /// Pseudo-random bytes, which depend only on `len`.
@@ -229,6 +241,12 @@ pub fn in_memory(program: &str) -> PathBuf {
     let copy = Path::new(".").join(Path::new(program).file_name().unwrap());
     fs::copy(program, &copy).unwrap();
     copy
+}
+
+/// Copies Ringlet's kernel to `./kernel`, since its own name depends on the architecture.
+pub fn kernel_in_memory(guest: &Guest) -> PathBuf {
+    fs::copy(&guest.kernel, "kernel").unwrap();
+    "./kernel".into()
 }
 
 /// Runs a script in a VM, expecting success and silence on standard error.

@@ -31,6 +31,15 @@ await() {
     until test "$@"; do sleep 0.1; done
 }
 
+# x86_or_arm WORD WORD: prints the one for this machine.
+x86_or_arm() {
+    if [ "$(uname -m)" = x86_64 ]; then echo "$1"; else echo "$2"; fi
+}
+
+serial_port() {
+    x86_or_arm /dev/ttyS0 /dev/ttyAMA0
+}
+
 # Reports each virtio device's id and feature bits, for `Guest::assert_virtio_devices`.
 report_virtio_devices() {
     for virtio_device in /sys/bus/virtio/devices/*; do

@@ -27,7 +27,8 @@ const SETTLE_TIME: Duration = Duration::from_millis(100);
 const SETTLE_TIME_WITH_REPORTS: Duration = Duration::from_millis(1200);
 /// The file that lists the snapshot's pages which the guest wrote to during a short command.
 const WORKING_SET: &str = "working-set";
-const MAX_WORKING_SET: u64 = 4 << 20;
+/// In the host's pages.
+const MAX_WORKING_SET: u64 = 1024;
 
 /// The directory for the snapshot of one config.
 #[derive(Clone)]
@@ -95,7 +96,9 @@ impl CacheEntry {
     pub fn record_working_set(&self, memory: &Memory) {
         let ranges: Vec<Range<u64>> =
             areas(memory, &[]).iter().flat_map(|area| area.copied()).flatten().collect();
-        if ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= MAX_WORKING_SET {
+        if ranges.iter().map(|range| range.end - range.start).sum::<u64>()
+            <= MAX_WORKING_SET * ringlet_sys::page_size()
+        {
             let ranges: Vec<_> = ranges.into_iter().map(|range| [range.start, range.end]).collect();
             let _ = fs::write(self.0.join(WORKING_SET), encode(&ranges));
         }

@@ -29,10 +29,10 @@ read_volumes() {
 # Prints the key now, and whenever inotify says that something was renamed to `..data`.
 watch_key() {
     # shellcheck disable=SC2016
-    perl -e '$| = 1;
-        my ($inotify_init, $inotify_add_watch, $moved_to) = (253, 254, 0x80);
+    CALLS=$(x86_or_arm '294 254' '26 27') perl -e '$| = 1;
+        my ($inotify_init1, $inotify_add_watch, $moved_to) = (split(" ", $ENV{CALLS}), 0x80);
         sub show { open(my $key, "<", "/config/key") or die $!; print <$key> }
-        open(my $inotify, "<&=", syscall($inotify_init)) or die $!;
+        open(my $inotify, "<&=", syscall($inotify_init1, 0)) or die $!;
         syscall($inotify_add_watch, fileno($inotify), my $path = "/config", $moved_to) > 0 or die $!;
         show();
         while (sysread($inotify, my $events, 4096)) { show() if $events =~ /\.\.data\0/ }'

@@ -100,8 +100,7 @@ pub fn run(guests: &mut [Repl; 2], directory: &str, mount_point: &str, seed: u64
 /// layouts' directories below `disks`, each with its seed.
 pub fn on_each_file_system(seeds: std::ops::Range<u64>) -> Vec<(String, u64)> {
     const KINDS: [&str; 6] = ["ext4", "xfs", "btrfs", "tmpfs", "overlay", "overlay-on-two"];
-    let kernel = ringlet::kernel::distribution().unwrap();
-    let modules = kernel.ancestors().nth(2).unwrap().display();
+    let modules = host_kernel_tree().display().to_string();
     for seed in seeds.clone() {
         make_layout(&format!("layout/{seed}"));
     }

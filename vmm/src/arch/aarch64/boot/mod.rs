@@ -17,7 +17,9 @@ use crate::random;
 
 /// The counter runs on during a pause or in a snapshot, and nothing tells the guest why. So it would report
 /// a stall or a lockup afterwards.
-const WATCHDOG_PARAMETERS: &str = "rcupdate.rcu_cpu_stall_suppress=1";
+const NO_STALL_REPORTS: &str = "rcupdate.rcu_cpu_stall_suppress=1";
+/// Ringlet's kernel has no lockup detector.
+const NO_LOCKUP_REPORTS: &str = " watchdog_thresh=0";
 
 impl BootImages {
     pub(in crate::arch) fn describe_machine(
@@ -45,6 +47,7 @@ impl BootImages {
     /// Ringlet's parameters come first, so that the user's override them.
     pub(in crate::arch) fn full_command_line(&self) -> String {
         let panic = panic_parameters(reboots_warm(&self.command_line));
-        format!("{panic} {WATCHDOG_PARAMETERS} {}\0", self.command_line)
+        let lockups = if self.kernel.is_ringlets() { "" } else { NO_LOCKUP_REPORTS };
+        format!("{panic} {NO_STALL_REPORTS}{lockups} {}\0", self.command_line)
     }
 }
