@@ -47,7 +47,7 @@ fn an_image_may_be_compressed(guest: &Guest) {
             guest.ringlet(&format!("run --kernel {image} uname -r")).ok().ends_with("-ringlet\n")
         );
     }
-    guest.ringlet("run --kernel cut true").fails(125, &["cut short"]);
+    guest.ringlet("run --kernel truncated true").fails(125, &["cut short"]);
     guest.ringlet("run --kernel /bin/busybox true").fails(125, &[NOT_A_KERNEL]);
 }
 

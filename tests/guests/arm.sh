@@ -3,7 +3,7 @@
 # compress IMAGE: makes a gzipped copy, one with the header of EFI's unpacker, and one that is cut short.
 compress() {
     gzip -1 < "$1" > gzipped
-    head -c 1000000 gzipped > cut
+    head -c 1000000 gzipped > truncated
     # The compressed image is at offset 64.
     { printf 'MZ\0\0zimg\100\0\0\0'; head -c 12 /dev/zero; printf gzip; head -c 36 /dev/zero; cat gzipped; } > zboot
 }

@@ -70,7 +70,8 @@ mount_fat_seed() {
 # The C library prints its version, which takes a dynamic loader, TLS and the vDSO.
 run_32_bit_program() {
     libraries=$(x86_or_arm /usr/lib32 /usr/arm-linux-gnueabihf/lib)
-    report old_program "$("$libraries"/ld-linux*.so.? "$libraries/libc.so.6" | grep -o 'GNU C Library')"
+    loader=$(echo "$libraries"/ld-linux*.so.?)
+    report old_program "$("$loader" "$libraries/libc.so.6" | grep -o 'GNU C Library')"
 }
 
 # The kernel never asks for this module by itself.

@@ -73,7 +73,8 @@ describe() {
         busybox find . -type f -exec busybox md5sum {} +
         busybox find . -inum "$(busybox stat -c %i linked)"
         libraries=$2/lib/$(busybox uname -m)-linux-gnu
-        "$libraries"/ld-linux-*.so.? --library-path "$libraries" "$2/bin/getfattr" -RPhd -m - -e hex . |
+        loader=$(echo "$libraries"/ld-linux-*.so.?)
+        "$loader" --library-path "$libraries" "$2/bin/getfattr" -RPhd -m - -e hex . |
             busybox awk '/^#/ { file = $0; next } /./ { print file, $0 }'
     } | busybox sort | busybox cat -v
 }

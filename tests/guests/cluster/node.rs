@@ -1,7 +1,6 @@
 //! A node: an emulated host with containerd, the kubelet and kube-proxy.
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::{env, fs};
 
 use ringlet_test_driver::daemon::Daemon;
