@@ -11,6 +11,10 @@ use ciborium::Value;
 use ringlet::{Disk, VmBuilder};
 use ringlet_test_driver::daemon::eventually;
 use rustix::process::Signal;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
 
 use super::file_in;
 use crate::api::ctl;
@@ -246,22 +250,28 @@ fn check_resizable_fixture(guest: &Guest) {
 /// Makes KVM ioctls of a restore fail, one at a time, and checks that the error names the ioctl.
 fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
     let program = in_memory(guest.program.to_str().unwrap());
-    let restore = |injection: &str| {
-        let mut strace = piped("strace");
-        strace.args(format!("-o calls -e ioctl {injection}").split_whitespace()).arg(&program);
-        let output = strace.args(["vm", "--restore", "source_url=diff"]).feed(b"!");
-        (output, std::fs::read_to_string("calls").unwrap())
+    let restore = || {
+        let mut restore = piped(&program);
+        restore.args(["vm", "--restore", "source_url=diff"]);
+        restore
+    };
+    let calls = || {
+        wrapped(&["strace", "-o", "calls", "-e", "ioctl", "-X", "verbose"], &restore()).feed(b"!");
+        std::fs::read_to_string("calls").unwrap()
     };
     let mut names = BTreeSet::new();
-    for (index, line) in restore("").1.lines().filter(|line| line.starts_with("ioctl(")).enumerate()
-    {
-        let name = line.split([',', ')']).nth(1).unwrap().trim();
+    // A line reads `ioctl(3, 0xae01 /* KVM_CREATE_VM */, 0) = 4`.
+    for line in calls().lines().filter(|line| line.starts_with("ioctl(")) {
+        let [_, request, _, name, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+            panic!("{line}");
+        };
         // The errors of these ioctls name the larger step that they belong to.
         let is_exempt = ["KVM_CHECK_EXTENSION", "KVM_GET_VCPU_MMAP_SIZE"].contains(&name);
         let is_chosen =
             guest.long || ["XCRS", "_IRQ", "TSS"].iter().any(|part| name.contains(part));
         if name.starts_with("KVM_") && !is_exempt && is_chosen && names.insert(name.to_owned()) {
-            let (output, _) = restore(&format!("-e inject=ioctl:error=EIO:when={}", index + 1));
+            let request = u64::from_str_radix(request.trim_start_matches("0x"), 16).unwrap();
+            let output = with_failing_ioctl(request, || restore().feed(b"!"));
             let log = text(&output.stderr);
             assert!(log.contains(&format!("{name} failed: Input/output error")), "{name}: {log}");
         }
@@ -272,8 +282,25 @@ fn check_that_failed_kvm_calls_are_named(guest: &Guest) {
     rewrite("diff", |state| {
         field(state, "vm.machine.vcpus.0.extended_control").as_bytes_mut().unwrap().fill(0);
     });
-    let (_, calls) = restore("");
+    let calls = calls();
     assert!(calls.contains("KVM_SET_XSAVE") && !calls.contains("KVM_SET_XCRS"), "{calls}");
+}
+
+/// Runs `action` on a thread where this ioctl fails with EIO, as it does in that thread's children.
+fn with_failing_ioctl<T: Send>(request: u64, action: impl FnOnce() -> T + Send) -> T {
+    let is_it = SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, request);
+    let rules = [(libc::SYS_ioctl, vec![SeccompRule::new(vec![is_it.unwrap()]).unwrap()])];
+    let fail = SeccompAction::Errno(libc::EIO as u32);
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(rules.into(), SeccompAction::Allow, fail, architecture);
+    let program = BpfProgram::try_from(filter.unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        let filtered = scope.spawn(|| {
+            seccompiler::apply_filter(&program).unwrap();
+            action()
+        });
+        filtered.join().unwrap()
+    })
 }
 
 /// Whether `later` has everything that `earlier` has. Its maps may have more keys.

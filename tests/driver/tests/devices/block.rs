@@ -12,7 +12,7 @@ use ringlet_test_driver::block::{IO_ERROR, OK, header};
 use ringlet_test_driver::{Driver, for_each_ring};
 use ringlet_virtqueue::features;
 use rustix::fs::{Advice, fadvise};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tempfile::NamedTempFile;
 use virtio_bindings::virtio_blk::*;
 
@@ -212,7 +212,8 @@ fn a_thread_pool_takes_over_where_io_uring_is_forbidden() {
     let rules = [(libc::SYS_io_uring_setup, Vec::new())].into();
     let allow = SeccompAction::Allow;
     let refuse = SeccompAction::Errno(libc::EPERM as u32);
-    let filter = SeccompFilter::new(rules, allow, refuse, TargetArch::x86_64).unwrap();
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(rules, allow, refuse, architecture).unwrap();
     seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
     requests_may_be_split_into_descriptors_anywhere();
     direct_io_takes_buffers_of_any_alignment();
