@@ -191,18 +191,21 @@ fn what_cannot_work_is_refused_before_any_memory_is_sent(guest: &Guest) {
 }
 
 fn a_guest_that_outruns_the_link_is_slowed_or_given_up(guest: &Guest) {
-    const BYTES_PER_SECOND: f64 = (2 << 20) as f64;
+    const BYTES_PER_SECOND: f64 = (1 << 20) as f64;
     let mut vm = boot(guest);
     vm.run("dirty_memory");
     let most_throttle = AtomicU64::new(0);
-    // From the second round on the link is slow, and `at_round_end` is called after each.
+    // From the second round on the link is slow, and `at_round_end` is called after each. Whether a
+    // throttled guest still outruns it depends on the host's speed, so it recovers at this throttle.
+    let recovers_at = AtomicU64::new(100);
     let send_slowly = |options: &str, at_round_end: &(dyn Fn() + Sync)| {
         let is_slow = AtomicBool::new(false);
         let filter = |message: &mut Message| {
             if message.kind == SYNC && is_slow.swap(true, Relaxed) {
                 at_round_end();
             }
-            if message.kind == MEMORY && is_slow.load(Relaxed) {
+            let has_recovered = most_throttle.load(Relaxed) >= recovers_at.load(Relaxed);
+            if message.kind == MEMORY && is_slow.load(Relaxed) && !has_recovered {
                 thread::sleep(Duration::from_secs_f64(
                     message.body.len() as f64 / BYTES_PER_SECOND,
                 ));
@@ -229,12 +232,18 @@ fn a_guest_that_outruns_the_link_is_slowed_or_given_up(guest: &Guest) {
     receiver.give_up(guest, "has closed the connection");
 
     let watch = || {
+        if most_throttle.load(Relaxed) >= recovers_at.load(Relaxed) {
+            return;
+        }
         let progress = ctl(guest, "migration-progress");
         println!("{progress}");
         most_throttle.fetch_max(progress["throttle_percent"].as_u64().unwrap(), Relaxed);
     };
-    for options in ["downtime_ms=1,timeout_s=3,timeout_strategy=ignore", "downtime_ms=500"] {
+    for (options, throttle) in
+        [("downtime_ms=1,timeout_s=3,timeout_strategy=ignore", 100), ("downtime_ms=300", 75)]
+    {
         most_throttle.store(0, Relaxed);
+        recovers_at.store(throttle, Relaxed);
         let receiver = Receiver::start(guest, "", "unix:link");
         let output = send_slowly(options, &watch);
         assert!(output.status.success(), "{output:?}");
@@ -242,5 +251,5 @@ fn a_guest_that_outruns_the_link_is_slowed_or_given_up(guest: &Guest) {
         vm = receiver.arrive();
         check_running(guest, &mut vm);
     }
-    assert!(most_throttle.into_inner() >= 50);
+    assert!(most_throttle.into_inner() >= 75);
 }

@@ -7,6 +7,8 @@ const NEGLIGIBLE: Duration = Duration::from_millis(1);
 const MAX_THROTTLE_PERCENT: u32 = 99;
 /// A round that is shorter than this shows the link's latency more than its bandwidth.
 const MIN_SAMPLE_BYTES: u64 = 1 << 20;
+/// A round that takes this long shows a slow link, however little it has sent.
+const SLOW_ROUND: Duration = Duration::from_millis(100);
 
 /// A pass over the memory that was dirty at its start.
 #[derive(Clone, Copy)]
@@ -36,7 +38,11 @@ impl Precopy {
             self.sample = Some(round);
         }
         let Round { sent_bytes, time, .. } = self.sample.unwrap_or(round);
-        let estimate = time.mul_f64(dirty_bytes as f64 / sent_bytes.max(1) as f64);
+        let scaled = |time: Duration, bytes: u64| time.mul_f64(dirty_bytes as f64 / bytes as f64);
+        let mut estimate = scaled(time, sent_bytes.max(1));
+        if round.time >= SLOW_ROUND && round.dirty_bytes > 0 {
+            estimate = estimate.max(scaled(round.time, round.dirty_bytes));
+        }
         // The target is only an upper bound. While each round is much shorter than the last, another one
         // costs little, and shortens the downtime.
         if dirty_bytes < round.dirty_bytes / 4 * 3 {
@@ -83,5 +89,20 @@ mod tests {
         assert_eq!(simulate(10.0, 5000.0), Some((100, 0)));
         assert_eq!(simulate(512.0, 1000.0), Some((0, 94)));
         assert_eq!(simulate(512.0, 20_000.0), None);
+    }
+
+    #[test]
+    fn a_link_that_has_slowed_down_is_noticed_in_small_rounds() {
+        const SMALL: u64 = 900 << 10;
+        let round = |bytes, millis| Round {
+            dirty_bytes: bytes,
+            sent_bytes: bytes,
+            time: Duration::from_millis(millis),
+        };
+        let mut precopy = Precopy::new(Duration::from_millis(300));
+        assert!(!precopy.is_done(round(100 << 20, 1000), SMALL));
+        assert!(!precopy.is_done(round(SMALL, 600), SMALL));
+        assert_eq!(precopy.throttle_percent, 50);
+        assert!(precopy.is_done(round(SMALL, 10), SMALL));
     }
 }
