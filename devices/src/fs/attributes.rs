@@ -73,7 +73,9 @@ impl Server {
             uid: self.options.users.to_guest(stat.stx_uid),
             gid: self.options.groups.to_guest(stat.stx_gid),
             rdev: fs::makedev(stat.stx_rdev_major, stat.stx_rdev_minor) as u32,
-            blksize: stat.stx_blksize,
+            // Linux can't sync a DAX file unless its block size is the guest's page size, which 0
+            // stands for.
+            blksize: if self.options.window_size().is_some() { 0 } else { stat.stx_blksize },
             flags: 0,
         }
     }

@@ -18,9 +18,32 @@ crate::scenarios! {
         kernels: [Ringlet, Distribution], rings: [Packed, Split], host: Any,
         quick: [(Ringlet, Split), (Distribution, Packed)], seconds: 15, arm: LargePages,
     }
+    dax_files_sync_whatever_the_hosts_block_size {
+        kernels: [Ringlet, Distribution], rings: [Packed], host: Emulated,
+    }
     a_shared_cache_is_quiet_and_never_stale {
         kernels: [Ringlet], rings: [Packed], host: Any, seconds: 15,
     }
+}
+
+/// A tmpfs with huge pages reports large blocks, as ZFS and NFS do.
+fn dax_files_sync_whatever_the_hosts_block_size(guest: &Guest) {
+    host("mkdir shared; mount -t tmpfs -o huge=always none shared; truncate -s 6M shared/file");
+    assert_eq!(host("stat -c %o shared/file"), "2097152\n");
+    let (vms, _daemon) = two_guests(
+        [guest.builder(), guest.builder()],
+        "shared",
+        |share| share.dax(true),
+        "--dax=64M",
+        "dax",
+    );
+    for vm in &vms {
+        let mut repl = Repl::program(vm, "mapped-file");
+        for request in ["poke 8", "sync", "append-mapped 8"] {
+            assert_eq!(repl.ask(request), "done", "{request}");
+        }
+    }
+    assert!(fs::read("shared/file").unwrap().ends_with(b"\0pokepoke"));
 }
 
 fn dax_mappings_and_locks_are_shared_and_follow_the_files_size(guest: &Guest) {
