@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use ringlet::Vm;
-use ringlet_test_driver::daemon::eventually;
+use ringlet_test_driver::daemon::{Daemon, eventually};
 use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::defaults::two_guests;
@@ -26,17 +26,17 @@ crate::scenarios! {
     }
 }
 
+/// Both have the directory `shared` with DAX, the second through a daemon.
+fn two_dax_guests(guest: &Guest) -> ([Vm; 2], Daemon) {
+    let builders = [guest.builder(), guest.builder()];
+    two_guests(builders, "shared", |share| share.dax(true), "--dax=64M", "dax")
+}
+
 /// A tmpfs with huge pages reports large blocks, as ZFS and NFS do.
 fn dax_files_sync_whatever_the_hosts_block_size(guest: &Guest) {
     host("mkdir shared; mount -t tmpfs -o huge=always none shared; truncate -s 6M shared/file");
     assert_eq!(host("stat -c %o shared/file"), "2097152\n");
-    let (vms, _daemon) = two_guests(
-        [guest.builder(), guest.builder()],
-        "shared",
-        |share| share.dax(true),
-        "--dax=64M",
-        "dax",
-    );
+    let (vms, _daemon) = two_dax_guests(guest);
     for vm in &vms {
         let mut repl = Repl::program(vm, "mapped-file");
         for request in ["poke 8", "sync", "append-mapped 8"] {
@@ -50,13 +50,7 @@ fn dax_mappings_and_locks_are_shared_and_follow_the_files_size(guest: &Guest) {
     const FAR: u64 = 3 << 20;
     host("mkdir shared; truncate -s 6M shared/file");
     let file = create("shared/file");
-    let (vms, _daemon) = two_guests(
-        [guest.builder(), guest.builder()],
-        "shared",
-        |share| share.dax(true),
-        "--dax=64M",
-        "dax",
-    );
+    let (vms, _daemon) = two_dax_guests(guest);
     let [one, other] = &mut vms.each_ref().map(|vm| Repl::program(vm, "mapped-file"));
     let mapping = Mapping::new(&file);
     assert_eq!([one.ask("peek 8"), other.ask("peek 8")], [r"\0\0\0\0"; 2]);
