@@ -480,7 +480,11 @@ fn without_kvm_vm_stops_with_the_cause_and_the_remedy_and_leaves_nothing_behind(
 fn missing_things_come_with_their_remedies() {
     let host = Host::new();
     host.refuses("kernel path", 1, "run `ringlet kernel build`");
-    host.refuses("kernel build", 1, "is not installed; on Debian it is in the package");
+    host.refuses(
+        "kernel build",
+        1,
+        "`patch` is not installed; on Debian it is in the package patch",
+    );
 
     let doctor = host.ringlet("doctor");
     let report = String::from_utf8(doctor.stdout).unwrap();
