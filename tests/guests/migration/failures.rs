@@ -196,7 +196,7 @@ fn a_guest_that_outruns_the_link_is_slowed_or_given_up(guest: &Guest) {
     vm.run("dirty_memory");
     let most_throttle = AtomicU64::new(0);
     // From the second round on the link is slow, and `at_round_end` is called after each. Whether a
-    // throttled guest still outruns it depends on the host's speed, so it recovers at this throttle.
+    // throttled guest still outruns it depends on the host, so the link speeds up at this throttle.
     let recovers_at = AtomicU64::new(100);
     let send_slowly = |options: &str, at_round_end: &(dyn Fn() + Sync)| {
         let is_slow = AtomicBool::new(false);
