@@ -85,13 +85,12 @@ pub struct Resources {
 }
 
 pub fn resources() -> Resources {
-    let count = |directory| fs::read_dir(directory).unwrap().count();
     let maps = fs::read_to_string("/proc/self/smaps").unwrap();
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let is_about_handlers = |line: &&str| line.starts_with("SigCgt") || line.starts_with("SigIgn");
     Resources {
-        threads: count("/proc/self/task"),
-        fds: count("/proc/self/fd"),
+        threads: ringlet_sys::threads::count_running().unwrap(),
+        fds: fs::read_dir("/proc/self/fd").unwrap().count(),
         mappings: maps.matches(" 262144 kB").count() + maps.matches("kvm").count(),
         signal_handlers: status.lines().filter(is_about_handlers).collect(),
     }

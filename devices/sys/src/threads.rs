@@ -1,14 +1,14 @@
-//! Starts threads that report their panics, and that block SIGXFSZ.
+//! Starts threads that report their panics, and that block SIGXFSZ. Counts threads.
 //!
 //! If a thread died silently, its requests would never complete and the guest would hang. So each
 //! VM has a [`PanicHandler`], which every thread inherits from the thread that starts it.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
-use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+use std::{fs, io};
 
 use crate::sigxfsz;
 
@@ -93,6 +93,31 @@ pub fn spawn<T: Send + 'static>(
     })
 }
 
+/// The number of this process's threads that can still run its code.
+///
+/// /proc lists a thread for a moment after it has been joined, so the length of that list won't do.
+pub fn count_running() -> io::Result<usize> {
+    let mut count = 0;
+    for thread in fs::read_dir("/proc/self/task")? {
+        match fs::read(thread?.path().join("stat")) {
+            Ok(stat) => count += usize::from(!is_exiting(&stat)),
+            // The thread has gone since it was listed.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(count)
+}
+
+/// Takes the contents of a thread's `stat` file, whose flags are the seventh field after the name.
+fn is_exiting(stat: &[u8]) -> bool {
+    let stat = String::from_utf8_lossy(stat);
+    let flags = stat.rsplit(')').next().and_then(|fields| fields.split_whitespace().nth(6));
+    flags
+        .and_then(|text| text.parse::<i64>().ok())
+        .is_some_and(|flags| flags & i64::from(libc::PF_EXITING) != 0)
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
@@ -122,6 +147,17 @@ mod tests {
             round.recv().unwrap();
         });
         assert_eq!(panics, ["listener: a bug"]);
+    }
+
+    #[test]
+    fn a_joined_thread_has_gone_or_is_exiting() {
+        let own_stat = || fs::canonicalize("/proc/thread-self/stat").unwrap();
+        assert!(!is_exiting(&fs::read(own_stat()).unwrap()));
+        for _ in 0..1000 {
+            let stat = spawn("odd) name", own_stat).unwrap().join().unwrap();
+            assert!(fs::read(stat).ok().is_none_or(|stat| is_exiting(&stat)));
+        }
+        assert!(is_exiting(b"7 (odd) name) R 1 7 7 0 -1 4194372 0"));
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub struct SocketRemover {
 /// Runs `task` in a child process, which exits with the status that `task` returns.
 #[allow(unsafe_code)]
 fn fork(task: impl FnOnce() -> i32) -> io::Result<Option<Pid>> {
-    if fs::read_dir("/proc/self/task")?.count() > 1 {
+    if ringlet_sys::threads::count_running()? > 1 {
         return Err(io::Error::other("the daemon has started threads, so it can't fork"));
     }
     // SAFETY: this is the only thread, as was just checked, so the child may do anything.

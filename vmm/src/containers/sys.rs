@@ -15,7 +15,7 @@ fn check(result: libc::c_long) -> io::Result<()> {
 
 /// The answer can't go stale, since only the caller could start a second thread.
 fn require_single_thread() -> io::Result<()> {
-    match fs::read_dir("/proc/self/task")?.count() {
+    match ringlet_sys::threads::count_running()? {
         1 => Ok(()),
         count => Err(io::Error::other(format!("this process has {count} threads, instead of one"))),
     }
