@@ -17,6 +17,8 @@ const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: u32 = 16;
 /// The x32 ABI sets this bit in its system call numbers.
 const X32_BIT: u32 = 1 << 30;
+/// 32-bit Arm has a few system calls of its own from this number on, far above the ordinary ones.
+pub const FIRST_PRIVATE_CALL: u32 = 0xf_0001;
 
 /// The values are Linux's `AUDIT_ARCH_*`.
 #[derive(Clone, Copy, PartialEq)]
@@ -80,7 +82,7 @@ pub struct Table {
     /// The rules by system call number. The first rule that matches decides.
     pub syscalls: BTreeMap<u32, Vec<Rule>>,
     pub default: u32,
-    /// The action for numbers above the highest in `syscalls`.
+    /// The action for numbers above the highest ordinary call in `syscalls`.
     pub newer_syscalls: u32,
 }
 
@@ -169,7 +171,7 @@ impl Table {
     fn assemble(&self) -> Vec<Instruction> {
         // Consecutive numbers with the same rules share one check, for the last number of their run.
         let mut runs = Vec::<(u32, &[Rule])>::new();
-        let end = self.syscalls.keys().last().map_or(0, |last| last + 1);
+        let end = self.syscalls.range(..FIRST_PRIVATE_CALL).last().map_or(0, |(last, _)| last + 1);
         for number in 0..end {
             let rules = self.syscalls.get(&number).map_or(&[][..], Vec::as_slice);
             runs.pop_if(|(_, earlier)| *earlier == rules);
@@ -178,6 +180,9 @@ impl Table {
         let mut program = Vec::new();
         for (last, rules) in runs {
             program.extend(when(BPF_JGT, last, false, self.assemble_rules(rules)));
+        }
+        for (&number, rules) in self.syscalls.range(FIRST_PRIVATE_CALL..) {
+            program.extend(when(BPF_JEQ, number, true, self.assemble_rules(rules)));
         }
         program.push(ret(self.newer_syscalls));
         program

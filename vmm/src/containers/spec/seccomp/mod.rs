@@ -9,12 +9,16 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use bpf::Instruction;
-use bpf::{Abi, Condition, Rule, Table};
+use bpf::{Abi, Condition, FIRST_PRIVATE_CALL, Rule, Table};
 use libc::{
     SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS,
     SECCOMP_RET_KILL_THREAD, SECCOMP_RET_LOG, SECCOMP_RET_TRACE, SECCOMP_RET_TRAP,
 };
 use serde::{Deserialize, Serialize};
+
+/// In the order of their numbers. The `syscalls` crate lacks them, but no 32-bit program runs without `set_tls`.
+const ARM_PRIVATE_CALLS: [&str; 6] =
+    ["breakpoint", "cacheflush", "usr26", "usr32", "set_tls", "get_tls"];
 
 pub const ACTIONS: [(&str, u32); 8] = [
     ("SCMP_ACT_KILL_PROCESS", SECCOMP_RET_KILL_PROCESS),
@@ -167,15 +171,26 @@ fn add_multiplexers(calls: &mut BTreeMap<&str, Vec<Rule>>, default: u32) {
     }
 }
 
+/// The number of the system call that profiles know by this name, which is libseccomp's.
+fn number(abi: Abi, name: &str) -> Option<u32> {
+    match (abi, name) {
+        (Abi::X86_64, _) => name.parse().ok().map(|call: syscalls::x86_64::Sysno| call.id() as u32),
+        (Abi::X86, _) => name.parse().ok().map(|call: syscalls::x86::Sysno| call.id() as u32),
+        // The crate has another name for this one.
+        (Abi::Aarch64, "newfstatat") => Some(syscalls::aarch64::Sysno::fstatat.id() as u32),
+        (Abi::Aarch64, _) => {
+            name.parse().ok().map(|call: syscalls::aarch64::Sysno| call.id() as u32)
+        }
+        (Abi::Arm, _) => match ARM_PRIVATE_CALLS.iter().position(|known| *known == name) {
+            Some(index) => Some(FIRST_PRIVATE_CALL + index as u32),
+            None => name.parse().ok().map(|call: syscalls::arm::Sysno| call.id() as u32),
+        },
+    }
+}
+
 fn table(abi: Abi, calls: &BTreeMap<&str, Vec<Rule>>, default: u32) -> Table {
-    let number = |name: &str| match abi {
-        Abi::X86_64 => name.parse().ok().map(|call: syscalls::x86_64::Sysno| call.id() as u32),
-        Abi::X86 => name.parse().ok().map(|call: syscalls::x86::Sysno| call.id() as u32),
-        Abi::Aarch64 => name.parse().ok().map(|call: syscalls::aarch64::Sysno| call.id() as u32),
-        Abi::Arm => name.parse().ok().map(|call: syscalls::arm::Sysno| call.id() as u32),
-    };
     // Skip unknown names, since profiles list the system calls of every architecture.
-    let known = calls.iter().filter_map(|(name, rules)| Some((number(name)?, rules.clone())));
+    let known = calls.iter().filter_map(|(name, rules)| Some((number(abi, name)?, rules.clone())));
     let calls = BTreeMap::from_iter(known);
     // A libc falls back to an older system call only after ENOSYS, so calls that are newer than the
     // profile get that instead of the default's denial.

@@ -112,3 +112,25 @@ fn overlapping_rules_and_newer_calls_get_the_right_action() {
         assert_eq!(run(&program, abi, number, first), expected, "{number}({first})");
     }
 }
+
+#[test]
+fn calls_on_arm_have_the_names_that_the_engines_use() {
+    let profile = json!({
+        "defaultAction": "SCMP_ACT_ERRNO",
+        "architectures": [Abi::Arm.name()],
+        "syscalls": [{ "names": ["newfstatat", "set_tls", "write"], "action": "SCMP_ACT_ALLOW" }],
+    });
+    let compiled = Profile::deserialize(profile).unwrap().compile_for([Abi::Aarch64, Abi::Arm]);
+    let (program, _) = compiled.unwrap().unwrap();
+    for (abi, number, expected) in [
+        (Abi::Aarch64, 78, DENIED),
+        (Abi::Aarch64, 79, SECCOMP_RET_ALLOW),
+        (Abi::Arm, 3, DENIED),
+        (Abi::Arm, 4, SECCOMP_RET_ALLOW),
+        (Abi::Arm, 5, RETURN_ENOSYS),
+        (Abi::Arm, 0xf_0002, RETURN_ENOSYS),
+        (Abi::Arm, 0xf_0005, SECCOMP_RET_ALLOW),
+    ] {
+        assert_eq!(run(&program, abi, number, 0), expected, "{number}");
+    }
+}
