@@ -107,9 +107,9 @@ fn main() {
     let hosts = Hosts::from_arguments();
     let scratch = scratch();
     let initramfs = make_tiny_initramfs(scratch.path());
-    let kernels: [(_, fn() -> _); 2] = [
-        (OWN_KERNEL, || ringlet_kernel::build(None, |_| {})),
-        ("the baseline kernel", || ringlet_kernel::build_baseline(|_| {})),
+    let kernels: [(_, fn(&Hosts) -> _); 2] = [
+        (OWN_KERNEL, Hosts::guest_kernel),
+        ("the baseline kernel", |_| ringlet_kernel::build_baseline(|_| {}).unwrap()),
     ];
     let mut jobs = Vec::new();
     let mut missing = String::new();
@@ -118,7 +118,7 @@ fn main() {
             let row = Row { kernel, devices, machine };
             match machine.vmm.program() {
                 _ if !hosts.wants(&row.name()) => {}
-                Ok(_) => jobs.push((row, build().unwrap())),
+                Ok(_) => jobs.push((row, build(&hosts))),
                 Err(program) => missing += &left_out(row.name(), program),
             }
         }

@@ -29,7 +29,7 @@ fn compare(hosts: &Hosts) {
     eprintln!("Building the guest kernels, unless they are cached");
     let needs_stock = present.iter().any(|contender| !contender.is_patched);
     let stock = needs_stock.then(|| ringlet_kernel::build_unpatched(|_| {}).unwrap());
-    let patched = ringlet_kernel::build(None, |_| {}).unwrap();
+    let patched = hosts.guest_kernel();
     let scratch = scratch();
     let initramfs = make_initramfs(scratch.path(), include_str!("init.sh"), &[]);
     let report = Mutex::new(Report::new(&present));

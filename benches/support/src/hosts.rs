@@ -74,6 +74,20 @@ impl Hosts {
         self
     }
 
+    /// Whether this program itself runs on an emulated host, as it does for Arm.
+    fn is_emulated(&self) -> bool {
+        self.uses_own_kvm && !self.hardware
+    }
+
+    /// Ringlet's guest kernel. An emulated Arm host has no compiler, so there it must have been built.
+    pub fn guest_kernel(&self) -> PathBuf {
+        if self.is_emulated() {
+            ringlet::kernel::built().expect("`make bench` builds the kernel first")
+        } else {
+            ringlet::kernel::build(None, |_| {}).unwrap()
+        }
+    }
+
     /// Has emulated hosts boot this kernel.
     pub fn with_kernel(self, kernel: PathBuf) -> Self {
         Self { kernel: Some(kernel), ..self }
@@ -204,7 +218,9 @@ impl Hosts {
         });
         let mut figures = Vec::new();
         let error = loop {
-            match lines.recv_timeout(timeout + BOOT_TIMEOUT * figures.is_empty().into()) {
+            let timeout = timeout + BOOT_TIMEOUT * figures.is_empty().into();
+            // An emulated host's clock jumps to the next deadline whenever it waits for a file.
+            match lines.recv_timeout(if self.is_emulated() { Duration::MAX } else { timeout }) {
                 Ok(line) => figures.push(serde_json::from_str(&line.unwrap()).unwrap()),
                 Err(error) => break error,
             }
