@@ -9,10 +9,10 @@ KERNEL_PACKAGES := bc bison flex kmod libelf-dev patch xz-utils
 # An emulated Arm host has these too.
 SCENARIO_PACKAGES := acl attr binutils btrfs-progs busybox-static ca-certificates containerd containernetworking-plugins \
 	dosfstools e2fsprogs erofs-utils fio git iperf3 iproute2 iptables kmod mawk netavark openssl passt perl podman procps \
-	qemu-utils runc skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso xz-utils
+	qemu-utils runc skopeo socat sqlite3 squashfs-tools strace systemd udev xfsprogs xorriso xz-utils zstd
 TEST_PACKAGES := $(SCENARIO_PACKAGES) dpdk-dev libacl1-dev libcap-ng-dev libdevmapper1.02.1 libseccomp-dev libslirp0 \
 	$(if $(filter x86_64,$(NATIVE)),libc6-i386,libc6-armhf-cross)
-HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios zstd
+HOSTS_PACKAGES := bochs bochs-term bochsbios bsdutils isolinux syslinux-common vgabios
 CLOUD_PACKAGES := acpica-tools dosfstools dpkg-dev fdisk g++ mmdebstrap mtools nasm openssh-client qemu-utils uuid-dev
 BENCH_PACKAGES := busybox-static containerd containernetworking-plugins dpdk-dev e2fsprogs iproute2
 # Other projects' daemons, to test the vhost-user frontend against, and a file system test suite.

@@ -42,7 +42,7 @@ fn what_arm_lacks_is_refused_by_name(guest: &Guest) {
 
 fn an_image_may_be_compressed(guest: &Guest) {
     host(&SH.call(&format!("compress {}", guest.kernel.display())));
-    for image in ["gzipped", "zboot"] {
+    for image in ["gzipped", "zboot-gzip", "zboot-zstd"] {
         assert!(
             guest.ringlet(&format!("run --kernel {image} uname -r")).ok().ends_with("-ringlet\n")
         );

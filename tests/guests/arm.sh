@@ -4,8 +4,13 @@
 compress() {
     gzip -1 < "$1" > gzipped
     head -c 1000000 gzipped > truncated
-    # The compressed image is at offset 64.
-    { printf 'MZ\0\0zimg\100\0\0\0'; head -c 12 /dev/zero; printf gzip; head -c 36 /dev/zero; cat gzipped; } > zboot
+    for method in gzip zstd; do
+        {
+            # The compressed image is at offset 64.
+            printf 'MZ\0\0zimg\100\0\0\0'; head -c 12 /dev/zero; printf $method; head -c 36 /dev/zero
+            $method -1 < "$1"
+        } > zboot-$method
+    done
 }
 
 # Each line has a CPU's package, and the CPUs in its core.

@@ -101,7 +101,9 @@ fn the_library_resizes_the_balloon_and_shared_memory_returns(guest: &Guest) {
     let peak_in_daemon = in_daemon();
     assert!(peak_in_daemon > 64 * MIB);
     resize(&vm, 190 * MIB);
-    eventually("the memory is back", || size_of_memfd() <= 66 * MIB);
+    // A host page that is larger than the guest's stays while the guest uses any part of it.
+    let partly_used = if ringlet_sys::page_size() > 4096 { 12 * MIB } else { 0 };
+    eventually("the memory is back", || size_of_memfd() <= 66 * MIB + partly_used);
     // The guest's kernel needs a part of what is left, so it can't have kept the whole file.
     assert!(in_daemon() < peak_in_daemon - 16 * MIB);
     assert!(peak > 90 * MIB);

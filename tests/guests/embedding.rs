@@ -88,9 +88,14 @@ fn fds_replace_paths_and_devices_are_hotplugged(guest: &Guest) {
     assert!(matches!(vm.remove_device("_vsock0"), Err(Error::Config(_))));
     assert!(matches!(vm.remove_device("missing"), Err(Error::NoDevice { .. })));
     vm.remove_device("first").unwrap();
-    // A guest may eject a device by itself.
-    let slot = u8::from_str_radix(&plugged.bdf[8..10], 16).unwrap();
-    sh(&vm, &format!("test ! -e /dev/vda; echo 0 > /sys/bus/pci/slots/{slot}/power"));
+    sh(&vm, "test ! -e /dev/vda");
+    if IS_X86 {
+        // With ACPI, a guest may eject a device by itself.
+        let slot = u8::from_str_radix(&plugged.bdf[8..10], 16).unwrap();
+        sh(&vm, &format!("echo 0 > /sys/bus/pci/slots/{slot}/power"));
+    } else {
+        vm.remove_device(&plugged.id).unwrap();
+    }
     let heard: Vec<_> = (0..5).map(|_| events.blocking_recv().unwrap()).collect();
     let added = ["_disk0", "_fs1", "_pmem0"].map(|id| Event::DeviceAdded(id.into()));
     let removed = ["first", "_disk0"].map(|id| Event::DeviceRemoved(id.into()));

@@ -297,7 +297,7 @@ fn start_containerd_with_shim() -> Daemon {
 }
 
 fn check_restricted_run(engine: Engine, runtime: &str) {
-    let deny_mkdir = json!({ "names": ["mkdir"], "action": "SCMP_ACT_ERRNO" });
+    let deny_mkdir = json!({ "names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO" });
     let profile = json!({ "defaultAction": "SCMP_ACT_ALLOW", "syscalls": [deny_mkdir] });
     fs::write("profile.json", profile.to_string()).unwrap();
     let flags = match engine {

@@ -4,8 +4,8 @@
 start_long_timer() {
     dmesg --clear
     sleep 30000 > /dev/null 2>&1 &
-    # 230 is clock_nanosleep.
-    until grep -q '^230 ' /proc/$!/syscall; do :; done
+    clock_nanosleep=$(x86_or_arm 230 115)
+    until grep -q "^$clock_nanosleep " /proc/$!/syscall; do :; done
 }
 
 # Answers each line with the clocks. After an empty line, prints the kernel's log.

@@ -115,7 +115,9 @@ fn free_and_unchanged_pages_take_no_room(guest: &Guest) {
     vm.snapshot_diff("all/same", "all/full").unwrap();
     drop(vm);
     let sizes = ["all/empty", "all/full", "all/same"].map(size_mib);
-    assert!(matches!(sizes, [..150, 48..70, 0]), "{sizes:?}");
+    // Linux marks each block of 4 MiB that it reports, and each mark may be in a host page of its own.
+    let marks = 3400 / 4 * ringlet_sys::page_size() / MIB;
+    assert!(matches!(sizes, [..150, diff, 0] if (48..67 + marks).contains(&diff)), "{sizes:?}");
 
     fs::rename("all", "moved").unwrap();
     let vm = restore("moved/same");
