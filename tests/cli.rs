@@ -12,19 +12,44 @@ use std::time::Duration;
 use ringlet_devices::image::{Image, ImageOptions};
 use tempfile::TempDir;
 
-struct Host(TempDir);
+const IS_X86: bool = cfg!(target_arch = "x86_64");
+const NOT_A_KERNEL: &str = x86_or_arm("not an x86-64 Linux kernel", "not an arm64 Linux kernel");
 
-impl Host {
-    /// A directory with `kernel`, which has the header of a bzImage that needs 80 MiB.
-    fn new() -> Self {
-        let mut kernel = vec![0; 8192];
-        let mut set =
-            |offset: usize, bytes: &[u8]| kernel[offset..][..bytes.len()].copy_from_slice(bytes);
+/// Chooses what is expected of this machine's architecture.
+const fn x86_or_arm(x86: &'static str, arm: &'static str) -> &'static str {
+    if IS_X86 { x86 } else { arm }
+}
+
+/// For a feature that Arm lacks, whose flags are refused by name there.
+const fn only_x86(words: &'static str) -> &'static str {
+    x86_or_arm(words, "on aarch64 yet")
+}
+
+/// The headers of a kernel that needs 80 MiB: a bzImage, or an Image whose one section ends with the file.
+fn kernel() -> Vec<u8> {
+    let mut kernel = vec![0; 8192];
+    let mut set =
+        |offset: usize, bytes: &[u8]| kernel[offset..][..bytes.len()].copy_from_slice(bytes);
+    if IS_X86 {
         set(0x1f1, &[7, 0, 0, 0, 1]);
         set(0x202, b"HdrS\x0f\x02");
         set(0x211, &[1]);
         set(0x236, &[1]);
         set(0x258, &[0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 4]);
+    } else {
+        set(0x10, &(78u64 << 20).to_le_bytes());
+        set(0x38, b"ARM\x64\x40\0\0\0PE\0\0\x64\xaa\x01");
+        set(0x68, &[0, 0x10, 0, 0, 0, 0x10]);
+    }
+    kernel
+}
+
+struct Host(TempDir);
+
+impl Host {
+    /// A directory with a [`kernel`], and with files that are unfit for something.
+    fn new() -> Self {
+        let kernel = kernel();
         let host = Self(tempfile::tempdir().unwrap());
         host.write("kernel", &kernel);
         host.write("short-kernel", &kernel[..5000]);
@@ -69,8 +94,8 @@ fn run_refuses_bad_input_before_it_emulates() {
     let host = Host::new();
     for (flags, words) in [
         ("--kernel missing", "can't use missing as the kernel: No such file"),
-        ("--kernel text", "not an x86-64 Linux kernel"),
-        ("--kernel /bin/sh", "not an x86-64 Linux kernel"),
+        ("--kernel text", NOT_A_KERNEL),
+        ("--kernel /bin/sh", NOT_A_KERNEL),
         ("--kernel .", "not a regular file"),
         ("--kernel short-kernel", "cut short"),
         (
@@ -154,9 +179,10 @@ fn an_emulated_host_has_several_cpus_only_where_that_works() {
     host.refuses("emulate --cpus 0 true", 125, "1 to 64 CPUs");
     host.refuses("emulate --cpus 2 --instruction-time true", 125, "only on one CPU");
     // An empty PATH means the working directory.
-    host.write("qemu-system-x86_64", b"#!/bin/sh\necho QEMU emulator version 7.2.22");
+    let qemu = x86_or_arm("qemu-system-x86_64", "qemu-system-aarch64");
+    host.write(qemu, b"#!/bin/sh\necho QEMU emulator version 7.2.22");
     let executable = fs::Permissions::from_mode(0o755);
-    fs::set_permissions(host.0.path().join("qemu-system-x86_64"), executable).unwrap();
+    fs::set_permissions(host.0.path().join(qemu), executable).unwrap();
     host.refuses("emulate --cpus 2 true", 125, "takes QEMU 10 or later");
 }
 
@@ -213,7 +239,11 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
         ("--vsock cid=3,socket=text", 1, "no socket is in the way"),
         ("--fs tag=a,path=. tag=a,path=/", 1, "two shares have the tag"),
         (&format!("--fs tag={},path=.", "x".repeat(37)), 1, "1 to 36 bytes"),
-        (&format!("--cmdline {}", "x".repeat(2021)), 1, "shorten it by 1 bytes"),
+        (
+            &format!("--cmdline {}", "x".repeat(2021)),
+            1,
+            x86_or_arm("shorten it by 1 bytes", "shorten it by 53 bytes"),
+        ),
         ("--rng src=missing", 1, "the entropy source"),
         ("--serial file=missing/log", 1, "can't use missing/log"),
         ("--cpus boot=2,affinity=[2@[0]]", 1, "no vCPU 2 to pin"),
@@ -221,20 +251,20 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
         ("--cpus affinity=[0@[0-99999999999]]", 1, "can't use the host's CPU"),
         ("--cpus affinity=0", 2, "as in [0@[2],1@[3,6-7]]"),
         ("--cpus halt_poll_ns=1000000001", 1, "at most a second"),
-        ("--latency low", 1, "give vCPU 0 an affinity"),
+        ("--latency low", 1, only_x86("give vCPU 0 an affinity")),
         ("--api-socket text", 1, "no socket is in the way"),
         ("--api-socket fd=3", 2, "`fd` is not supported"),
         ("--cpus boot=2,max=1", 1, "from 2, as at the boot"),
         ("--cpus boot=2,topology=2:2:1:1", 1, "the topology has 4 vCPUs"),
         ("--cpus topology=2:2", 2, "as in 2:4:1:1"),
-        ("--cpus max=195,topology=3:65:1:1", 1, "use powers of two"),
+        ("--cpus max=195,topology=3:65:1:1", 1, only_x86("use powers of two")),
         ("--cpus nested=on", 2, "no nested virtualization"),
         ("--memory hotplug_size=100M", 1, "a multiple of 128 MiB"),
         ("--memory hotplug_size=1G,hotplug_method=acpi", 1, "use hotplug_method=virtio-mem"),
         ("--memory hotplug_size=1G,hotplugged_size=2G", 1, "up to hotplug_size"),
         ("--memory hugepages=on,hugepage_size=1G", 1, "give hugepage_size=2M"),
-        ("--firmware kernel", 1, "give either those, or firmware"),
-        ("--platform uuid=1234", 1, "is no UUID"),
+        ("--firmware kernel", 1, only_x86("give either those, or firmware")),
+        ("--platform uuid=1234", 1, only_x86("is no UUID")),
         ("--platform sev_snp=on", 2, "no confidential VMs"),
         ("--disk path=text,queue_size=100", 1, "a power of two from 32"),
         ("--disk path=text,bw_size=1M,bw_refill_time=0", 1, "at least 1 millisecond"),
@@ -285,10 +315,14 @@ fn vm_refuses_bad_input_and_unsupported_options_by_name() {
         ("--vsock vhost_user=on,socket=s,cid=3", 2, "leave out `cid=`"),
         ("--vsock vhost=on,socket=s", 1, "leave out Unix sockets"),
         ("--net vhost_user=on,socket=s,vhost=on", 1, "serves only taps"),
-        ("--device path=text", 1, "can't pass text through: there is no such device; `lspci -D`"),
-        ("--device path=/sys/class/mem/null", 1, "behind no IOMMU; turn on VT-d"),
+        (
+            "--device path=text",
+            1,
+            only_x86("can't pass text through: there is no such device; `lspci -D`"),
+        ),
+        ("--device path=/sys/class/mem/null", 1, only_x86("behind no IOMMU; turn on VT-d")),
         ("--device path=a,iommu=on", 2, "`iommu` is not supported"),
-        ("--device path=a --balloon size=1M", 1, "keep the balloon's size at 0"),
+        ("--device path=a --balloon size=1M", 1, only_x86("keep the balloon's size at 0")),
         ("--restore source_url=file://missing", 1, "can't restore the snapshot in missing"),
         ("--restore source_url=http://host/dir", 2, "write file://DIR"),
         ("--restore source_url=.,prefault=on", 2, "`prefault` is not supported"),
@@ -386,6 +420,7 @@ fn a_configuration_file_is_refused_by_its_field() {
 }
 
 #[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the snapshot is of an x86 guest")]
 fn the_images_of_a_released_snapshot_pass_until_they_change() {
     let host = Host::new();
     let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/images-2.tar.xz");
@@ -488,9 +523,12 @@ fn missing_things_come_with_their_remedies() {
 
     let doctor = host.ringlet("doctor");
     let report = String::from_utf8(doctor.stdout).unwrap();
-    for words in
-        ["unset it to use KVM", "install qemu-system-x86", "ringlet kernel build", "can't run here"]
-    {
+    for words in [
+        "unset it to use KVM",
+        x86_or_arm("install qemu-system-x86", "install qemu-system-arm"),
+        "ringlet kernel build",
+        "can't run here",
+    ] {
         assert!(report.contains(words), "{report}");
     }
     assert_eq!(doctor.status.code(), Some(1));

@@ -1,4 +1,4 @@
-//! A small vmlinux with arbitrary relocations, and arbitrary damage to its headers.
+//! A small kernel with arbitrary damage to its headers: a vmlinux with arbitrary relocations, or on Arm an Image.
 
 use std::fs;
 
@@ -34,7 +34,18 @@ fn vmlinux(relocations: &[u32]) -> Vec<u8> {
     .concat()
 }
 
-pub fn relocations(input: &mut Unstructured) -> Result<()> {
+/// With a PE header, whose one section ends with the file.
+fn arm_image() -> Vec<u8> {
+    [
+        [0_u64, 0, 4096, 0, 0, 0, 0].as_bytes(),
+        b"ARM\x64\x40\0\0\0PE\0\0",
+        [0xaa64_u16, 1, 0, 0, 0, 0, 0, 0, 0, 0].as_bytes(),
+        [0_u32, 0, 0, 0, 64, 64, 0, 0, 0, 0].as_bytes(),
+    ]
+    .concat()
+}
+
+pub fn headers(input: &mut Unstructured) -> Result<()> {
     let mut relocations = Vec::new();
     for _ in 0..3 {
         relocations.push(0);
@@ -42,7 +53,7 @@ pub fn relocations(input: &mut Unstructured) -> Result<()> {
         let places: Vec<u16> = input.arbitrary()?;
         relocations.extend(places.iter().map(|place| VIRTUAL as u32 + u32::from(place % 4100)));
     }
-    let mut image = vmlinux(&relocations);
+    let mut image = if cfg!(target_arch = "aarch64") { arm_image() } else { vmlinux(&relocations) };
     let damage: Vec<(u16, u8)> = input.arbitrary()?;
     for &(at, byte) in &damage {
         let len = image.len();

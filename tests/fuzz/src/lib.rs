@@ -38,7 +38,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("image_layers", layers::layers),
     ("image_reference", layers::reference),
     ("json", config::json),
-    ("kernel", kernel::relocations),
+    ("kernel", kernel::headers),
     ("mem", requests::mem),
     ("migration", migration::stream),
     ("mmio", bus::mmio_accesses),

@@ -34,7 +34,29 @@ struct Header {
     flags: u64,
     _reserved: [u64; 3],
     magic: [u8; 4],
-    _pe_offset: u32,
+    /// Of a [`PeHeader`], in a kernel that EFI can boot too.
+    pe_offset: u32,
+}
+
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct PeHeader {
+    magic: [u8; 4],
+    _machine: u16,
+    section_count: u16,
+    _symbols: [u32; 3],
+    /// Of what comes between this header and the sections' headers.
+    optional_size: u16,
+    _characteristics: u16,
+}
+
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct PeSection {
+    _name_and_address: [u32; 4],
+    size_in_file: u32,
+    offset_in_file: u32,
+    _relocations: [u32; 4],
 }
 
 /// An EFI program that unpacks an image, which is what several distributions ship.
@@ -59,8 +81,7 @@ enum Format {
 
 impl Format {
     fn of(file: &File) -> std::result::Result<Self, &'static str> {
-        let mut header = ZbootHeader::new_zeroed();
-        file.read_exact_at(header.as_mut_bytes(), 0).map_err(|_| NOT_A_KERNEL)?;
+        let header: ZbootHeader = read_at(file, 0).ok_or(NOT_A_KERNEL)?;
         let offset = header.payload_offset.into();
         match (&header.magic, &header.compression) {
             (b"zimg", b"gzip") => Ok(Self::Gzip(offset)),
@@ -95,7 +116,22 @@ pub struct Kernel {
     pub end: u64,
 }
 
-fn inspect(file: &File) -> std::result::Result<(Format, Header), &'static str> {
+fn read_at<T: FromBytes + IntoBytes>(file: &File, offset: u64) -> Option<T> {
+    let mut value = T::new_zeroed();
+    file.read_exact_at(value.as_mut_bytes(), offset).ok().map(|()| value)
+}
+
+/// How long a plain image should be. Only its PE header says so, which every distribution's kernel has.
+fn declared_len(file: &File, header: &Header) -> Option<u64> {
+    let offset = u64::from(header.pe_offset);
+    let pe = read_at::<PeHeader>(file, offset).filter(|pe| pe.magic == *b"PE\0\0")?;
+    let sections = offset + size_of::<PeHeader>() as u64 + u64::from(pe.optional_size);
+    let last = u64::from(pe.section_count.checked_sub(1)?);
+    let last: PeSection = read_at(file, sections + last * size_of::<PeSection>() as u64)?;
+    Some(u64::from(last.offset_in_file) + u64::from(last.size_in_file))
+}
+
+fn inspect(file: &File, len: u64) -> std::result::Result<(Format, Header), &'static str> {
     let format = Format::of(file)?;
     let mut header = Header::new_zeroed();
     format
@@ -108,6 +144,9 @@ fn inspect(file: &File) -> std::result::Result<(Format, Header), &'static str> {
     if header.flags & IS_BIG_ENDIAN != 0 {
         return Err("it is big-endian; give a little-endian kernel");
     }
+    if matches!(format, Format::Plain) && declared_len(file, &header) > Some(len) {
+        return Err(CUT_SHORT);
+    }
     Ok((format, header))
 }
 
@@ -116,7 +155,8 @@ impl Kernel {
     pub fn new(path: &Path, opened: io::Result<(File, u64)>) -> Result<Self> {
         let unusable = Error::unusable("the kernel", path);
         let (file, len) = opened.map_err(&unusable)?;
-        let (format, header) = inspect(&file).map_err(|why| unusable(io::Error::other(why)))?;
+        let (format, header) =
+            inspect(&file, len).map_err(|why| unusable(io::Error::other(why)))?;
         let start = KERNEL_BASE + header.text_offset;
         let end = start.saturating_add(header.image_size);
         Ok(Self { path: path.to_path_buf(), file, len, format, start, end })
