@@ -12,6 +12,8 @@ use std::process::{Command, Output, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// This machine's architecture, as images name it.
+const NATIVE: &str = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests");
 
 /// A user's empty home directory, which is also the working directory.

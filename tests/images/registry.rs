@@ -129,7 +129,7 @@ fn formats_platforms_digests_and_shared_layers() {
 
     // These turn the index of a layout into a blob, which a new index points to.
     home.sh(
-        r#"ARCH=arm64 make-image arm {} base.tar; cp -r arm multi; cp three/blobs/sha256/* multi/blobs/sha256
+        r#"ARCH=s390x make-image foreign {} base.tar; cp -r foreign multi; cp three/blobs/sha256/* multi/blobs/sha256
         entry() { sed 's/.*\[//; s/"annotations.*/"platform": {"os": "linux", "architecture": "'$2'"}}/' $1/index.json; }
         nest() {
             type='"mediaType": "application/vnd.oci.image.index.v1+json"'
@@ -138,14 +138,15 @@ fn formats_platforms_digests_and_shared_layers() {
             printf '{"schemaVersion": 2, "manifests": [{%s, "digest": "sha256:%s", "size": %s}]}' \
                 "$type" $sum $(wc -c < list) > $1/index.json
         }
-        nest multi "$(entry arm arm64), $(entry three amd64)"; nest arm "$(entry arm arm64)""#,
+        nest multi "$(entry foreign s390x), $(entry three $(dpkg --print-architecture))"
+        nest foreign "$(entry foreign s390x)""#,
     );
     let multi = registry.push(&home, "--all --dest-compress-format zstd", "multi", "multi");
     assert_eq!(home.in_root(&home.pull(&multi), "cat name"), "three");
-    let arm = registry.push(&home, "--all", "arm", "arm");
+    let foreign = registry.push(&home, "--all", "foreign", "foreign");
     fails(
-        &mut home.image(&format!("pull {arm}")),
-        "it is for linux/arm64, and this host needs linux/amd64",
+        &mut home.image(&format!("pull {foreign}")),
+        &format!("it is for linux/s390x, and this host needs linux/{NATIVE}"),
     );
     fails(
         &mut home.image(&format!("pull {one}:missing")),

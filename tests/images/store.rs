@@ -48,7 +48,7 @@ fn a_wrong_file_gets_a_remedy() {
         ("docker-archive:oci.tar", "write oci-archive:FILE"),
         ("docker-archive:base.tar", "and not `docker export`"),
         ("docker-archive:short.tar", "it is cut short"),
-        ("oci:foreign", "it is for linux/s390x, and this host needs linux/amd64"),
+        ("oci:foreign", &format!("it is for linux/s390x, and this host needs linux/{NATIVE}")),
         ("oci:changed", "layer 2 of 2: it is damaged: its digest is"),
         ("oci:huge", "larger than the limit of 8 MiB"),
     ] {

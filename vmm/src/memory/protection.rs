@@ -290,6 +290,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(not(target_arch = "x86_64"), ignore = "only x86 has write protection")]
     fn pages_and_records_are_bounded() {
         let memory = memory();
         let protection = WriteProtection::default();
