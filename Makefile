@@ -163,7 +163,8 @@ bench: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = benches/run-on-arm
 bench: arm-sysroot
 	@.ci/install-packages $(RUN_PACKAGES) $(KERNEL_PACKAGES) qemu-system-arm
 	cargo run $(RINGLET) -- kernel build --arch aarch64
-	cargo bench --locked --target $(ARM) --bench start --bench vsock -- $(BENCH_FLAGS) "Ringlet's kernel" 'Ringlet, patched' 'Firecracker, patched'
+	cargo bench --locked --target $(ARM) --bench start --bench vsock -- $(BENCH_FLAGS) "Ringlet's kernel" \
+		'Ringlet, patched' 'Library stream, patched' 'Firecracker, patched'
 endif
 
 # A source package, and for each architecture a tarball and a .deb with static programs and Ringlet's kernel.
