@@ -7,7 +7,7 @@ compress() {
     for method in gzip zstd; do
         {
             # The compressed image is at offset 64.
-            printf 'MZ\0\0zimg\100\0\0\0'; head -c 12 /dev/zero; printf $method; head -c 36 /dev/zero
+            printf 'MZ\0\0zimg\100\0\0\0'; head -c 12 /dev/zero; printf %s $method; head -c 36 /dev/zero
             $method -1 < "$1"
         } > zboot-$method
     done
