@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::{Arc, LazyLock, Mutex, RwLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 use std::{env, io, thread};
 
@@ -20,12 +20,11 @@ const PARTS_VARIABLE: &str = "RINGLET_TEST_PARTS";
 pub fn main(mut cases: Vec<Case>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(cpus().min(MAX_THREADS));
-    let workers = Arc::new(Workers::new());
-    // A case that runs alone would leave the other threads idle while it waited for its turn, and so
-    // would a long case that started last.
-    cases.sort_by_key(|case| Reverse((workers.runs_alone(case), case.cost())));
+    // A long case that started last would leave the other threads idle.
+    cases.sort_by_key(|case| Reverse(case.cost()));
 
     let parts = chosen_parts();
+    let workers = Arc::new(Workers::new());
     let mut trials = Vec::new();
     let mut to_run = Vec::new();
     let mut left_out = Vec::new();
@@ -108,8 +107,6 @@ struct Workers {
     idle: Mutex<Vec<((Host, Arm), Worker)>>,
     programs: LazyLock<StrippedPrograms>,
     has_kvm: bool,
-    /// Every running case holds this, and one that runs alone holds it for writing.
-    machine: RwLock<()>,
 }
 
 impl Workers {
@@ -118,20 +115,10 @@ impl Workers {
             idle: Mutex::default(),
             programs: LazyLock::new(StrippedPrograms::new),
             has_kvm: ringlet::host::check_kvm().is_ok(),
-            machine: RwLock::default(),
         }
     }
 
-    /// An emulated x86 host with two CPUs crashes its guests now and then, unless this machine has
-    /// a CPU free for each. See docs/emulation.md. Long forms would hold the others up for too long.
-    fn runs_alone(&self, case: &Case) -> bool {
-        let is_emulated_x86 = !self.has_kvm && case.arm == Arm::No && cfg!(target_arch = "x86_64");
-        case.scenario.host == Host::Parallel && is_emulated_x86 && !case.long
-    }
-
     fn run_timed(&self, case: &Case) -> io::Result<Result<(), String>> {
-        let _alone = self.runs_alone(case).then(|| self.machine.write());
-        let _with_others = (!self.runs_alone(case)).then(|| self.machine.read());
         let start = Instant::now();
         let Outcome { result, cpu_time } = self.run(case)?;
         let wall_time = start.elapsed().as_secs_f32();

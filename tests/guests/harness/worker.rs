@@ -91,14 +91,19 @@ impl Worker {
         if needs_host_kernel(host, arm) {
             emulate.arg("--kernel").arg(built_host_for(architecture).unwrap());
         }
+        // QEMU corrupts the first x86 CPU's state if that runs guests beside another. See docs/emulation.md.
+        let spares_first_cpu = host == Host::Parallel && architecture == Architecture::X86_64;
         if host == Host::Parallel {
-            emulate.args(["--cpus", "2"]);
+            emulate.args(["--cpus", if spares_first_cpu { "3" } else { "2" }]);
         }
         if host == Host::Iommu {
             emulate.arg("--iommu");
             for word in crate::passthrough::DEVICES.split_whitespace() {
                 emulate.args(["--qemu", word]);
             }
+        }
+        if spares_first_cpu {
+            emulate.args(["taskset", "--cpu-list", "1,2"]);
         }
         emulate.arg(this).arg(FLAG);
         if host != Host::Any {
